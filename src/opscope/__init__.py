@@ -1,0 +1,33 @@
+"""opscope: a source-level debugger for tensor programs."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+from opscope.recording.errors import OpscopeError
+from opscope.recording.version import __version__
+
+if TYPE_CHECKING:
+    from opscope.analysis.api import Recording
+    from opscope.runner.record import Fault, allow, record, step
+
+__all__ = ["Fault", "OpscopeError", "Recording", "__version__", "allow", "open", "record", "step"]
+
+# Loaded on first use: a training process must not import the reader's libraries, nor a reader the capture.
+_HOMES = {"Recording": "analysis.api"} | dict.fromkeys(("Fault", "allow", "record", "step"), "runner.record")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'opscope' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"opscope.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def open(path: str | os.PathLike[str]) -> "Recording":
+    """Open a recording, or the newest in a folder of recordings. Raises `OpscopeError` if it cannot be read."""
+    recording: Recording = __getattr__("Recording")(path)
+    return recording

@@ -1,0 +1,1 @@
+"""Plain functions from a recording to typed results."""

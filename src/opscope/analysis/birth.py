@@ -1,0 +1,138 @@
+"""The facts about the op to blame, in the form that mechanisms ask for them."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from opscope.analysis import wording
+from opscope.analysis.catalog import Catalog
+from opscope.analysis.results import Element
+from opscope.recording.reader import Row
+from opscope.recording.schema import RESULT, TABLES
+
+
+class Limits(NamedTuple):
+    largest: float
+    smallest: float  # above zero
+
+
+LIMITS = {
+    "float16": Limits(65504.0, 2.0**-24),
+    "bfloat16": Limits(3.3895313892515355e38, 2.0**-133),
+    "float32": Limits(3.4028234663852886e38, 2.0**-149),
+    "float64": Limits(1.7976931348623157e308, 2.0**-1074),
+    "float8_e4m3fn": Limits(448.0, 2.0**-9),
+    "float8_e5m2": Limits(57344.0, 2.0**-16),
+}
+LIMITS |= {"complex32": LIMITS["float16"], "complex64": LIMITS["float32"], "complex128": LIMITS["float64"]}
+
+
+@dataclass(frozen=True)
+class Value:
+    """An input or the result of the op, from a row of the operands table."""
+
+    row: Row
+
+    @property
+    def name(self) -> str:
+        return str(self.row["name"])
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.row["dtype"] is not None
+
+    @property
+    def size(self) -> int | None:
+        return None if self.row["shape"] is None else math.prod(self.row["shape"])
+
+    @property
+    def first(self) -> float | None:
+        """Its value at the first offending element."""
+        return self.row["sample"][0] if self.row["sample"] else None
+
+    @property
+    def magnitude(self) -> float:
+        ends = (self.row["min"], self.row["max"]) if self.is_tensor else (self.first,)
+        return max((abs(end) for end in ends if end is not None and math.isfinite(end)), default=0.0)
+
+    def index(self, sample: int = 0) -> list[int]:
+        if not self.row["sample_at"]:
+            return []
+        position, index = self.row["sample_at"][sample], []
+        for length in reversed(self.row["shape"]):
+            position, rest = divmod(position, length)
+            index.append(rest)
+        return index[::-1]
+
+    def __str__(self) -> str:
+        if self.first is not None:
+            return f"{wording.element(self.name, self.index())} = {wording.number(self.first)}"
+        if self.size == 0:
+            return f"{self.name} of shape {self.row['shape']}"
+        if self.row["min"] is None:
+            return f"{self.name} (overwritten in place)" if self.size is None else self.name
+        low, high = wording.number(self.row["min"]), wording.number(self.row["max"])
+        return f"{self.name} = {low}" if low == high else f"{self.name} from {low} to {high}"
+
+
+class Birth:
+    """`flow` is a row of the flows table, or of the harms table where the harm itself is to blame."""
+
+    def __init__(self, catalog: Catalog, flow: Row) -> None:
+        self.catalog, self.flow = catalog, flow
+        self.site = catalog.row("sites", flow["site"])
+        self.op, self.kind, self.dtype = self.site["op"], self.site["kind"], self.site["dtype"]
+        self.forward = None if self.site["forward_site"] is None else catalog.row("sites", self.site["forward_site"])
+        self.limits = LIMITS.get(self.dtype)
+        rows = []
+        if flow.get("cause"):
+            columns = ", ".join(f'"{name}"' for name in TABLES["operands"] if name != "data")
+            rows = catalog.select("operands", "flow = ? ORDER BY position", flow["id"], columns=columns)
+        self.result = next((Value(row) for row in rows if row["position"] == RESULT), None)
+        self.arguments = [Value(row) for row in rows if row["position"] != RESULT]
+        # Of the Python numbers, only those that stand where a tensor could are operands; the rest are settings.
+        self.inputs = [
+            value for value in self.arguments if value.is_tensor or value.name in ("input", "other", "exponent")
+        ]
+
+    @property
+    def value(self) -> float | None:
+        return self.result and self.result.first
+
+    @property
+    def bad_count(self) -> int:
+        return sum(self.flow.get(column) or 0 for column in ("nan", "pos_inf", "neg_inf"))
+
+    def input(self, at: int) -> Value | None:
+        return self.inputs[at] if -len(self.inputs) <= at < len(self.inputs) else None
+
+    def setting(self, name: str) -> float | None:
+        return next((value.first for value in self.arguments if value.name == name), None)
+
+    def share(self) -> str:
+        size = self.result and self.result.size
+        return (
+            f"{self.bad_count:,} of {wording.count(size, 'element')}"
+            if size
+            else wording.count(self.bad_count, "element")
+        )
+
+    def equation(self, inputs: list[Value] | None = None) -> str:
+        """Such as `input[17, 2] = 0.0 gave -inf (1 of 256 elements)`."""
+        given = [str(value) for value in (self.inputs if inputs is None else inputs)]
+        subject = " and ".join(filter(None, [", ".join(given[:-1]), *given[-1:]])) or "it"
+        if self.result is None or self.value is None:
+            return f"{subject} gave a non-finite result"
+        is_located = any(value.row["sample_at"] and value.index() == self.result.index() for value in self.inputs)
+        where = "" if is_located or not self.result.index() else f" at {self.result.index()}"
+        return f"{subject} gave {wording.number(self.value)}{where} ({self.share()})"
+
+    def elements(self) -> list[Element]:
+        if self.result is None:
+            return []
+        values = self.result.row["sample"] or []
+        aligned = [value for value in self.inputs if len(value.row["sample"] or ()) == len(values)]
+        return [
+            Element(self.result.index(at), value, {given.name: given.row["sample"][at] for given in aligned})
+            for at, value in enumerate(values)
+        ]

@@ -1,0 +1,104 @@
+"""Looks up the sites, stacks, source and single events of one process."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from opscope.analysis.results import Excerpt, Frame, Site
+from opscope.recording.parts import Part
+from opscope.recording.reader import Reader, Row
+
+
+class MissingRow(LookupError):
+    """A row that another refers to was lost with its segment."""
+
+
+class Catalog:
+    def __init__(self, reader: Reader, part: Part) -> None:
+        self.reader, self.part = reader, part
+        self._cache: dict[tuple[str, int], Row] = {}
+
+    def select(self, table: str, where: str = "true", *parameters: Any, columns: str = "*") -> list[Row]:
+        own = f"attempt = {self.part.attempt} AND rank = {self.part.rank}"
+        return self.reader.query(f"SELECT {columns} FROM {table} WHERE {own} AND {where}", parameters)
+
+    def row(self, table: str, key: int) -> Row:
+        self.load(table, [key])
+        if (table, key) not in self._cache:
+            raise MissingRow(f"row {key} of the {table} table is missing")
+        return self._cache[table, key]
+
+    def load(self, table: str, keys: Iterable[int | None]) -> None:
+        """Fetch many rows by id in one query, ahead of `row`."""
+        column = "seq" if table == "events" else "id"
+        if wanted := sorted({int(key) for key in keys if key is not None and (table, key) not in self._cache}):
+            where = f"{column} BETWEEN {wanted[0]} AND {wanted[-1]} AND {column} IN ({', '.join(map(str, wanted))})"
+            self._cache |= {(table, row[column]): row for row in self.select(table, where)}
+
+    def load_sites(self, ids: Iterable[int]) -> None:
+        ids = set(ids)
+        self.load("sites", ids)
+        stacks = {self._cache["sites", key]["stack"] for key in ids if ("sites", key) in self._cache}
+        self.load("stacks", stacks)
+        rows = [self._cache["stacks", key] for key in stacks if ("stacks", key) in self._cache]
+        self.load("frames", (row[column] for row in rows for column in ("user_frame", "library_frame")))
+
+    def event(self, seq: int) -> Row | None:
+        """None if it was dropped for the disk budget, or lost."""
+        self.load("events", [seq])
+        return self._cache.get(("events", seq))
+
+    def attributes(self, event: Row) -> dict[str, Any]:
+        return dict(json.loads(event["attributes"] or self.row("sites", event["site"])["attributes"] or "{}"))
+
+    def site(self, event: Row) -> Site:
+        """The result for any row that has a `site`, a `step` and a `seq`."""
+        row = self.row("sites", event["site"])
+        stack = self.row("stacks", row["stack"])
+        user, library = (self.frame(stack[column]) for column in ("user_frame", "library_frame"))
+        # A program that is all installed code, as with `-m package`, has no frame of the user's own.
+        shown = user or library
+        return Site(
+            op=row["op"],
+            name=row["name"],
+            file=shown and shown.file,
+            line=shown and shown.line,
+            step=event["step"],
+            rank=self.part.rank,
+            phase=row["phase"],
+            module=row["module"],
+            library_frame=library,
+            function=shown and shown.function,
+            attempt=self.part.attempt,
+            seq=event["seq"],
+        )
+
+    def frame(self, key: int | None) -> Frame | None:
+        if key is None:
+            return None
+        row = self.row("frames", key)
+        return Frame(self.row("files", row["file"])["path"], row["line"], row["function"])
+
+    def inner_frames(self, site: int) -> list[int]:
+        """The user's innermost frame, then the innermost frame of a library that it called, as far as they exist."""
+        stack = self.row("stacks", self.row("sites", site)["stack"])
+        frames, user, library = stack["frames"], stack["user_frame"], stack["library_frame"]
+        called = frames if user is None else frames[len(frames) - frames[::-1].index(user) :]
+        return [key for key in (user, library if library in called else None) if key is not None]
+
+    def lines(self, file: int) -> list[str]:
+        text = self.row("files", file)["text"]
+        return text.removesuffix("\n").split("\n") if text else []
+
+    def excerpt(self, key: int) -> Excerpt:
+        row, frame = self.row("frames", key), self.frame(key)
+        assert frame is not None
+        first = row["line"] or 0
+        lines = self.lines(row["file"])[first - 1 : row["end_line"] or first] if first else []
+        if not lines or row["col"] is None or row["end_col"] is None:
+            return Excerpt(frame, lines, None, None)
+        return Excerpt(frame, lines, _characters(lines[0], row["col"]), _characters(lines[-1], row["end_col"]))
+
+
+def _characters(line: str, utf8_bytes: int) -> int:
+    return len(line.encode()[:utf8_bytes].decode(errors="ignore"))

@@ -1,0 +1,55 @@
+"""Tells an overflow that built up over steps from one that came at once."""
+
+import itertools
+
+from opscope.analysis.catalog import Catalog
+from opscope.analysis.results import TrendPoint
+
+_POINTS = 8
+_FEWEST_POINTS = 3
+_LEAST_GROWTH = 30
+_LEAST_RISE = 1.05
+
+
+def magnitudes(catalog: Catalog, name: str, before_step: int | None = None) -> list[TrendPoint]:
+    """The largest finite magnitude of one tensor in each step, from its events or from their trends once dropped."""
+    ids = ", ".join(str(row["id"]) for row in catalog.select("sites", "name = ?", name, columns="id"))
+    if not ids:
+        return []
+    by_step: dict[int, float] = {}
+    for table, step in (("trends", "last_step"), ("events", "step")):
+        where = f"site IN ({ids}) AND min IS NOT NULL AND {step} < ? GROUP BY 1"
+        columns = f"{step} AS step, max(greatest(abs(min), abs(max))) AS magnitude"
+        for row in catalog.select(table, where, 2**62 if before_step is None else before_step, columns=columns):
+            by_step[row["step"]] = max(row["magnitude"], by_step.get(row["step"], 0.0))
+    return [TrendPoint(step, magnitude) for step, magnitude in sorted(by_step.items())]
+
+
+def rising_tail(points: list[TrendPoint]) -> list[TrendPoint]:
+    """A few points that show sustained growth up to the last step, over the longest span that has it. Or none."""
+    best: list[TrendPoint] = []
+    width = 1
+    while width * _FEWEST_POINTS <= len(points):
+        # The peak of each bucket, so that a value that oscillates as it grows still counts.
+        ends = range(len(points), max(len(points) - width * _POINTS, width - 1), -width)
+        peaks = [max(points[end - width : end], key=lambda point: point.magnitude) for end in ends]
+        pairs = itertools.takewhile(
+            lambda pair: pair[0].magnitude > pair[1].magnitude * _LEAST_RISE > 0, itertools.pairwise(peaks)
+        )
+        tail = peaks[: 1 + len(list(pairs))][::-1]
+        if _is_sustained(tail) and (not best or _growth(tail) > 2 * _growth(best)):
+            best = tail
+        width *= 2
+    return best
+
+
+def _growth(tail: list[TrendPoint]) -> float:
+    return tail[-1].magnitude / tail[0].magnitude
+
+
+def _is_sustained(tail: list[TrendPoint]) -> bool:
+    if len(tail) < _FEWEST_POINTS:
+        return False
+    # One jump among small rises is a spike.
+    largest_jump = max(later.magnitude / earlier.magnitude for earlier, later in itertools.pairwise(tail))
+    return _growth(tail) >= _LEAST_GROWTH and _growth(tail) / largest_jump >= 2

@@ -1,0 +1,29 @@
+"""What ran, and how much of it the recording holds."""
+
+from opscope.analysis import coverage
+from opscope.analysis.results import RunInfo
+from opscope.recording.reader import Reader
+
+
+def run_info(reader: Reader) -> RunInfo:
+    parts = reader.parts
+    facts = parts[0].facts if parts else {}
+    started, updated = facts.get("started"), facts.get("updated")
+    return RunInfo(
+        framework=facts.get("framework"),
+        ops=sum(part.facts.get("ops", 0) for part in parts),
+        steps=max((part.facts.get("steps", 0) for part in parts), default=0),
+        ranks=sorted({part.rank for part in parts}),
+        complete=bool(parts) and all(coverage.is_finished(part) and not part.damage for part in parts),
+        gaps=[gap.text for gap in coverage.gaps(reader)],
+        recording=str(reader.path),
+        command=facts.get("command", []),
+        host=facts.get("host"),
+        started=started,
+        seconds=updated - started if started and updated else None,
+        ending=facts.get("ending"),
+        error=facts.get("error"),
+        versions=facts.get("versions", {}),
+        settings=facts.get("settings", {}),
+        options=facts.get("options", {}),
+    )

@@ -1,0 +1,138 @@
+"""Says in words how the origin came to do harm, and what usually cures it."""
+
+import math
+from dataclasses import replace
+
+from opscope.analysis import wording
+from opscope.analysis.birth import Birth
+from opscope.analysis.catalog import Catalog
+from opscope.analysis.computed import SAFE_WHERE, explain_computed
+from opscope.analysis.explanation import Explanation
+from opscope.analysis.origin import Origin
+from opscope.analysis.wording import op_and_line
+from opscope.recording.reader import Row
+from opscope.recording.vocabulary import Cause, Kind, Phase
+
+UNDEFINED_FORMS: dict[str, str] = {
+    Kind.MUL: "0 * inf",
+    Kind.ADD: "inf - inf",
+    Kind.SUB: "inf - inf",
+    Kind.DIV: "inf / inf",
+}
+_MASK_FIRST = "Select or replace the masked elements before this op, not after: NaN * 0 is still NaN."
+
+
+def explain(birth: Birth, origin: Origin) -> Explanation:
+    if origin.cause == Cause.COMPUTED:
+        return _undefined_form(birth) or _through_unselected_branch(birth, origin, explain_computed(birth))
+    if origin.cause == Cause.UNINITIALISED:
+        return _uninitialised(birth, origin)
+    if origin.cause in (Cause.DATA, Cause.EARLIER):
+        return _bad_data(birth, origin)
+    if origin.cause == Cause.SCALAR:
+        text = f"a non-finite scalar was used in {birth.op}: {birth.equation(birth.arguments)}."
+        return Explanation("scalar", text, "Look at how that number is computed, outside the tensor code.")
+    found = _masked_row(birth, origin) or _undefined_form(birth) or _escaped(birth, origin)
+    return replace(found, details=[*found.details, _deliberate_source(birth.catalog, origin)])
+
+
+def _uninitialised(birth: Birth, origin: Origin) -> Explanation:
+    text = f"uninitialised memory: {birth.op} allocates a tensor without setting its values, and they were used."
+    details = _first_use(birth.catalog, origin, "No op had written these elements when they were read by")
+    return Explanation("uninitialised", text, "Initialise it, with zeros or an nn.init function.", details)
+
+
+def _bad_data(birth: Birth, origin: Origin) -> Explanation:
+    word = wording.non_finite_word(birth.flow)
+    first = f", the first at {birth.result.index()}" if birth.result and birth.result.index() else ""
+    text = f"bad input data: the tensor already held {word} when it entered here ({birth.share()}{first})."
+    remedy = "Fix, drop or mask these values where the data is read or prepared."
+    return Explanation("bad_data", text, remedy, _first_use(birth.catalog, origin, "It spread to other values in"))
+
+
+def _first_use(catalog: Catalog, origin: Origin, lead: str) -> list[str]:
+    use = next((flow for flow in origin.history[1:] if flow["cause"]), None)
+    return [f"{lead} {op_and_line(catalog, use['site'])}, at step {use['step']}."] if use else []
+
+
+def _masked_row(birth: Birth, origin: Origin) -> Explanation | None:
+    before = origin.history[origin.at - 1]
+    if birth.kind in (Kind.SOFTMAX, Kind.ATTENTION) and not before["nan"] and not before["pos_inf"]:
+        at = birth.result.index() if birth.result else []
+        where = f", the first at {at}" if at else ""
+        text = f"fully masked softmax: every entry of a row is -inf, so {birth.op} is 0 / 0 ({birth.share()}{where})."
+        remedy = (
+            "Leave each row at least one unmasked entry, or mask with finfo(dtype).min and zero such rows afterwards."
+        )
+        return Explanation("masked_softmax", text, remedy)
+    if origin.cause == Cause.REDUCED:
+        text = f"{birth.op} let a masked value through, as when a whole row is masked: {birth.equation()}."
+        return Explanation("masked_reduction", text, "Handle fully masked rows, or mask with a large finite value.")
+    return None
+
+
+def _undefined_form(birth: Birth) -> Explanation | None:
+    firsts = [value.first for value in birth.inputs if value.first is not None]
+    is_nan = birth.value is not None and math.isnan(birth.value)
+    if (
+        birth.kind not in UNDEFINED_FORMS
+        or not is_nan
+        or any(map(math.isnan, firsts))
+        or not any(map(math.isinf, firsts))
+    ):
+        return None
+    where = f" in the gradient of {birth.forward['op']}" if birth.forward else ""
+    text = f"{UNDEFINED_FORMS[birth.kind]}{where}: {birth.equation()}."
+    if birth.kind == Kind.MUL:
+        return Explanation("zero_times_inf", text, "Replace the infinite elements first, with masked_fill or where.")
+    remedy = "Mask with a large finite value, or replace the infinite elements before this op."
+    return Explanation("inf_minus_inf" if birth.kind != Kind.DIV else "inf_over_inf", text, remedy)
+
+
+def _escaped(birth: Birth, origin: Origin) -> Explanation:
+    word = wording.non_finite_word(origin.root)
+    inputs = [value for value in birth.inputs if value.first is not None and not math.isfinite(value.first)][:1]
+    if origin.cause == Cause.GRADIENT:
+        op = birth.forward["op"] if birth.forward else birth.op
+        text = (
+            f"a masked {word} reached a gradient: the backward pass of {op} multiplies by its input, and a zero "
+            f"gradient times {word} is NaN. In {birth.op}, {birth.equation(inputs)}."
+        )
+        return Explanation("masked_gradient", text, _MASK_FIRST)
+    if origin.cause is None:
+        return Explanation("unmasked", f"a deliberate {word} was not masked out, and {birth.op} used it.", _MASK_FIRST)
+    what = "turned it into NaN" if origin.cause == Cause.CONVERTED else "spread it to other elements"
+    text = f"a deliberate {word} was not masked out, and {birth.op} {what}: {birth.equation(inputs)}."
+    return Explanation("unmasked", text, _MASK_FIRST)
+
+
+def _deliberate_source(catalog: Catalog, origin: Origin) -> str:
+    root = origin.root
+    word, source = wording.non_finite_word(root), op_and_line(catalog, root["site"])
+    if catalog.row("sites", root["site"])["kind"] != Kind.INPUT:
+        return f"The {word} was put there on purpose by {source}."
+    text = f"The {word} entered at {source.split(', ')[-1]}"
+    return (
+        f"{text}."
+        if root["masked_by"] is None
+        else f"{text}, and is masked in {op_and_line(catalog, root['masked_by'])}."
+    )
+
+
+def _through_unselected_branch(birth: Birth, origin: Origin, found: Explanation) -> Explanation:
+    """A forward value that the program masked out, and that did harm through the backward pass all the same."""
+    catalog, masked_by = birth.catalog, birth.flow["masked_by"]
+
+    def is_gradient(flow: Row) -> bool:
+        return bool(catalog.row("sites", flow["site"])["phase"] == Phase.BACKWARD)
+
+    returned = next(filter(is_gradient, origin.history), None)
+    if masked_by is None or returned is None or is_gradient(birth.flow):
+        return found
+    if catalog.row("sites", masked_by)["kind"] not in (Kind.WHERE, Kind.MOVE):
+        return found
+    text = (
+        f"{found.text} This is an unselected where branch: {op_and_line(catalog, masked_by)} discards the value, so "
+        f"the loss is finite, but the backward pass still multiplies it by a zero gradient, and 0 * inf is NaN."
+    )
+    return replace(found, id="unselected_branch", text=text, remedy=SAFE_WHERE)

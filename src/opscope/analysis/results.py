@@ -1,0 +1,114 @@
+"""The typed results that the commands print. With `--json`, their fields are the keys."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One entry of a stack."""
+
+    file: str
+    line: int | None
+    function: str
+
+
+@dataclass(frozen=True)
+class Site:
+    """One run of one op. `file` and `line` are in the user's own code; `(attempt, rank, seq)` identifies it."""
+
+    op: str
+    name: str
+    file: str | None
+    line: int | None
+    step: int
+    rank: int
+    phase: str
+    module: str | None
+    library_frame: Frame | None
+    function: str | None
+    attempt: int
+    seq: int
+
+
+@dataclass(frozen=True)
+class PathSite(Site):
+    """`note` says what happened to the value here. `after_break` says that ops before this one are left out."""
+
+    note: str | None = None
+    after_break: bool = False
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """The source lines of one expression. It begins at character `start` of the first and ends at `end` of the last."""
+
+    frame: Frame
+    lines: list[str]
+    start: int | None
+    end: int | None
+
+
+@dataclass(frozen=True)
+class Element:
+    """An offending element of the origin's result, and the input values that gave it."""
+
+    index: list[int]
+    value: float
+    inputs: dict[str, float]
+
+
+@dataclass(frozen=True)
+class TrendPoint:
+    step: int
+    magnitude: float
+
+
+@dataclass(frozen=True)
+class HarmDone:
+    kind: str
+    text: str
+    site: Site | None
+
+
+@dataclass(frozen=True)
+class Why:
+    """Where a fault was born, how, and its path to the symptom."""
+
+    verdict: Literal["fault", "healthy", "unknown"]
+    origin: Site | None = None
+    mechanism: str | None = None
+    path: list[PathSite] = field(default_factory=list)
+    gaps: list[str] = field(default_factory=list)
+    summary: str = ""
+    harm: HarmDone | None = None
+    mechanism_id: str | None = None
+    details: list[str] = field(default_factory=list)
+    remedy: str | None = None
+    source: list[Excerpt] = field(default_factory=list)
+    elements: list[Element] = field(default_factory=list)
+    trend: list[TrendPoint] = field(default_factory=list)
+    other_sources: list[Site] = field(default_factory=list)
+    other_harms: list[HarmDone] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """What ran, and how much of it the recording holds."""
+
+    framework: str | None
+    ops: int
+    steps: int
+    ranks: list[int]
+    complete: bool
+    gaps: list[str]
+    recording: str
+    command: list[str]
+    host: str | None
+    started: float | None
+    seconds: float | None
+    ending: str | None
+    error: str | None
+    versions: dict[str, str]
+    settings: dict[str, object]
+    options: dict[str, object]

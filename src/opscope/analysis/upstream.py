@@ -1,0 +1,101 @@
+"""Looks a few ops upstream of a birth, among finite values: where a zero came from, and what was meant to stop it."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from opscope.analysis.birth import LIMITS, Value
+from opscope.analysis.catalog import Catalog
+from opscope.recording.reader import Row
+from opscope.recording.vocabulary import Kind, Phase
+
+_DEPTH = 8
+_PASSES_THROUGH = (Kind.VIEW, Kind.MOVE, Kind.CAST)
+_KEEPS_ZERO = (*_PASSES_THROUGH, Kind.MUL, Kind.DIV, Kind.SQRT, Kind.POW, Kind.ADD, Kind.CLAMP)
+
+
+class LostEpsilon(NamedTuple):
+    site: int
+    epsilon: float
+    dtype: str
+
+
+def producer(catalog: Catalog, value: Value) -> Row | None:
+    """The event that computed a value, looking through views and plain copies."""
+    event = None if value.row["seq"] is None else catalog.event(value.row["seq"])
+    for _ in range(_DEPTH):
+        if event is None or _kind(catalog, event) not in _PASSES_THROUGH:
+            break
+        inputs = _float_inputs(catalog, event)
+        if len(inputs) != 1:
+            break
+        event = inputs[0]
+    return event
+
+
+def zero_trail(catalog: Catalog, value: Value) -> Iterator[Row]:
+    """The events that a zero in `value` passed through, nearest first, for as long as the ranges prove it."""
+    event = None if value.row["seq"] is None else catalog.event(value.row["seq"])
+    for _ in range(_DEPTH):
+        if event is None:
+            return
+        yield event
+        kind, inputs = _kind(catalog, event), _float_inputs(catalog, event)
+        if kind == Kind.DIV:
+            inputs = inputs[:1]
+        if kind != Kind.VIEW:
+            sources = [source for source in inputs if _has_zero(catalog, source)]
+            inputs = sources if kind != Kind.ADD or len(inputs) == 1 else []
+        if kind not in _KEEPS_ZERO or len(inputs) != 1:
+            return
+        event = inputs[0]
+
+
+def lost_epsilon(catalog: Catalog, value: Value) -> LostEpsilon | None:
+    """A constant that was added or clamped to on the way to a zero, and that is itself zero in that op's dtype."""
+    for event in zero_trail(catalog, value):
+        site = catalog.row("sites", event["site"])
+        if site["kind"] in (Kind.ADD, Kind.CLAMP):
+            for given in catalog.attributes(event).values():
+                constant = given[site["slot"]] if isinstance(given, list) and len(given) > site["slot"] else given
+                if isinstance(constant, float) and rounds_to_zero(constant, site["dtype"]):
+                    return LostEpsilon(site["id"], constant, site["dtype"])
+    return None
+
+
+def rounds_to_zero(constant: float, dtype: str) -> bool:
+    return dtype in LIMITS and 0 < constant <= LIMITS[dtype].smallest / 2
+
+
+def masking_op(catalog: Catalog, seq: int) -> int | None:
+    """The site of a nearby `where` or mask whose gradient flows into the gradient op `seq`."""
+    level = [seq]
+    for _ in range(_DEPTH):
+        catalog.load("events", level)
+        events = [event for key in level if (event := catalog.event(key))]
+        level = []
+        for event in events:
+            site = catalog.row("sites", event["site"])
+            if site["phase"] == Phase.BACKWARD and site["forward_site"] is not None:
+                if catalog.row("sites", site["forward_site"])["kind"] == Kind.WHERE:
+                    return int(site["forward_site"])
+                level += event["inputs"][:4]
+        level = level[:16]
+    return None
+
+
+def _kind(catalog: Catalog, event: Row) -> str:
+    return str(catalog.row("sites", event["site"])["kind"])
+
+
+def _float_inputs(catalog: Catalog, event: Row) -> list[Row]:
+    catalog.load("events", event["inputs"][:4])
+    inputs = filter(None, map(catalog.event, event["inputs"][:4]))
+    return [source for source in inputs if catalog.row("sites", source["site"])["dtype"] in LIMITS]
+
+
+def _has_zero(catalog: Catalog, event: Row) -> bool:
+    if _kind(catalog, event) == Kind.VIEW and event["min"] is None:
+        return any(
+            _has_zero(catalog, source) for source in _float_inputs(catalog, event) if source["seq"] < event["seq"]
+        )
+    return 0 in (event["min"], event["max"])

@@ -1,0 +1,42 @@
+"""How explanations write numbers, elements and places."""
+
+import math
+from collections.abc import Sequence
+from pathlib import PureWindowsPath
+
+from opscope.analysis.catalog import Catalog
+from opscope.recording.reader import Row
+
+
+def number(value: float) -> str:
+    if math.isnan(value):
+        return "NaN"
+    text = f"{value:.8g}" if 0 < abs(abs(value) - 1) < 1e-4 else f"{value:.5g}"
+    return f"{text}.0" if text.lstrip("-").isdigit() and abs(value) < 10 else text
+
+
+def element(name: str, index: Sequence[int]) -> str:
+    return f"{name}[{', '.join(map(str, index))}]" if index else name
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}" + ("" if amount == 1 else "s")
+
+
+def non_finite_word(counts: Row) -> str:
+    return "NaN" if counts["nan"] else "-Inf" if counts["neg_inf"] and not counts["pos_inf"] else "Inf"
+
+
+def file_name(path: str) -> str:
+    return PureWindowsPath(path).name  # splits at either slash, wherever the recording was made
+
+
+def op_and_line(catalog: Catalog, site: int) -> str:
+    """Such as `clamp, train.py:81`. A gradient op goes by its forward op."""
+    row = catalog.row("sites", site)
+    op = row["op"]
+    if row["forward_site"] is not None:
+        op = f"the gradient of {catalog.row('sites', row['forward_site'])['op']}"
+    frames = catalog.inner_frames(site)
+    frame = catalog.frame(frames[-1]) if frames else None
+    return f"{op}, {file_name(frame.file)}:{frame.line}" if frame else op

@@ -1,0 +1,179 @@
+"""The history of the non-finite elements that are alive, kept in memory and written when they do harm.
+
+A *strand* is the non-finite elements that began in one op for one cause. A *flow* is a strand's presence in one
+tensor. Each flow points to the flow that it came from, so a history lives exactly as long as its last tensor.
+"""
+
+import itertools
+import weakref
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from opscope.capture.sites import Site
+from opscope.recording.summary import Summary
+from opscope.recording.vocabulary import DELIBERATE, Cause
+from opscope.recording.writer import Writer
+
+# A history longer than this loses its middle: a value can be carried for a million steps.
+_LONGEST_HISTORY = 256
+_ENDS_KEPT = 32
+LARGEST_KEPT_OPERAND = 4 * 2**20
+_MOST_KEPT_BYTES = 64 * 2**20
+_MOST_HARMLESS_BYTES = 16 * 2**20
+
+Operand = dict[str, Any]  # a row of the operands table
+
+
+@dataclass(eq=False, slots=True)
+class Strand:
+    cause: Cause
+    key: Hashable  # strands with one key are blamed alike, so they need not be told apart within a tensor
+    operands: list[Operand] = field(default_factory=list)
+    is_initial: bool = False  # born while the program was setting up
+    masked_by: Site | None = None
+    absorbed_by: Site | None = None
+
+    @property
+    def is_deliberate(self) -> bool:
+        return self.cause in DELIBERATE
+
+    @property
+    def was_harmless(self) -> bool:
+        return self.masked_by is not None or self.absorbed_by is not None
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Flow:
+    id: int
+    seq: int
+    site: Site
+    step: int
+    summary: Summary
+    strand: Strand
+    parent: "Flow | None"
+    _birth: "Flow | None"  # None in the birth itself, which a reference cycle would keep alive
+    depth: int
+    others: tuple["Flow", ...] = ()
+    is_scaled: bool = False  # a gradient that a loss scaler will check, or a value computed from one
+    skipped: bool = False
+    inferred: bool = False
+    is_written: bool = False
+
+    @property
+    def birth(self) -> "Flow":
+        return self._birth or self
+
+    def history(self) -> Iterator["Flow"]:
+        flow: Flow | None = self
+        while flow is not None:
+            yield flow
+            flow = flow.parent
+
+
+def by_blame(flow: Flow) -> tuple[bool, ...] | tuple[bool, bool, bool, int]:
+    """Sorts first the flow that is likeliest to be at fault, where several reach one element."""
+    strand = flow.strand
+    return strand.is_deliberate, strand.was_harmless, not flow.summary.nan, flow.birth.seq
+
+
+class Lineage:
+    def __init__(self, writer: Writer, budget: int) -> None:
+        self._writer = writer
+        self._ids = itertools.count()
+        self._alive: weakref.WeakSet[Flow] = weakref.WeakSet()
+        self._written_seqs: set[int] = set()
+        self._kept_bytes = 0
+        self._writable_bytes = budget // 4
+        self._harmless_bytes = min(_MOST_HARMLESS_BYTES, budget // 8)
+        self._births_shown: set[Hashable] = set()
+
+    def has_room(self, size: int) -> bool:
+        return size <= LARGEST_KEPT_OPERAND and self._kept_bytes + size <= _MOST_KEPT_BYTES
+
+    def begin(
+        self, cause: Cause, seq: int, site: Site, step: int, summary: Summary, parent: Flow | None = None
+    ) -> Flow:
+        place = site.place
+        key = cause if cause in (Cause.LITERAL, Cause.ALLOWED) else (cause, place.stack, place.module)
+        return self._new(Flow(next(self._ids), seq, site, step, summary, Strand(cause, key), parent, None, 0))
+
+    def carry(self, parent: Flow, seq: int, site: Site, step: int, summary: Summary) -> Flow:
+        flow = Flow(next(self._ids), seq, site, step, summary, parent.strand, parent, parent.birth, parent.depth + 1)
+        if flow.depth > _LONGEST_HISTORY:
+            chain = list(itertools.takewhile(lambda link: link.strand is flow.strand, flow.history()))
+            if len(chain) > 2 * _ENDS_KEPT:
+                chain[_ENDS_KEPT].parent, chain[_ENDS_KEPT].skipped = chain[-_ENDS_KEPT], True
+            flow.depth = 2 * _ENDS_KEPT
+        return self._new(flow)
+
+    def attach(self, birth: Flow, operands: list[Operand]) -> None:
+        """Keep the inputs of the op that began a strand. The first birth at each place is written at once."""
+        birth.strand.operands = operands
+        size = _size(operands)
+        self._kept_bytes += size
+        weakref.finalize(birth, self._release, size).atexit = False
+        if birth.strand.cause == Cause.COMPUTED and birth.strand.key not in self._births_shown:
+            self._births_shown.add(birth.strand.key)
+            if size <= self._harmless_bytes:
+                self._harmless_bytes -= size
+                self._write_operands(birth)
+
+    def write(self, end: Flow) -> None:
+        """Write the history of `end`, and the births of the strands that met it on the way."""
+        history = list(end.history())
+        births = [link.birth for flow in history for link in (flow, *flow.others)]
+        for flow in (*history, *births):
+            if not flow.is_written:
+                self._write(flow)
+
+    def pinned_seqs(self) -> set[int]:
+        return self._written_seqs | {flow.seq for flow in self._alive}
+
+    def _new(self, flow: Flow) -> Flow:
+        flow.is_scaled = flow.parent is not None and flow.parent.is_scaled
+        self._alive.add(flow)
+        return flow
+
+    def _release(self, size: int) -> None:
+        self._kept_bytes -= size
+
+    def _write(self, flow: Flow) -> None:
+        flow.is_written = True
+        self._written_seqs.add(flow.seq)
+        strand, is_birth = flow.strand, flow.birth is flow
+        self._writer.add(
+            "flows",
+            id=flow.id,
+            seq=flow.seq,
+            site=flow.site.id,
+            step=flow.step,
+            birth=flow.birth.id,
+            parent=flow.parent and flow.parent.id,
+            skipped=flow.skipped,
+            others=[other.birth.id for other in flow.others],
+            cause=strand.cause if is_birth else None,
+            nan=flow.summary.nan,
+            pos_inf=flow.summary.pos_inf,
+            neg_inf=flow.summary.neg_inf,
+            masked_by=strand.masked_by and strand.masked_by.id,
+            absorbed_by=strand.absorbed_by and strand.absorbed_by.id,
+            inferred=flow.inferred,
+        )
+        if is_birth:
+            self._write_operands(flow)
+
+    def _write_operands(self, birth: Flow) -> None:
+        operands, birth.strand.operands = birth.strand.operands, []
+        for operand in operands:
+            if (size := _size([operand])) > self._writable_bytes:
+                operand["data"] = None
+            else:
+                self._writable_bytes -= size
+            if operand["seq"] is not None:
+                self._written_seqs.add(operand["seq"])
+            self._writer.add("operands", flow=birth.id, **operand)
+
+
+def _size(operands: Iterable[Operand]) -> int:
+    return sum(len(operand.get("data") or b"") for operand in operands)

@@ -1,0 +1,73 @@
+"""The options that `opscope run` and `opscope.record()` share."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from opscope.recording.errors import OpscopeError
+
+_UNITS = {"": 1} | {
+    prefix + binary: base**power for power, prefix in enumerate("kmgt", 1) for binary, base in (("", 1000), ("i", 1024))
+}
+
+Steps = str | range | tuple[int | None, int | None] | None
+
+
+@dataclass(frozen=True)
+class Options:
+    mode: str
+    detail: str
+    watch: tuple[re.Pattern[str], ...]
+    first_step: int
+    end_step: int | None
+    keep_going: bool
+    max_disk: int
+
+    @classmethod
+    def parse(
+        cls,
+        *,
+        mode: str = "trace",
+        detail: str = "health",
+        watch: str | Iterable[str] | None = None,
+        steps: Steps = None,
+        keep_going: bool = False,
+        max_disk: int | str = "2GB",
+    ) -> "Options":
+        if mode != "trace":
+            raise OpscopeError(f"mode {mode!r} is not available; this version has only 'trace'")
+        if detail not in ("health", "stats"):
+            raise OpscopeError(f"detail must be 'health' or 'stats', not {detail!r}")
+        patterns = tuple(map(_regex, [watch] if isinstance(watch, str) else watch or ()))
+        return cls(mode, detail, patterns, *_step_range(steps), keep_going, _size(max_disk))
+
+    def covers(self, step: int) -> bool:
+        return step >= self.first_step and (self.end_step is None or step < self.end_step)
+
+
+def _regex(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise OpscopeError(f"the watch {pattern!r} is not a regular expression: {error}") from None
+
+
+def _step_range(steps: Steps) -> tuple[int, int | None]:
+    if steps is None:
+        return 0, None
+    if isinstance(steps, range) and steps.step == 1:
+        steps = steps.start, steps.stop
+    text = ":".join("" if end is None else str(end) for end in steps) if isinstance(steps, tuple) else str(steps)
+    if not (match := re.fullmatch(r"\s*(\d*)\s*:\s*(\d*)\s*", text)):
+        raise OpscopeError(f"steps must be A:B, such as 10:20, 10: or :20, not {text!r}")
+    first, end = int(match[1] or 0), int(match[2]) if match[2] else None
+    if end is not None and end <= first:
+        raise OpscopeError(f"steps {text} is empty; A:B means steps A to B-1")
+    return first, end
+
+
+def _size(size: int | str) -> int:
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([kmgt]i?|)b?\s*", str(size).lower())
+    if not match or not (count := int(float(match[1]) * _UNITS[match[2]])):
+        raise OpscopeError(f"the disk budget must be a size above zero, such as 500MB or 2GB, not {size!r}")
+    return count

@@ -1,0 +1,265 @@
+"""One recording in progress: what every adapter writes through, from its start to its ending."""
+
+import difflib
+import functools
+import os
+import platform
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+from typing import Any, Protocol
+
+from opscope.capture.lineage import Flow, Lineage
+from opscope.capture.options import Options
+from opscope.capture.sites import Site, Sites
+from opscope.capture.sources import Sources
+from opscope.capture.stacks import Stacks
+from opscope.capture.steps import Steps
+from opscope.recording.errors import OpscopeError
+from opscope.recording.layout import claim_part, new_default_folder
+from opscope.recording.printable import printable
+from opscope.recording.version import __version__
+from opscope.recording.vocabulary import Ending, Harm
+from opscope.recording.writer import Writer
+
+_MOST_GAPS = 50
+_MOST_HARMS = 50
+
+
+class Stop(SystemExit):
+    """Unwinds the program after harm. As a SystemExit it passes `except Exception`, and ends a thread silently."""
+
+
+class Adapter(Protocol):
+    def step_began(self) -> None:
+        """A step has ended and the next begins. This may be called from within an op."""
+
+    def step_marked(self) -> None:
+        """The program's own code marked a step by hand."""
+
+    def finish(self, failure: BaseException | None) -> None:
+        """Make the last checks. `failure` is what ended the program, if it failed."""
+
+    def detach(self) -> None:
+        """Take every hook out again."""
+
+
+class _Allowance(threading.local):
+    depth = 0
+
+
+allowance = _Allowance()
+
+
+def warn(text: str) -> None:
+    with suppress(OSError, ValueError, AttributeError):  # the program may have closed or removed stderr
+        sys.stderr.write(f"opscope: {printable(text)}\n")
+        sys.stderr.flush()
+
+
+class Session:
+    """`caller` is the frame that starts the recorded code: the runner's (`is_launcher`), or the user's own."""
+
+    active: "Session | None" = None
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str] | None,
+        options: Options,
+        command: list[str],
+        label: str,
+        caller: FrameType,
+        *,
+        is_launcher: bool,
+    ) -> None:
+        self.options = options
+        self.folder, self._part = _claim(folder, label)
+        self.adapters: list[Adapter] = []
+        self.is_open = True
+        self.is_in_window = options.covers(0)
+        self.is_stopping = False
+        self.harm_count = 0
+        self.op_count = 0
+        self.started = time.perf_counter_ns()
+        self.thread = threading.current_thread()
+        self.facts: dict[str, Any] = {
+            "command": command,
+            "directory": os.getcwd(),
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "started": time.time(),
+            "versions": {"opscope": __version__, "python": platform.python_version()},
+            "options": {**vars(options), "watch": [watch.pattern for watch in options.watch]},
+            "framework": None,
+            "settings": {},
+            "skipped_updates": 0,
+            "ending": None,
+            "error": None,
+        }
+        self._gaps: dict[Hashable, dict[str, Any]] = {}
+        self._harms_seen: set[Hashable] = set()
+        self._fault_steps: set[int] = set()
+        self._stop_is_due = False
+        self.writer = Writer(self._part, options.max_disk, self._describe, self._pins, warn)
+        self.lock = self.writer.lock
+        self.sources = Sources(self.writer)
+        self.stacks = Stacks(self.writer, self.sources, caller if is_launcher else None)
+        self.sites = Sites(self.writer, options.watch)
+        self.lineage = Lineage(self.writer, options.max_disk)
+        self.steps = Steps(0 if is_launcher else sum(1 for _ in traceback.walk_stack(caller)) - 1, self._step_began)
+        self.writer.flush()
+        _watch_forks()
+        Session.active = self
+
+    def attach(self, framework: str, make_adapter: Callable[["Session"], Adapter]) -> None:
+        """Start recording a framework that the program has imported. A failure is a gap, never the program's."""
+        try:
+            self.writer.start()
+            self.facts["framework"] = framework
+            self.adapters.append(make_adapter(self))
+        except Exception as error:
+            self.gap(f"{framework} could not be recorded: {error}", hides_harm=True, warns=True)
+
+    def gap(self, text: str, *, hides_harm: bool, warns: bool = False, key: Hashable = None) -> None:
+        """Note, once for each `key` or text, something that was not captured."""
+        key = key or text
+        with self.lock:
+            if key in self._gaps or (len(self._gaps) >= _MOST_GAPS and not hides_harm):
+                return
+            if len(self._gaps) < 2 * _MOST_GAPS:
+                self._gaps[key] = {"text": text, "hides_harm": hides_harm}
+        if warns:
+            warn(text)
+
+    def failed(self, doing: str, error: Exception) -> None:
+        """A failure of ours. Only the first is shown."""
+        is_first = not any(isinstance(key, tuple) and key[0] == "failed" for key in self._gaps)
+        reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+        text = f"could not record {doing}, first at step {self.steps.current} ({reason})"
+        self.gap(text, hides_harm=True, warns=is_first, key=("failed", doing))
+
+    def harm(self, kind: Harm, flow: Flow, seq: int, site: Site, *, stops: bool, target: str | None = None) -> None:
+        """Record harm. If it ends the run, the next `stop_if_due` does so."""
+        key = kind, flow.strand.key, stops
+        is_first_fault = stops and not self._fault_steps
+        if allowance.depth or key in self._harms_seen or (self.harm_count >= _MOST_HARMS and not is_first_fault):
+            return
+        self._harms_seen.add(key)
+        self.lineage.write(flow)
+        step = flow.step if seq == flow.seq else self.steps.current
+        self.writer.add(
+            "harms", id=self.harm_count, kind=kind, seq=seq, site=site.id, step=step, flow=flow.id, stops=stops,
+            target=target,
+        )  # fmt: skip
+        self.harm_count += 1
+        if is_first_fault:
+            self._fault_steps = {step, flow.birth.step}
+            self.is_stopping = self._stop_is_due = not self.options.keep_going
+        self.writer.flush()
+
+    def log_step(self, loss: float | None) -> None:
+        self.writer.add("steps", step=self.steps.current, time=time.perf_counter_ns() - self.started, loss=loss)
+
+    def stop_if_due(self, *, again: bool = False) -> None:
+        """Unwind the program. With `again`, also a program that caught the first Stop and trains on."""
+        is_own_thread = threading.current_thread() is self.thread
+        if self.is_stopping and (self._stop_is_due or again):
+            # Harm in another thread ends that thread, and then the program's own at its next op.
+            self._stop_is_due &= not is_own_thread
+            raise Stop(3)
+
+    def close(self, failure: BaseException | None) -> None:
+        """End the recording. `failure` is what the program raised, if anything."""
+        if not self.is_open:
+            return
+        is_clean_exit = isinstance(failure, SystemExit) and failure.code in (0, None)
+        was_stopped = self.is_stopping
+        for adapter in self.adapters:
+            try:
+                with self.lock:
+                    adapter.finish(None if is_clean_exit or was_stopped else failure)
+            except Exception as error:
+                self.failed("the last checks", error)
+        self._detach()
+        self._note_what_was_left_out()
+        if was_stopped:
+            self.facts["ending"] = Ending.STOPPED
+        elif failure is None or isinstance(failure, SystemExit):
+            self.facts["ending"] = Ending.FINISHED
+        else:
+            error_line = traceback.format_exception_only(failure)[-1].strip().partition("\n")[0]
+            self.facts.update(ending=Ending.EXCEPTION, error=error_line[:300])
+        self.writer.close()
+
+    def _detach(self) -> None:
+        self.is_open = self.is_in_window = False
+        Session.active = None
+        for adapter in self.adapters:
+            adapter.detach()
+
+    def _note_what_was_left_out(self) -> None:
+        options, count = self.options, self.steps.count
+        if options.first_step or (options.end_step is not None and count > options.end_step):
+            window = f"{options.first_step or ''}:{options.end_step or ''}"
+            self.gap(f"only --steps {window} of the program's {count} steps were checked", hides_harm=True)
+        elif not self.op_count:
+            self.gap("no PyTorch op ran in this process, so nothing was checked", hides_harm=True)
+        for watch in self.sites.unmatched_watches:
+            word = watch.pattern.strip(".*^$")
+            names = list(dict.fromkeys(self.sites.names))
+            near = [name for name in names if word in name][:3] or difflib.get_close_matches(word, names[:5000])
+            hint = f"; near names: {', '.join(near)}" if near else ""
+            warn(f"the watch {watch.pattern!r} matched no tensor (it must match from the start of the name){hint}")
+
+    def _step_began(self) -> None:
+        self.is_in_window = self.options.covers(self.steps.current)
+        for adapter in self.adapters:
+            adapter.step_began()
+
+    def _describe(self) -> dict[str, Any]:
+        counts = {"ops": self.op_count, "steps": self.steps.count if self.op_count else 0, "step": self.steps.current}
+        return {**self.facts, **counts, "gaps": list(self._gaps.values())}
+
+    def _pins(self) -> tuple[set[int], set[int]]:
+        return self.lineage.pinned_seqs(), self._fault_steps
+
+
+def _claim(folder: str | os.PathLike[str] | None, label: str) -> tuple[Path, Path]:
+    """The recording's folder, and this process's part of it."""
+    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    joins = rank.isdecimal() and world_size.isdecimal() and int(world_size) > 1
+    if joins and folder is None:
+        raise OpscopeError("the ranks of one job need -o DIR, so that they record into one folder")
+    try:
+        path = new_default_folder(label) if folder is None else Path(folder).absolute()
+        return path, claim_part(path, int(rank) if joins else 0, joins=joins)
+    except OSError as error:
+        raise OpscopeError(f"cannot record into {folder or 'opscope-runs'}: {error.strerror}") from None
+
+
+@functools.cache
+def _watch_forks() -> None:
+    """A forked child, such as a data-loader worker, records nothing. The fork waits for a write in progress."""
+    held: list[Session] = []
+
+    def before() -> None:
+        if session := Session.active:
+            session.writer.io_lock.acquire()
+            held.append(session)
+
+    def in_parent() -> None:
+        if held:
+            held.pop().writer.io_lock.release()
+
+    def in_child() -> None:
+        if held:
+            held.pop()._detach()
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=before, after_in_parent=in_parent, after_in_child=in_child)

@@ -1,0 +1,158 @@
+"""Counts the passes of the user's loop, from where in the program its ops run.
+
+A step is anchored at its backward pass, or else at its call of the root module. The next one begins when the program
+is found at a place before the anchor, which means that a loop has gone round, or when it calls a model again after
+leaving that loop.
+"""
+
+import dis
+import functools
+import threading
+from collections.abc import Callable
+from types import CodeType
+from typing import NamedTuple
+
+from opscope.capture.stacks import Frame, Stack
+
+
+class _Loop(NamedTuple):
+    callers: tuple[Frame, ...]
+    code: CodeType
+    offsets: range
+
+    def holds(self, stack: Stack) -> bool:
+        depth = len(self.callers)
+        if len(stack.frames) <= depth or stack.frames[:depth] != self.callers:
+            return False
+        return stack.frames[depth].code is self.code and stack.frames[depth].offset in self.offsets
+
+
+class _Anchor(NamedTuple):
+    stack: Stack
+    loop: _Loop | None
+    thread: threading.Thread
+    is_backward: bool
+
+
+@functools.lru_cache(maxsize=512)
+def _loops(code: CodeType) -> list[range]:
+    ends: dict[int, int] = {}
+    instructions = list(dis.get_instructions(code))
+    for instruction in instructions:
+        # The jumps that resume a generator (NO_INTERRUPT) are no loops of the user's.
+        if "JUMP_BACKWARD" in instruction.opname and "NO_INTERRUPT" not in instruction.opname:
+            ends[instruction.argval] = instruction.offset
+    return sorted((range(start, end + 1) for start, end in ends.items()), key=len)
+
+
+class Steps:
+    """`outer_frames` frames of every stack lie outside the recorded code, and their loops do not count."""
+
+    def __init__(self, outer_frames: int, on_step: Callable[[], None]) -> None:
+        self.current = 0
+        self.has_begun = False  # setting up is over: a model was called or differentiated
+        self.has_trained = False
+        self.anchor: _Anchor | None = None
+        self.held = False  # within one update, as when L-BFGS calls its closure again
+        self.lap = 0  # op names are numbered afresh in each lap
+        self._outer_frames, self._on_step = outer_frames, on_step
+        self._by_hand = False
+        self._is_empty = True
+        self._training_loop: _Loop | None = None
+        self._models_called: set[int] = set()
+        self._goes_round: dict[tuple[Stack, Stack], bool] = {}
+
+    @property
+    def count(self) -> int:
+        """Steps so far. What merely follows the last pass is no step."""
+        return self.current + (not self._is_empty or not self.current)
+
+    def end_by_hand(self) -> None:
+        self._by_hand = self.has_begun = True
+        self._advance()
+
+    def visit(self, stack: Stack) -> None:
+        """The program is at `stack`, outside any backward pass."""
+        if (anchor := self.anchor) is None or self.held:
+            return
+        goes_round = self._goes_round.get((anchor.stack, stack))
+        if goes_round is None:
+            goes_round = self._goes_round[anchor.stack, stack] = _precedes(stack, anchor.stack)
+        if goes_round and anchor.thread is threading.current_thread():
+            self._advance()
+
+    def model_called(self, stack: Stack, model: int, *, expects_backward: bool) -> None:
+        if not self._is_counting():
+            return
+        self._arrive(stack)
+        if anchor := self.anchor:
+            if anchor.loop is not None:
+                if not anchor.loop.holds(stack):
+                    self._advance()
+            elif expects_backward and not anchor.is_backward:
+                # A single trial call before training is setting up, and must not shift the user's step numbers.
+                self.anchor = None
+                self.lap += 1
+            elif anchor.is_backward or model in self._models_called:
+                self._advance()
+        self._models_called.add(model)
+        self.has_begun, self._is_empty = True, False
+        in_training = expects_backward or (self._training_loop is not None and self._training_loop.holds(stack))
+        if not in_training and (self.anchor is None or self.anchor.loop is None):
+            self._set_anchor(stack, is_backward=False)
+
+    def backward_began(self, stack: Stack) -> None:
+        self.has_trained = True
+        if self.anchor and not self.anchor.is_backward and self.anchor.thread is not threading.current_thread():
+            self.anchor = None
+        if not self._is_counting():
+            return
+        self._arrive(stack)
+        self.has_begun, self._is_empty = True, False
+        anchor = self.anchor
+        if anchor is None or not anchor.is_backward or anchor.loop is None or not anchor.loop.holds(stack):
+            self._training_loop = self._set_anchor(stack, is_backward=True).loop
+
+    def _is_counting(self) -> bool:
+        if self._by_hand:
+            self._is_empty = False
+            return False
+        if self.anchor is None:
+            return True
+        thread = self.anchor.thread
+        if thread is not threading.current_thread() and not thread.is_alive():
+            self._advance()
+            return True
+        return not self.held and thread is threading.current_thread()
+
+    def _arrive(self, stack: Stack) -> None:
+        if self.anchor and self.anchor.stack is stack:
+            self._advance()
+        else:
+            self.visit(stack)
+
+    def _set_anchor(self, stack: Stack, *, is_backward: bool) -> _Anchor:
+        self.anchor = _Anchor(stack, self._innermost_loop(stack), threading.current_thread(), is_backward)
+        return self.anchor
+
+    def _innermost_loop(self, stack: Stack) -> _Loop | None:
+        for depth in reversed(range(self._outer_frames, len(stack.frames))):
+            frame = stack.frames[depth]
+            for offsets in _loops(frame.code):
+                if frame.offset in offsets:
+                    return _Loop(stack.frames[:depth], frame.code, offsets)
+        return None
+
+    def _advance(self) -> None:
+        self.current += 1
+        self.lap += 1
+        self.anchor, self._is_empty = None, True
+        self._models_called.clear()
+        self._on_step()
+
+
+def _precedes(stack: Stack, anchor: Stack) -> bool:
+    for frame, anchor_frame in zip(stack.frames, anchor.frames, strict=False):
+        if frame is not anchor_frame:
+            return frame.code is anchor_frame.code and frame.offset < anchor_frame.offset
+    return False

@@ -1,0 +1,76 @@
+"""One op while it runs: its arguments, and what was known of them before it ran."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from opscope.capture.sites import Attributes, Place, Site
+from opscope.capture.torch.memory import Memory, Taint
+from opscope.capture.torch.ops import Op, Role
+from opscope.recording.summary import Summary
+
+
+@dataclass(eq=False, slots=True)
+class Operand:
+    position: int
+    index: int | None  # within a list argument
+    role: Role
+    given: Tensor
+    elements: Tensor | None  # None if they cannot be read; once an in-place op has run, a copy from before it
+    memory: Memory | None
+    producers: tuple[int, ...]
+    taint: Taint | None
+    is_copy: bool = False
+
+    @property
+    def before(self) -> Tensor | None:
+        """The elements that the op read, unless it has since overwritten them."""
+        return self.elements if self.role is Role.READ or self.is_copy else None
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    op: Op
+    place: Place
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    operands: list[Operand] = field(default_factory=list)
+    attributes: Attributes = ()
+    is_tainted: bool = False
+    is_regular: bool = True  # every tensor is strided, so their elements line up as their shapes say
+    by_index: dict[int | None, list[Operand]] | None = None
+    node: str = ""
+    iteration: int | None = None
+    node_number: int = 0
+    started: int = 0
+    duration: int | None = None
+
+    def name_of(self, position: int) -> str:
+        return self.op.arguments[position].name if position < len(self.op.arguments) else f"argument {position}"
+
+    def scalars(self, index: int | None) -> Iterator[tuple[str, float]]:
+        """The Python numbers that went into output `index`."""
+        for name, value in self.attributes:
+            if isinstance(value, list) and self.op.by_index and index is not None and index < len(value):
+                value = value[index]
+            if isinstance(value, int | float) and not isinstance(value, bool):
+                yield name, value
+
+    def non_finite_scalar(self, index: int | None) -> float | None:
+        return next((value for _, value in self.scalars(index) if not math.isfinite(value)), None)
+
+
+class Output(NamedTuple):
+    """One result of a call, once it has its event."""
+
+    elements: Tensor
+    memory: Memory
+    seq: int
+    site: Site
+    summary: Summary
+    inputs: list[Operand]
+    index: int | None  # type: ignore[assignment]
+    target: Operand | None  # the argument that the op wrote it into

@@ -1,0 +1,198 @@
+"""The checks for harm: the loss, the model's state, choices, read-outs and the loss scaler."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from opscope.capture.lineage import Flow, by_blame
+from opscope.capture.session import Session
+from opscope.capture.sites import Site
+from opscope.capture.torch import private
+from opscope.capture.torch.calls import Call, Output
+from opscope.capture.torch.elements import flows_in, strands_in
+from opscope.capture.torch.memory import Memories, Memory, Taint
+from opscope.capture.torch.modules import Modules
+from opscope.capture.torch.tracker import Tracker, is_constructing, is_test
+from opscope.capture.torch.values import as_real, elements_of
+from opscope.recording.vocabulary import Cause, Harm, Kind, Phase
+
+# A test such as `assert not x.isnan().any()` is a handful of ops long.
+_OPS_IN_A_CHECK = 8
+_OPS_BETWEEN_INDEXINGS = 500
+_VALIDATING = (Kind.LINALG, Kind.LOSS, Kind.CHOICE)
+
+Event = tuple[int, Site]
+
+
+class _Refusal(NamedTuple):
+    """A non-finite value that the program may be about to fail on."""
+
+    flow: Flow
+    event: Event
+    op_count: int
+
+
+class HarmChecks:
+    """`mark` records a call as an event with no output, to give harm a place where no result does."""
+
+    def __init__(
+        self, session: Session, memories: Memories, modules: Modules, tracker: Tracker, mark: Callable[[Call], Event]
+    ) -> None:
+        self._session, self._memories, self._modules, self._tracker, self._mark = (
+            session,
+            memories,
+            modules,
+            tracker,
+            mark,
+        )
+        self._state: dict[int, tuple[Memory, str]] = {}
+        self._indexed_at: int | None = None
+        self._discarded: Flow | None = None
+        self._tested: _Refusal | None = None
+        self._refused: _Refusal | None = None
+
+    def before_op(self, call: Call) -> None:
+        """A tainted op is about to run. Choices are checked now, since sampling from NaN fails or kills a GPU."""
+        op = call.op
+        if op.kind == Kind.VIEW or call.place.phase == Phase.BACKWARD:
+            return
+        self._check_indices(call)
+        if op.chooses and (flow := _nan_in(call)) and not flow.is_scaled and flow.strand.cause != Cause.ALLOWED:
+            self._session.harm(Harm.CHOICE, flow, *self._mark(call), stops=True, target=op.type.op)
+        elif op.base == "amp_foreach_non_finite_check_and_unscale":
+            self._discarded = min(_flows(call), key=by_blame, default=self._discarded)
+
+    def after_op(self, call: Call, event: Event, outputs: list[Output]) -> None:
+        if call.op.kind == Kind.READ:
+            self.read_out(call, event)
+        elif is_test(call):
+            flows = [flow for flow in _flows(call) if _is_unintended(flow)]
+            if flows:
+                self._tested = _Refusal(flows[0], event, self._session.op_count)
+        elif call.op.picks and outputs and not outputs[-1].elements.is_floating_point():
+            flow = _nan_in(call)
+            if flow and not flow.strand.is_deliberate and not flow.is_scaled and outputs[-1].elements.numel():
+                step, indices = self._session.steps.current, outputs[-1]
+                choice = self._session.lineage.carry(flow, indices.seq, indices.site, step, flow.summary)
+                self._memories.set_taint(indices.memory, Taint([], choice=choice))
+
+    def op_failed(self, call: Call) -> None:
+        if call.op.kind in _VALIDATING and (flows := [flow for flow in _flows(call) if _is_unintended(flow)]):
+            self._refused = _Refusal(flows[0], self._mark(call), self._session.op_count)
+
+    def loss(self, call: Call, *, is_scaled: bool) -> None:
+        flows = [flow for flow in _flows(call) if not flow.is_scaled and flow.strand.cause != Cause.ALLOWED]
+        if any(operand.given.numel() > 1 for operand in call.operands):
+            flows = [flow for flow in flows if not flow.strand.is_deliberate]  # the seed gradient may leave a mask out
+        if flows:
+            self._session.harm(Harm.LOSS, flows[0], *self._mark(call), stops=not is_scaled)
+
+    def read_out(self, call: Call, event: Event | None = None) -> None:
+        self._check_indices(call)
+        flows = [flow for flow in _flows(call) if not flow.strand.is_deliberate]
+        if flows:
+            self._tracker.was_read(flows[0], is_scalar=call.operands[0].given.numel() == 1)
+        if flows := [flow for flow in flows if not flow.is_scaled]:
+            name = "item" if event else call.op.base
+            self._session.harm(Harm.READ_OUT, flows[0], *(event or self._mark(call)), stops=False, target=name)
+
+    def scale_updating(self, call: Call) -> None:
+        scale, _, found_inf = call.args[:3]
+        flow, self._discarded = self._discarded, None
+        if found_inf.item():
+            self._session.facts["skipped_updates"] += 1
+            if flow is not None and scale.item() <= 1:
+                self._session.harm(Harm.SCALER, flow, *self._mark(call), stops=True)
+
+    def written(self, call: Call, output: Output, flows: list[Flow]) -> None:
+        """An op wrote `flows` into a tensor that was there before."""
+        assert output.target is not None
+        old = {flow.strand.key: flow for flow in (output.target.taint.flows if output.target.taint else ())}
+        for flow in sorted(flows, key=by_blame):
+            was = old.get(flow.strand.key)
+            is_new = was is None or (flow.summary.nan and not was.summary.nan)
+            if is_new and self._spoils_state(call, flow) and (name := self._state_name(output)):
+                self._session.harm(Harm.STATE, flow, output.seq, output.site, stops=True, target=name)
+                return
+
+    def sweep(self) -> None:
+        """Find state that was replaced rather than written to, by `.data =` or by assigning a buffer."""
+        taints = [memory.taint for memory in list(self._memories.tainted.values())]
+        if not any(_spoils_when_assigned(flow) for taint in taints if taint for flow in taint.flows):
+            return
+        for description, tensor in self._modules.holders():
+            for elements, memory in self._memories_of(tensor):
+                flows = [flow for flow, _ in strands_in(memory.taint, elements, elements)] if memory.taint else []
+                if flow := min(filter(_spoils_when_assigned, flows), key=by_blame, default=None):
+                    self._session.harm(Harm.STATE, flow, flow.seq, flow.site, stops=True, target=description)
+
+    def program_failed(self, *, last_read_at: int) -> None:
+        """The program is ending in failure. If it has just met a non-finite value, that is why."""
+        now, tested = self._session.op_count, self._tested
+        if self._refused and now - self._refused.op_count <= _OPS_IN_A_CHECK:
+            flow, (seq, site), _ = self._refused
+            self._session.harm(Harm.ERROR, flow, seq, site, stops=True, target=site.place.type.op)
+        elif tested and tested.op_count < last_read_at and now - tested.op_count <= _OPS_IN_A_CHECK:
+            self._session.harm(Harm.ERROR, tested.flow, *tested.event, stops=True)
+
+    def state_changed(self) -> None:
+        self._indexed_at = None
+
+    def _check_indices(self, call: Call) -> None:
+        for operand in call.operands:
+            if operand.taint and (flow := operand.taint.choice):
+                self._session.harm(Harm.CHOICE, flow, flow.seq, flow.site, stops=True, target=flow.site.place.type.op)
+
+    def _spoils_state(self, call: Call, flow: Flow) -> bool:
+        if call.op.copies:
+            return _spoils_when_assigned(flow)
+        if flow.strand.is_deliberate:
+            return flow.strand.cause == Cause.DATA and bool(flow.summary.nan) and self._session.steps.has_begun
+        if is_constructing(call.place.stack) or not (self._session.steps.has_begun or flow.summary.nan):
+            flow.strand.is_initial = True
+            return False
+        return True
+
+    def _state_name(self, output: Output) -> str | None:
+        now = self._session.op_count
+        if self._indexed_at is None or now - self._indexed_at > _OPS_BETWEEN_INDEXINGS:
+            self._indexed_at, self._state = now, {}
+            for description, tensor in self._modules.holders():
+                for _, memory in self._memories_of(tensor):
+                    self._state.setdefault(id(memory), (memory, description))
+        if known := self._state.get(id(output.memory)):
+            return known[1]
+        assert output.target is not None
+        base = private.view_base(output.target.given)
+        tensor = output.target.given if base is None else base
+        is_parameter = tensor.is_leaf and (tensor.requires_grad or type(tensor).__name__ == "Parameter")
+        return "a parameter" if is_parameter and output.site.place.phase != Phase.BACKWARD else None
+
+    def _memories_of(self, tensor: Tensor) -> list[tuple[Tensor, Memory]]:
+        pieces = (elements_of(inner) for inner in private.unwrapped(tensor))
+        return [(piece, memory) for piece in pieces if piece is not None and (memory := self._memories.find(piece))]
+
+
+def _flows(call: Call) -> list[Flow]:
+    return sorted((flow for operand in call.operands for flow in flows_in(operand)), key=by_blame)
+
+
+def _nan_in(call: Call) -> Flow | None:
+    flows = []
+    for operand in call.operands:
+        if operand.taint and (values := operand.before) is not None:
+            found = strands_in(operand.taint, values, values)
+            flows += [flow for flow, mask in found if (mask & as_real(values).isnan()).any()]
+    return min(flows, key=by_blame, default=None)
+
+
+def _is_unintended(flow: Flow) -> bool:
+    return not flow.strand.is_deliberate or flow.strand.cause in (Cause.DATA, Cause.UNINITIALISED)
+
+
+def _spoils_when_assigned(flow: Flow) -> bool:
+    """Initial values are not harm. Nor is a tensor with only -inf: that is how masks and log-zeros are stored."""
+    return (
+        not flow.strand.is_deliberate and not flow.strand.is_initial and bool(flow.summary.nan or flow.summary.pos_inf)
+    )

@@ -1,0 +1,174 @@
+"""Works out where an op runs: its stack, module and phase, and for a gradient op the forward op behind it."""
+
+import threading
+from collections import deque
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+
+from opscope.capture.session import Session
+from opscope.capture.sites import Place, Site
+from opscope.capture.stacks import Frame, Stack
+from opscope.capture.torch import private
+from opscope.capture.torch.calls import Call
+from opscope.capture.torch.modules import Modules
+from opscope.capture.torch.ops import Op, Role
+from opscope.recording.vocabulary import Kind, Phase
+
+_NODES_REMEMBERED = 2**17
+_THREADS_REMEMBERED = 64
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Scope:
+    name: str | None
+    module: str | None
+    phase: Phase
+
+
+OUTSIDE = Scope(None, None, Phase.FORWARD)
+
+
+@dataclass(eq=False, slots=True)
+class _Nodes:
+    """The op that made each autograd node. Each thread numbers its nodes from zero."""
+
+    next_number: int
+    sites: dict[int, Site] = field(default_factory=dict)
+    wrote_to_view: Site | None = None
+    used_at: int = 0
+
+
+class _ThreadState(threading.local):
+    scope = OUTSIDE
+    nodes: _Nodes | None = None
+
+
+class Locator:
+    def __init__(self, session: Session, modules: Modules) -> None:
+        self.thread = _ThreadState()
+        self.backward_stack: Stack | None = None
+        self._session, self._modules = session, modules
+        self._scopes: dict[tuple[str, Phase], Scope] = {}
+        self._places: dict[tuple[Any, ...], Place] = {}
+        self._node_tables: deque[_Nodes] = deque(maxlen=_THREADS_REMEMBERED)
+
+    def scope(self, name: str, module: str | None, phase: Phase) -> Scope:
+        if (name, phase) not in self._scopes:
+            self._scopes[name, phase] = Scope(name, module, phase)
+        return self._scopes[name, phase]
+
+    def place(self, op: Op, frame: FrameType | None) -> Place:
+        stack, scope, node = self._session.stacks.at(frame), self.thread.scope, private.current_node()
+        if node is None:
+            self._session.steps.visit(stack)
+            behind = None
+        else:
+            behind = self._behind(node)
+        key = stack, op, scope, behind
+        place = self._places.get(key)
+        if place is None:
+            place = self._places[key] = self._new_place(op, stack, scope, behind)
+        return place
+
+    def beside(self, place: Place, op: Op) -> Place:
+        """The place of a pseudo-op that stands just before the op at `place`."""
+        if (place, op) not in self._places:
+            self._places[place, op] = self._new_place(op, place.stack, self.thread.scope, None)
+        return self._places[place, op]
+
+    def begin_counting_nodes(self) -> None:
+        """The nodes that this thread made so far were not seen."""
+        if nodes := self.thread.nodes:
+            nodes.next_number = private.next_node_number()
+        else:
+            self.thread.nodes = _Nodes(private.next_node_number())
+
+    def claim_nodes(self, call: Call, site: Site) -> None:
+        """Credit to this op the nodes that autograd has made since the last one."""
+        nodes = self.thread.nodes
+        if nodes is None:  # one of the engine's own threads
+            nodes = self.thread.nodes = _Nodes(max(call.node_number - 1, 0))
+        first, end = nodes.next_number, call.node_number
+        if end <= first:
+            return
+        if not nodes.sites:
+            self._node_tables.append(nodes)
+        has_own = torch.is_grad_enabled() and any(operand.given.requires_grad for operand in call.operands)
+        for number in range(first, end):
+            # A write through a view gets its real node only after it has run.
+            is_late = nodes.wrote_to_view is not None and (number < end - 1 or not has_own)
+            nodes.sites[number] = nodes.wrote_to_view if is_late and nodes.wrote_to_view else site
+            nodes.sites.pop(number - _NODES_REMEMBERED, None)
+        writes_to_view = (
+            has_own
+            and call.op.writes
+            and any(operand.role is not Role.READ and private.is_view(operand.given) for operand in call.operands)
+        )
+        nodes.next_number, nodes.used_at = end, self._session.op_count
+        nodes.wrote_to_view = site if writes_to_view else None
+
+    def _behind(self, node: Any) -> Site | Scope:
+        """The forward op of an autograd node, or else the scope to name its ops in."""
+        number = private.node_number(node)
+        found = [(nodes.used_at, site) for nodes in self._node_tables if (site := nodes.sites.get(number))]
+        if len(found) == 1:
+            return found[0][1]
+        if found:
+            name = node.name().lower()
+            return max(found, key=lambda pair: (name.startswith(_squashed(pair[1])), pair[0]))[1]
+        parameter = getattr(node, "variable", None)
+        if parameter is None:
+            text = "some gradient ops are shown at the call of backward, as their forward ops were not recorded"
+            self._session.gap(text, hides_harm=False)
+        owner = None if parameter is None else self._modules.owner_of(parameter)
+        module, name = owner or (None, "backward")
+        return self.scope(f"{name}/grad", module, Phase.BACKWARD)
+
+    def _new_place(self, op: Op, run_stack: Stack, scope: Scope, behind: Site | Scope | None) -> Place:
+        stack, forward = run_stack, None
+        if scope.phase == Phase.OPTIMIZER and run_stack.last_index(*private.OPTIMIZER_FRAME) is None:
+            scope = OUTSIDE  # the update ended in an exception, which no hook reports
+        local = _frames_within(run_stack, *private.MODULE_FRAME if scope.module else private.OPTIMIZER_FRAME)
+        if behind is not None:
+            # Python frames that the engine called: a custom backward, a hook, or a checkpoint's second forward pass.
+            called = _frames_within(run_stack, *private.ENGINE_FRAME)
+            if run_stack.last_index(*private.ENGINE_FRAME) is None and self.backward_stack:
+                run_stack = self._session.stacks.of(self.backward_stack.frames + called)
+            stack = (
+                self._session.stacks.of(behind.place.stack.frames + called) if isinstance(behind, Site) else run_stack
+            )
+            if _recomputes(called):
+                name = f"{scope.name}/recomputed" if scope.name else None
+                scope = Scope(name, scope.module, Phase.FORWARD)
+            elif isinstance(behind, Site):
+                forward, local = behind, called
+                scope = Scope(f"{behind.node}/grad", behind.place.module, Phase.BACKWARD)
+            else:
+                scope, local = behind, called
+        return self._session.sites.place(
+            op.type,
+            Phase.INPUT if op.kind == Kind.INPUT and scope.phase == Phase.FORWARD else scope.phase,
+            stack,
+            scope=scope.name,
+            module=scope.module,
+            local_frames=local if scope.name else (),
+            run_stack=run_stack,
+            forward=forward,
+        )
+
+
+def _frames_within(stack: Stack, file_suffix: str, function: str | None) -> tuple[Frame, ...]:
+    index = stack.last_index(file_suffix, function)
+    return stack.frames if index is None else stack.frames[index + 1 :]
+
+
+def _recomputes(called: tuple[Frame, ...]) -> bool:
+    return Stack(-1, called, None, None).last_index(*private.CHECKPOINT_FRAME) is not None
+
+
+def _squashed(site: Site) -> str:
+    """`native_layer_norm` as it begins `NativeLayerNormBackward0`."""
+    return site.place.type.op.replace("_", "")

@@ -1,0 +1,72 @@
+"""The dispatch mode, through which every op of one thread passes."""
+
+import sys
+from time import perf_counter_ns
+from typing import Any
+
+from torch import Tensor
+
+from opscope.capture.session import Session
+from opscope.capture.torch import private
+from opscope.capture.torch.calls import Call
+from opscope.capture.torch.ops import Op, describe
+from opscope.capture.torch.recorder import Recorder
+
+_NO_KWARGS: dict[str, Any] = {}
+_JUST_TENSOR = (Tensor,)
+
+
+class RecordingMode(private.DispatchMode):
+    """Whatever goes wrong in recording an op, the op itself runs exactly once and its result is returned."""
+
+    def __init__(self, session: Session, recorder: Recorder) -> None:
+        super().__init__()
+        self._session, self._recorder = session, recorder
+        self._ops: dict[int, Op] = {}
+        private.hide_from_compiler(self.__torch_dispatch__.__code__)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or _NO_KWARGS
+        session = self._session
+        if not session.is_open or (private.mode_count() and private.is_tracing()):
+            return func(*args, **kwargs)
+        if types and types != _JUST_TENSOR and any(map(private.is_wrapper_subclass, types)):
+            return NotImplemented  # the subclass runs it as ops on plain tensors, which come back here
+        call = None
+        with session.lock:
+            try:
+                op = self._ops.get(id(func)) or self._ops.setdefault(id(func), describe(func))
+                if op.is_recorded:
+                    call = self._recorder.begin(op, args, kwargs, sys._getframe().f_back)
+            except Exception as error:
+                self._failed(func, error)
+        if session.is_stopping:
+            session.stop_if_due()
+        if call is None:
+            return func(*args, **kwargs)
+        call.started = perf_counter_ns()
+        try:
+            result = func(*args, **kwargs)
+        except Exception:
+            self._note_refusal(call)
+            raise
+        call.duration = perf_counter_ns() - call.started
+        with session.lock:
+            try:
+                self._recorder.end(call, result)
+            except Exception as error:
+                self._failed(func, error)
+        if session.is_stopping:
+            session.stop_if_due()
+        return result
+
+    def _note_refusal(self, call: Call) -> None:
+        with self._session.lock, private.unobserved():
+            try:
+                self._recorder.harm.op_failed(call)
+            except Exception as error:
+                self._failed(call.op.func, error)
+
+    def _failed(self, func: Any, error: Exception) -> None:
+        self._recorder.has_missed_ops = True
+        self._session.failed(str(func), error)

@@ -1,0 +1,184 @@
+"""What each PyTorch op does, in the recording's vocabulary, worked out once from its name, tags and schema."""
+
+import re
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import torch
+
+from opscope.capture.sites import OpType
+from opscope.capture.torch import private
+from opscope.recording.vocabulary import Kind
+
+# Names are given without leading or trailing underscores. Composite ops arrive whole under inference_mode.
+_NAMES_BY_KIND = {
+    Kind.INPUT: "lift_fresh lift_fresh_copy set",
+    Kind.EMPTY: "empty empty_like empty_strided empty_permuted new_empty new_empty_strided resize resize_as",
+    Kind.FILL: "full full_like new_full fill scalar_tensor zeros zeros_like new_zeros zero ones ones_like new_ones",
+    Kind.CAST: "to_copy to copy clone contiguous type_as",
+    Kind.WHERE: "where masked_fill masked_select masked_scatter nan_to_num",
+    Kind.MOVE: """cat concat concatenate stack hstack vstack dstack column_stack index unsafe_index index_select
+        gather take take_along_dim index_put index_put_impl index_copy index_fill put scatter triu tril flip roll
+        rot90 repeat tile
+        repeat_interleave reshape flatten embedding constant_pad_nd pad reflection_pad1d reflection_pad2d
+        replication_pad1d replication_pad2d diag diag_embed block_diag slice_scatter select_scatter diagonal_scatter
+        slice_backward select_backward diagonal_backward im2col pixel_shuffle pixel_unshuffle upsample_nearest1d
+        upsample_nearest2d pack_padded_sequence pad_packed_sequence pad_sequence pin_memory sort topk unique unique2
+        view_copy split_with_sizes_copy unbind_copy to_dense to_sparse coalesce""",
+    Kind.CLAMP: "clamp clamp_min clamp_max clip relu hardtanh threshold maximum minimum abs neg",
+    Kind.ADD: "add lerp",
+    Kind.SUB: "sub rsub subtract",
+    Kind.MUL: "mul multiply addcmul square",
+    Kind.DIV: "div divide true_divide floor_divide",
+    Kind.ADDCDIV: "addcdiv",
+    Kind.RECIPROCAL: "reciprocal",
+    Kind.REMAINDER: "remainder fmod",
+    Kind.POW: "pow float_power",
+    Kind.EXP: "exp exp2 expm1 sinh cosh",
+    Kind.LOG: "log log2 log10",
+    Kind.LOG1P: "log1p",
+    Kind.XLOGY: "xlogy",
+    Kind.SQRT: "sqrt",
+    Kind.RSQRT: "rsqrt",
+    Kind.ACOS: "acos asin arccos arcsin",
+    Kind.ACOSH: "acosh arccosh",
+    Kind.ATANH: "atanh arctanh erfinv",
+    Kind.ATAN2: "atan2 angle",
+    Kind.LOGIT: "logit special_ndtri",
+    Kind.GAMMA: "lgamma digamma polygamma",
+    Kind.MATMUL: "mm bmm mv dot addmm addmv addbmm baddbmm matmul linear einsum convolution conv1d conv2d conv3d",
+    Kind.SUM: "sum nansum cumsum prod cumprod trace",
+    Kind.MEAN: "mean nanmean median nanmedian",
+    Kind.VARIANCE: "var std var_mean std_mean",
+    Kind.NORM: "norm linalg_vector_norm linalg_norm cdist_forward pdist_forward euclidean_dist dist hypot",
+    Kind.EXTREMUM: """max min amax amin aminmax cummax cummin kthvalue max_pool1d max_pool2d max_pool2d_with_indices
+        adaptive_max_pool1d adaptive_max_pool2d scatter_reduce index_reduce""",
+    Kind.LOGSUMEXP: "logsumexp logcumsumexp",
+    Kind.NORMALIZE: """native_batch_norm native_batch_norm_legit cudnn_batch_norm miopen_batch_norm batch_norm
+        instance_norm native_layer_norm layer_norm native_group_norm group_norm rms_norm weight_norm_interface""",
+    Kind.SOFTMAX: "softmax log_softmax safe_softmax masked_softmax",
+    Kind.CROSS_ENTROPY: "nll_loss_forward nll_loss2d_forward nll_loss nll_loss_nd cross_entropy_loss",
+    Kind.CTC: "ctc_loss",
+    Kind.LOSS: """mse_loss l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy
+        binary_cross_entropy_with_logits""",
+    Kind.LINALG: "cholesky cholesky_solve cholesky_inverse inverse triangular_solve logdet slogdet det",
+    Kind.CHOICE: "argmax argmin multinomial bernoulli poisson",
+    Kind.READ: "local_scalar_dense item is_nonzero",
+}
+_KINDS = {name: kind for kind, names in _NAMES_BY_KIND.items() for name in names.split()}
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_COPYING = {Kind.FILL, Kind.CAST, Kind.WHERE, Kind.MOVE}
+_OVERWRITING = _names("copy fill zero set normal uniform bernoulli random exponential cauchy log_normal geometric")
+_TESTS = _names("isnan isinf isfinite isneginf isposinf")
+_NAN_AWARE = _names("nansum nanmean nanmedian nanquantile fmax fmin")
+_PICKING = _names("max min sort argsort kthvalue")
+_RUNNING_STATISTICS = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm batch_norm instance_norm")
+_ATTRIBUTE_TYPE = re.compile(r"(Optional\[|List\[)*(int|float|complex|bool|number|str|Device)\]*")
+
+
+class Role(Enum):
+    READ = auto()
+    UPDATED = auto()  # read, then written
+    OVERWRITTEN = auto()
+    ATTRIBUTE = auto()
+    IGNORED = auto()
+
+
+class Argument(NamedTuple):
+    name: str
+    role: Role
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    func: Any
+    type: OpType
+    kind: Kind
+    base: str  # the name without foreach or underscores
+    arguments: list[Argument]
+    positions: dict[str, int]
+    is_recorded: bool = True
+    is_opaque: bool = False  # it runs other ops that we cannot see
+    writes: bool = False
+    reshapes: bool = False  # in place, without writing elements
+    by_index: bool = False  # element i of each list belongs to output i
+    is_pointwise: bool = False
+    copies: bool = False  # does no arithmetic
+    is_repeatable: bool = False
+    is_test: bool = False
+    masks: bool = False
+    chooses: bool = False
+    picks: bool = False  # a choice only if the program goes on to use the indices
+    training_flag: int | None = None  # the argument that says whether running statistics are updated
+
+
+def pseudo_op(name: str, kind: Kind) -> Op:
+    """Something that the recording shows as an op, though PyTorch's dispatcher does not."""
+    return Op(None, OpType(name, name, kind), kind, name, [], {})
+
+
+def describe(func: Any) -> Op:
+    schema = private.schema(func)
+    if schema is None:
+        op = pseudo_op(func.name(), Kind.OTHER)
+        op.func, op.is_opaque = func, True
+        return op
+    namespace, _, full_name = schema.name.partition("::")
+    name = full_name.lstrip("_")
+    base = name.removeprefix("foreach_").rstrip("_")
+    is_aten = namespace == "aten"
+    kind = _kind(base, func) if is_aten else Kind.OTHER
+    arguments = [_argument(argument, index, base, is_aten) for index, argument in enumerate(schema.arguments)]
+    positions = {argument.name: index for index, argument in enumerate(schema.arguments)}
+    op = Op(func, OpType(name, str(func), kind), kind, base, arguments, positions)
+    op.is_recorded = namespace not in ("profiler", "prim") and not name.startswith("sym_")
+    if is_aten and base in _RUNNING_STATISTICS:
+        # These write their running statistics without saying so in the schema.
+        op.training_flag = positions.get("training", positions.get("use_input_stats"))
+    op.writes = any(argument.role in (Role.UPDATED, Role.OVERWRITTEN) for argument in arguments)
+    op.reshapes = torch.Tag.inplace_view in func.tags
+    op.by_index = is_aten and name.startswith(("foreach_", "fused_", "amp_foreach_"))
+    op.copies = kind in _COPYING
+    op.is_pointwise = kind == Kind.CAST or (not op.copies and _is_pointwise(func, base, op.by_index))
+    op.is_repeatable = is_aten and not op.by_index and torch.Tag.nondeterministic_seeded not in func.tags
+    op.is_test = base in _TESTS
+    op.masks = kind == Kind.WHERE or base in _NAN_AWARE
+    op.chooses = kind == Kind.CHOICE or base == "topk" or (base == "normal" and name == base)
+    op.picks = base in _PICKING
+    return op
+
+
+def _kind(base: str, func: Any) -> Kind:
+    if base in ("max", "min") and torch.Tag.pointwise in func.tags:
+        return Kind.CLAMP
+    if base in _KINDS:
+        return _KINDS[base]
+    if func.is_view or base == "unsafe_view":
+        return Kind.VIEW
+    if base.startswith("linalg_"):
+        return Kind.LINALG
+    return Kind.ATTENTION if "attention" in base and "backward" not in base else Kind.OTHER
+
+
+def _is_pointwise(func: Any, base: str, by_index: bool) -> bool:
+    if by_index:
+        return base not in ("norm", "max", "powsum")
+    return torch.Tag.pointwise in func.tags or base in ("floor_divide", "complex", "polar")
+
+
+def _argument(argument: Any, index: int, base: str, is_aten: bool) -> Argument:
+    name = "input" if argument.name == "self" else argument.name
+    if "Tensor" not in str(argument.type):
+        return Argument(name, Role.ATTRIBUTE if _ATTRIBUTE_TYPE.fullmatch(str(argument.type)) else Role.IGNORED)
+    if argument.alias_info is not None and argument.alias_info.is_write:
+        replaced = argument.kwarg_only or (is_aten and index == 0 and base in _OVERWRITING)
+        return Argument(name, Role.OVERWRITTEN if replaced else Role.UPDATED)
+    gives_only_shape = index == 0 and (base.endswith("_like") or base.startswith("new_"))
+    is_entry = base.startswith("lift_fresh")
+    return Argument(name, Role.IGNORED if is_aten and (gives_only_shape or is_entry) else Role.READ)

@@ -1,0 +1,126 @@
+"""Every use of a PyTorch name that is not public. Importing this module fails, naming it, if one has gone."""
+
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _python_dispatch
+
+
+def _need(path: str) -> Any:
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        raise RuntimeError(f"torch {torch.__version__} has no torch.{path}, which opscope needs") from None
+
+
+def _patch_point(owner: str, name: str) -> tuple[Any, str]:
+    _need(f"{owner}.{name}")
+    return _need(owner), name
+
+
+current_node: Callable[[], Any] = _need("_C._current_autograd_node")
+next_node_number: Callable[[], int] = _need("autograd._get_sequence_nr")
+mode_count: Callable[[], int] = _need("_C._len_torch_dispatch_stack")
+push_mode: Callable[[Any], None] = _need("_C._push_on_torch_dispatch_stack")
+is_zero_tensor: Callable[[Tensor], bool] = _need("Tensor._is_zerotensor")
+is_view: Callable[[Tensor], bool] = _need("Tensor._is_view")
+coo_values: Callable[[Tensor], Tensor] = _need("Tensor._values")
+identity: Callable[[Tensor], int] = operator.attrgetter("_cdata")
+view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+is_wrapper_subclass: Callable[[type], bool] = _need("utils._python_dispatch.is_traceable_wrapper_subclass_type")
+
+_pop_mode = _need("_C._pop_torch_dispatch_stack")
+_mode_at = _need("_C._get_dispatch_stack_at")
+_infra_mode = _need("_C._get_dispatch_mode")
+_INFRA_KEYS = list(_need("_C._TorchDispatchModeKey").__members__.values())
+_functorch = _need("_C._functorch")
+_GUARDS = [_need(f"_C.{name}") for name in ("_DisableTorchDispatch", "DisableTorchFunction", "_DisableFuncTorch")]
+_NO_DISPATCH = _need("_C._disabled_torch_dispatch_impl")
+
+MODULE_CALL = _patch_point("nn.Module", "_call_impl")
+RUN_BACKWARD = _patch_point("autograd", "_engine_run_backward")
+PRINT_TENSOR = _patch_point("_tensor_str", "_str")
+COMPILER_MODULE = "torch._dynamo"
+COMPILED_FUNCTION = "compile_wrapper"
+
+# Frames that tell where an op runs, as (end of the path, function).
+MODULE_FRAME = ("torch/nn/modules/module.py", "_call_impl")
+OPTIMIZER_FRAME = ("torch/optim/optimizer.py", "wrapper")
+ENGINE_FRAME = ("torch/autograd/graph.py", "_engine_run_backward")
+CHECKPOINT_FRAME = ("torch/utils/checkpoint.py", None)
+DATA_LOADER_FRAME = ("torch/utils/data/dataloader.py", None)
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # that wrapper imports the compiler and slows every op; `hide_from_compiler` is free
+
+
+def has_mode(mode: DispatchMode) -> bool:
+    return any(_mode_at(index) is mode for index in range(mode_count()))
+
+
+def pop_mode_if_on_top(mode: DispatchMode) -> None:
+    if (count := mode_count()) and _mode_at(count - 1) is mode:
+        _pop_mode(None)
+
+
+def is_tracing() -> bool:
+    """Whether ops only build a graph just now, as under `make_fx` or `torch.export`."""
+    return any(_infra_mode(key) is not None for key in _INFRA_KEYS)
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For our own ops: no mode, subclass, transform or graph sees them."""
+    with _GUARDS[0](), _GUARDS[1](), _GUARDS[2](), torch.no_grad():
+        yield
+
+
+def has_own_dispatch(tensor_type: type[Tensor]) -> bool:
+    return tensor_type.__torch_dispatch__ is not _NO_DISPATCH
+
+
+def unwrapped(tensor: Tensor) -> Iterator[Tensor]:
+    """The tensors that ops really run on, inside any `torch.func` transform or wrapper subclass."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    if is_wrapper_subclass(type(tensor)):
+        for name in tensor.__tensor_flatten__()[0]:  # type: ignore[attr-defined]
+            if isinstance(inner := getattr(tensor, name), Tensor):
+                yield from unwrapped(inner)
+    else:
+        yield tensor
+
+
+def schema(func: Any) -> Any:
+    return getattr(func, "_schema", None)
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def own_state(module: torch.nn.Module) -> Iterator[tuple[str, str, Tensor | None]]:
+    """A module's own parameters and buffers, as (role, name, tensor), read without running any of its code."""
+    for role, field in (("parameter", "_parameters"), ("buffer", "_buffers")):
+        for name, tensor in list(vars(module).get(field, {}).items()):
+            yield role, name, tensor
+
+
+def compiled_call(compiler: Any) -> tuple[Any, str]:
+    """The function that each call of a compiled function asks whether to compile."""
+    return compiler.eval_frame, "_callback_from_stance"
+
+
+def hide_from_compiler(code: CodeType) -> None:
+    frames = _need("_C._dynamo.eval_frame")
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP))

@@ -1,0 +1,167 @@
+"""Keeps, for each storage, the strands of non-finite elements in it. Healthy ops never come here."""
+
+import dataclasses
+import functools
+import re
+
+import torch
+from torch import Tensor
+
+from opscope.capture.lineage import Flow, by_blame
+from opscope.capture.session import Session, allowance
+from opscope.capture.sites import Site
+from opscope.capture.stacks import Stack
+from opscope.capture.torch import evidence
+from opscope.capture.torch.calls import Call, Operand, Output
+from opscope.capture.torch.elements import Share, flows_in, labels_of, share_out
+from opscope.capture.torch.memory import Memories, Taint, covers_storage
+from opscope.capture.torch.values import as_real, can_be_non_finite, summarize
+from opscope.recording.summary import Summary
+from opscope.recording.vocabulary import Cause, Kind, Phase
+
+_NAMES_A_CONSTANT = re.compile(r"""["'][+-]?(inf|infinity|nan)["']|\.(inf|nan)\b|[-\[(, ]\b(inf|nan)\s*[,\])]""", re.I)
+_NEEDS_NO_EVIDENCE = (Cause.LITERAL, Cause.ALLOWED)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_constructing(stack: Stack) -> bool:
+    return any(frame.code.co_name in ("__init__", "reset_parameters") for frame in stack.frames)
+
+
+class Tracker:
+    def __init__(self, session: Session, memories: Memories) -> None:
+        self.is_scaling = False  # ops now compute a scaled loss or its gradients
+        self._session, self._memories = session, memories
+        self._last_read: dict[bool, Flow] = {}
+
+    def produced(self, call: Call, output: Output) -> list[Flow]:
+        """An op wrote `output`, which is non-finite or lies in a tainted storage."""
+        shares = share_out(call, output) if output.summary.bad else []
+        flows = [self._flow(call, output, share, is_only=len(shares) == 1) for share in shares]
+        self._store(output, flows, [share.mask for share in shares])
+        return flows
+
+    def allocated(self, output: Output) -> None:
+        step = self._session.steps.current
+        flow = self._session.lineage.begin(Cause.UNINITIALISED, output.seq, output.site, step, output.summary)
+        if output.target is None:
+            self._memories.set_taint(output.memory, Taint([flow]))
+        elif output.memory.taint is None:  # resized, so only part of it may be new
+            self._memories.set_taint(output.memory, Taint([flow], is_fresh=False))
+
+    def entered(self, call: Call, output: Output, cause: Cause) -> None:
+        """`output` is non-finite, and no recorded op computed it."""
+        frame = call.place.stack.user_frame or call.place.stack.library_frame
+        is_infinite_scalar = output.elements.dim() == 0 and not output.summary.nan
+        is_typed_in = call.op.base.startswith("lift_fresh") and output.elements.untyped_storage().resizable()
+        if is_typed_in and (is_infinite_scalar or (frame is not None and _NAMES_A_CONSTANT.search(frame.text))):
+            cause = Cause.LITERAL
+        self._store(output, [self._flow(call, output, Share(None, cause), is_only=True)], [None])
+
+    def was_read(self, flow: Flow, *, is_scalar: bool) -> None:
+        self._last_read[is_scalar] = flow
+
+    def used(self, call: Call, site: Site, *, results_are_finite: bool) -> None:
+        """Note each strand that this op tests for, masks out or absorbs: the program expects those."""
+        masks = is_test(call) or (results_are_finite and (call.op.masks or _has_boolean_index(call)))
+        absorbs = results_are_finite and not call.op.copies and call.op.kind not in (Kind.VIEW, Kind.READ)
+        if not (masks or absorbs):
+            return
+        mark = "masked_by" if masks else "absorbed_by"
+        for operand in call.operands:
+            if operand.taint and any(getattr(flow.strand, mark) is None for flow in operand.taint.flows):
+                for flow in flows_in(operand):
+                    if getattr(flow.strand, mark) is None and _is_found_by(call, flow):
+                        setattr(flow.strand, mark, site)
+
+    def copied_bytes(self, source: Operand, output: Output) -> None:
+        """A whole storage was copied as bytes, as `deepcopy` does."""
+        if (taint := source.taint) and covers_storage(source.given) and covers_storage(output.elements):
+            labels = None if taint.labels is None else taint.labels.clone()
+            self._memories.set_taint(output.memory, dataclasses.replace(taint, flows=taint.flows[:], labels=labels))
+
+    def _flow(self, call: Call, output: Output, share: Share, *, is_only: bool) -> Flow:
+        session, (parent, cause, mask, others) = self._session, share
+        summary = output.summary if is_only or mask is None else _summary_within(output.elements, mask)
+        where = output.seq, output.site, session.steps.current, summary
+        returning = self._returning(call, output, cause) if parent is None else None
+        if cause is None or returning:
+            source = returning or parent
+            assert source is not None
+            flow = session.lineage.carry(source, *where)
+            flow.inferred = returning is not None
+        else:
+            cause = Cause.ALLOWED if allowance.depth else cause
+            flow = session.lineage.begin(cause, *where, None if allowance.depth else parent)
+            flow.strand.is_initial = not session.steps.has_begun or is_constructing(call.place.stack)
+            if cause not in _NEEDS_NO_EVIDENCE:
+                session.lineage.attach(flow, evidence.gather(call, output, mask, session.lineage))
+        flow.others = tuple(other.birth for other in others)
+        flow.is_scaled |= self.is_scaling and (call.place.phase == Phase.BACKWARD or parent is None)
+        return flow
+
+    def _returning(self, call: Call, output: Output, cause: Cause | None) -> Flow | None:
+        """The value that the program just read out, if this looks like it coming back from Python or NumPy."""
+        is_new_data = cause == Cause.DATA and call.op.base.startswith("lift_fresh")
+        if not (is_new_data or cause == Cause.SCALAR):
+            return None
+        is_scalar = cause == Cause.SCALAR or output.elements.numel() == 1
+        reads = [read for scalar, read in self._last_read.items() if is_scalar or not scalar]
+        return next((read for read in reads if read.step >= self._session.steps.current - is_scalar), None)
+
+    def _store(self, output: Output, flows: list[Flow], masks: list[Tensor | None]) -> None:
+        memory, tensor = output.memory, output.elements
+        old = None if covers_storage(tensor) else memory.taint
+        if not flows:
+            self._memories.set_taint(memory, old and _after_finite_write(old, tensor))
+            return
+        taint = Taint(old.flows[:], old.labels, False, old.bytes_written) if old else Taint([])
+        taint.is_fresh = old is None
+        keys = [flow.strand.key for flow in taint.flows]
+        for flow in sorted(flows, key=by_blame, reverse=True):
+            if flow.strand.key in keys:
+                taint.flows[keys.index(flow.strand.key)] = flow
+            else:
+                keys.append(flow.strand.key)
+                taint.flows.append(flow)
+        if len(keys) > 1:
+            if taint.labels is None:
+                size = tensor.untyped_storage().nbytes() // tensor.element_size()
+                with torch.inference_mode(False):  # or nothing could update them after that mode ends
+                    taint.labels = torch.zeros(size, dtype=torch.int16, device=tensor.device)
+            if (labels := labels_of(taint, tensor)) is not None:
+                for flow, mask in zip(flows, masks, strict=True):
+                    label = keys.index(flow.strand.key)
+                    labels.fill_(label) if mask is None else labels.masked_fill_(mask, label)
+        self._memories.set_taint(memory, taint)
+
+
+def _after_finite_write(taint: Taint, piece: Tensor) -> Taint | None:
+    """Once as much as the whole storage has been written piece by piece, look whether anything bad is left."""
+    taint.is_fresh = False
+    taint.bytes_written += piece.nbytes
+    storage = piece.untyped_storage()
+    if taint.bytes_written < storage.nbytes() or not can_be_non_finite(piece):
+        return taint
+    taint.bytes_written = 0
+    return taint if summarize(piece.as_strided([storage.nbytes() // piece.element_size()], [1], 0)).bad else None
+
+
+def _summary_within(tensor: Tensor, mask: Tensor) -> Summary:
+    return summarize(as_real(tensor).masked_fill(~mask, 0))._replace(min=None, max=None)
+
+
+def is_test(call: Call) -> bool:
+    """Whether the op asks which elements are non-finite. `isfinite` arrives as `x == x` and `abs(x) != inf`."""
+    if call.op.base in ("eq", "ne"):
+        compares_with_itself = len(call.operands) == 2 and call.operands[0].given is call.operands[1].given
+        return compares_with_itself or call.non_finite_scalar(None) is not None
+    return call.op.is_test
+
+
+def _is_found_by(call: Call, flow: Flow) -> bool:
+    return bool(flow.summary.nan) or call.op.base != "isnan"
+
+
+def _has_boolean_index(call: Call) -> bool:
+    return call.op.kind == Kind.MOVE and any(operand.given.dtype == torch.bool for operand in call.operands)

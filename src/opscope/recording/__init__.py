@@ -1,0 +1,1 @@
+"""The format: its schema, writer and reader. The only bridge between capture and analysis."""

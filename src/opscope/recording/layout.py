@@ -1,0 +1,95 @@
+"""The names of a recording's folders and files, and how a process claims its place among them."""
+
+import itertools
+import json
+import os
+import re
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from opscope.recording.errors import OpscopeError
+from opscope.recording.version import FORMAT_VERSION, __version__
+
+MANIFEST = "opscope.json"
+PROCESS = "process.json"
+PART_NAME = re.compile(r"attempt-(\d+)\.rank-(\d+)")
+_SEGMENT_NAME = re.compile(r"(\d+)-(\d+)\.([0-9a-f]{8})\.parquet")
+
+
+class Segment(NamedTuple):
+    """One immutable file of a table. It stands for the rows numbered `start` to `end - 1`."""
+
+    start: int
+    end: int
+    crc: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.start:012}-{self.end:012}.{self.crc:08x}.parquet"
+
+
+def covering_segments(names: Iterable[str]) -> list[Segment]:
+    """The segments to read, in order. One that was merged into a wider one is left out."""
+    matches = filter(None, map(_SEGMENT_NAME.fullmatch, names))
+    found = [Segment(int(match[1]), int(match[2]), int(match[3], 16)) for match in matches]
+    chosen: list[Segment] = []
+    for segment in sorted(found, key=lambda segment: (segment.start, -segment.end)):
+        if not chosen or segment.start >= chosen[-1].end:
+            chosen.append(segment)
+    return chosen
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    scratch = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        scratch.write_bytes(data)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_json(path: Path, document: dict[str, Any]) -> None:
+    write_atomically(path, json.dumps(document, indent=1).encode())
+
+
+def new_default_folder(label: str) -> Path:
+    stem = Path("opscope-runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{label}").absolute()
+    for count in itertools.count():
+        folder = stem.with_name(f"{stem.name}-{count}") if count else stem
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            if not stem.parent.is_dir():
+                raise
+        else:
+            return folder
+    raise AssertionError
+
+
+def claim_part(folder: Path, rank: int, *, joins: bool) -> Path:
+    """Make `folder` a recording and return this process's own new subfolder in it.
+
+    With `joins`, the process is one rank of a job, and takes the first attempt that its rank has not used.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    present = {entry.name for entry in folder.iterdir() if not entry.name.startswith(".")}
+    if present and MANIFEST not in present:
+        raise OpscopeError(f"{folder} is not empty; record into a new folder")
+    taken = OpscopeError(f"{folder} already holds a recording; record into a new folder")
+    if present and not joins:
+        raise taken
+    if not present:
+        manifest = {"format": "opscope", "version": FORMAT_VERSION, "written_by": __version__, "created": time.time()}
+        write_json(folder / MANIFEST, manifest)
+    for attempt in itertools.count():
+        part = folder / f"attempt-{attempt}.rank-{rank}"
+        try:
+            part.mkdir()
+        except FileExistsError:
+            if not joins:
+                raise taken from None
+        else:
+            return part
+    raise AssertionError

@@ -1,0 +1,54 @@
+"""The tables of format 1, as column names and SQL types. docs/format.md explains each column."""
+
+Columns = dict[str, str]
+
+
+def _columns(text: str) -> Columns:
+    return dict(column.split() for column in text.split(","))  # type: ignore[misc]
+
+
+# In the order of writing: a row refers only to tables above it, so a killed writer leaves no dangling id.
+TABLES: dict[str, Columns] = {
+    "files": _columns("id INTEGER, host VARCHAR, path VARCHAR, owner VARCHAR, text VARCHAR"),
+    "frames": _columns(
+        "id INTEGER, file INTEGER, function VARCHAR, line INTEGER, end_line INTEGER, col INTEGER, end_col INTEGER"
+    ),
+    "stacks": _columns("id INTEGER, frames INTEGER[], user_frame INTEGER, library_frame INTEGER"),
+    "sites": _columns(
+        "id INTEGER, name VARCHAR, op VARCHAR, kernel VARCHAR, kind VARCHAR, slot INTEGER, dtype VARCHAR,"
+        "device VARCHAR, phase VARCHAR, module VARCHAR, stack INTEGER, run_stack INTEGER, forward_site INTEGER,"
+        "attributes VARCHAR"
+    ),
+    "events": _columns(
+        "seq BIGINT, site INTEGER, step BIGINT, time BIGINT, duration BIGINT, inputs BIGINT[], shape BIGINT[],"
+        "finite BOOLEAN, nan BIGINT, pos_inf BIGINT, neg_inf BIGINT, min DOUBLE, max DOUBLE, mean DOUBLE, norm DOUBLE,"
+        "zeros BIGINT, fingerprint BIGINT, attributes VARCHAR, call BIGINT, iteration BIGINT"
+    ),
+    "graphs": _columns("id INTEGER, name VARCHAR, parent INTEGER"),
+    "nodes": _columns(
+        "graph INTEGER, position INTEGER, site INTEGER, inputs INTEGER[], control_inputs INTEGER[], shape BIGINT[]"
+    ),
+    "calls": _columns(
+        "seq BIGINT, graph INTEGER, step BIGINT, time BIGINT, duration BIGINT, arguments BIGINT[], finite BOOLEAN[],"
+        "nan BIGINT[], pos_inf BIGINT[], neg_inf BIGINT[], min DOUBLE[], max DOUBLE[], iteration BIGINT[]"
+    ),
+    "tensors": _columns("seq BIGINT, step BIGINT, dtype VARCHAR, shape BIGINT[], data BLOB"),
+    "steps": _columns("step BIGINT, time BIGINT, loss DOUBLE"),
+    "trends": _columns("site INTEGER, first_step BIGINT, last_step BIGINT, min DOUBLE, max DOUBLE"),
+    "flows": _columns(
+        "id BIGINT, seq BIGINT, site INTEGER, step BIGINT, birth BIGINT, parent BIGINT, skipped BOOLEAN,"
+        "others BIGINT[], cause VARCHAR, nan BIGINT, pos_inf BIGINT, neg_inf BIGINT, masked_by INTEGER,"
+        "absorbed_by INTEGER, inferred BOOLEAN"
+    ),
+    "operands": _columns(
+        "flow BIGINT, position INTEGER, name VARCHAR, seq BIGINT, whole BOOLEAN, dtype VARCHAR, shape BIGINT[],"
+        "nan BIGINT, pos_inf BIGINT, neg_inf BIGINT, min DOUBLE, max DOUBLE, sample_at BIGINT[], sample DOUBLE[],"
+        "data BLOB"
+    ),
+    "harms": _columns(
+        "id INTEGER, kind VARCHAR, seq BIGINT, site INTEGER, step BIGINT, flow BIGINT, stops BOOLEAN, target VARCHAR"
+    ),
+}
+
+# The `position` of the op's own result in the operands table.
+RESULT = -1

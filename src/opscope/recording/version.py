@@ -1,0 +1,5 @@
+"""The version of the package, and of the format that it writes."""
+
+__version__ = "0.1.0"
+
+FORMAT_VERSION = 1

@@ -1,0 +1,106 @@
+"""The framework-neutral words that a recording is written in. docs/format.md explains each."""
+
+from enum import StrEnum
+
+
+class Phase(StrEnum):
+    INPUT = "input"
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    OPTIMIZER = "optimizer"
+
+
+class Owner(StrEnum):
+    """Whose code a source file is."""
+
+    USER = "user"
+    LIBRARY = "library"
+    FRAMEWORK = "framework"
+    PYTHON = "python"
+
+
+class Kind(StrEnum):
+    """What an op does, as far as a NaN is concerned."""
+
+    INPUT = "input"
+    EMPTY = "empty"
+    FILL = "fill"
+    VIEW = "view"
+    MOVE = "move"
+    WHERE = "where"
+    CAST = "cast"
+    CLAMP = "clamp"
+    ADD = "add"
+    SUB = "sub"
+    MUL = "mul"
+    DIV = "div"
+    ADDCDIV = "addcdiv"
+    RECIPROCAL = "reciprocal"
+    REMAINDER = "remainder"
+    POW = "pow"
+    EXP = "exp"
+    LOG = "log"
+    LOG1P = "log1p"
+    XLOGY = "xlogy"
+    SQRT = "sqrt"
+    RSQRT = "rsqrt"
+    ACOS = "acos"
+    ACOSH = "acosh"
+    ATANH = "atanh"
+    ATAN2 = "atan2"
+    LOGIT = "logit"
+    GAMMA = "gamma"
+    MATMUL = "matmul"
+    SUM = "sum"
+    MEAN = "mean"
+    VARIANCE = "variance"
+    NORM = "norm"
+    EXTREMUM = "extremum"
+    LOGSUMEXP = "logsumexp"
+    NORMALIZE = "normalize"
+    SOFTMAX = "softmax"
+    ATTENTION = "attention"
+    CROSS_ENTROPY = "cross_entropy"
+    CTC = "ctc"
+    LOSS = "loss"
+    LINALG = "linalg"
+    CHOICE = "choice"
+    READ = "read"
+    OTHER = "other"
+
+
+class Cause(StrEnum):
+    """How a strand of non-finite elements began."""
+
+    COMPUTED = "computed"  # from finite inputs
+    SCALAR = "scalar"  # a NaN scalar was used in arithmetic
+    OUTSIDE = "outside"  # written by something that the recording does not see
+    LITERAL = "literal"
+    DATA = "data"
+    UNINITIALISED = "uninitialised"
+    ALLOWED = "allowed"  # inside opscope.allow()
+    EARLIER = "earlier"  # there before recording began
+    # The rest begin where an op makes more of a deliberate value than carrying it.
+    REDUCED = "reduced"  # a maximum or logsumexp let a deliberate infinity through
+    CONVERTED = "converted"  # Inf became NaN
+    SPREAD = "spread"  # to other elements
+    GRADIENT = "gradient"
+    USED = "used"  # uninitialised memory entered a computation
+
+
+DELIBERATE = frozenset({Cause.LITERAL, Cause.DATA, Cause.UNINITIALISED, Cause.ALLOWED, Cause.EARLIER, Cause.REDUCED})
+
+
+class Harm(StrEnum):
+    LOSS = "loss"
+    STATE = "state"
+    CHOICE = "choice"
+    SCALER = "scaler"  # a loss scaler still skips at a scale of 1 or less
+    READ_OUT = "read_out"
+    ERROR = "error"  # the program ended on an op or a check that refused the value
+
+
+class Ending(StrEnum):
+    FINISHED = "finished"
+    STOPPED = "stopped"  # by opscope, on harm
+    EXCEPTION = "exception"

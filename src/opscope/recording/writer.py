@@ -1,0 +1,162 @@
+"""Buffers one process's rows, and writes them from a background thread."""
+
+import _thread
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from opscope.recording.layout import PROCESS, write_json
+from opscope.recording.schema import TABLES
+from opscope.recording.summary import Summary
+
+if TYPE_CHECKING:
+    from opscope.recording.store import Store
+
+_FLUSH_SECONDS = 0.8
+_TYPICAL_EVENT_BYTES = 24
+_MOST_BUFFERED_EVENTS = 100_000
+_MOST_BUFFERED_BYTES = 32 * 2**20
+_RESERVE_BYTES = 48 * 2**10
+_BULKY = ("events", "tensors")
+
+
+class _Batch(NamedTuple):
+    rows: dict[str, list[Any]]
+    facts: dict[str, Any]
+    pinned_seqs: set[int]
+    pinned_steps: set[int]
+
+
+class Writer:
+    """Callers hold `lock` while they add rows, so that a flush sees each op whole. Writing never raises.
+
+    `facts` gives the process's description as of now, and `pins` the events and steps that the budget must spare.
+    """
+
+    def __init__(
+        self,
+        part: Path,
+        budget: int,
+        facts: Callable[[], dict[str, Any]],
+        pins: Callable[[], tuple[set[int], set[int]]],
+        warn: Callable[[str], None],
+    ) -> None:
+        self.lock = threading.RLock()
+        self.io_lock = threading.RLock()
+        self._part, self._budget, self._facts, self._pins, self._warn = part, budget, facts, pins, warn
+        self._store: Store | None = None
+        self._events: list[tuple[Any, ...]] = []
+        self._first_seq = 0
+        self._rows: defaultdict[str, list[Any]] = defaultdict(list)
+        self._buffered_bytes = 0
+        self._event_limit = max(256, min(_MOST_BUFFERED_EVENTS, budget // (8 * _TYPICAL_EVENT_BYTES)))
+        self._sealed: deque[_Batch] = deque()
+        self._unwritten: defaultdict[str, list[Any]] = defaultdict(list)
+        self._row_counts = dict.fromkeys(TABLES, 0)
+        self._failure: str | None = None
+        self._closed = threading.Event()
+        self._reserve = part / ".reserve"
+
+    def start(self) -> None:
+        """Begin to write. Left until a framework loads, as pyarrow imports NumPy, which reads the environment once."""
+        from opscope.recording.store import Store
+
+        self._store = Store(self._part, self._budget)
+        with suppress(OSError):
+            # Given back when the disk is full, which leaves room to say so.
+            self._reserve.write_bytes(bytes(min(_RESERVE_BYTES, self._budget // 32)))
+        # Unknown to `threading`, so a program that joins or counts its threads does not meet it.
+        _thread.start_new_thread(self._flush_regularly, ())
+
+    def add(self, table: str, **row: Any) -> None:
+        self._rows[table].append(row)
+        if table == "tensors":
+            self._buffered_bytes += len(row["data"])
+            if self._buffered_bytes > min(_MOST_BUFFERED_BYTES, self._budget // 8):
+                self.flush()
+
+    def add_event(
+        self,
+        site: int,
+        step: int,
+        time: int,
+        duration: int | None,
+        inputs: tuple[int, ...],
+        shape: tuple[int, ...] | None,
+        summary: Summary,
+        extra: dict[str, Any] | None,
+    ) -> int:
+        """Add a row to the events table and return its `seq`. `extra` holds the columns that are mostly null."""
+        if len(self._events) >= self._event_limit:
+            self.flush()
+        self._events.append((site, step, time, duration, inputs, shape, *summary, extra))
+        return self._first_seq + len(self._events) - 1
+
+    def flush(self) -> None:
+        with self.lock:
+            rows = {**self._rows, "events": self._events}
+            self._first_seq += len(self._events)
+            self._events, self._rows, self._buffered_bytes = [], defaultdict(list), 0
+            self._sealed.append(_Batch(rows, self._facts(), *self._pins()))
+        # Never wait for `lock` while holding `io_lock`: a caller may hold them in the other order.
+        with self.io_lock:
+            while self._sealed:
+                self._write(self._sealed.popleft())
+
+    def close(self) -> None:
+        self._closed.set()
+        with suppress(OSError):
+            self._reserve.unlink(missing_ok=True)
+        self.flush()
+
+    def _flush_regularly(self) -> None:
+        due = time.monotonic()
+        while not self._closed.wait(max(0.05, (due := due + _FLUSH_SECONDS) - time.monotonic())):
+            due = time.monotonic()
+            self.flush()
+
+    def _write(self, batch: _Batch) -> None:
+        if self._store is not None:
+            self._write_tables(self._store, batch)
+        gaps = list(batch.facts["gaps"])
+        if self._failure:
+            gaps.append({"text": self._failure, "hides_harm": True})
+        if self._store and (step := self._store.retention.dropped_through) is not None:
+            text = f"to stay within --max-disk, healthy ops up to step {step} were dropped; their trends remain"
+            gaps.append({"text": text, "hides_harm": False})
+        rows = {name: count for name, count in self._row_counts.items() if count}
+        try:
+            write_json(self._part / PROCESS, {**batch.facts, "gaps": gaps, "rows": rows, "updated": time.time()})
+        except OSError as error:
+            self._fail(error)
+
+    def _write_tables(self, store: "Store", batch: _Batch) -> None:
+        from opscope.recording.retention import Pins
+
+        for name in TABLES:
+            if not (rows := self._unwritten.pop(name, []) + batch.rows.get(name, [])):
+                continue
+            try:
+                store.append(name, rows, self._row_counts[name], batch.facts["step"])
+            except Exception as error:
+                self._fail(error)
+                # The small tables explain everything else, so they wait for the next flush.
+                if name not in _BULKY and len(rows) < _MOST_BUFFERED_EVENTS:
+                    self._unwritten[name] = rows
+                    continue
+            self._row_counts[name] += len(rows)
+        try:
+            store.tidy(Pins(batch.pinned_seqs, batch.pinned_steps))
+        except Exception as error:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        if self._failure is None:
+            self._failure = f"part of the recording could not be written: {getattr(error, 'strerror', None) or error}"
+            self._warn(f"{self._failure}. The program goes on.")
+            with suppress(OSError):
+                self._reserve.unlink(missing_ok=True)

@@ -1,0 +1,99 @@
+"""`opscope.record()` and its companions, for a script or a notebook that records part of itself."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import TracebackType
+
+from opscope.capture.adapters import attach_on_import
+from opscope.capture.options import Options, Steps
+from opscope.capture.session import Session, Stop, allowance, warn
+from opscope.runner.answer import ask_why
+from opscope.runner.tracebacks import hide_own_frames
+
+
+class Fault(Exception):
+    """A NaN or Inf did harm. The message is the answer of `opscope why`, and `path` is the recording."""
+
+    __module__ = "opscope"
+
+    def __init__(self, answer: str, path: Path) -> None:
+        super().__init__(answer, path)
+        self.path = path
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class record:
+    """Record the ops of a `with` block into `dir`, by default a new folder under `./opscope-runs/`.
+
+    The options are those of `opscope run`; `steps` is `"A:B"`, `(A, B)` or a range. Where `run` would stop the
+    program, the block is left and `Fault` is raised. Harm that does not stop it is printed to stderr at its end.
+    Once the block is entered, `path` is the recording's folder.
+    """
+
+    __module__ = "opscope"
+    path: Path
+
+    def __init__(
+        self,
+        dir: str | os.PathLike[str] | None = None,
+        *,
+        mode: str = "trace",
+        detail: str = "health",
+        watch: str | Iterable[str] | None = None,
+        steps: Steps = None,
+        keep_going: bool = False,
+        max_disk: int | str = "2GB",
+    ) -> None:
+        self._dir = dir
+        self._options = Options.parse(
+            mode=mode, detail=detail, watch=watch, steps=steps, keep_going=keep_going, max_disk=max_disk
+        )
+        self._session: Session | None = None
+
+    def __enter__(self) -> "record":
+        if outer := Session.active:
+            warn(f"already recording into {outer.folder}, so this opscope.record() only adds to that")
+            self.path = outer.folder
+            return self
+        self._session = Session(self._dir, self._options, sys.argv[:], "record", sys._getframe(1), is_launcher=False)
+        self.path = self._session.folder
+        attach_on_import(self._session)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        session, self._session = self._session, None
+        if session is None or not session.is_open:
+            return
+        session.close(error)
+        hide_own_frames(error)
+        if not session.harm_count:
+            return
+        answer = ask_why(session.folder, colour=False).text
+        if session.is_stopping and (error is None or isinstance(error, Stop)):
+            raise Fault(answer.rstrip(), session.folder) from None
+        print(answer, end="", file=sys.stderr)
+
+
+def step() -> None:
+    """End the current step. From the first call on, steps are counted by these calls alone."""
+    if session := Session.active:
+        with session.lock:
+            session.steps.end_by_hand()
+        for adapter in session.adapters:
+            adapter.step_marked()
+        session.stop_if_due(again=True)
+
+
+@contextmanager
+def allow() -> Iterator[None]:
+    """Mark a block whose non-finite results are intended. Nothing in it is harm, and they count as deliberate."""
+    allowance.depth += 1
+    try:
+        yield
+    finally:
+        allowance.depth -= 1

@@ -1,0 +1,38 @@
+"""Draws the result of `ri`."""
+
+import shlex
+import time
+from collections.abc import Iterator, Mapping
+
+from rich.text import Text
+
+from opscope.analysis.results import RunInfo
+from opscope.views.text import plain
+
+_ENDINGS = {"finished": "the program finished", "stopped": "opscope stopped the program on harm"}
+
+
+def draw_run_info(info: RunInfo) -> Iterator[Text]:
+    ending = _ENDINGS.get(info.ending or "", info.error)
+    started = info.started and time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(info.started))
+    rows = {
+        "Recording": info.recording,
+        "State": ("complete" if info.complete else "incomplete") + (f": {ending}" if ending else ""),
+        "Command": shlex.join(info.command),
+        "Started": started and f"{started} on {info.host}, ran {info.seconds or 0:.1f} s",
+        "Framework": info.framework or "none was imported",
+        "Ops": f"{info.ops:,}",
+        "Steps": f"{info.steps:,}",
+        "Ranks": ", ".join(map(str, info.ranks)),
+        "Versions": _pairs(info.versions, " "),
+        "Settings": _pairs(info.settings, "="),
+        "Options": _pairs(info.options, "="),
+    }
+    for label, value in [*rows.items(), *(("Gap", gap) for gap in info.gaps)]:
+        if value:
+            is_warning = label == "Gap" or (label == "State" and not info.complete)
+            yield Text.assemble((f"{label:<11}", "bold"), plain(value, "yellow" if is_warning else ""))
+
+
+def _pairs(items: Mapping[str, object], joint: str) -> str:
+    return ", ".join(f"{key}{joint}{value}" for key, value in items.items() if value not in (None, []))
