@@ -4,9 +4,10 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from opscope.analysis.results import Excerpt, Frame, Site
+from opscope.analysis.results import Excerpt
 from opscope.recording.parts import Part
 from opscope.recording.reader import Reader, Row
+from opscope.recording.records import Frame, Site
 
 
 class MissingRow(LookupError):

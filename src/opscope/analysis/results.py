@@ -3,32 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-
-@dataclass(frozen=True)
-class Frame:
-    """One entry of a stack."""
-
-    file: str
-    line: int | None
-    function: str
-
-
-@dataclass(frozen=True)
-class Site:
-    """One run of one op. `file` and `line` are in the user's own code; `(attempt, rank, seq)` identifies it."""
-
-    op: str
-    name: str
-    file: str | None
-    line: int | None
-    step: int
-    rank: int
-    phase: str
-    module: str | None
-    library_frame: Frame | None
-    function: str | None
-    attempt: int
-    seq: int
+from opscope.recording.records import Frame, Site
 
 
 @dataclass(frozen=True)

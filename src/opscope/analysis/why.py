@@ -8,8 +8,9 @@ from opscope.analysis.catalog import Catalog, MissingRow
 from opscope.analysis.info import run_info
 from opscope.analysis.mechanisms import UNDEFINED_FORMS, explain
 from opscope.analysis.origin import Origin, find_origin
-from opscope.analysis.results import HarmDone, PathSite, Site, Why
+from opscope.analysis.results import HarmDone, PathSite, Why
 from opscope.recording.reader import Reader, Row
+from opscope.recording.records import Site
 from opscope.recording.vocabulary import Cause, Ending, Harm, Phase
 
 _MOST_OTHERS = 4

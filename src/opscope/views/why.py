@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from rich.cells import cell_len
 from rich.text import Text
 
-from opscope.analysis.results import Excerpt, PathSite, Site, TrendPoint, Why
+from opscope.analysis.results import Excerpt, PathSite, TrendPoint, Why
 from opscope.analysis.wording import element, file_name, number
+from opscope.recording.records import Site
 from opscope.views.text import plain, short_path
 
 _VERDICT_STYLES = {"fault": "bold red", "healthy": "bold green", "unknown": "bold yellow"}

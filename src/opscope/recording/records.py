@@ -1,0 +1,44 @@
+"""An op and a tensor as users see them, whether read from a recording or handed to a callback as they run."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One entry of a stack."""
+
+    file: str
+    line: int | None
+    function: str
+
+
+@dataclass(frozen=True)
+class Site:
+    """One run of one op. `file` and `line` are in the user's own code; `(attempt, rank, seq)` identifies it."""
+
+    op: str
+    name: str
+    file: str | None
+    line: int | None
+    step: int
+    rank: int
+    phase: str
+    module: str | None
+    library_frame: Frame | None
+    function: str | None
+    attempt: int
+    seq: int
+
+
+@dataclass(frozen=True)
+class TensorInfo(Site):
+    """One output of one op. `min` and `max` are those of its finite elements, and None means not measured."""
+
+    dtype: str | None
+    shape: list[int] | None
+    finite: bool | None
+    nan: int | None
+    pos_inf: int | None
+    neg_inf: int | None
+    min: float | None
+    max: float | None

@@ -1,0 +1,40 @@
+import contextlib
+import itertools
+
+import pytest
+from harness import run_script, write_script
+from hypothesis import settings
+
+import opscope
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs source text under `opscope run`, in a process of its own."""
+    numbers = itertools.count()
+
+    def run_source(source, *options, **process_options):
+        script = write_script(tmp_path, source)
+        return run_script(script, tmp_path / f"recording{next(numbers)}", *options, cwd=tmp_path, **process_options)
+
+    return run_source
+
+
+@pytest.fixture
+def record(tmp_path):
+    """Records a function in this process, which saves importing PyTorch again, and opens the recording."""
+    import torch
+
+    numbers = itertools.count()
+
+    def record_function(program, **options):
+        folder = tmp_path / f"recorded{next(numbers)}"
+        torch.manual_seed(0)
+        with contextlib.suppress(opscope.Fault), opscope.record(folder, **options):
+            program()
+        return opscope.open(folder)
+
+    return record_function

@@ -1,0 +1,59 @@
+"""Runs the real command line in real processes."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+CASES = Path(__file__).parent / "cases"
+OPSCOPE = str(Path(sys.executable).with_name("opscope"))
+# One thread each, since the tests already run side by side.
+ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1"}
+
+
+def execute(*command, env=None, **options):
+    words = [str(word) for word in command]
+    return subprocess.run(words, capture_output=True, text=True, timeout=600, env=ENVIRONMENT | (env or {}), **options)
+
+
+def cli(*arguments, **options):
+    return execute(OPSCOPE, *arguments, **options)
+
+
+def strict_json(text):
+    def refuse(name):
+        raise ValueError(f"bare {name} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
+
+
+def write_script(folder, source, name="train.py"):
+    path = Path(folder, name)
+    path.write_text(textwrap.dedent(source).lstrip("\n"), encoding="utf-8")
+    return path
+
+
+def line_of(path, marker):
+    """The number of the one line of a file that contains `marker`."""
+    (number,) = [at for at, line in enumerate(Path(path).read_text("utf-8").split("\n"), 1) if marker in line]
+    return number
+
+
+@dataclass
+class Run:
+    script: Path
+    recording: Path
+    status: int
+    stdout: str
+    stderr: str
+
+    def json(self, command, *arguments):
+        return strict_json(cli(command, self.recording, *arguments, "--json").stdout)
+
+
+def run_script(script, recording, *options, arguments=(), **process_options):
+    done = cli("run", "-o", recording, *options, script, *arguments, **process_options)
+    return Run(Path(script), Path(recording), done.returncode, done.stdout, done.stderr)

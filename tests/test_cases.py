@@ -1,0 +1,29 @@
+"""Whole programs with a known answer, run as a user would. The answers are model-labelled."""
+
+import json
+from pathlib import Path
+
+import pytest
+from harness import CASES, cli, run_script, strict_json
+
+EXPECTED = [
+    pytest.param(file.parent / name, case, id=f"{file.parent.name}/{name}")
+    for file in sorted(CASES.glob("*/expected.json"))
+    for name, case in json.loads(file.read_text()).items()
+]
+
+
+@pytest.mark.parametrize(("script", "expected"), EXPECTED)
+def test_case(script, expected, tmp_path):
+    run = run_script(script, tmp_path / "recording", cwd=tmp_path)
+    why = cli("why", run.recording, "--json")
+    answer = strict_json(why.stdout)
+
+    status = 3 if expected["verdict"] == "fault" else 0
+    assert (answer["verdict"], run.status, why.returncode) == (expected["verdict"], status, status), run.stderr
+    if status:
+        origin = answer["origin"]
+        assert Path(origin["file"]) == script
+        assert origin["line"] in expected["lines"], run.stderr
+        assert expected.get("step") in (None, origin["step"])
+        assert f"{script.name}:{origin['line']}" in run.stderr
