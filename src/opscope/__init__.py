@@ -5,13 +5,14 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from opscope.recording.errors import OpscopeError
+from opscope.recording.filters import add_tensor_filter
 from opscope.recording.version import __version__
 
 if TYPE_CHECKING:
     from opscope.analysis.api import Recording
     from opscope.runner.record import Fault, allow, record, step
 
-__all__ = ["Fault", "OpscopeError", "Recording", "__version__", "allow", "open", "record", "step"]
+__all__ = ["Fault", "OpscopeError", "Recording", "__version__", "add_tensor_filter", "allow", "open", "record", "step"]
 
 # Loaded on first use: a training process must not import the reader's libraries, nor a reader the capture.
 _HOMES = {"Recording": "analysis.api"} | dict.fromkeys(("Fault", "allow", "record", "step"), "runner.record")
