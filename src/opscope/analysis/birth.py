@@ -97,7 +97,7 @@ class Birth:
 
     @property
     def value(self) -> float | None:
-        return self.result and self.result.first
+        return self.result.first if self.result else None
 
     @property
     def bad_count(self) -> int:
@@ -109,17 +109,17 @@ class Birth:
     def setting(self, name: str) -> float | None:
         return next((value.first for value in self.arguments if value.name == name), None)
 
-    def share(self) -> str:
-        size = self.result and self.result.size
-        return (
-            f"{self.bad_count:,} of {wording.count(size, 'element')}"
-            if size
-            else wording.count(self.bad_count, "element")
-        )
+    def share(self, *, with_first: bool = False) -> str:
+        if not self.result or not self.result.size:
+            return wording.count(self.bad_count, "element")
+        first = f", the first at {self.result.index()}" if with_first and self.result.index() else ""
+        return f"{self.bad_count:,} of {wording.count(self.result.size, 'element')}{first}"
 
     def equation(self, inputs: list[Value] | None = None) -> str:
         """Such as `input[17, 2] = 0.0 gave -inf (1 of 256 elements)`."""
-        given = [str(value) for value in (self.inputs if inputs is None else inputs)]
+        values = self.inputs if inputs is None else inputs
+        known = [value for value in values if not value.is_tensor or value.size is not None]
+        given = [str(value) for value in known or values[:1]]
         subject = " and ".join(filter(None, [", ".join(given[:-1]), *given[-1:]])) or "it"
         if self.result is None or self.value is None:
             return f"{subject} gave a non-finite result"
@@ -131,8 +131,21 @@ class Birth:
         if self.result is None:
             return []
         values = self.result.row["sample"] or []
-        aligned = [value for value in self.inputs if len(value.row["sample"] or ()) == len(values)]
+        aligned = [value for value in self.inputs if self._lines_up(value)]
         return [
             Element(self.result.index(at), value, {given.name: given.row["sample"][at] for given in aligned})
             for at, value in enumerate(values)
         ]
+
+    def _lines_up(self, value: Value) -> bool:
+        """Whether the samples of an input are its values at the result's offending elements."""
+        assert self.result is not None
+        samples = range(len(self.result.row["sample"] or ()))
+        if len(value.row["sample"] or ()) != len(samples):
+            return False
+        lengths = (value.row["shape"] or [])[::-1]
+        return len(lengths) <= len(self.result.row["shape"]) and all(
+            length == 1 or own == wanted
+            for at in samples
+            for length, own, wanted in zip(lengths, value.index(at)[::-1], self.result.index(at)[::-1], strict=False)
+        )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from opscope.analysis import growth, upstream
 from opscope.analysis.birth import Birth, Value
 from opscope.analysis.explanation import Explanation
-from opscope.analysis.wording import number, op_and_line
+from opscope.analysis.wording import line_of, number, op_and_line
 from opscope.recording.vocabulary import Kind, Phase
 
 _ABOVE_ZERO = "Keep the argument above zero, for example with clamp_min(eps)."
@@ -90,8 +90,8 @@ def _gradient(birth: Birth) -> Explanation | None:
     is_zero_gradient = birth.value is not None and math.isnan(birth.value)
     if is_zero_gradient and (where := upstream.masking_op(birth.catalog, birth.flow["seq"])) is not None:
         text = (
-            f"unselected where branch: {op_and_line(birth.catalog, where)} discards these elements, but the gradient "
-            f"still runs through {forward['op']}, whose derivative is infinite {point}, and 0 * inf is NaN."
+            f"unselected where branch: the mask at {line_of(birth.catalog, where)} discards these elements, but the "
+            f"gradient still runs through {forward['op']}, whose derivative is infinite {point}, and 0 * inf is NaN."
         )
         return Explanation("unselected_branch", text, SAFE_WHERE, [inside])
     text = f"singular gradient: the forward pass is finite, but the derivative of {forward['op']} is infinite {point}."
@@ -112,6 +112,9 @@ def _outside_domain(birth: Birth) -> tuple[_Domain, Value] | None:
 
 def _lost_epsilon(birth: Birth) -> Explanation | None:
     own = birth.setting("eps")
+    if own == 0 and birth.flow["nan"]:
+        text = f"division by zero: {birth.op} has eps = 0, so nothing keeps its divisor above zero ({birth.share()})."
+        return Explanation("domain", text, "Give it an eps above zero.")
     if own is not None and upstream.rounds_to_zero(own, birth.dtype) and birth.site["phase"] == Phase.OPTIMIZER:
         lost: upstream.LostEpsilon | None = upstream.LostEpsilon(birth.site["id"], own, birth.dtype)
     elif (outside := _outside_domain(birth)) and outside[1].first == 0:
@@ -154,7 +157,7 @@ def _provenance(birth: Birth, given: Value) -> list[str]:
         return []
     site = birth.catalog.row("sites", source["site"])
     if site["kind"] == Kind.INPUT:
-        return [f"The {what} was in the data that entered at {op_and_line(birth.catalog, site['id']).split(', ')[-1]}."]
+        return [f"The {what} was in the data that entered at {line_of(birth.catalog, site['id'])}."]
     return [f"The {what} came from {op_and_line(birth.catalog, site['id'])}."]
 
 
@@ -178,7 +181,9 @@ def _empty_reduction(birth: Birth) -> Explanation | None:
     if given.size == 0:
         text = f"empty reduction: {birth.op} of an empty tensor, of shape {given.row['shape']}, is 0 / 0."
         remedy = "Skip this term when the selection is empty, or divide a sum by count.clamp_min(1)."
-        return Explanation("empty_reduction", text, remedy, _provenance(birth, given))
+        source = birth.catalog.event(given.row["seq"])
+        details = [f"The empty tensor came from {op_and_line(birth.catalog, source['site'])}."] if source else []
+        return Explanation("empty_reduction", text, remedy, details)
     correction = 1 if (setting := birth.setting("correction")) is None else setting
     samples = given.size // birth.result.size
     if birth.kind == Kind.VARIANCE and samples <= correction:
@@ -197,7 +202,7 @@ def _loss(birth: Birth) -> Explanation | None:
     if birth.kind == Kind.CTC and not birth.flow["nan"]:
         text = f"no alignment: a target needs more frames than its input has, so its CTC loss is inf ({birth.share()})."
         return Explanation("no_alignment", text, "Filter out such samples, or pass zero_infinity=True.")
-    if birth.op == "kl_div" or (birth.kind == Kind.NORMALIZE and birth.setting("eps") == 0):
+    if birth.op == "kl_div":
         return Explanation("domain", f"{birth.op} outside its domain: {birth.equation()}.")
     return None
 
@@ -232,8 +237,8 @@ def _overflow(birth: Birth) -> Explanation | None:
             return replace(found, details=[f"The large values came from {op_and_line(birth.catalog, source['site'])}."])
         return found
     text = (
-        f"growth over steps: this value grew from {number(trend[0].magnitude)} at step {trend[0].step} to "
-        f"{number(trend[-1].magnitude)} at step {trend[-1].step}, then came {text}"
+        f"growth over steps: its magnitude rose from {number(trend[0].magnitude)} at step {trend[0].step} to "
+        f"{number(trend[-1].magnitude)} at step {trend[-1].step}. Then came {text}"
     )
     remedy = "The run diverged. Lower the learning rate, clip the gradients, or normalise the inputs."
     return Explanation("growth", text, remedy, [], trend)

@@ -9,7 +9,7 @@ from opscope.analysis.catalog import Catalog
 from opscope.analysis.computed import SAFE_WHERE, explain_computed
 from opscope.analysis.explanation import Explanation
 from opscope.analysis.origin import Origin
-from opscope.analysis.wording import op_and_line
+from opscope.analysis.wording import line_of, op_and_line
 from opscope.recording.reader import Row
 from opscope.recording.vocabulary import Cause, Kind, Phase
 
@@ -44,8 +44,7 @@ def _uninitialised(birth: Birth, origin: Origin) -> Explanation:
 
 def _bad_data(birth: Birth, origin: Origin) -> Explanation:
     word = wording.non_finite_word(birth.flow)
-    first = f", the first at {birth.result.index()}" if birth.result and birth.result.index() else ""
-    text = f"bad input data: the tensor already held {word} when it entered here ({birth.share()}{first})."
+    text = f"bad input data: the tensor already held {word} when it entered here ({birth.share(with_first=True)})."
     remedy = "Fix, drop or mask these values where the data is read or prepared."
     return Explanation("bad_data", text, remedy, _first_use(birth.catalog, origin, "It spread to other values in"))
 
@@ -58,9 +57,8 @@ def _first_use(catalog: Catalog, origin: Origin, lead: str) -> list[str]:
 def _masked_row(birth: Birth, origin: Origin) -> Explanation | None:
     before = origin.history[origin.at - 1]
     if birth.kind in (Kind.SOFTMAX, Kind.ATTENTION) and not before["nan"] and not before["pos_inf"]:
-        at = birth.result.index() if birth.result else []
-        where = f", the first at {at}" if at else ""
-        text = f"fully masked softmax: every entry of a row is -inf, so {birth.op} is 0 / 0 ({birth.share()}{where})."
+        share = birth.share(with_first=True)
+        text = f"fully masked softmax: every entry of a row is -inf, so {birth.op} is 0 / 0 ({share})."
         remedy = (
             "Leave each row at least one unmasked entry, or mask with finfo(dtype).min and zero such rows afterwards."
         )
@@ -96,7 +94,7 @@ def _escaped(birth: Birth, origin: Origin) -> Explanation:
         op = birth.forward["op"] if birth.forward else birth.op
         text = (
             f"a masked {word} reached a gradient: the backward pass of {op} multiplies by its input, and a zero "
-            f"gradient times {word} is NaN. In {birth.op}, {birth.equation(inputs)}."
+            f"gradient times {word} is NaN ({birth.share(with_first=True)})."
         )
         return Explanation("masked_gradient", text, _MASK_FIRST)
     if origin.cause is None:
@@ -108,15 +106,11 @@ def _escaped(birth: Birth, origin: Origin) -> Explanation:
 
 def _deliberate_source(catalog: Catalog, origin: Origin) -> str:
     root = origin.root
-    word, source = wording.non_finite_word(root), op_and_line(catalog, root["site"])
-    if catalog.row("sites", root["site"])["kind"] != Kind.INPUT:
-        return f"The {word} was put there on purpose by {source}."
-    text = f"The {word} entered at {source.split(', ')[-1]}"
-    return (
-        f"{text}."
-        if root["masked_by"] is None
-        else f"{text}, and is masked in {op_and_line(catalog, root['masked_by'])}."
-    )
+    word, line = wording.non_finite_word(root), line_of(catalog, root["site"])
+    if root["cause"] in (Cause.LITERAL, Cause.ALLOWED):
+        return f"The {word} was put there on purpose at {line}."
+    masked = "" if root["masked_by"] is None else f", and the program masks it at {line_of(catalog, root['masked_by'])}"
+    return f"The {word} came in with the data at {line}{masked}."
 
 
 def _through_unselected_branch(birth: Birth, origin: Origin, found: Explanation) -> Explanation:
@@ -132,7 +126,7 @@ def _through_unselected_branch(birth: Birth, origin: Origin, found: Explanation)
     if catalog.row("sites", masked_by)["kind"] not in (Kind.WHERE, Kind.MOVE):
         return found
     text = (
-        f"{found.text} This is an unselected where branch: {op_and_line(catalog, masked_by)} discards the value, so "
-        f"the loss is finite, but the backward pass still multiplies it by a zero gradient, and 0 * inf is NaN."
+        f"{found.text} This is an unselected where branch: the mask at {line_of(catalog, masked_by)} discards the "
+        f"value, so the loss is finite, but the backward pass still multiplies it by a zero gradient, which gives NaN."
     )
     return replace(found, id="unselected_branch", text=text, remedy=SAFE_WHERE)

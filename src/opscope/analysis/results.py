@@ -8,8 +8,13 @@ from opscope.recording.records import Frame, Site
 
 @dataclass(frozen=True)
 class PathSite(Site):
-    """`note` says what happened to the value here. `after_break` says that ops before this one are left out."""
+    """An op that the offending elements passed through.
 
+    `forward_op` is the op whose gradient it computes. `note` says what happened to the value here, and `after_break`
+    that ops just before this one are left out.
+    """
+
+    forward_op: str | None = None
     note: str | None = None
     after_break: bool = False
 

@@ -20,16 +20,14 @@ class LostEpsilon(NamedTuple):
 
 
 def producer(catalog: Catalog, value: Value) -> Row | None:
-    """The event that computed a value, looking through views and plain copies."""
+    """The event that computed a value, looking through views and plain copies. None if several did."""
     event = None if value.row["seq"] is None else catalog.event(value.row["seq"])
     for _ in range(_DEPTH):
         if event is None or _kind(catalog, event) not in _PASSES_THROUGH:
-            break
+            return event
         inputs = _float_inputs(catalog, event)
-        if len(inputs) != 1:
-            break
-        event = inputs[0]
-    return event
+        event = inputs[0] if len(inputs) == 1 else None
+    return None
 
 
 def zero_trail(catalog: Catalog, value: Value) -> Iterator[Row]:

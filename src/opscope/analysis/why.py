@@ -1,5 +1,6 @@
 """The verdict on a recording, and for a fault the whole answer."""
 
+import re
 from dataclasses import replace
 
 from opscope.analysis import coverage, wording
@@ -8,10 +9,10 @@ from opscope.analysis.catalog import Catalog, MissingRow
 from opscope.analysis.info import run_info
 from opscope.analysis.mechanisms import UNDEFINED_FORMS, explain
 from opscope.analysis.origin import Origin, find_origin
-from opscope.analysis.results import HarmDone, PathSite, Why
+from opscope.analysis.results import Excerpt, HarmDone, PathSite, Why
 from opscope.recording.reader import Reader, Row
 from opscope.recording.records import Site
-from opscope.recording.vocabulary import Cause, Ending, Harm, Phase
+from opscope.recording.vocabulary import DELIBERATE, Cause, Ending, Harm, Phase
 
 _MOST_OTHERS = 4
 _HARMS: dict[str, str] = {
@@ -81,7 +82,9 @@ def _explained(catalog: Catalog, harm: Row, later_harms: list[Row]) -> Why:
         where = wording.op_and_line(catalog, returned["site"])
         details.append(f"The value was read out, and is taken to be the one that came back in {where}.")
     births = dict.fromkeys(key for flow in origin.history[origin.at :] for key in flow["others"])
-    others = [catalog.row("flows", key) for key in births if key != origin.root["id"]]
+    own = {flow["id"] for flow in origin.history}
+    others = [catalog.row("flows", key) for key in births if key not in own]
+    others = [flow for flow in others if flow["cause"] not in DELIBERATE or flow["cause"] == Cause.DATA]
     return Why(
         "fault",
         origin=site,
@@ -92,12 +95,21 @@ def _explained(catalog: Catalog, harm: Row, later_harms: list[Row]) -> Why:
         mechanism_id=explanation.id,
         details=details,
         remedy=explanation.remedy,
-        source=[catalog.excerpt(frame) for frame in catalog.inner_frames(blamed["site"])],
+        source=[_heading_only(catalog.excerpt(frame)) for frame in catalog.inner_frames(blamed["site"])],
         elements=birth.elements(),
         trend=explanation.trend,
         other_sources=[catalog.site(flow) for flow in others[:_MOST_OTHERS]],
         other_harms=_unrelated_harms(catalog, origin, later_harms),
     )
+
+
+def _heading_only(excerpt: Excerpt) -> Excerpt:
+    """Python places a loop's fetch of its next item on the whole loop, body and all."""
+    if not excerpt.lines or not re.match(r"(async\s+)?(for|with)\b", excerpt.lines[0][excerpt.start or 0 :]):
+        return excerpt
+    ends = (at for at, line in enumerate(excerpt.lines) if re.search(r":\s*(#.*)?$", line))
+    lines = excerpt.lines[: next(ends, 0) + 1]
+    return replace(excerpt, lines=lines, end=len(lines[-1]))
 
 
 def _reason_to_doubt(catalog: Catalog, origin: Origin) -> str | None:
@@ -122,11 +134,13 @@ def _birthplace(site: Site, origin: Origin, harm: Row, processes: int) -> str:
         return f"It came in with the data{when}:"
     if origin.cause == Cause.UNINITIALISED:
         return f"It came from memory that was allocated here{when}:"
-    return f"It was born{when} in {_PHASES.get(site.phase, site.phase)}{f' of {site.module}' if site.module else ''}:"
+    # A member of a Sequential has only a number for a name.
+    module = f" of {'module ' if site.module[0].isdigit() else ''}{site.module}" if site.module else ""
+    return f"It was born{when} in {_PHASES.get(site.phase, site.phase)}{module}:"
 
 
 def _path(catalog: Catalog, origin: Origin, harm: Row) -> list[PathSite]:
-    path = []
+    path: list[PathSite] = []
     for at, flow in list(enumerate(origin.history))[origin.at :]:
         before, note = origin.history[at - 1], None
         if (
@@ -137,7 +151,10 @@ def _path(catalog: Catalog, origin: Origin, harm: Row) -> list[PathSite]:
         ):
             form = UNDEFINED_FORMS.get(catalog.row("sites", flow["site"])["kind"])
             note = f"{wording.non_finite_word(before).lower()} becomes NaN" + (f": {form}" if form else "")
-        path.append(PathSite(**vars(catalog.site(flow)), note=note, after_break=bool(path) and flow["skipped"]))
+        forward = catalog.row("sites", flow["site"])["forward_site"]
+        forward_op = None if forward is None else catalog.row("sites", forward)["op"]
+        after_break = bool(path) and flow["skipped"]
+        path.append(PathSite(**vars(catalog.site(flow)), forward_op=forward_op, note=note, after_break=after_break))
     if not path or path[-1].seq != harm["seq"]:
         path.append(PathSite(**vars(catalog.site(harm))))
     return path

@@ -37,6 +37,10 @@ def op_and_line(catalog: Catalog, site: int) -> str:
     op = row["op"]
     if row["forward_site"] is not None:
         op = f"the gradient of {catalog.row('sites', row['forward_site'])['op']}"
+    return f"{op}, {line_of(catalog, site)}"
+
+
+def line_of(catalog: Catalog, site: int) -> str:
     frames = catalog.inner_frames(site)
     frame = catalog.frame(frames[-1]) if frames else None
-    return f"{op}, {file_name(frame.file)}:{frame.line}" if frame else op
+    return f"{file_name(frame.file)}:{frame.line}" if frame else "no source line"

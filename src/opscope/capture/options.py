@@ -10,6 +10,8 @@ _UNITS = {"": 1} | {
     prefix + binary: base**power for power, prefix in enumerate("kmgt", 1) for binary, base in (("", 1000), ("i", 1024))
 }
 
+FAULT_BREAK = "fault"
+
 Steps = str | range | tuple[int | None, int | None] | None
 
 
@@ -22,6 +24,7 @@ class Options:
     end_step: int | None
     keep_going: bool
     max_disk: int
+    breaks: tuple[str, ...]
 
     @classmethod
     def parse(
@@ -33,16 +36,29 @@ class Options:
         steps: Steps = None,
         keep_going: bool = False,
         max_disk: int | str = "2GB",
+        breaks: str | Iterable[str] | None = None,
     ) -> "Options":
         if mode != "trace":
             raise OpscopeError(f"mode {mode!r} is not available; this version has only 'trace'")
         if detail not in ("health", "stats"):
             raise OpscopeError(f"detail must be 'health' or 'stats', not {detail!r}")
-        patterns = tuple(map(_regex, [watch] if isinstance(watch, str) else watch or ()))
-        return cls(mode, detail, patterns, *_step_range(steps), keep_going, _size(max_disk))
+        patterns, filters = tuple(map(_regex, _listed(watch))), tuple(_listed(breaks))
+        for name in filters:
+            if name.startswith("step=") and step_of_break(name) is None:
+                raise OpscopeError(f"a break at a step is written step=N, not {name!r}")
+        return cls(mode, detail, patterns, *_step_range(steps), keep_going, _size(max_disk), filters)
 
     def covers(self, step: int) -> bool:
         return step >= self.first_step and (self.end_step is None or step < self.end_step)
+
+
+def step_of_break(name: str) -> int | None:
+    match = re.fullmatch(r"step=(\d+)", name)
+    return int(match[1]) if match else None
+
+
+def _listed(items: str | Iterable[str] | None) -> Iterable[str]:
+    return [items] if isinstance(items, str) else items or ()
 
 
 def _regex(pattern: str) -> re.Pattern[str]:

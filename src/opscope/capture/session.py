@@ -9,20 +9,22 @@ import sys
 import threading
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Hashable
-from contextlib import suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any, Protocol
 
 from opscope.capture.lineage import Flow, Lineage
+from opscope.capture.observers import Observer
 from opscope.capture.options import Options
 from opscope.capture.sites import Site, Sites
 from opscope.capture.sources import Sources
 from opscope.capture.stacks import Stacks
 from opscope.capture.steps import Steps
 from opscope.recording.errors import OpscopeError
-from opscope.recording.layout import claim_part, new_default_folder
+from opscope.recording.layout import PART_NAME, claim_part, new_default_folder
 from opscope.recording.printable import printable
 from opscope.recording.version import __version__
 from opscope.recording.vocabulary import Ending, Harm
@@ -42,6 +44,9 @@ class Adapter(Protocol):
 
     def step_marked(self) -> None:
         """The program's own code marked a step by hand."""
+
+    def unobserved(self) -> AbstractContextManager[None]:
+        """Within it, what this thread does with the framework is not recorded."""
 
     def finish(self, failure: BaseException | None) -> None:
         """Make the last checks. `failure` is what ended the program, if it failed."""
@@ -81,7 +86,10 @@ class Session:
         self.options = options
         self.folder, self._part = _claim(folder, label)
         self.adapters: list[Adapter] = []
+        self.observers: list[Observer] = []
+        self.attempt, self.rank = map(int, PART_NAME.findall(self._part.name)[0])
         self.is_open = True
+        self.needs_attention = False
         self.is_in_window = options.covers(0)
         self.is_stopping = False
         self.harm_count = 0
@@ -106,6 +114,7 @@ class Session:
         self._harms_seen: set[Hashable] = set()
         self._fault_steps: set[int] = set()
         self._stop_is_due = False
+        self._news: deque[Callable[[], object]] = deque()
         self.writer = Writer(self._part, options.max_disk, self._describe, self._pins, warn)
         self.lock = self.writer.lock
         self.sources = Sources(self.writer)
@@ -145,7 +154,7 @@ class Session:
         self.gap(text, hides_harm=True, warns=is_first, key=("failed", doing))
 
     def harm(self, kind: Harm, flow: Flow, seq: int, site: Site, *, stops: bool, target: str | None = None) -> None:
-        """Record harm. If it ends the run, the next `stop_if_due` does so."""
+        """Record harm. If it ends the run, the next `attend` does so."""
         key = kind, flow.strand.key, stops
         is_first_fault = stops and not self._fault_steps
         if allowance.depth or key in self._harms_seen or (self.harm_count >= _MOST_HARMS and not is_first_fault):
@@ -160,19 +169,46 @@ class Session:
         self.harm_count += 1
         if is_first_fault:
             self._fault_steps = {step, flow.birth.step}
-            self.is_stopping = self._stop_is_due = not self.options.keep_going
+            if takers := [observer for observer in self.observers if observer.takes_fault()]:
+                self.tell(takers[0].fault_found)
+            elif not self.options.keep_going:
+                self.is_stopping = self._stop_is_due = self.needs_attention = True
         self.writer.flush()
 
     def log_step(self, loss: float | None) -> None:
         self.writer.add("steps", step=self.steps.current, time=time.perf_counter_ns() - self.started, loss=loss)
 
-    def stop_if_due(self, *, again: bool = False) -> None:
-        """Unwind the program. With `again`, also a program that caught the first Stop and trains on."""
-        is_own_thread = threading.current_thread() is self.thread
-        if self.is_stopping and (self._stop_is_due or again):
+    def tell(self, news: Callable[[], object]) -> None:
+        """Have the next `attend` call an observer, once the lock is released and the op is whole."""
+        self._news.append(news)
+        self.needs_attention = True
+
+    def attend(self, *, stop_again: bool = False) -> None:
+        """Call observers, and unwind the program if that is due. Their exceptions are the program's own.
+
+        With `stop_again`, also unwind a program that caught the first Stop and trains on.
+        """
+        if not self.needs_attention:
+            return
+        self.needs_attention = self.is_stopping
+        self._call_observers()
+        if self.is_stopping and (self._stop_is_due or stop_again):
             # Harm in another thread ends that thread, and then the program's own at its next op.
-            self._stop_is_due &= not is_own_thread
-            raise Stop(3)
+            self._stop_is_due &= threading.current_thread() is not self.thread
+            raise Stop(1)
+
+    def quit(self, reason: str) -> None:
+        """Stop the program at the next `attend`, though no harm calls for it."""
+        self.gap(reason, hides_harm=True)
+        self.is_stopping = self._stop_is_due = self.needs_attention = True
+
+    def _call_observers(self) -> None:
+        if self._news:
+            with ExitStack() as hidden:
+                for adapter in self.adapters:
+                    hidden.enter_context(adapter.unobserved())
+                while self._news:
+                    self._news.popleft()()
 
     def close(self, failure: BaseException | None) -> None:
         """End the recording. `failure` is what the program raised, if anything."""
@@ -196,6 +232,10 @@ class Session:
             error_line = traceback.format_exception_only(failure)[-1].strip().partition("\n")[0]
             self.facts.update(ending=Ending.EXCEPTION, error=error_line[:300])
         self.writer.close()
+        if failure is None and self.steps.count > self.steps.current:
+            for observer in self.observers:
+                self.tell(functools.partial(observer.step_ended, self.steps.current))
+        self._call_observers()
 
     def _detach(self) -> None:
         self.is_open = self.is_in_window = False
@@ -221,6 +261,8 @@ class Session:
         self.is_in_window = self.options.covers(self.steps.current)
         for adapter in self.adapters:
             adapter.step_began()
+        for observer in self.observers:
+            self.tell(functools.partial(observer.step_ended, self.steps.current - 1))
 
     def _describe(self) -> dict[str, Any]:
         counts = {"ops": self.op_count, "steps": self.steps.count if self.op_count else 0, "step": self.steps.current}

@@ -54,6 +54,7 @@ class Site:
     node: str
     name: str
     place: Place
+    dtype: str | None
     attributes: Attributes
     watched: bool
 
@@ -105,7 +106,7 @@ class Sites:
         name = node if slot is None else f"{node}:{slot}"
         matching = [watch for watch in self._watches if watch.match(name)]
         self.unmatched_watches = [watch for watch in self.unmatched_watches if watch not in matching]
-        site = Site(len(self.names), node, name, place, attributes, bool(matching))
+        site = Site(len(self.names), node, name, place, dtype, attributes, bool(matching))
         self.names.append(name)
         self._writer.add(
             "sites",

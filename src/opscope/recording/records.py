@@ -42,3 +42,10 @@ class TensorInfo(Site):
     neg_inf: int | None
     min: float | None
     max: float | None
+
+
+@dataclass(frozen=True)
+class OpInfo(Site):
+    """An op that has run, with each tensor that it returned or wrote. Its `name` has no output slot."""
+
+    outputs: list[TensorInfo]

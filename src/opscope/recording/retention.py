@@ -31,7 +31,7 @@ class Retention:
         while sum(table.size for table in self._tables.values()) > self._budget:
             choices = [
                 (stored.last_step, name, at)
-                for name in ("events", "tensors")
+                for name in ("events", "tensors", "feeds")
                 for at, stored in enumerate(self._tables[name].stored[:2])
                 # The newest events stay whatever happens: they lead up to the end of the run.
                 if stored.merges != NEVER_MERGE and stored is not self._tables["events"].stored[-1]

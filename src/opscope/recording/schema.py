@@ -4,7 +4,7 @@ Columns = dict[str, str]
 
 
 def _columns(text: str) -> Columns:
-    return dict(column.split() for column in text.split(","))  # type: ignore[misc]
+    return dict(column.split() for column in text.split(","))
 
 
 # In the order of writing: a row refers only to tables above it, so a killed writer leaves no dangling id.
@@ -33,6 +33,7 @@ TABLES: dict[str, Columns] = {
         "nan BIGINT[], pos_inf BIGINT[], neg_inf BIGINT[], min DOUBLE[], max DOUBLE[], iteration BIGINT[]"
     ),
     "tensors": _columns("seq BIGINT, step BIGINT, dtype VARCHAR, shape BIGINT[], data BLOB"),
+    "feeds": _columns("step BIGINT, seq BIGINT, name VARCHAR"),
     "steps": _columns("step BIGINT, time BIGINT, loss DOUBLE"),
     "trends": _columns("site INTEGER, first_step BIGINT, last_step BIGINT, min DOUBLE, max DOUBLE"),
     "flows": _columns(

@@ -2,15 +2,18 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import TracebackType
+from typing import Any
 
-from opscope.capture.adapters import attach_on_import
+from opscope.capture.observers import Callbacks
 from opscope.capture.options import Options, Steps
 from opscope.capture.session import Session, Stop, allowance, warn
+from opscope.recording.records import OpInfo, TensorInfo
 from opscope.runner.answer import ask_why
+from opscope.runner.start import start
 from opscope.runner.tracebacks import hide_own_frames
 
 
@@ -33,6 +36,9 @@ class record:
     The options are those of `opscope run`; `steps` is `"A:B"`, `(A, B)` or a range. Where `run` would stop the
     program, the block is left and `Fault` is raised. Harm that does not stop it is printed to stderr at its end.
     Once the block is entered, `path` is the recording's folder.
+
+    `on_op` is called after each op, `on_value` with each watched tensor as a NumPy array, and `on_step` with the number
+    of each step that has ended. What they do with the framework is not recorded, and what they raise is not caught.
     """
 
     __module__ = "opscope"
@@ -48,11 +54,16 @@ class record:
         steps: Steps = None,
         keep_going: bool = False,
         max_disk: int | str = "2GB",
+        breaks: str | Iterable[str] | None = None,
+        on_op: Callable[[OpInfo], object] | None = None,
+        on_value: Callable[[TensorInfo, Any], object] | None = None,
+        on_step: Callable[[int], object] | None = None,
     ) -> None:
         self._dir = dir
         self._options = Options.parse(
-            mode=mode, detail=detail, watch=watch, steps=steps, keep_going=keep_going, max_disk=max_disk
+            mode=mode, detail=detail, watch=watch, steps=steps, keep_going=keep_going, max_disk=max_disk, breaks=breaks
         )
+        self._callbacks = Callbacks(on_op, on_value, on_step)
         self._session: Session | None = None
 
     def __enter__(self) -> "record":
@@ -62,7 +73,9 @@ class record:
             return self
         self._session = Session(self._dir, self._options, sys.argv[:], "record", sys._getframe(1), is_launcher=False)
         self.path = self._session.folder
-        attach_on_import(self._session)
+        if any(vars(self._callbacks).values()):
+            self._session.observers.append(self._callbacks)
+        start(self._session)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -73,7 +86,7 @@ class record:
         hide_own_frames(error)
         if not session.harm_count:
             return
-        answer = ask_why(session.folder, colour=False).text
+        answer = ask_why(session.folder, for_terminal=False).text
         if session.is_stopping and (error is None or isinstance(error, Stop)):
             raise Fault(answer.rstrip(), session.folder) from None
         print(answer, end="", file=sys.stderr)
@@ -86,7 +99,7 @@ def step() -> None:
             session.steps.end_by_hand()
         for adapter in session.adapters:
             adapter.step_marked()
-        session.stop_if_due(again=True)
+        session.attend(stop_again=True)
 
 
 @contextmanager

@@ -8,13 +8,13 @@ import threading
 from contextlib import suppress
 from typing import NoReturn
 
-from opscope.capture.adapters import attach_on_import
 from opscope.capture.options import Options
-from opscope.capture.session import Session, Stop
+from opscope.capture.session import Session
 from opscope.recording.errors import OpscopeError
 from opscope.recording.printable import printable
 from opscope.runner.answer import FAULT, UNKNOWN, ask_why
 from opscope.runner.script import Program
+from opscope.runner.start import start
 from opscope.runner.tracebacks import hide_own_frames
 
 
@@ -23,7 +23,7 @@ def run(program: Program, folder: str | None, options: Options) -> NoReturn:
     pid = os.getpid()
     label = program.target if program.is_module else os.path.splitext(os.path.basename(program.target))[0]
     session = Session(folder, options, program.command, label, sys._getframe(), is_launcher=True)
-    attach_on_import(session)
+    start(session)
     failure: BaseException | None = None
     is_loaded = False
     try:
@@ -52,7 +52,7 @@ def run(program: Program, folder: str | None, options: Options) -> NoReturn:
 
 def _report(failure: BaseException | None) -> int:
     """Print what Python prints when a program ends this way, and return its exit status."""
-    if failure is None or isinstance(failure, Stop):
+    if failure is None:
         return 0
     if isinstance(failure, SystemExit):
         if failure.code is None or isinstance(failure.code, int):
@@ -76,7 +76,7 @@ def _wind_down() -> None:
 
 
 def _conclude(session: Session, status: int) -> int:
-    answer = ask_why(session.folder, colour=os.isatty(2))
+    answer = ask_why(session.folder, for_terminal=os.isatty(2))
     again = printable(shlex.quote(str(session.folder).removeprefix(os.path.join(session.facts["directory"], ""))))
     stopped = "stopped the program. " if session.facts["ending"] == "stopped" else ""
     text = f"\n{answer.text}\nopscope: {stopped}To see this again: opscope why {again}\n"

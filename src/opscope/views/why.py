@@ -1,13 +1,15 @@
 """Draws the answer of `why`."""
 
+import itertools
 import math
 import textwrap
 from collections.abc import Iterator
 
 from rich.cells import cell_len
+from rich.console import Console
 from rich.text import Text
 
-from opscope.analysis.results import Excerpt, PathSite, TrendPoint, Why
+from opscope.analysis.results import Element, Excerpt, PathSite, TrendPoint, Why
 from opscope.analysis.wording import element, file_name, number
 from opscope.recording.records import Site
 from opscope.views.text import plain, short_path
@@ -18,51 +20,59 @@ _PATH_ENDS = 5
 _BAR_WIDTH = 30
 
 
-def draw_why(answer: Why) -> Iterator[Text]:
-    yield plain(answer.summary, _VERDICT_STYLES[answer.verdict])
+def draw_why(answer: Why, width: int | None = None) -> Iterator[Text]:
+    """Given a `width`, sentences are wrapped to it. Source lines never are."""
+
+    def sentence(text: Text, indent: str = "  ") -> Iterator[Text]:
+        for line in text.wrap(Console(), max(width - len(indent), 20)) if width else [text]:
+            line.rstrip()
+            yield Text(indent) + line
+
+    yield from sentence(plain(answer.summary, _VERDICT_STYLES[answer.verdict]), "")
     if answer.source:
         yield Text()
     for excerpt in answer.source:
         yield from _excerpt(excerpt)
-    if answer.mechanism:
-        yield _indented(plain(answer.mechanism, "bold"))
-    for item in answer.elements[1:]:
-        if item.inputs:
-            given = ", ".join(f"{name} = {number(value)}" for name, value in item.inputs.items())
-            yield _indented(plain(f"Also {element('result', item.index)} = {number(item.value)}, from {given}.", "dim"))
-    yield from (_indented(plain(detail)) for detail in answer.details)
-    if answer.remedy:
-        yield _indented(plain(answer.remedy, "green"))
+    body = [(answer.mechanism, "bold"), *((detail, "") for detail in answer.details)]
+    body += [(_more_elements(answer.elements), "dim"), (answer.remedy, "green")]
+    for text, style in body:
+        if text:
+            yield from sentence(plain(text, style))
     if answer.trend:
         yield Text()
         yield from _trend(answer.trend)
     if answer.path:
         yield Text()
-        yield _indented(_path(answer.path))
+        yield from sentence(_path(answer.path))
     notes = [f"Also non-finite on this path: {site.op}, {_line(site)}." for site in answer.other_sources]
     notes += [f"Separately, {harm.text}." for harm in answer.other_harms]
     notes += [f"Note: {gap}." for gap in answer.gaps if gap not in answer.summary]
     if notes and answer.path:
         yield Text()
-    yield from (_indented(plain(note, "dim")) for note in dict.fromkeys(notes))
-
-
-def _indented(text: Text) -> Text:
-    return Text("  ") + text
+    for note in dict.fromkeys(notes):
+        yield from sentence(plain(note, "dim"))
 
 
 def _line(site: Site) -> str:
     return f"{file_name(site.file)}:{site.line}" if site.file else "no source line"
 
 
+def _more_elements(elements: list[Element]) -> str | None:
+    """The offending elements after the first, where their inputs tell something new."""
+    by_inputs: dict[str, Element] = {}
+    for item in elements:
+        by_inputs.setdefault(", ".join(f"{name} = {number(value)}" for name, value in item.inputs.items()), item)
+    more = [f"{element('', item.index)} from {inputs}" for inputs, item in list(by_inputs.items())[1:]]
+    return f"Likewise {'; '.join(more)}." if more else None
+
+
 def _excerpt(excerpt: Excerpt) -> Iterator[Text]:
     frame = excerpt.frame
-    yield _indented(plain(f"{short_path(frame.file)}:{frame.line}", "cyan") + plain(f" in {frame.function}"))
+    yield Text.assemble("  ", plain(f"{short_path(frame.file)}:{frame.line}", "cyan"), plain(f" in {frame.function}"))
     lines = excerpt.lines[:_MOST_SOURCE_LINES]
     margin = len(lines[0]) - len(textwrap.dedent("\n".join(lines)).split("\n")[0]) if lines else 0
     for at, line in enumerate(lines):
-        shown = plain(line[margin:].expandtabs(4))
-        yield Text.assemble((f"  {(frame.line or 0) + at:>5} │ ", "dim"), shown)
+        yield Text.assemble((f"  {(frame.line or 0) + at:>5} │ ", "dim"), plain(line[margin:].expandtabs(4)))
         if excerpt.start is not None and excerpt.end is not None:
             start = excerpt.start if at == 0 else len(line) - len(line.lstrip())
             end = excerpt.end if at == len(excerpt.lines) - 1 else len(line.rstrip())
@@ -80,20 +90,21 @@ def _trend(points: list[TrendPoint]) -> Iterator[Text]:
 
 
 def _path(path: list[PathSite]) -> Text:
+    # The ops of one gradient formula mean little to the reader, so they go by their forward op, once.
+    def label(site: PathSite) -> tuple[str, object]:
+        return (f"grad of {site.forward_op}", site.name.rpartition("/")[0]) if site.forward_op else (site.op, site.seq)
+
+    groups = [(key[0], list(sites)) for key, sites in itertools.groupby(path, label)]
     pieces: list[Text] = []
-    hidden = 0
-    for at, site in enumerate(path):
-        is_middle = len(path) > 2 * _PATH_ENDS + 2 and _PATH_ENDS <= at < len(path) - _PATH_ENDS
-        if is_middle and not site.note:
-            hidden += 1
+    is_broken, step = False, path[0].step
+    for at, (name, sites) in enumerate(groups):
+        note = next((site.note for site in sites if site.note), None)
+        if len(groups) > 2 * _PATH_ENDS + 2 and _PATH_ENDS <= at < len(groups) - _PATH_ENDS and not note:
+            is_broken = True
             continue
-        if hidden or site.after_break:
+        if is_broken or sites[0].after_break:
             pieces.append(Text("…", "dim"))
-            hidden = 0
-        piece = plain(site.op)
-        if at and site.step != path[at - 1].step:
-            piece += Text(f" at step {site.step}", "dim")
-        if site.note:
-            piece += plain(f" ({site.note})", "yellow")
-        pieces.append(piece)
+        when = Text("" if sites[0].step == step else f" at step {sites[0].step}", "dim")
+        pieces.append(Text.assemble(plain(name), when, plain(f" ({note})" if note else "", "yellow")))
+        is_broken, step = False, sites[0].step
     return Text.assemble((" → ", "dim")).join(pieces) + plain(f", {_line(path[-1])}", "cyan")

@@ -1,11 +1,12 @@
 """Hooks into PyTorch for what the dispatch mode cannot see: modules, backward, optimizers, read-outs and threads."""
 
 import functools
+import itertools
 import multiprocessing.process
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -29,6 +30,7 @@ from opscope.recording.vocabulary import Kind, Phase
 
 Function = Callable[..., Any]
 
+_MOST_FEEDS = 16
 _BACKWARD = pseudo_op("backward", Kind.READ)
 _READ_OUTS = {
     (Tensor, "numpy"): pseudo_op("numpy", Kind.READ),
@@ -39,7 +41,7 @@ _READ_OUTS = {
 
 class _ThreadState(threading.local):
     is_ours = False  # this thread gets the mode whenever steps are being recorded
-    is_reading = False
+    is_hidden = False  # in a read-out, which may call another, or in an observer
     outer_scopes: tuple[Scope, ...] = ()  # of the optimizer updates in progress
 
 
@@ -65,6 +67,15 @@ class TorchAdapter:
         with private.unobserved():
             self._recorder.harm.sweep()
 
+    @contextmanager
+    def unobserved(self) -> Iterator[None]:
+        was_hidden, self._thread.is_hidden = self._thread.is_hidden, True
+        try:
+            with private.unobserved():
+                yield
+        finally:
+            self._thread.is_hidden = was_hidden
+
     def finish(self, failure: BaseException | None) -> None:
         self._note_settings()
         with private.unobserved():
@@ -85,6 +96,7 @@ class TorchAdapter:
         patch(undo, *private.MODULE_CALL, self._call_module)
         patch(undo, *private.RUN_BACKWARD, self._run_backward)
         patch(undo, Optimizer, "__init__", self._make_optimizer)
+        patch(undo, torch, "save", self._save)
         patch(undo, torch.amp.GradScaler, "scale", self._scale)
         patch(undo, threading.Thread, "_bootstrap_inner", self._run_thread)
         patch(undo, multiprocessing.process.BaseProcess, "start", self._start_process)
@@ -155,7 +167,7 @@ class TorchAdapter:
         self._recorder.harm.state_changed()
 
     def _call_module(self, call: Function, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or self._thread.is_hidden:
             return call(module, *args, **kwargs)
         thread = self._locator.thread
         outer = thread.scope
@@ -163,19 +175,21 @@ class TorchAdapter:
             with self._session.lock:
                 label = self._modules.path(module) or type(module).__name__
                 if outer.module is None:
-                    self._model_called(id(module), module, args)
+                    self._model_called(id(module), module, args, kwargs)
                 thread.scope = self._locator.scope(label, label, Phase.FORWARD)
         except Exception as error:
             self._session.failed("the program's modules", error)
         try:
-            self._session.stop_if_due(again=outer.module is None)
+            self._session.attend(stop_again=outer.module is None)
             return call(module, *args, **kwargs)
         finally:
             thread.scope = outer
 
-    def _model_called(self, key: int, module: torch.nn.Module | None, args: tuple[Any, ...]) -> None:
+    def _model_called(
+        self, key: int, module: torch.nn.Module | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
         steps, stack = self._session.steps, self._here()
-        if private.current_node() is not None or _loads_data(stack):
+        if private.current_node() is not None or private.loads_data(stack):
             return
         trains = steps.has_trained or bool(self._modules.optimizers)
         if trains and module is not None and next(module.parameters(), None) is None:
@@ -184,6 +198,10 @@ class TorchAdapter:
         in_training = trains and (module is None or module.training)
         steps.model_called(stack, key, expects_backward=torch.is_grad_enabled() and (in_training or continues_graph))
         self.step_marked()
+        if self._session.is_in_window and not private.is_tracing():
+            named = {f"input{position}": value for position, value in enumerate(args)} | kwargs
+            with private.unobserved():
+                self._recorder.fed(_tensors_within(named), sys._getframe())
 
     def _keep_eager(self, compiler: Any) -> None:
         # PyTorch would not compile under a dispatch mode anyway, but with fullgraph=True it would raise.
@@ -195,8 +213,8 @@ class TorchAdapter:
             with self._bookkeeping("a compiled function"):
                 text = "torch.compile was run eagerly, so a fault that only its compiled kernels have will not show"
                 self._session.gap(text, hides_harm=False, warns=True)
-                if self._locator.thread.scope is OUTSIDE and not _is_inside_compiled(self._here()):
-                    self._model_called(id(compile_with), None, ())
+                if self._locator.thread.scope is OUTSIDE and not private.is_nested_compiled_call(self._here()):
+                    self._model_called(id(compile_with), None, (), {})
 
     def _run_backward(self, run: Function, roots: Any, /, *args: Any, **kwargs: Any) -> Any:
         if private.current_node() is not None or private.is_tracing():
@@ -205,7 +223,7 @@ class TorchAdapter:
         with self._bookkeeping("the loss"):
             tensors = [root for root in roots if isinstance(root, Tensor)]
             self._backward_begins(tensors, is_scaled=is_scaled, accumulates=kwargs.get("accumulate_grad", True))
-        self._session.stop_if_due(again=True)
+        self._session.attend(stop_again=True)
         self._recorder.tracker.is_scaling = is_scaled
         try:
             return run(roots, *args, **kwargs)
@@ -248,7 +266,7 @@ class TorchAdapter:
         thread = self._locator.thread
         self._thread.outer_scopes += (thread.scope,)
         thread.scope = self._locator.scope(type(optimizer).__name__, None, Phase.OPTIMIZER)
-        self._session.stop_if_due(again=True)
+        self._session.attend(stop_again=True)
         if callable(kwargs.get("closure")):
             kwargs = {**kwargs, "closure": self._as_forward(kwargs["closure"])}
         elif len(args) == 2 and callable(args[1]) and not isinstance(args[1], torch.nn.Module):
@@ -268,31 +286,36 @@ class TorchAdapter:
             finally:
                 thread.scope, steps.held = scope, True
 
-        return wrapt.FunctionWrapper(closure, run_closure)  # type: ignore[no-any-return]
+        return wrapt.FunctionWrapper(closure, run_closure)
 
     def _update_ended(self, *_: Any) -> None:
         *outer, self._locator.thread.scope = self._thread.outer_scopes or (OUTSIDE,)
         self._thread.outer_scopes, self._session.steps.held = tuple(outer), False
         with self._bookkeeping("the optimizer"), private.unobserved():
             self._recorder.harm.sweep()
-        self._session.stop_if_due()
+        self._session.attend()
 
     def _read_out(self, op: Op, read: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        if self._thread.is_reading or not self._session.is_in_window or torch.compiler.is_compiling():
+        if self._thread.is_hidden or not self._session.is_in_window or torch.compiler.is_compiling():
             return read(tensor, *args, **kwargs)
-        self._thread.is_reading = True  # printing calls tolist
+        self._thread.is_hidden = True
         try:
             result = read(tensor, *args, **kwargs)
         finally:
-            self._thread.is_reading = False
+            self._thread.is_hidden = False
         with self._bookkeeping("a read-out"), private.unobserved():
             if self._thread.is_ours and (call := self._recorder.observe(op, [tensor], sys._getframe())):
                 self._recorder.harm.read_out(call)
                 for operand in call.operands:
                     if operand.memory is not None and op.base == "numpy":
                         operand.memory.is_foreign = True
-        self._session.stop_if_due()
+        self._session.attend()
         return result
+
+    def _save(self, save: Function, /, *args: Any, **kwargs: Any) -> Any:
+        with self._bookkeeping("a saved tensor"), private.unobserved():
+            self._recorder.tracker.returns.may_be_saved(list(self._recorder.memories.tainted.values()))
+        return save(*args, **kwargs)
 
     def _run_thread(self, run: Function, thread: threading.Thread) -> None:
         self._thread.is_ours = True
@@ -304,15 +327,14 @@ class TorchAdapter:
 
     def _start_process(self, start: Function, process: Any) -> None:
         with self._bookkeeping("a new process"):
-            self._has_children |= not _loads_data(self._here())
+            self._has_children |= not private.loads_data(self._here())
         start(process)
 
 
-@functools.lru_cache(maxsize=256)
-def _loads_data(stack: Stack) -> bool:
-    return stack.last_index(*private.DATA_LOADER_FRAME) is not None
-
-
-@functools.lru_cache(maxsize=256)
-def _is_inside_compiled(stack: Stack) -> bool:
-    return sum(frame.code.co_name == private.COMPILED_FUNCTION for frame in stack.frames) > 1
+def _tensors_within(named: Mapping[Any, Any], prefix: str = "", depth: int = 2) -> Iterator[tuple[str, Tensor]]:
+    for key, value in itertools.islice(named.items(), _MOST_FEEDS):
+        if isinstance(value, Tensor):
+            yield f"{prefix}{key}", value
+        elif depth and isinstance(value, dict | list | tuple):
+            members = value if isinstance(value, dict) else dict(enumerate(value[:_MOST_FEEDS]))
+            yield from _tensors_within(members, f"{prefix}{key}.", depth - 1)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from opscope.capture.observers import Seen
 from opscope.capture.sites import Attributes, Place, Site
 from opscope.capture.torch.memory import Memory, Taint
 from opscope.capture.torch.ops import Op, Role
@@ -42,6 +43,7 @@ class Call:
     is_tainted: bool = False
     is_regular: bool = True  # every tensor is strided, so their elements line up as their shapes say
     by_index: dict[int | None, list[Operand]] | None = None
+    seen: list[Seen] | None = None
     node: str = ""
     iteration: int | None = None
     node_number: int = 0

@@ -18,7 +18,9 @@ _MOST_OPERANDS = 8
 def gather(call: Call, output: Output, mask: Tensor | None, lineage: Lineage) -> list[Row]:
     """Rows for the operands table: the result, then each input."""
     result = output.elements
-    offending = _first_positions(non_finite(result) if mask is None else mask.expand(result.shape))
+    bad = non_finite(result) if mask is None else mask.expand(result.shape)
+    # A NaN says more than an infinity, which a later op may yet absorb.
+    offending = (output.summary.nan and _first_positions(bad & as_real(result).isnan())) or _first_positions(bad)
     rows = [_row(RESULT, "result", result, output.summary, offending, lineage) | {"seq": output.seq, "whole": True}]
     for operand in output.inputs[:_MOST_OPERANDS]:
         values, name = operand.before, call.name_of(operand.position)

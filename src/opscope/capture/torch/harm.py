@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from opscope.capture.lineage import Flow, by_blame
 from opscope.capture.session import Session
@@ -12,7 +13,7 @@ from opscope.capture.torch import private
 from opscope.capture.torch.calls import Call, Output
 from opscope.capture.torch.elements import flows_in, strands_in
 from opscope.capture.torch.memory import Memories, Memory, Taint
-from opscope.capture.torch.modules import Modules
+from opscope.capture.torch.modules import Modules, unnamed
 from opscope.capture.torch.tracker import Tracker, is_constructing, is_test
 from opscope.capture.torch.values import as_real, elements_of
 from opscope.recording.vocabulary import Cause, Harm, Kind, Phase
@@ -91,10 +92,10 @@ class HarmChecks:
     def read_out(self, call: Call, event: Event | None = None) -> None:
         self._check_indices(call)
         flows = [flow for flow in _flows(call) if not flow.strand.is_deliberate]
-        if flows:
-            self._tracker.was_read(flows[0], is_scalar=call.operands[0].given.numel() == 1)
+        if flows and call.op.base != "print":
+            self._tracker.returns.was_read(flows[0], self._session.steps.current, call.operands[0].given.numel())
         if flows := [flow for flow in flows if not flow.is_scaled]:
-            name = "item" if event else call.op.base
+            name = call.op.type.op
             self._session.harm(Harm.READ_OUT, flows[0], *(event or self._mark(call)), stops=False, target=name)
 
     def scale_updating(self, call: Call) -> None:
@@ -166,8 +167,8 @@ class HarmChecks:
         assert output.target is not None
         base = private.view_base(output.target.given)
         tensor = output.target.given if base is None else base
-        is_parameter = tensor.is_leaf and (tensor.requires_grad or type(tensor).__name__ == "Parameter")
-        return "a parameter" if is_parameter and output.site.place.phase != Phase.BACKWARD else None
+        is_parameter = tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, Parameter))
+        return unnamed(tensor) if is_parameter and output.site.place.phase != Phase.BACKWARD else None
 
     def _memories_of(self, tensor: Tensor) -> list[tuple[Tensor, Memory]]:
         pieces = (elements_of(inner) for inner in private.unwrapped(tensor))

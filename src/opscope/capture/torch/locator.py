@@ -15,7 +15,7 @@ from opscope.capture.torch import private
 from opscope.capture.torch.calls import Call
 from opscope.capture.torch.modules import Modules
 from opscope.capture.torch.ops import Op, Role
-from opscope.recording.vocabulary import Kind, Phase
+from opscope.recording.vocabulary import Kind, Owner, Phase
 
 _NODES_REMEMBERED = 2**17
 _THREADS_REMEMBERED = 64
@@ -138,11 +138,14 @@ class Locator:
             if run_stack.last_index(*private.ENGINE_FRAME) is None and self.backward_stack:
                 run_stack = self._session.stacks.of(self.backward_stack.frames + called)
             stack = (
-                self._session.stacks.of(behind.place.stack.frames + called) if isinstance(behind, Site) else run_stack
+                self._session.stacks.of(_callers(behind, called) + called) if isinstance(behind, Site) else run_stack
             )
             if _recomputes(called):
                 name = f"{scope.name}/recomputed" if scope.name else None
                 scope = Scope(name, scope.module, Phase.FORWARD)
+            elif isinstance(behind, Site) and _is_hand_written(called):
+                module = behind.place.module
+                scope, local = Scope(module and f"{module}/grad", module, Phase.BACKWARD), called
             elif isinstance(behind, Site):
                 forward, local = behind, called
                 scope = Scope(f"{behind.node}/grad", behind.place.module, Phase.BACKWARD)
@@ -163,6 +166,17 @@ class Locator:
 def _frames_within(stack: Stack, file_suffix: str, function: str | None) -> tuple[Frame, ...]:
     index = stack.last_index(file_suffix, function)
     return stack.frames if index is None else stack.frames[index + 1 :]
+
+
+def _callers(forward: Site, called: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    """The frames that a gradient op is credited to. Those of a custom function end at the call of `apply`."""
+    stack = forward.place.stack
+    applied = stack.last_index(*private.CUSTOM_FUNCTION_FRAME)
+    return stack.frames[:applied] if called else stack.frames
+
+
+def _is_hand_written(called: tuple[Frame, ...]) -> bool:
+    return any(frame.file.owner in (Owner.USER, Owner.LIBRARY) for frame in called)
 
 
 def _recomputes(called: tuple[Frame, ...]) -> bool:

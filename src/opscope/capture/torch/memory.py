@@ -57,7 +57,7 @@ def _interleaved_regions_meet(first: Region, second: Region) -> bool:
         }
         return np.asarray(type("Phantom", (), {"__array_interface__": interface})())
 
-    return bool(np.may_share_memory(phantom(first), phantom(second), max_work=_OVERLAP_EFFORT))
+    return bool(np.may_share_memory(phantom(first), phantom(second), max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type]
 
 
 @dataclass(slots=True)

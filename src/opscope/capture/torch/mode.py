@@ -20,7 +20,7 @@ class RecordingMode(private.DispatchMode):
     """Whatever goes wrong in recording an op, the op itself runs exactly once and its result is returned."""
 
     def __init__(self, session: Session, recorder: Recorder) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._session, self._recorder = session, recorder
         self._ops: dict[int, Op] = {}
         private.hide_from_compiler(self.__torch_dispatch__.__code__)
@@ -40,8 +40,8 @@ class RecordingMode(private.DispatchMode):
                     call = self._recorder.begin(op, args, kwargs, sys._getframe().f_back)
             except Exception as error:
                 self._failed(func, error)
-        if session.is_stopping:
-            session.stop_if_due()
+        if session.needs_attention:
+            session.attend()
         if call is None:
             return func(*args, **kwargs)
         call.started = perf_counter_ns()
@@ -56,8 +56,8 @@ class RecordingMode(private.DispatchMode):
                 self._recorder.end(call, result)
             except Exception as error:
                 self._failed(func, error)
-        if session.is_stopping:
-            session.stop_if_due()
+        if session.needs_attention:
+            session.attend()
         return result
 
     def _note_refusal(self, call: Call) -> None:

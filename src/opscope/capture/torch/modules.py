@@ -18,6 +18,10 @@ class Holder(NamedTuple):
     tensor: Tensor
 
 
+def unnamed(parameter: Tensor) -> str:
+    return f"a parameter of shape {list(parameter.shape)}"
+
+
 class Modules:
     """Holds modules weakly, and tensors not at all: `torch.utils.swap_tensors` refuses one with a weak reference."""
 
@@ -73,10 +77,10 @@ class Modules:
         for optimizer in list(self.optimizers):
             for parameter in (item for group in getattr(optimizer, "param_groups", ()) for item in group["params"]):
                 if id(parameter) not in names:
-                    yield Holder("a parameter", parameter)
+                    yield Holder(unnamed(parameter), parameter)
                 for key, value in optimizer.state.get(parameter, {}).items():
                     if isinstance(value, Tensor):
-                        owner = names.get(id(parameter), "a parameter")
+                        owner = names.get(id(parameter)) or unnamed(parameter)
                         yield Holder(f"{type(optimizer).__name__}'s {key} for {owner}", value)
 
     def _root(self, module: Module) -> Module:

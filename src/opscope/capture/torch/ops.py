@@ -64,7 +64,7 @@ _NAMES_BY_KIND = {
         binary_cross_entropy_with_logits""",
     Kind.LINALG: "cholesky cholesky_solve cholesky_inverse inverse triangular_solve logdet slogdet det",
     Kind.CHOICE: "argmax argmin multinomial bernoulli poisson",
-    Kind.READ: "local_scalar_dense item is_nonzero",
+    Kind.READ: "item is_nonzero",
 }
 _KINDS = {name: kind for kind, names in _NAMES_BY_KIND.items() for name in names.split()}
 
@@ -130,7 +130,7 @@ def describe(func: Any) -> Op:
         op.func, op.is_opaque = func, True
         return op
     namespace, _, full_name = schema.name.partition("::")
-    name = full_name.lstrip("_")
+    name = "item" if full_name == "_local_scalar_dense" else full_name.lstrip("_")
     base = name.removeprefix("foreach_").rstrip("_")
     is_aten = namespace == "aten"
     kind = _kind(base, func) if is_aten else Kind.OTHER

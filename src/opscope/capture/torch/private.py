@@ -1,5 +1,6 @@
 """Every use of a PyTorch name that is not public. Importing this module fails, naming it, if one has gone."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils import _python_dispatch
+
+from opscope.capture.stacks import Stack
 
 
 def _need(path: str) -> Any:
@@ -46,14 +49,13 @@ MODULE_CALL = _patch_point("nn.Module", "_call_impl")
 RUN_BACKWARD = _patch_point("autograd", "_engine_run_backward")
 PRINT_TENSOR = _patch_point("_tensor_str", "_str")
 COMPILER_MODULE = "torch._dynamo"
-COMPILED_FUNCTION = "compile_wrapper"
 
 # Frames that tell where an op runs, as (end of the path, function).
 MODULE_FRAME = ("torch/nn/modules/module.py", "_call_impl")
 OPTIMIZER_FRAME = ("torch/optim/optimizer.py", "wrapper")
 ENGINE_FRAME = ("torch/autograd/graph.py", "_engine_run_backward")
 CHECKPOINT_FRAME = ("torch/utils/checkpoint.py", None)
-DATA_LOADER_FRAME = ("torch/utils/data/dataloader.py", None)
+CUSTOM_FUNCTION_FRAME = ("torch/autograd/function.py", "apply")
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -62,6 +64,16 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # that wrapper imports the compiler and slows every op; `hide_from_compiler` is free
+
+
+@functools.lru_cache(maxsize=256)
+def loads_data(stack: Stack) -> bool:
+    return stack.last_index("torch/utils/data/dataloader.py") is not None
+
+
+@functools.lru_cache(maxsize=256)
+def is_nested_compiled_call(stack: Stack) -> bool:
+    return sum(frame.code.co_name == "compile_wrapper" for frame in stack.frames) > 1
 
 
 def has_mode(mode: DispatchMode) -> bool:

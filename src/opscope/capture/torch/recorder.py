@@ -1,5 +1,7 @@
 """Turns each op into events. This is the hot path: anything about a non-finite value is passed on."""
 
+import dataclasses
+import functools
 import time
 from collections.abc import Iterable
 from types import FrameType
@@ -8,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opscope.capture.observers import Seen, tensor_info
 from opscope.capture.session import Session
 from opscope.capture.sites import Site
 from opscope.capture.torch import private, values
@@ -106,8 +109,8 @@ class Recorder:
 
     def mark(self, call: Call) -> Event:
         call.node, call.iteration = self._session.sites.next_node(call.place, self._session.steps.lap)
-        call.started = call.started or time.perf_counter_ns()
-        return self._emit(call, None, None, UNMEASURED, call.operands)
+        marker = dataclasses.replace(call, started=time.perf_counter_ns())
+        return self._emit(marker, None, None, UNMEASURED, call.operands)
 
     def observe(self, op: Op, tensors: Iterable[Tensor], frame: FrameType | None) -> Call | None:
         """A use of tensors that is no op to PyTorch. Their values are looked at afresh, whoever wrote them."""
@@ -116,6 +119,15 @@ class Recorder:
         if call is not None:
             self._look_for_unseen_writes(call, call.operands)
         return call
+
+    def fed(self, tensors: Iterable[tuple[str, Tensor]], frame: FrameType | None) -> None:
+        """Note which events hold the arguments of a call of the model."""
+        call = Call(_INPUT, self._locator.place(_INPUT, frame))
+        for name, tensor in tensors:
+            for inner in private.unwrapped(tensor):
+                self._add_operand(call, 0, None, _READ, inner)
+                for seq in call.operands[-1].producers[:1]:
+                    self._session.writer.add("feeds", step=self._session.steps.current, seq=seq, name=name)
 
     def _add_operand(self, call: Call, position: int, index: int | None, role: Role, tensor: Tensor) -> None:
         elements = elements_of(tensor)
@@ -127,7 +139,9 @@ class Recorder:
             call.is_regular = False
         memory = self.memories.by_storage.get(id(elements.untyped_storage()))
         if role is _OVERWRITTEN:
-            call.operands.append(Operand(position, index, role, tensor, elements, memory, (), memory and memory.taint))
+            call.operands.append(
+                Operand(position, index, role, tensor, elements, memory, (), memory.taint if memory else None)
+            )
             return
         if memory is None:
             memory = self._discover(elements, call, self._cause_of_strangers())
@@ -289,6 +303,14 @@ class Recorder:
         )
         if site.watched and is_readable and elements is not None:
             self._keep(site, seq, elements)
+        if session.observers:
+            info = tensor_info(site, (session.attempt, session.rank, seq), step, shape, summary)
+            value = functools.partial(values.to_numpy, elements if is_readable else None)
+            if call.seen is None:
+                call.seen = []
+                for observer in session.observers:
+                    session.tell(functools.partial(observer.op_ran, call.seen))
+            call.seen.append(Seen(info, tensor is not None, site.watched, value))
         return seq, site
 
     def _new_site(self, call: Call, slot: int | None, tensor: Tensor | None) -> Site:

@@ -11,10 +11,11 @@ from opscope.capture.lineage import Flow, by_blame
 from opscope.capture.session import Session, allowance
 from opscope.capture.sites import Site
 from opscope.capture.stacks import Stack
-from opscope.capture.torch import evidence
+from opscope.capture.torch import evidence, private
 from opscope.capture.torch.calls import Call, Operand, Output
 from opscope.capture.torch.elements import Share, flows_in, labels_of, share_out
 from opscope.capture.torch.memory import Memories, Taint, covers_storage
+from opscope.capture.torch.returns import Returns
 from opscope.capture.torch.values import as_real, can_be_non_finite, summarize
 from opscope.recording.summary import Summary
 from opscope.recording.vocabulary import Cause, Kind, Phase
@@ -32,7 +33,7 @@ class Tracker:
     def __init__(self, session: Session, memories: Memories) -> None:
         self.is_scaling = False  # ops now compute a scaled loss or its gradients
         self._session, self._memories = session, memories
-        self._last_read: dict[bool, Flow] = {}
+        self.returns = Returns()
 
     def produced(self, call: Call, output: Output) -> list[Flow]:
         """An op wrote `output`, which is non-finite or lies in a tainted storage."""
@@ -57,9 +58,6 @@ class Tracker:
         if is_typed_in and (is_infinite_scalar or (frame is not None and _NAMES_A_CONSTANT.search(frame.text))):
             cause = Cause.LITERAL
         self._store(output, [self._flow(call, output, Share(None, cause), is_only=True)], [None])
-
-    def was_read(self, flow: Flow, *, is_scalar: bool) -> None:
-        self._last_read[is_scalar] = flow
 
     def used(self, call: Call, site: Site, *, results_are_finite: bool) -> None:
         """Note each strand that this op tests for, masks out or absorbs: the program expects those."""
@@ -89,7 +87,7 @@ class Tracker:
             source = returning or parent
             assert source is not None
             flow = session.lineage.carry(source, *where)
-            flow.inferred = returning is not None
+            flow.inferred = returning is not None and call.op.base != "set"
         else:
             cause = Cause.ALLOWED if allowance.depth else cause
             flow = session.lineage.begin(cause, *where, None if allowance.depth else parent)
@@ -101,13 +99,12 @@ class Tracker:
         return flow
 
     def _returning(self, call: Call, output: Output, cause: Cause | None) -> Flow | None:
-        """The value that the program just read out, if this looks like it coming back from Python or NumPy."""
-        is_new_data = cause == Cause.DATA and call.op.base.startswith("lift_fresh")
-        if not (is_new_data or cause == Cause.SCALAR):
+        step = self._session.steps.current
+        if cause == Cause.SCALAR:
+            return self.returns.as_number(step)
+        if cause != Cause.DATA or private.loads_data(call.place.run_stack):
             return None
-        is_scalar = cause == Cause.SCALAR or output.elements.numel() == 1
-        reads = [read for scalar, read in self._last_read.items() if is_scalar or not scalar]
-        return next((read for read in reads if read.step >= self._session.steps.current - is_scalar), None)
+        return self.returns.loaded(output) if call.op.base == "set" else self.returns.as_array(output, step)
 
     def _store(self, output: Output, flows: list[Flow], masks: list[Tensor | None]) -> None:
         memory, tensor = output.memory, output.elements

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from opscope.capture.torch import private
+from opscope.recording.arrays import decode
 from opscope.recording.summary import FINITE, Summary
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -136,6 +137,13 @@ def raw_bytes(tensor: Tensor) -> tuple[str, bytes]:
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
     data = np.from_dlpack(copy.reshape(-1).view(torch.uint8)).tobytes() if copy.numel() else b""
     return dtype_name(tensor.dtype), data
+
+
+def to_numpy(tensor: Tensor | None) -> Any:
+    if tensor is None or not is_plain_number(tensor):
+        return None
+    dtype, data = raw_bytes(tensor)
+    return decode(dtype, tensor.shape, data)
 
 
 def statistics(tensor: Tensor, summary: Summary) -> tuple[Summary, dict[str, Any]]:
