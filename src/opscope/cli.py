@@ -3,21 +3,23 @@
 import argparse
 import os
 import sys
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import NoReturn
 
 from opscope.recording.errors import OpscopeError
 from opscope.recording.printable import printable
 from opscope.recording.version import __version__
+from opscope.views.command_table import (
+    BY_NAME,
+    COMMANDS,
+    FILTERS_HELP,
+    RECORDING_HELP,
+    Parser,
+    Request,
+    unknown_command,
+)
 
 _EXIT_STATUS = "Exit status: 0 nothing wrong, 3 a fault was found, 4 cannot tell, 2 bad usage or unreadable input."
-
-
-class Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)
-
-    def error(self, message: str) -> NoReturn:
-        raise OpscopeError(f"{message} (see {self.prog} --help)")
 
 
 def _parser() -> Parser:
@@ -35,7 +37,6 @@ def _parser() -> Parser:
         epilog="Exit status: 3 for a fault, 4 for harm that it cannot explain, else the script's own.",
         prog="opscope run",
     )
-    run.set_defaults(command="run")
     run.add_argument("-o", metavar="DIR", dest="folder", help="where to record (default: a new folder in opscope-runs)")
     run.add_argument("--mode", default="trace", metavar="trace", help="record every op")
     run.add_argument(
@@ -48,23 +49,32 @@ def _parser() -> Parser:
     run.add_argument("--steps", metavar="A:B", help="record only steps A to B-1 (either may be left out)")
     run.add_argument("--keep-going", action="store_true", help="do not stop the program at the first fault")
     run.add_argument("--max-disk", default="2GB", metavar="SIZE", help="for each process (default: 2GB)")
+    run.add_argument(
+        "--break",
+        dest="breaks",
+        action="append",
+        metavar="FILTER",
+        help="pause at a prompt when FILTER first passes: fault, has_inf_or_nan, step=N, or one that you registered",
+    )
     run.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     run.add_argument("program", nargs="?", help=argparse.SUPPRESS)
 
-    for names, text in (
-        (("why",), "where the fault was born, how, and its path to the symptom"),
-        (("ri", "run_info"), "what ran, and how much of it was recorded"),
-    ):
-        command = commands.add_parser(names[0], aliases=names[1:], help=text, description=text, epilog=_EXIT_STATUS)
-        command.set_defaults(command=names[0])
-        command.add_argument("recording", metavar="REC", help="a recording, or a folder of them (the newest is taken)")
-        command.add_argument("--json", action="store_true", help="print one JSON document")
+    text = "look around in a full-screen UI; with no terminal, read commands from stdin"
+    inspect = commands.add_parser("inspect", help=text, description=text)
+    inspect.add_argument("recording", metavar="REC", help=RECORDING_HELP)
+    inspect.add_argument("--filters", action="append", metavar="FILE", help=FILTERS_HELP)
+    inspect.add_argument("--paused", help=argparse.SUPPRESS)
+
+    # Listed here, and parsed by the command table.
+    for command in COMMANDS:
+        if not command.prompt_only:
+            commands.add_parser(command.name, aliases=command.aliases, help=command.summary)
     return parser
 
 
 def _split_at_program(words: list[str]) -> tuple[list[str], list[str]]:
     """The words of `run` up to its SCRIPT or MODULE, and the rest, which belong to the program untouched."""
-    takes_value = ("-o", "--mode", "--detail", "--watch", "--steps", "--max-disk")
+    takes_value = ("-o", "--mode", "--detail", "--watch", "--steps", "--max-disk", "--break")
     at = 1
     while at < len(words) and words[at].startswith("-"):
         if words[at] in ("-m", "--"):
@@ -80,32 +90,64 @@ def _run(arguments: argparse.Namespace, program_arguments: list[str]) -> NoRetur
 
     if arguments.program is None:
         raise OpscopeError("run needs a SCRIPT, or -m MODULE (see opscope run --help)")
-    names = ("mode", "detail", "watch", "steps", "keep_going", "max_disk")
+    names = ("mode", "detail", "watch", "steps", "keep_going", "max_disk", "breaks")
     options = Options.parse(**{name: getattr(arguments, name) for name in names})
     run(Program(arguments.program, program_arguments, arguments.is_module), arguments.folder, options)
 
 
-def _read(arguments: argparse.Namespace) -> int:
-    from opscope.views.commands import run_command
+def _inspect(arguments: argparse.Namespace) -> int:
+    from opscope.recording.filters import load_filters
+    from opscope.views.terminal import inspect
 
+    for path in arguments.filters or ():
+        load_filters(path)
+    return inspect(arguments.recording, arguments.paused)
+
+
+def _read(name: str, words: list[str]) -> int:
+    command = BY_NAME[name]
+    if command.prompt_only:
+        raise OpscopeError(f"{name} works only at the prompt of opscope inspect or opscope run --break")
+    words, redirect = (words[:-2], words[-1]) if words[-2:-1] == [">"] else (words, None)
+    request = Request(command, command.parse(words, one_shot=True), redirect)
+
+    from opscope.views.terminal import run_once
+
+    return run_once(request)
+
+
+def _quietly(action: Callable[[], int]) -> int:
+    """Ends without a traceback when the user interrupts, or stops reading."""
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
-        status = run_command(arguments)
-        sys.stdout.flush()
+        return action()
     except BrokenPipeError:  # as with `| head`; Python would complain again when it closes stdout
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except KeyboardInterrupt:
         return 130
-    return status
+
+
+def _dispatch(words: list[str]) -> int:
+    match words:
+        case ["run", *_]:
+            own_words, program_arguments = _split_at_program(words)
+            _run(_parser().parse_args(own_words), program_arguments)
+        case ["help" | "h"]:
+            return _dispatch(["--help"])
+        case ["help" | "h", topic] if topic == "run" or topic not in BY_NAME or not BY_NAME[topic].prompt_only:
+            return _dispatch([topic, "--help"])
+        case [name, *rest] if name in BY_NAME:
+            return _quietly(lambda: _read(name, rest))
+        case [name, *_] if name != "inspect" and not name.startswith("-"):
+            raise unknown_command(name, ["inspect"])
+    arguments = _parser().parse_args(words)
+    return _quietly(lambda: _inspect(arguments))
 
 
 def main() -> int:
-    words = sys.argv[1:]
-    words, program_arguments = _split_at_program(words) if words[:1] == ["run"] else (words, [])
     try:
-        arguments = _parser().parse_args(words)
-        return _run(arguments, program_arguments) if arguments.command == "run" else _read(arguments)
+        return _dispatch(sys.argv[1:])
     except OpscopeError as error:
         print(f"opscope: {printable(str(error))}", file=sys.stderr)
         return 2

@@ -1,31 +1,237 @@
 """The Python interface to a recording."""
 
 import os
+import re
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from numpy.typing import NDArray
 
 from opscope.analysis.info import run_info
+from opscope.analysis.inspection import edges, lookup, ops, selection, source, tallies, values
+from opscope.analysis.inspection.events import load_values, watch_for
+from opscope.analysis.inspection.index import Index, Process, Scope, suggestion
+from opscope.analysis.inspection.results import (
+    AnnotatedSource,
+    Evaluation,
+    Event,
+    Feed,
+    Graph,
+    GraphNode,
+    OpCost,
+    OpInfo,
+    SourceFile,
+    StackFrame,
+    StepRange,
+    TensorDetail,
+    Tree,
+)
+from opscope.analysis.inspection.selection import Selection
 from opscope.analysis.results import RunInfo, Why
-from opscope.analysis.why import why
+from opscope.recording.errors import OpscopeError
+from opscope.recording.filters import TensorFilter
 from opscope.recording.reader import Reader
+from opscope.recording.records import Site
+from opscope.recording.schema import TABLES
+
+if TYPE_CHECKING:
+    import pyarrow
+
+# A result of any method that names an event, or the name or `seq` that `find` would take.
+Target = Site | str | int
 
 
 class Recording:
-    """A recording on disk, finished or not. Its methods return what the commands print. See `opscope.open`."""
+    """A recording on disk, finished or not. Its methods return what the commands print. See `opscope.open`.
+
+    `**scope` narrows a listing by `step`, `rank` and `phase`, and by the regexes `name`, `exclude`, `op`, `module`
+    and `device`. Bad arguments and unreadable files raise `OpscopeError`.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._reader = Reader(path)
+        self._index = Index(self._reader)
+        self._seen = self._state()
 
     @property
     def path(self) -> Path:
         return self._reader.path
 
+    def update(self) -> bool:
+        """Take in what a running program has written since, reading only the new files. True if there was any."""
+        self._reader.refresh()
+        if (state := self._state()) == self._seen:
+            return False
+        self._seen, self._index = state, Index(self._reader)
+        return True
+
     def why(self) -> Why:
         """Where the fault was born, how, and its path to the symptom."""
-        return why(self._reader)
+        return self._index.why
 
     def run_info(self) -> RunInfo:
         """What ran, and how much of it was recorded."""
         return run_info(self._reader)
 
+    def tensors(
+        self,
+        *,
+        filter: str | TensorFilter | None = None,
+        sort_by: str = "timestamp",
+        reverse: bool = False,
+        **scope: Any,
+    ) -> Selection:
+        """Every tensor that an op gave. `filter` is a registered name, or a function of (info, value)."""
+        return selection.select_tensors(self._index, Scope(**scope), filter, sort_by, reverse)
+
+    def events(
+        self, begin: int = 0, end: int | None = None, *, rank: int | None = None, attempt: int | None = None
+    ) -> Selection:
+        """The events of one process with `begin <= seq < end`, including ops that gave no tensor."""
+        return selection.select_range(self._index, begin, end, rank, attempt)
+
+    def find(
+        self,
+        name: str | int,
+        *,
+        step: int | None = None,
+        rank: int | None = None,
+        attempt: int | None = None,
+        number: int | None = None,
+    ) -> Event:
+        """The event with a `seq`, or with a name: at `step`, else at the fault's step, else at the last that has it.
+
+        `number` chooses among the runs of one name within a step.
+        """
+        if isinstance(name, str):
+            return lookup.by_name(self._index, name, step, rank, attempt, number)
+        return lookup.by_seq(self._index, name, rank, attempt)
+
+    def feeds(self, *, step: int | None = None, rank: int | None = None) -> list[Feed]:
+        """The inputs of one step: the root module's arguments, then other tensors that came in from outside."""
+        return lookup.feeds(self._index, step, rank)
+
+    def feed(self, name: str, *, step: int | None = None, rank: int | None = None, number: int | None = None) -> Event:
+        """One input of a step, by its argument's name or its own."""
+        return lookup.feed_named(self._index, name, step, rank, number)
+
+    def value(self, target: Target) -> NDArray[Any] | None:
+        """A tensor's values as a read-only array, or None if they were not kept."""
+        process, event = self._resolve(target)
+        return load_values(process, [event]).get(event.seq)
+
+    def tensor(
+        self, target: Target, *, slice: str | None = None, ranges: Sequence[tuple[float, float]] = ()
+    ) -> TensorDetail:
+        """A tensor with its values and their statistics, after a slice such as `"[0, -2:]"`."""
+        return values.tensor_detail(*self._resolve(target), slice, ranges)
+
+    def evaluate(self, expression: str, *, step: int | None = None, rank: int | None = None) -> Evaluation:
+        """Run a Python expression with `np`, and tensors in backticks. As with `eval`, pass only text you trust."""
+
+        def fetch(text: str) -> tuple[Event, NDArray[Any]]:
+            numbered = re.fullmatch(r"(.*:\d+)\[(\d+)\]", text)
+            name, number = (numbered[1], int(numbered[2])) if numbered else (text, None)
+            event = self.find(name, step=step, rank=rank, number=number)
+            if (array := self.value(event)) is None:
+                watch = shlex.quote(watch_for(event.name))
+                raise OpscopeError(f"{event.name} was not kept at step {event.step}; run again with --watch {watch}")
+            return event, array.copy()
+
+        return values.evaluate(expression, fetch)
+
+    def op(self, target: Target, *, limit: int | None = 100) -> OpInfo:
+        """An op's attributes, outputs and traceback, and up to `limit` each of its neighbours and kept values."""
+        return ops.op_info(*self._resolve(target), limit)
+
+    def stack(self, target: Target) -> list[StackFrame]:
+        """The stack at which an op was created, from the outermost frame in."""
+        return ops.stack(*self._resolve(target))
+
+    def history(self, target: Target, *, points: int | None = None) -> list[StepRange]:
+        """A tensor's range and health in each step, or in about `points` spans of steps."""
+        process, event = self._resolve(target)
+        return ops.history(process, event.name, points)
+
+    def tree(
+        self,
+        target: Target,
+        direction: Literal["inputs", "outputs"],
+        *,
+        depth: int = 1,
+        control: bool = False,
+        whole_op: bool = True,
+        limit: int | None = None,
+    ) -> Tree:
+        """What an op was computed from, or what was computed from it. Without `whole_op`, from this output alone."""
+        if direction not in ("inputs", "outputs"):
+            raise OpscopeError(f"the direction must be 'inputs' or 'outputs', not {direction!r}")
+        process, event = self._resolve(target)
+        roots = lookup.outputs_of(process, event) if whole_op else [event]
+        return edges.tree(process, roots, direction, depth, control, limit)
+
+    def names(self) -> list[str]:
+        """The name of every tensor, and of every op that gave none, in order of first use."""
+        return self._index.names()
+
+    def source_files(self, *, path: str | None = None, **scope: Any) -> list[SourceFile]:
+        """The snapshotted files whose path matches the regex `path`, the user's own first."""
+        return source.source_files(self._index, path, Scope(**scope))
+
+    def source_lines(self, host: str, path: str) -> list[str]:
+        """A file as it was on `host` at run time, without line ends. It is empty if it could not be read then."""
+        return source.source_lines(self._index, host, os.fspath(path))
+
+    def source(self, path: str, *, tensors: bool = False, most: int | None = None, **scope: Any) -> AnnotatedSource:
+        """A file, by its path or a unique end of it, with up to `most` ops (or `tensors`) on each line."""
+        return source.annotate(self._index, os.fspath(path), Scope(**scope), tensors, most)
+
+    def profile(
+        self,
+        *,
+        file: str | None = None,
+        lines: range | None = None,
+        time: tuple[float, float] | None = None,
+        sort_by: str = "start_time",
+        reverse: bool = False,
+        **scope: Any,
+    ) -> list[OpCost]:
+        """The total time of each op that was timed. `file` is a regex, and `time` a closed range of nanoseconds."""
+        within = Scope(**scope)
+        return tallies.profile(self._index.processes(within.rank), within, file, lines, time, sort_by, reverse)
+
+    def graphs(self) -> list[Graph]:
+        """The compiled graphs. Eager code has none."""
+        return [Graph(**row) for row in self._reader.query("SELECT * FROM graphs ORDER BY attempt, rank, id")]
+
+    def graph_nodes(self, graph: Graph, begin: int = 0, end: int | None = None) -> list[GraphNode]:
+        """The nodes of a graph with `begin <= position < end`."""
+        return ops.graph_nodes(self._index.of(graph.attempt, graph.rank), graph.id, begin, end)
+
+    def sql(self, query: str, *, limit: int | None = None) -> "pyarrow.Table":
+        """The result of one DuckDB query. It can read the recording's tables, and can write nothing."""
+        return self._reader.users_query(query, limit)
+
+    def table(self, name: str) -> "pyarrow.Table":
+        """A whole table, over all processes."""
+        if name not in TABLES:
+            raise OpscopeError(f"no table is named {name!r}; {suggestion(name, TABLES, 'try SHOW TABLES in sql')}")
+        return self.sql(f"SELECT * FROM {name}")
+
     def __repr__(self) -> str:
         return f"Recording({str(self.path)!r})"
+
+    def _resolve(self, target: Target) -> tuple[Process, Event]:
+        if isinstance(target, Event):
+            event = target
+        elif isinstance(target, Site):
+            event = self.find(target.seq, rank=target.rank, attempt=target.attempt)
+        else:
+            event = self.find(target)
+        return self._index.of(event.attempt, event.rank), event
+
+    def _state(self) -> list[object]:
+        """All that a reader can see, less the time stamp that an idle writer keeps renewing."""
+        return [(part.folder, part.segments, part.facts | {"updated": None}) for part in self._reader.parts]

@@ -5,23 +5,40 @@ from collections.abc import Iterable
 from typing import Any
 
 from opscope.analysis.results import Excerpt
+from opscope.recording.errors import OpscopeError
 from opscope.recording.parts import Part
 from opscope.recording.reader import Reader, Row
 from opscope.recording.records import Frame, Site
 
+# Beyond this many, one string is parsed much faster than a list of numbers.
+_MOST_LITERALS = 50
 
-class MissingRow(LookupError):
+
+class MissingRow(OpscopeError, LookupError):
     """A row that another refers to was lost with its segment."""
+
+
+def among(column: str, keys: Iterable[int]) -> str:
+    """The SQL condition that `column` is one of `keys`. Its range lets the query skip whole segments."""
+    if not (wanted := sorted({int(key) for key in keys})):
+        return "false"
+    within = f"{column} BETWEEN {wanted[0]} AND {wanted[-1]}"
+    if len(wanted) == wanted[-1] - wanted[0] + 1:
+        return within
+    listed = ",".join(map(str, wanted))
+    if len(wanted) > _MOST_LITERALS:
+        listed = f"SELECT unnest(string_split('{listed}', ','))::BIGINT"
+    return f"{within} AND {column} IN ({listed})"
 
 
 class Catalog:
     def __init__(self, reader: Reader, part: Part) -> None:
         self.reader, self.part = reader, part
+        self.own = f"attempt = {part.attempt} AND rank = {part.rank}"
         self._cache: dict[tuple[str, int], Row] = {}
 
     def select(self, table: str, where: str = "true", *parameters: Any, columns: str = "*") -> list[Row]:
-        own = f"attempt = {self.part.attempt} AND rank = {self.part.rank}"
-        return self.reader.query(f"SELECT {columns} FROM {table} WHERE {own} AND {where}", parameters)
+        return self.reader.query(f"SELECT {columns} FROM {table} WHERE {self.own} AND {where}", parameters)
 
     def row(self, table: str, key: int) -> Row:
         self.load(table, [key])
@@ -33,8 +50,7 @@ class Catalog:
         """Fetch many rows by id in one query, ahead of `row`."""
         column = "seq" if table == "events" else "id"
         if wanted := sorted({int(key) for key in keys if key is not None and (table, key) not in self._cache}):
-            where = f"{column} BETWEEN {wanted[0]} AND {wanted[-1]} AND {column} IN ({', '.join(map(str, wanted))})"
-            self._cache |= {(table, row[column]): row for row in self.select(table, where)}
+            self._cache |= {(table, row[column]): row for row in self.select(table, among(column, wanted))}
 
     def load_sites(self, ids: Iterable[int]) -> None:
         ids = set(ids)

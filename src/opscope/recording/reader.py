@@ -2,9 +2,10 @@
 
 import glob
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import duckdb
 
@@ -12,7 +13,11 @@ from opscope.recording.errors import OpscopeError
 from opscope.recording.parts import Part, find_recording, list_parts
 from opscope.recording.schema import TABLES
 
+if TYPE_CHECKING:
+    import pyarrow
+
 Row = dict[str, Any]
+Result = TypeVar("Result")
 
 _TRIES = 8
 
@@ -30,47 +35,98 @@ _COMPILED_EVENTS = """
 
 
 class Reader:
-    """Each table is a view over all processes, with the columns `attempt` and `rank` added."""
+    """Each table is a view over all processes, with the columns `attempt` and `rank` added. Threads may share it."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = find_recording(Path(path))
         self.parts: list[Part] = []
         self._folder = self.path.absolute()
-        self._database = duckdb.connect(
-            config={"autoinstall_known_extensions": False, "autoload_known_extensions": False, "temp_directory": ""}
-        )
-        self._database.execute("SET enable_progress_bar = false; SET parquet_metadata_cache = true")
+        self._database = _connect()
+        self._views: dict[str, str] = {}
+        self._refreshing = threading.Lock()
+        self._per_thread = threading.local()
         self.refresh()
 
     def refresh(self) -> None:
         """Take in what was written since the last look. Segments that were checked before are not read again."""
-        for tries_left in reversed(range(_TRIES)):
-            try:
-                known = {part.folder: part for part in self.parts}
-                self.parts = [known.get(part.folder, part) for part in list_parts(self._folder)]
-                for part in self.parts:
-                    part.scan()
-                for table in reversed(TABLES):
-                    self._define(table)
-            except (OSError, duckdb.IOException) as error:
-                if not tries_left:
-                    raise OpscopeError(f"cannot read {self.path}: {error}") from None
-            else:
-                return
+        with self._refreshing:
+            for tries_left in reversed(range(_TRIES)):
+                try:
+                    known = {part.folder: part for part in self.parts}
+                    parts = [known.get(part.folder, part) for part in list_parts(self._folder)]
+                    for part in parts:
+                        part.scan()
+                    self.parts = parts
+                    for table in reversed(TABLES):
+                        if (view := self._view(table)) != self._views.get(table):
+                            self._cursor().execute(view)
+                            self._views[table] = view
+                except (OSError, duckdb.Error) as error:
+                    if not tries_left:
+                        raise self._unreadable(error) from None
+                else:
+                    return
 
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
+        def fetch() -> list[Row]:
+            cursor = self._cursor().execute(sql, parameters)
+            names = [column[0] for column in cursor.description]
+            return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
+
+        return self._retrying(fetch)
+
+    def columns(self, sql: str) -> dict[str, Any]:
+        """The result as NumPy arrays, for more rows than Python objects would suit."""
+        return self._retrying(lambda: self._cursor().execute(sql).fetchnumpy())
+
+    def users_query(self, sql: str, limit: int | None = None) -> "pyarrow.Table":
+        """Run a query that a user wrote, in a database that can reach no file but the segments, and only read."""
+
+        def fetch() -> "pyarrow.Table":
+            with self._confined_database() as database:
+                try:
+                    statements = database.extract_statements(sql)
+                    if [statement.type for statement in statements] != [duckdb.StatementType.SELECT]:
+                        raise OpscopeError("sql takes one query that only reads, such as SELECT, DESCRIBE or SHOW")
+                    rows = database.sql(sql)
+                    return (rows if limit is None else rows.limit(limit)).to_arrow_table()
+                except duckdb.IOException:
+                    raise
+                except duckdb.Error as error:
+                    raise OpscopeError(_first_paragraph(error)) from None
+
+        return self._retrying(fetch)
+
+    def _confined_database(self) -> duckdb.DuckDBPyConnection:
+        database = _connect()
+        for view in self._views.values():
+            database.execute(view)
+        paths = [str(path) for part in self.parts for paths in part.segments.values() for path in paths]
+        allowed = ", ".join(map(_literal, {*paths, *map(glob.escape, paths)}))
+        database.execute(f"SET allowed_paths = [{allowed}]")
+        database.execute("SET enable_external_access = false; SET lock_configuration = true")
+        return database
+
+    def _retrying(self, fetch: Callable[[], Result]) -> Result:
         for tries_left in reversed(range(_TRIES)):
             try:
-                cursor = self._database.execute(sql, parameters)
-                names = [column[0] for column in cursor.description]
-                return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
+                return fetch()
             except duckdb.IOException as error:
                 if not tries_left:
-                    raise OpscopeError(f"cannot read {self.path}: {error}") from None
+                    raise self._unreadable(error) from None
                 self.refresh()  # a live writer merged a segment away
         raise AssertionError
 
-    def _define(self, table: str) -> None:
+    def _unreadable(self, error: Exception) -> OpscopeError:
+        return OpscopeError(f"cannot read {self.path}: {_first_paragraph(error)}")
+
+    def _cursor(self) -> duckdb.DuckDBPyConnection:
+        if not hasattr(self._per_thread, "cursor"):
+            self._per_thread.cursor = self._database.cursor().execute("SET enable_progress_bar = false")
+        cursor: duckdb.DuckDBPyConnection = self._per_thread.cursor
+        return cursor
+
+    def _view(self, table: str) -> str:
         columns = {"attempt": "INTEGER", "rank": "INTEGER", **TABLES[table]}
         # The empty first branch supplies any column that an older writer did not know.
         branches = ["SELECT " + ", ".join(f'NULL::{sql} AS "{name}"' for name, sql in columns.items()) + " WHERE false"]
@@ -81,9 +137,21 @@ class Reader:
         if table == "events" and any(part.segments["calls"] for part in self.parts):
             branches.append(_COMPILED_EVENTS)
         names = ", ".join(f'"{name}"' for name in columns)
-        self._database.execute(
-            f"CREATE OR REPLACE VIEW {table} AS SELECT {names} FROM ({' UNION ALL BY NAME '.join(branches)})"
-        )
+        return f"CREATE OR REPLACE VIEW {table} AS SELECT {names} FROM ({' UNION ALL BY NAME '.join(branches)})"
+
+
+def _connect() -> duckdb.DuckDBPyConnection:
+    database = duckdb.connect(
+        config={"autoinstall_known_extensions": False, "autoload_known_extensions": False, "temp_directory": ""}
+    )
+    # Without the last setting, a table name in a query could be taken for a Python variable.
+    return database.execute(
+        "SET enable_progress_bar = false; SET parquet_metadata_cache = true; SET python_enable_replacements = false"
+    )
+
+
+def _first_paragraph(error: Exception) -> str:
+    return " ".join(str(error).partition("\n\n")[0].split())
 
 
 def _literal(text: str) -> str:

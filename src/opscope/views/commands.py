@@ -1,34 +1,219 @@
-"""Runs a reading command, and prints its result."""
+"""Carries out the reading commands: each asks the Recording, and pairs the result with its drawing."""
 
-import argparse
-import sys
-from collections.abc import Iterable
-from pathlib import Path
+import itertools
+import math
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from types import SimpleNamespace as Options
+from typing import Any, Literal, TypeVar
 
-from rich.console import Console
+import numpy as np
 from rich.text import Text
 
 from opscope.analysis.api import Recording
-from opscope.views.as_json import to_json
+from opscope.analysis.inspection.results import Event, Values
+from opscope.analysis.wording import count
+from opscope.recording.errors import OpscopeError
+from opscope.recording.filters import load_filters
+from opscope.views import listings, op
+from opscope.views.about import about
+from opscope.views.command_table import Request
 from opscope.views.info import draw_run_info
-from opscope.views.text import plain
+from opscope.views.page import Page
+from opscope.views.settings import settings
+from opscope.views.source import SourceDrawing
+from opscope.views.values import draw_evaluation, draw_tensor, not_kept
 from opscope.views.why import draw_why
 
+Item = TypeVar("Item")
+
 _STATUS = {"healthy": 0, "fault": 3, "unknown": 4}
+_SCOPE = ("step", "rank", "phase", "module", "name", "exclude", "op", "device")
+_ROWS = 100
+_NEIGHBOURS = 20
+_SOURCE_LINES = 400
+_ENTRIES_PER_LINE = 10
+_SPARKLINE_POINTS = 60
 
 
-def run_command(arguments: argparse.Namespace) -> int:
-    recording = Recording(arguments.recording)
-    if recording.path != Path(arguments.recording):
-        _show([plain(f"opscope: reading the newest recording, {recording.path}")], stderr=True)
-    if arguments.command == "why":
-        answer = recording.why()
-        print(to_json(answer)) if arguments.json else _show(draw_why(answer))
-        return _STATUS[answer.verdict]
-    info = recording.run_info()
-    print(to_json(info)) if arguments.json else _show(draw_run_info(info))
-    return 0
+class Commands:
+    """With `scrolls`, as in the UI, a source file is drawn whole and opened at the line that was asked for."""
+
+    def __init__(self, recording: Recording, width: int, *, scrolls: bool = False) -> None:
+        self.recording, self.width, self._scrolls = recording, width, scrolls
+
+    def run(self, request: Request) -> Page:
+        if not request.command.reads:
+            return about(request)
+        handler: Callable[[Options], Page] = getattr(self, f"_{request.command.name}")
+        return handler(Options(**request.options))
+
+    def _why(self, options: Options) -> Page:
+        answer = self.recording.why()
+        subject = answer.origin or (answer.harm.site if answer.harm else None)
+        return Page(answer, draw_why(answer), status=_STATUS[answer.verdict], subject=subject, is_prose=True)
+
+    def _ri(self, options: Options) -> Page:
+        info = self.recording.run_info()
+        return Page(info, draw_run_info(info), is_prose=True)
+
+    def _lt(self, options: Options) -> Page:
+        for path in options.filters or ():
+            load_filters(path)
+        order = {"sort_by": options.sort_by, "reverse": options.reverse}
+        tensors = self.recording.tensors(filter=options.tensor_filter, **order, **_scope(options))
+        shown, notes = _limited(tensors, options, "tensor")
+        info = self.recording.run_info()
+        notes += [f"Note: {gap}." for gap in info.gaps[:1]]
+        notes += [f"ri lists {count(len(info.gaps) - 1, 'more gap')}."] if info.gaps[1:] else []
+        return Page(shown, [] if options.json else listings.draw_tensors(shown, with_rank=len(info.ranks) > 1), notes)
+
+    def _pt(self, options: Options) -> Page:
+        return self._print(options, lambda name: self._find(options, name))
+
+    def _pf(self, options: Options) -> Page:
+        where = {"step": options.step, "rank": options.rank}
+        if options.name is not None:
+            return self._print(options, lambda name: self.recording.feed(name, **where, number=options.number))
+        if options.write_path:
+            raise OpscopeError("-w needs the name of one input; pf alone lists them")
+        feeds = self.recording.feeds(**where)
+        shown, notes = _limited(feeds, options, "input")
+        return Page(shown, listings.draw_feeds(shown), notes)
+
+    def _print(self, options: Options, find: Callable[[str], Event]) -> Page:
+        event, slicing = _with_slice(options.name, find)
+        tensor = self.recording.tensor(event, slice=slicing, ranges=options.ranges)
+        if options.write_path and tensor.values is None:
+            raise OpscopeError(f"cannot save {tensor.name} at step {tensor.step}. {not_kept(tensor.watch).plain}")
+        lines = draw_tensor(tensor, self.width, whole=options.all, summary=options.numeric_summary)
+        return Page(tensor, lines, _saved(tensor.values, options.write_path), subject=event)
+
+    def _ev(self, options: Options) -> Page:
+        result = self.recording.evaluate(options.code, step=options.step, rank=options.rank)
+        if options.write_path and result.values is None:
+            raise OpscopeError(f"cannot save a {type(result.result).__name__}; -w needs an array of numbers")
+        lines = draw_evaluation(result, self.width, whole=options.all, summary=options.numeric_summary)
+        return Page(result, lines, _saved(result.values, options.write_path))
+
+    def _ni(self, options: Options) -> Page:
+        event = self._find(options, options.name)
+        info = self.recording.op(event, limit=_limit(options, _NEIGHBOURS))
+        lines = [op.draw_op(info)]
+        if options.attributes:
+            lines.append(op.draw_attributes(info))
+        if options.dumps:
+            history = self.recording.history(event, points=_SPARKLINE_POINTS) if info.outputs else []
+            lines.append(op.draw_dumps(info, history))
+        if options.traceback:
+            lines.append(op.draw_traceback(info))
+        return Page(info, itertools.chain(*lines), subject=event)
+
+    def _li(self, options: Options) -> Page:
+        return self._tree(options, "inputs")
+
+    def _lo(self, options: Options) -> Page:
+        return self._tree(options, "outputs")
+
+    def _tree(self, options: Options, direction: Literal["inputs", "outputs"]) -> Page:
+        event = self._find(options, options.name)
+        depth = options.depth or (settings()["graph_recursion_depth"] if options.recursive else 1)
+        reach = {"control": options.control, "whole_op": options.name != event.name}
+        tree = self.recording.tree(event, direction, depth=depth, limit=_limit(options, 2 * _ROWS), **reach)
+        return Page(tree, op.draw_tree(tree, options.name, depth, op_types=options.op_type), subject=event)
+
+    def _ps(self, options: Options) -> Page:
+        most = options.max_elements_per_line
+        if most is None and not (options.json or options.all):
+            most = _ENTRIES_PER_LINE
+        source = self.recording.source(options.path, tensors=options.tensors, most=most, **_scope(options))
+        rest = [line for line in source.lines if line.line >= options.line_begin]
+        if source.lines and not rest:
+            raise OpscopeError(f"cannot begin at line {options.line_begin}; the file ends at {source.lines[-1].line}")
+        shown = source.lines if self._scrolls and not options.json else rest[: _limit(options, _SOURCE_LINES)]
+        notes = []
+        if left := rest[len(shown) :]:
+            notes = [f"… {count(len(left), 'more line')}; -b {left[0].line} goes on, and --all shows all."]
+        if options.json:
+            return Page(replace(source, lines=shown), [], notes)
+        drawing = SourceDrawing(source, shown, self.width, vars(options), step=options.step, rank=options.rank)
+        return Page(source, drawing.lines, notes, row=drawing.rows[rest[0].line] if rest else None)
+
+    def _ls(self, options: Options) -> Page:
+        shown, notes = _limited(
+            self.recording.source_files(path=options.path_filter, **_scope(options)), options, "file"
+        )
+        return Page(shown, listings.draw_files(shown), notes)
+
+    def _lp(self, options: Options) -> Page:
+        lines = None
+        if (options.min_lineno, options.max_lineno) != (None, None):
+            lines = range(options.min_lineno or 0, 2**62 if options.max_lineno is None else options.max_lineno)
+        lows, highs = zip(*(span or (0, math.inf) for span in (options.execution_time, options.op_time)), strict=True)
+        chosen = {"file": options.file_path_filter, "lines": lines, "time": (max(lows), min(highs))}
+        costs = self.recording.profile(**chosen, sort_by=options.sort_by, reverse=options.reverse, **_scope(options))
+        shown, notes = _limited(costs, options, "timed op")
+        total = sum(cost.time for cost in costs)
+        return Page(shown, listings.draw_profile(shown, total, options.time_unit, options.step) if shown else [], notes)
+
+    def _sql(self, options: Options) -> Page:
+        limit = _limit(options, _ROWS)
+        result = self.recording.sql(options.code, limit=None if limit is None else limit + 1)
+        try:
+            rows = result.slice(0, limit).to_pylist()
+        except (ValueError, OverflowError, NotImplementedError) as error:
+            raise OpscopeError(f"cannot show the result ({error}); cast the column to VARCHAR") from None
+        lines = listings.draw_rows(result.column_names, rows, whole=options.all) if rows else [Text("No rows.", "dim")]
+        notes = [f"… there are more than {count(len(rows), 'row')}; --limit N or --all shows more."]
+        return Page(rows, lines, notes if result.num_rows > len(rows) else [])
+
+    def _find(self, options: Options, name: str) -> Event:
+        seq = getattr(options, "seq", None)  # only a link has one
+        where = {key: getattr(options, key) for key in ("step", "rank", "attempt", "number")}
+        return self.recording.find(name if seq is None else seq, **where)
 
 
-def _show(lines: Iterable[Text], *, stderr: bool = False) -> None:
-    Console(file=sys.stderr if stderr else sys.stdout).print(Text("\n").join(lines), soft_wrap=True)
+def _scope(options: Options) -> dict[str, Any]:
+    return {key: value for key, value in vars(options).items() if key in _SCOPE}
+
+
+def _limit(options: Options, default: int) -> int | None:
+    """A script that asks for JSON gets everything, unless it says otherwise."""
+    limit: int | None = getattr(options, "limit", None)
+    if options.all or limit == 0:
+        return None
+    return limit or (None if options.json else default)
+
+
+def _limited(items: Sequence[Item], options: Options, noun: str) -> tuple[Sequence[Item], list[str]]:
+    limit = _limit(options, _ROWS)
+    if limit is None and options.json:
+        return items, []
+    shown = items[:limit]
+    if left := len(items) - len(shown):
+        how = "--limit N or --all" if hasattr(options, "limit") else "--all"
+        return shown, [f"… {left:,} more of {count(len(items), noun)}; {how} shows more."]
+    return shown, [] if shown or options.json else [f"No {noun}s match."]
+
+
+def _with_slice(text: str, find: Callable[[str], Event]) -> tuple[Event, str | None]:
+    """A name may hold brackets of its own, so only those after the output's number, or at the end, are a slice."""
+    if match := re.fullmatch(r"(.*:\d+)\s*(\[[^/]*)|(.+?)\s*(\[[^[/]*)", text, re.DOTALL):
+        name, slicing = match[1] or match[3], match[2] or match[4]
+        if not slicing.endswith("]"):
+            raise OpscopeError(f"the slice {slicing} does not end in ]")
+        return find(name), slicing
+    return find(text), None
+
+
+def _saved(values: Values | None, path: str | None) -> list[str]:
+    if values is None or path is None:
+        return []
+    path = os.path.expanduser(path if path.endswith(".npy") else path + ".npy")
+    try:
+        np.save(path, values.array, allow_pickle=False)
+    except (OSError, ValueError) as error:
+        raise OpscopeError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from None
+    return [f"Saved to {path}."]

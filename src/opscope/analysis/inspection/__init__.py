@@ -1,0 +1,1 @@
+"""Looking around in a recording: tensors, ops, edges, source and time."""
