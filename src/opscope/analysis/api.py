@@ -21,7 +21,7 @@ from opscope.analysis.inspection.results import (
     Graph,
     GraphNode,
     OpCost,
-    OpInfo,
+    OpDetail,
     SourceFile,
     StackFrame,
     StepRange,
@@ -142,7 +142,7 @@ class Recording:
 
         return values.evaluate(expression, fetch)
 
-    def op(self, target: Target, *, limit: int | None = 100) -> OpInfo:
+    def op(self, target: Target, *, limit: int | None = 100) -> OpDetail:
         """An op's attributes, outputs and traceback, and up to `limit` each of its neighbours and kept values."""
         return ops.op_info(*self._resolve(target), limit)
 

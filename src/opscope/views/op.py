@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from opscope.analysis.inspection.results import Branch, OpInfo, StackFrame, StepRange, Tree
+from opscope.analysis.inspection.results import Branch, OpDetail, StackFrame, StepRange, Tree
 from opscope.analysis.wording import count
 from opscope.views import cells
 from opscope.views.links import name_link, op_link, source_link, tensor_link
@@ -17,7 +17,7 @@ _UNHEADED = ("",) * 6
 _MORE = "--limit N or --all shows more"
 
 
-def draw_op(info: OpInfo) -> Iterator[Text]:
+def draw_op(info: OpDetail) -> Iterator[Text]:
     yield plain(info.node, "bold")
     library = info.library_frame
     facts: dict[str, Text | str | None] = {
@@ -38,13 +38,13 @@ def draw_op(info: OpInfo) -> Iterator[Text]:
     yield from _neighbours("Recipients", info.recipients)
 
 
-def draw_attributes(info: OpInfo) -> Iterator[Text]:
+def draw_attributes(info: OpDetail) -> Iterator[Text]:
     yield from heading(f"Attributes ({len(info.attributes)})")
     rows = [(name, value if isinstance(value, str) else json.dumps(value)) for name, value in info.attributes.items()]
     yield from table(("", ""), rows, "  ")
 
 
-def draw_dumps(info: OpInfo, history: Sequence[StepRange]) -> Iterator[Text]:
+def draw_dumps(info: OpDetail, history: Sequence[StepRange]) -> Iterator[Text]:
     if len(history) > 1:
         yield from heading("Range over steps")
         yield from (Text("  ") + line for line in cells.sparkline(history))
@@ -57,7 +57,7 @@ def draw_dumps(info: OpInfo, history: Sequence[StepRange]) -> Iterator[Text]:
         yield Text("  ") + not_kept(info.watch)
 
 
-def draw_traceback(info: OpInfo) -> Iterator[Text]:
+def draw_traceback(info: OpDetail) -> Iterator[Text]:
     yield from heading(f"Traceback of {'its forward op' if info.forward else 'its creation'} (innermost last)")
     yield from _frames(info.traceback)
     if info.run_traceback:

@@ -8,21 +8,21 @@ from opscope.analysis.inspection.edges import tree
 from opscope.analysis.inspection.events import BADNESS, HEALTHS, select_events, watch_for
 from opscope.analysis.inspection.index import Process
 from opscope.analysis.inspection.lookup import outputs_of, sites_named
-from opscope.analysis.inspection.results import Event, GraphNode, OpInfo, StackFrame, StepRange
+from opscope.analysis.inspection.results import Event, GraphNode, OpDetail, StackFrame, StepRange
 from opscope.analysis.inspection.values import event_fields
 from opscope.recording.errors import OpscopeError
 from opscope.recording.reader import Row
 from opscope.recording.records import Site
 
 
-def op_info(process: Process, event: Event, limit: int | None) -> OpInfo:
+def op_info(process: Process, event: Event, limit: int | None) -> OpDetail:
     row = process.row("events", event.seq)
     site = process.row("sites", row["site"])
     outputs = outputs_of(process, event)
     forward = None if site["forward_site"] is None else process.row("sites", site["forward_site"])
     dumps, dump_count = _dumps(process, event, limit)
     ran_elsewhere = site["run_stack"] not in (None, site["stack"])
-    return OpInfo(
+    return OpDetail(
         **event_fields(event) | {"duration": outputs[0].duration},
         kernel=site["kernel"],
         attributes=json.loads(row["attributes"] or site["attributes"] or "{}"),

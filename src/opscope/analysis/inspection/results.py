@@ -141,7 +141,7 @@ class Tree:
 
 
 @dataclass(frozen=True)
-class OpInfo(Event):
+class OpDetail(Event):
     """One run of an op. A gradient op has its `forward` op's `traceback`, and `run_traceback` is where it ran."""
 
     kernel: str | None

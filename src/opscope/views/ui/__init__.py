@@ -1,0 +1,1 @@
+"""The full-screen UI of `opscope inspect`."""
