@@ -72,6 +72,11 @@ def explain_computed(birth: Birth) -> Explanation:
     for mechanism in (_gradient, _lost_epsilon, _domain, _power, _empty_reduction, _loss, _overflow, _attention):
         if found := mechanism(birth):
             return found
+    if birth.kind in (Kind.FILL, Kind.WHERE):
+        what = f"the gradient of {birth.forward['op']}" if birth.forward else "the function called here"
+        return Explanation(
+            "domain", f"outside its domain: {what} is undefined for this argument, and says so with NaN."
+        )
     if birth.kind == Kind.LINALG:
         text = f"{birth.op} met a matrix that is singular, ill-conditioned or outside its domain: {birth.equation()}."
         return Explanation("singular_matrix", text, "Add a little jitter to the diagonal, or use float64.")

@@ -35,7 +35,7 @@ _MOST_HARMS = 50
 
 
 class Stop(SystemExit):
-    """Unwinds the program after harm. As a SystemExit it passes `except Exception`, and ends a thread silently."""
+    """Unwinds the program after harm. As a SystemExit it passes `except Exception`."""
 
 
 class Adapter(Protocol):
@@ -194,7 +194,9 @@ class Session:
         self._call_observers()
         if self.is_stopping and (self._stop_is_due or stop_again):
             # Harm in another thread ends that thread, and then the program's own at its next op.
-            self._stop_is_due &= threading.current_thread() is not self.thread
+            if threading.current_thread() is not self.thread:
+                raise SystemExit(1)  # which, unlike its subclasses, ends a thread silently
+            self._stop_is_due = False
             raise Stop(1)
 
     def quit(self, reason: str) -> None:
@@ -265,7 +267,7 @@ class Session:
             self.tell(functools.partial(observer.step_ended, self.steps.current - 1))
 
     def _describe(self) -> dict[str, Any]:
-        counts = {"ops": self.op_count, "steps": self.steps.count if self.op_count else 0, "step": self.steps.current}
+        counts = {"ops": self.op_count, "steps": self.steps.count if self.op_count else 0}
         return {**self.facts, **counts, "gaps": list(self._gaps.values())}
 
     def _pins(self) -> tuple[set[int], set[int]]:

@@ -27,12 +27,12 @@ class Store:
         rows = self._events([(0, 0, 0, 0, (), (), 0, 0, 0, None, None, None)], 0)
         encode(rows.filter(np.array([True])).drop_null())
 
-    def append(self, name: str, rows: Sequence[Any], start: int, last_step: int) -> None:
+    def append(self, name: str, rows: Sequence[Any], start: int) -> None:
         table = self.tables[name]
         if name == "events":
-            table.append(self._events(rows, start), start, last_step)
+            table.append(self._events(rows, start), start)
         else:
-            table.append(pa.Table.from_pylist([_storable(row) for row in rows], table.schema), start, last_step)
+            table.append(pa.Table.from_pylist([_storable(row) for row in rows], table.schema), start)
 
     def tidy(self, pins: Pins) -> None:
         for table in self.tables.values():

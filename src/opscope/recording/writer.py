@@ -141,7 +141,7 @@ class Writer:
             if not (rows := self._unwritten.pop(name, []) + batch.rows.get(name, [])):
                 continue
             try:
-                store.append(name, rows, self._row_counts[name], batch.facts["step"])
+                store.append(name, rows, self._row_counts[name])
             except Exception as error:
                 self._fail(error)
                 # The small tables explain everything else, so they wait for the next flush.

@@ -45,11 +45,9 @@ class Breakpoints(Observer):
     def _first_passing(self, name: str, events: list[Seen]) -> Seen | None:
         try:
             passes = filters.tensor_filter(name)
-            needs_value = passes is not filters.has_inf_or_nan
-            tensors = (event for event in events if event.is_tensor)
-            return next(
-                (event for event in tensors if passes(event.info, event.value() if needs_value else None)), None
-            )
+            for event in events:
+                if event.is_tensor and passes(event.info, None if name == filters.HAS_INF_OR_NAN else event.value()):
+                    return event
         except OpscopeError as error:
             # The program may register it later, but by its first step a misspelling is likelier.
             if self._session.steps.has_begun and name not in self._unknown:

@@ -26,6 +26,7 @@ from opscope.capture.torch.mode import RecordingMode
 from opscope.capture.torch.modules import Modules
 from opscope.capture.torch.ops import Op, pseudo_op
 from opscope.capture.torch.recorder import Recorder
+from opscope.capture.torch.tracker import is_constructing
 from opscope.recording.vocabulary import Kind, Phase
 
 Function = Callable[..., Any]
@@ -104,8 +105,10 @@ class TorchAdapter:
             patch(undo, owner, name, functools.partial(self._read_out, op))
         for handle in (
             module_hooks.register_module_module_registration_hook(self._guarded(modules.adopted)),
-            module_hooks.register_module_parameter_registration_hook(self._guarded(self._state_registered)),
-            module_hooks.register_module_buffer_registration_hook(self._guarded(self._state_registered)),
+            module_hooks.register_module_parameter_registration_hook(
+                self._guarded(self._state_registered, "parameter")
+            ),
+            module_hooks.register_module_buffer_registration_hook(self._guarded(self._state_registered, "buffer")),
             register_optimizer_step_pre_hook(self._update_begins),
             register_optimizer_step_post_hook(self._update_ended),
         ):
@@ -120,11 +123,11 @@ class TorchAdapter:
         except Exception as error:
             self._session.failed(doing, error)
 
-    def _guarded(self, hook: Function) -> Function:
+    def _guarded(self, hook: Function, *leading: Any) -> Function:
         def guarded(*args: Any) -> None:
             if self._session.is_open:
                 with self._bookkeeping("the program's modules"):
-                    hook(*args)
+                    hook(*leading, *args)
 
         return guarded
 
@@ -162,9 +165,14 @@ class TorchAdapter:
             "threads": torch.get_num_threads(),
         }
 
-    def _state_registered(self, module: torch.nn.Module, *_: Any) -> None:
+    def _state_registered(self, role: str, module: torch.nn.Module, name: str, tensor: Tensor | None) -> None:
         self._modules.noticed(module)
         self._recorder.harm.state_changed()
+        if tensor is not None and self._recorder.memories.tainted:
+            is_initial = is_constructing(self._here())
+            description = f"the {role} {name} of {type(module).__name__}"
+            with private.unobserved():
+                self._recorder.harm.assigned(description, tensor, is_initial=is_initial)
 
     def _call_module(self, call: Function, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or self._thread.is_hidden:

@@ -12,10 +12,11 @@ from opscope.capture.torch.calls import Call, Operand, Output
 from opscope.capture.torch.memory import Taint, covers_storage
 from opscope.capture.torch.ops import Role
 from opscope.capture.torch.values import as_real, non_finite
-from opscope.recording.vocabulary import Cause, Kind, Phase
+from opscope.recording.vocabulary import Cause, Kind, Owner, Phase
 
 _MOST_RERUNS = 6
 _MOST_OTHERS = 4
+_CALLERS = (Owner.USER, Owner.LIBRARY)
 
 
 class Share(NamedTuple):
@@ -192,7 +193,7 @@ def _newborn(call: Call, output: Output, scalar: float | None, mask: Tensor | No
     if scalar is None or not (op.copies or op.is_pointwise):
         return [Share(None, Cause.COMPUTED, mask)]
     if op.copies:
-        return [Share(None, Cause.LITERAL, mask)]
+        return [Share(None, Cause.LITERAL if _was_asked_for(call, scalar) else Cause.COMPUTED, mask)]
     if math.isnan(scalar) or call.place.phase == Phase.OPTIMIZER:
         return [Share(None, Cause.SCALAR, mask)]
     # Multiplying or adding an infinite constant builds a mask, except where it gives NaN.
@@ -200,6 +201,16 @@ def _newborn(call: Call, output: Output, scalar: float | None, mask: Tensor | No
         return [Share(None, Cause.LITERAL, mask)]
     mask = non_finite(output.elements) if mask is None else mask
     return _split(Share(None, Cause.LITERAL, mask), mask, as_real(output.elements).isnan(), Cause.COMPUTED)
+
+
+def _was_asked_for(call: Call, constant: float) -> bool:
+    """False for a constant that is PyTorch's own way to say "undefined", inside a composite op or a gradient."""
+    if call.place.forward is not None:
+        return False
+    frame = next((frame for frame in reversed(call.place.stack.frames) if frame.file.owner in _CALLERS), None)
+    if not math.isnan(constant) or frame is None or not frame.text:
+        return True
+    return call.op.base != "scalar_tensor" or any(word in frame.text.lower() for word in ("nan", "where", "tensor"))
 
 
 def _inherited(call: Call, output: Output, group: list[_Source], mask: Tensor, others: tuple[Flow, ...]) -> list[Share]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn import Parameter
+from torch.nn.parameter import is_lazy
 
 from opscope.capture.lineage import Flow, by_blame
 from opscope.capture.session import Session
@@ -118,15 +119,21 @@ class HarmChecks:
                 return
 
     def sweep(self) -> None:
-        """Find state that was replaced rather than written to, by `.data =` or by assigning a buffer."""
+        """Find state that was replaced rather than written to, as by `.data =`."""
         taints = [memory.taint for memory in list(self._memories.tainted.values())]
         if not any(_spoils_when_assigned(flow) for taint in taints if taint for flow in taint.flows):
             return
         for description, tensor in self._modules.holders():
-            for elements, memory in self._memories_of(tensor):
-                flows = [flow for flow, _ in strands_in(memory.taint, elements, elements)] if memory.taint else []
-                if flow := min(filter(_spoils_when_assigned, flows), key=by_blame, default=None):
+            self.assigned(description, tensor, is_initial=False)
+
+    def assigned(self, description: str, tensor: Tensor, *, is_initial: bool) -> None:
+        for elements, memory in self._memories_of(tensor):
+            flows = [flow for flow, _ in strands_in(memory.taint, elements, elements)] if memory.taint else []
+            for flow in sorted(flows, key=by_blame):
+                flow.strand.is_initial |= is_initial
+                if _spoils_when_assigned(flow):
                     self._session.harm(Harm.STATE, flow, flow.seq, flow.site, stops=True, target=description)
+                    return
 
     def program_failed(self, *, last_read_at: int) -> None:
         """The program is ending in failure. If it has just met a non-finite value, that is why."""
@@ -171,7 +178,7 @@ class HarmChecks:
         return unnamed(tensor) if is_parameter and output.site.place.phase != Phase.BACKWARD else None
 
     def _memories_of(self, tensor: Tensor) -> list[tuple[Tensor, Memory]]:
-        pieces = (elements_of(inner) for inner in private.unwrapped(tensor))
+        pieces = (elements_of(inner) for inner in private.unwrapped(tensor) if not is_lazy(inner))
         return [(piece, memory) for piece in pieces if piece is not None and (memory := self._memories.find(piece))]
 
 

@@ -41,7 +41,7 @@ class Modules:
                 for module in child.modules():
                     self._paths.pop(module, None)
 
-    def noticed(self, module: Module, *_: object) -> None:
+    def noticed(self, module: Module) -> None:
         self._parents.setdefault(module, None)
 
     def path(self, module: Module) -> str:

@@ -18,9 +18,10 @@ from opscope.capture.torch.memory import Memories, Taint, covers_storage
 from opscope.capture.torch.returns import Returns
 from opscope.capture.torch.values import as_real, can_be_non_finite, summarize
 from opscope.recording.summary import Summary
-from opscope.recording.vocabulary import Cause, Kind, Phase
+from opscope.recording.vocabulary import Cause, Kind, Owner, Phase
 
-_NAMES_A_CONSTANT = re.compile(r"""["'][+-]?(inf|infinity|nan)["']|\.(inf|nan)\b|[-\[(, ]\b(inf|nan)\s*[,\])]""", re.I)
+_NAMES_INF = re.compile(r"(?<![a-z])inf(inity)?(?![a-z])", re.I)
+_NAMES_NAN = re.compile(r"\bnan\b", re.I)
 _NEEDS_NO_EVIDENCE = (Cause.LITERAL, Cause.ALLOWED)
 
 
@@ -52,10 +53,7 @@ class Tracker:
 
     def entered(self, call: Call, output: Output, cause: Cause) -> None:
         """`output` is non-finite, and no recorded op computed it."""
-        frame = call.place.stack.user_frame or call.place.stack.library_frame
-        is_infinite_scalar = output.elements.dim() == 0 and not output.summary.nan
-        is_typed_in = call.op.base.startswith("lift_fresh") and output.elements.untyped_storage().resizable()
-        if is_typed_in and (is_infinite_scalar or (frame is not None and _NAMES_A_CONSTANT.search(frame.text))):
+        if call.op.base.startswith("lift_fresh") and _is_typed_in(call.place.stack, output):
             cause = Cause.LITERAL
         self._store(output, [self._flow(call, output, Share(None, cause), is_only=True)], [None])
 
@@ -131,6 +129,17 @@ class Tracker:
                     label = keys.index(flow.strand.key)
                     labels.fill_(label) if mask is None else labels.masked_fill_(mask, label)
         self._memories.set_taint(memory, taint)
+
+
+def _is_typed_in(stack: Stack, output: Output) -> bool:
+    """Tells `torch.tensor([0, inf])` from `torch.tensor(rows)`, which are one op to PyTorch."""
+    tensor, summary = output.elements, output.summary
+    if not tensor.untyped_storage().resizable():
+        return False  # it is a NumPy array's memory
+    if not summary.nan and (tensor.dim() == 0 or not summary.pos_inf):
+        return True
+    callers = [frame for frame in stack.frames if frame.file.owner in (Owner.USER, Owner.LIBRARY)]
+    return any((_NAMES_NAN if summary.nan else _NAMES_INF).search(frame.text) for frame in callers[-2:])
 
 
 def _after_finite_write(taint: Taint, piece: Tensor) -> Taint | None:
