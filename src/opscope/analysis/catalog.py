@@ -78,14 +78,14 @@ class Catalog:
         return Site(
             op=row["op"],
             name=row["name"],
-            file=shown and shown.file,
-            line=shown and shown.line,
+            file=shown.file if shown else None,
+            line=shown.line if shown else None,
             step=event["step"],
             rank=self.part.rank,
             phase=row["phase"],
             module=row["module"],
             library_frame=library,
-            function=shown and shown.function,
+            function=shown.function if shown else None,
             attempt=self.part.attempt,
             seq=event["seq"],
         )

@@ -81,6 +81,7 @@ class Reader:
 
     def users_query(self, sql: str, limit: int | None = None) -> "pyarrow.Table":
         """Run a query that a user wrote, in a database that can reach no file but the segments, and only read."""
+        sql = sql.encode(errors="backslashreplace").decode()
 
         def fetch() -> "pyarrow.Table":
             with self._confined_database() as database:

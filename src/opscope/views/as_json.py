@@ -37,6 +37,6 @@ def _strict(value: Any) -> Any:
         return int(value) if value == value.to_integral_value() else float(value)
     if isinstance(value, bytes):
         return value.hex()
-    if hasattr(value, "__array__") and not isinstance(value, type) and type(plain := value.tolist()) is not type(value):
+    if hasattr(value, "tolist") and not isinstance(value, type) and type(plain := value.tolist()) is not type(value):
         return _strict(plain)
     return str(value)

@@ -14,14 +14,14 @@ _WIDEST_CELL = 200
 
 
 def draw_tensors(events: Sequence[Event], *, with_rank: bool) -> Iterator[Text]:
-    header = (">Rank", ">Step", "Tensor", "Op", "Type", "Health", "Range", "Values", "Source", ">Size", ">t (ms)")
+    header = (">Rank", ">Step", "Tensor", "Type", "Health", "Range", "Values", "Source", "Op", ">Size", ">t (ms)")
     rows = [
         (
             str(event.rank) if with_rank else "",
             str(event.step),
             tensor_link(event, style=cells.name_style(event.health)),
-            op_link(event, event.op),
             *described(event),
+            op_link(event, event.op),
             cells.size(event.size),
             "" if event.time is None else f"{event.time / 1e6:.3f}",
         )
@@ -43,7 +43,7 @@ def described(event: Event) -> tuple[Text | str, ...]:
 
 
 def draw_files(files: Sequence[SourceFile]) -> Iterator[Text]:
-    rows = [
+    rows: list[tuple[Text | str, ...]] = [
         (
             source_link(short_path(file.file), file.file, file.first_line, "cyan" if file.owner == "user" else ""),
             (file.host or "") if len({file.host for file in files}) > 1 else "",
@@ -58,7 +58,7 @@ def draw_files(files: Sequence[SourceFile]) -> Iterator[Text]:
 
 def draw_profile(costs: Sequence[OpCost], total: int, unit: str | None, step: int | None) -> Iterator[Text]:
     with_rank = len({cost.rank for cost in costs}) > 1
-    rows = [
+    rows: list[tuple[Text | str, ...]] = [
         (
             str(cost.rank) if with_rank else "",
             name_link(cost.name, step, cost.rank),

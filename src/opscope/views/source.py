@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-from pygments.lexers.python import PythonLexer
 from rich.syntax import Syntax
 from rich.text import Text
 
@@ -18,7 +17,7 @@ _BAR_WIDTH = 8
 
 def highlighted(lines: Sequence[str]) -> list[Text]:
     safe = [printable(line.expandtabs(4)) for line in lines]
-    syntax = Syntax("", PythonLexer(stripnl=False), theme="ansi_dark")
+    syntax = Syntax("", "python", theme="ansi_dark")
     coloured = list(syntax.highlight("\n".join(safe) + "\n").split("\n", allow_blank=True))
     return [Text(text.plain, spans=text.spans) for text in coloured[: len(safe)]]
 

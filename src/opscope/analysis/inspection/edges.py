@@ -53,7 +53,8 @@ def tree(
         events, level = load_events(process, (edge.seq for _, edge in pairs)), []
         for parent, (seq, is_control) in pairs:
             event = events.get(seq)
-            children[parent].append(Branch(distance, seq, event and event.name, event, is_control, seq in seen))
+            name = event.name if event else None
+            children[parent].append(Branch(distance, seq, name, event, is_control, seq in seen))
             if event and seq not in seen:
                 level.append(event)
             seen.add(seq)

@@ -123,6 +123,8 @@ def _choose_run(index: Index, process: Process, runs: list[Row], number: int | N
         if not 0 <= number < len(runs):
             raise OpscopeError(f"{what} {len(runs)} time(s), so -n goes from 0 to {len(runs) - 1}")
         return int(runs[number]["seq"])
+    if len(runs) == 1:
+        return int(runs[0]["seq"])
     blamed = [site.seq for site in index.fault[:1] if index.of(site.attempt, site.rank) is process]
     choices = [run for run in runs if run["seq"] in blamed] or [run for run in runs if run["finite"] is False]
     return int((choices or runs[-1:])[0]["seq"])

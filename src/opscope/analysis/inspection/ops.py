@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 
 from opscope.analysis.catalog import among
 from opscope.analysis.inspection.edges import tree
@@ -23,7 +24,7 @@ def op_info(process: Process, event: Event, limit: int | None) -> OpDetail:
     dumps, dump_count = _dumps(process, event, limit)
     ran_elsewhere = site["run_stack"] not in (None, site["stack"])
     return OpDetail(
-        **event_fields(event) | {"duration": outputs[0].duration},
+        **event_fields(replace(event, duration=outputs[0].duration)),
         kernel=site["kernel"],
         attributes=json.loads(row["attributes"] or site["attributes"] or "{}"),
         forward=None if forward is None else forward["name"].removesuffix(f":{forward['slot']}"),

@@ -48,7 +48,16 @@ class Selection(Sequence[Event]):
         return list(self._load(iter(keys[:: wanted.step])))
 
     def __iter__(self) -> Iterator[Event]:
-        return self._filtered(self._test) if self._test else self._load(self._keys())
+        if not self._test:
+            yield from self._load(self._keys())
+        elif "_passing" in vars(self):  # the filter has already seen every tensor
+            yield from self._load(iter(self._passing))
+        else:
+            yield from self._filtered(self._test)
+
+    def __reversed__(self) -> Iterator[Event]:
+        for end in range(len(self), 0, -_BATCH):
+            yield from reversed(self[max(end - _BATCH, 0) : end])
 
     def __repr__(self) -> str:
         return f"<Selection from {self._index.reader.path}>"

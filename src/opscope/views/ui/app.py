@@ -111,7 +111,7 @@ class Inspector(App[None], inherit_bindings=False):
                 self.has_answered = True
                 self.exit()
             elif asked is not None:
-                self._open(asked, line.strip())
+                self._go_to(asked, line.strip())
         except OpscopeError as error:
             self._say(str(error))
 
@@ -119,7 +119,7 @@ class Inspector(App[None], inherit_bindings=False):
         self._say("  ".join(message.candidates) if len(message.candidates) > 1 else None, "")
 
     def on_pane_followed(self, message: Pane.Followed) -> None:
-        self._open(message.request)
+        self._go_to(message.request)
 
     def on_pane_moved(self, message: Pane.Moved) -> None:
         if isinstance(rows := message.pane.lines, TensorRows) and rows and (event := rows.event(message.row)):
@@ -144,7 +144,7 @@ class Inspector(App[None], inherit_bindings=False):
         self._say("Type exit, or press ctrl+q, to leave.", "")
 
     def action_help(self) -> None:
-        self._open(request("help"))
+        self._go_to(request("help"))
 
     def action_turn(self, pages: int) -> None:
         self.page.action_turn(pages)
@@ -216,9 +216,9 @@ class Inspector(App[None], inherit_bindings=False):
                 sheet = await self._read(lambda: self._content.sheet(visit.request, None, self.page.size.width))
                 if sheet and sheet.lines != visit.sheet.lines:
                     visit.sheet = sheet
-                    was_at_end &= sheet.subject is None
                     await self._show_visit()
-            if was_at_end and self.focused is not self.tensors:
+            is_reading_an_op = self.focused is self.tensors or (visit and visit.sheet.subject)
+            if was_at_end and not is_reading_an_op:
                 await self._select(await self._read(lambda: self._content.newest(self.selected)), relist=True)
         self._is_following = False
 
@@ -228,7 +228,7 @@ class Inspector(App[None], inherit_bindings=False):
         self.prompt.vocabulary = await self._read(self._content.vocabulary) or self.prompt.vocabulary
 
     @work
-    async def _open(self, asked: Request, title: str | None = None) -> None:
+    async def _go_to(self, asked: Request, title: str | None = None) -> None:
         self._say("Reading…", "dim")
         await self._visit(asked, title)
 

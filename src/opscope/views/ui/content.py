@@ -130,7 +130,7 @@ class Content:
         with suppress(OpscopeError):
             if self._pause.tensor is not None:
                 return op_request(self._recording.find(self._pause.tensor, step=self._pause.step))
-        return (last := self.last_tensor()) and op_request(last)
+        return op_request(last) if (last := self.last_tensor()) else None
 
     def last_tensor(self) -> Event | None:
         for step in (self.steps - 1, self.steps - 2, None):

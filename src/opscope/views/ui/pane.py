@@ -66,16 +66,16 @@ class Pane(ScrollView, can_focus=True):
         width: int | None = None,
     ) -> None:
         """`row` is marked and brought into view. Give `width` if it would be costly to measure every line."""
-        self.border_title = title
+        self.border_title = Text.assemble(" ", title, " ")
         self._prose, self.lines = lines if wraps else None, lines
         self._marks_row, self.row, self._link, self._hovered = row is not None, row or 0, 0, None
         self._lay_out(width)
-        self.call_after_refresh(self._centre)
+        self._centre()
 
     def place_cursor(self, row: int) -> None:
         self.row, self._link = max(min(row, len(self.lines) - 1), 0), 0
         top, height = self.scroll_offset.y, self.scrollable_content_region.height
-        self.scroll_to(x=0, y=min(max(top, self.row - height + 1), self.row), animate=False, immediate=True)
+        self._go(x=0, y=min(max(top, self.row - height + 1), self.row))
         self.refresh()
 
     def search(self, pattern: Pattern[str]) -> bool:
@@ -118,7 +118,7 @@ class Pane(ScrollView, can_focus=True):
 
     def action_turn(self, pages: int) -> None:
         rows = pages * max(self.scrollable_content_region.height - 1, 1)
-        self.scroll_to(y=self.scroll_offset.y + rows, animate=False, immediate=True)
+        self._go(y=self.scroll_offset.y + rows)
         self.action_move(rows)
 
     def action_jump(self, row: int) -> None:
@@ -131,7 +131,7 @@ class Pane(ScrollView, can_focus=True):
             self._link += direction
             self._reveal(links[self._link].start, links[self._link].end)
         else:
-            self.scroll_to(x=self.scroll_offset.x + direction * _SIDEWAYS, animate=False, immediate=True)
+            self._go(x=self.scroll_offset.x + direction * _SIDEWAYS)
         self.refresh()
 
     def action_follow(self) -> None:
@@ -164,7 +164,7 @@ class Pane(ScrollView, can_focus=True):
         if self._prose is not None:
             self._lay_out(None)
         if self._marks_row:
-            self.call_after_refresh(self._centre)
+            self._centre()
 
     def _lay_out(self, width: int | None) -> None:
         if self._prose is not None:
@@ -173,15 +173,19 @@ class Pane(ScrollView, can_focus=True):
         self.virtual_size = Size(width or max((line.cell_len for line in self.lines), default=0), len(self.lines))
         self.refresh()
 
+    def _go(self, x: int | None = None, y: int | None = None) -> None:
+        # Forced, since just after `show` Textual does not yet know that there is more than fits.
+        self.scroll_to(x, y, animate=False, immediate=True, force=True)
+
     def _centre(self) -> None:
-        above = (self.scrollable_content_region.height - 1) // 3
-        self.scroll_to(x=0, y=max(self.row - above, 0), animate=False, immediate=True)
+        above = (self.scrollable_content_region.height + 1) // 3
+        self._go(x=0, y=max(self.row - above, 0))
         self.refresh()
 
     def _reveal(self, start: int, end: int) -> None:
         line = self.lines[self.row]
         left, right = line[:start].cell_len, line[:end].cell_len - self.scrollable_content_region.width
-        self.scroll_to(x=min(max(self.scroll_offset.x, right), left), animate=False, immediate=True)
+        self._go(x=min(max(self.scroll_offset.x, right), left))
 
     def _links(self, row: int) -> list[Link]:
         return list(links_in(self.lines[row])) if row < len(self.lines) else []

@@ -9,6 +9,7 @@ from rich.text import Text
 from opscope.analysis.inspection.results import AnnotatedSource, Event, OpDetail, StepRange
 from opscope.analysis.inspection.selection import Selection
 from opscope.analysis.results import Why
+from opscope.recording.errors import OpscopeError
 from opscope.views import cells
 from opscope.views.links import linked, op_link, tensor_link
 from opscope.views.listings import described
@@ -16,7 +17,7 @@ from opscope.views.source import highlighted
 from opscope.views.text import heading, plain, table
 
 _BLOCK = 256
-_NAME_WIDTH = 34
+_NAME_WIDTH = 27
 _FILE_AND_LINE = re.compile(r"([^\s,(]+\.py|<[^\s<>]+>):(\d+)")
 
 
@@ -49,13 +50,16 @@ class TensorRows(Sequence[Text]):
             name,
             ("*" if event.kept else " ", "blue"),
             " " * (_NAME_WIDTH - name.cell_len),
-            plain(f" {cells.kind(event):<18} {cells.span(event.min, event.max)}", "dim"),
+            plain(f" {cells.span(event.min, event.max):<22} {cells.kind(event)}", "dim"),
         )
 
     def event(self, row: int) -> Event | None:
         block, at = divmod(row, _BLOCK)
         if block not in self._blocks:
-            self._blocks[block] = self.tensors[block * _BLOCK : (block + 1) * _BLOCK]
+            try:
+                self._blocks[block] = self.tensors[block * _BLOCK : (block + 1) * _BLOCK]
+            except OpscopeError:  # the folder was removed under us
+                self._blocks[block] = []
         return self._blocks[block][at] if at < len(self._blocks[block]) else None
 
 
@@ -96,8 +100,8 @@ def draw_context(source: AnnotatedSource) -> list[Text]:
 
 def linked_answer(answer: Why, lines: Iterable[Text], path: Sequence[Event]) -> Iterator[Text]:
     """The answer of `why` with each `file:line` as a link, and then the tensors on its path."""
-    frames = [excerpt.frame for excerpt in answer.source]
-    known = [(place.file, place.line) for place in (*frames, *answer.path, *answer.other_sources) if place.file]
+    known = [(excerpt.frame.file, excerpt.frame.line) for excerpt in answer.source]
+    known += [(site.file, site.line) for site in (*answer.path, *answer.other_sources) if site.file]
     for line in lines:
         for match in _FILE_AND_LINE.finditer(line.plain) if "│" not in line.plain else ():
             name, number = match[1], int(match[2])

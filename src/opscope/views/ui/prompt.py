@@ -57,7 +57,7 @@ class Prompt(Input):
             return
         start, candidates = completions(typed, self.vocabulary)
         lines = [typed[:start] + candidate for candidate in candidates]
-        agreed = os.path.commonprefix(lines)
+        agreed = os.path.commonprefix(lines)  # noqa: RUF071, as these are not paths
         self._cycle = []
         if len(agreed) > len(typed) and typed[start:] in agreed[start:]:
             self._set(agreed, rest)
