@@ -57,6 +57,7 @@ def test_the_program_sees_what_python_shows_it(target, tmp_path):
         "import torch\nx = torch.ones(1, requires_grad=True)\ny = x.exp()\ny.add_(1)\ny.backward()",
         "import atexit, threading, time\natexit.register(print, 'last')\n"
         "threading.Thread(target=lambda: (time.sleep(0.2), print('late'))).start()",
+        "import threading, torch\nthreading.Thread(target=lambda: torch.ones(2) @ torch.ones(3)).start()",
         "import os, sys\nif os.fork():\n    os.wait()\nprint('both')",
         "import os, sys\nos.chdir('/')\nsys.stderr.close()",
         "import sys\nprint([name for name in ('numpy', 'pyarrow', 'torch') if name in sys.modules])",
@@ -167,6 +168,21 @@ def test_harm_in_a_thread_stops_the_program_quietly(run):
     )
     assert (done.status, done.stdout) == (3, "")
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("waiting", ["main", "feeder"])
+def test_a_stop_does_not_leave_the_other_end_of_a_queue_waiting(waiting, run):
+    done = run(
+        FAULTY
+        + f"""
+    import queue, threading
+    batches = queue.Queue()
+    ours, theirs = (batches.get, train) if {waiting == "main"} else (train, batches.get)
+    threading.Thread(target=theirs).start()
+    ours()
+    """
+    )
+    assert (done.status, "Traceback" in done.stderr) == (3, False)
 
 
 def test_keep_going_runs_to_the_end_and_reports_the_first_fault(tmp_path):

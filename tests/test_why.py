@@ -250,6 +250,24 @@ def a_scaler_that_is_still_backing_off():
 
 
 @healthy
+def a_scaler_written_by_hand():
+    weight, scale = values(1, requires_grad=True), 2.0**18
+    for _ in range(6):
+        weight.grad = None
+        (weight.half().square().float().sum() * scale).backward()
+        if not math.isfinite(weight.grad.norm().item()):
+            scale /= 2
+    assert scale < 2.0**16
+
+
+@fault("overflow")
+def memory_that_numpy_fills_is_not_uninitialised():
+    buffer = torch.empty(2)
+    buffer.numpy()[:] = 1e30
+    buffer.square().tolist()  # here
+
+
+@healthy
 def deliberate_values_read_out():
     mask = torch.zeros(2, 2).masked_fill(torch.eye(2).bool(), -INF)
     print(mask, (mask + 1).log_softmax(1).tolist(), mask.min().item(), torch.empty(99), torch.tensor(INF).item())
@@ -317,6 +335,12 @@ def test_a_bad_loss_under_a_scaler_is_reported_without_stopping(tmp_path):
         scaled_steps(lambda x: x.log().sum(), 3, 1024.0)
     recording = opscope.open(tmp_path)
     assert (recording.why().harm.kind, recording.run_info().steps) == ("loss", 3)
+
+
+def test_a_parameter_that_was_spoiled_before_the_recording_is_not_blamed_on_its_first_use(record):
+    weight = nn.Parameter(values(-1).sqrt())
+    answer = record(lambda: (weight * 2).sum().backward()).why()
+    assert (answer.verdict, "older than" in answer.summary) == ("unknown", True)
 
 
 def test_an_unrelated_exception_is_not_blamed_on_a_harmless_nan(tmp_path):

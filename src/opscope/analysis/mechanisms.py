@@ -39,7 +39,12 @@ def explain(birth: Birth, origin: Origin) -> Explanation:
 def _uninitialised(birth: Birth, origin: Origin) -> Explanation:
     text = f"uninitialised memory: {birth.op} allocates a tensor without setting its values, and they were used."
     details = _first_use(birth.catalog, origin, "No op had written these elements when they were read by")
-    return Explanation("uninitialised", text, "Initialise it, with zeros or an nn.init function.", details)
+    return Explanation(
+        "uninitialised",
+        text,
+        "Initialise it, with zeros or an nn.init function. If a custom kernel fills it, look at that kernel.",
+        details,
+    )
 
 
 def _bad_data(birth: Birth, origin: Origin) -> Explanation:

@@ -117,7 +117,7 @@ def _reason_to_doubt(catalog: Catalog, origin: Origin) -> str | None:
         return None
     seen = f"it was first seen in {wording.op_and_line(catalog, origin.root['site'])} at step {origin.root['step']}"
     if origin.cause == Cause.EARLIER:
-        return f"it is older than the first recorded step ({seen}); record from an earlier step"
+        return f"it is older than the first recorded step ({seen}); begin recording earlier"
     return f"no recorded op wrote it ({seen}); an extension, another process or an unrecorded op did"
 
 

@@ -10,8 +10,8 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any, Protocol
@@ -23,6 +23,7 @@ from opscope.capture.sites import Site, Sites
 from opscope.capture.sources import Sources
 from opscope.capture.stacks import Stacks
 from opscope.capture.steps import Steps
+from opscope.capture.watchdog import interrupt_if_still
 from opscope.recording.errors import OpscopeError
 from opscope.recording.layout import PART_NAME, claim_part, new_default_folder
 from opscope.recording.printable import printable
@@ -146,6 +147,15 @@ class Session:
         if warns:
             warn(text)
 
+    @contextmanager
+    def bookkeeping(self, doing: str) -> Iterator[None]:
+        """Holds the lock, and turns a failure of ours into a gap."""
+        try:
+            with self.lock:
+                yield
+        except Exception as error:
+            self.failed(doing, error)
+
     def failed(self, doing: str, error: Exception) -> None:
         """A failure of ours. Only the first is shown."""
         is_first = not any(isinstance(key, tuple) and key[0] == "failed" for key in self._gaps)
@@ -195,6 +205,9 @@ class Session:
         if self.is_stopping and (self._stop_is_due or stop_again):
             # Harm in another thread ends that thread, and then the program's own at its next op.
             if threading.current_thread() is not self.thread:
+                interrupt_if_still(
+                    lambda: self._stop_is_due and self.is_open and self.thread is threading.main_thread()
+                )
                 raise SystemExit(1)  # which, unlike its subclasses, ends a thread silently
             self._stop_is_due = False
             raise Stop(1)
@@ -219,11 +232,8 @@ class Session:
         is_clean_exit = isinstance(failure, SystemExit) and failure.code in (0, None)
         was_stopped = self.is_stopping
         for adapter in self.adapters:
-            try:
-                with self.lock:
-                    adapter.finish(None if is_clean_exit or was_stopped else failure)
-            except Exception as error:
-                self.failed("the last checks", error)
+            with self.bookkeeping("the last checks"):
+                adapter.finish(None if is_clean_exit or was_stopped else failure)
         self._detach()
         self._note_what_was_left_out()
         if was_stopped:

@@ -1,6 +1,7 @@
 """Interns Python stacks, so that an op pays for a walk and one look-up."""
 
 import itertools
+import sys
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
@@ -53,6 +54,9 @@ class Stacks:
         self._by_frames: dict[tuple[Frame, ...], Stack] = {}
         self._frames: dict[tuple[int, Position], Frame] = {}
         self._frames_by_offset: dict[tuple[int, int], Frame] = {}
+
+    def here(self) -> Stack:
+        return self.at(sys._getframe())
 
     def at(self, innermost: FrameType | None) -> Stack:
         # Ids, since hashing a code object is slow. Each Frame keeps its code alive, so that no id is reused.

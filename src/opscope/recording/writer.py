@@ -26,6 +26,7 @@ _BULKY = ("events", "tensors")
 
 class _Batch(NamedTuple):
     rows: dict[str, list[Any]]
+    first_seq: int
     facts: dict[str, Any]
     pinned_seqs: set[int]
     pinned_steps: set[int]
@@ -99,9 +100,9 @@ class Writer:
     def flush(self) -> None:
         with self.lock:
             rows = {**self._rows, "events": self._events}
+            self._sealed.append(_Batch(rows, self._first_seq, self._facts(), *self._pins()))
             self._first_seq += len(self._events)
             self._events, self._rows, self._buffered_bytes = [], defaultdict(list), 0
-            self._sealed.append(_Batch(rows, self._facts(), *self._pins()))
         # Never wait for `lock` while holding `io_lock`: a caller may hold them in the other order.
         with self.io_lock:
             while self._sealed:
@@ -114,9 +115,7 @@ class Writer:
         self.flush()
 
     def _flush_regularly(self) -> None:
-        due = time.monotonic()
-        while not self._closed.wait(max(0.05, (due := due + _FLUSH_SECONDS) - time.monotonic())):
-            due = time.monotonic()
+        while not self._closed.wait(_FLUSH_SECONDS):
             self.flush()
 
     def _write(self, batch: _Batch) -> None:
@@ -137,6 +136,7 @@ class Writer:
     def _write_tables(self, store: "Store", batch: _Batch) -> None:
         from opscope.recording.retention import Pins
 
+        self._row_counts["events"] = batch.first_seq  # even if Ctrl-C cut the last batch short
         for name in TABLES:
             if not (rows := self._unwritten.pop(name, []) + batch.rows.get(name, [])):
                 continue

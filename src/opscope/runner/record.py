@@ -87,7 +87,7 @@ class record:
         if not session.harm_count:
             return
         answer = ask_why(session.folder, for_terminal=False).text
-        if session.is_stopping and (error is None or isinstance(error, Stop)):
+        if session.is_stopping and (error is None or isinstance(error, Stop | KeyboardInterrupt)):
             raise Fault(answer.rstrip(), session.folder) from None
         print(answer, end="", file=sys.stderr)
 

@@ -3,19 +3,21 @@
 import atexit
 import os
 import shlex
+import signal
 import sys
 import threading
 from contextlib import suppress
 from typing import NoReturn
 
 from opscope.capture.options import Options
-from opscope.capture.session import Session
+from opscope.capture.session import Session, Stop
+from opscope.capture.watchdog import interrupt_if_still
 from opscope.recording.errors import OpscopeError
 from opscope.recording.printable import printable
 from opscope.runner.answer import FAULT, UNKNOWN, ask_why
 from opscope.runner.script import Program
 from opscope.runner.start import start
-from opscope.runner.tracebacks import hide_own_frames
+from opscope.runner.tracebacks import hide_own_frames, hide_own_frames_in_threads
 
 
 def run(program: Program, folder: str | None, options: Options) -> NoReturn:
@@ -24,6 +26,7 @@ def run(program: Program, folder: str | None, options: Options) -> NoReturn:
     label = program.target if program.is_module else os.path.splitext(os.path.basename(program.target))[0]
     session = Session(folder, options, program.command, label, sys._getframe(), is_launcher=True)
     start(session)
+    hide_own_frames_in_threads()
     failure: BaseException | None = None
     is_loaded = False
     try:
@@ -38,9 +41,11 @@ def run(program: Program, folder: str | None, options: Options) -> NoReturn:
             raise
         failure = error
 
+    if session.is_stopping and isinstance(failure, KeyboardInterrupt):
+        failure = Stop(1)  # the program was waiting for a thread that had been stopped
     status = _report(failure)
     if os.getpid() == pid:  # not a forked child that ran on to the end of the script
-        _wind_down()
+        _wind_down(was_stopped=session.is_stopping)
         session.close(failure)
         status = _conclude(session, status)
     if isinstance(failure, KeyboardInterrupt) and status == 1:
@@ -65,10 +70,15 @@ def _report(failure: BaseException | None) -> int:
     return 1
 
 
-def _wind_down() -> None:
+def _wind_down(*, was_stopped: bool) -> None:
     """The program's threads and exit handlers are part of it, and Python would run them only after our answer."""
+    is_waiting = True
+    if was_stopped:  # so a thread that feeds the training loop may wait for ever
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        interrupt_if_still(lambda: is_waiting)
     with suppress(KeyboardInterrupt):
         threading._shutdown()  # type: ignore[attr-defined]
+    is_waiting = False
     atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError, AttributeError):

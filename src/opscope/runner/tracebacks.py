@@ -1,6 +1,7 @@
 """Takes opscope's frames out of the tracebacks that the user sees."""
 
 import os
+import threading
 from types import TracebackType
 
 import wrapt
@@ -31,3 +32,13 @@ def hide_own_frames(error: BaseException | None, seen: set[int] | None = None) -
     members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
     for linked in (error.__cause__, error.__context__, *members):
         hide_own_frames(linked, seen)
+
+
+def hide_own_frames_in_threads() -> None:
+    report = threading.excepthook
+
+    def report_without_ours(failure: threading.ExceptHookArgs) -> None:
+        hide_own_frames(error := failure.exc_value)
+        report(threading.ExceptHookArgs((failure.exc_type, error, error and error.__traceback__, failure.thread)))
+
+    threading.excepthook = report_without_ours

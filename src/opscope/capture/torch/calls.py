@@ -39,14 +39,15 @@ class Call:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     operands: list[Operand] = field(default_factory=list)
+    node_number: int = 0  # how many autograd nodes this thread had made when the op began
     attributes: Attributes = ()
+    written: list[Operand] | None = None
     is_tainted: bool = False
     is_regular: bool = True  # every tensor is strided, so their elements line up as their shapes say
     by_index: dict[int | None, list[Operand]] | None = None
     seen: list[Seen] | None = None
     node: str = ""
     iteration: int | None = None
-    node_number: int = 0
     started: int = 0
     duration: int | None = None
 

@@ -11,7 +11,7 @@ from opscope.capture.lineage import Flow, by_blame
 from opscope.capture.torch.calls import Call, Operand, Output
 from opscope.capture.torch.memory import Taint, covers_storage
 from opscope.capture.torch.ops import Role
-from opscope.capture.torch.values import as_real, non_finite
+from opscope.capture.torch.values import as_real, can_be_non_finite, non_finite, summarize
 from opscope.recording.vocabulary import Cause, Kind, Owner, Phase
 
 _MOST_RERUNS = 6
@@ -47,7 +47,7 @@ def labels_of(taint: Taint, tensor: Tensor) -> Tensor | None:
 
 def strands_in(taint: Taint, layout: Tensor, values: Tensor) -> Iterator[tuple[Flow, Tensor]]:
     """Each strand that really is in a view, with its elements. `values` is the view `layout`, or a copy of it."""
-    if not taint.flows or not (values.dtype.is_floating_point or values.dtype.is_complex):
+    if not taint.flows or not can_be_non_finite(values):
         return
     bad = non_finite(values)
     labels = labels_of(taint, layout)
@@ -119,8 +119,8 @@ def _sources_by_strand(call: Call, tainted: list[tuple[Operand, Taint]]) -> list
     for operand, taint in tainted:
         if (values := operand.before) is None:
             continue
-        if is_unwritten(taint) and not call.op.copies and values.numel():
-            # Whatever was left in it is the cause, even a finite number that is merely huge.
+        if is_unwritten(taint) and not call.op.copies and _holds_huge_numbers(values):
+            # Whatever was left in it is the cause, even a finite number.
             sources.append(_Source(taint.flows[0], operand, values, torch.ones_like(values, dtype=torch.bool)))
         else:
             found = strands_in(taint, _layout(operand, values), values)
@@ -129,6 +129,11 @@ def _sources_by_strand(call: Call, tainted: list[tuple[Operand, Taint]]) -> list
     for source in sorted(sources, key=lambda source: by_blame(source.flow)):
         groups.setdefault(source.flow.strand.key, []).append(source)
     return list(groups.values())
+
+
+def _holds_huge_numbers(values: Tensor) -> bool:
+    summary = summarize(values)
+    return summary.min is not None and max(-summary.min, summary.max or 0) > torch.finfo(values.dtype).max ** 0.5
 
 
 def _reaches(call: Call, output: Output, groups: list[list[_Source]], scalar: float | None) -> list[Tensor | None]:

@@ -9,10 +9,10 @@ from torch.nn.parameter import is_lazy
 
 from opscope.capture.lineage import Flow, by_blame
 from opscope.capture.session import Session
-from opscope.capture.sites import Site
 from opscope.capture.torch import private
 from opscope.capture.torch.calls import Call, Output
 from opscope.capture.torch.elements import flows_in, strands_in
+from opscope.capture.torch.events import Event
 from opscope.capture.torch.memory import Memories, Memory, Taint
 from opscope.capture.torch.modules import Modules, unnamed
 from opscope.capture.torch.tracker import Tracker, is_constructing, is_test
@@ -23,8 +23,6 @@ from opscope.recording.vocabulary import Cause, Harm, Kind, Phase
 _OPS_IN_A_CHECK = 8
 _OPS_BETWEEN_INDEXINGS = 500
 _VALIDATING = (Kind.LINALG, Kind.LOSS, Kind.CHOICE)
-
-Event = tuple[int, Site]
 
 
 class _Refusal(NamedTuple):

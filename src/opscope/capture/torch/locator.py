@@ -14,7 +14,7 @@ from opscope.capture.stacks import Frame, Stack
 from opscope.capture.torch import private
 from opscope.capture.torch.calls import Call
 from opscope.capture.torch.modules import Modules
-from opscope.capture.torch.ops import Op, Role
+from opscope.capture.torch.ops import Op
 from opscope.recording.vocabulary import Kind, Owner, Phase
 
 _NODES_REMEMBERED = 2**17
@@ -44,6 +44,8 @@ class _Nodes:
 class _ThreadState(threading.local):
     scope = OUTSIDE
     nodes: _Nodes | None = None
+    is_ours = False  # it began within the recording, so it can be given the dispatch mode
+    is_hidden = False  # it is in a read-out, which may call another, or in an observer
 
 
 class Locator:
@@ -102,11 +104,7 @@ class Locator:
             is_late = nodes.wrote_to_view is not None and (number < end - 1 or not has_own)
             nodes.sites[number] = nodes.wrote_to_view if is_late and nodes.wrote_to_view else site
             nodes.sites.pop(number - _NODES_REMEMBERED, None)
-        writes_to_view = (
-            has_own
-            and call.op.writes
-            and any(operand.role is not Role.READ and private.is_view(operand.given) for operand in call.operands)
-        )
+        writes_to_view = has_own and any(private.is_view(operand.given) for operand in call.written or ())
         nodes.next_number, nodes.used_at = end, self._session.op_count
         nodes.wrote_to_view = site if writes_to_view else None
 

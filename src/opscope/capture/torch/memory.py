@@ -128,7 +128,7 @@ class Memories:
     def find(self, tensor: Tensor) -> Memory | None:
         return self.by_storage.get(id(tensor.untyped_storage()))
 
-    def add(self, storage: UntypedStorage, seq: int, *, holds_floats: bool) -> Memory:
+    def add(self, storage: UntypedStorage, seq: int, holds_floats: bool) -> Memory:
         memory = Memory(storage, self._forget)
         memory.key, memory.writer, memory.holds_floats = id(storage), seq, holds_floats
         memory.pieces = memory.views = memory.taint = None

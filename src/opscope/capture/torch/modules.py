@@ -44,7 +44,10 @@ class Modules:
     def noticed(self, module: Module) -> None:
         self._parents.setdefault(module, None)
 
-    def path(self, module: Module) -> str:
+    def label(self, module: Module) -> str:
+        return self._path(module) or type(module).__name__
+
+    def _path(self, module: Module) -> str:
         """The name that `named_modules` of its outermost ancestor gives it: empty for that ancestor itself."""
         if module not in self._paths:
             for root in (self._root(module), module):
@@ -63,7 +66,7 @@ class Modules:
         if known and (module := known()):
             for _, name, tensor in private.own_state(module):
                 if tensor is parameter:
-                    label = self.path(module) or type(module).__name__
+                    label = self.label(module)
                     return label, f"{label}.{name}"
         return None
 
@@ -72,7 +75,7 @@ class Modules:
         for module in list(self._parents):
             for role, name, tensor in private.own_state(module):
                 if tensor is not None:
-                    names[id(tensor)] = f"{self.path(module) or type(module).__name__}.{name}"
+                    names[id(tensor)] = f"{self.label(module)}.{name}"
                     yield Holder(f"the {role} {names[id(tensor)]}", tensor)
         for optimizer in list(self.optimizers):
             for parameter in (item for group in getattr(optimizer, "param_groups", ()) for item in group["params"]):

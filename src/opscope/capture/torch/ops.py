@@ -105,7 +105,8 @@ class Op:
     positions: dict[str, int]
     is_recorded: bool = True
     is_opaque: bool = False  # it runs other ops that we cannot see
-    writes: bool = False
+    is_collective: bool = False  # other processes may write to its arguments, whatever its schema says
+    overwrites: bool = False
     reshapes: bool = False  # in place, without writing elements
     by_index: bool = False  # element i of each list belongs to output i
     is_pointwise: bool = False
@@ -141,7 +142,8 @@ def describe(func: Any) -> Op:
     if is_aten and base in _RUNNING_STATISTICS:
         # These write their running statistics without saying so in the schema.
         op.training_flag = positions.get("training", positions.get("use_input_stats"))
-    op.writes = any(argument.role in (Role.UPDATED, Role.OVERWRITTEN) for argument in arguments)
+    op.is_collective = "c10d" in namespace
+    op.overwrites = any(argument.role is Role.OVERWRITTEN for argument in arguments)
     op.reshapes = torch.Tag.inplace_view in func.tags
     op.by_index = is_aten and name.startswith(("foreach_", "fused_", "amp_foreach_"))
     op.copies = kind in _COPYING

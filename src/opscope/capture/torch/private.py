@@ -121,6 +121,21 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def constant_factor(tensor: Tensor) -> float | None:
+    """The number that `tensor` was multiplied by, if that was the last thing done to it."""
+    node: Any = tensor.grad_fn
+    if node is None or node.name() != "MulBackward0" or node._raw_saved_other.unpack_hook is not None:
+        return None
+    if node.next_functions[1][0] is not None:  # the other factor has a gradient, so it is no constant
+        return None
+    try:
+        factor = node._saved_other
+    except RuntimeError:  # freed or overwritten, which the backward pass is about to say itself
+        return None
+    is_number = type(factor) is Tensor and factor.numel() == 1 and not (factor.is_complex() or factor.is_meta)
+    return float(factor) if is_number and next(unwrapped(factor)) is factor else None
+
+
 def own_state(module: torch.nn.Module) -> Iterator[tuple[str, str, Tensor | None]]:
     """A module's own parameters and buffers, as (role, name, tensor), read without running any of its code."""
     for role, field in (("parameter", "_parameters"), ("buffer", "_buffers")):

@@ -47,19 +47,15 @@ def summarize(tensor: Tensor) -> Summary:
     if not size or private.is_zero_tensor(tensor):
         return FINITE
     if size == 1:
-        low = high = _item(tensor)
+        low = high = tensor.item()
     else:
         if not tensor.is_contiguous():
             tensor = _in_memory_order(tensor)
         lowest, highest = torch.aminmax(tensor)
-        low, high = _item(lowest), _item(highest)
+        low, high = lowest.item(), highest.item()
     if low > -_INF and high < _INF:
-        return Summary(0, 0, 0, low, high)
+        return tuple.__new__(Summary, (0, 0, 0, low, high))  # half the cost of calling the class
     return _count(tensor, low, high, repeats=size // tensor.numel())
-
-
-def _item(tensor: Tensor) -> float:
-    return tensor.item()
 
 
 def _in_memory_order(tensor: Tensor) -> Tensor:
@@ -78,9 +74,9 @@ def _count(tensor: Tensor, low: float, high: float, repeats: int) -> Summary:
     if nan + pos_inf + neg_inf == tensor.numel():
         return Summary(nan * repeats, pos_inf * repeats, neg_inf * repeats)
     if not math.isfinite(low):
-        low = _item(tensor.nan_to_num(_INF, _INF, _INF).amin())
+        low = tensor.nan_to_num(_INF, _INF, _INF).amin().item()
     if not math.isfinite(high):
-        high = _item(tensor.nan_to_num(-_INF, -_INF, -_INF).amax())
+        high = tensor.nan_to_num(-_INF, -_INF, -_INF).amax().item()
     return Summary(nan * repeats, pos_inf * repeats, neg_inf * repeats, low, high)
 
 
@@ -159,5 +155,5 @@ def statistics(tensor: Tensor, summary: Summary) -> tuple[Summary, dict[str, Any
     elif summary.min is None:
         summary = summarize(wide)
     if finite := wide.numel() - summary.bad:
-        columns.update(mean=_item(wide.sum()) / finite, norm=_item(torch.linalg.vector_norm(wide)))
+        columns.update(mean=wide.sum().item() / finite, norm=torch.linalg.vector_norm(wide).item())
     return summary, columns

@@ -1,0 +1,88 @@
+"""Writes the event of one output: its site, edges and summary, and its value if that is watched."""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from opscope.capture.observers import Seen, tensor_info
+from opscope.capture.session import Session
+from opscope.capture.sites import Site
+from opscope.capture.torch import values
+from opscope.capture.torch.calls import Call, Operand
+from opscope.recording.summary import UNMEASURED, Summary
+
+_LARGEST_WATCHED = 2**29
+
+Event = tuple[int, Site]
+
+
+class Events:
+    def __init__(self, session: Session) -> None:
+        self.wants_statistics = session.options.detail == "stats"
+        self._session = session
+
+    def name(self, call: Call) -> None:
+        call.node, call.iteration = self._session.sites.next_node(call.place, self._session.steps.lap)
+
+    def add_without_output(self, call: Call) -> Event:
+        return self.add(call, None, None, None, UNMEASURED, call.operands)
+
+    def add(
+        self,
+        call: Call,
+        slot: int | None,
+        tensor: Tensor | None,
+        elements: Tensor | None,
+        summary: Summary,
+        inputs: list[Operand],
+        edges: tuple[int, ...] = (),
+    ) -> Event:
+        """`elements` is None where the values cannot, or must not, be read. `edges` adds to those of `inputs`."""
+        session = self._session
+        if tensor is None:
+            dtype = shape = None
+        else:
+            dtype, shape = tensor.dtype, None if tensor.is_nested else tuple(tensor.shape)
+        site = call.place.sites.get((call.node, slot, dtype)) or self._new_site(call, slot, tensor)
+        for operand in inputs:
+            edges += operand.producers
+        extra: dict[str, Any] = {}
+        if call.attributes != site.attributes:
+            extra["attributes"] = call.attributes
+        if call.iteration is not None:
+            extra["iteration"] = call.iteration
+        if self.wants_statistics and elements is not None and values.is_plain_number(elements):
+            summary, columns = values.statistics(elements, summary)
+            extra |= columns
+        step, time, duration = session.steps.current, call.started - session.started, None if slot else call.duration
+        seq = session.writer.add_event(site.id, step, time, duration, edges, shape, summary, extra or None)
+        if site.watched and elements is not None:
+            self._keep(site, seq, elements)
+        if session.observers:
+            info = tensor_info(site, (session.attempt, session.rank, seq), step, shape, summary)
+            self._tell(call, Seen(info, tensor is not None, site.watched, functools.partial(values.to_numpy, elements)))
+        return seq, site
+
+    def _new_site(self, call: Call, slot: int | None, tensor: Tensor | None) -> Site:
+        dtype, device = (None, None) if tensor is None else (values.dtype_name(tensor.dtype), str(tensor.device))
+        site = self._session.sites.add(call.place, call.node, slot, dtype, device, call.attributes)
+        call.place.sites[call.node, slot, None if tensor is None else tensor.dtype] = site
+        return site
+
+    def _keep(self, site: Site, seq: int, elements: Tensor) -> None:
+        session = self._session
+        limit = min(_LARGEST_WATCHED, session.options.max_disk // 2)
+        if elements.nbytes > limit or not values.is_plain_number(elements):
+            reason = f"is larger than {limit} bytes" if elements.nbytes > limit else "has no plain values"
+            session.gap(f"the watched tensor {site.name} {reason}, and was not kept", hides_harm=False, warns=True)
+            return
+        dtype, data = values.raw_bytes(elements)
+        session.writer.add("tensors", seq=seq, step=session.steps.current, dtype=dtype, shape=elements.shape, data=data)
+
+    def _tell(self, call: Call, event: Seen) -> None:
+        if call.seen is None:
+            call.seen = []
+            for observer in self._session.observers:
+                self._session.tell(functools.partial(observer.op_ran, call.seen))
+        call.seen.append(event)

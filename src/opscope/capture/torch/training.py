@@ -1,0 +1,224 @@
+"""Hooks on the shape of a training step: calls of modules, the backward pass, loss scaling and the update."""
+
+import itertools
+import math
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import wrapt
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules import module as module_hooks
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from opscope.capture.patches import patch
+from opscope.capture.session import Session
+from opscope.capture.torch import private
+from opscope.capture.torch.locator import OUTSIDE, Locator, Scope
+from opscope.capture.torch.modules import Modules
+from opscope.capture.torch.ops import pseudo_op
+from opscope.capture.torch.recorder import Recorder
+from opscope.capture.torch.tracker import is_constructing
+from opscope.recording.vocabulary import Kind, Phase
+
+Function = Callable[..., Any]
+
+_BACKWARD = pseudo_op("backward", Kind.READ)
+_MOST_FEEDS = 16
+_LEAST_LOSS_SCALE = 128
+
+
+class _Updates(threading.local):
+    outer_scopes: tuple[Scope, ...] = ()
+
+
+class TrainingHooks:
+    """`step_marked` is called whenever the program calls its model or differentiates it."""
+
+    def __init__(
+        self, session: Session, modules: Modules, locator: Locator, recorder: Recorder, step_marked: Callable[[], None]
+    ) -> None:
+        self._session, self._modules, self._locator, self._recorder = session, modules, locator, recorder
+        self._step_marked = step_marked
+        self._updates = _Updates()
+        self._next_backward_is_scaled = False
+        self._logged_step = -1
+
+    def install(self, undo: ExitStack) -> None:
+        def guarded(hook: Function, *leading: Any) -> Function:
+            def call(*args: Any) -> None:
+                if self._session.is_open:
+                    with self._session.bookkeeping("the program's modules"):
+                        hook(*leading, *args)
+
+            return call
+
+        patch(undo, *private.MODULE_CALL, self._call_module)
+        patch(undo, *private.RUN_BACKWARD, self._run_backward)
+        patch(undo, Optimizer, "__init__", self._make_optimizer)
+        patch(undo, torch.amp.GradScaler, "scale", self._scale)
+        for handle in (
+            module_hooks.register_module_module_registration_hook(guarded(self._modules.adopted)),
+            module_hooks.register_module_parameter_registration_hook(guarded(self._state_assigned, "parameter")),
+            module_hooks.register_module_buffer_registration_hook(guarded(self._state_assigned, "buffer")),
+            register_optimizer_step_pre_hook(self._update_begins),
+            register_optimizer_step_post_hook(self._update_ended),
+        ):
+            undo.callback(handle.remove)
+        wrapt.register_post_import_hook(guarded(self._keep_eager, undo), private.COMPILER_MODULE)
+
+    def _state_assigned(self, role: str, module: Module, name: str, tensor: Tensor | None) -> None:
+        self._modules.noticed(module)
+        self._recorder.harm.state_changed()
+        if tensor is not None and self._recorder.memories.tainted:
+            is_initial = is_constructing(self._session.stacks.here())
+            with private.unobserved():
+                description = f"the {role} {name} of {type(module).__name__}"
+                self._recorder.harm.assigned(description, tensor, is_initial=is_initial)
+
+    def _call_module(self, call: Function, module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        thread = self._locator.thread
+        if torch.compiler.is_compiling() or thread.is_hidden:
+            return call(module, *args, **kwargs)
+        outer = thread.scope
+        try:
+            with self._session.bookkeeping("the program's modules"):
+                label = self._modules.label(module)
+                if outer.module is None:
+                    self._model_called(id(module), module, args, kwargs)
+                thread.scope = self._locator.scope(label, label, Phase.FORWARD)
+            self._session.attend(stop_again=outer.module is None)
+            return call(module, *args, **kwargs)
+        finally:
+            thread.scope = outer
+
+    def _model_called(self, key: int, module: Module | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        steps, stack = self._session.steps, self._session.stacks.here()
+        if private.current_node() is not None or private.loads_data(stack):
+            return
+        trains = steps.has_trained or bool(self._modules.optimizers)
+        if trains and module is not None and next(module.parameters(), None) is None:
+            return  # a loss or a transform
+        with private.unobserved():
+            continues_graph = any(isinstance(arg, Tensor) and arg.grad_fn is not None for arg in args)
+        in_training = trains and (module is None or module.training)
+        steps.model_called(stack, key, expects_backward=torch.is_grad_enabled() and (in_training or continues_graph))
+        self._step_marked()
+        if self._session.is_in_window and not private.is_tracing():
+            named = {f"input{position}": value for position, value in enumerate(args)} | kwargs
+            with private.unobserved():
+                self._recorder.fed(_tensors_within(named), sys._getframe())
+
+    def _keep_eager(self, undo: ExitStack, compiler: Any) -> None:
+        # PyTorch would not compile under a dispatch mode anyway, but with fullgraph=True it would raise.
+        undo.enter_context(compiler.set_stance("force_eager"))
+        patch(undo, *private.compiled_call(compiler), self._call_compiled)
+
+    def _call_compiled(self, _choose: Function, compile_with: Any) -> None:
+        if compile_with in (None, False):
+            return
+        with self._session.bookkeeping("a compiled function"):
+            text = "torch.compile was run eagerly, so a fault that only its compiled kernels have will not show"
+            self._session.gap(text, hides_harm=False, warns=True)
+            is_outermost = not private.is_nested_compiled_call(self._session.stacks.here())
+            if is_outermost and self._locator.thread.scope is OUTSIDE:
+                self._model_called(id(compile_with), None, (), {})
+
+    def _run_backward(self, run: Function, roots: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_nested = private.current_node() is not None  # as in checkpointing
+        if is_nested or private.is_tracing() or self._locator.thread.is_hidden:
+            return run(roots, *args, **kwargs)
+        is_scaled, self._next_backward_is_scaled = self._next_backward_is_scaled, False
+        with self._session.bookkeeping("the loss"):
+            tensors = [root for root in roots if isinstance(root, Tensor)]
+            self._backward_begins(tensors, is_scaled=is_scaled, accumulates=kwargs.get("accumulate_grad", True))
+        try:
+            self._session.attend(stop_again=True)
+            return run(roots, *args, **kwargs)
+        finally:
+            self._recorder.tracker.is_scaling = False
+
+    def _backward_begins(self, roots: list[Tensor], *, is_scaled: bool, accumulates: bool) -> None:
+        session = self._session
+        stack = self._locator.backward_stack = session.stacks.here()
+        # Beside an optimizer, torch.autograd.grad is a part of the step, such as a gradient penalty.
+        if accumulates or not self._modules.optimizers:
+            session.steps.backward_began(stack)
+        self._step_marked()
+        with private.unobserved():
+            if (call := self._recorder.observe(_BACKWARD, roots, sys._getframe())) is None:
+                return
+            self._recorder.harm.loss(call, is_scaled=is_scaled)
+            factor = private.constant_factor(roots[0]) if roots else None
+            # A loss times a large power of two is a loss scaler written by hand.
+            is_scaled |= factor is not None and factor >= _LEAST_LOSS_SCALE and math.frexp(factor)[0] == 0.5
+            self._recorder.tracker.is_scaling = is_scaled
+            loss = call.operands[0].elements if call.operands else None
+            if self._logged_step != session.steps.current and loss is not None and loss.numel() == 1:
+                self._logged_step = session.steps.current
+                session.log_step(None if loss.is_complex() else loss.item() / ((is_scaled and factor) or 1))
+
+    def _scale(self, scale: Function, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        tracker = self._recorder.tracker
+        tracker.is_scaling = self._next_backward_is_scaled = scaler.is_enabled()
+        try:
+            return scale(scaler, *args, **kwargs)
+        finally:
+            tracker.is_scaling = False
+
+    def _make_optimizer(self, initialise: Function, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+        initialise(optimizer, *args, **kwargs)
+        with self._session.bookkeeping("the optimizer"):
+            self._modules.optimizers.add(optimizer)
+
+    def _update_begins(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        with self._session.bookkeeping("the optimizer"):
+            self._modules.optimizers.add(optimizer)
+            self._recorder.harm.state_changed()
+        self._session.attend(stop_again=True)
+        thread = self._locator.thread
+        self._updates.outer_scopes += (thread.scope,)
+        thread.scope = self._locator.scope(type(optimizer).__name__, None, Phase.OPTIMIZER)
+        if callable(kwargs.get("closure")):
+            kwargs = {**kwargs, "closure": self._as_forward(kwargs["closure"])}
+        elif len(args) == 2 and callable(args[1]) and not isinstance(args[1], Module):
+            args = (args[0], self._as_forward(args[1]))
+        return args, kwargs
+
+    def _as_forward(self, closure: Function) -> Any:
+        steps, thread = self._session.steps, self._locator.thread
+        calls = 0
+
+        def run_closure(call: Function, _instance: Any, args: Any, kwargs: Any) -> Any:
+            nonlocal calls
+            scope, thread.scope = thread.scope, OUTSIDE
+            steps.held, calls = calls > 0, calls + 1
+            try:
+                result = call(*args, **kwargs)
+            finally:
+                thread.scope, steps.held = scope, False
+            steps.held = True
+            return result
+
+        return wrapt.FunctionWrapper(closure, run_closure)
+
+    def _update_ended(self, *_: Any) -> None:
+        *outer, self._locator.thread.scope = self._updates.outer_scopes or (OUTSIDE,)
+        self._updates.outer_scopes, self._session.steps.held = tuple(outer), False
+        with self._session.bookkeeping("the optimizer"), private.unobserved():
+            self._recorder.harm.sweep()
+        self._session.attend()
+
+
+def _tensors_within(named: Mapping[Any, Any], prefix: str = "", depth: int = 2) -> Iterator[tuple[str, Tensor]]:
+    for key, value in itertools.islice(named.items(), _MOST_FEEDS):
+        if isinstance(value, Tensor):
+            yield f"{prefix}{key}", value
+        elif depth and isinstance(value, dict | list | tuple):
+            members = value if isinstance(value, dict) else dict(enumerate(value[:_MOST_FEEDS]))
+            yield from _tensors_within(members, f"{prefix}{key}.", depth - 1)
