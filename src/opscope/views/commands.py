@@ -39,10 +39,13 @@ _SPARKLINE_POINTS = 60
 
 
 class Commands:
-    """With `scrolls`, as in the UI, a source file is drawn whole and opened at the line that was asked for."""
+    """With `scrolls`, as in the UI, a source file is drawn whole and opened at the line that was asked for.
 
-    def __init__(self, recording: Recording, width: int, *, scrolls: bool = False) -> None:
-        self.recording, self.width, self._scrolls = recording, width, scrolls
+    With `wraps`, sentences are broken to the width. A pipe is better off with each on one line.
+    """
+
+    def __init__(self, recording: Recording, width: int, *, scrolls: bool = False, wraps: bool = False) -> None:
+        self.recording, self.width, self._scrolls, self._wraps = recording, width, scrolls, wraps
 
     def run(self, request: Request) -> Page:
         if not request.command.reads:
@@ -53,7 +56,8 @@ class Commands:
     def _why(self, options: Options) -> Page:
         answer = self.recording.why()
         subject = answer.origin or (answer.harm.site if answer.harm else None)
-        return Page(answer, draw_why(answer), status=_STATUS[answer.verdict], subject=subject, is_prose=True)
+        lines = draw_why(answer, self.width if self._wraps else None)
+        return Page(answer, lines, status=_STATUS[answer.verdict], subject=subject, is_prose=True)
 
     def _ri(self, options: Options) -> Page:
         info = self.recording.run_info()

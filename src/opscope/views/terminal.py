@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rich.console import Console
+
 from opscope.recording.errors import OpscopeError
 from opscope.views.about import about
 from opscope.views.command_table import Request
@@ -60,7 +62,7 @@ def _commands(path: str) -> "Commands":
     recording = Recording(path)
     if recording.path != Path(path):
         _say(f"reading the newest recording, {recording.path}")
-    return Commands(recording, shutil.get_terminal_size((_WIDTH_OF_A_PIPE, 0)).columns)
+    return Commands(recording, shutil.get_terminal_size((_WIDTH_OF_A_PIPE, 0)).columns, wraps=Console().is_terminal)
 
 
 def _show(page: Page, request: Request) -> None:

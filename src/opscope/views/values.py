@@ -114,9 +114,11 @@ def _grid(values: Values, axes: Sequence[Sequence[int]], width: int) -> Iterator
             yield Text(f"{'…':>{label_width}}", "dim")
         previous = position
         for start in range(0, len(elements), per_line):
+            if start and columns[start] != columns[start - 1] + 1:
+                yield Text(f"{'…':>{label_width}}", "dim")
             line = Text.assemble((f"{[*row, columns[start]]!s:>{label_width}}", "dim"))
             for at in range(start, min(start + per_line, len(elements))):
-                if at and columns[at] != columns[at - 1] + 1:
+                if at > start and columns[at] != columns[at - 1] + 1:
                     line.append("  …", "dim")
                 line.append(" " * (cell_width - len(elements[at]))).append_text(elements[at])
             yield line

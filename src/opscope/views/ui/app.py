@@ -95,7 +95,7 @@ class Inspector(App[None], inherit_bindings=False):
         yield self.status
 
     def on_mount(self) -> None:
-        self._say(None)
+        self._say("Reading…", "dim")
         self._begin()
 
     def on_unmount(self) -> None:
@@ -123,6 +123,7 @@ class Inspector(App[None], inherit_bindings=False):
 
     def on_pane_moved(self, message: Pane.Moved) -> None:
         if isinstance(rows := message.pane.lines, TensorRows) and rows and (event := rows.event(message.row)):
+            self.selected = event
             self._preview(event)
 
     def on_descendant_focus(self, event: events.DescendantFocus) -> None:
@@ -192,12 +193,12 @@ class Inspector(App[None], inherit_bindings=False):
 
     @work
     async def _begin(self) -> None:
-        await self._take_stock()
         await self._visit(request("why"), None)
         if self._pause is not None and (first := await self._read(self._content.paused_at)):
             await self._visit(first, None)
         if self.selected is None:
             await self._select(await self._read(self._content.last_tensor))
+        await self._take_stock()
         self.set_interval(_FOLLOW_SECONDS, self._tick)
 
     def _tick(self) -> None:
@@ -227,7 +228,7 @@ class Inspector(App[None], inherit_bindings=False):
             self.top_line.update(header)
         self.prompt.vocabulary = await self._read(self._content.vocabulary) or self.prompt.vocabulary
 
-    @work
+    @work(group="page")
     async def _go_to(self, asked: Request, title: str | None = None) -> None:
         self._say("Reading…", "dim")
         await self._visit(asked, title)

@@ -43,6 +43,7 @@ class Content:
     def __init__(self, recording: Recording, pause: Pause | None) -> None:
         self._recording, self._pause = recording, pause
         self._info = recording.run_info()
+        self._vocabulary = Vocabulary()
         self._contexts: dict[tuple[str, int, int], tuple[list[int], list[Text]]] = {}
 
     @property
@@ -75,12 +76,19 @@ class Content:
         )
 
     def vocabulary(self) -> Vocabulary:
+        """Made again only when a running program has used a new name."""
+        names = self._recording.names()
+        if names != self._vocabulary.names:
+            self._vocabulary = self._new_vocabulary(names)
+        return self._vocabulary
+
+    def _new_vocabulary(self, names: list[str]) -> Vocabulary:
         paths = [file.file for file in self._recording.source_files()]
-        names = [file_name(path) for path in paths]
-        files = [name if names.count(name) == 1 else path for name, path in zip(names, paths, strict=True)]
+        endings = [file_name(path) for path in paths]
+        files = [name if endings.count(name) == 1 else path for name, path in zip(endings, paths, strict=True)]
         feeds = list(dict.fromkeys(feed.feed or feed.name for feed in self._recording.feeds()))
         stops = [*self._pause.stops, "step="] if self._pause else []
-        return Vocabulary(self._recording.names(), feeds, files, stops, filter_names)
+        return Vocabulary(names, feeds, files, stops, filter_names)
 
     def sheet(self, request: Request, title: str | None, width: int) -> Sheet:
         page, name = Commands(self._recording, width, scrolls=True).run(request), request.command.name
