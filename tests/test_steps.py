@@ -147,6 +147,16 @@ def no_module_and_no_optimizer():
 
 
 @loop(3)
+def gradients_handed_to_the_optimizer():
+    model, optimizer, x = setting_up()
+    for step in range(3):
+        mark(step)
+        (model.weight.grad,) = torch.autograd.grad(model(x).sum(), model.weight)
+        optimizer.step()
+        mark(step)
+
+
+@loop(3)
 def a_compiled_function():
     inner = torch.compile(lambda x: x.cos())
     function = torch.compile(lambda x: inner(inner(x)))

@@ -286,6 +286,25 @@ def linear_algebra():
     return terms, x.grad
 
 
+@program
+def formulas_that_pytorch_swaps_under_any_mode():
+    x, fill = torch.randn(9, 9, requires_grad=True), torch.tensor(0.5, requires_grad=True)
+    (x.prod() + x.prod(1).sum() + (x[0].masked_fill(x > 0, fill) * x).sum()).backward()
+    matrix = x.detach()
+    batched = torch.func.vmap(torch.func.grad(lambda row: row.prod() * 0 + torch.linalg.svdvals(row[None]).sum()))(
+        matrix
+    )
+    checkpoint(lambda x: x.prod() * 0, x, use_reentrant=False).backward()
+    return (
+        x.grad,
+        fill.grad,
+        torch.linalg.svdvals(matrix),
+        torch.linalg.eigvalsh(matrix, "U"),
+        matrix.norm("nuc"),
+        batched,
+    )
+
+
 def same_bits(left, right):
     if isinstance(left, torch.Tensor):
         return left.dtype == right.dtype and left.shape == right.shape and bits(left) == bits(right)
@@ -316,16 +335,3 @@ def test_a_warning_from_an_op_still_names_the_users_line(record):
         warnings.simplefilter("always")
         record(lambda: torch.ones(1).std())
     assert [warning.filename for warning in caught] == [__file__]
-
-
-def test_the_few_formulas_that_pytorch_swaps_under_any_mode_differ_only_by_rounding(record):
-    def swapped():
-        x = torch.randn(5, 5, requires_grad=True)
-        x.prod(1).sum().backward()
-        results.append((x.grad, torch.linalg.svdvals(x.detach()), torch.linalg.eigvalsh(x.detach())))
-
-    results = []
-    torch.manual_seed(0)
-    swapped()
-    record(swapped)
-    torch.testing.assert_close(*results, rtol=1e-5, atol=1e-6)

@@ -72,7 +72,7 @@ def test_events_that_the_disk_budget_dropped(record):
         recording.find(early)
     history = recording.history(late)
     assert (history[0].first_step, history[0].max, history[-1].min) == (0, 0, -1499)
-    assert any(line.ops == [early.removesuffix(":0")] for line in recording.source(__file__).lines)
+    assert any(line.ops == [early] for line in recording.source(__file__).lines)
     assert "--max-disk" in Recorded(None, recording.path).text("lt")
 
 
@@ -93,7 +93,7 @@ def test_a_damaged_table_gives_an_answer_or_one_line(detector, table, tmp_path):
 def compiled(tmp_path):
     """Two ranks that each call a graph twice, in which `check` must run before `log`. Rank 1 gets a NaN at last."""
     for rank in (0, 1):
-        facts = {"gaps": [], "step": 1, "steps": 2, "ops": 6, "ending": "finished"}
+        facts = {"gaps": [], "steps": 2, "ops": 6, "ending": "finished"}
         part = claim_part(tmp_path / "job", rank, joins=True)
         writer = Writer(part, 10**9, lambda facts=facts: facts, lambda: (set(), set()), pytest.fail)
         writer.start()

@@ -174,11 +174,11 @@ def test_ps_credits_every_frame_of_the_snapshot(detector, log):
     lines = {line["line"]: line for line in source["lines"]}
     inner, caller = lines[detector.line("torch.log")], lines[detector.line("loss = (")]
     assert source["file"] == str(detector.script) and "edited" not in lines[max(lines)]["text"]
-    assert (inner["ops"], inner["health"]) == ([log], "inf") and inner["max"] == pytest.approx(np.log(2))
-    assert {log, "body/addmm", "body/addmm/grad/mm"} < set(caller["ops"])
+    assert (inner["ops"], inner["health"]) == ([f"{log}:0"], "inf") and inner["max"] == pytest.approx(np.log(2))
+    assert {f"{log}:0", "body/addmm:0", "body/addmm/grad/mm:0"} < set(caller["ops"])
     assert lines[detector.line("model = Net")]["health"] == "unmeasured"
     assert lines[1] | {"ops": [], "health": None} == lines[1]
-    assert "body/addmm" in {name for line in detector.json("ps modules/linear.py")["lines"] for name in line["ops"]}
+    assert "body/addmm:0" in {name for line in detector.json("ps modules/linear.py")["lines"] for name in line["ops"]}
 
 
 def test_ps_flags(detector, log):
@@ -188,7 +188,7 @@ def test_ps_flags(detector, log):
 
     at = detector.line("loss = (")
     whole, capped = (detector.json(f"ps train.py -b {at} {cap}")["lines"][0] for cap in ("", "-m 1"))
-    assert (capped["ops"], capped["omitted"]) == ([log], len(whole["ops"]) - 1)
+    assert (capped["ops"], capped["omitted"]) == ([f"{log}:0"], len(whole["ops"]) - 1)
     assert f"… {capped['omitted']} more ops" in detector.text(f"ps train.py -b {at} -m 1")
     assert "-b 401 goes on" in detector.text("ps modules/module.py")
 

@@ -12,6 +12,12 @@ from opscope.recording.layout import MANIFEST, PART_NAME, PROCESS, Segment, cove
 from opscope.recording.schema import TABLES
 from opscope.recording.version import FORMAT_VERSION, __version__
 
+_FACT_TYPES = {
+    **dict.fromkeys(("ops", "steps", "skipped_updates"), int),
+    **dict.fromkeys(("rows", "versions", "settings", "options"), dict),
+    **dict.fromkeys(("gaps", "command"), list),
+}
+
 
 def find_recording(path: Path) -> Path:
     """`path` itself if it is a recording, else the newest recording directly inside it."""
@@ -66,6 +72,7 @@ class Part:
         """List the files again. Raises FileNotFoundError if a live writer merged one away meanwhile."""
         # The description first: the writer replaces it last, so every row that it counts is already listed.
         facts = _read_json(self.folder / PROCESS)
+        facts = facts if facts and _is_description(facts) else None
         self.facts = facts or {}
         self.damage = [] if facts else [f"{self.folder.name}/{PROCESS} is missing or damaged"]
         self.segments = {table: self._scan_table(table) for table in TABLES}
@@ -88,6 +95,13 @@ class Part:
         if end < expected:
             self.damage.append(f"rows {end} to {expected - 1} of {label} are missing")
         return sound
+
+
+def _is_description(facts: dict[str, Any]) -> bool:
+    if not all(isinstance(facts[key], kind) for key, kind in _FACT_TYPES.items() if key in facts):
+        return False
+    are_gaps = all(isinstance(gap, dict) and {"text", "hides_harm"} <= set(gap) for gap in facts.get("gaps", ()))
+    return are_gaps and all(isinstance(count, int) for count in facts.get("rows", {}).values())
 
 
 def _is_sound(path: Path, segment: Segment, table: str) -> bool:

@@ -83,7 +83,8 @@ class SourceDrawing:
             yield Text(f"[{range_}]", "dim")
         for name in line.ops:
             health = line.non_finite.get(name)
-            link = name_link(name, self._step, self._rank, cells.name_style(health) or "dim", as_tensor=self._tensors)
+            shown = name if self._tensors else name.removesuffix(":0")
+            link = name_link(shown, self._step, self._rank, cells.name_style(health) or "dim", as_tensor=self._tensors)
             yield Text.assemble(link, (f" ({cells.MARKS[health][0]})" if health else "", cells.name_style(health)))
         if line.omitted:
             most = len(line.ops) + line.omitted

@@ -75,7 +75,7 @@ class Process(Catalog):
     @cached_property
     def sites(self) -> list[Row]:
         """The light columns of every site, in order of first use. There are few next to the events."""
-        columns = f"id, name, {NODE} AS node, op, slot, phase, module, device, stack"
+        columns = f"id, name, {NODE} AS node, op, kind, slot, phase, module, device, stack"
         return self.select("sites", "true ORDER BY id", columns=columns)
 
     def condition(self, scope: Scope) -> str:

@@ -40,6 +40,7 @@ def source_lines(index: Index, host: str, path: str) -> list[str]:
 
 
 def annotate(index: Index, path: str, scope: Scope, tensors: bool, most: int | None) -> AnnotatedSource:
+    """Without `tensors`, an op appears once, under the name of its first output."""
     copies = _matching([(process, file) for process in index.processes(scope.rank) for file in _files(process)], path)
     shown_process, shown = copies[0]
     texts = shown_process.lines(shown["id"])
@@ -51,7 +52,7 @@ def annotate(index: Index, path: str, scope: Scope, tensors: bool, most: int | N
         for site, tally in site_tallies(process, scope):
             if not (tensors and site["slot"] is None):
                 for _, line in lines_of.get(site["stack"], ()):
-                    credits[line].add(site["name" if tensors else "node"], tally)
+                    credits[line].add(site["name"] if tensors or not site["slot"] else f"{site['node']}:0", tally)
     numbers = sorted({*range(1, len(texts) + 1), *credits})
     lines = [_line(at, texts[at - 1] if 0 < at <= len(texts) else "", credits.get(at), most) for at in numbers]
     return AnnotatedSource(shown["path"], shown["host"], bool(texts), lines)

@@ -8,6 +8,7 @@ from opscope.analysis.inspection.index import Process, Scope, matcher
 from opscope.analysis.inspection.results import Health, OpCost
 from opscope.recording.errors import OpscopeError
 from opscope.recording.reader import Row
+from opscope.recording.vocabulary import Kind
 
 _COST_KEYS = {
     "node": lambda cost: cost.name,
@@ -58,7 +59,9 @@ def site_tallies(process: Process, scope: Scope) -> list[tuple[Row, Tally]]:
     for site in process.sites if scope.has_all_sites else scope.choose(process.sites):
         if scope.step is None or site["id"] in sums:
             tally = sums.get(site["id"]) or Tally(HEALTHS.index("unmeasured"))
-            found.append((site, Tally(time=tally.time) if site["slot"] is None else tally))
+            # Memory that is only allocated has no values yet, and would mark every layer's line as not measured.
+            has_values = site["slot"] is not None and site["kind"] != Kind.EMPTY
+            found.append((site, tally if has_values else Tally(time=tally.time)))
     return found
 
 

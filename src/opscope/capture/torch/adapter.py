@@ -14,7 +14,7 @@ from torch import Tensor
 
 from opscope.capture.patches import patch
 from opscope.capture.session import Session
-from opscope.capture.torch import private
+from opscope.capture.torch import exactness, private
 from opscope.capture.torch.locator import Locator
 from opscope.capture.torch.mode import RecordingMode
 from opscope.capture.torch.modules import Modules
@@ -45,6 +45,7 @@ class TorchAdapter:
         session.facts["versions"]["torch"] = str(torch.__version__)
         undo = self._undo = ExitStack()
         TrainingHooks(session, modules, self._locator, self._recorder, self.step_marked).install(undo)
+        exactness.keep_decompositions_whole(undo)
         patch(undo, torch, "save", self._save)
         patch(undo, threading.Thread, "_bootstrap_inner", self._run_thread)
         patch(undo, multiprocessing.process.BaseProcess, "start", self._start_process)

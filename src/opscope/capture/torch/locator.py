@@ -51,6 +51,7 @@ class _ThreadState(threading.local):
 class Locator:
     def __init__(self, session: Session, modules: Modules) -> None:
         self.thread = _ThreadState()
+        self.kernels: set[str] = set()  # all that have run
         self.backward_stack: Stack | None = None
         self._session, self._modules = session, modules
         self._scopes: dict[tuple[str, Phase], Scope] = {}
@@ -126,6 +127,7 @@ class Locator:
         return self.scope(f"{name}/grad", module, Phase.BACKWARD)
 
     def _new_place(self, op: Op, run_stack: Stack, scope: Scope, behind: Site | Scope | None) -> Place:
+        self.kernels.add(op.type.kernel)
         stack, forward = run_stack, None
         if scope.phase == Phase.OPTIMIZER and run_stack.last_index(*private.OPTIMIZER_FRAME) is None:
             scope = OUTSIDE  # the update ended in an exception, which no hook reports

@@ -35,6 +35,8 @@ is_view: Callable[[Tensor], bool] = _need("Tensor._is_view")
 coo_values: Callable[[Tensor], Tensor] = _need("Tensor._values")
 identity: Callable[[Tensor], int] = operator.attrgetter("_cdata")
 view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+below_autograd: Callable[[], Any] = _need("_C._AutoDispatchBelowAutograd")
+scoped_library: Callable[[str, str], Any] = _need("library._scoped_library")
 is_wrapper_subclass: Callable[[type], bool] = _need("utils._python_dispatch.is_traceable_wrapper_subclass_type")
 
 _pop_mode = _need("_C._pop_torch_dispatch_stack")
@@ -121,10 +123,30 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def is_ordinary(tensor: Tensor) -> bool:
+    """Not a subclass, and not batched or wrapped by a transform."""
+    is_wrapped = _functorch.is_functorch_wrapped_tensor(tensor) or _functorch.is_legacy_batchedtensor(tensor)
+    return type(tensor) in (Tensor, torch.nn.Parameter) and not is_wrapped
+
+
+def may_be_differentiated(tensor: Tensor) -> bool:
+    in_forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return in_forward_mode or not is_ordinary(tensor) or (torch.is_grad_enabled() and tensor.requires_grad)
+
+
+def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def is_packed(node: Any, saved: str) -> bool:
+    """Whether saved-tensor hooks hold what an autograd node saved under this name."""
+    return getattr(node, f"_raw_saved_{saved}").unpack_hook is not None
+
+
 def constant_factor(tensor: Tensor) -> float | None:
     """The number that `tensor` was multiplied by, if that was the last thing done to it."""
     node: Any = tensor.grad_fn
-    if node is None or node.name() != "MulBackward0" or node._raw_saved_other.unpack_hook is not None:
+    if node is None or node.name() != "MulBackward0" or is_packed(node, "other"):
         return None
     if node.next_functions[1][0] is not None:  # the other factor has a gradient, so it is no constant
         return None
@@ -132,8 +154,13 @@ def constant_factor(tensor: Tensor) -> float | None:
         factor = node._saved_other
     except RuntimeError:  # freed or overwritten, which the backward pass is about to say itself
         return None
-    is_number = type(factor) is Tensor and factor.numel() == 1 and not (factor.is_complex() or factor.is_meta)
-    return float(factor) if is_number and next(unwrapped(factor)) is factor else None
+    is_number = (
+        factor is not None
+        and is_ordinary(factor)
+        and factor.numel() == 1
+        and not (factor.is_complex() or factor.is_meta)
+    )
+    return float(factor) if is_number else None
 
 
 def own_state(module: torch.nn.Module) -> Iterator[tuple[str, str, Tensor | None]]:

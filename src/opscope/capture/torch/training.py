@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from opscope.capture.patches import patch
 from opscope.capture.session import Session
-from opscope.capture.torch import private
+from opscope.capture.torch import exactness, private
 from opscope.capture.torch.locator import OUTSIDE, Locator, Scope
 from opscope.capture.torch.modules import Modules
 from opscope.capture.torch.ops import pseudo_op
@@ -47,6 +47,7 @@ class TrainingHooks:
         self._step_marked = step_marked
         self._updates = _Updates()
         self._next_backward_is_scaled = False
+        self._accumulates = False  # the program has called backward(), as opposed to torch.autograd.grad
         self._logged_step = -1
 
     def install(self, undo: ExitStack) -> None:
@@ -131,11 +132,15 @@ class TrainingHooks:
 
     def _run_backward(self, run: Function, roots: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_nested = private.current_node() is not None  # as in checkpointing
-        if is_nested or private.is_tracing() or self._locator.thread.is_hidden:
+        if private.is_tracing() or self._locator.thread.is_hidden:
+            return run(roots, *args, **kwargs)
+        tensors = [root for root in roots if isinstance(root, Tensor)]
+        if not self._locator.kernels.isdisjoint(exactness.KERNELS_WITH_TWO_GRADIENTS):
+            run = exactness.plain_gradients(self._session, tensors)(run)
+        if is_nested:
             return run(roots, *args, **kwargs)
         is_scaled, self._next_backward_is_scaled = self._next_backward_is_scaled, False
         with self._session.bookkeeping("the loss"):
-            tensors = [root for root in roots if isinstance(root, Tensor)]
             self._backward_begins(tensors, is_scaled=is_scaled, accumulates=kwargs.get("accumulate_grad", True))
         try:
             self._session.attend(stop_again=True)
@@ -146,8 +151,9 @@ class TrainingHooks:
     def _backward_begins(self, roots: list[Tensor], *, is_scaled: bool, accumulates: bool) -> None:
         session = self._session
         stack = self._locator.backward_stack = session.stacks.here()
-        # Beside an optimizer, torch.autograd.grad is a part of the step, such as a gradient penalty.
-        if accumulates or not self._modules.optimizers:
+        # Beside backward() or an optimizer, torch.autograd.grad is a part of the step, such as a gradient penalty.
+        self._accumulates |= accumulates
+        if accumulates or not (self._accumulates or self._modules.optimizers):
             session.steps.backward_began(stack)
         self._step_marked()
         with private.unobserved():
@@ -159,7 +165,8 @@ class TrainingHooks:
             is_scaled |= factor is not None and factor >= _LEAST_LOSS_SCALE and math.frexp(factor)[0] == 0.5
             self._recorder.tracker.is_scaling = is_scaled
             loss = call.operands[0].elements if call.operands else None
-            if self._logged_step != session.steps.current and loss is not None and loss.numel() == 1:
+            is_first_loss = self._logged_step != session.steps.current and (accumulates or not self._accumulates)
+            if is_first_loss and loss is not None and loss.numel() == 1:
                 self._logged_step = session.steps.current
                 session.log_step(None if loss.is_complex() else loss.item() / ((is_scaled and factor) or 1))
 
@@ -210,8 +217,14 @@ class TrainingHooks:
     def _update_ended(self, *_: Any) -> None:
         *outer, self._locator.thread.scope = self._updates.outer_scopes or (OUTSIDE,)
         self._updates.outer_scopes, self._session.steps.held = tuple(outer), False
-        with self._session.bookkeeping("the optimizer"), private.unobserved():
-            self._recorder.harm.sweep()
+        with self._session.bookkeeping("the optimizer"):
+            steps = self._session.steps
+            if not outer and not (steps.anchor and steps.anchor.is_backward):
+                # Its gradients came from torch.autograd.grad or torch.func, so the update marks the step.
+                steps.backward_began(self._session.stacks.here())
+                self._step_marked()
+            with private.unobserved():
+                self._recorder.harm.sweep()
         self._session.attend()
 
 

@@ -1,0 +1,70 @@
+"""Undoes the rounding that PyTorch itself changes under any dispatch mode.
+
+A few of its formulas ask whether a mode is active, and then take a slower path with other last bits. These are the ones
+that benchmarks/sweep.py finds.
+"""
+
+import functools
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opscope.capture.session import Session
+from opscope.capture.torch import private
+
+Gradients = tuple[Tensor | None, ...]
+
+# Under a mode these also compute the vectors, which takes another LAPACK algorithm.
+_VALUES_ONLY = (torch.ops.aten.linalg_svdvals.default, torch.ops.aten.linalg_eigvalsh.default)
+# Kernels whose gradient has a second formula, and their autograd nodes.
+KERNELS_WITH_TWO_GRADIENTS = {
+    "aten.prod.default",
+    "aten.prod.dim_int",
+    "aten.masked_fill.Tensor",
+    "aten.masked_fill_.Tensor",
+}
+_NODES = {"ProdBackward0": "self", "ProdBackward1": "self", "MaskedFillBackward1": "mask"}
+
+
+def keep_decompositions_whole(undo: ExitStack) -> None:
+    """Where no gradient is needed, let these ops reach our mode undivided. It runs them with no mode active."""
+
+    def kernel(op: Any, matrix: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if private.may_be_differentiated(matrix) or not private.mode_count() or private.is_tracing():
+            return private.decompose(op, matrix, *args, **kwargs)
+        with private.below_autograd():
+            return op(matrix, *args, **kwargs)
+
+    library = undo.enter_context(private.scoped_library("aten", "IMPL"))
+    for op in _VALUES_ONLY:
+        for key in ("AutogradCPU", "AutogradCUDA"):
+            library.impl(op, functools.partial(kernel, op), key)
+
+
+@contextmanager
+def plain_gradients(session: Session, roots: Iterable[Tensor]) -> Iterator[None]:
+    """For one backward pass, overwrite what those nodes give with what they give when no mode is active."""
+    with ExitStack() as hooks:
+        with private.unobserved():
+            waiting, seen = [root.grad_fn for root in roots], set()
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in seen:
+                seen.add(node)
+                waiting += [earlier for earlier, _ in node.next_functions]
+                # A checkpoint hands each saved tensor out only once, so such a node cannot run twice.
+                if node.name() in _NODES and not private.is_packed(node, _NODES[node.name()]):
+                    hooks.callback(node.register_hook(functools.partial(_run_again, session)).remove)
+        yield
+
+
+def _run_again(session: Session, gradients: Gradients, incoming: Gradients) -> None:
+    if not all(gradient is None or private.is_ordinary(gradient) for gradient in (*gradients, *incoming)):
+        return
+    with session.bookkeeping("an exact gradient"), private.unobserved():
+        plain = private.current_node()(*incoming)
+        for gradient, exact in zip(gradients, plain if isinstance(plain, tuple) else (plain,), strict=True):
+            if gradient is not None and exact is not None:
+                gradient.data.copy_(exact.sum_to_size(gradient.shape))  # the engine has undone any broadcast
