@@ -3,6 +3,8 @@
 Each sample also runs with a NaN and an infinity planted in it, to show any op that the recording fails on.
 """
 
+import contextlib
+import io
 import itertools
 import tempfile
 import warnings
@@ -20,7 +22,7 @@ NOT_POISONED = ("linalg", "svd", "pca", "lu", "grid_s", "histo", "pinv", "matrix
 
 
 def copy_of(tensor, poison):
-    if not tensor.is_floating_point() or tensor.layout != torch.strided:
+    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.layout != torch.strided:
         return tensor
     copy = tensor.detach().clone()
     if poison and copy.numel() > 1:
@@ -29,12 +31,14 @@ def copy_of(tensor, poison):
     return copy.requires_grad_(tensor.requires_grad)
 
 
-def results(op, sample, poison=False):
+def results(op, sample, autocast, poison=False):
     """The outputs and gradients, or None if the op raises."""
     torch.manual_seed(0)
     given = tree_map_only(torch.Tensor, lambda x: copy_of(x, poison), (sample.input, sample.args, sample.kwargs))
     try:
-        outputs = [x for x in tree_leaves(op.op(given[0], *given[1], **given[2])) if isinstance(x, torch.Tensor)]
+        with torch.autocast("cpu", enabled=autocast):
+            returned = op.op(given[0], *given[1], **given[2])
+        outputs = [x for x in tree_leaves(returned) if isinstance(x, torch.Tensor)]
         if roots := [x for x in outputs if x.requires_grad and x.layout == torch.strided]:
             leaves = [x for x in tree_leaves(given) if isinstance(x, torch.Tensor) and x.requires_grad]
             outputs += torch.autograd.grad(roots, leaves, list(map(torch.randn_like, roots)), allow_unused=True)
@@ -48,25 +52,25 @@ def same(first, second):
     return all(a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all()) for a, b in pairs)
 
 
-def samples():
+def samples(dtype):
     for op in op_db:
-        if torch.float32 in op.supported_dtypes("cpu") and not any(word in op.name for word in NOT_REPEATABLE):
+        if dtype in op.supported_dtypes("cpu") and not any(word in op.name for word in NOT_REPEATABLE):
             for requires_grad in {False, op.supports_autograd}:
-                found = list(itertools.islice(op.sample_inputs("cpu", torch.float32, requires_grad=requires_grad), 40))
+                found = list(itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=requires_grad), 40))
                 yield from ((op, sample) for sample in found[:: max(1, len(found) // SAMPLES)])
 
 
-def main():
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
-    cases = [(op, sample, plain) for op, sample in samples() if (plain := results(op, sample)) is not None]
+def sweep(dtype, autocast):
+    cases = [
+        (op, sample, plain) for op, sample in samples(dtype) if (plain := results(op, sample, autocast)) is not None
+    ]
     recorded = []
     with tempfile.TemporaryDirectory() as folder:
-        with opscope.record(folder, keep_going=True):
+        with contextlib.redirect_stderr(io.StringIO()), opscope.record(folder, keep_going=True):
             for op, sample, _ in cases:
-                recorded.append(results(op, sample))
+                recorded.append(results(op, sample, autocast))
                 if not any(word in op.full_name for word in NOT_POISONED):
-                    results(op, sample, poison=True)
+                    results(op, sample, autocast, poison=True)
                 opscope.step()
         gaps = opscope.open(folder).run_info().gaps
     pairs = zip(cases, recorded, strict=True)
@@ -74,6 +78,14 @@ def main():
     print(f"{len(cases):,} samples of {len({op.name for op, _, _ in cases})} ops")
     print("differing:", ", ".join(sorted(differing)) or "none")
     print("gaps:", "; ".join(gaps) or "none")
+
+
+def main():
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    for dtype, autocast in ((torch.float32, False), (torch.complex64, False), (torch.float32, True)):
+        print(f"{dtype}{' under autocast' * autocast}:", end=" ")
+        sweep(dtype, autocast)
 
 
 if __name__ == "__main__":

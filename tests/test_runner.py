@@ -154,6 +154,33 @@ def test_a_program_that_swallows_the_stop_is_stopped_at_its_next_step(run):
     assert (done.status, done.stdout) == (3, "swallowed\n")
 
 
+def test_a_retry_loop_that_swallows_every_stop_still_ends(run):
+    done = run(
+        FAULTY
+        + """
+    while True:
+        try:
+            train()
+            break
+        except BaseException:
+            pass
+    print("finished")
+    """
+    )
+    assert (done.status, done.stdout, "caught each attempt" in done.stderr) == (3, "finished\n", True)
+
+
+def test_the_snapshot_is_the_source_that_ran_though_it_is_edited_before_its_first_op(run, tmp_path):
+    write_script(tmp_path, "def score(x):\n    return x.log().item()", "metrics.py")
+    done = run("""
+        import pathlib, torch, metrics
+        torch.nn.Linear(1, 1)(torch.ones(1))
+        pathlib.Path("metrics.py").write_text("# rewritten\\n" * 9)
+        metrics.score(torch.zeros(1))
+    """)
+    assert "return x.log().item()" in done.stderr
+
+
 def test_harm_in_a_thread_stops_the_program_quietly(run):
     done = run(
         FAULTY

@@ -101,6 +101,36 @@ def evaluation_after_training():
             mark(step)
 
 
+@loop(4)
+def validation_before_and_between_epochs():
+    model, optimizer, x = setting_up()
+
+    @torch.no_grad()
+    def validate():
+        for _ in range(3):
+            model(x)
+
+    validate()
+    for epoch in range(2):
+        for batch in range(2):
+            model(x).sum().backward()
+            mark(2 * epoch + batch)
+            optimizer.step()
+        validate()
+
+
+@loop(4)
+def passes_that_skip_their_backward():
+    model, optimizer, x = setting_up()
+    for step in range(4):
+        loss = model(x).sum()
+        mark(step)
+        if step in (0, 2):
+            continue
+        loss.backward()
+        optimizer.step()
+
+
 @loop(3)
 def inference():
     model = nn.Linear(2, 2)

@@ -211,6 +211,12 @@ def test_forward_lines_are_right_for_writes_to_views_and_graphs_from_other_threa
     assert lines == [line_of(__file__, "# through" + " a view")] * 2
 
 
+def test_a_shared_module_goes_by_its_caller(record):
+    shared = nn.Tanh()
+    model = nn.Sequential(nn.Sequential(shared), nn.Sequential(nn.ReLU(), shared))
+    assert [event["module"] for event in Graph(record(lambda: model(torch.ones(1)))).all("tanh")] == ["0.0", "1.1"]
+
+
 def test_attributes_are_stored_again_only_when_they_change(record):
     def program():
         for factor in (2.0, 2.0, math.inf):

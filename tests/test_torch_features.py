@@ -305,6 +305,14 @@ def formulas_that_pytorch_swaps_under_any_mode():
     )
 
 
+@program
+def kernels_that_call_other_ops():
+    with torch.autocast("cpu"):
+        bilinear = F.bilinear(torch.randn(2, 3), torch.randn(2, 4), torch.randn(5, 3, 4))
+    weights = [train(mlp(), **options)[0]._version for options in ({"foreach": True}, {"fused": True})]
+    return bilinear, weights, torch.linalg.pinv(torch.randn(3, 4, dtype=torch.complex64))
+
+
 def same_bits(left, right):
     if isinstance(left, torch.Tensor):
         return left.dtype == right.dtype and left.shape == right.shape and bits(left) == bits(right)

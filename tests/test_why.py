@@ -227,6 +227,79 @@ def what_stops_the_run_comes_before_a_read_out():
     values(0, requires_grad=True).log().backward()  # here
 
 
+@fault("singular_gradient", "derivative of acos_")
+def an_op_in_place_on_a_view():
+    x = values(1, 0, requires_grad=True)
+    hidden = (x * 1).view(1, 2)
+    hidden.acos_()  # here
+    descend(x, F.mse_loss(hidden, torch.ones(1, 2)))
+
+
+@fault("masked_softmax")
+def a_padded_sequence_in_stock_attention():
+    attention, x = nn.MultiheadAttention(4, 2, batch_first=True), torch.randn(2, 3, 4)
+    padding = torch.arange(3) >= torch.tensor([[2], [0]])
+    mixed, _ = attention(x, x, x, key_padding_mask=padding)  # here
+    mixed.sum().backward()
+
+
+@fault("zero_times_inf")
+def a_mask_that_is_added_and_averaged_before_it_does_harm():
+    logits = torch.randn(3, 2, 5).index_add(2, torch.tensor([4]), torch.full((3, 2, 1), -INF)).mean(0)
+    logits.tolist()
+    entropy = logits.exp() * logits  # here
+    entropy.sum().item()
+
+
+@fault("bad_data")
+def bad_features_beside_masked_labels():
+    table = np.ones((3, 3), np.float32)
+    table[1, 0] = table[2, 2] = NAN
+    rows = torch.from_numpy(table)  # here
+    features, labels = rows[:, :2], rows[:, 2]
+    known = ~labels.isnan()
+    (features.sum(1)[known] - labels[known]).mean().item()
+
+
+@fault("bad_data")
+def data_that_is_only_asked_about():
+    x = torch.from_numpy(np.array([1, NAN]))  # here
+    print(x.isnan().any(), x.isfinite().sum(), x.mean())
+
+
+@fault("unmasked", "spread it")
+def missing_data_that_is_multiplied_by_its_mask():
+    y = torch.from_numpy(np.array([1, NAN]))
+    errors = y.square() * y.isfinite()
+    errors.sum().item()  # here
+
+
+@fault("domain", harm="loss")
+def an_infinity_that_comes_back_as_a_number():
+    ratio = (values(1) / 0).item()  # here
+    (values(1, 2, requires_grad=True) * (ratio / 2)).mean().backward()
+
+
+@fault("domain", harm="error")
+def a_matrix_that_cholesky_refuses():
+    matrix = torch.zeros(2, 2) / 0  # here
+    torch.linalg.cholesky(matrix)
+
+
+@fault("domain", harm="error")
+def a_check_that_logs_before_it_raises():
+    loss = values(-1).sqrt()  # here
+    if loss.isnan():
+        print([torch.randn(3).std() for _ in range(9)])
+        raise RuntimeError("bad loss")
+
+
+@fault("epsilon_underflow", "1e-08 is lost beside 1 in float32")
+def an_epsilon_beside_one():
+    p = values(50).sigmoid().clamp(1e-8, 1 - 1e-8)
+    (1 - p).log().item()  # here
+
+
 def scaled_steps(loss_of, steps, scale):
     x = values(0, 1, requires_grad=True)
     optimizer, scaler = torch.optim.SGD([x], lr=0.1), torch.amp.GradScaler("cpu", init_scale=scale)
@@ -341,6 +414,44 @@ def test_a_parameter_that_was_spoiled_before_the_recording_is_not_blamed_on_its_
     weight = nn.Parameter(values(-1).sqrt())
     answer = record(lambda: (weight * 2).sum().backward()).why()
     assert (answer.verdict, "older than" in answer.summary) == ("unknown", True)
+
+
+@pytest.mark.parametrize(("leaves", "verdict"), [(True, "fault"), (False, "healthy")])
+def test_a_bad_loss_that_the_program_finds_is_a_fault_if_it_ends_the_run(leaves, verdict, record):
+    def program():
+        model = nn.Linear(1, 1)
+        for step in range(3):
+            loss = (model(values(1)) * 0 + (1 if step != 1 else -1)).sqrt()
+            if loss.isnan():
+                if leaves:
+                    break
+                continue
+            loss.backward()
+
+    answer = record(program).why()
+    assert answer.verdict == verdict
+    assert leaves or "NaN from sqrt" in answer.details[0]
+
+
+def test_a_model_that_is_only_written_is_checked_at_the_end(record):
+    merged = []
+
+    def program():
+        merged.append(nn.Linear(1, 1))
+        merged[0].load_state_dict({name: value * 0 / 0 for name, value in merged[0].state_dict().items()})
+
+    assert record(program).why().harm.kind == "state"
+
+
+@pytest.mark.parametrize("is_handled", [True, False])
+def test_a_later_failure_is_not_blamed_on_a_nan_that_was_tested_for(is_handled, tmp_path):
+    with pytest.raises((KeyError, ValueError)), opscope.record(tmp_path):
+        ratio = values(0, 1) / 0
+        if ratio.isnan().any() and is_handled:
+            ratio.nan_to_num()
+            raise ValueError("something else")
+        {}["key"]
+    assert opscope.open(tmp_path).why().verdict == "unknown"
 
 
 def test_an_unrelated_exception_is_not_blamed_on_a_harmless_nan(tmp_path):

@@ -176,7 +176,7 @@ def test_ps_credits_every_frame_of_the_snapshot(detector, log):
     assert source["file"] == str(detector.script) and "edited" not in lines[max(lines)]["text"]
     assert (inner["ops"], inner["health"]) == ([f"{log}:0"], "inf") and inner["max"] == pytest.approx(np.log(2))
     assert {f"{log}:0", "body/addmm:0", "body/addmm/grad/mm:0"} < set(caller["ops"])
-    assert lines[detector.line("model = Net")]["health"] == "unmeasured"
+    assert lines[detector.line("model = Net")]["health"] == "finite"
     assert lines[1] | {"ops": [], "health": None} == lines[1]
     assert "body/addmm:0" in {name for line in detector.json("ps modules/linear.py")["lines"] for name in line["ops"]}
 

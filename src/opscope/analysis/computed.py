@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from opscope.analysis import growth, upstream
-from opscope.analysis.birth import Birth, Value
+from opscope.analysis.birth import LIMITS, Birth, Value
 from opscope.analysis.explanation import Explanation
 from opscope.analysis.wording import line_of, number, op_and_line
 from opscope.recording.vocabulary import Kind, Phase
@@ -129,11 +129,14 @@ def _lost_epsilon(birth: Birth) -> Explanation | None:
     if lost is None:
         return None
     result = "log of zero" if birth.kind == Kind.LOG else "division by zero"
+    rounds = "is lost beside 1" if lost.beside_one else "rounds to 0"
     text = (
-        f"epsilon underflow: {lost.epsilon:g} rounds to 0 in {lost.dtype}, which leaves a {result}: {birth.equation()}."
+        f"epsilon underflow: {lost.epsilon:.3g} {rounds} in {lost.dtype}, which leaves a {result}: {birth.equation()}."
     )
     remedy = "Do this step in float32, or use an epsilon of at least 1e-4."
-    if birth.site["phase"] == Phase.OPTIMIZER:
+    if lost.beside_one:
+        remedy = f"Work with logits instead, or use an epsilon above {LIMITS[lost.dtype].spacing:.1g}."
+    elif birth.site["phase"] == Phase.OPTIMIZER:
         remedy = "Keep the weights in float32 and use autocast, or give the optimizer an eps of at least 1e-4."
     return Explanation(
         "epsilon_underflow", text, remedy, [f"The epsilon is in {op_and_line(birth.catalog, lost.site)}."]

@@ -113,7 +113,7 @@ def _deliberate_source(catalog: Catalog, origin: Origin) -> str:
     root = origin.root
     word, line = wording.non_finite_word(root), line_of(catalog, root["site"])
     if root["cause"] in (Cause.LITERAL, Cause.ALLOWED):
-        return f"The {word} was put there on purpose at {line}."
+        return f"The {word} was written as a constant at {line}."
     masked = "" if root["masked_by"] is None else f", and the program masks it at {line_of(catalog, root['masked_by'])}"
     return f"The {word} came in with the data at {line}{masked}."
 

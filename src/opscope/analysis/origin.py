@@ -53,7 +53,10 @@ def _blames_root(catalog: Catalog, history: list[Row], births: list[tuple[int, C
         return cause not in (Cause.LITERAL, Cause.ALLOWED)
     if harm["kind"] == Harm.ERROR and len(births) == 1:
         return True  # the program's own check refused the data
-    if root["masked_by"] is not None or root["absorbed_by"] is not None:
+    # For data, capture has judged the very elements that were first used.
+    is_judged = cause == Cause.DATA and len(births) > 1 and births[1][1] != Cause.REDUCED
+    was_harmless = root["masked_by"] is not None or root["absorbed_by"] is not None
+    if births[1][1] != Cause.USED if is_judged else was_harmless:
         return False
     # Only -inf, taken straight to a softmax, is a mask that was built outside the framework.
     turn = catalog.row("sites", history[births[1][0]]["site"])["kind"] if len(births) > 1 else None

@@ -17,11 +17,12 @@ class LostEpsilon(NamedTuple):
     site: int
     epsilon: float
     dtype: str
+    beside_one: bool = False  # lost in 1 - eps or 1 + eps, rather than by itself
 
 
 def producer(catalog: Catalog, value: Value) -> Row | None:
     """The event that computed a value, looking through views and plain copies. None if several did."""
-    event = None if value.row["seq"] is None else catalog.event(value.row["seq"])
+    event = _sole_source(catalog, value)
     for _ in range(_DEPTH):
         if event is None or _kind(catalog, event) not in _PASSES_THROUGH:
             return event
@@ -32,7 +33,7 @@ def producer(catalog: Catalog, value: Value) -> Row | None:
 
 def zero_trail(catalog: Catalog, value: Value) -> Iterator[Row]:
     """The events that a zero in `value` passed through, nearest first, for as long as the ranges prove it."""
-    event = None if value.row["seq"] is None else catalog.event(value.row["seq"])
+    event = _sole_source(catalog, value)
     for _ in range(_DEPTH):
         if event is None:
             return
@@ -50,13 +51,19 @@ def zero_trail(catalog: Catalog, value: Value) -> Iterator[Row]:
 
 def lost_epsilon(catalog: Catalog, value: Value) -> LostEpsilon | None:
     """A constant that was added or clamped to on the way to a zero, and that is itself zero in that op's dtype."""
-    for event in zero_trail(catalog, value):
+    trail = list(zero_trail(catalog, value))
+    if trail and _kind(catalog, trail[-1]) == Kind.SUB:
+        trail += _float_inputs(catalog, trail[-1])
+    for event in trail:
         site = catalog.row("sites", event["site"])
-        if site["kind"] in (Kind.ADD, Kind.CLAMP):
-            for given in catalog.attributes(event).values():
-                constant = given[site["slot"]] if isinstance(given, list) and len(given) > site["slot"] else given
-                if isinstance(constant, float) and rounds_to_zero(constant, site["dtype"]):
-                    return LostEpsilon(site["id"], constant, site["dtype"])
+        if site["kind"] not in (Kind.ADD, Kind.SUB, Kind.CLAMP) or site["dtype"] not in LIMITS:
+            continue
+        for given in catalog.attributes(event).values():
+            constant = given[site["slot"]] if isinstance(given, list) and len(given) > site["slot"] else given
+            if isinstance(constant, float) and rounds_to_zero(constant, site["dtype"]):
+                return LostEpsilon(site["id"], constant, site["dtype"])
+            if isinstance(constant, float) and 0 < abs(constant - 1) <= LIMITS[site["dtype"]].spacing / 4:
+                return LostEpsilon(site["id"], abs(constant - 1), site["dtype"], beside_one=True)
     return None
 
 
@@ -79,6 +86,10 @@ def masking_op(catalog: Catalog, seq: int) -> int | None:
                 level += event["inputs"][:4]
         level = level[:16]
     return None
+
+
+def _sole_source(catalog: Catalog, value: Value) -> Row | None:
+    return catalog.event(value.row["seq"]) if value.row["whole"] else None
 
 
 def _kind(catalog: Catalog, event: Row) -> str:

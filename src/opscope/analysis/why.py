@@ -1,6 +1,7 @@
 """The verdict on a recording, and for a fault the whole answer."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 
 from opscope.analysis import coverage, wording
@@ -21,7 +22,7 @@ _HARMS: dict[str, str] = {
     Harm.CHOICE: "{value} reached a choice ({target})",
     Harm.SCALER: "{value} gradients made the loss scaler skip an update even at a scale of 1 or less",
     Harm.READ_OUT: "{value} was read out ({target})",
-    Harm.ERROR: "{value} made the program fail",
+    Harm.ERROR: "{value} ended the program",
 }
 _PHASES: dict[str, str] = {
     Phase.FORWARD: "the forward pass",
@@ -39,17 +40,30 @@ def why(reader: Reader) -> Why:
     errors = [part.facts.get("error") for part in reader.parts if part.facts.get("ending") == Ending.EXCEPTION]
     gaps = [coverage.Gap(f"the program ended in an exception ({error})", True) for error in errors[:1]] + gaps
     texts = [gap.text for gap in gaps]
+    details = [text for part in reader.parts for text in _worth_a_look(Catalog(reader, part))]
     if reason := next((gap.text for gap in gaps if gap.hides_harm), None):
-        return Why("unknown", gaps=texts, summary=f"No harm was seen, but cannot tell, because {reason}.")
+        return Why(
+            "unknown", gaps=texts, summary=f"No harm was seen, but cannot tell, because {reason}.", details=details
+        )
     info = run_info(reader)
     summary = (
         f"Healthy: no NaN or Inf did harm in {wording.count(info.steps, 'step')} ({wording.count(info.ops, 'op')})."
     )
-    skipped = max(part.facts.get("skipped_updates", 0) for part in reader.parts)
-    details = (
-        [f"The loss scaler skipped {wording.count(skipped, 'update')} with non-finite gradients."] if skipped else []
-    )
     return Why("healthy", gaps=texts, summary=summary, details=details)
+
+
+def _worth_a_look(catalog: Catalog) -> list[str]:
+    """What falls short of harm, but that someone who is hunting a NaN would want to know."""
+    texts = []
+    if skipped := catalog.part.facts.get("skipped_updates"):
+        texts.append(f"The loss scaler skipped {wording.count(skipped, 'update')} with non-finite gradients.")
+    with suppress(MissingRow):
+        for flow in catalog.select("flows", f"cause IS NOT NULL ORDER BY id LIMIT {_MOST_OTHERS}"):
+            born = f"{wording.non_finite_word(flow)} from {wording.op_and_line(catalog, flow['site'])}"
+            texts.append(
+                f"Worth a look: {born} at step {flow['step']} was never masked, though it met no check for harm."
+            )
+    return texts
 
 
 def _answer(catalog: Catalog) -> Why | None:

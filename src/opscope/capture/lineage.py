@@ -18,6 +18,7 @@ from opscope.recording.writer import Writer
 # A history longer than this loses its middle: a value can be carried for a million steps.
 _LONGEST_HISTORY = 256
 _ENDS_KEPT = 32
+_BIRTHS_REMEMBERED = 4
 LARGEST_KEPT_OPERAND = 4 * 2**20
 _MOST_KEPT_BYTES = 64 * 2**20
 _MOST_HARMLESS_BYTES = 16 * 2**20
@@ -31,8 +32,10 @@ class Strand:
     key: Hashable  # strands with one key are blamed alike, so they need not be told apart within a tensor
     operands: list[Operand] = field(default_factory=list)
     is_initial: bool = False  # born while the program was setting up
+    has_had_nan: bool = False
     masked_by: Site | None = None
     absorbed_by: Site | None = None
+    expected_in: list[Any] = field(default_factory=list)  # the regions that were masked or absorbed
 
     @property
     def is_deliberate(self) -> bool:
@@ -55,6 +58,7 @@ class Flow:
     _birth: "Flow | None"  # None in the birth itself, which a reference cycle would keep alive
     depth: int
     others: tuple["Flow", ...] = ()
+    region: Any = None  # for data, the part of the entering tensor that it came from
     is_scaled: bool = False  # a gradient that a loss scaler will check, or a value computed from one
     skipped: bool = False
     inferred: bool = False
@@ -71,7 +75,7 @@ class Flow:
             flow = flow.parent
 
 
-def by_blame(flow: Flow) -> tuple[bool, ...] | tuple[bool, bool, bool, int]:
+def by_blame(flow: Flow) -> tuple[bool, bool, bool, int]:
     """Sorts first the flow that is likeliest to be at fault, where several reach one element."""
     strand = flow.strand
     return strand.is_deliberate, strand.was_harmless, not flow.summary.nan, flow.birth.seq
@@ -87,6 +91,7 @@ class Lineage:
         self._writable_bytes = budget // 4
         self._harmless_bytes = min(_MOST_HARMLESS_BYTES, budget // 8)
         self._births_shown: set[Hashable] = set()
+        self._latest_births: dict[Hashable, Flow] = {}
 
     def has_room(self, size: int) -> bool:
         return size <= LARGEST_KEPT_OPERAND and self._kept_bytes + size <= _MOST_KEPT_BYTES
@@ -113,7 +118,13 @@ class Lineage:
         size = _size(operands)
         self._kept_bytes += size
         weakref.finalize(birth, self._release, size).atexit = False
-        if birth.strand.cause == Cause.COMPUTED and birth.strand.key not in self._births_shown:
+        if birth.strand.cause != Cause.COMPUTED:
+            return
+        self._latest_births.pop(birth.strand.key, None)
+        self._latest_births[birth.strand.key] = birth
+        if len(self._latest_births) > _BIRTHS_REMEMBERED:
+            del self._latest_births[next(iter(self._latest_births))]
+        if birth.strand.key not in self._births_shown:
             self._births_shown.add(birth.strand.key)
             if size <= self._harmless_bytes:
                 self._harmless_bytes -= size
@@ -127,11 +138,18 @@ class Lineage:
             if not flow.is_written:
                 self._write(flow)
 
+    def write_loose_ends(self) -> None:
+        """Write the latest NaNs that the program computed and never dealt with, for a verdict with no harm to show."""
+        for birth in self._latest_births.values():
+            if birth.strand.has_had_nan and not birth.strand.was_harmless and not birth.is_scaled:
+                self.write(birth)
+
     def pinned_seqs(self) -> set[int]:
         return self._written_seqs | {flow.seq for flow in self._alive}
 
     def _new(self, flow: Flow) -> Flow:
         flow.is_scaled = flow.parent is not None and flow.parent.is_scaled
+        flow.strand.has_had_nan |= bool(flow.summary.nan)
         self._alive.add(flow)
         return flow
 

@@ -33,6 +33,7 @@ from opscope.recording.writer import Writer
 
 _MOST_GAPS = 50
 _MOST_HARMS = 50
+_STOP_ATTEMPTS = 3
 
 
 class Stop(SystemExit):
@@ -115,10 +116,11 @@ class Session:
         self._harms_seen: set[Hashable] = set()
         self._fault_steps: set[int] = set()
         self._stop_is_due = False
+        self._stops_left = _STOP_ATTEMPTS + 1
         self._news: deque[Callable[[], object]] = deque()
         self.writer = Writer(self._part, options.max_disk, self._describe, self._pins, warn)
         self.lock = self.writer.lock
-        self.sources = Sources(self.writer)
+        self.sources = Sources(self.writer, self._note_edit)
         self.stacks = Stacks(self.writer, self.sources, caller if is_launcher else None)
         self.sites = Sites(self.writer, options.watch)
         self.lineage = Lineage(self.writer, options.max_disk)
@@ -202,7 +204,12 @@ class Session:
             return
         self.needs_attention = self.is_stopping
         self._call_observers()
-        if self.is_stopping and (self._stop_is_due or stop_again):
+        if self.is_stopping and (self._stop_is_due or stop_again) and self._stops_left:
+            self._stops_left -= threading.current_thread() is self.thread
+            if not self._stops_left:
+                self._stop_is_due = False
+                warn(f"the program caught each attempt to stop it, so it goes on. See: opscope why {self.folder}")
+                return
             # Harm in another thread ends that thread, and then the program's own at its next op.
             if threading.current_thread() is not self.thread:
                 interrupt_if_still(
@@ -234,6 +241,8 @@ class Session:
         for adapter in self.adapters:
             with self.bookkeeping("the last checks"):
                 adapter.finish(None if is_clean_exit or was_stopped else failure)
+        if not self.harm_count:
+            self.lineage.write_loose_ends()
         self._detach()
         self._note_what_was_left_out()
         if was_stopped:
@@ -259,7 +268,7 @@ class Session:
         options, count = self.options, self.steps.count
         if options.first_step or (options.end_step is not None and count > options.end_step):
             window = f"{options.first_step or ''}:{options.end_step or ''}"
-            self.gap(f"only --steps {window} of the program's {count} steps were checked", hides_harm=True)
+            self.gap(f"steps outside --steps {window} were not checked", hides_harm=True)
         elif not self.op_count:
             self.gap("no PyTorch op ran in this process, so nothing was checked", hides_harm=True)
         for watch in self.sites.unmatched_watches:
@@ -268,6 +277,9 @@ class Session:
             near = [name for name in names if word in name][:3] or difflib.get_close_matches(word, names[:5000])
             hint = f"; near names: {', '.join(near)}" if near else ""
             warn(f"the watch {watch.pattern!r} matched no tensor (it must match from the start of the name){hint}")
+
+    def _note_edit(self, path: str) -> None:
+        self.gap(f"{path} changed after the run began, so its snapshot may not be what ran", hides_harm=False)
 
     def _step_began(self) -> None:
         self.is_in_window = self.options.covers(self.steps.current)

@@ -3,8 +3,13 @@
 import linecache
 import os
 import socket
+import sys
 import sysconfig
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from opscope.recording.vocabulary import Owner
@@ -22,7 +27,9 @@ class SourceFile(NamedTuple):
 
 
 class Sources:
-    def __init__(self, writer: Writer) -> None:
+    def __init__(self, writer: Writer, on_edited: Callable[[str], None]) -> None:
+        self._on_edited, self._started = on_edited, time.time()
+        self._read_early: dict[str, list[str]] = {}
         self.framework_folders: list[str] = []
         self._writer = writer
         self._files: dict[str, SourceFile] = {}
@@ -31,9 +38,7 @@ class Sources:
 
     def get(self, filename: str, module_globals: dict[str, Any]) -> SourceFile:
         if filename not in self._files:
-            # Through linecache, which also holds notebook cells and can ask an importer for zipped source.
-            linecache.checkcache(filename)
-            lines = linecache.getlines(filename, module_globals)
+            lines = self._read_early.pop(filename, None) or self._read(filename, module_globals)
             path = filename if filename.startswith("<") else os.path.abspath(filename)
             file = SourceFile(len(self._files), path, self._owner(path, module_globals), lines)
             self._writer.add(
@@ -41,6 +46,24 @@ class Sources:
             )
             self._files[filename] = file
         return self._files[filename]
+
+    def read_imported(self) -> None:
+        """Read the user's modules now: one may be edited long before its first op, as with evaluation code."""
+        for module in list(sys.modules.values()):
+            # Past any __getattribute__, since looking at a lazy module would import it.
+            names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+            path: Any = names.get("__file__")
+            is_new = isinstance(path, str) and path not in self._files and path not in self._read_early
+            if is_new and path.endswith(".py") and self._owner(path, names) == Owner.USER:
+                self._read_early[path] = self._read(path, names)
+
+    def _read(self, filename: str, module_globals: dict[str, Any]) -> list[str]:
+        with suppress(OSError):
+            if self._started < os.path.getmtime(filename) <= time.time():
+                self._on_edited(filename)
+        # Through linecache, which also holds notebook cells and can ask an importer for zipped source.
+        linecache.checkcache(filename)
+        return linecache.getlines(filename, module_globals)
 
     def _owner(self, path: str, module_globals: dict[str, Any]) -> Owner:
         is_main = module_globals.get("__name__") == "__main__"

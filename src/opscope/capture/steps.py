@@ -8,7 +8,7 @@ leaving that loop.
 import dis
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ class _Loop(NamedTuple):
     callers: tuple[Frame, ...]
     code: CodeType
     offsets: range
+    calls_backward: bool
 
     def holds(self, stack: Stack) -> bool:
         depth = len(self.callers)
@@ -35,14 +36,17 @@ class _Anchor(NamedTuple):
 
 
 @functools.lru_cache(maxsize=512)
-def _loops(code: CodeType) -> list[range]:
+def _loops(code: CodeType) -> list[tuple[range, bool]]:
+    """The offsets of each loop, innermost first, and whether it has a call of `backward` in it."""
     ends: dict[int, int] = {}
     instructions = list(dis.get_instructions(code))
     for instruction in instructions:
         # The jumps that resume a generator (NO_INTERRUPT) are no loops of the user's.
         if "JUMP_BACKWARD" in instruction.opname and "NO_INTERRUPT" not in instruction.opname:
             ends[instruction.argval] = instruction.offset
-    return sorted((range(start, end + 1) for start, end in ends.items()), key=len)
+    backwards = [item.offset for item in instructions if item.opcode in dis.hasname and item.argval == "backward"]
+    spans = sorted((range(start, end + 1) for start, end in ends.items()), key=len)
+    return [(span, any(offset in span for offset in backwards)) for span in spans]
 
 
 class Steps:
@@ -58,7 +62,8 @@ class Steps:
         self._outer_frames, self._on_step = outer_frames, on_step
         self._by_hand = False
         self._is_empty = True
-        self._training_loop: _Loop | None = None
+        self._training_loops: list[_Loop] = []  # innermost first
+        self._calls: set[Stack] = set()
         self._models_called: set[int] = set()
         self._goes_round: dict[tuple[Stack, Stack], bool] = {}
 
@@ -81,25 +86,32 @@ class Steps:
         if goes_round and anchor.thread is threading.current_thread():
             self._advance()
 
-    def model_called(self, stack: Stack, model: int, *, expects_backward: bool) -> None:
+    def model_called(self, stack: Stack, model: int, *, expects_backward: bool, will_train: bool) -> None:
+        """`will_train` says that the program has made an optimizer, and has yet to use it."""
         if not self._is_counting():
             return
         self._arrive(stack)
-        if anchor := self.anchor:
+        loop = next(self._loops_around(stack), None)
+        is_training_pass = loop is not None and (loop.calls_backward or [loop] == self._training_loops[:1])
+        # Validation, a rollout or a sanity check must not shift the numbers of the training steps around it.
+        is_aside = will_train or any(outer.holds(stack) for outer in self._training_loops)
+        if (anchor := self.anchor) and (expects_backward or not is_aside):
             if anchor.loop is not None:
                 if not anchor.loop.holds(stack):
                     self._advance()
             elif expects_backward and not anchor.is_backward:
-                # A single trial call before training is setting up, and must not shift the user's step numbers.
-                self.anchor = None
+                self.anchor = None  # that was a single trial call, and counts as setting up
                 self.lap += 1
             elif anchor.is_backward or model in self._models_called:
                 self._advance()
+        if stack in self._calls and not expects_backward:
+            self.lap += 1  # or each batch of a validation would get names of its own
         self._models_called.add(model)
+        self._calls.add(stack)
         self.has_begun, self._is_empty = True, False
-        in_training = expects_backward or (self._training_loop is not None and self._training_loop.holds(stack))
-        if not in_training and (self.anchor is None or self.anchor.loop is None):
-            self._set_anchor(stack, is_backward=False)
+        # A pass is anchored here too, in case it skips its backward.
+        if (is_training_pass or not (expects_backward or is_aside)) and not (self.anchor and self.anchor.loop):
+            self.anchor = _Anchor(stack, loop, threading.current_thread(), False)
 
     def backward_began(self, stack: Stack) -> None:
         self.has_trained = True
@@ -111,7 +123,8 @@ class Steps:
         self.has_begun, self._is_empty = True, False
         anchor = self.anchor
         if anchor is None or not anchor.is_backward or anchor.loop is None or not anchor.loop.holds(stack):
-            self._training_loop = self._set_anchor(stack, is_backward=True).loop
+            self._training_loops = list(self._loops_around(stack))
+            self.anchor = _Anchor(stack, next(iter(self._training_loops), None), threading.current_thread(), True)
 
     def _is_counting(self) -> bool:
         if self._by_hand:
@@ -131,23 +144,19 @@ class Steps:
         else:
             self.visit(stack)
 
-    def _set_anchor(self, stack: Stack, *, is_backward: bool) -> _Anchor:
-        self.anchor = _Anchor(stack, self._innermost_loop(stack), threading.current_thread(), is_backward)
-        return self.anchor
-
-    def _innermost_loop(self, stack: Stack) -> _Loop | None:
+    def _loops_around(self, stack: Stack) -> Iterator[_Loop]:
         for depth in reversed(range(self._outer_frames, len(stack.frames))):
             frame = stack.frames[depth]
-            for offsets in _loops(frame.code):
+            for offsets, calls_backward in _loops(frame.code):
                 if frame.offset in offsets:
-                    return _Loop(stack.frames[:depth], frame.code, offsets)
-        return None
+                    yield _Loop(stack.frames[:depth], frame.code, offsets, calls_backward)
 
     def _advance(self) -> None:
         self.current += 1
         self.lap += 1
         self.anchor, self._is_empty = None, True
         self._models_called.clear()
+        self._calls.clear()
         self._on_step()
 
 

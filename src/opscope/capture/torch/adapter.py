@@ -65,7 +65,8 @@ class TorchAdapter:
         if not self._thread.is_ours:
             self._recorder.has_missed_ops = True
             session.gap("a thread that started before the recording ran a model, unrecorded", hides_harm=True)
-        if not session.facts["settings"]:
+        if not session.facts["settings"]:  # the first step, by which the program has made its imports
+            session.sources.read_imported()
             self._note_settings()
 
     @contextmanager
@@ -80,9 +81,7 @@ class TorchAdapter:
     def finish(self, failure: BaseException | None) -> None:
         self._note_settings()
         with private.unobserved():
-            self._recorder.harm.sweep()
-            if failure is not None:
-                self._recorder.harm.program_failed(last_read_at=self._recorder.last_read_at)
+            self._recorder.harm.program_ended(failure)
         if self._has_children:
             text = "the program started other processes, and their ops were not recorded"
             self._session.gap(text, hides_harm=not self._session.steps.has_trained)

@@ -1,6 +1,7 @@
 """Follows non-finite elements through one op: which of the result's came from which strand, and which are new."""
 
 import math
+import re
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from opscope.capture.lineage import Flow, by_blame
+from opscope.capture.stacks import Stack
 from opscope.capture.torch.calls import Call, Operand, Output
 from opscope.capture.torch.memory import Taint, covers_storage
 from opscope.capture.torch.ops import Role
@@ -16,6 +18,8 @@ from opscope.recording.vocabulary import Cause, Kind, Owner, Phase
 
 _MOST_RERUNS = 6
 _MOST_OTHERS = 4
+_NAMES_INF = re.compile(r"(?<![a-z])inf(inity)?(?![a-z])", re.I)
+_NAMES_NAN = re.compile(r"\bnan\b", re.I)
 _CALLERS = (Owner.USER, Owner.LIBRARY)
 
 
@@ -199,13 +203,22 @@ def _newborn(call: Call, output: Output, scalar: float | None, mask: Tensor | No
         return [Share(None, Cause.COMPUTED, mask)]
     if op.copies:
         return [Share(None, Cause.LITERAL if _was_asked_for(call, scalar) else Cause.COMPUTED, mask)]
-    if math.isnan(scalar) or call.place.phase == Phase.OPTIMIZER:
+    is_computed = scalar > 0 and not names_constant(call.place.stack, is_nan=False)
+    if math.isnan(scalar) or is_computed or call.place.phase == Phase.OPTIMIZER:
         return [Share(None, Cause.SCALAR, mask)]
     # Multiplying or adding an infinite constant builds a mask, except where it gives NaN.
     if not output.summary.nan:
         return [Share(None, Cause.LITERAL, mask)]
     mask = non_finite(output.elements) if mask is None else mask
     return _split(Share(None, Cause.LITERAL, mask), mask, as_real(output.elements).isnan(), Cause.COMPUTED)
+
+
+def names_constant(stack: Stack, *, is_nan: bool) -> bool:
+    """Whether the source spells out a NaN, or an infinity. Nothing else tells a constant from a computed number."""
+    callers = [frame for frame in stack.frames if frame.file.owner in _CALLERS]
+    return any(
+        (_NAMES_NAN if is_nan else _NAMES_INF).search(frame.text) for frame in (*callers[-2:], *stack.frames[-1:])
+    )
 
 
 def _was_asked_for(call: Call, constant: float) -> bool:
@@ -231,7 +244,7 @@ def _inherited(call: Call, output: Output, group: list[_Source], mask: Tensor, o
     is_nan_scalar = all(source.values.numel() == 1 and source.flow.summary.nan for source in group)
     if is_nan_scalar and op.is_pointwise and (cause == Cause.LITERAL or result.numel() > 1):
         return [carried._replace(cause=Cause.SCALAR)]
-    in_place = group if op.is_pointwise else [source for source in group if source.values.shape == result.shape]
+    in_place = group if op.is_pointwise else [source for source in group if _broadcasts_to(source.values, result)]
     reach = _union([source.mask for source in in_place], result) if in_place and call.is_regular else None
     if reach is not None and (op.is_pointwise or not (mask & ~reach).any()):
         if not output.summary.nan:
@@ -239,9 +252,23 @@ def _inherited(call: Call, output: Output, group: list[_Source], mask: Tensor, o
         was_nan = _union([as_real(source.values).isnan() for source in in_place], result)
         assert was_nan is not None
         return _split(carried, mask, as_real(result).isnan() & ~was_nan, Cause.CONVERTED)
-    if op.kind in (Kind.EXTREMUM, Kind.LOGSUMEXP) and not output.summary.nan:
+    if op.base in ("index_add", "scatter_add") and not output.summary.nan:
+        return [carried]
+    if not output.summary.nan and (op.kind in (Kind.EXTREMUM, Kind.LOGSUMEXP) or _reduces_whole_slices(group, output)):
         return [carried if cause == Cause.REDUCED else carried._replace(cause=Cause.REDUCED)]
     return [carried._replace(cause=Cause.SPREAD)]
+
+
+def _broadcasts_to(values: Tensor, result: Tensor) -> bool:
+    pairs = zip(reversed(values.shape), reversed(result.shape), strict=False)
+    return values.dim() <= result.dim() and all(own in (1, wanted) for own, wanted in pairs)
+
+
+def _reduces_whole_slices(group: list[_Source], output: Output) -> bool:
+    """As in the mean of logits that all mask one class: some results are finite, and no finite input was spoiled."""
+    source, size = group[0], output.elements.numel()
+    is_sum = output.site.place.type.kind in (Kind.SUM, Kind.MEAN) and output.summary.bad < size
+    return is_sum and int(torch.count_nonzero(source.mask)) * size == output.summary.bad * source.values.numel()
 
 
 def _split(share: Share, mask: Tensor, changed: Tensor, cause: Cause) -> list[Share]:

@@ -1,7 +1,7 @@
-"""Undoes the rounding that PyTorch itself changes under any dispatch mode.
+"""Undoes what PyTorch itself changes under any dispatch mode. benchmarks/sweep.py looks for such differences.
 
-A few of its formulas ask whether a mode is active, and then take a slower path with other last bits. These are the ones
-that benchmarks/sweep.py finds.
+A mode runs each op with the dispatcher's upper layers off, which the kernels that call other ops rely on. And a few
+formulas ask whether a mode is active, and then take a path with other last bits.
 """
 
 import functools
@@ -14,7 +14,9 @@ from torch import Tensor
 
 from opscope.capture.session import Session
 from opscope.capture.torch import private
+from opscope.capture.torch.ops import Op
 
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 Gradients = tuple[Tensor | None, ...]
 
 # Under a mode these also compute the vectors, which takes another LAPACK algorithm.
@@ -23,10 +25,30 @@ _VALUES_ONLY = (torch.ops.aten.linalg_svdvals.default, torch.ops.aten.linalg_eig
 KERNELS_WITH_TWO_GRADIENTS = {
     "aten.prod.default",
     "aten.prod.dim_int",
+    "aten.cumprod.default",
     "aten.masked_fill.Tensor",
     "aten.masked_fill_.Tensor",
 }
-_NODES = {"ProdBackward0": "self", "ProdBackward1": "self", "MaskedFillBackward1": "mask"}
+_NODES = {"ProdBackward0": "self", "ProdBackward1": "self", "CumprodBackward0": "self", "MaskedFillBackward1": "mask"}
+
+
+def run_as_without_mode(op: Op, args: Any, kwargs: Any) -> Any:
+    if op.counts_no_versions:
+        # Its inner ops must, or autograd would no longer notice that a saved tensor was overwritten.
+        with private.with_key("ADInplaceOrView"):
+            return _run_with_lazy_signs(op, args, kwargs)
+    if op.base == "trilinear" and private.caller_has_cpu_autocast():
+        with private.with_key("AutocastCPU"):  # autocast leaves bilinear alone, and casts its inner products
+            return op.func(*args, **kwargs)
+    return _run_with_lazy_signs(op, args, kwargs)
+
+
+def _run_with_lazy_signs(op: Op, args: Any, kwargs: Any) -> Any:
+    """Without these keys, a kernel that conjugates a matrix on the way would get a wrong result."""
+    if args and type(args[0]) in _PLAIN_TYPES and args[0].dtype.is_complex:
+        with private.with_key("Conjugate"), private.with_key("Negative"):
+            return op.func(*args, **kwargs)
+    return op.func(*args, **kwargs)
 
 
 def keep_decompositions_whole(undo: ExitStack) -> None:

@@ -1,8 +1,10 @@
 """The checks for harm: the loss, the model's state, choices, read-outs and the loss scaler."""
 
+import dis
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.parameter import is_lazy
@@ -13,14 +15,14 @@ from opscope.capture.torch import private
 from opscope.capture.torch.calls import Call, Output
 from opscope.capture.torch.elements import flows_in, strands_in
 from opscope.capture.torch.events import Event
+from opscope.capture.torch.expectations import Finding
 from opscope.capture.torch.memory import Memories, Memory, Taint
 from opscope.capture.torch.modules import Modules, unnamed
-from opscope.capture.torch.tracker import Tracker, is_constructing, is_test
+from opscope.capture.torch.tracker import Tracker, is_constructing
 from opscope.capture.torch.values import as_real, elements_of
 from opscope.recording.vocabulary import Cause, Harm, Kind, Phase
 
-# A test such as `assert not x.isnan().any()` is a handful of ops long.
-_OPS_IN_A_CHECK = 8
+_OPS_AFTER_A_REFUSAL = 8  # more, and the program had caught the error and gone on
 _OPS_BETWEEN_INDEXINGS = 500
 _VALIDATING = (Kind.LINALG, Kind.LOSS, Kind.CHOICE)
 
@@ -49,7 +51,9 @@ class HarmChecks:
         self._state: dict[int, tuple[Memory, str]] = {}
         self._indexed_at: int | None = None
         self._discarded: Flow | None = None
-        self._tested: _Refusal | None = None
+        self._last_discarded: Flow | None = None  # if the latest update was skipped
+        self._found: tuple[Finding, int] | None = None  # and the step
+        self._validated: _Refusal | None = None
         self._refused: _Refusal | None = None
 
     def before_op(self, call: Call) -> None:
@@ -66,10 +70,8 @@ class HarmChecks:
     def after_op(self, call: Call, event: Event, outputs: list[Output]) -> None:
         if call.op.kind == Kind.READ:
             self.read_out(call, event)
-        elif is_test(call):
-            flows = [flow for flow in _flows(call) if _is_unintended(flow)]
-            if flows:
-                self._tested = _Refusal(flows[0], event, self._session.op_count)
+        elif call.op.kind == Kind.LINALG and (flow := next(filter(_is_unintended, _flows(call)), None)):
+            self._validated = _Refusal(flow, event, self._session.op_count)  # a later op raises if this one failed
         elif call.op.picks and outputs and not outputs[-1].elements.is_floating_point():
             flow = _nan_in(call)
             if flow and not flow.strand.is_deliberate and not flow.is_scaled and outputs[-1].elements.numel():
@@ -80,6 +82,8 @@ class HarmChecks:
     def op_failed(self, call: Call) -> None:
         if call.op.kind in _VALIDATING and (flows := [flow for flow in _flows(call) if _is_unintended(flow)]):
             self._refused = _Refusal(flows[0], self._mark(call), self._session.op_count)
+        elif call.op.kind == Kind.LINALG and self._validated and self._validated.op_count == self._session.op_count:
+            self._refused = self._validated
 
     def loss(self, call: Call, *, is_scaled: bool) -> None:
         flows = [flow for flow in _flows(call) if not flow.is_scaled and flow.strand.cause != Cause.ALLOWED]
@@ -90,6 +94,9 @@ class HarmChecks:
 
     def read_out(self, call: Call, event: Event | None = None) -> None:
         self._check_indices(call)
+        for finding in (finding for operand in call.operands if operand.taint for finding in operand.taint.findings):
+            if _is_unintended(finding.flow) and call.operands[0].given.dtype == torch.bool:
+                self._found = finding, self._session.steps.current
         flows = [flow for flow in _flows(call) if not flow.strand.is_deliberate]
         if flows and call.op.base != "print":
             self._tracker.returns.was_read(flows[0], self._session.steps.current, call.operands[0].given.numel())
@@ -100,6 +107,7 @@ class HarmChecks:
     def scale_updating(self, call: Call) -> None:
         scale, _, found_inf = call.args[:3]
         flow, self._discarded = self._discarded, None
+        self._last_discarded = flow if found_inf.item() else None
         if found_inf.item():
             self._session.facts["skipped_updates"] += 1
             if flow is not None and scale.item() <= 1:
@@ -116,13 +124,19 @@ class HarmChecks:
                 self._session.harm(Harm.STATE, flow, output.seq, output.site, stops=True, target=name)
                 return
 
-    def sweep(self) -> None:
-        """Find state that was replaced rather than written to, as by `.data =`."""
-        taints = [memory.taint for memory in list(self._memories.tainted.values())]
-        if not any(_spoils_when_assigned(flow) for taint in taints if taint for flow in taint.flows):
-            return
-        for description, tensor in self._modules.holders():
-            self.assigned(description, tensor, is_initial=False)
+    def sweep(self, *, is_unused: bool = False) -> None:
+        """Find state that was replaced rather than written to, as by `.data =`.
+
+        `is_unused` says that the program never ran a model. What it put into one was then its result, not a start.
+        """
+        flows = [
+            flow for memory in list(self._memories.tainted.values()) if memory.taint for flow in memory.taint.flows
+        ]
+        for flow in flows if is_unused else ():
+            flow.strand.is_initial &= is_constructing(flow.birth.site.place.stack)
+        if any(map(_spoils_when_assigned, flows)):
+            for description, tensor in self._modules.holders():
+                self.assigned(description, tensor, is_initial=False)
 
     def assigned(self, description: str, tensor: Tensor, *, is_initial: bool) -> None:
         for elements, memory in self._memories_of(tensor):
@@ -133,14 +147,22 @@ class HarmChecks:
                     self._session.harm(Harm.STATE, flow, flow.seq, flow.site, stops=True, target=description)
                     return
 
-    def program_failed(self, *, last_read_at: int) -> None:
-        """The program is ending in failure. If it has just met a non-finite value, that is why."""
-        now, tested = self._session.op_count, self._tested
-        if self._refused and now - self._refused.op_count <= _OPS_IN_A_CHECK:
+    def program_ended(self, failure: BaseException | None) -> None:
+        """A program that ends on a non-finite value, which it found and did nothing about, ended because of it."""
+        session = self._session
+        self.sweep(is_unused=not session.steps.has_begun)
+        if failure and self._refused and session.op_count - self._refused.op_count <= _OPS_AFTER_A_REFUSAL:
             flow, (seq, site), _ = self._refused
-            self._session.harm(Harm.ERROR, flow, seq, site, stops=True, target=site.place.type.op)
-        elif tested and tested.op_count < last_read_at and now - tested.op_count <= _OPS_IN_A_CHECK:
-            self._session.harm(Harm.ERROR, tested.flow, *tested.event, stops=True)
+            session.harm(Harm.ERROR, flow, seq, site, stops=True, target=site.place.type.op)
+        elif self._found and self._found[1] == session.steps.current:
+            flow, _, event, is_scalar = self._found[0]
+            leaves_loop = (
+                is_scalar and not flow.is_scaled and not flow.strand.is_deliberate
+            )  # as in `if isnan(loss): break`
+            if (leaves_loop if failure is None else _was_deliberate(failure)) and not flow.strand.was_harmless:
+                session.harm(Harm.ERROR, flow, *event, stops=True)
+        if self._last_discarded and not session.harm_count:
+            session.lineage.write(self._last_discarded.birth)
 
     def state_changed(self) -> None:
         self._indexed_at = None
@@ -191,6 +213,15 @@ def _nan_in(call: Call) -> Flow | None:
             found = strands_in(operand.taint, values, values)
             flows += [flow for flow, mask in found if (mask & as_real(values).isnan()).any()]
     return min(flows, key=by_blame, default=None)
+
+
+def _was_deliberate(failure: BaseException) -> bool:
+    """Whether a `raise`, an `assert` or `sys.exit` ended the program, rather than an operation that failed."""
+    last = failure.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    is_raised = last is not None and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return is_raised or isinstance(failure, SystemExit)
 
 
 def _is_unintended(flow: Flow) -> bool:

@@ -38,6 +38,7 @@ class _Nodes:
     next_number: int
     sites: dict[int, Site] = field(default_factory=dict)
     wrote_to_view: Site | None = None
+    last_claim: tuple[int, Site] | None = None  # the first node credited to a clone that has just run
     used_at: int = 0
 
 
@@ -96,7 +97,9 @@ class Locator:
             nodes = self.thread.nodes = _Nodes(max(call.node_number - 1, 0))
         first, end = nodes.next_number, call.node_number
         if end <= first:
-            return
+            if not (call.written and nodes.last_claim and nodes.last_claim[1].place.stack is site.place.stack):
+                return
+            first = nodes.last_claim[0]  # autograd made this op's node, then cloned its target for it
         if not nodes.sites:
             self._node_tables.append(nodes)
         has_own = torch.is_grad_enabled() and any(operand.given.requires_grad for operand in call.operands)
@@ -108,6 +111,7 @@ class Locator:
         writes_to_view = has_own and any(private.is_view(operand.given) for operand in call.written or ())
         nodes.next_number, nodes.used_at = end, self._session.op_count
         nodes.wrote_to_view = site if writes_to_view else None
+        nodes.last_claim = (max(first, end - 2), site) if call.op.base == "clone" else None
 
     def _behind(self, node: Any) -> Site | Scope:
         """The forward op of an autograd node, or else the scope to name its ops in."""
@@ -119,7 +123,7 @@ class Locator:
             name = node.name().lower()
             return max(found, key=lambda pair: (name.startswith(_squashed(pair[1])), pair[0]))[1]
         parameter = getattr(node, "variable", None)
-        if parameter is None:
+        if parameter is None and self._session.is_in_window:
             text = "some gradient ops are shown at the call of backward, as their forward ops were not recorded"
             self._session.gap(text, hides_harm=False)
         owner = None if parameter is None else self._modules.owner_of(parameter)

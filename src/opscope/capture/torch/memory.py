@@ -2,14 +2,18 @@
 
 import functools
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, UntypedStorage
 
 from opscope.capture.lineage import Flow
 from opscope.capture.torch import private
+
+if TYPE_CHECKING:
+    from opscope.capture.torch.expectations import Finding
 
 _MOST_PIECES = 256
 _MOST_VIEWS = 1024
@@ -69,6 +73,7 @@ class Taint:
     is_fresh: bool = True  # nothing has written to the storage since, so a view of all of it does hold them
     bytes_written: int = 0
     choice: Flow | None = None  # instead, the storage holds indices that a NaN decided
+    findings: Sequence["Finding"] = ()  # or the result of a test for non-finite values
 
 
 class Memory(weakref.ref[UntypedStorage]):

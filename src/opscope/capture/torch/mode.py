@@ -9,6 +9,7 @@ from torch import Tensor
 from opscope.capture.session import Session
 from opscope.capture.torch import private
 from opscope.capture.torch.calls import Call
+from opscope.capture.torch.exactness import run_as_without_mode
 from opscope.capture.torch.ops import Op, describe
 from opscope.capture.torch.recorder import Recorder
 
@@ -32,7 +33,7 @@ class RecordingMode(private.DispatchMode):
             return func(*args, **kwargs)
         if types and types != _JUST_TENSOR and any(map(private.is_wrapper_subclass, types)):
             return NotImplemented  # the subclass runs it as ops on plain tensors, which come back here
-        call = None
+        op = call = None
         with session.lock:
             try:
                 op = self._ops.get(id(func)) or self._ops.setdefault(id(func), describe(func))
@@ -43,10 +44,10 @@ class RecordingMode(private.DispatchMode):
         if session.needs_attention:
             session.attend()
         if call is None:
-            return func(*args, **kwargs)
+            return func(*args, **kwargs) if op is None else run_as_without_mode(op, args, kwargs)
         call.started = perf_counter_ns()
         try:
-            result = func(*args, **kwargs)
+            result = run_as_without_mode(call.op, args, kwargs)
         except Exception:
             self._note_refusal(call)
             raise

@@ -28,7 +28,7 @@ class Modules:
     def __init__(self) -> None:
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._parents: weakref.WeakKeyDictionary[Module, weakref.ref[Module] | None] = weakref.WeakKeyDictionary()
-        self._paths: weakref.WeakKeyDictionary[Module, str] = weakref.WeakKeyDictionary()
+        self._paths: weakref.WeakKeyDictionary[Module, list[str]] = weakref.WeakKeyDictionary()
         self._parameter_owners: dict[int, weakref.ref[Module]] = {}
 
     def adopted(self, parent: Module, _name: str, child: Module | None) -> None:
@@ -37,28 +37,36 @@ class Modules:
             return
         if (known := self._parents.get(child)) is None or known() is None:
             self._parents[child] = weakref.ref(parent)
-            if self._paths.get(child) == "":  # it was called before it had a parent
+            if self._paths.get(child) == [""]:  # it was called before it had a parent
                 for module in child.modules():
                     self._paths.pop(module, None)
 
     def noticed(self, module: Module) -> None:
         self._parents.setdefault(module, None)
 
-    def label(self, module: Module) -> str:
-        return self._path(module) or type(module).__name__
-
-    def _path(self, module: Module) -> str:
-        """The name that `named_modules` of its outermost ancestor gives it: empty for that ancestor itself."""
+    def label(self, module: Module, caller: str | None = None) -> str:
+        """Its path from its outermost ancestor, or that ancestor's class. A shared module goes by its caller."""
         if module not in self._paths:
-            for root in (self._root(module), module):
-                for path, member in root.named_modules():
-                    self.noticed(member)
-                    self._paths.setdefault(member, ".".join(part for part in path.split(".") if part != "_orig_mod"))
-                    for _, _, tensor in private.own_state(member):
-                        self._parameter_owners[id(tensor)] = weakref.ref(member)
-                if module in self._paths:
-                    break
-        return self._paths[module]
+            self._name_members(self._root(module))
+        if module not in self._paths:  # its parent has dropped it
+            self._name_members(module)
+        paths = self._paths[module]
+        path = (
+            paths[0] if len(paths) == 1 else next((path for path in paths if path.startswith(f"{caller}.")), paths[0])
+        )
+        return path or type(module).__name__
+
+    def _name_members(self, root: Module) -> None:
+        paths: dict[Module, list[str]] = {root: [""]}
+        for parent_path, parent in root.named_modules():
+            for name, member in parent.named_children():
+                parts = f"{parent_path}.{name}".split(".")
+                paths.setdefault(member, []).append(".".join(part for part in parts if part not in ("", "_orig_mod")))
+        for member, own in paths.items():
+            self.noticed(member)
+            self._paths.setdefault(member, own)
+            for _, _, tensor in private.own_state(member):
+                self._parameter_owners[id(tensor)] = weakref.ref(member)
 
     def owner_of(self, parameter: Tensor) -> tuple[str, str] | None:
         """The label of the module that has this parameter, and the parameter's full name."""

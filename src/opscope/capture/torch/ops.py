@@ -59,6 +59,7 @@ _NAMES_BY_KIND = {
         instance_norm native_layer_norm layer_norm native_group_norm group_norm rms_norm weight_norm_interface""",
     Kind.SOFTMAX: "softmax log_softmax safe_softmax masked_softmax",
     Kind.CROSS_ENTROPY: "nll_loss_forward nll_loss2d_forward nll_loss nll_loss_nd cross_entropy_loss",
+    Kind.ATTENTION: "transformer_encoder_layer_fwd",
     Kind.CTC: "ctc_loss",
     Kind.LOSS: """mse_loss l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy
         binary_cross_entropy_with_logits""",
@@ -107,6 +108,7 @@ class Op:
     is_opaque: bool = False  # it runs other ops that we cannot see
     is_collective: bool = False  # other processes may write to its arguments, whatever its schema says
     overwrites: bool = False
+    counts_no_versions: bool = False  # it writes, but leaves the version counters to its inner ops, as foreach does
     reshapes: bool = False  # in place, without writing elements
     by_index: bool = False  # element i of each list belongs to output i
     is_pointwise: bool = False
@@ -144,6 +146,8 @@ def describe(func: Any) -> Op:
         op.training_flag = positions.get("training", positions.get("use_input_stats"))
     op.is_collective = "c10d" in namespace
     op.overwrites = any(argument.role is Role.OVERWRITTEN for argument in arguments)
+    writes = op.overwrites or any(argument.role is Role.UPDATED for argument in arguments)
+    op.counts_no_versions = writes and not private.has_kernel(func, "ADInplaceOrView")
     op.reshapes = torch.Tag.inplace_view in func.tags
     op.by_index = is_aten and name.startswith(("foreach_", "fused_", "amp_foreach_"))
     op.copies = kind in _COPYING

@@ -138,6 +138,20 @@ def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def has_kernel(func: Any, key: str) -> bool:
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key))
+
+
+def with_key(key: str) -> Any:
+    """Turns back on, for a block, a dispatch key that PyTorch turns off inside a dispatch mode."""
+    return torch._C._SetExcludeDispatchKeyGuard(getattr(torch.DispatchKey, key), False)
+
+
+def caller_has_cpu_autocast() -> bool:
+    with torch.overrides.enable_reentrant_dispatch():
+        return torch.is_autocast_enabled("cpu")
+
+
 def is_packed(node: Any, saved: str) -> bool:
     """Whether saved-tensor hooks hold what an autograd node saved under this name."""
     return getattr(node, f"_raw_saved_{saved}").unpack_hook is not None

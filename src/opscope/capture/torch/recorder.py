@@ -17,6 +17,7 @@ from opscope.capture.torch import private
 from opscope.capture.torch.calls import Call, Operand, Output
 from opscope.capture.torch.elements import is_unwritten
 from opscope.capture.torch.events import Event, Events
+from opscope.capture.torch.expectations import Expectations
 from opscope.capture.torch.harm import HarmChecks
 from opscope.capture.torch.locator import Locator
 from opscope.capture.torch.memory import Memories, Memory, covers_storage
@@ -29,7 +30,7 @@ from opscope.recording.vocabulary import Cause, Kind, Phase
 
 _READ, _UPDATED, _OVERWRITTEN = Role.READ, Role.UPDATED, Role.OVERWRITTEN
 _ATTRIBUTE, _IGNORED = Role.ATTRIBUTE, Role.IGNORED
-_EMPTY, _ENTRY, _READ_OUT, _FORWARD = Kind.EMPTY, Kind.INPUT, Kind.READ, Phase.FORWARD
+_EMPTY, _ENTRY, _FORWARD = Kind.EMPTY, Kind.INPUT, Phase.FORWARD
 _INPUT = pseudo_op("input", Kind.INPUT)
 _UNNAMED = Argument("", Role.READ)
 _RUNNING_STATISTICS = ("running_mean", "running_var")
@@ -45,8 +46,8 @@ class Recorder:
         self.memories = Memories()
         self.tracker = Tracker(session, self.memories)
         self.harm = HarmChecks(session, self.memories, modules, self.tracker, self.mark)
-        self.last_read_at = 0
         self.has_missed_ops = False
+        self._expectations = Expectations(self.memories)
         self._session, self._locator, self._events = session, locator, Events(session)
 
     def begin(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType | None) -> Call | None:
@@ -95,16 +96,12 @@ class Recorder:
             events = [self._record(call, slot, *found, followed) for slot, found in enumerate(_results(call, result))]
             first = events[0] if events else self._events.add_without_output(call)
         self._locator.claim_nodes(call, first[1])
-        if op.kind is _READ_OUT:
-            self.last_read_at = session.op_count
         if op.is_opaque:
             session.gap(f"the ops inside {op.type.op} are recorded as that one op", hides_harm=False)
         if call.is_tainted and op.kind != Kind.VIEW:
             with private.unobserved():
-                floats = [output.summary for output in followed if can_be_non_finite(output.elements)]
-                finite = bool(floats) and not any(summary.bad for summary in floats)
                 self.harm.after_op(call, first, followed)
-                self.tracker.used(call, first[1], results_are_finite=finite)
+                self._expectations.op_ran(call, first, followed)
             if op.is_collective:
                 self.exposed(call)
 
@@ -134,11 +131,8 @@ class Recorder:
     def exposed(self, call: Call) -> None:
         """Something that we cannot see may fill these operands, so they no longer count as uninitialised."""
         for operand in call.operands:
-            if (
-                operand.memory
-                and operand.taint
-                and all(flow.strand.cause == Cause.UNINITIALISED for flow in operand.taint.flows)
-            ):
+            flows = operand.taint.flows if operand.taint else []
+            if operand.memory and flows and all(flow.strand.cause == Cause.UNINITIALISED for flow in flows):
                 self.memories.set_taint(operand.memory, None)
 
     def _add_operand(self, call: Call, position: int, index: int | None, role: Role, tensor: Tensor) -> None:

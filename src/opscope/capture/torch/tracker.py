@@ -2,26 +2,24 @@
 
 import dataclasses
 import functools
-import re
 
 import torch
 from torch import Tensor
 
 from opscope.capture.lineage import Flow, by_blame
 from opscope.capture.session import Session, allowance
-from opscope.capture.sites import Site
 from opscope.capture.stacks import Stack
 from opscope.capture.torch import evidence, private
 from opscope.capture.torch.calls import Call, Operand, Output
-from opscope.capture.torch.elements import Share, flows_in, labels_of, share_out
-from opscope.capture.torch.memory import Memories, Taint, covers_storage
+from opscope.capture.torch.elements import Share, labels_of, names_constant, share_out
+from opscope.capture.torch.expectations import is_expected, region_of_data
+from opscope.capture.torch.memory import Memories, Region, Taint, covers_storage
 from opscope.capture.torch.returns import Returns
 from opscope.capture.torch.values import as_real, can_be_non_finite, summarize
 from opscope.recording.summary import Summary
-from opscope.recording.vocabulary import Cause, Kind, Owner, Phase
+from opscope.recording.vocabulary import Cause, Phase
 
-_NAMES_INF = re.compile(r"(?<![a-z])inf(inity)?(?![a-z])", re.I)
-_NAMES_NAN = re.compile(r"\bnan\b", re.I)
+_TURNS = (Cause.CONVERTED, Cause.SPREAD, Cause.GRADIENT, Cause.SCALAR)
 _NEEDS_NO_EVIDENCE = (Cause.LITERAL, Cause.ALLOWED)
 
 
@@ -33,6 +31,7 @@ def is_constructing(stack: Stack) -> bool:
 class Tracker:
     def __init__(self, session: Session, memories: Memories) -> None:
         self.is_scaling = False  # ops now compute a scaled loss or its gradients
+        self.is_scaling_by_hand = False  # or perhaps they do: the loss was multiplied by a constant
         self._session, self._memories = session, memories
         self.returns = Returns()
 
@@ -57,19 +56,6 @@ class Tracker:
             cause = Cause.LITERAL
         self._store(output, [self._flow(call, output, Share(None, cause), is_only=True)], [None])
 
-    def used(self, call: Call, site: Site, *, results_are_finite: bool) -> None:
-        """Note each strand that this op tests for, masks out or absorbs: the program expects those."""
-        masks = is_test(call) or (results_are_finite and (call.op.masks or _has_boolean_index(call)))
-        absorbs = results_are_finite and not call.op.copies and call.op.kind not in (Kind.VIEW, Kind.READ)
-        if not (masks or absorbs):
-            return
-        mark = "masked_by" if masks else "absorbed_by"
-        for operand in call.operands:
-            if operand.taint and any(getattr(flow.strand, mark) is None for flow in operand.taint.flows):
-                for flow in flows_in(operand):
-                    if getattr(flow.strand, mark) is None and _is_found_by(call, flow):
-                        setattr(flow.strand, mark, site)
-
     def copied_bytes(self, source: Operand, output: Output) -> None:
         """A whole storage was copied as bytes, as `deepcopy` does."""
         if (taint := source.taint) and covers_storage(source.given) and covers_storage(output.elements):
@@ -81,6 +67,9 @@ class Tracker:
         summary = output.summary if is_only or mask is None else _summary_within(output.elements, mask)
         where = output.seq, output.site, session.steps.current, summary
         returning = self._returning(call, output, cause) if parent is None else None
+        region = self._region(parent, output) if parent else None
+        if cause in _TURNS and parent and parent.strand.cause == Cause.DATA and not is_expected(parent.strand, region):
+            cause = Cause.USED
         if cause is None or returning:
             source = returning or parent
             assert source is not None
@@ -93,8 +82,15 @@ class Tracker:
             if cause not in _NEEDS_NO_EVIDENCE:
                 session.lineage.attach(flow, evidence.gather(call, output, mask, session.lineage))
         flow.others = tuple(other.birth for other in others)
-        flow.is_scaled |= self.is_scaling and (call.place.phase == Phase.BACKWARD or parent is None)
+        flow.region = region
+        if call.place.phase == Phase.BACKWARD or parent is None:
+            overflowed_half = cause == Cause.COMPUTED and output.elements.dtype == torch.float16
+            flow.is_scaled |= self.is_scaling or (self.is_scaling_by_hand and overflowed_half)
         return flow
+
+    def _region(self, parent: Flow, output: Output) -> Region | None:
+        holders = (operand for operand in output.inputs if operand.taint and parent in operand.taint.flows)
+        return next((region_of_data(parent, operand) for operand in holders), None)
 
     def _returning(self, call: Call, output: Output, cause: Cause | None) -> Flow | None:
         step = self._session.steps.current
@@ -136,10 +132,9 @@ def _is_typed_in(stack: Stack, output: Output) -> bool:
     tensor, summary = output.elements, output.summary
     if not tensor.untyped_storage().resizable():
         return False  # it is a NumPy array's memory
-    if not summary.nan and (tensor.dim() == 0 or not summary.pos_inf):
+    if not summary.nan and not summary.pos_inf:
         return True
-    callers = [frame for frame in stack.frames if frame.file.owner in (Owner.USER, Owner.LIBRARY)]
-    return any((_NAMES_NAN if summary.nan else _NAMES_INF).search(frame.text) for frame in callers[-2:])
+    return names_constant(stack, is_nan=bool(summary.nan))
 
 
 def _after_finite_write(taint: Taint, piece: Tensor) -> Taint | None:
@@ -155,19 +150,3 @@ def _after_finite_write(taint: Taint, piece: Tensor) -> Taint | None:
 
 def _summary_within(tensor: Tensor, mask: Tensor) -> Summary:
     return summarize(as_real(tensor).masked_fill(~mask, 0))._replace(min=None, max=None)
-
-
-def is_test(call: Call) -> bool:
-    """Whether the op asks which elements are non-finite. `isfinite` arrives as `x == x` and `abs(x) != inf`."""
-    if call.op.base in ("eq", "ne"):
-        compares_with_itself = len(call.operands) == 2 and call.operands[0].given is call.operands[1].given
-        return compares_with_itself or call.non_finite_scalar(None) is not None
-    return call.op.is_test
-
-
-def _is_found_by(call: Call, flow: Flow) -> bool:
-    return bool(flow.summary.nan) or call.op.base != "isnan"
-
-
-def _has_boolean_index(call: Call) -> bool:
-    return call.op.kind == Kind.MOVE and any(operand.given.dtype == torch.bool for operand in call.operands)

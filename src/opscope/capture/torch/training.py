@@ -1,7 +1,6 @@
 """Hooks on the shape of a training step: calls of modules, the backward pass, loss scaling and the update."""
 
 import itertools
-import math
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -30,7 +29,6 @@ Function = Callable[..., Any]
 
 _BACKWARD = pseudo_op("backward", Kind.READ)
 _MOST_FEEDS = 16
-_LEAST_LOSS_SCALE = 128
 
 
 class _Updates(threading.local):
@@ -89,7 +87,7 @@ class TrainingHooks:
         outer = thread.scope
         try:
             with self._session.bookkeeping("the program's modules"):
-                label = self._modules.label(module)
+                label = self._modules.label(module, outer.module)
                 if outer.module is None:
                     self._model_called(id(module), module, args, kwargs)
                 thread.scope = self._locator.scope(label, label, Phase.FORWARD)
@@ -108,7 +106,8 @@ class TrainingHooks:
         with private.unobserved():
             continues_graph = any(isinstance(arg, Tensor) and arg.grad_fn is not None for arg in args)
         in_training = trains and (module is None or module.training)
-        steps.model_called(stack, key, expects_backward=torch.is_grad_enabled() and (in_training or continues_graph))
+        expects_backward = torch.is_grad_enabled() and (in_training or continues_graph)
+        steps.model_called(stack, key, expects_backward=expects_backward, will_train=trains and not steps.has_trained)
         self._step_marked()
         if self._session.is_in_window and not private.is_tracing():
             named = {f"input{position}": value for position, value in enumerate(args)} | kwargs
@@ -146,7 +145,7 @@ class TrainingHooks:
             self._session.attend(stop_again=True)
             return run(roots, *args, **kwargs)
         finally:
-            self._recorder.tracker.is_scaling = False
+            self._recorder.tracker.is_scaling = self._recorder.tracker.is_scaling_by_hand = False
 
     def _backward_begins(self, roots: list[Tensor], *, is_scaled: bool, accumulates: bool) -> None:
         session = self._session
@@ -161,9 +160,9 @@ class TrainingHooks:
                 return
             self._recorder.harm.loss(call, is_scaled=is_scaled)
             factor = private.constant_factor(roots[0]) if roots else None
-            # A loss times a large power of two is a loss scaler written by hand.
-            is_scaled |= factor is not None and factor >= _LEAST_LOSS_SCALE and math.frexp(factor)[0] == 0.5
-            self._recorder.tracker.is_scaling = is_scaled
+            tracker = self._recorder.tracker
+            tracker.is_scaling = is_scaled
+            tracker.is_scaling_by_hand = factor is not None and factor > 1
             loss = call.operands[0].elements if call.operands else None
             is_first_loss = self._logged_step != session.steps.current and (accumulates or not self._accumulates)
             if is_first_loss and loss is not None and loss.numel() == 1:
