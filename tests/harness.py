@@ -1,6 +1,7 @@
 """Runs the real command line in real processes."""
 
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -57,3 +58,28 @@ class Run:
 def run_script(script, recording, *options, arguments=(), **process_options):
     done = cli("run", "-o", recording, *options, script, *arguments, **process_options)
     return Run(Path(script), Path(recording), done.returncode, done.stdout, done.stderr)
+
+
+def run_preloaded(script, recording):
+    """Like `run_script`, in a process forked from one that has imported PyTorch, which saves seconds each time."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "torch._dynamo"])
+    logs = [Path(recording).with_name(name) for name in ("stdout", "stderr")]
+    process = context.Process(target=_run_in_this_process, args=(script, recording, logs))
+    process.start()
+    process.join()
+    return Run(Path(script), Path(recording), process.exitcode, *(log.read_text() for log in logs))
+
+
+def _run_in_this_process(script, recording, logs):
+    import torch
+
+    from opscope.cli import main
+
+    torch.set_num_threads(1)
+    multiprocessing.set_start_method("fork", force=True)
+    os.chdir(recording.parent)
+    for descriptor, log in enumerate(logs, 1):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), descriptor)
+    sys.argv = ["opscope", "run", "-o", str(recording), str(script)]
+    sys.exit(main())

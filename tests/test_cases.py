@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from harness import CASES, cli, run_script, strict_json
+from harness import CASES, cli, run_preloaded, run_script, strict_json
 
 EXPECTED = [
     pytest.param(file.parent / name, case, id=f"{file.parent.name}/{name}")
@@ -15,7 +15,8 @@ EXPECTED = [
 
 @pytest.mark.parametrize(("script", "expected"), EXPECTED)
 def test_case(script, expected, tmp_path):
-    run = run_script(script, tmp_path / "recording", cwd=tmp_path)
+    launch = run_script if script.parent.name == "basic" else run_preloaded
+    run = launch(script, tmp_path / "recording")
     why = cli("why", run.recording, "--json")
     answer = strict_json(why.stdout)
 

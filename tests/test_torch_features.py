@@ -338,6 +338,17 @@ def test_results_are_unchanged(program, options, record):
     assert [at for at, pair in enumerate(zip(plain, recorded, strict=True)) if not same_bits(*pair)] == []
 
 
+@pytest.mark.parametrize("program", [transformer, convolutions_channels_last, autocast_with_scaler, optimizers, sparse])
+def test_the_shortcut_writes_what_the_recorder_writes(program, record):
+    def rows(recording):
+        events = recording.table("events").drop_columns(["time", "duration"])
+        return events.to_pylist(), recording.table("sites").select(["name", "stack", "forward_site"]).to_pylist()
+
+    # A callback turns the shortcut off.
+    quick, general = [rows(record(program, on_op=on_op)) for on_op in (None, lambda op: None)]
+    assert quick == general
+
+
 def test_a_warning_from_an_op_still_names_the_users_line(record):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -1,5 +1,6 @@
 """Interns Python stacks, so that an op pays for a walk and one look-up."""
 
+import functools
 import itertools
 import sys
 from dataclasses import dataclass
@@ -40,9 +41,14 @@ class Stack:
     def last_index(self, file_suffix: str, function: str | None = None) -> int | None:
         for index in reversed(range(len(self.frames))):
             frame = self.frames[index]
-            if function in (None, frame.code.co_name) and frame.file.path.replace("\\", "/").endswith(file_suffix):
+            if (function is None or function == frame.code.co_name) and _ends_with(frame.file.path, file_suffix):
                 return index
         return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _ends_with(path: str, suffix: str) -> bool:
+    return path.replace("\\", "/").endswith(suffix)
 
 
 class Stacks:

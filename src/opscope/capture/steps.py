@@ -14,6 +14,9 @@ from typing import NamedTuple
 
 from opscope.capture.stacks import Frame, Stack
 
+# With more backward passes than this in one step, an inner loop is the real training loop.
+_MOST_BACKWARDS = 16
+
 
 class _Loop(NamedTuple):
     callers: tuple[Frame, ...]
@@ -62,6 +65,7 @@ class Steps:
         self._outer_frames, self._on_step = outer_frames, on_step
         self._by_hand = False
         self._is_empty = True
+        self._backwards = 0
         self._training_loops: list[_Loop] = []  # innermost first
         self._calls: set[Stack] = set()
         self._models_called: set[int] = set()
@@ -122,7 +126,9 @@ class Steps:
         self._arrive(stack)
         self.has_begun, self._is_empty = True, False
         anchor = self.anchor
-        if anchor is None or not anchor.is_backward or anchor.loop is None or not anchor.loop.holds(stack):
+        self._backwards += 1
+        belongs = anchor is not None and anchor.is_backward and anchor.loop is not None and anchor.loop.holds(stack)
+        if not belongs or self._backwards > _MOST_BACKWARDS:
             self._training_loops = list(self._loops_around(stack))
             self.anchor = _Anchor(stack, next(iter(self._training_loops), None), threading.current_thread(), True)
 
@@ -157,6 +163,7 @@ class Steps:
         self.anchor, self._is_empty = None, True
         self._models_called.clear()
         self._calls.clear()
+        self._backwards = 0
         self._on_step()
 
 

@@ -1,21 +1,18 @@
 """Turns batches of buffered rows into the files of one process's part."""
 
-import json
-import math
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from opscope.recording.buffer import CELLS, EventBuffer, attributes_json
 from opscope.recording.retention import Pins, Retention
 from opscope.recording.schema import TABLES
 from opscope.recording.segments import TableFiles, encode
+from opscope.recording.summary import UNMEASURED
 
 _LARGEST_MERGE = 4 * 2**20
-_HOT_COLUMNS = ("site", "step", "time", "duration", "inputs", "shape")
-_SUMMARY_COLUMNS = ("nan", "pos_inf", "neg_inf", "min", "max")
 
 
 class Store:
@@ -24,12 +21,13 @@ class Store:
         self.retention = Retention(self.tables, budget)
         self._largest_merge = min(_LARGEST_MERGE, budget // 16)
         # pyarrow imports more modules on first use. That must not happen on the writer's thread, racing the user's.
-        rows = self._events([(0, 0, 0, 0, (), (), 0, 0, 0, None, None, None)], 0)
-        encode(rows.filter(np.array([True])).drop_null())
+        sample = EventBuffer()
+        sample.add(0, 0, 0, 0, (), (), UNMEASURED, None)
+        encode(self._events(sample, 0).filter(np.array([True])).drop_null())
 
-    def append(self, name: str, rows: Sequence[Any], start: int) -> None:
+    def append(self, name: str, rows: EventBuffer | list[dict[str, Any]], start: int) -> None:
         table = self.tables[name]
-        if name == "events":
+        if isinstance(rows, EventBuffer):
             table.append(self._events(rows, start), start)
         else:
             table.append(pa.Table.from_pylist([_storable(row) for row in rows], table.schema), start)
@@ -39,24 +37,28 @@ class Store:
             table.merge_small(self._largest_merge)
         self.retention.enforce(pins)
 
-    def _events(self, rows: Sequence[tuple[Any, ...]], start: int) -> pa.Table:
-        *hot, extras = zip(*rows, strict=True)
-        columns: dict[str, Any] = dict(zip(_HOT_COLUMNS + _SUMMARY_COLUMNS, hot, strict=True))
-        columns["seq"] = np.arange(start, start + len(rows))
+    def _events(self, rows: EventBuffer, start: int) -> pa.Table:
+        count, schema = len(rows), self.tables["events"].schema
+        columns: dict[str, Any] = {name: rows.cells[at :: len(CELLS)] for at, name in enumerate(CELLS)}
+        columns["seq"] = np.arange(start, start + count)
+        columns["inputs"] = _lists(rows.inputs, columns["input_count"])
+        columns["shape"] = _lists(rows.shapes, columns["dimensions"])
         columns["finite"] = [
             None if nan is None else not (nan or high or low)
             for nan, high, low in zip(columns["nan"], columns["pos_inf"], columns["neg_inf"], strict=True)
         ]
-        for at, extra in enumerate(extras):
-            for name, value in _storable(extra).items() if extra else ():
-                if name not in columns:
-                    columns[name] = [None] * len(rows)
-                columns[name][at] = value
-        schema = self.tables["events"].schema
-        arrays = [
-            pa.array(columns[f.name], f.type) if f.name in columns else pa.nulls(len(rows), f.type) for f in schema
-        ]
-        return pa.table(arrays, schema=schema)
+        for name, cells in rows.rare.items():
+            columns[name] = list(map(cells.get, range(count)))
+        for field in schema:
+            columns.setdefault(field.name, pa.nulls(count, field.type))
+        return pa.table({name: columns[name] for name in schema.names}, schema=schema)
+
+
+def _lists(items: list[int], lengths: list[int]) -> pa.ListArray:
+    """A length of -1 stands for null."""
+    sizes = np.array(lengths, np.int32)
+    offsets = np.r_[0, sizes.clip(0).cumsum()].astype(np.int32)
+    return pa.ListArray.from_arrays(offsets, pa.array(items, pa.int64()), mask=pa.array(sizes < 0))
 
 
 def _storable(row: dict[str, Any]) -> dict[str, Any]:
@@ -65,16 +67,8 @@ def _storable(row: dict[str, Any]) -> dict[str, Any]:
 
 def _storable_cell(name: str, value: Any) -> Any:
     if name == "attributes":
-        return json.dumps({key: _plain(item) for key, item in value})
+        return attributes_json(value)
     if isinstance(value, str):
         # A file name that is not UTF-8 holds lone surrogates, which Parquet cannot.
         return value.encode(errors="backslashreplace").decode()
     return value
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)
-    return value if value is None or isinstance(value, int | float | str) else str(value)

@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from opscope.recording.buffer import EventBuffer
 from opscope.recording.layout import PROCESS, write_json
 from opscope.recording.schema import TABLES
-from opscope.recording.summary import Summary
 
 if TYPE_CHECKING:
     from opscope.recording.store import Store
@@ -25,7 +25,7 @@ _BULKY = ("events", "tensors")
 
 
 class _Batch(NamedTuple):
-    rows: dict[str, list[Any]]
+    rows: dict[str, Any]
     first_seq: int
     facts: dict[str, Any]
     pinned_seqs: set[int]
@@ -50,13 +50,13 @@ class Writer:
         self.io_lock = threading.RLock()
         self._part, self._budget, self._facts, self._pins, self._warn = part, budget, facts, pins, warn
         self._store: Store | None = None
-        self._events: list[tuple[Any, ...]] = []
+        self._events = EventBuffer()
         self._first_seq = 0
         self._rows: defaultdict[str, list[Any]] = defaultdict(list)
         self._buffered_bytes = 0
         self._event_limit = max(256, min(_MOST_BUFFERED_EVENTS, budget // (8 * _TYPICAL_EVENT_BYTES)))
         self._sealed: deque[_Batch] = deque()
-        self._unwritten: defaultdict[str, list[Any]] = defaultdict(list)
+        self._unwritten: dict[str, list[Any]] = {}
         self._row_counts = dict.fromkeys(TABLES, 0)
         self._failure: str | None = None
         self._closed = threading.Event()
@@ -80,29 +80,20 @@ class Writer:
             if self._buffered_bytes > min(_MOST_BUFFERED_BYTES, self._budget // 8):
                 self.flush()
 
-    def add_event(
-        self,
-        site: int,
-        step: int,
-        time: int,
-        duration: int | None,
-        inputs: tuple[int, ...],
-        shape: tuple[int, ...] | None,
-        summary: Summary,
-        extra: dict[str, Any] | None,
-    ) -> int:
-        """Add a row to the events table and return its `seq`. `extra` holds the columns that are mostly null."""
-        if len(self._events) >= self._event_limit:
+    def add_event(self, *row: Any) -> int:
+        """Add a row, as `EventBuffer.add` takes it, and return its `seq`."""
+        position = self._events.add(*row)
+        seq = self._first_seq + position
+        if position >= self._event_limit:
             self.flush()
-        self._events.append((site, step, time, duration, inputs, shape, *summary, extra))
-        return self._first_seq + len(self._events) - 1
+        return seq
 
     def flush(self) -> None:
         with self.lock:
             rows = {**self._rows, "events": self._events}
             self._sealed.append(_Batch(rows, self._first_seq, self._facts(), *self._pins()))
             self._first_seq += len(self._events)
-            self._events, self._rows, self._buffered_bytes = [], defaultdict(list), 0
+            self._events, self._rows, self._buffered_bytes = EventBuffer(), defaultdict(list), 0
         # Never wait for `lock` while holding `io_lock`: a caller may hold them in the other order.
         with self.io_lock:
             while self._sealed:
@@ -138,7 +129,10 @@ class Writer:
 
         self._row_counts["events"] = batch.first_seq  # even if Ctrl-C cut the last batch short
         for name in TABLES:
-            if not (rows := self._unwritten.pop(name, []) + batch.rows.get(name, [])):
+            rows = batch.rows.get(name, [])
+            if name in self._unwritten:
+                rows = self._unwritten.pop(name) + rows
+            if not rows:
                 continue
             try:
                 store.append(name, rows, self._row_counts[name])

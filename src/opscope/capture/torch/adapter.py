@@ -38,7 +38,7 @@ class TorchAdapter:
         self._session = session
         self._locator = Locator(session, modules)
         self._recorder = Recorder(session, modules, self._locator)
-        self._mode = RecordingMode(session, self._recorder)
+        self._mode = RecordingMode(session, self._locator, self._recorder)
         self._thread = self._locator.thread
         self._has_children = False
         session.sources.framework_folders.append(os.path.join(os.path.dirname(torch.__file__), ""))

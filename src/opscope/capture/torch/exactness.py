@@ -15,8 +15,8 @@ from torch import Tensor
 from opscope.capture.session import Session
 from opscope.capture.torch import private
 from opscope.capture.torch.ops import Op
+from opscope.capture.torch.values import PLAIN_TYPES
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 Gradients = tuple[Tensor | None, ...]
 
 # Under a mode these also compute the vectors, which takes another LAPACK algorithm.
@@ -33,22 +33,19 @@ _NODES = {"ProdBackward0": "self", "ProdBackward1": "self", "CumprodBackward0": 
 
 
 def run_as_without_mode(op: Op, args: Any, kwargs: Any) -> Any:
-    if op.counts_no_versions:
-        # Its inner ops must, or autograd would no longer notice that a saved tensor was overwritten.
-        with private.with_key("ADInplaceOrView"):
-            return _run_with_lazy_signs(op, args, kwargs)
-    if op.base == "trilinear" and private.caller_has_cpu_autocast():
-        with private.with_key("AutocastCPU"):  # autocast leaves bilinear alone, and casts its inner products
-            return op.func(*args, **kwargs)
-    return _run_with_lazy_signs(op, args, kwargs)
-
-
-def _run_with_lazy_signs(op: Op, args: Any, kwargs: Any) -> Any:
-    """Without these keys, a kernel that conjugates a matrix on the way would get a wrong result."""
-    if args and type(args[0]) in _PLAIN_TYPES and args[0].dtype.is_complex:
-        with private.with_key("Conjugate"), private.with_key("Negative"):
-            return op.func(*args, **kwargs)
-    return op.func(*args, **kwargs)
+    keys: tuple[str, ...] = ()
+    if op.counts_no_versions:  # its inner ops must, or autograd would miss that a saved tensor was overwritten
+        keys += ("ADInplaceOrView",)
+    if args and type(args[0]) in PLAIN_TYPES and args[0].dtype.is_complex:  # a kernel may conjugate on the way
+        keys += "Conjugate", "Negative"
+    if op.base == "trilinear" and private.caller_has_cpu_autocast():  # which casts its inner products
+        keys += ("AutocastCPU",)
+    if not keys:
+        return op.func(*args, **kwargs)
+    with ExitStack() as turned_on:
+        for key in keys:
+            turned_on.enter_context(private.with_key(key))
+        return op.func(*args, **kwargs)
 
 
 def keep_decompositions_whole(undo: ExitStack) -> None:

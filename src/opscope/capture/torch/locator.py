@@ -2,17 +2,18 @@
 
 import threading
 from collections import deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from opscope.capture.session import Session
 from opscope.capture.sites import Place, Site
 from opscope.capture.stacks import Frame, Stack
 from opscope.capture.torch import private
-from opscope.capture.torch.calls import Call
 from opscope.capture.torch.modules import Modules
 from opscope.capture.torch.ops import Op
 from opscope.recording.vocabulary import Kind, Owner, Phase
@@ -45,6 +46,8 @@ class _Nodes:
 class _ThreadState(threading.local):
     scope = OUTSIDE
     nodes: _Nodes | None = None
+    backward_pass: int | None = None
+    engine_stack: Stack
     is_ours = False  # it began within the recording, so it can be given the dispatch mode
     is_hidden = False  # it is in a read-out, which may call another, or in an observer
 
@@ -65,12 +68,12 @@ class Locator:
         return self._scopes[name, phase]
 
     def place(self, op: Op, frame: FrameType | None) -> Place:
-        stack, scope, node = self._session.stacks.at(frame), self.thread.scope, private.current_node()
+        scope, node = self.thread.scope, private.current_node()
         if node is None:
+            stack, behind = self._session.stacks.at(frame), None
             self._session.steps.visit(stack)
-            behind = None
         else:
-            behind = self._behind(node)
+            stack, behind = self._stack_in_backward(frame), self._behind(node)
         key = stack, op, scope, behind
         place = self._places.get(key)
         if place is None:
@@ -90,35 +93,49 @@ class Locator:
         else:
             self.thread.nodes = _Nodes(private.next_node_number())
 
-    def claim_nodes(self, call: Call, site: Site) -> None:
-        """Credit to this op the nodes that autograd has made since the last one."""
+    def claim_nodes(self, op: Op, site: Site, end: int, given: Iterable[Any], written: Sequence[Tensor]) -> None:
+        """Credit to this op the nodes that autograd has made since the last one, which are those below `end`."""
         nodes = self.thread.nodes
         if nodes is None:  # one of the engine's own threads
-            nodes = self.thread.nodes = _Nodes(max(call.node_number - 1, 0))
-        first, end = nodes.next_number, call.node_number
+            nodes = self.thread.nodes = _Nodes(max(end - 1, 0))
+        first = nodes.next_number
         if end <= first:
-            if not (call.written and nodes.last_claim and nodes.last_claim[1].place.stack is site.place.stack):
+            if not (written and nodes.last_claim and nodes.last_claim[1].place.stack is site.place.stack):
                 return
             first = nodes.last_claim[0]  # autograd made this op's node, then cloned its target for it
         if not nodes.sites:
             self._node_tables.append(nodes)
-        has_own = torch.is_grad_enabled() and any(operand.given.requires_grad for operand in call.operands)
+        involves_view = bool(written or nodes.wrote_to_view)
+        has_own = (
+            involves_view
+            and torch.is_grad_enabled()
+            and any(isinstance(value, Tensor) and value.requires_grad for value in given)
+        )
         for number in range(first, end):
             # A write through a view gets its real node only after it has run.
             is_late = nodes.wrote_to_view is not None and (number < end - 1 or not has_own)
             nodes.sites[number] = nodes.wrote_to_view if is_late and nodes.wrote_to_view else site
             nodes.sites.pop(number - _NODES_REMEMBERED, None)
-        writes_to_view = has_own and any(private.is_view(operand.given) for operand in call.written or ())
+        writes_to_view = has_own and any(map(private.is_view, written))
         nodes.next_number, nodes.used_at = end, self._session.op_count
         nodes.wrote_to_view = site if writes_to_view else None
-        nodes.last_claim = (max(first, end - 2), site) if call.op.base == "clone" else None
+        nodes.last_claim = (max(first, end - 2), site) if op.base == "clone" else None
+
+    def _stack_in_backward(self, frame: FrameType | None) -> Stack:
+        """Every op that the engine itself runs in one backward pass has the same stack, so it is walked once."""
+        thread = self.thread
+        if frame is None or frame.f_code is not private.ENGINE_CODE:
+            return self._session.stacks.at(frame)
+        if (task := private.backward_pass_id()) != thread.backward_pass:
+            thread.backward_pass, thread.engine_stack = task, self._session.stacks.at(frame)
+        return thread.engine_stack
 
     def _behind(self, node: Any) -> Site | Scope:
         """The forward op of an autograd node, or else the scope to name its ops in."""
         number = private.node_number(node)
+        if len(self._node_tables) == 1 and (site := self._node_tables[0].sites.get(number)):
+            return site
         found = [(nodes.used_at, site) for nodes in self._node_tables if (site := nodes.sites.get(number))]
-        if len(found) == 1:
-            return found[0][1]
         if found:
             name = node.name().lower()
             return max(found, key=lambda pair: (name.startswith(_squashed(pair[1])), pair[0]))[1]

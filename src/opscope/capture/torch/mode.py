@@ -10,8 +10,10 @@ from opscope.capture.session import Session
 from opscope.capture.torch import private
 from opscope.capture.torch.calls import Call
 from opscope.capture.torch.exactness import run_as_without_mode
+from opscope.capture.torch.locator import Locator
 from opscope.capture.torch.ops import Op, describe
 from opscope.capture.torch.recorder import Recorder
+from opscope.capture.torch.shortcut import Shortcut
 
 _NO_KWARGS: dict[str, Any] = {}
 _JUST_TENSOR = (Tensor,)
@@ -20,10 +22,12 @@ _JUST_TENSOR = (Tensor,)
 class RecordingMode(private.DispatchMode):
     """Whatever goes wrong in recording an op, the op itself runs exactly once and its result is returned."""
 
-    def __init__(self, session: Session, recorder: Recorder) -> None:
+    def __init__(self, session: Session, locator: Locator, recorder: Recorder) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._session, self._recorder = session, recorder
-        self._ops: dict[int, Op] = {}
+        self._session, self._locator, self._recorder = session, locator, recorder
+        self._shortcut = Shortcut(session, recorder.memories, locator)
+        self._ops: dict[int, Op] = {}  # by id, since hashing an op is slow
+        self._kept_alive: list[Any] = []
         private.hide_from_compiler(self.__torch_dispatch__.__code__)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -33,40 +37,53 @@ class RecordingMode(private.DispatchMode):
             return func(*args, **kwargs)
         if types and types != _JUST_TENSOR and any(map(private.is_wrapper_subclass, types)):
             return NotImplemented  # the subclass runs it as ops on plain tensors, which come back here
-        op = call = None
+        op = call = inputs = None
         with session.lock:
             try:
-                op = self._ops.get(id(func)) or self._ops.setdefault(id(func), describe(func))
+                op = self._ops.get(id(func)) or self._learn(func)
                 if op.is_recorded:
-                    call = self._recorder.begin(op, args, kwargs, sys._getframe().f_back)
+                    place = self._locator.place(op, sys._getframe().f_back)
+                    if not session.is_in_window:
+                        self._locator.begin_counting_nodes()
+                    elif (inputs := self._shortcut.inputs(op, place, args, kwargs)) is None:
+                        call = self._recorder.begin(op, place, args, kwargs)
             except Exception as error:
                 self._failed(func, error)
         if session.needs_attention:
             session.attend()
-        if call is None:
-            return func(*args, **kwargs) if op is None else run_as_without_mode(op, args, kwargs)
-        call.started = perf_counter_ns()
+        if op is None:
+            return func(*args, **kwargs)
+        started = perf_counter_ns()
         try:
-            result = run_as_without_mode(call.op, args, kwargs)
+            result = run_as_without_mode(op, args, kwargs)
         except Exception:
-            self._note_refusal(call)
+            if call is not None:
+                self._note_refusal(call)
             raise
-        call.duration = perf_counter_ns() - call.started
+        duration = perf_counter_ns() - started
         with session.lock:
             try:
-                self._recorder.end(call, result)
+                if inputs is not None and not self._shortcut.record(op, place, args, inputs, result, started, duration):
+                    call = self._recorder.begin(op, place, args, kwargs)
+                if call is not None:
+                    call.started, call.duration = started, duration
+                    self._recorder.end(call, result)
             except Exception as error:
                 self._failed(func, error)
         if session.needs_attention:
             session.attend()
         return result
 
+    def _learn(self, func: Any) -> Op:
+        self._kept_alive.append(func)
+        return self._ops.setdefault(id(func), describe(func))
+
     def _note_refusal(self, call: Call) -> None:
         with self._session.lock, private.unobserved():
             try:
                 self._recorder.harm.op_failed(call)
             except Exception as error:
-                self._failed(call.op.func, error)
+                self._failed(call.op.type.kernel, error)
 
     def _failed(self, func: Any, error: Exception) -> None:
         self._recorder.has_missed_ops = True

@@ -107,6 +107,8 @@ class Op:
     is_recorded: bool = True
     is_opaque: bool = False  # it runs other ops that we cannot see
     is_collective: bool = False  # other processes may write to its arguments, whatever its schema says
+    is_ordinary: bool = False  # it gives one tensor, from its arguments, and writes at most to the first
+    updates: bool = False
     overwrites: bool = False
     counts_no_versions: bool = False  # it writes, but leaves the version counters to its inner ops, as foreach does
     reshapes: bool = False  # in place, without writing elements
@@ -139,15 +141,15 @@ def describe(func: Any) -> Op:
     kind = _kind(base, func) if is_aten else Kind.OTHER
     arguments = [_argument(argument, index, base, is_aten) for index, argument in enumerate(schema.arguments)]
     positions = {argument.name: index for index, argument in enumerate(schema.arguments)}
-    op = Op(func, OpType(name, str(func), kind), kind, base, arguments, positions)
+    op = Op(private.without_wrapper(func), OpType(name, str(func), kind), kind, base, arguments, positions)
     op.is_recorded = namespace not in ("profiler", "prim") and not name.startswith("sym_")
     if is_aten and base in _RUNNING_STATISTICS:
         # These write their running statistics without saying so in the schema.
         op.training_flag = positions.get("training", positions.get("use_input_stats"))
     op.is_collective = "c10d" in namespace
     op.overwrites = any(argument.role is Role.OVERWRITTEN for argument in arguments)
-    writes = op.overwrites or any(argument.role is Role.UPDATED for argument in arguments)
-    op.counts_no_versions = writes and not private.has_kernel(func, "ADInplaceOrView")
+    op.updates = any(argument.role is Role.UPDATED for argument in arguments)
+    op.counts_no_versions = (op.updates or op.overwrites) and not private.has_kernel(func, "ADInplaceOrView")
     op.reshapes = torch.Tag.inplace_view in func.tags
     op.by_index = is_aten and name.startswith(("foreach_", "fused_", "amp_foreach_"))
     op.copies = kind in _COPYING
@@ -157,6 +159,9 @@ def describe(func: Any) -> Op:
     op.masks = kind == Kind.WHERE or base in _NAN_AWARE
     op.chooses = kind == Kind.CHOICE or base == "topk" or (base == "normal" and name == base)
     op.picks = base in _PICKING
+    gives_one = is_aten and [str(result.type) for result in schema.returns] == ["Tensor"]
+    is_special = op.overwrites or op.reshapes or op.training_flag is not None or kind in (Kind.EMPTY, Kind.INPUT)
+    op.is_ordinary = gives_one and not is_special and all(other.role is not Role.UPDATED for other in arguments[1:])
     return op
 
 

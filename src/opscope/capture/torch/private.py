@@ -28,6 +28,7 @@ def _patch_point(owner: str, name: str) -> tuple[Any, str]:
 
 current_node: Callable[[], Any] = _need("_C._current_autograd_node")
 next_node_number: Callable[[], int] = _need("autograd._get_sequence_nr")
+backward_pass_id: Callable[[], int] = _need("_C._current_graph_task_id")
 mode_count: Callable[[], int] = _need("_C._len_torch_dispatch_stack")
 push_mode: Callable[[Any], None] = _need("_C._push_on_torch_dispatch_stack")
 is_zero_tensor: Callable[[Tensor], bool] = _need("Tensor._is_zerotensor")
@@ -50,6 +51,7 @@ _NO_DISPATCH = _need("_C._disabled_torch_dispatch_impl")
 MODULE_CALL = _patch_point("nn.Module", "_call_impl")
 RUN_BACKWARD = _patch_point("autograd", "_engine_run_backward")
 PRINT_TENSOR = _patch_point("_tensor_str", "_str")
+ENGINE_CODE: CodeType = _need("autograd.graph._engine_run_backward").__code__
 COMPILER_MODULE = "torch._dynamo"
 
 # Frames that tell where an op runs, as (end of the path, function).
@@ -117,6 +119,11 @@ def unwrapped(tensor: Tensor) -> Iterator[Tensor]:
 
 def schema(func: Any) -> Any:
     return getattr(func, "_schema", None)
+
+
+def without_wrapper(func: Any) -> Any:
+    """What calling an op comes down to, less one Python frame."""
+    return func._op if type(func) is torch._ops.OpOverload else func
 
 
 def node_number(node: Any) -> int:

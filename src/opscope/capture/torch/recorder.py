@@ -1,6 +1,6 @@
 """Relates each op's arguments and results to the storages behind them. Anything non-finite is passed on.
 
-This is the hot path. Enum members are bound to module names because Python 3.11 is slow to look them up.
+Enum members are bound to module names, because Python 3.11 is slow to look them up.
 """
 
 import dataclasses
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from opscope.capture.session import Session
+from opscope.capture.sites import Place
 from opscope.capture.torch import private
 from opscope.capture.torch.calls import Call, Operand, Output
 from opscope.capture.torch.elements import is_unwritten
@@ -50,11 +51,7 @@ class Recorder:
         self._expectations = Expectations(self.memories)
         self._session, self._locator, self._events = session, locator, Events(session)
 
-    def begin(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType | None) -> Call | None:
-        place = self._locator.place(op, frame)
-        if not self._session.is_in_window:
-            self._locator.begin_counting_nodes()
-            return None
+    def begin(self, op: Op, place: Place, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         call = Call(op, place, args, kwargs, [], private.next_node_number())
         given: Iterable[tuple[int, Any]] = enumerate(args)
         if kwargs:
@@ -95,7 +92,8 @@ class Recorder:
         else:
             events = [self._record(call, slot, *found, followed) for slot, found in enumerate(_results(call, result))]
             first = events[0] if events else self._events.add_without_output(call)
-        self._locator.claim_nodes(call, first[1])
+        given, written = (operand.given for operand in call.operands), [operand.given for operand in call.written or ()]
+        self._locator.claim_nodes(op, first[1], call.node_number, given, written)
         if op.is_opaque:
             session.gap(f"the ops inside {op.type.op} are recorded as that one op", hides_harm=False)
         if call.is_tainted and op.kind != Kind.VIEW:
@@ -113,10 +111,11 @@ class Recorder:
 
     def observe(self, op: Op, tensors: Iterable[Tensor], frame: FrameType | None) -> Call | None:
         """A use of tensors that is no op to PyTorch. Their values are looked at afresh, whoever wrote them."""
-        plain = [inner for tensor in tensors for inner in private.unwrapped(tensor)]
-        call = self.begin(op, (plain,), {}, frame)
-        if call is not None:
-            self._look_for_unseen_writes(call, call.operands)
+        place = self._locator.place(op, frame)
+        if not self._session.is_in_window:
+            return None
+        call = self.begin(op, place, ([inner for tensor in tensors for inner in private.unwrapped(tensor)],), {})
+        self._look_for_unseen_writes(call, call.operands)
         return call
 
     def fed(self, tensors: Iterable[tuple[str, Tensor]], frame: FrameType | None) -> None:

@@ -12,8 +12,8 @@ from opscope.capture.torch import private
 from opscope.recording.arrays import decode
 from opscope.recording.summary import FINITE, Summary
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_NATIVE_FLOATS = {torch.float32, torch.float16, torch.bfloat16, torch.float64}
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+NATIVE_FLOATS = {torch.float32, torch.float16, torch.bfloat16, torch.float64}
 _INTEGERS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _STRIDED = torch.strided
 _INF = math.inf
@@ -25,7 +25,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def elements_of(tensor: Tensor) -> Tensor | None:
     """The strided tensor that holds the elements of `tensor`: usually itself. None if they cannot be read."""
-    if tensor.is_meta or (type(tensor) not in _PLAIN_TYPES and private.has_own_dispatch(type(tensor))):
+    if tensor.is_meta or (type(tensor) not in PLAIN_TYPES and private.has_own_dispatch(type(tensor))):
         return None
     if tensor.layout is _STRIDED and not tensor.is_nested:
         return tensor
@@ -41,7 +41,7 @@ def can_be_non_finite(tensor: Tensor) -> bool:
 
 def summarize(tensor: Tensor) -> Summary:
     """One pass gives the range and shows any NaN. Elements are counted only when it finds something wrong."""
-    if tensor.dtype not in _NATIVE_FLOATS:
+    if tensor.dtype not in NATIVE_FLOATS:
         return _summarize_unusual(tensor)
     size = tensor.numel()
     if not size or private.is_zero_tensor(tensor):
@@ -111,7 +111,7 @@ def as_real(tensor: Tensor) -> Tensor:
     if tensor.dtype.is_complex:
         real, imaginary = torch.view_as_real(_resolved(tensor)).unbind(-1)
         return torch.where(imaginary.isnan() | (real.isfinite() & imaginary.isinf()), imaginary, real)
-    return tensor if tensor.dtype in _NATIVE_FLOATS else tensor.float()
+    return tensor if tensor.dtype in NATIVE_FLOATS else tensor.float()
 
 
 def non_finite(tensor: Tensor) -> Tensor:
@@ -125,7 +125,7 @@ def is_plain_number(tensor: Tensor) -> bool:
 def raw_bytes(tensor: Tensor) -> tuple[str, bytes]:
     """The elements in row-major order and their dtype. Floats that the format lacks are widened exactly."""
     tensor = _resolved(tensor)
-    if tensor.dtype.is_floating_point and tensor.dtype not in _NATIVE_FLOATS:
+    if tensor.dtype.is_floating_point and tensor.dtype not in NATIVE_FLOATS:
         tensor = tensor.float()
     elif tensor.dtype == torch.complex32:
         tensor = tensor.to(torch.complex64)

@@ -1,0 +1,57 @@
+"""Events on their way to disk, held flat: a tuple for each would keep the user's garbage collector busy."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from opscope.recording.summary import Summary
+
+CELLS = ("site", "step", "time", "duration", "input_count", "dimensions", *Summary._fields)
+
+
+class EventBuffer:
+    def __init__(self) -> None:
+        self.cells: list[Any] = []
+        self.inputs: list[int] = []
+        self.shapes: list[int] = []
+        self.rare: defaultdict[str, dict[int, Any]] = defaultdict(dict)  # by column, then by row
+
+    def __len__(self) -> int:
+        return len(self.cells) // len(CELLS)
+
+    def add(
+        self,
+        site: int,
+        step: int,
+        time: int,
+        duration: int | None,
+        inputs: tuple[int, ...],
+        shape: tuple[int, ...] | None,
+        summary: Summary,
+        extra: dict[str, Any] | None,
+    ) -> int:
+        """Returns the row's position. `extra` holds the columns that are mostly null."""
+        row = len(self.cells) // len(CELLS)
+        cells = site, step, time, duration, len(inputs), -1 if shape is None else len(shape), *summary
+        # With no call between them, Ctrl-C cannot part these three.
+        self.cells += cells
+        self.inputs += inputs
+        self.shapes += shape or ()
+        if extra:
+            for name, value in extra.items():
+                self.rare[name][row] = attributes_json(value) if name == "attributes" else value
+        return row
+
+
+def attributes_json(attributes: Iterable[tuple[str, Any]]) -> str:
+    return json.dumps({name: _plain(value) for name, value in attributes})
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else json.dumps(value)
+    if isinstance(value, (list, tuple)):
+        return [_plain(item) for item in value]
+    return value if value is None or isinstance(value, (int, str)) else str(value)
