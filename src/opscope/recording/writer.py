@@ -16,7 +16,7 @@ from opscope.recording.schema import TABLES
 if TYPE_CHECKING:
     from opscope.recording.store import Store
 
-_FLUSH_SECONDS = 0.8
+_FLUSH_SECONDS = 0.9
 _TYPICAL_EVENT_BYTES = 24
 _MOST_BUFFERED_EVENTS = 100_000
 _MOST_BUFFERED_BYTES = 32 * 2**20

@@ -51,6 +51,7 @@ class TorchAdapter:
         patch(undo, multiprocessing.process.BaseProcess, "start", self._start_process)
         for (owner, name), op in _READ_OUTS.items():
             patch(undo, owner, name, functools.partial(self._read_out, op))
+        _keep_freed_memory_at_hand()
         self._thread.is_ours = True
         self._switch_mode()
 
@@ -145,3 +146,11 @@ class TorchAdapter:
         with self._session.bookkeeping("a new process"):
             self._has_children |= not private.loads_data(self._session.stacks.here())
         start(process)
+
+
+def _keep_freed_memory_at_hand() -> None:
+    """Under a mode PyTorch does less in place, and glibc then returns and refetches pages twice as often a step.
+
+    Once a program has freed one block this large, glibc keeps up to 64 MB for reuse. The block is never touched.
+    """
+    bytes(31 * 2**20)
