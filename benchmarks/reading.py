@@ -84,7 +84,6 @@ def lengthen(short, folder, ops):
     facts = json.loads(next(short.glob(f"*/{PROCESS}")).read_text())
     copies = max(-(-(ops - facts["ops"]) // ops_per_step), 0)
     facts |= {"ops": facts["ops"] + copies * ops_per_step, "steps": facts["steps"] + copies}
-    facts["step"] += copies
     writer = Writer(claim_part(folder, 0, joins=False), 2 * 10**9, lambda: facts, lambda: (set(), set()), print)
     writer.start()
 

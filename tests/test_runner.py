@@ -167,6 +167,7 @@ def test_a_retry_loop_that_swallows_every_stop_still_ends(run):
     print("finished")
     """
     )
+    assert "stopped the program" not in done.stderr
     assert (done.status, done.stdout, "caught each attempt" in done.stderr) == (3, "finished\n", True)
 
 

@@ -204,10 +204,10 @@ class Session:
             return
         self.needs_attention = self.is_stopping
         self._call_observers()
-        if self.is_stopping and (self._stop_is_due or stop_again) and self._stops_left:
+        if self.is_stopping and (self._stop_is_due or stop_again):
             self._stops_left -= threading.current_thread() is self.thread
             if not self._stops_left:
-                self._stop_is_due = False
+                self.is_stopping = self._stop_is_due = False
                 warn(f"the program caught each attempt to stop it, so it goes on. See: opscope why {self.folder}")
                 return
             # Harm in another thread ends that thread, and then the program's own at its next op.

@@ -53,7 +53,7 @@ class Retention:
         if name == "events":
             gone = rows.filter(~keep)
             self._add_trends(gone.select(["site", "step", "step", "min", "max"]), group[-1].last_step)
-        table.replace(group, rows.filter(keep), NEVER_MERGE)
+        table.replace(group, [rows.filter(keep)], NEVER_MERGE)
 
     def _add_trends(self, ranges: pa.Table, last_step: int) -> None:
         trends = self._tables["trends"]
@@ -64,9 +64,9 @@ class Retention:
             return
         while trends.size > limit / 2 and self._steps_per_trend <= last_step:
             self._steps_per_trend *= 2
-            trends.replace(trends.stored[:], self._coarsened(trends.read(trends.stored)), NEVER_MERGE)
+            trends.replace(trends.stored[:], [self._coarsened(trends.read(trends.stored))], NEVER_MERGE)
         if len(trends.stored) > 1:
-            trends.replace(trends.stored[:], self._coarsened(trends.read(trends.stored)), NEVER_MERGE)
+            trends.replace(trends.stored[:], [self._coarsened(trends.read(trends.stored))], NEVER_MERGE)
 
     def _coarsened(self, ranges: pa.Table) -> pa.Table:
         """One row for each site and bucket of steps, from rows of (site, first step, last step, min, max)."""

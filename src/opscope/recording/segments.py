@@ -1,6 +1,7 @@
 """One table on disk: appends Parquet segments, and merges small ones under any live reader."""
 
 import zlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,7 @@ _ARROW_TYPES = {
 }
 _RISING_COLUMNS = {"seq", "site", "step", "time", "duration", "inputs"}
 _MERGE_COUNT = 4
+_PIECE_ROWS = 30_000
 NEVER_MERGE = -1
 
 
@@ -30,22 +32,22 @@ def arrow_schema(table: str) -> pa.Schema:
     return pa.schema([(name, arrow_type(sql)) for name, sql in TABLES[table].items()])
 
 
-def encode(rows: pa.Table) -> bytes:
-    paths = {
-        field.name: field.name + (".list.element" if pa.types.is_list(field.type) else "") for field in rows.schema
-    }
-    rising = {path: "DELTA_BINARY_PACKED" for name, path in paths.items() if name in _RISING_COLUMNS}
+def encode(schema: pa.Schema, pieces: Iterable[pa.Table]) -> bytes:
+    """One Parquet file, with a row group for each piece."""
+    paths = {field.name: field.name + (".list.element" if pa.types.is_list(field.type) else "") for field in schema}
     sink = pa.BufferOutputStream()
-    pq.write_table(
-        rows,
+    with pq.ParquetWriter(
         sink,
+        schema,
         compression="zstd",
         use_dictionary=False,
-        column_encoding=rising,
+        column_encoding={path: "DELTA_BINARY_PACKED" for name, path in paths.items() if name in _RISING_COLUMNS},
         write_statistics=[name for name in ("id", "seq", "step", "finite") if name in paths],
         write_page_checksum=True,
         store_schema=False,
-    )
+    ) as writer:
+        for piece in pieces:
+            writer.write_table(piece)
     return bytes(sink.getvalue())
 
 
@@ -73,16 +75,28 @@ class TableFiles:
 
     def append(self, rows: pa.Table, start: int) -> None:
         last_step = rows["step"][-1].as_py() if "step" in rows.column_names else 0
-        self.stored.append(self._write(rows, start, start + rows.num_rows, last_step, merges=0))
+        self.stored.append(self._write([rows], start, start + rows.num_rows, last_step, merges=0))
 
     def read(self, group: list[Stored]) -> pa.Table:
-        # Read from memory: given a path, pyarrow would start its own pool of threads in the user's process.
-        files = (pa.BufferReader((self.folder / stored.segment.name).read_bytes()) for stored in group)
-        return pa.concat_tables([pq.ParquetFile(file, pre_buffer=False).read(use_threads=False) for file in files])
+        return pa.concat_tables([self.schema.empty_table(), *self._pieces(group)])
 
-    def replace(self, group: list[Stored], rows: pa.Table, merges: int) -> None:
+    def _pieces(self, group: list[Stored]) -> Iterator[pa.Table]:
+        """The rows in pieces of a bounded size, so that a merge takes little of the user's memory."""
+        waiting: list[pa.Table] = []
+        for stored in group:
+            # From memory: given a path, pyarrow would start its own pool of threads in the user's process.
+            file = pq.ParquetFile(pa.BufferReader((self.folder / stored.segment.name).read_bytes()), pre_buffer=False)
+            for index in range(file.num_row_groups):
+                waiting.append(file.read_row_group(index, use_threads=False))
+                if sum(map(len, waiting)) >= _PIECE_ROWS:
+                    yield pa.concat_tables(waiting)
+                    waiting = []
+        if waiting:
+            yield pa.concat_tables(waiting)
+
+    def replace(self, group: list[Stored], pieces: Iterable[pa.Table], merges: int) -> None:
         """Put one segment in the place of adjacent ones. It appears before they go, so a reader misses nothing."""
-        new = self._write(rows, group[0].segment.start, group[-1].segment.end, group[-1].last_step, merges)
+        new = self._write(pieces, group[0].segment.start, group[-1].segment.end, group[-1].last_step, merges)
         at = self.stored.index(group[0])
         self.stored[at : at + len(group)] = [new]
         for old in group:
@@ -94,10 +108,10 @@ class TableFiles:
             alike = all(stored.merges == group[0].merges != NEVER_MERGE for stored in group)
             if not alike or sum(stored.size for stored in group) > largest:
                 return
-            self.replace(group, self.read(group), group[0].merges + 1)
+            self.replace(group, self._pieces(group), group[0].merges + 1)
 
-    def _write(self, rows: pa.Table, start: int, end: int, last_step: int, merges: int) -> Stored:
-        data = encode(rows)
+    def _write(self, pieces: Iterable[pa.Table], start: int, end: int, last_step: int, merges: int) -> Stored:
+        data = encode(self.schema, pieces)
         segment = Segment(start, end, zlib.crc32(data))
         self.folder.mkdir(exist_ok=True)
         write_atomically(self.folder / segment.name, data)

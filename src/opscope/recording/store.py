@@ -23,7 +23,8 @@ class Store:
         # pyarrow imports more modules on first use. That must not happen on the writer's thread, racing the user's.
         sample = EventBuffer()
         sample.add(0, 0, 0, 0, (), (), UNMEASURED, None)
-        encode(self._events(sample, 0).filter(np.array([True])).drop_null())
+        rows = self._events(sample, 0).filter(np.array([True])).drop_null()
+        encode(rows.schema, [rows])
 
     def append(self, name: str, rows: EventBuffer | list[dict[str, Any]], start: int) -> None:
         table = self.tables[name]
