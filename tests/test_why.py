@@ -294,6 +294,13 @@ def a_check_that_logs_before_it_raises():
         raise RuntimeError("bad loss")
 
 
+@fault("singular_gradient", harm="error")
+def anomaly_mode_raises_first():
+    with torch.autograd.detect_anomaly():
+        root = values(0, requires_grad=True).sqrt()  # here
+        (root * 0).backward()
+
+
 @fault("epsilon_underflow", "1e-08 is lost beside 1 in float32")
 def an_epsilon_beside_one():
     p = values(50).sigmoid().clamp(1e-8, 1 - 1e-8)

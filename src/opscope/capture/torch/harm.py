@@ -159,7 +159,10 @@ class HarmChecks:
             leaves_loop = (
                 is_scalar and not flow.is_scaled and not flow.strand.is_deliberate
             )  # as in `if isnan(loss): break`
-            if (leaves_loop if failure is None else _was_deliberate(failure)) and not flow.strand.was_harmless:
+            is_anomaly_mode = event[1].place.phase == Phase.BACKWARD  # whose check raises from inside the engine
+            if (
+                leaves_loop if failure is None else is_anomaly_mode or _was_deliberate(failure)
+            ) and not flow.strand.was_harmless:
                 session.harm(Harm.ERROR, flow, *event, stops=True)
         if self._last_discarded and not session.harm_count:
             session.lineage.write(self._last_discarded.birth)
