@@ -149,7 +149,7 @@ class TorchAdapter:
 
 
 def _keep_freed_memory_at_hand() -> None:
-    """Under a mode PyTorch does less in place, and glibc then returns and refetches pages twice as often a step.
+    """Under a mode PyTorch does less in place, and glibc then returns and refetches pages up to twice as often.
 
     Once a program has freed one block this large, glibc keeps up to 64 MB for reuse. The block is never touched.
     """

@@ -107,8 +107,9 @@ class HarmChecks:
     def scale_updating(self, call: Call) -> None:
         scale, _, found_inf = call.args[:3]
         flow, self._discarded = self._discarded, None
-        self._last_discarded = flow if found_inf.item() else None
-        if found_inf.item():
+        is_skipped = bool(found_inf.item())
+        self._last_discarded = flow if is_skipped else None
+        if is_skipped:
             self._session.facts["skipped_updates"] += 1
             if flow is not None and scale.item() <= 1:
                 self._session.harm(Harm.SCALER, flow, *self._mark(call), stops=True)
@@ -155,15 +156,9 @@ class HarmChecks:
             flow, (seq, site), _ = self._refused
             session.harm(Harm.ERROR, flow, seq, site, stops=True, target=site.place.type.op)
         elif self._found and self._found[1] == session.steps.current:
-            flow, _, event, is_scalar = self._found[0]
-            leaves_loop = (
-                is_scalar and not flow.is_scaled and not flow.strand.is_deliberate
-            )  # as in `if isnan(loss): break`
-            is_anomaly_mode = event[1].place.phase == Phase.BACKWARD  # whose check raises from inside the engine
-            if (
-                leaves_loop if failure is None else is_anomaly_mode or _was_deliberate(failure)
-            ) and not flow.strand.was_harmless:
-                session.harm(Harm.ERROR, flow, *event, stops=True)
+            finding = self._found[0]
+            if _ended_program(finding, failure) and not finding.flow.strand.was_harmless:
+                session.harm(Harm.ERROR, finding.flow, *finding.event, stops=True)
         if self._last_discarded and not session.harm_count:
             session.lineage.write(self._last_discarded.birth)
 
@@ -216,6 +211,14 @@ def _nan_in(call: Call) -> Flow | None:
             found = strands_in(operand.taint, values, values)
             flows += [flow for flow, mask in found if (mask & as_real(values).isnan()).any()]
     return min(flows, key=by_blame, default=None)
+
+
+def _ended_program(finding: Finding, failure: BaseException | None) -> bool:
+    flow, _, (_, site), is_scalar = finding
+    if failure is None:  # as in `if isnan(loss): break`
+        return is_scalar and not flow.is_scaled and not flow.strand.is_deliberate
+    is_anomaly_mode = site.place.phase == Phase.BACKWARD  # whose check raises from inside the engine
+    return is_anomaly_mode or _was_deliberate(failure)
 
 
 def _was_deliberate(failure: BaseException) -> bool:
