@@ -127,6 +127,8 @@ def _heading_only(excerpt: Excerpt) -> Excerpt:
 
 
 def _reason_to_doubt(catalog: Catalog, origin: Origin) -> str | None:
+    if doubt := next((flow["doubt"] for flow in origin.history[origin.at :] if flow["doubt"]), None):
+        return str(doubt)
     if origin.cause not in (Cause.OUTSIDE, Cause.EARLIER):
         return None
     seen = f"it was first seen in {wording.op_and_line(catalog, origin.root['site'])} at step {origin.root['step']}"

@@ -12,6 +12,7 @@ import duckdb
 from opscope.recording.errors import OpscopeError
 from opscope.recording.parts import Part, find_recording, list_parts
 from opscope.recording.schema import TABLES
+from opscope.recording.summary import Summary
 
 if TYPE_CHECKING:
     import pyarrow
@@ -23,13 +24,15 @@ _TRIES = 8
 
 # A call of a compiled graph stands for one event a node. A negative input -1-k is the call's argument k.
 _COMPILED_EVENTS = """
-    SELECT c.attempt, c.rank, c.seq + n.position AS seq, n.site, c.step, c.time, n.shape, c.seq AS call,
-        [CASE WHEN i < 0 THEN c.arguments[-i] ELSE c.seq + i END FOR i IN n.inputs] AS inputs, {summaries}
-    FROM calls c JOIN nodes n USING (attempt, rank, graph)
+    SELECT c.attempt, c.rank, c.seq + n.position AS seq, n.site, c.step, c.time, c.seq AS call, {summaries},
+        coalesce(c.shapes[n.position + 1], n.shape) AS shape,
+        [CASE WHEN i < 0 THEN c.arguments[-i] ELSE c.seq + i END FOR i IN n.inputs
+            IF CASE WHEN i < 0 THEN c.arguments[-i] IS NOT NULL ELSE c.ran[i + 1] IS NOT false END] AS inputs
+    FROM calls c JOIN nodes n USING (attempt, rank, graph) WHERE c.ran[n.position + 1] IS NOT false
 """.format(
     summaries=", ".join(
         f"c.{name}[n.position + 1] AS {name}"
-        for name in ("finite", "nan", "pos_inf", "neg_inf", "min", "max", "iteration")
+        for name in (*Summary._fields, "finite", "iteration", "mean", "norm", "zeros", "fingerprint")
     )
 )
 

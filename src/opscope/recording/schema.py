@@ -30,7 +30,8 @@ TABLES: dict[str, Columns] = {
     ),
     "calls": _columns(
         "seq BIGINT, graph INTEGER, step BIGINT, time BIGINT, duration BIGINT, arguments BIGINT[], finite BOOLEAN[],"
-        "nan BIGINT[], pos_inf BIGINT[], neg_inf BIGINT[], min DOUBLE[], max DOUBLE[], iteration BIGINT[]"
+        "nan BIGINT[], pos_inf BIGINT[], neg_inf BIGINT[], min DOUBLE[], max DOUBLE[], iteration BIGINT[],"
+        "mean DOUBLE[], norm DOUBLE[], zeros BIGINT[], fingerprint BIGINT[], ran BOOLEAN[], shapes BIGINT[][]"
     ),
     "tensors": _columns("seq BIGINT, step BIGINT, dtype VARCHAR, shape BIGINT[], data BLOB"),
     "feeds": _columns("step BIGINT, seq BIGINT, name VARCHAR"),
@@ -39,7 +40,7 @@ TABLES: dict[str, Columns] = {
     "flows": _columns(
         "id BIGINT, seq BIGINT, site INTEGER, step BIGINT, birth BIGINT, parent BIGINT, skipped BOOLEAN,"
         "others BIGINT[], cause VARCHAR, nan BIGINT, pos_inf BIGINT, neg_inf BIGINT, masked_by INTEGER,"
-        "absorbed_by INTEGER, inferred BOOLEAN"
+        "absorbed_by INTEGER, inferred BOOLEAN, iteration BIGINT, doubt VARCHAR"
     ),
     "operands": _columns(
         "flow BIGINT, position INTEGER, name VARCHAR, seq BIGINT, whole BOOLEAN, dtype VARCHAR, shape BIGINT[],"

@@ -27,7 +27,7 @@ NEVER_MERGE = -1
 
 def arrow_schema(table: str) -> pa.Schema:
     def arrow_type(sql: str) -> pa.DataType:
-        return pa.list_(_ARROW_TYPES[sql[:-2]]) if sql.endswith("[]") else _ARROW_TYPES[sql]
+        return pa.list_(arrow_type(sql[:-2])) if sql.endswith("[]") else _ARROW_TYPES[sql]
 
     return pa.schema([(name, arrow_type(sql)) for name, sql in TABLES[table].items()])
 
