@@ -70,6 +70,7 @@ class Why:
     trend: list[TrendPoint] = field(default_factory=list)
     other_sources: list[Site] = field(default_factory=list)
     other_harms: list[HarmDone] = field(default_factory=list)
+    iteration: int | None = None  # of the compiled loop that the origin is in, from 0
 
 
 @dataclass(frozen=True)

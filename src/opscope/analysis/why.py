@@ -90,7 +90,7 @@ def _explained(catalog: Catalog, harm: Row, later_harms: list[Row]) -> Why:
 
     blamed = origin.history[origin.at] if origin.at < len(origin.history) else harm
     birth, site = Birth(catalog, blamed), catalog.site(blamed)
-    explanation = explain(birth, origin)
+    explanation, iteration = explain(birth, origin), blamed.get("iteration")
     details = explanation.details[:]
     if returned := next((flow for flow in origin.history[origin.at :] if flow["inferred"]), None):
         where = wording.op_and_line(catalog, returned["site"])
@@ -104,7 +104,8 @@ def _explained(catalog: Catalog, harm: Row, later_harms: list[Row]) -> Why:
         origin=site,
         mechanism=explanation.text,
         path=path,
-        summary=f"{done.text}. {_birthplace(site, origin, harm, len(catalog.reader.parts))}",
+        summary=f"{done.text}. {_birthplace(site, iteration, origin, harm, len(catalog.reader.parts))}",
+        iteration=iteration,
         harm=done,
         mechanism_id=explanation.id,
         details=details,
@@ -143,7 +144,7 @@ def _harm_done(catalog: Catalog, harm: Row) -> HarmDone:
     return HarmDone(harm["kind"], f"{text} at step {harm['step']}", catalog.site(harm))
 
 
-def _birthplace(site: Site, origin: Origin, harm: Row, processes: int) -> str:
+def _birthplace(site: Site, iteration: int | None, origin: Origin, harm: Row, processes: int) -> str:
     when = f" at step {site.step}" if site.step != harm["step"] else ""
     when += f" on rank {site.rank}" if processes > 1 else ""
     if site.phase == Phase.INPUT:
@@ -152,7 +153,8 @@ def _birthplace(site: Site, origin: Origin, harm: Row, processes: int) -> str:
         return f"It came from memory that was allocated here{when}:"
     # A member of a Sequential has only a number for a name.
     module = f" of {'module ' if site.module[0].isdigit() else ''}{site.module}" if site.module else ""
-    return f"It was born{when} in {_PHASES.get(site.phase, site.phase)}{module}:"
+    loop = "" if iteration is None else f", in iteration {iteration} of its loop"
+    return f"It was born{when} in {_PHASES.get(site.phase, site.phase)}{module}{loop}:"
 
 
 def _path(catalog: Catalog, origin: Origin, harm: Row) -> list[PathSite]:

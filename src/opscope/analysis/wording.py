@@ -24,6 +24,8 @@ def count(amount: int, noun: str) -> str:
 
 
 def non_finite_word(counts: Row) -> str:
+    if counts["nan"] is None:
+        return "NaN or Inf"
     return "NaN" if counts["nan"] else "-Inf" if counts["neg_inf"] and not counts["pos_inf"] else "Inf"
 
 

@@ -1,21 +1,27 @@
 """Loads a framework's adapter once the program has imported that framework."""
 
+import functools
+import importlib
 from types import ModuleType
 
 import wrapt
 
 from opscope.capture.session import Adapter, Session
 
-
-def _torch_adapter(session: Session) -> Adapter:
-    from opscope.capture.torch.adapter import TorchAdapter
-
-    return TorchAdapter(session)
+_ADAPTERS = {"torch": "TorchAdapter"}
 
 
 def attach_on_import(session: Session) -> None:
-    def attach(_module: ModuleType) -> None:
-        if session.is_open:
-            session.attach("torch", _torch_adapter)
+    for framework in _ADAPTERS:
+        wrapt.register_post_import_hook(functools.partial(_attach, session, framework), framework)
 
-    wrapt.register_post_import_hook(attach, "torch")
+
+def _attach(session: Session, framework: str, _module: ModuleType) -> None:
+    if session.is_open:
+        session.attach(framework, functools.partial(_make_adapter, framework))
+
+
+def _make_adapter(framework: str, session: Session) -> Adapter:
+    module = importlib.import_module(f"opscope.capture.{framework}.adapter")
+    adapter: Adapter = getattr(module, _ADAPTERS[framework])(session)
+    return adapter

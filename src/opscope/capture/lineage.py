@@ -63,6 +63,9 @@ class Flow:
     skipped: bool = False
     inferred: bool = False
     is_written: bool = False
+    is_expected: bool = False  # the program masked these very elements, or used them harmlessly
+    iteration: int | None = None  # of the compiled loop that it is in
+    doubt: str | None = None  # why it cannot be trusted as part of an answer
 
     @property
     def birth(self) -> "Flow":
@@ -177,6 +180,8 @@ class Lineage:
             masked_by=strand.masked_by and strand.masked_by.id,
             absorbed_by=strand.absorbed_by and strand.absorbed_by.id,
             inferred=flow.inferred,
+            iteration=flow.iteration,
+            doubt=flow.doubt,
         )
         if is_birth:
             self._write_operands(flow)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from opscope.capture import sites, stacks
+from opscope.capture.watches import VALUE
 from opscope.recording.records import Frame, OpInfo, Site, TensorInfo
 from opscope.recording.summary import Summary
 
@@ -14,7 +15,7 @@ class Seen(NamedTuple):
 
     info: TensorInfo
     is_tensor: bool
-    is_watched: bool
+    wants: frozenset[str]  # what watches ask of it
     value: Callable[[], Any]
 
 
@@ -43,8 +44,10 @@ class Callbacks(Observer):
 
     def op_ran(self, events: list[Seen]) -> None:
         for event in events:
-            if self.on_value and event.is_watched and (value := event.value()) is not None:
-                self.on_value(event.info, value)
+            if self.on_value and event.wants and event.is_tensor:
+                value = event.value() if VALUE in event.wants else None
+                if value is not None or event.wants != {VALUE} or event.info.uninitialised:
+                    self.on_value(event.info, value)
         if self.on_op:
             first = events[0]
             where = {name: getattr(first.info, name) for name in Site.__dataclass_fields__}
@@ -57,7 +60,13 @@ class Callbacks(Observer):
 
 
 def tensor_info(
-    site: sites.Site, key: tuple[int, int, int], step: int, shape: tuple[int, ...] | None, summary: Summary
+    site: sites.Site,
+    key: tuple[int, int, int],
+    step: int,
+    shape: tuple[int, ...] | None,
+    summary: Summary,
+    *,
+    is_uninitialised: bool = False,
 ) -> TensorInfo:
     """What the reader will say of this event. `key` is its attempt, rank and seq."""
     place = site.place
@@ -79,6 +88,7 @@ def tensor_info(
         shape=None if shape is None else list(shape),
         finite=None if summary.nan is None else not summary.bad,
         **summary._asdict(),
+        uninitialised=is_uninitialised,
     )
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from opscope.capture.watches import Watch, Watches, parse_watches
 from opscope.recording.errors import OpscopeError
 
 _UNITS = {"": 1} | {
@@ -19,7 +20,7 @@ Steps = str | range | tuple[int | None, int | None] | None
 class Options:
     mode: str
     detail: str
-    watch: tuple[re.Pattern[str], ...]
+    watch: tuple[Watch, ...]
     first_step: int
     end_step: int | None
     keep_going: bool
@@ -32,7 +33,7 @@ class Options:
         *,
         mode: str = "trace",
         detail: str = "health",
-        watch: str | Iterable[str] | None = None,
+        watch: Watches = None,
         steps: Steps = None,
         keep_going: bool = False,
         max_disk: int | str = "2GB",
@@ -42,11 +43,11 @@ class Options:
             raise OpscopeError(f"mode {mode!r} is not available; this version has only 'trace'")
         if detail not in ("health", "stats"):
             raise OpscopeError(f"detail must be 'health' or 'stats', not {detail!r}")
-        patterns, filters = tuple(map(_regex, _listed(watch))), tuple(_listed(breaks))
+        watches, filters = parse_watches(watch), tuple(_listed(breaks))
         for name in filters:
             if name.startswith("step=") and step_of_break(name) is None:
                 raise OpscopeError(f"a break at a step is written step=N, not {name!r}")
-        return cls(mode, detail, patterns, *_step_range(steps), keep_going, _size(max_disk), filters)
+        return cls(mode, detail, watches, *_step_range(steps), keep_going, _size(max_disk), filters)
 
     def covers(self, step: int) -> bool:
         return step >= self.first_step and (self.end_step is None or step < self.end_step)
@@ -59,13 +60,6 @@ def step_of_break(name: str) -> int | None:
 
 def _listed(items: str | Iterable[str] | None) -> Iterable[str]:
     return [items] if isinstance(items, str) else items or ()
-
-
-def _regex(pattern: str) -> re.Pattern[str]:
-    try:
-        return re.compile(pattern)
-    except re.error as error:
-        raise OpscopeError(f"the watch {pattern!r} is not a regular expression: {error}") from None
 
 
 def _step_range(steps: Steps) -> tuple[int, int | None]:

@@ -1,7 +1,7 @@
 """One recording in progress: what every adapter writes through, from its start to its ending."""
 
-import difflib
 import functools
+import itertools
 import os
 import platform
 import socket
@@ -10,13 +10,13 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any, Protocol
 
-from opscope.capture.lineage import Flow, Lineage
+from opscope.capture.lineage import Flow, Lineage, Strand
 from opscope.capture.observers import Observer
 from opscope.capture.options import Options
 from opscope.capture.sites import Site, Sites
@@ -24,6 +24,7 @@ from opscope.capture.sources import Sources
 from opscope.capture.stacks import Stacks
 from opscope.capture.steps import Steps
 from opscope.capture.watchdog import interrupt_if_still
+from opscope.capture.watches import matched_nothing
 from opscope.recording.errors import OpscopeError
 from opscope.recording.layout import PART_NAME, claim_part, new_default_folder
 from opscope.recording.printable import printable
@@ -34,6 +35,7 @@ from opscope.recording.writer import Writer
 _MOST_GAPS = 50
 _MOST_HARMS = 50
 _STOP_ATTEMPTS = 3
+_LARGEST_WATCHED = 2**29
 
 
 class Stop(SystemExit):
@@ -96,6 +98,7 @@ class Session:
         self.is_stopping = False
         self.harm_count = 0
         self.op_count = 0
+        self.graph_ids = itertools.count()
         self.started = time.perf_counter_ns()
         self.thread = threading.current_thread()
         self.facts: dict[str, Any] = {
@@ -105,7 +108,7 @@ class Session:
             "pid": os.getpid(),
             "started": time.time(),
             "versions": {"opscope": __version__, "python": platform.python_version()},
-            "options": {**vars(options), "watch": [watch.pattern for watch in options.watch]},
+            "options": {**vars(options), "watch": [str(watch) for watch in options.watch]},
             "framework": None,
             "settings": {},
             "skipped_updates": 0,
@@ -113,7 +116,7 @@ class Session:
             "error": None,
         }
         self._gaps: dict[Hashable, dict[str, Any]] = {}
-        self._harms_seen: set[Hashable] = set()
+        self._harms_seen: set[tuple[Harm, Hashable, bool]] = set()
         self._fault_steps: set[int] = set()
         self._stop_is_due = False
         self._stops_left = _STOP_ATTEMPTS + 1
@@ -122,7 +125,7 @@ class Session:
         self.lock = self.writer.lock
         self.sources = Sources(self.writer, self._note_edit)
         self.stacks = Stacks(self.writer, self.sources, caller if is_launcher else None)
-        self.sites = Sites(self.writer, options.watch)
+        self.sites = Sites(self.writer, options.watch, is_detailed=options.detail == "stats")
         self.lineage = Lineage(self.writer, options.max_disk)
         self.steps = Steps(0 if is_launcher else sum(1 for _ in traceback.walk_stack(caller)) - 1, self._step_began)
         self.writer.flush()
@@ -132,11 +135,19 @@ class Session:
     def attach(self, framework: str, make_adapter: Callable[["Session"], Adapter]) -> None:
         """Start recording a framework that the program has imported. A failure is a gap, never the program's."""
         try:
-            self.writer.start()
-            self.facts["framework"] = framework
+            if self.facts["framework"] is None:
+                self.writer.start()
+                self.facts["framework"] = framework
             self.adapters.append(make_adapter(self))
         except Exception as error:
             self.gap(f"{framework} could not be recorded: {error}", hides_harm=True, warns=True)
+
+    def uses(self, framework: str) -> None:
+        """The program runs a model in this framework. Others may only have been imported, or feed it data."""
+        self.facts["framework"] = framework
+
+    def now(self) -> int:
+        return time.perf_counter_ns() - self.started
 
     def gap(self, text: str, *, hides_harm: bool, warns: bool = False, key: Hashable = None) -> None:
         """Note, once for each `key` or text, something that was not captured."""
@@ -187,8 +198,26 @@ class Session:
                 self.is_stopping = self._stop_is_due = self.needs_attention = True
         self.writer.flush()
 
+    @property
+    def has_fault(self) -> bool:
+        return bool(self._fault_steps)
+
+    def has_reported(self, strand: Strand) -> bool:
+        return any(key == strand.key for _, key, _ in self._harms_seen)
+
+    def keep(self, site: Site, seq: int, shape: Sequence[int], size: int, raw: Callable[[], tuple[str, bytes]]) -> None:
+        """Store a watched value of `size` bytes. `raw` gives its dtype and data."""
+        limit = min(_LARGEST_WATCHED, self.options.max_disk // 2)
+        if size > limit:
+            return self.not_kept(site, f"is larger than {limit} bytes")
+        dtype, data = raw()
+        self.writer.add("tensors", seq=seq, step=self.steps.current, dtype=dtype, shape=shape, data=data)
+
+    def not_kept(self, site: Site, reason: str) -> None:
+        self.gap(f"the watched tensor {site.name} {reason}, and was not kept", hides_harm=False, warns=True)
+
     def log_step(self, loss: float | None) -> None:
-        self.writer.add("steps", step=self.steps.current, time=time.perf_counter_ns() - self.started, loss=loss)
+        self.writer.add("steps", step=self.steps.current, time=self.now(), loss=loss)
 
     def tell(self, news: Callable[[], object]) -> None:
         """Have the next `attend` call an observer, once the lock is released and the op is whole."""
@@ -270,13 +299,9 @@ class Session:
             window = f"{options.first_step or ''}:{options.end_step or ''}"
             self.gap(f"steps outside --steps {window} were not checked", hides_harm=True)
         elif not self.op_count:
-            self.gap("no PyTorch op ran in this process, so nothing was checked", hides_harm=True)
+            self.gap("no PyTorch, TensorFlow or JAX op ran in this process, so nothing was checked", hides_harm=True)
         for watch in self.sites.unmatched_watches:
-            word = watch.pattern.strip(".*^$")
-            names = list(dict.fromkeys(self.sites.names))
-            near = [name for name in names if word in name][:3] or difflib.get_close_matches(word, names[:5000])
-            hint = f"; near names: {', '.join(near)}" if near else ""
-            warn(f"the watch {watch.pattern!r} matched no tensor (it must match from the start of the name){hint}")
+            warn(matched_nothing(watch, self.sites.names))
 
     def _note_edit(self, path: str) -> None:
         self.gap(f"{path} changed after the run began, so its snapshot may not be what ran", hides_harm=False)

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
-from re import Pattern
 from typing import Any, NamedTuple
 
 from opscope.capture.stacks import Frame, Stack
+from opscope.capture.watches import SUMMARY, VALUE, Watch, matches, tensor_name
 from opscope.recording.vocabulary import Kind, Phase
 from opscope.recording.writer import Writer
 
@@ -56,14 +56,19 @@ class Site:
     place: Place
     dtype: str | None
     attributes: Attributes
-    watched: bool
+    wants: frozenset[str]  # what watches ask of it
+    wants_statistics: bool
+
+    @property
+    def keeps_value(self) -> bool:
+        return VALUE in self.wants
 
 
 class Sites:
-    def __init__(self, writer: Writer, watches: Sequence[Pattern[str]]) -> None:
+    def __init__(self, writer: Writer, watches: Sequence[Watch], *, is_detailed: bool) -> None:
         self.names: list[str] = []
         self.unmatched_watches = list(watches)
-        self._writer, self._watches = writer, watches
+        self._writer, self._watches, self._is_detailed = writer, watches, is_detailed
         self._repeats: dict[tuple[str, tuple[Frame, ...]], _Repeats] = {}
         self._taken: Counter[str] = Counter()
 
@@ -103,10 +108,11 @@ class Sites:
     def add(
         self, place: Place, node: str, slot: int | None, dtype: str | None, device: str | None, attributes: Attributes
     ) -> Site:
-        name = node if slot is None else f"{node}:{slot}"
-        matching = [watch for watch in self._watches if watch.match(name)]
+        name = tensor_name(node, slot)
+        matching = [watch for watch in self._watches if matches(watch, node, slot, place.type.op, dtype)]
         self.unmatched_watches = [watch for watch in self.unmatched_watches if watch not in matching]
-        site = Site(len(self.names), node, name, place, dtype, attributes, bool(matching))
+        wants = frozenset(want for watch in matching for want in watch.keep)
+        site = Site(len(self.names), node, name, place, dtype, attributes, wants, self._is_detailed or SUMMARY in wants)
         self.names.append(name)
         self._writer.add(
             "sites",

@@ -2,13 +2,22 @@
 
 import functools
 import itertools
+import re
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType, FrameType
+from typing import Any
 
 from opscope.capture.sources import OWN_FOLDER, SourceFile, Sources
 from opscope.recording.vocabulary import Owner
 from opscope.recording.writer import Writer
+
+CALLERS = (Owner.USER, Owner.LIBRARY)
+_NAMES_INF = re.compile(r"(?<![a-z])inf(inity)?(?![a-z])", re.I)
+_NAMES_NAN = re.compile(r"\bnan\b", re.I)
+_NO_CODE = compile("", "", "exec")
+_CONSTRUCTORS = ("__init__", "reset_parameters")
 
 Position = tuple[int | None, int | None, int | None, int | None]
 
@@ -46,6 +55,25 @@ class Stack:
         return None
 
 
+@functools.lru_cache(maxsize=1024)
+def is_constructing(stack: Stack) -> bool:
+    """A constructor of the framework's does not count where it calls back the user's code, as a dataset's does."""
+    is_above_user = False
+    for frame in reversed(stack.frames):
+        if frame.code.co_name in _CONSTRUCTORS and not (is_above_user and frame.file.owner == Owner.FRAMEWORK):
+            return True
+        is_above_user |= frame.file.owner == Owner.USER
+    return False
+
+
+def names_constant(stack: Stack, *, is_nan: bool) -> bool:
+    """Whether the source spells out a NaN, or an infinity. Nothing else tells a constant from a computed number."""
+    callers = [frame for frame in stack.frames if frame.file.owner in CALLERS]
+    return any(
+        (_NAMES_NAN if is_nan else _NAMES_INF).search(frame.text) for frame in (*callers[-2:], *stack.frames[-1:])
+    )
+
+
 @functools.lru_cache(maxsize=4096)
 def _ends_with(path: str, suffix: str) -> bool:
     return path.replace("\\", "/").endswith(suffix)
@@ -60,12 +88,16 @@ class Stacks:
         self._by_frames: dict[tuple[Frame, ...], Stack] = {}
         self._frames: dict[tuple[int, Position], Frame] = {}
         self._frames_by_offset: dict[tuple[int, int], Frame] = {}
+        self._codes: list[CodeType] = []  # kept alive, so that no id is reused
+        self._stand_ins: dict[tuple[str, str], CodeType] = {}
+        # An adapter whose framework rewrites source gives the frame that a generated one stands for.
+        self.untranslate: Callable[[CodeType, Position, dict[str, Any]], Frame | None] = lambda *_: None
 
     def here(self) -> Stack:
         return self.at(sys._getframe())
 
     def at(self, innermost: FrameType | None) -> Stack:
-        # Ids, since hashing a code object is slow. Each Frame keeps its code alive, so that no id is reused.
+        # Ids, since hashing a code object is slow.
         walk: list[int] = []
         frame, launcher = innermost, self._launcher
         while frame is not None and frame is not launcher:
@@ -93,34 +125,49 @@ class Stacks:
             )
         return self._by_frames[frames]
 
+    def frame_in(self, code: CodeType, offset: int, module_globals: dict[str, Any]) -> Frame:
+        key = id(code), offset
+        if key not in self._frames_by_offset:
+            # By position, since the offset of one call changes when the interpreter specialises it.
+            position = next(itertools.islice(code.co_positions(), max(offset, 0) // 2, None))
+            original = self.untranslate(code, position, module_globals)
+            self._frames_by_offset[key] = original or self._intern(code, offset, position, module_globals)
+            self._codes.append(code)
+        return self._frames_by_offset[key]
+
+    def frame_named(self, filename: str, function: str, position: Position) -> Frame:
+        """A frame whose code is not at hand, as in a traceback that a graph has kept."""
+        if (filename, function) not in self._stand_ins:
+            self._stand_ins[filename, function] = _NO_CODE.replace(co_filename=filename, co_name=function)
+        return self._intern(self._stand_ins[filename, function], 0, position, {"__name__": _module_name(filename)})
+
     def _frames_from(self, frame: FrameType | None) -> tuple[Frame, ...]:
         frames = []
         while frame is not None and frame is not self._launcher:
             if not frame.f_code.co_filename.startswith(OWN_FOLDER):
-                key = id(frame.f_code), frame.f_lasti
-                if key not in self._frames_by_offset:
-                    self._frames_by_offset[key] = self._intern(frame)
-                frames.append(self._frames_by_offset[key])
+                frames.append(self.frame_in(frame.f_code, frame.f_lasti, frame.f_globals))
             frame = frame.f_back
         return tuple(reversed(frames))
 
-    def _intern(self, live: FrameType) -> Frame:
-        # By position, since the offset of one call changes when the interpreter specialises it.
-        code = live.f_code
-        position = next(itertools.islice(code.co_positions(), max(live.f_lasti, 0) // 2, None))
+    def _intern(self, code: CodeType, offset: int, position: Position, module_globals: dict[str, Any]) -> Frame:
         key = id(code), position
         if key not in self._frames:
-            file = self._sources.get(code.co_filename, live.f_globals)
-            frame = self._frames[key] = Frame(len(self._frames), code, live.f_lasti, file, position)
+            file = self._sources.get(code.co_filename, module_globals)
+            frame = self._frames[key] = Frame(len(self._frames), code, offset, file, position)
             line, end_line, col, end_col = position
             self._writer.add(
                 "frames",
                 id=frame.id,
                 file=file.id,
                 function=code.co_name,
-                line=line or live.f_lineno,
+                line=line or code.co_firstlineno,
                 end_line=end_line,
                 col=col,
                 end_col=end_col,
             )
         return self._frames[key]
+
+
+def _module_name(filename: str) -> str | None:
+    """With no globals to ask, a notebook cell or a prompt is told from generated code by its file's name."""
+    return "__main__" if filename.startswith(("<ipython-input", "<stdin>", "<python-input")) else None

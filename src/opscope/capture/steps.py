@@ -16,6 +16,7 @@ from opscope.capture.stacks import Frame, Stack
 
 # With more backward passes than this in one step, an inner loop is the real training loop.
 _MOST_BACKWARDS = 16
+_BACKWARD_CALLS = ("backward", "gradient")
 
 
 class _Loop(NamedTuple):
@@ -47,7 +48,7 @@ def _loops(code: CodeType) -> list[tuple[range, bool]]:
         # The jumps that resume a generator (NO_INTERRUPT) are no loops of the user's.
         if "JUMP_BACKWARD" in instruction.opname and "NO_INTERRUPT" not in instruction.opname:
             ends[instruction.argval] = instruction.offset
-    backwards = [item.offset for item in instructions if item.opcode in dis.hasname and item.argval == "backward"]
+    backwards = [item.offset for item in instructions if item.opcode in dis.hasname and item.argval in _BACKWARD_CALLS]
     spans = sorted((range(start, end + 1) for start, end in ends.items()), key=len)
     return [(span, any(offset in span for offset in backwards)) for span in spans]
 
@@ -79,6 +80,13 @@ class Steps:
     def end_by_hand(self) -> None:
         self._by_hand = self.has_begun = True
         self._advance()
+
+    def pass_ended(self) -> None:
+        """A loop inside compiled code went round, while the program itself stays where it is."""
+        if not self._by_hand:
+            anchor = self.anchor
+            self._advance()
+            self.anchor, self._is_empty = anchor, False
 
     def visit(self, stack: Stack) -> None:
         """The program is at `stack`, outside any backward pass."""

@@ -12,7 +12,9 @@ CELLS = ("site", "step", "time", "duration", "input_count", "dimensions", *Summa
 
 
 class EventBuffer:
-    def __init__(self) -> None:
+    def __init__(self, first_seq: int) -> None:
+        self.offset = first_seq  # the `seq` of the next row, less its position
+        self.offsets = {0: first_seq}  # by the first row that has each
         self.cells: list[Any] = []
         self.inputs: list[int] = []
         self.shapes: list[int] = []
@@ -20,6 +22,11 @@ class EventBuffer:
 
     def __len__(self) -> int:
         return len(self.cells) // len(CELLS)
+
+    def reserve(self, count: int) -> int:
+        row = len(self)
+        self.offset = self.offsets[row] = self.offset + count
+        return self.offset - count + row
 
     def add(
         self,

@@ -1,6 +1,6 @@
 """An op and a tensor as users see them, whether read from a recording or handed to a callback as they run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class TensorInfo(Site):
     neg_inf: int | None
     min: float | None
     max: float | None
+    uninitialised: bool = field(default=False, kw_only=True)  # a watched variable that had no value yet
 
 
 @dataclass(frozen=True)

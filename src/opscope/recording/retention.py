@@ -9,6 +9,7 @@ import pyarrow as pa
 from opscope.recording.segments import NEVER_MERGE, TableFiles
 
 _LARGEST_TRENDS = 8 * 2**20
+_EVENTS = ("events", "calls")
 
 
 class Pins(NamedTuple):
@@ -31,10 +32,10 @@ class Retention:
         while sum(table.size for table in self._tables.values()) > self._budget:
             choices = [
                 (stored.last_step, name, at)
-                for name in ("events", "tensors", "feeds")
+                for name in ("events", "calls", "tensors", "feeds")
                 for at, stored in enumerate(self._tables[name].stored[:2])
                 # The newest events stay whatever happens: they lead up to the end of the run.
-                if stored.merges != NEVER_MERGE and stored is not self._tables["events"].stored[-1]
+                if stored.merges != NEVER_MERGE and not (name in _EVENTS and stored is self._tables[name].stored[-1])
             ]
             if not choices:
                 return
@@ -46,7 +47,9 @@ class Retention:
         table = self._tables[name]
         group = table.stored[: at + 1]
         rows = table.read(group)
-        keep = np.isin(rows["seq"].to_numpy(), list(pins.seqs))
+        first, pinned = rows["seq"].to_numpy(), np.sort(np.fromiter(pins.seqs, np.int64))
+        counts = np.diff(rows["finite"].combine_chunks().offsets.to_numpy()) if name == "calls" else 1
+        keep = pinned.searchsorted(first) < pinned.searchsorted(first + counts)
         in_pinned_step = np.isin(rows["step"].to_numpy(), list(pins.steps))
         if in_pinned_step.sum() * sum(stored.size for stored in group) <= rows.num_rows * self._budget / 4:
             keep |= in_pinned_step

@@ -21,15 +21,15 @@ class Store:
         self.retention = Retention(self.tables, budget)
         self._largest_merge = min(_LARGEST_MERGE, budget // 16)
         # pyarrow imports more modules on first use. That must not happen on the writer's thread, racing the user's.
-        sample = EventBuffer()
+        sample = EventBuffer(0)
         sample.add(0, 0, 0, 0, (), (), UNMEASURED, None)
-        rows = self._events(sample, 0).filter(np.array([True])).drop_null()
+        rows = self._events(sample).filter(np.array([True])).drop_null()
         encode(rows.schema, [rows])
 
     def append(self, name: str, rows: EventBuffer | list[dict[str, Any]], start: int) -> None:
         table = self.tables[name]
         if isinstance(rows, EventBuffer):
-            table.append(self._events(rows, start), start)
+            table.append(self._events(rows), start)
         else:
             table.append(pa.Table.from_pylist([_storable(row) for row in rows], table.schema), start)
 
@@ -38,10 +38,10 @@ class Store:
             table.merge_small(self._largest_merge)
         self.retention.enforce(pins)
 
-    def _events(self, rows: EventBuffer, start: int) -> pa.Table:
+    def _events(self, rows: EventBuffer) -> pa.Table:
         count, schema = len(rows), self.tables["events"].schema
         columns: dict[str, Any] = {name: rows.cells[at :: len(CELLS)] for at, name in enumerate(CELLS)}
-        columns["seq"] = np.arange(start, start + count)
+        columns["seq"] = np.arange(count) + np.repeat(list(rows.offsets.values()), np.diff([*rows.offsets, count]))
         columns["inputs"] = _lists(rows.inputs, columns["input_count"])
         columns["shape"] = _lists(rows.shapes, columns["dimensions"])
         columns["finite"] = [

@@ -21,12 +21,12 @@ _TYPICAL_EVENT_BYTES = 24
 _MOST_BUFFERED_EVENTS = 100_000
 _MOST_BUFFERED_BYTES = 32 * 2**20
 _RESERVE_BYTES = 48 * 2**10
-_BULKY = ("events", "tensors")
+_BULKY = ("events", "calls", "tensors")
 
 
 class _Batch(NamedTuple):
     rows: dict[str, Any]
-    first_seq: int
+    first_event: int  # of the rows in the events table
     facts: dict[str, Any]
     pinned_seqs: set[int]
     pinned_steps: set[int]
@@ -50,8 +50,8 @@ class Writer:
         self.io_lock = threading.RLock()
         self._part, self._budget, self._facts, self._pins, self._warn = part, budget, facts, pins, warn
         self._store: Store | None = None
-        self._events = EventBuffer()
-        self._first_seq = 0
+        self._events = EventBuffer(0)
+        self._first_event = 0
         self._rows: defaultdict[str, list[Any]] = defaultdict(list)
         self._buffered_bytes = 0
         self._event_limit = max(256, min(_MOST_BUFFERED_EVENTS, budget // (8 * _TYPICAL_EVENT_BYTES)))
@@ -75,25 +75,30 @@ class Writer:
 
     def add(self, table: str, **row: Any) -> None:
         self._rows[table].append(row)
-        if table == "tensors":
-            self._buffered_bytes += len(row["data"])
+        if table in ("tensors", "calls"):
+            self._buffered_bytes += len(row["finite" if table == "calls" else "data"] or ())
             if self._buffered_bytes > min(_MOST_BUFFERED_BYTES, self._budget // 8):
                 self.flush()
 
     def add_event(self, *row: Any) -> int:
         """Add a row, as `EventBuffer.add` takes it, and return its `seq`."""
         position = self._events.add(*row)
-        seq = self._first_seq + position
+        seq = self._events.offset + position
         if position >= self._event_limit:
             self.flush()
         return seq
 
+    def reserve(self, count: int) -> int:
+        """Set aside the next values of `seq` for a compiled call, and return the first."""
+        return self._events.reserve(count)
+
     def flush(self) -> None:
         with self.lock:
             rows = {**self._rows, "events": self._events}
-            self._sealed.append(_Batch(rows, self._first_seq, self._facts(), *self._pins()))
-            self._first_seq += len(self._events)
-            self._events, self._rows, self._buffered_bytes = EventBuffer(), defaultdict(list), 0
+            self._sealed.append(_Batch(rows, self._first_event, self._facts(), *self._pins()))
+            self._first_event += len(self._events)
+            self._events = EventBuffer(self._events.offset + len(self._events))
+            self._rows, self._buffered_bytes = defaultdict(list), 0
         # Never wait for `lock` while holding `io_lock`: a caller may hold them in the other order.
         with self.io_lock:
             while self._sealed:
@@ -127,7 +132,7 @@ class Writer:
     def _write_tables(self, store: "Store", batch: _Batch) -> None:
         from opscope.recording.retention import Pins
 
-        self._row_counts["events"] = batch.first_seq  # even if Ctrl-C cut the last batch short
+        self._row_counts["events"] = batch.first_event  # even if Ctrl-C cut the last batch short
         for name in TABLES:
             rows = batch.rows.get(name, [])
             if name in self._unwritten:

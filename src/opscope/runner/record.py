@@ -11,6 +11,7 @@ from typing import Any
 from opscope.capture.observers import Callbacks
 from opscope.capture.options import Options, Steps
 from opscope.capture.session import Session, Stop, allowance, warn
+from opscope.capture.watches import Watches
 from opscope.recording.records import OpInfo, TensorInfo
 from opscope.runner.answer import ask_why
 from opscope.runner.start import start
@@ -37,8 +38,9 @@ class record:
     program, the block is left and `Fault` is raised. Harm that does not stop it is printed to stderr at its end.
     Once the block is entered, `path` is the recording's folder.
 
-    `on_op` is called after each op, `on_value` with each watched tensor as a NumPy array, and `on_step` with the number
-    of each step that has ended. What they do with the framework is not recorded, and what they raise is not caught.
+    `on_op` is called after each op, `on_value` with each watched tensor as a NumPy array (None if its watch keeps no
+    value), and `on_step` with the number of each step that has ended. What they do with the framework is not recorded,
+    and what they raise is not caught.
     """
 
     __module__ = "opscope"
@@ -50,7 +52,7 @@ class record:
         *,
         mode: str = "trace",
         detail: str = "health",
-        watch: str | Iterable[str] | None = None,
+        watch: Watches = None,
         steps: Steps = None,
         keep_going: bool = False,
         max_disk: int | str = "2GB",

@@ -67,6 +67,7 @@ class TorchAdapter:
             self._recorder.has_missed_ops = True
             session.gap("a thread that started before the recording ran a model, unrecorded", hides_harm=True)
         if not session.facts["settings"]:  # the first step, by which the program has made its imports
+            session.uses("torch")
             session.sources.read_imported()
             self._note_settings()
 

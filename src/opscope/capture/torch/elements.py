@@ -1,7 +1,6 @@
 """Follows non-finite elements through one op: which of the result's came from which strand, and which are new."""
 
 import math
-import re
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,18 +8,15 @@ import torch
 from torch import Tensor
 
 from opscope.capture.lineage import Flow, by_blame
-from opscope.capture.stacks import Stack
+from opscope.capture.stacks import CALLERS, names_constant
 from opscope.capture.torch.calls import Call, Operand, Output
 from opscope.capture.torch.memory import Taint, covers_storage
 from opscope.capture.torch.ops import Role
 from opscope.capture.torch.values import as_real, can_be_non_finite, non_finite, summarize
-from opscope.recording.vocabulary import Cause, Kind, Owner, Phase
+from opscope.recording.vocabulary import Cause, Kind, Phase
 
 _MOST_RERUNS = 6
 _MOST_OTHERS = 4
-_NAMES_INF = re.compile(r"(?<![a-z])inf(inity)?(?![a-z])", re.I)
-_NAMES_NAN = re.compile(r"\bnan\b", re.I)
-_CALLERS = (Owner.USER, Owner.LIBRARY)
 
 
 class Share(NamedTuple):
@@ -213,19 +209,11 @@ def _newborn(call: Call, output: Output, scalar: float | None, mask: Tensor | No
     return _split(Share(None, Cause.LITERAL, mask), mask, as_real(output.elements).isnan(), Cause.COMPUTED)
 
 
-def names_constant(stack: Stack, *, is_nan: bool) -> bool:
-    """Whether the source spells out a NaN, or an infinity. Nothing else tells a constant from a computed number."""
-    callers = [frame for frame in stack.frames if frame.file.owner in _CALLERS]
-    return any(
-        (_NAMES_NAN if is_nan else _NAMES_INF).search(frame.text) for frame in (*callers[-2:], *stack.frames[-1:])
-    )
-
-
 def _was_asked_for(call: Call, constant: float) -> bool:
     """False for a constant that is PyTorch's own way to say "undefined", inside a composite op or a gradient."""
     if call.place.forward is not None:
         return False
-    frame = next((frame for frame in reversed(call.place.stack.frames) if frame.file.owner in _CALLERS), None)
+    frame = next((frame for frame in reversed(call.place.stack.frames) if frame.file.owner in CALLERS), None)
     if not math.isnan(constant) or frame is None or not frame.text:
         return True
     return call.op.base != "scalar_tensor" or any(word in frame.text.lower() for word in ("nan", "where", "tensor"))

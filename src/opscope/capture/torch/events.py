@@ -12,8 +12,6 @@ from opscope.capture.torch import values
 from opscope.capture.torch.calls import Call, Operand
 from opscope.recording.summary import UNMEASURED, Summary
 
-_LARGEST_WATCHED = 2**29
-
 Event = tuple[int, Site]
 
 
@@ -52,16 +50,16 @@ class Events:
             extra["attributes"] = call.attributes
         if call.iteration is not None:
             extra["iteration"] = call.iteration
-        if self.wants_statistics and elements is not None and values.is_plain_number(elements):
+        if site.wants_statistics and elements is not None and values.is_plain_number(elements):
             summary, columns = values.statistics(elements, summary)
             extra |= columns
         step, time, duration = session.steps.current, call.started - session.started, None if slot else call.duration
         seq = session.writer.add_event(site.id, step, time, duration, edges, shape, summary, extra or None)
-        if site.watched and elements is not None:
+        if site.keeps_value and elements is not None:
             self._keep(site, seq, elements)
         if session.observers:
             info = tensor_info(site, (session.attempt, session.rank, seq), step, shape, summary)
-            self._tell(call, Seen(info, tensor is not None, site.watched, functools.partial(values.to_numpy, elements)))
+            self._tell(call, Seen(info, tensor is not None, site.wants, functools.partial(values.to_numpy, elements)))
         return seq, site
 
     def _new_site(self, call: Call, slot: int | None, tensor: Tensor | None) -> Site:
@@ -71,14 +69,10 @@ class Events:
         return site
 
     def _keep(self, site: Site, seq: int, elements: Tensor) -> None:
-        session = self._session
-        limit = min(_LARGEST_WATCHED, session.options.max_disk // 2)
-        if elements.nbytes > limit or not values.is_plain_number(elements):
-            reason = f"is larger than {limit} bytes" if elements.nbytes > limit else "has no plain values"
-            session.gap(f"the watched tensor {site.name} {reason}, and was not kept", hides_harm=False, warns=True)
-            return
-        dtype, data = values.raw_bytes(elements)
-        session.writer.add("tensors", seq=seq, step=session.steps.current, dtype=dtype, shape=elements.shape, data=data)
+        if values.is_plain_number(elements):
+            self._session.keep(site, seq, elements.shape, elements.nbytes, lambda: values.raw_bytes(elements))
+        else:
+            self._session.not_kept(site, "has no plain values")
 
     def _tell(self, call: Call, event: Seen) -> None:
         if call.seen is None:

@@ -1,6 +1,5 @@
 """The checks for harm: the loss, the model's state, choices, read-outs and the loss scaler."""
 
-import dis
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,8 +8,10 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.parameter import is_lazy
 
+from opscope.capture.endings import is_unintended, was_deliberate
 from opscope.capture.lineage import Flow, by_blame
 from opscope.capture.session import Session
+from opscope.capture.stacks import is_constructing
 from opscope.capture.torch import private
 from opscope.capture.torch.calls import Call, Output
 from opscope.capture.torch.elements import flows_in, strands_in
@@ -18,7 +19,7 @@ from opscope.capture.torch.events import Event
 from opscope.capture.torch.expectations import Finding
 from opscope.capture.torch.memory import Memories, Memory, Taint
 from opscope.capture.torch.modules import Modules, unnamed
-from opscope.capture.torch.tracker import Tracker, is_constructing
+from opscope.capture.torch.tracker import Tracker
 from opscope.capture.torch.values import as_real, elements_of
 from opscope.recording.vocabulary import Cause, Harm, Kind, Phase
 
@@ -70,7 +71,7 @@ class HarmChecks:
     def after_op(self, call: Call, event: Event, outputs: list[Output]) -> None:
         if call.op.kind == Kind.READ:
             self.read_out(call, event)
-        elif call.op.kind == Kind.LINALG and (flow := next(filter(_is_unintended, _flows(call)), None)):
+        elif call.op.kind == Kind.LINALG and (flow := next(filter(is_unintended, _flows(call)), None)):
             self._validated = _Refusal(flow, event, self._session.op_count)  # a later op raises if this one failed
         elif call.op.picks and outputs and not outputs[-1].elements.is_floating_point():
             flow = _nan_in(call)
@@ -80,7 +81,7 @@ class HarmChecks:
                 self._memories.set_taint(indices.memory, Taint([], choice=choice))
 
     def op_failed(self, call: Call) -> None:
-        if call.op.kind in _VALIDATING and (flows := [flow for flow in _flows(call) if _is_unintended(flow)]):
+        if call.op.kind in _VALIDATING and (flows := [flow for flow in _flows(call) if is_unintended(flow)]):
             self._refused = _Refusal(flows[0], self._mark(call), self._session.op_count)
         elif call.op.kind == Kind.LINALG and self._validated and self._validated.op_count == self._session.op_count:
             self._refused = self._validated
@@ -95,7 +96,7 @@ class HarmChecks:
     def read_out(self, call: Call, event: Event | None = None) -> None:
         self._check_indices(call)
         for finding in (finding for operand in call.operands if operand.taint for finding in operand.taint.findings):
-            if _is_unintended(finding.flow) and call.operands[0].given.dtype == torch.bool:
+            if is_unintended(finding.flow) and call.operands[0].given.dtype == torch.bool:
                 self._found = finding, self._session.steps.current
         flows = [flow for flow in _flows(call) if not flow.strand.is_deliberate]
         if flows and call.op.base != "print":
@@ -218,20 +219,7 @@ def _ended_program(finding: Finding, failure: BaseException | None) -> bool:
     if failure is None:  # as in `if isnan(loss): break`
         return is_scalar and not flow.is_scaled and not flow.strand.is_deliberate
     is_anomaly_mode = site.place.phase == Phase.BACKWARD  # whose check raises from inside the engine
-    return is_anomaly_mode or _was_deliberate(failure)
-
-
-def _was_deliberate(failure: BaseException) -> bool:
-    """Whether a `raise`, an `assert` or `sys.exit` ended the program, rather than an operation that failed."""
-    last = failure.__traceback__
-    while last is not None and last.tb_next is not None:
-        last = last.tb_next
-    is_raised = last is not None and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-    return is_raised or isinstance(failure, SystemExit)
-
-
-def _is_unintended(flow: Flow) -> bool:
-    return not flow.strand.is_deliberate or flow.strand.cause in (Cause.DATA, Cause.UNINITIALISED)
+    return is_anomaly_mode or was_deliberate(failure)
 
 
 def _spoils_when_assigned(flow: Flow) -> bool:

@@ -67,7 +67,7 @@ class Shortcut:
         dtype = result.dtype
         site = place.sites.get((repeats.names[count], 0, dtype))
         is_plain = result.layout is _STRIDED and not result.is_nested and not result.is_meta
-        if site is None or site.watched or dtype not in NATIVE_FLOATS or not is_plain:
+        if site is None or site.wants or dtype not in NATIVE_FLOATS or not is_plain:
             return False
         storage = result.untyped_storage()
         memory = self._memories.by_storage.get(id(storage))

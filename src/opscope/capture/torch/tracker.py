@@ -1,17 +1,16 @@
 """Keeps, for each storage, the strands of non-finite elements in it. Healthy ops never come here."""
 
 import dataclasses
-import functools
 
 import torch
 from torch import Tensor
 
 from opscope.capture.lineage import Flow, by_blame
 from opscope.capture.session import Session, allowance
-from opscope.capture.stacks import Stack
+from opscope.capture.stacks import Stack, is_constructing, names_constant
 from opscope.capture.torch import evidence, private
 from opscope.capture.torch.calls import Call, Operand, Output
-from opscope.capture.torch.elements import Share, labels_of, names_constant, share_out
+from opscope.capture.torch.elements import Share, labels_of, share_out
 from opscope.capture.torch.expectations import is_expected, region_of_data
 from opscope.capture.torch.memory import Memories, Region, Taint, covers_storage
 from opscope.capture.torch.returns import Returns
@@ -21,11 +20,6 @@ from opscope.recording.vocabulary import Cause, Phase
 
 _TURNS = (Cause.CONVERTED, Cause.SPREAD, Cause.GRADIENT, Cause.SCALAR)
 _NEEDS_NO_EVIDENCE = (Cause.LITERAL, Cause.ALLOWED)
-
-
-@functools.lru_cache(maxsize=1024)
-def is_constructing(stack: Stack) -> bool:
-    return any(frame.code.co_name in ("__init__", "reset_parameters") for frame in stack.frames)
 
 
 class Tracker:

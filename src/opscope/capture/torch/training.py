@@ -17,12 +17,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from opscope.capture.patches import patch
 from opscope.capture.session import Session
+from opscope.capture.stacks import is_constructing
 from opscope.capture.torch import exactness, private
 from opscope.capture.torch.locator import OUTSIDE, Locator, Scope
 from opscope.capture.torch.modules import Modules
 from opscope.capture.torch.ops import pseudo_op
 from opscope.capture.torch.recorder import Recorder
-from opscope.capture.torch.tracker import is_constructing
 from opscope.recording.vocabulary import Kind, Phase
 
 Function = Callable[..., Any]

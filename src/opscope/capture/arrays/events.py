@@ -1,0 +1,81 @@
+"""Writes the event of one value that is at hand: its summary, its elements if watched, and news for observers."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from opscope.capture.arrays import values
+from opscope.capture.arrays.values import Array
+from opscope.capture.observers import Seen, tensor_info
+from opscope.capture.session import Session
+from opscope.capture.sites import Site
+from opscope.recording.summary import Summary
+
+
+class Events:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def measured(self, site: Site, array: Array | None, summary: Summary) -> tuple[Summary, dict[str, Any]]:
+        """The summary, and the columns that the user has asked for beyond it."""
+        return values.statistics(array, summary) if array is not None and site.wants_statistics else (summary, {})
+
+    def add(
+        self,
+        site: Site,
+        edges: tuple[int, ...],
+        shape: tuple[int, ...] | None,
+        array: Array | None,
+        summary: Summary,
+        seen: list[Seen],
+        **columns: Any,
+    ) -> int:
+        """Returns the event's `seq`. `seen` gathers the outputs of one op, for `tell`."""
+        session = self._session
+        if site.wants_statistics:
+            summary, statistics = self.measured(site, array, summary)
+            columns |= statistics
+        time = columns.pop("time", None) or session.now()
+        seq = session.writer.add_event(site.id, session.steps.current, time, None, edges, shape, summary, columns)
+        if site.wants or session.observers:
+            self.show(site, seq, shape, array, summary, seen)
+        return seq
+
+    def show(
+        self,
+        site: Site,
+        seq: int,
+        shape: tuple[int, ...] | None,
+        array: Array | None,
+        summary: Summary,
+        seen: list[Seen],
+        *,
+        is_uninitialised: bool = False,
+    ) -> None:
+        """Keep the value of an event if it is watched, and add it to the news."""
+        session = self._session
+        if site.wants and is_uninitialised:
+            session.writer.add("tensors", seq=seq, step=session.steps.current, dtype=site.dtype, shape=None, data=None)
+        elif site.keeps_value and site.dtype is not None:
+            is_plain = array is not None and values.is_number(site.dtype)
+            if array is not None and is_plain:
+                session.keep(site, seq, array.shape, array.nbytes, functools.partial(values.raw_bytes, array))
+            else:
+                session.not_kept(site, "has no plain values")
+        if session.observers:
+            key, step = (session.attempt, session.rank, seq), session.steps.current
+            info = tensor_info(site, key, step, shape, summary, is_uninitialised=is_uninitialised)
+            # A watched array is copied now, as the framework may reuse its memory before the observers are called.
+            given = values.for_user(array) if site.keeps_value else array
+            seen.append(Seen(info, site.dtype is not None, site.wants, functools.partial(values.for_user, given)))
+
+    def unseen(
+        self, site: Site, seq: int, step: int, shape: tuple[int, ...] | None, summary: Summary, finite: bool | None
+    ) -> Seen:
+        """The news of a value that stayed inside compiled code."""
+        info = tensor_info(site, (self._session.attempt, self._session.rank, seq), step, shape, summary)
+        return Seen(dataclasses.replace(info, finite=finite), site.dtype is not None, frozenset(), lambda: None)
+
+    def tell(self, seen: list[Seen]) -> None:
+        for observer in self._session.observers if seen else ():
+            self._session.tell(functools.partial(observer.op_ran, seen))
