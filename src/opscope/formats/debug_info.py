@@ -1,0 +1,241 @@
+"""GraphDebugInfo: the stack at which each node of a graph was created, in a form that travels with a model."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from google.protobuf.message import DecodeError
+
+from opscope.formats import limits, live_graphs, protos
+from opscope.formats.owners import owner_of
+from opscope.recording.errors import OpscopeError
+from opscope.recording.layout import write_atomically
+from opscope.recording.vocabulary import Owner
+
+DEBUG_FILE = Path("debug", "saved_model_debug_info.pb")
+_MOST_FRAMES = 10
+_FRAMES_INSIDE = 2
+
+Layout = Literal["both", "ids", "traces"]
+
+
+class SourceFrame(NamedTuple):
+    """One entry of a stack. `function` and `text` are empty where they were not saved."""
+
+    file: str
+    line: int
+    function: str = ""
+    text: str = ""
+
+
+Stack = tuple[SourceFrame, ...]
+
+
+class DebugInfo(Mapping[str, Stack]):
+    """Maps `node@function` to frames from the outermost in. The top graph's function is empty, and may be left out."""
+
+    def __init__(self, stacks: Mapping[str, Iterable[Sequence[Any]]] | None = None) -> None:
+        self._stacks = {_full_key(key): _as_stack(stack) for key, stack in (stacks or {}).items()}
+
+    def __getitem__(self, key: str) -> Stack:
+        return self._stacks[_full_key(key)]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stacks)
+
+    def __len__(self) -> int:
+        return len(self._stacks)
+
+    def __repr__(self) -> str:
+        return f"<DebugInfo of {len(self):,} nodes>"
+
+    @classmethod
+    def from_graph(cls, graph: Any) -> "DebugInfo":
+        """From a `tf.Graph` or a concrete function, with the functions that it calls, or from (function, op) pairs."""
+        stacks = {}
+        for function, op in live_graphs.named_ops(graph):
+            if op.traceback:
+                frames = useful_frames(list(op.traceback), [frame.filename for frame in op.traceback])
+                stacks[f"{op.name}@{function}"] = [
+                    (frame.filename, frame.lineno, frame.name, frame.line or "") for frame in frames
+                ]
+        return cls(stacks)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "DebugInfo":
+        """From a serialized GraphDebugInfo in either layout."""
+        try:
+            return from_proto(protos.GraphDebugInfo.FromString(data))
+        except DecodeError:
+            raise OpscopeError("it is not a GraphDebugInfo, or is corrupt") from None
+
+    @classmethod
+    def load(cls, export_dir: str | os.PathLike[str]) -> "DebugInfo":
+        """That of a SavedModel. It is empty if the model was saved without any."""
+        path = Path(export_dir, DEBUG_FILE)
+        if not os.path.lexists(path):
+            return cls()
+        data = limits.read_whole(path)
+        try:
+            return cls.from_bytes(data)
+        except OpscopeError as error:
+            raise OpscopeError(f"cannot read {path}: {error}") from None
+
+    def to_bytes(self, layout: Layout = "both") -> bytes:
+        """A serialized GraphDebugInfo. TensorFlow now writes `ids`, but its Python loader reads only `traces`."""
+        if layout not in ("both", "ids", "traces"):
+            raise OpscopeError(f"the layout must be 'both', 'ids' or 'traces', not {layout!r}")
+        stacks = dict(sorted(self._stacks.items()))
+        stack_ids = {stack: at for at, stack in enumerate(dict.fromkeys(stacks.values()), 1)}
+        frames = dict.fromkeys(frame for stack in stack_ids for frame in stack)
+        files = {file: at for at, file in enumerate(dict.fromkeys(frame.file for frame in frames))}
+        fields = {
+            frame: {"file_index": files[frame.file], "line": frame.line, "func": frame.function, "code": frame.text}
+            for frame in frames
+        }
+        info: dict[str, Any] = {"files": list(files)}
+        if layout != "traces":
+            frame_ids = {frame: at for at, frame in enumerate(frames, 1)}
+            info["frames_by_id"] = {at: fields[frame] for frame, at in frame_ids.items()}
+            info["traces_by_id"] = {at: {"frame_id": map(frame_ids.get, stack)} for stack, at in stack_ids.items()}
+            info["name_to_trace_id"] = {key: stack_ids[stack] for key, stack in stacks.items()}
+        if layout != "ids":
+            # TensorFlow's loader fails on a key with a second @, which no node of its own can have.
+            info["traces"] = {
+                key: {"file_line_cols": [fields[frame] for frame in reversed(stack)]}
+                for key, stack in stacks.items()
+                if layout == "traces" or key.count("@") == 1
+            }
+        return bytes(protos.GraphDebugInfo(**info).SerializeToString(deterministic=True))
+
+    def save(self, export_dir: str | os.PathLike[str], layout: Layout = "both") -> Path:
+        """Write it where TensorFlow's loader looks in a SavedModel, in place of what is there."""
+        path = Path(export_dir, DEBUG_FILE)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, self.to_bytes(layout))
+        except OSError as error:
+            raise OpscopeError(f"cannot write {path}: {error.strerror}") from None
+        return path
+
+    def renamed(self, functions: Any) -> "DebugInfo":
+        """With the function names of the result of `tf.saved_model.load`, or of a mapping from saved to new names.
+
+        A function that it does not have becomes empty.
+        """
+        if isinstance(functions, Mapping):
+            new_names = {saved: [new] for saved, new in functions.items()}
+        else:
+            new_names = self._loaded_names(live_graphs.loaded_functions(functions))
+        stacks: dict[str, Stack] = {}
+        # The top graph first, so that a node of an unknown function never displaces one of its own.
+        for key in sorted(self, key=lambda key: not key.endswith("@")):
+            node, function = split_key(key)
+            for name in new_names.get(function, [""]):
+                stacks.setdefault(f"{node}@{name}", self[key])
+        return DebugInfo(stacks)
+
+    def subset(self, nodes: Any) -> "DebugInfo | None":
+        """Only what these nodes need, or None if there is no debug info.
+
+        `nodes` is a GraphDef, or holds keys, (function, node) pairs or NodeDefs. A NodeDef that was made from others
+        stands for those.
+        """
+        if not self:
+            return None
+        listed = [nodes] if isinstance(nodes, str) else getattr(nodes, "node", nodes)
+        return DebugInfo({key: self[key] for node in listed for key in keys_of(node) if key in self})
+
+    def _loaded_names(self, loaded: dict[str, set[str]]) -> dict[str, list[str]]:
+        """Loading renumbers each function, so it is known by the rest of its name, and then by its nodes."""
+        nodes: dict[str, set[str]] = {}
+        for node, function in map(split_key, self):
+            nodes.setdefault(function, set()).add(node)
+        by_stem: dict[str, list[str]] = {}
+        for function in nodes:
+            by_stem.setdefault(function_stem(function), []).append(function)
+        new_names: dict[str, list[str]] = {}
+        for name, own in loaded.items():
+            if alike := by_stem.get(function_stem(name)):
+                saved = min(alike, key=lambda saved: (len(own ^ nodes[saved]), saved in new_names))
+                new_names.setdefault(saved, []).append(name)
+        return new_names
+
+
+def saved_model_traces(export_dir: str | os.PathLike[str]) -> dict[tuple[str, str], list[tuple[str, int, str, str]]]:
+    """By (function as saved, node), the frames from the outermost in."""
+    return {split_key(key)[::-1]: list(stack) for key, stack in DebugInfo.load(export_dir).items()}
+
+
+def split_key(key: str) -> tuple[str, str]:
+    """The node and the function."""
+    node, _, function = _full_key(key).rpartition("@")
+    return node, function
+
+
+def function_stem(name: str) -> str:
+    """What a function's name keeps through saving and loading: `f` for `__inference_f_12`."""
+    numbered = re.fullmatch(r"__inference_(.*)_\d+", name)
+    return numbered[1] if numbered else name
+
+
+def keys_of(node: Any, function: str = "") -> list[str]:
+    """The keys under which a node's stacks are found."""
+    if isinstance(node, str):
+        return [_full_key(node)]
+    if isinstance(node, tuple | list):
+        return [f"{node[1]}@{node[0]}"]
+    origins = node.experimental_debug_info
+    functions = dict(enumerate(origins.original_func_names))
+    keys = [f"{name}@{functions.get(at, function)}" for at, name in enumerate(origins.original_node_names)]
+    return [*keys, f"{node.name}@{function}"]
+
+
+def defining_frame(paths: Sequence[str]) -> int | None:
+    """The position of the innermost frame of the user's own code, else of a library's."""
+    owners = [owner_of(path) for path in paths]
+    for owner in (Owner.USER, Owner.LIBRARY):
+        if owner in owners:
+            return len(owners) - 1 - owners[::-1].index(owner)
+    return None
+
+
+def useful_frames(frames: list[Any], paths: Sequence[str]) -> list[Any]:
+    """At most ten: the user's innermost frame, the two that it called, and then its callers."""
+    centre = defining_frame(paths)
+    end = len(frames) if centre is None else min(centre + 1 + _FRAMES_INSIDE, len(frames))
+    return frames[max(end - _MOST_FRAMES, 0) : end]
+
+
+def from_proto(info: Any) -> DebugInfo:
+    files, total = list(info.files), 0
+
+    def frame(entry: Any) -> SourceFrame:
+        if entry is None or not 0 <= entry.file_index < len(files):
+            raise OpscopeError("its debug info is corrupt: a stack names a frame or a file that is not there")
+        return SourceFrame(files[entry.file_index], entry.line, entry.func, entry.code)
+
+    def stack(trace: Any) -> Stack:
+        nonlocal total
+        total += (length := len(trace.frame_id) + len(trace.file_line_cols))
+        limits.check(length, limits.STACK_FRAMES, "the number of frames in a stack")
+        limits.check(total, limits.TOTAL_FRAMES, "the number of frames in all stacks")
+        return tuple(map(frame, list(map(info.frames_by_id.get, trace.frame_id)) or trace.file_line_cols))
+
+    stacks = {key: stack(trace)[::-1] for key, trace in info.traces.items()}  # this layout is innermost first
+    by_id = {key: stack(trace) for key, trace in info.traces_by_id.items()}
+    if not by_id.keys() >= set(info.name_to_trace_id.values()):
+        raise OpscopeError("its debug info is corrupt: a node names a stack that is not there")
+    return DebugInfo(dict(sorted((stacks | {key: by_id[at] for key, at in info.name_to_trace_id.items()}).items())))
+
+
+def _full_key(key: str) -> str:
+    return key if "@" in key else f"{key}@"
+
+
+def _as_stack(frames: Iterable[Sequence[Any]]) -> Stack:
+    if isinstance(frames, tuple) and frames and isinstance(frames[0], SourceFrame):
+        return frames  # many nodes share one
+    return tuple(SourceFrame(*frame) for frame in frames)

@@ -1,0 +1,34 @@
+"""The sizes past which a file is refused, and reading a whole file within them. docs/tfdbg.md states each."""
+
+import stat
+from pathlib import Path
+
+from opscope.recording.errors import OpscopeError
+
+MESSAGE_BYTES = 2**31  # protobuf's own limit; it also bounds a tensor once its repeated values are written out
+TEXT_BYTES = 2**28
+RANK = 64
+NESTING = 100
+OUTPUTS = 100_000
+STACK_FRAMES = 10_000
+TOTAL_FRAMES = 50_000_000
+
+
+class PastLimit(OpscopeError):
+    """Input that no real program writes. Unlike damage, it is refused rather than worked around."""
+
+
+def check(amount: int, limit: int, what: str) -> None:
+    if amount > limit:
+        raise PastLimit(f"{what} is {amount:,}, past the limit of {limit:,}")
+
+
+def read_whole(path: Path, limit: int = MESSAGE_BYTES) -> bytes:
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise OpscopeError(f"{path} is not a regular file")
+        check(status.st_size, limit, f"the size of {path} in bytes")
+        return path.read_bytes()
+    except OSError as error:
+        raise OpscopeError(f"cannot read {path}: {error.strerror}") from None
