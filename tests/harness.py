@@ -1,18 +1,21 @@
 """Runs the real command line in real processes."""
 
+import functools
 import json
-import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
 CASES = Path(__file__).parent / "cases"
 OPSCOPE = str(Path(sys.executable).with_name("opscope"))
 # One thread each, since the tests already run side by side.
-ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1"}
+ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "3"}
+PRELOADED = {"torch": ["torch", "torch._dynamo"], "tensorflow": ["tensorflow", "keras"], "jax": ["jax", "optax"]}
 
 
 def execute(*command, env=None, **options):
@@ -60,26 +63,24 @@ def run_script(script, recording, *options, arguments=(), **process_options):
     return Run(Path(script), Path(recording), done.returncode, done.stdout, done.stderr)
 
 
-def run_preloaded(script, recording):
-    """Like `run_script`, in a process forked from one that has imported PyTorch, which saves seconds each time."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "torch._dynamo"])
-    logs = [Path(recording).with_name(name) for name in ("stdout", "stderr")]
-    process = context.Process(target=_run_in_this_process, args=(script, recording, logs))
-    process.start()
-    process.join()
-    return Run(Path(script), Path(recording), process.exitcode, *(log.read_text() for log in logs))
+def run_preloaded(script, recording, *options, framework="torch", env=None):
+    """Like `run_script`, in a process forked from one that has imported the framework."""
+    command = ["opscope", "run", "-o", recording, *options, script]
+    return Run(Path(script), Path(recording), *fork(framework, command, Path(recording).parent, env))
 
 
-def _run_in_this_process(script, recording, logs):
-    import torch
+def fork(framework, command, directory, env=None):
+    """Runs opscope or a script in a forked process, and returns its status, stdout and stderr."""
+    server = _fork_server(framework, threading.get_ident())
+    with tempfile.TemporaryDirectory() as folder:
+        logs = [Path(folder, name) for name in ("stdout", "stderr")]
+        request = {"command": command, "directory": directory, "logs": logs, "environment": env or {}}
+        print(json.dumps(request, default=str), file=server.stdin, flush=True)
+        return int(server.stdout.readline()), *(log.read_text() for log in logs)
 
-    from opscope.cli import main
 
-    torch.set_num_threads(1)
-    multiprocessing.set_start_method("fork", force=True)
-    os.chdir(recording.parent)
-    for descriptor, log in enumerate(logs, 1):
-        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), descriptor)
-    sys.argv = ["opscope", "run", "-o", str(recording), str(script)]
-    sys.exit(main())
+@functools.cache
+def _fork_server(framework, thread):
+    command = [sys.executable, "-P", Path(__file__).with_name("fork_server.py"), *PRELOADED[framework]]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    return subprocess.Popen(command, text=True, env=ENVIRONMENT, **pipes)

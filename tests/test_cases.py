@@ -15,8 +15,10 @@ EXPECTED = [
 
 @pytest.mark.parametrize(("script", "expected"), EXPECTED)
 def test_case(script, expected, tmp_path):
-    launch = run_script if script.parent.name == "basic" else run_preloaded
-    run = launch(script, tmp_path / "recording")
+    if script.parent.name == "basic":
+        run = run_script(script, tmp_path / "recording")
+    else:
+        run = run_preloaded(script, tmp_path / "recording", framework=expected["framework"])
     why = cli("why", run.recording, "--json")
     answer = strict_json(why.stdout)
 

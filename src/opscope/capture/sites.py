@@ -106,10 +106,20 @@ class Sites:
         return names[-1], None
 
     def add(
-        self, place: Place, node: str, slot: int | None, dtype: str | None, device: str | None, attributes: Attributes
+        self,
+        place: Place,
+        node: str,
+        slot: int | None,
+        dtype: str | None,
+        device: str | None,
+        attributes: Attributes,
+        *,
+        is_watchable: bool = True,
     ) -> Site:
         name = tensor_name(node, slot)
-        matching = [watch for watch in self._watches if matches(watch, node, slot, place.type.op, dtype)]
+        matching = [
+            watch for watch in self._watches if is_watchable and matches(watch, node, slot, place.type.op, dtype)
+        ]
         self.unmatched_watches = [watch for watch in self.unmatched_watches if watch not in matching]
         wants = frozenset(want for watch in matching for want in watch.keep)
         site = Site(len(self.names), node, name, place, dtype, attributes, wants, self._is_detailed or SUMMARY in wants)

@@ -1,0 +1,64 @@
+"""Attaches to TensorFlow: installs the hooks, and gives each thread the op callback."""
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+import tensorflow as tf
+
+from opscope.capture.patches import patch
+from opscope.capture.session import Session
+from opscope.capture.tensorflow import private
+from opscope.capture.tensorflow.autograph import Untranslator
+from opscope.capture.tensorflow.eager import EagerOps
+from opscope.capture.tensorflow.functions import Functions
+from opscope.capture.tensorflow.kit import Kit
+from opscope.capture.tensorflow.training import TrainingHooks
+
+
+class TensorFlowAdapter:
+    def __init__(self, session: Session) -> None:
+        kit = self._kit = Kit(session)
+        eager = self._eager = EagerOps(kit)
+        self._session, self._functions = session, Functions(kit, eager)
+        session.sources.framework_folders.append(os.path.join(os.path.dirname(tf.__file__), ""))
+        session.stacks.untranslate = Untranslator(session.stacks)
+        session.facts["versions"]["tensorflow"] = tf.__version__
+        undo = self._undo = ExitStack()
+        TrainingHooks(kit, eager).install(undo)
+        self._functions.install(undo)
+        patch(undo, *private.CONVERT_TO_TENSOR, eager.converted)
+        patch(undo, *private.COPY_TENSOR, eager.copied)
+        patch(undo, *private.READ_TENSOR, eager.read_out)
+        patch(undo, *private.RAISE_OP_ERROR, eager.op_failed)
+        patch(undo, threading.Thread, "_bootstrap_inner", self._run_thread)
+        undo.enter_context(private.op_callback(eager.callback))
+        kit.locator.thread.is_ours = True
+
+    def step_began(self) -> None:
+        pass
+
+    def step_marked(self) -> None:
+        self._kit.model_ran()
+
+    def unobserved(self) -> AbstractContextManager[None]:
+        return self._kit.hidden()
+
+    def finish(self, failure: BaseException | None) -> None:
+        if self._session.facts["framework"] == "tensorflow":
+            self._session.facts["settings"] = private.settings()
+        with self._kit.hidden():
+            if failure is not None:
+                self._functions.program_failed(failure)
+                self._eager.program_failed(failure)
+            self._kit.follower.harm.program_ended(failure)
+
+    def detach(self) -> None:
+        self._undo.close()
+
+    def _run_thread(self, run: Callable[[Any], None], thread: threading.Thread) -> None:
+        self._kit.locator.thread.is_ours = True
+        with private.op_callback(self._eager.callback):
+            run(thread)

@@ -1,0 +1,225 @@
+"""Has each `tf.function` call, and each function of a dataset, run in its rewritten form."""
+
+import functools
+import inspect
+import sys
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import tensorflow as tf
+
+from opscope.capture.patches import patch
+from opscope.capture.stacks import Stack, is_constructing
+from opscope.capture.tensorflow import private
+from opscope.capture.tensorflow.eager import EagerOps
+from opscope.capture.tensorflow.editing import PREFIX
+from opscope.capture.tensorflow.kit import Kit
+from opscope.capture.tensorflow.listings import Library
+from opscope.capture.tensorflow.planner import WatchError
+from opscope.capture.tensorflow.programs import DatasetProgram, Program, variables_among
+from opscope.capture.tensorflow.reports import Report, Reports, wanted_values
+from opscope.capture.tensorflow.review import Ran
+from opscope.capture.tensorflow.tensors import read_variable
+
+Function = Callable[..., Any]
+
+# What must outlive a recording: a seeded random op keeps its place in its stream only within the function that it ran
+# in, and a dataset goes on calling the function that it was made with.
+_pinned: dict[bytes, tuple[bytes, int]] = {}
+_callbacks: list[private.Callback] = []
+
+
+class Functions:
+    def __init__(self, kit: Kit, eager: EagerOps) -> None:
+        self._kit, self._session, self._eager, self._thread = kit, kit.session, eager, kit.locator.thread
+        self._programs: dict[bytes, Program | None] = {}
+        self._failed: tuple[BaseException, Program, list[Any]] | None = None
+
+    def install(self, undo: ExitStack) -> None:
+        _keep_pinned_functions()
+        patch(undo, *private.CALL_FUNCTION, self._call)
+        for owner, name in private.DATASETS_WITH_FUNCTIONS:
+            patch(undo, owner, name, self._make_dataset)
+        undo.callback(self._retire)
+
+    def program_failed(self, failure: BaseException) -> None:
+        if self._failed is None or self._failed[0] not in (failure, failure.__cause__, failure.__context__):
+            return
+        _, program, inputs = self._failed
+        known, variables = program.known(inputs)
+        now = {variable: read_variable(handle, variable.dtype) for variable, (handle, _) in variables.items()}
+        report = Report(
+            None, {variable: private.tensor_of(array) for variable, array in now.items() if array is not None}
+        )
+        with suppress(Exception):  # the answer is then the program's own exception
+            program.reviewer.explain_failure(Ran(report, inputs, known, [], variables))
+
+    def _call(self, call: Function, context: Any, name: bytes, inputs: list[Any], count: int) -> Any:
+        session = self._session
+        if name not in self._programs:
+            self._prepare(name, inputs)
+        if (program := self._programs[name]) is None:
+            return self._call_as_it_is(call, context, name, inputs, count)
+        ran = None
+        if not self._thread.is_hidden:
+            try:
+                with session.lock:
+                    ran = self._begin(program, inputs)
+            except Exception as error:
+                session.failed("a call of a function", error)
+            session.attend(stop_again=not self._thread.is_backward)
+        rewritten, started = program.rewritten, time.perf_counter_ns()
+        try:
+            outputs = call(context, rewritten.name.encode(), inputs, count + 1 + len(rewritten.extras))
+        except tf.errors.OpError as error:
+            if PREFIX in error.message:
+                self._programs[name] = None
+                session.failed(f"the inside of {name.decode()}", error)
+                return self._call_as_it_is(call, context, name, inputs, count)
+            private.rename_in_error(error, rewritten.original_names)
+            self._failed = (error, program, inputs) if ran else None
+            raise
+        if ran is not None:
+            ran.duration = time.perf_counter_ns() - started
+            try:
+                with session.lock:
+                    self._end(program, ran, outputs[:count], outputs[count:])
+            except Exception as error:
+                session.failed("a call of a function", error)
+            if not self._thread.is_backward:
+                session.attend()
+        return outputs[:count] or None
+
+    def _begin(self, program: Program, inputs: list[Any]) -> Ran | None:
+        session, thread = self._session, self._thread
+        stack = session.stacks.here()
+        if not thread.is_backward:
+            self._count_step(program, stack)
+        if not session.is_in_window:
+            return None
+        program.caller.run_stack = stack
+        if program.callbacks:
+            program.reports = Reports(program.plan)
+        for dataset in program.datasets:
+            dataset.last_step = None
+        known, variables = program.known(inputs)
+        if not thread.is_backward and thread.module is None:
+            for argument, given in zip(program.feeds, known, strict=False):
+                if given.seq is not None and not given.variable:
+                    session.writer.add("feeds", step=session.steps.current, seq=given.seq, name=argument)
+        return Ran(Report(None, {}), inputs, known, [], variables)
+
+    def _count_step(self, program: Program, stack: Stack) -> None:
+        steps = self._session.steps
+        if program.trains:
+            steps.backward_began(stack)
+        elif program.computes and self._thread.module is None and not is_constructing(stack):
+            steps.model_called(stack, id(program), expects_backward=private.is_taping(), will_train=False)
+        else:
+            return steps.visit(stack)
+        self._kit.model_ran()
+
+    def _end(self, program: Program, ran: Ran, results: list[Any], extras: list[Any]) -> None:
+        top, tensors = program.plan.top, self._kit.tensors
+        held = dict(zip(program.rewritten.extras, extras[1:], strict=True))
+        ran.report, ran.results = Report(private.array_of(extras[0]), held, program.reports.take(top)), results
+        if program.is_watched:
+            ran.watched = wanted_values(top, ran.report) + program.reports.watched
+        with self._kit.hidden():
+            reviewed = program.reviewer.review(ran)
+        for value, tensor, (seq, taint) in zip(top.results, results, reviewed, strict=True):
+            if value is not None and value.site.dtype != "resource":
+                tensors.set(tensor, seq, taint)
+
+    def _call_as_it_is(self, call: Function, context: Any, name: bytes, inputs: list[Any], count: int) -> Any:
+        outputs = call(context, name, inputs, count)
+        if not self._thread.is_hidden:
+            with self._session.bookkeeping("a call of a function"):
+                self._eager.record_opaque(name.decode(), inputs, outputs or ())
+            self._session.attend()
+        return outputs
+
+    def _prepare(self, name: bytes, inputs: list[Any]) -> None:
+        session, kit = self._session, self._kit
+        try:
+            with session.lock, kit.hidden():
+                function = private.calling_function(sys._getframe())
+                library = self._library(function)
+                graph = library.function(name.decode()).graph
+                if name in _pinned or (library.draws_seeded_numbers(name.decode()) and not kit.locator.has_seen(graph)):
+                    self._programs[name] = None
+                    text = f"{name.decode()} has a seeded random op, and is older than the recording"
+                    session.gap(
+                        f"{text}; it is one op, as rewriting it would restart its stream", hides_harm=True, warns=True
+                    )
+                    return
+                caller = kit.locator.note("", "PartitionedCall", session.stacks.here())
+                device = next((tensor.device for tensor in inputs), "")
+                variables = variables_among(kit, inputs)
+                self._programs[name] = program = Program(
+                    kit, library, name.decode(), variables, caller, device, reports=False
+                )
+                if function is not None:
+                    weakref.finalize(function, self._forget, name, program.function_names()).atexit = False
+        except WatchError:
+            raise
+        except Exception as error:
+            self._programs[name] = None
+            session.failed(f"the inside of {name.decode()}", error)
+
+    def _library(self, function: Any) -> Library:
+        graphs = {} if function is None else private.graphs_of(function)
+        named = {watch.node for watch in self._session.options.watch if watch.node}
+        return Library(private.eager_context().get_function_def, graphs, named)
+
+    def _make_dataset(self, make: Function, /, *args: Any, **kwargs: Any) -> Any:
+        session, kit = self._session, self._kit
+        if not tf.executing_eagerly() or self._thread.is_hidden:
+            return make(*args, **kwargs)
+        arguments = inspect.signature(make).bind(*args, **kwargs).arguments
+        try:
+            with session.lock, kit.hidden():
+                function = private.atomic_function_of(arguments["f"])
+                library, name, captured = self._library(function), function.name.decode(), arguments["other_arguments"]
+                variables = variables_among(kit, captured, len(library.function(name).arguments) - len(captured))
+                caller = kit.locator.note("", "MapDataset", session.stacks.here())
+                source = kit.tensors.find(arguments["input_dataset"])
+                if program := DatasetProgram.make(
+                    kit, library, name, variables, caller, source.taint if source else None
+                ):
+                    _callbacks.extend(program.all_callbacks())
+                    arguments["f"] = program.rewritten.name
+        except WatchError:
+            raise
+        except Exception as error:
+            session.failed("a tf.data function", error)
+        return make(**arguments)
+
+    def _forget(self, name: bytes, functions: list[str]) -> None:
+        self._programs.pop(name, None)
+        _pinned.pop(name, None)
+        for function in functions:
+            private.eager_context().remove_function(function)
+
+    def _retire(self) -> None:
+        for name, program in self._programs.items():
+            if program and program.library.draws_seeded_numbers(name.decode()):
+                _pinned[name] = program.rewritten.name.encode(), 1 + len(program.rewritten.extras)
+                _callbacks.extend(program.all_callbacks())
+        for callback in _callbacks:
+            callback.mute()
+        self._programs.clear()
+
+
+@functools.cache
+def _keep_pinned_functions() -> None:
+    def call_pinned(call: Function, context: Any, name: bytes, inputs: list[Any], count: int) -> Any:
+        if name not in _pinned:
+            return call(context, name, inputs, count)
+        rewritten, extras = _pinned[name]
+        return call(context, rewritten, inputs, count + extras)[:count] or None
+
+    patch(ExitStack(), *private.CALL_FUNCTION, call_pinned)

@@ -1,0 +1,38 @@
+"""Runs one node of a graph by itself, unseen by the program."""
+
+import itertools
+from typing import Any
+
+import tensorflow as tf
+
+from opscope.capture.tensorflow import ops, private
+from opscope.capture.tensorflow.editing import Editor
+
+_numbers = itertools.count()
+
+
+def run_node(node: Any, count: int, inputs: list[Any], *, with_xla: bool) -> list[Any]:
+    if node.op == "Const":
+        return [tf.constant(tf.make_ndarray(node.attr["value"].tensor), node.attr["dtype"].type)]
+    if not with_xla:
+        return private.run_op(node.op, count, inputs, ops.executable_attributes(node))
+    editor = Editor(private.FunctionDef())
+    name = editor.definition.signature.name = f"opscope_one_op_{next(_numbers)}"
+    editor.definition.attr["_XlaMustCompile"].b = True
+    attributes = {key: value for key, value in node.attr.items() if not key.startswith("_")}
+    editor.add(node.op, [editor.add_argument(tensor.dtype) for tensor in inputs], name="op", **attributes)
+    for output in ops.outputs_of(node, private.op_def(node.op)):
+        editor.add_result(f"op:{output.argument}:{output.at}", tf.as_dtype(output.dtype))
+    private.eager_context().add_function_def(editor.definition)
+    try:
+        return private.run_op(name, count, inputs, None)
+    finally:
+        private.eager_context().remove_function(name)
+
+
+def scratch_variable(dtype: int, value: Any) -> Any:
+    """The handle of a new variable. With no `value` it is left uninitialised."""
+    (handle,) = private.run_op("VarHandleOp", 1, [], ("dtype", dtype, "shape", None, "shared_name", private.ANONYMOUS))
+    if value is not None:
+        private.run_op("AssignVariableOp", 0, [handle, value], ("dtype", dtype))
+    return handle

@@ -1,0 +1,39 @@
+"""The parts of the adapter that all its hooks work with."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from opscope.capture.arrays.events import Events
+from opscope.capture.arrays.follower import Follower
+from opscope.capture.session import Session
+from opscope.capture.tensorflow.locator import Locator
+from opscope.capture.tensorflow.tensors import Tensors
+from opscope.capture.tensorflow.tracker import Tracker
+
+
+class Kit:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.locator = Locator(session)
+        self.events = Events(session)
+        self.follower = Follower(session)
+        self.tensors = Tensors(session, self.locator, self.events, self.follower)
+        self.tracker = Tracker(session, self.follower)
+        self._has_run_model = False
+
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        """Within it, what this thread does with TensorFlow is not recorded."""
+        thread = self.locator.thread
+        was_hidden, thread.is_hidden = thread.is_hidden, True
+        try:
+            yield
+        finally:
+            thread.is_hidden = was_hidden
+
+    def model_ran(self) -> None:
+        """By its first step the program has made its imports."""
+        if not self._has_run_model:
+            self._has_run_model = True
+            self.session.uses("tensorflow")
+            self.session.sources.read_imported()

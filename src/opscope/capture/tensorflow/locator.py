@@ -1,0 +1,179 @@
+"""Works out where an op is made: its stack, layer and phase, and for a gradient op the forward op behind it."""
+
+import functools
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from opscope.capture.session import Session, allowance
+from opscope.capture.sites import OpType, Place, Site
+from opscope.capture.stacks import CALLERS, Frame, Stack
+from opscope.capture.tensorflow import ops, private
+from opscope.recording.vocabulary import Kind, Phase
+
+_NOTES = "_opscope_notes"
+_GRADIENT_NAME = re.compile(r"(?:^|/)gradient(?:_tape|s(?:_\d+)?)/(?:(.+)_grad(?:_\d+)?/)?")
+_UNLINKED = (
+    "it was born in a gradient whose graph was traced before the recording began, which hides its forward line; "
+    "define or first call that function inside the recording"
+)
+
+
+@dataclass(eq=False, slots=True)
+class Note:
+    """Where an op was made. For an op of a graph, that is long before it runs and has a site."""
+
+    name: str
+    op_type: str
+    stack: Stack
+    run_stack: Stack
+    module: str | None = None
+    phase: Phase = Phase.FORWARD
+    forward: "Note | None" = None
+    is_allowed: bool = False
+    site: Site | None = None
+    doubt: str | None = None
+
+
+@dataclass(eq=False)
+class GraphNotes:
+    session: Session
+    by_op: dict[str, Note]
+    losses: dict[str, Note]  # by the name of a tensor that was differentiated
+    is_new: bool = False
+
+
+class _ThreadState(threading.local):
+    module: str | None = None
+    is_backward = False
+    forward: Note | None = None
+    is_ours = False  # it began within the recording, so it has the op callback
+    is_hidden = False
+
+
+class Locator:
+    def __init__(self, session: Session) -> None:
+        self.thread = _ThreadState()
+        self._session = session
+        self._places: dict[tuple[Any, ...], Place] = {}
+
+    @contextmanager
+    def in_gradient(self, forward: Note | None) -> Iterator[None]:
+        thread = self.thread
+        before, thread.is_backward, thread.forward = (thread.is_backward, thread.forward), True, forward
+        try:
+            yield
+        finally:
+            thread.is_backward, thread.forward = before
+
+    def note(self, name: str, op_type: str, run_stack: Stack) -> Note:
+        """Of an op that this thread is making now."""
+        thread = self.thread
+        note = Note(name, op_type, run_stack, run_stack, thread.module, is_allowed=allowance.depth > 0)
+        if not thread.is_backward:
+            note.phase = Phase.OPTIMIZER if _is_in(run_stack, private.OPTIMIZER_FRAMES) else Phase.FORWARD
+            return note
+        note.phase = Phase.BACKWARD
+        if forward := thread.forward:
+            called = _frames_within(run_stack, private.GRADIENT_ENGINES)
+            is_hand_written = any(frame.file.owner in CALLERS for frame in called)
+            note.stack = self._session.stacks.of(forward.stack.frames + called) if is_hand_written else forward.stack
+            note.module, note.forward = forward.module, None if is_hand_written else forward
+        return note
+
+    def eager_place(self, op_type: OpType, stack: Stack) -> Place:
+        thread = self.thread
+        behind = thread.forward and (thread.forward.site or thread.forward.stack)
+        key = stack, op_type, thread.module, thread.is_backward, behind
+        place = self._places.get(key)
+        if place is None:
+            place = self._places[key] = self.place(op_type, self.note("", op_type.op, stack))
+        return place
+
+    def place(self, op_type: OpType, note: Note) -> Place:
+        forward, scope = self._site_of(note.forward) if note.forward else None, note.module
+        frames = _frames_within(note.run_stack, (("layers/layer.py", "__call__"),))
+        if note.phase == Phase.BACKWARD:
+            scope = f"{forward.node if forward else scope or 'gradient'}/grad"
+            frames = _frames_within(note.run_stack, private.GRADIENT_ENGINES)
+        elif note.phase == Phase.OPTIMIZER:
+            scope, frames = "optimizer", _frames_within(note.run_stack, private.OPTIMIZER_FRAMES)
+        return self._session.sites.place(
+            op_type,
+            Phase.INPUT if op_type.kind == Kind.INPUT and note.phase == Phase.FORWARD else note.phase,
+            note.stack,
+            scope=scope,
+            module=note.module,
+            local_frames=frames if scope else (),
+            run_stack=note.run_stack,
+            forward=forward,
+        )
+
+    def notes_of(self, graph: Any) -> GraphNotes:
+        notes: GraphNotes | None = getattr(graph, _NOTES, None)
+        if notes is None or notes.session is not self._session:
+            setattr(graph, _NOTES, notes := GraphNotes(self._session, {}, {}))
+        return notes
+
+    def has_seen(self, graph: Any) -> bool:
+        """Whether the graph was made during the recording."""
+        return graph is not None and self.notes_of(graph).is_new
+
+    def note_of(self, op: Any, caller: Note | None = None) -> Note | None:
+        """Of an op in a graph. If it was made unseen, its traceback and name must do, or else what calls it."""
+        notes = self.notes_of(op.graph).by_op
+        if op.name in notes:
+            return notes[op.name]
+        stacks = self._session.stacks
+        stack = stacks.of(tuple(stacks.frame_named(*_where(frame)) for frame in op.traceback or ()))
+        if not (stack.user_frame or stack.library_frame):
+            if caller is None:
+                return None
+            stack = caller.stack
+        note = notes[op.name] = Note(op.name, op.type, stack, stack)
+        if match := _GRADIENT_NAME.search(op.name):
+            forward = _forward_op(op, match[1])
+            note.phase, note.forward = Phase.BACKWARD, forward and self.note_of(forward, caller)
+            note.stack, note.doubt = (note.forward.stack, None) if note.forward else (stack, _UNLINKED)
+        elif _is_in(stack, private.OPTIMIZER_FRAMES):
+            note.phase = Phase.OPTIMIZER
+        elif caller:
+            note.module, note.phase, note.doubt = caller.module, caller.phase, caller.doubt
+        return note
+
+    def _site_of(self, note: Note) -> Site:
+        """A forward op that never runs, because nothing needs its value, still has a gradient."""
+        if note.site is None:
+            place = self.place(ops.traits_of(note.op_type).type, note)
+            name = note.name or self._session.sites.next_node(place, self._session.steps.lap)[0]
+            note.site = self._session.sites.add(place, name, None, None, None, (), is_watchable=False)
+        return note.site
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_in(stack: Stack, frames: tuple[tuple[str, str | None], ...]) -> bool:
+    return any(stack.last_index(*frame) is not None for frame in frames)
+
+
+def is_within(site: Site, frame: tuple[str, str | None]) -> bool:
+    return _is_in(site.place.run_stack, (frame,))
+
+
+def _frames_within(stack: Stack, frames: tuple[tuple[str, str | None], ...]) -> tuple[Frame, ...]:
+    indices = [index for frame in frames if (index := stack.last_index(*frame)) is not None]
+    return stack.frames[max(indices, default=-1) + 1 :]
+
+
+def _where(frame: Any) -> tuple[str, str, tuple[int, int, None, None]]:
+    return frame.filename, frame.name, (frame.lineno, frame.lineno, None, None)
+
+
+def _forward_op(op: Any, named: str | None) -> Any:
+    """`tf.gradients` names a gradient for its forward op, and an op such as `SqrtGrad` reads the result of its own."""
+    try:
+        return op.graph.get_operation_by_name(named or "")
+    except (KeyError, ValueError):
+        return next((tensor.op for tensor in op.inputs if f"{tensor.op.type}Grad" == op.type), None)

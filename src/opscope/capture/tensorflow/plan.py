@@ -1,0 +1,152 @@
+"""A function with everything that it calls, flattened: what is rewritten, recorded and replayed."""
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from opscope.capture.arrays.calls import Graph, Shape
+from opscope.capture.arrays.runs import Traits
+from opscope.capture.arrays.values import is_float
+from opscope.capture.sites import Site
+from opscope.capture.tensorflow.listings import Key, Listing
+from opscope.capture.tensorflow.locator import Note
+
+
+class Role(enum.Enum):
+    """What a replay does with an op."""
+
+    COMPUTE = enum.auto()  # runs it again
+    TAPED = enum.auto()  # must not, or cannot, and so takes the outputs that the real call kept
+    CALL = enum.auto()
+    BRANCH = enum.auto()
+    LOOP = enum.auto()
+
+
+@dataclass(eq=False, slots=True)
+class Variable:
+    name: str
+    dtype: int
+    argument: int | None  # of the call. A session's variable is made by a node instead
+    shape: tuple[int | None, ...] | None
+    is_initialised: bool = True
+    is_written: bool = False
+    writers: list[int] = field(default_factory=list)  # the positions whose value it may hold by now
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """One output of one op, an argument, or the new value of a variable that an op writes."""
+
+    position: int
+    body: "Body"
+    site: Site
+    key: Key
+    dtype: int
+    shape: tuple[int | None, ...] | None
+    variable: Variable | None = None  # the one that it is a handle of
+    is_known: bool = True  # a replay can get it
+    is_probed: bool = False
+    is_checked: bool = False  # it meets a check for harm
+    is_kept: bool = False  # the real call hands it out
+    is_replayed: bool = False  # the real call cannot, so a watch gets it from a replay
+    cell: int | None = None  # where its probe is
+    first_dimension_cell: int | None = None
+    losses: list["Value"] = field(default_factory=list)  # the marks of the backward passes that start from it
+
+    @property
+    def is_float(self) -> bool:
+        return is_float(self.site.dtype)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.site.dtype not in (None, "resource", "variant")
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.is_plain and bool(self.site.wants or self.site.wants_statistics)
+
+    @property
+    def full_shape(self) -> Shape:
+        return None if self.shape is None or None in self.shape else tuple(size or 0 for size in self.shape)
+
+
+@dataclass(eq=False, slots=True)
+class Write:
+    handle: int  # which of the op's inputs
+    variable: Variable
+    value: Value
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    node: Any
+    traits: Traits
+    note: Note
+    role: Role
+    inputs: list[Value | None]  # None where nothing needs one
+    first: Value  # its first output, or else the event that stands for it
+    outputs: list[Value]
+    writes: list[Write] = field(default_factory=list)
+    bodies: list["Body"] = field(default_factory=list)
+    last_to_read: list[Value] = field(default_factory=list)
+
+    @property
+    def values(self) -> list[Value]:
+        return [*self.outputs, *(write.value for write in self.writes if write.value not in self.outputs)]
+
+
+@dataclass(eq=False, slots=True)
+class Body:
+    """One function at one place where it is called."""
+
+    listing: Listing
+    is_xla: bool
+    is_hidden: bool  # its values cannot be handed out, as in a loop under XLA
+    is_repeated: bool
+    arguments: list[Value | None] = field(default_factory=list)
+    own_arguments: list[Value] = field(default_factory=list)  # the others stand for values of the caller
+    ops: list[Op] = field(default_factory=list)
+    results: list[Value | None] = field(default_factory=list)
+    is_conditional: bool = False
+    is_probed: bool = True
+    reports: bool = False  # it calls Python when a probe is bad, as a call cannot bring back every iteration
+    is_condition: bool = False
+    positions: list[int] = field(default_factory=list)
+    cells: range = range(0)  # of it and all within it. The first counts its runs
+
+    def values(self) -> Iterator[Value]:
+        yield from self.own_arguments
+        for op in self.ops:
+            yield from op.values
+
+    def children(self) -> Iterator["Body"]:
+        return (body for op in self.ops for body in op.bodies if not body.is_condition)
+
+    def walk(self) -> Iterator["Body"]:
+        yield self
+        for child in self.children():
+            yield from child.walk()
+
+    def written(self) -> list[Variable]:
+        return list(dict.fromkeys(write.variable for body in self.walk() for op in body.ops for write in op.writes))
+
+
+@dataclass(eq=False, slots=True)
+class Plan:
+    top: Body
+    graph: Graph
+    values: list[Value]  # by position
+    variables: list[Variable]
+    losses: list[tuple[Body, Value]]  # those of the last backward pass in the source: each run of one is a step
+    has_bad_constant: bool
+
+    def bodies(self) -> Iterator[Body]:
+        """All of them, with the conditions of loops."""
+        pending = [self.top]
+        while pending:
+            yield (body := pending.pop())
+            pending += [inner for op in body.ops for inner in op.bodies]
+
+    def ops(self) -> list[Op]:
+        return sorted((op for body in self.top.walk() for op in body.ops), key=lambda op: op.first.position)

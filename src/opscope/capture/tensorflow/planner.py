@@ -1,0 +1,362 @@
+"""Turns a function into a plan: a site for each output that runs, its edges, and what a call must bring back."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import tensorflow as tf
+
+from opscope.capture.arrays.calls import Graph, Node
+from opscope.capture.arrays.values import summarize
+from opscope.capture.session import Session
+from opscope.capture.tensorflow import ops, private
+from opscope.capture.tensorflow.listings import Key, Library, Listing
+from opscope.capture.tensorflow.locator import Locator, Note, is_within
+from opscope.capture.tensorflow.plan import Body, Op, Plan, Role, Value, Variable, Write
+from opscope.capture.tensorflow.training import LOSS
+from opscope.recording.errors import OpscopeError
+from opscope.recording.vocabulary import Kind
+
+_ARGUMENT = ops.traits_of("Placeholder", Kind.VIEW).type
+_PASSES_HANDLE = ("Identity", "IdentityN", "StopGradient", "Switch", "RefSwitch", "Enter", "RefEnter")
+_NEVER_RERUN = ("PyFunc", "Inplace", "Dataset", "Iterator")
+
+
+class WatchError(OpscopeError):
+    """The user asked for a tensor by name, and it cannot be had."""
+
+
+class Planner:
+    """Makes one plan. `variable_at` says which arguments are variables, and `caller` is where the call was made."""
+
+    def __init__(
+        self,
+        session: Session,
+        locator: Locator,
+        library: Library,
+        variable_at: Callable[[int], Variable | None],
+        caller: Note,
+    ) -> None:
+        self._session, self._locator, self._library = session, locator, library
+        self._variable_at, self._caller = variable_at, caller
+        self._values: list[Value] = []
+        self._edges: list[list[int]] = []
+        self._control_edges: dict[int, list[int]] = {}
+        self._variables: list[Variable] = []
+        self._names: set[str] = set()
+        self._losses: list[tuple[Body, Value]] = []
+        self._has_bad_constant = False
+        self._device = ""
+
+    def plan(self, listing: Listing, device: str, *, reports: bool = False) -> Plan:
+        self._device = device
+        top = Body(listing, _must_compile(listing.definition), is_hidden=False, is_repeated=False, reports=reports)
+        for at, argument in enumerate(listing.arguments):
+            value = self._argument(top, at, self._caller, "", [-1 - at])
+            value.variable = self._variable_at(at)
+            if value.variable:
+                value.variable.writers = [value.position]
+                self._variables.append(value.variable)
+            value.is_known = value.is_plain or bool(value.variable) or (argument.dtype == tf.variant and not reports)
+        self._fill(top, range(len(listing.results)), self._caller, "")
+        for result in top.results if reports else ():
+            if result and result.is_float:
+                result.is_kept = True
+        _assign_cells(top, 0)
+        nodes = [
+            Node(value.site, edges, self._control_edges.get(value.position, ()), value.full_shape)
+            for value, edges in zip(self._values, self._edges, strict=True)
+        ]
+        last = self._losses[-1][1].losses[-1].site.place.stack if self._losses else None
+        losses = [(body, value) for body, value in self._losses if value.losses[-1].site.place.stack is last]
+        graph = Graph(self._session, listing.name, nodes)
+        return Plan(top, graph, self._values, self._variables, losses, self._has_bad_constant)
+
+    def _fill(self, body: Body, results: Iterable[int], caller: Note, prefix: str) -> None:
+        listing, results = body.listing, frozenset(results)
+        usage = self._library.usage(listing, results)
+        scope = {argument.key: value for argument, value in zip(listing.arguments, body.arguments, strict=True)}
+        made: dict[str, Op] = {}
+        for name in filter(usage.nodes.__contains__, listing.order):
+            inputs = [scope.get(key) for key in listing.inputs(name)]
+            op = made[name] = self._op(body, name, inputs, usage.nodes[name], caller, prefix)
+            for value in op.outputs:
+                scope.setdefault(value.key, value)  # unless a session feeds it
+            body.ops.append(op)
+        for name, op in made.items():
+            sources = [made[source].first.position for source in listing.control_inputs(name) if source in made]
+            self._control_edges[op.first.position] = sources
+            if op.node.op.endswith("Merge"):  # the back edge of a version 1 loop
+                self._edges[op.first.position] = _positions(scope.get(key) for key in listing.inputs(name))
+        body.results = [
+            scope.get(listing.key(result)) if at in results else None for at, result in enumerate(listing.results)
+        ]
+        _note_last_reads(body)
+
+    def _op(
+        self, body: Body, name: str, inputs: list[Value | None], needed: frozenset[int], caller: Note, prefix: str
+    ) -> Op:
+        node, listing = body.listing.nodes[name], body.listing
+        made = _graph_op(listing, name, node.op)
+        note = (made and self._locator.note_of(made, caller)) or replace(caller, forward=None, site=None)
+        traits, outputs = ops.traits_of(node.op), listing.outputs(name)
+        handles = [(at, value.variable) for at, value in enumerate(inputs) if value and value.variable]
+        written = handles if ops.writes_variables(node.op) else []
+        if written and node.op == "Assign":
+            written = written[:1]
+        role, name_in_plan = _role(node, inputs), self._unique(name, prefix)
+        bodies = self._bodies(body, node, role, inputs, needed, note, f"{prefix}{name}/")
+
+        edges = [source for value in inputs[ops.is_assignment(node.op) :] if value for source in _sources(value)]
+        place, device = self._locator.place(traits.type, note), node.device or self._device
+        attributes = ops.recorded_attributes(node.op, ops.executable_attributes(node))
+
+        def add(slot: int | None, dtype: int, shape: Any) -> Value:
+            dtype_name = None if slot is None else private.dtype_name(dtype)
+            site = self._session.sites.add(place, name_in_plan, slot, dtype_name, device, attributes)
+            return self._add(Value(len(self._values), body, site, (name, slot or 0), dtype, shape), edges[:])
+
+        values = [add(slot, output.dtype, _shape(made, slot)) for slot, output in enumerate(outputs)]
+        writes: list[Write] = []
+        for at, variable in written:
+            # An op on a reference variable gives its first variable's new value as an output of its own.
+            is_given = bool(values) and not writes and (handle := inputs[at]) is not None and handle.is_plain
+            slot = len(values) + sum(write.value not in values for write in writes)
+            writes.append(Write(at, variable, values[0] if is_given else add(slot, variable.dtype, variable.shape)))
+            variable.is_written = True
+            # After a write in a branch or a loop, the variable may also hold what it held before.
+            variable.writers = [*(variable.writers[-3:] if body.is_conditional else ()), writes[-1].value.position]
+        first = values[0] if values else writes[0].value if writes else add(None, 0, None)
+        note.site = first.site
+        op = Op(node, traits, note, role, inputs, first, values, writes, bodies)
+        self._connect(op, is_session=listing.definition is None)
+        self._choose(body, op, needed)
+        for value in values:
+            self._mark_loss(body, value, made and made.outputs[value.key[1]])
+        self._check_watches(op, name_in_plan)
+        return op
+
+    def _bodies(
+        self,
+        body: Body,
+        node: Any,
+        role: Role,
+        inputs: list[Value | None],
+        needed: frozenset[int],
+        note: Note,
+        prefix: str,
+    ) -> list[Body]:
+        bodies = []
+        for name in ops.function_names(node):
+            listing = self._library.function(name)
+            is_xla = body.is_xla or _must_compile(node) or _must_compile(listing.definition)
+            is_in_session = body.listing.definition is None
+            inner = Body(
+                listing, is_xla, body.is_hidden or is_in_session or (is_xla and role is Role.LOOP), body.is_repeated
+            )
+            inner.is_conditional = body.is_conditional or role is not Role.CALL
+            inner.is_probed = body.is_probed and not is_in_session
+            bodies.append(inner)
+            if role is not Role.LOOP:
+                inner.arguments = inputs[role is Role.BRANCH :]
+                self._fill(inner, needed, note, prefix)
+        if role is Role.LOOP:
+            self._fill_loop(bodies[0], bodies[1], inputs, self._library.loop_variables(node, needed), note, prefix)
+        return bodies
+
+    def _fill_loop(
+        self, condition: Body, body: Body, inputs: list[Value | None], needed: frozenset[int], note: Note, prefix: str
+    ) -> None:
+        body.is_repeated = condition.is_repeated = True
+        body.reports = not body.is_hidden
+        listing = body.listing
+        for at, given in enumerate(inputs):
+            is_constant = _passed_through(listing, listing.key(listing.results[at])) == listing.arguments[at].key
+            if given is None or at not in needed or given.variable or is_constant:
+                body.arguments.append(given if at in needed else None)
+            else:
+                value = self._argument(body, at, note, prefix, [given.position])
+                value.is_known = value.is_plain or (given.is_known and not body.reports)
+        # A loop that reports is replayed one iteration at a time, so its condition is only watched over.
+        condition.arguments, condition.is_condition = body.arguments[:], True
+        condition.is_hidden, condition.is_probed = True, False
+        self._fill(condition, [0], note, prefix)
+        self._fill(body, needed, note, prefix)
+        for carried, result in zip(body.arguments, body.results, strict=True):
+            if carried and carried.body is body and result:
+                self._edges[carried.position].append(result.position)
+
+    def _argument(self, body: Body, at: int, caller: Note, prefix: str, edges: list[int]) -> Value:
+        key, name, dtype = body.listing.arguments[at]
+        made = _graph_op(body.listing, name, None)
+        place = self._locator.place(_ARGUMENT, replace(caller, forward=None))
+        site = self._session.sites.add(
+            place, self._unique(name, prefix), key[1], private.dtype_name(dtype), self._device, ()
+        )
+        value = self._add(Value(len(self._values), body, site, key, dtype, _shape(made, key[1])), edges)
+        value.is_kept, value.is_replayed = value.is_wanted and body.reports, body.is_hidden
+        body.arguments.append(value)
+        body.own_arguments.append(value)
+        return value
+
+    def _add(self, value: Value, edges: list[int]) -> Value:
+        self._values.append(value)
+        self._edges.append(edges)
+        value.body.positions.append(value.position)
+        return value
+
+    def _connect(self, op: Op, *, is_session: bool) -> None:
+        """Edges cross into the functions that an op calls, and a handle stays the handle of its variable."""
+        for slot, value in enumerate(op.outputs):
+            sources = [body.results[slot] for body in op.bodies if not body.is_condition]
+            if op.role is Role.LOOP:
+                given = op.inputs[slot]
+                sources = [given] if given and given.variable else [*sources, given]
+            elif not op.bodies and op.node.op in _PASSES_HANDLE and not value.is_plain:
+                sources = [op.inputs[slot if op.node.op == "IdentityN" else 0]]
+            if op.bodies:
+                self._edges[value.position] = _positions(sources)
+            if (
+                len(variables := {source.variable if source else None for source in sources}) == 1
+                and not value.is_plain
+            ):
+                value.variable = variables.pop()
+            if op.node.op in ops.VARIABLES and is_session:
+                value.variable = Variable(
+                    op.node.name, op.node.attr["dtype"].type, None, value.shape if value.is_plain else None
+                )
+                value.variable.writers = [value.position]
+                self._variables.append(value.variable)
+            is_computed = op.role is not Role.TAPED and all(source and source.is_known for source in sources)
+            is_reported = op.role is Role.LOOP and op.bodies[1].reports
+            value.is_known = bool(value.variable) or value.is_plain or (is_computed and not is_reported)
+
+    def _choose(self, body: Body, op: Op, needed: frozenset[int]) -> None:
+        """Which outputs get a probe, and which the call hands out whole."""
+        kind, is_reported = op.traits.type.kind, op.role is Role.LOOP and op.bodies[1].reports
+        if op.node.op == "Const" and op.first.is_float:
+            self._has_bad_constant |= bool(summarize(tf.make_ndarray(op.node.attr["value"].tensor)).bad)
+        # What only passes a value on is as healthy as its input.
+        is_new = kind not in (Kind.VIEW, Kind.FILL) and not op.bodies and not _is_fused_with_log(body.listing, op.node)
+        for slot, value in enumerate(op.outputs):
+            is_used = slot in needed or not op.bodies
+            value.is_probed = value.is_float and is_new and slot in needed
+            is_taped = (op.role is Role.TAPED or is_reported) and slot in needed
+            value.is_kept = value.is_plain and is_used and (is_taped or value.is_wanted) and _can_keep(body, value)
+        for write in op.writes:
+            write.value.is_probed = write.value.is_checked = write.value.is_float
+            write.value.is_kept = write.value.is_wanted and _can_keep(body, write.value)
+        for value in op.values:
+            value.is_replayed = not _can_keep(body, value)
+        is_scalers = op.traits.is_test and is_within(op.first.site, private.SCALER_CHECK_FRAME)
+        if op.traits.chooses or op.traits.picks or kind == Kind.READ or is_scalers:
+            for given in op.inputs:
+                if given and given.is_float:
+                    given.is_probed = given.is_checked = True
+
+    def _mark_loss(self, body: Body, value: Value, tensor: Any) -> None:
+        note = None if tensor is None else self._locator.notes_of(tensor.graph).losses.get(tensor.name)
+        if note and value.is_float:
+            place = self._locator.place(LOSS.type, note)
+            name = self._unique(f"{value.site.node}/gradient", "")
+            site = self._session.sites.add(place, name, None, None, None, (), is_watchable=False)
+            value.losses.append(self._add(Value(len(self._values), body, site, value.key, 0, None), [value.position]))
+            value.is_probed = value.is_checked = True
+            self._losses.append((body, value))
+
+    def _check_watches(self, op: Op, name: str) -> None:
+        for watch in self._session.options.watch:
+            if watch.node == name and (watch.slot is not None or not op.values):
+                slot, count = watch.slot or 0, len(op.values)
+                if slot >= count:
+                    raise WatchError(f"cannot watch {name}:{slot}: that {op.node.op} has {count} output(s)")
+                if not op.values[slot].is_plain and not op.values[slot].variable:
+                    raise WatchError(
+                        f"cannot watch {name}:{slot}: a {op.values[slot].site.dtype} tensor has no elements"
+                    )
+
+    def _unique(self, name: str, prefix: str) -> str:
+        """A node keeps its own name, unless another function of the plan has used it."""
+        unique = name if name not in self._names else prefix + name
+        while unique in self._names:
+            unique += "_"
+        self._names.add(unique)
+        return unique
+
+
+def _role(node: Any, inputs: list[Value | None]) -> Role:
+    for role, types in ((Role.CALL, ops.CALLS), (Role.BRANCH, ops.BRANCHES), (Role.LOOP, ops.LOOPS)):
+        if node.op in types:
+            return role
+    if not all(value and value.is_known for value in inputs) or any(word in node.op for word in _NEVER_RERUN):
+        return Role.TAPED
+    on_variables = (node.op in ops.VARIABLE_READS or ops.writes_variables(node.op)) and inputs[0] and inputs[0].variable
+    is_pure = not ops.is_stateful(node.op) or node.op.startswith("CheckNumerics")
+    return Role.COMPUTE if on_variables or (is_pure and not ops.writes_variables(node.op)) else Role.TAPED
+
+
+def _can_keep(body: Body, value: Value) -> bool:
+    """XLA needs both branches to give one shape."""
+    return not body.is_hidden and not (body.is_xla and body.is_conditional and value.full_shape is None)
+
+
+def _is_fused_with_log(listing: Listing, node: Any) -> bool:
+    """TensorFlow turns `log(softmax(x))` into the stable `log_softmax(x)`, unless a second op reads the softmax."""
+    if node.op != "Softmax":
+        return False
+    readers = [other.op for name, other in listing.nodes.items() if (node.name, 0) in listing.inputs(name)]
+    return readers == ["Log"]
+
+
+def _passed_through(listing: Listing, key: Key) -> Key:
+    while key[0] in listing.nodes and listing.nodes[key[0]].op == "Identity":
+        key = listing.inputs(key[0])[0]
+    return key
+
+
+def _sources(value: Value) -> list[int]:
+    return value.variable.writers if value.variable else [value.position]
+
+
+def _positions(values: Iterable[Value | None]) -> list[int]:
+    return list(dict.fromkeys(value.position for value in values if value))
+
+
+def _must_compile(message: Any) -> bool:
+    return message is not None and "_XlaMustCompile" in message.attr and bool(message.attr["_XlaMustCompile"].b)
+
+
+def _graph_op(listing: Listing, name: str, op_type: str | None) -> Any:
+    try:
+        op = listing.graph.get_operation_by_name(name)
+    except (AttributeError, KeyError, ValueError):
+        return None
+    return op if op_type in (None, op.type) else None
+
+
+def _shape(op: Any, slot: int) -> tuple[int | None, ...] | None:
+    shape = op.outputs[slot].shape if op is not None and slot < len(op.outputs) else None
+    return None if shape is None or shape.rank is None else tuple(shape.as_list())
+
+
+def _note_last_reads(body: Body) -> None:
+    """So that a replay holds no more tensors than the real call did."""
+    unread = {value for op in body.ops for value in op.outputs} - set(body.results)
+    for op in reversed(body.ops):
+        op.last_to_read = [value for value in dict.fromkeys([*op.inputs, *op.values]) if value and value in unread]
+        unread -= set(op.last_to_read)
+
+
+def _assign_cells(body: Body, first: int) -> int:
+    """The layout of the probes: the body's count of runs, its sums, the sizes that can vary, then the bodies in it."""
+    cell = first + 1
+    for value in body.values() if body.is_probed else ():
+        if value.is_probed:
+            value.cell, cell = cell, cell + 1
+    for value in body.values() if body.is_probed and not body.is_repeated else ():
+        if value.is_probed and value.shape is not None and value.full_shape is None:
+            value.first_dimension_cell, cell = cell, cell + len(value.shape)
+    for child in body.children():
+        cell = _assign_cells(child, cell)
+    body.cells = range(first, cell)
+    return cell

@@ -1,0 +1,222 @@
+"""Every private name of TensorFlow's and Keras's that capture relies on."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from opscope.capture.arrays.values import Array
+from opscope.recording.errors import OpscopeError
+
+try:
+    from tensorflow.core.framework.attr_value_pb2 import AttrValue
+    from tensorflow.core.framework.function_pb2 import FunctionDef
+    from tensorflow.core.framework.graph_pb2 import GraphDef
+    from tensorflow.core.framework.node_def_pb2 import NodeDef
+    from tensorflow.python import pywrap_tfe
+    from tensorflow.python.client import session
+    from tensorflow.python.eager import backprop, context, execute, imperative_grad, record
+    from tensorflow.python.eager.polymorphic_function import atomic_function
+    from tensorflow.python.framework import config, constant_op, op_def_registry, ops
+    from tensorflow.python.ops import gen_dataset_ops, gen_experimental_dataset_ops, gradients_util, script_ops
+    from tensorflow.python.saved_model import function_deserialization, load
+
+    EagerTensor = ops.EagerTensor
+    _read_array = EagerTensor._numpy_internal
+    _NUMPY_DTYPES = {number: dtype.name for number, dtype in tf.dtypes.as_dtype.__globals__["_INTERN_TABLE"].items()}
+except (ImportError, AttributeError, KeyError) as error:
+    raise OpscopeError(f"TensorFlow {tf.__version__} lacks an internal that opscope needs ({error})") from None
+
+__all__ = ["AttrValue", "EagerTensor", "FunctionDef", "GraphDef", "NodeDef"]
+
+# Functions to patch, as (owner, name).
+CALL_FUNCTION = context.Context, "call_function"
+CREATE_GRAPH_OP = ops.Graph, "_create_op_internal"
+CONVERT_TO_TENSOR = constant_op, "convert_to_eager_tensor"
+COPY_TENSOR = ops._EagerTensorBase, "_copy_nograd"
+RAISE_OP_ERROR = ops, "raise_from_not_ok_status"
+READ_TENSOR = ops._EagerTensorBase, "_numpy"
+TAPE_GRADIENT = imperative_grad, "imperative_grad"
+GRAPH_GRADIENTS = gradients_util, "_GradientsHelper"
+GRAPH_OP_GRADIENT = gradients_util, "_MaybeCompile"
+RECORD_GRAPH_OP = execute, "record_gradient"
+RECORD_BACKWARD_FUNCTIONS = (record, "record_operation"), (record, "record_operation_backprop_only")
+DATASETS_WITH_FUNCTIONS = (
+    (gen_dataset_ops, "map_dataset"),
+    (gen_dataset_ops, "parallel_map_dataset_v2"),
+    (gen_dataset_ops, "reduce_dataset"),
+    (gen_experimental_dataset_ops, "scan_dataset"),
+)
+SESSION_RUN = session.BaseSession, "_do_run"
+SESSION_CALLABLE = session.BaseSession, "make_callable"
+LOAD_MODEL = load.Loader, "__init__"
+LOAD_FUNCTIONS = function_deserialization, "load_function_def_library"
+KERAS_LAYER = "keras.src.layers.layer", "Layer", "__call__"
+KERAS_SCALER = "keras.src.optimizers.loss_scale_optimizer", "LossScaleOptimizer", "scale_loss"
+
+# Frames to recognise, as (end of the path, function).
+GRADIENT_ENGINES = ("eager/imperative_grad.py", None), ("ops/gradients_util.py", None)
+OPTIMIZER_FRAMES = (
+    ("optimizers/base_optimizer.py", "apply"),
+    ("optimizers/loss_scale_optimizer.py", "apply"),
+    ("optimizer.py", "apply_gradients"),
+    ("optimizer_v2.py", "apply_gradients"),
+)
+SCALER_CHECK_FRAME = "loss_scale_optimizer.py", "check_finite"
+SCALE_LOSS_FRAME = "loss_scale_optimizer.py", "scale_loss"
+METRIC_FRAME = "", "update_state"
+# TensorFlow's own look at a value, as when it embeds one in a graph, is no read-out.
+READS_FOR_ITSELF = ("framework/tensor_util.py", "framework/constant_op.py", "ops/script_ops.py")
+ANONYMOUS = context.anonymous_name()  # a resource of this name is shared with no other
+AUTOGRAPH_FILE = "__autograph_generated_file"
+
+
+def eager_context() -> Any:
+    return context.context()
+
+
+def dtype_name(number: int) -> str:
+    """A reference type goes by the type that it refers to."""
+    return str(_NUMPY_DTYPES[number]).removesuffix("_ref")
+
+
+def dtype_of(tensor: Any) -> str:
+    return str(_NUMPY_DTYPES[tensor._datatype_enum()])
+
+
+def shape_of(tensor: Any) -> tuple[int, ...]:
+    shape: tuple[int, ...] = tensor._shape_tuple()
+    return shape
+
+
+def array_of(tensor: Any) -> Array:
+    """The elements of a numeric tensor. On the CPU they are not copied."""
+    return np.asarray(_read_array(tensor))
+
+
+def tensor_of(array: Array) -> Any:
+    return EagerTensor(array.copy(), "", tf.as_dtype(array.dtype).as_datatype_enum)
+
+
+def handle_text(handle: Any) -> str:
+    """Names the resource behind a handle, and is the same for every handle of it."""
+    return str(handle._summarize_value())
+
+
+def op_def(op_type: str) -> Any:
+    return op_def_registry.get(op_type)
+
+
+def run_op(op_type: str, outputs: int, inputs: Sequence[Any], attributes: tuple[Any, ...] | None) -> list[Any]:
+    """Runs an op or a function unseen by callbacks and tapes."""
+    return list(execute.quick_execute(op_type, outputs, list(inputs), attributes, context.context()) or ())
+
+
+@contextmanager
+def op_callback(callback: Callable[..., None]) -> Iterator[None]:
+    """Calls `callback` after each eager op of this thread."""
+    callbacks = context.context().op_callbacks
+    callbacks.append(callback)
+    execute.execute = execute.execute_with_callbacks
+    try:
+        yield
+    finally:
+        if callback in callbacks:
+            callbacks.remove(callback)
+
+
+@contextmanager
+def around_tape_gradients(around: Callable[..., Any]) -> Iterator[None]:
+    """Has tapes call `around(original, op_type, attributes, ...)` for the gradient of each op."""
+    original = backprop._gradient_function
+    pywrap_tfe.TFE_Py_RegisterGradientFunction(lambda *args: around(original, *args))
+    try:
+        yield
+    finally:
+        pywrap_tfe.TFE_Py_RegisterGradientFunction(original)
+
+
+def is_taping() -> bool:
+    return bool(record.could_possibly_record())
+
+
+def graphs_of(function: Any) -> dict[str, Any]:
+    """The Python graphs of an atomic function and of all that it calls, by name, as far as they still exist."""
+    found, pending = dict[str, Any](), [function]
+    while pending:
+        if (name := (function := pending.pop()).name.decode()) not in found:
+            found[name] = function._cached_graph
+            pending += function.children
+    return found
+
+
+def calling_function(frame: Any) -> Any:
+    """The atomic function whose call has reached `frame`, if it is one."""
+    while frame is not None and frame.f_code is not atomic_function.AtomicFunction.call_flat.__code__:
+        frame = frame.f_back
+    return frame and frame.f_locals["self"]
+
+
+def atomic_function_of(concrete: Any) -> Any:
+    return concrete._inference_function
+
+
+class Callback(script_ops.EagerFunc):  # type: ignore[misc]
+    """What an `EagerPyFunc` node with this `token` calls, for as long as this object lives."""
+
+    def __init__(self, function: Callable[[list[Any]], None]) -> None:
+        self._function: Callable[[list[Any]], None] | None = function
+        self.token: str = script_ops._py_funcs.insert(self)
+
+    def __call__(self, device: str, token: str, tensors: list[Any]) -> None:
+        if function := self._function:
+            with context.eager_mode():
+                function(tensors)
+
+    def mute(self) -> None:
+        self._function = None
+
+
+def given_count(graph: Any) -> int | None:
+    """How many of a function's arguments its caller gives. The rest are captured."""
+    return (
+        None
+        if graph is None
+        else len(graph.inputs) - len(graph.internal_captures) - len(graph.deferred_internal_captures)
+    )
+
+
+def settings() -> dict[str, Any]:
+    return {"seed": context.global_seed(), "deterministic": config.is_op_determinism_enabled()}
+
+
+def eager_mode() -> Any:
+    return context.eager_mode()
+
+
+def rename_in_error(error: Any, names: dict[str, str]) -> None:
+    for ours, theirs in names.items():
+        error._message = error._message.replace(ours, theirs)
+
+
+def is_in_v1_control_flow(op: Any) -> bool:
+    """Whether the op's outputs may be dead, or belong to a loop, so that they cannot be fetched."""
+    flow_context = op._control_flow_context
+    return flow_context is not None or op.type in ("Switch", "RefSwitch", "Enter", "RefEnter", "LoopCond")
+
+
+def library_function(graph: Any, name: str) -> Any:
+    return graph._get_function(name)
+
+
+def autograph_origins(code: Any, frame: Any) -> dict[int, Any]:
+    """Where each line of a file that AutoGraph generated came from. `frame` is one that runs within it."""
+    while frame is not None:
+        if frame.f_code.co_name == "converted_call":
+            lines = getattr(frame.f_locals.get("converted_f"), "ag_source_map", {})
+            if any(line.filename == code.co_filename for line in lines):
+                return {line.lineno: origin for line, origin in lines.items()}
+        frame = frame.f_back
+    return {}

@@ -1,0 +1,67 @@
+"""Reads a call's vector of probes: which bodies ran, the shapes that can vary, and which sums are bad."""
+
+import functools
+
+import numpy as np
+
+from opscope.capture.arrays.calls import Shape
+from opscope.capture.arrays.values import Array
+from opscope.capture.tensorflow.plan import Plan, Value
+
+_MOST_REMEMBERED = 256
+
+
+class Probes:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._bodies = plan, list(plan.top.walk())
+        self._counters = np.array([body.cells.start for body in self._bodies])
+        self._sized = [value for value in plan.values if value.first_dimension_cell is not None]
+        cells = [
+            (value.first_dimension_cell or 0) + axis for value in self._sized for axis in range(len(value.shape or ()))
+        ]
+        self._dimensions = np.array(cells, int)
+        self.summed = [value for value in plan.values if value.cell is not None]
+        self._ran = functools.lru_cache(_MOST_REMEMBERED)(self._find_ran)
+        self._shapes = functools.lru_cache(_MOST_REMEMBERED)(self._find_shapes)
+
+    def ran(self, probes: Array) -> list[bool] | None:
+        return self._ran((probes[self._counters] > 0).tobytes())
+
+    def shapes(self, probes: Array) -> list[Shape] | None:
+        return self._shapes(probes[self._dimensions].tobytes()) if self._sized else None
+
+    def passes(self, probes: Array) -> int:
+        return max(1, sum(int(probes[body.cells.start]) for body, _ in self._plan.losses))
+
+    def op_count(self, probes: Array) -> int:
+        """How many ops a replay would run."""
+        return sum(len(body.ops) * (1 if body.reports else int(probes[body.cells.start])) for body in self._bodies)
+
+    def bad(self, probes: Array) -> list[Value]:
+        is_bad = ~np.isfinite(probes)
+        return [value for value in self.summed if is_bad[value.cell]]
+
+    def health(self, probes: Array) -> list[bool | None]:
+        """By position, without a replay. A finite sum proves its elements finite, and a bad one proves nothing."""
+        is_finite = np.isfinite(probes)
+        return [
+            finite and (not value.is_float or (value.cell is not None and bool(is_finite[value.cell])) or None)
+            for value, finite in zip(self._plan.values, self._plan.graph.all_finite, strict=True)
+        ]
+
+    def _find_ran(self, counters: bytes) -> list[bool] | None:
+        if all(counters):
+            return None
+        ran = [True] * len(self._plan.values)
+        for body in (body for body, has_run in zip(self._bodies, counters, strict=True) if not has_run):
+            conditions = (own for op in body.ops for inner in op.bodies if inner.is_condition for own in inner.walk())
+            for position in (position for own in (body, *conditions) for position in own.positions):
+                ran[position] = False
+        return ran
+
+    def _find_shapes(self, dimensions: bytes) -> list[Shape]:
+        sizes = iter(np.frombuffer(dimensions, np.float32).astype(int).tolist())
+        shapes: list[Shape] = [None] * len(self._plan.values)
+        for value in self._sized:
+            shapes[value.position] = tuple(next(sizes) for _ in value.shape or ())
+        return shapes

@@ -1,0 +1,182 @@
+"""A function that has been rewritten and registered, ready to run in the place of the user's."""
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from opscope.capture.arrays.calls import Call
+from opscope.capture.arrays.runs import Taint
+from opscope.capture.arrays.values import summarize
+from opscope.capture.tensorflow import private
+from opscope.capture.tensorflow.kit import Kit
+from opscope.capture.tensorflow.listings import Library
+from opscope.capture.tensorflow.locator import Note
+from opscope.capture.tensorflow.plan import Body, Op, Variable
+from opscope.capture.tensorflow.planner import Planner
+from opscope.capture.tensorflow.reports import Report, Reports, wanted_values
+from opscope.capture.tensorflow.review import Ran, Reviewer
+from opscope.capture.tensorflow.rewriter import Extra, Rewriter
+from opscope.capture.tensorflow.tensors import Known, numbers_in, read_variable
+from opscope.formats.graph_dumps import dump_graph
+
+_DATASETS = ("MapDataset", "ParallelMapDatasetV2", "ScanDataset", "ReduceDataset")
+_UNLISTED = "the ops of tf.data functions are checked on every element, but listed only where one is not finite"
+
+
+class Program:
+    """With `reports` it is a dataset's function, which tf.data calls and which must itself call Python."""
+
+    def __init__(
+        self,
+        kit: Kit,
+        library: Library,
+        name: str,
+        variables: dict[int, Variable],
+        caller: Note,
+        device: str,
+        *,
+        reports: bool,
+    ) -> None:
+        self.kit, self.library, self.caller, self.device = kit, library, caller, device
+        self.plan = Planner(kit.session, kit.locator, library, variables.get, caller).plan(
+            library.function(name), device, reports=reports
+        )
+        self.reviewer, self.reports = Reviewer(kit, self.plan), Reports(self.plan)
+        self.datasets: list[DatasetProgram] = []
+        self.callbacks: list[private.Callback] = []
+        top = self.plan.top
+        self.is_watched = any(value.is_wanted for value in self.plan.values)
+        is_needed = bool(self.plan.losses or top.written()) or self.is_watched
+        self.rewritten = Rewriter(self._token_for, self._redirect).rewrite(top, always_reports=is_needed)
+        for function in self.rewritten.functions:
+            private.eager_context().add_function_def(function)
+        self.trains: bool = bool(self.plan.losses) or any(dataset.trains for dataset in self.datasets)
+        self.computes = library.computes_floats(name)
+        self.feeds = [argument.name for argument in top.listing.arguments[: private.given_count(top.listing.graph)]]
+        kit.session.rewritten_graphs[name] = functools.partial(_as_graph, self.rewritten.functions)
+        if os.environ.get("TF_DUMP_GRAPH_PREFIX"):
+            originals = {body.listing.name: body.listing.definition for body in self.plan.bodies()}
+            dump_graph(f"{name}.before_opscope", _as_graph(list(originals.values())))
+            dump_graph(f"{name}.after_opscope", _as_graph(self.rewritten.functions))
+
+    def function_names(self) -> list[str]:
+        return [function.signature.name for function in self.rewritten.functions]
+
+    def all_callbacks(self) -> list[private.Callback]:
+        return self.callbacks + [callback for dataset in self.datasets for callback in dataset.all_callbacks()]
+
+    def known(self, arguments: Sequence[Any]) -> tuple[list[Known], dict[Variable, tuple[Any, Known]]]:
+        tensors, stack = self.kit.tensors, self.caller.run_stack
+        known = [
+            Known(tensors, None) if tensor is None else tensors.find(tensor) or tensors.get(tensor, stack, is_feed=True)
+            for tensor in arguments
+        ]
+        variables = {}
+        for variable in self.plan.variables:
+            assert variable.argument is not None
+            handle, state = variables[variable] = arguments[variable.argument], known[variable.argument]
+            if state.seq is None and handle is not None:
+                tensors.meet_variable(handle, state, stack)
+        return known, variables
+
+    def _token_for(self, body: Body, extras: list[Extra]) -> str:
+        self.callbacks.append(private.Callback(functools.partial(self._reported, body, extras)))
+        return self.callbacks[-1].token
+
+    def _reported(self, body: Body, extras: list[Extra], tensors: list[Any]) -> None:
+        if self.kit.session.is_in_window:
+            with self.kit.session.bookkeeping("an iteration of a loop"):
+                self.reports.add(body, extras, tensors)
+
+    def _redirect(self, op: Op, node: Any) -> None:
+        if node.op in _DATASETS:
+            name = node.attr["f"].func.name
+            count, captured = len(self.library.function(name).arguments), len(node.attr["Targuments"].list.type)
+            skipped = node.op.startswith("Parallel")  # its last input is the number of parallel calls
+            given = op.inputs[len(op.inputs) - captured - skipped :][:captured]
+            outer = {
+                count - captured + at: value.variable for at, value in enumerate(given) if value and value.variable
+            }
+            variables = {
+                at: Variable(own.name, own.dtype, at, own.shape, own.is_initialised) for at, own in outer.items()
+            }
+            if dataset := DatasetProgram.make(self.kit, self.library, name, variables, op.note, None):
+                self.datasets.append(dataset)
+                node.attr["f"].func.name = dataset.rewritten.name
+
+
+class DatasetProgram(Program):
+    last_step: int | None = None  # in which it was called, within the call that is running
+    _source: Taint | None = None
+
+    @classmethod
+    def make(
+        cls, kit: Kit, library: Library, name: str, variables: dict[int, Variable], caller: Note, source: Taint | None
+    ) -> "DatasetProgram | None":
+        """None for a function that only moves values, as one that slices batches does. `source` taints its input."""
+        if not library.computes_floats(name):
+            return None
+        program = cls(kit, library, name, variables, caller, "", reports=True)
+        program._source = source
+        if not program.trains and not program.is_watched:
+            # One call with nothing measured, so that its ops can be looked up even if no element is ever reported.
+            unknown: list[bool | None] = [None] * len(program.plan.values)
+            Call(kit.session, kit.events, program.plan.graph, [None] * len(program.plan.top.arguments), unknown).write()
+            kit.session.gap(_UNLISTED, hides_harm=False)
+        return program
+
+    def _reported(self, body: Body, extras: list[Extra], tensors: list[Any]) -> None:
+        session, top = self.kit.session, self.plan.top
+        if body is not top:
+            return super()._reported(body, extras, tensors)
+        if not session.is_open:
+            return None
+        with session.bookkeeping("a tf.data function"), self.kit.hidden():
+            if self.trains and self.last_step == session.steps.current:
+                session.steps.pass_ended()
+            self.last_step = session.steps.current
+            if session.is_in_window:
+                held = dict(zip(extras, tensors[1:], strict=True))
+                self._review(Report(private.array_of(tensors[0]), held, self.reports.take(top)))
+
+    def _review(self, report: Report) -> None:
+        top = self.plan.top
+        arguments = [report.held.get(value) for value in top.own_arguments]
+        for tensor in arguments:
+            self._element_arrived(tensor)
+        known, variables = self.known(arguments)
+        results = [value and report.held.get(value) for value in top.results]
+        watched, self.reports.watched = wanted_values(top, report) + self.reports.watched, []
+        reviewed = self.reviewer.review(Ran(report, arguments, known, results, variables, watched))
+        for tensor, (_, taint) in zip(results, reviewed, strict=True):
+            if taint and (array := numbers_in(tensor)) is not None:
+                self.kit.tracker.left_dataset_function(taint, array)
+
+    def _element_arrived(self, tensor: Any) -> None:
+        """A bad element was made by an earlier function of the pipeline, or was in its source, or else enters here."""
+        if (array := numbers_in(tensor)) is not None and summarize(array).bad:
+            tensors = self.kit.tensors
+            result = tensors.add_input(array, self.caller.run_stack, None)
+            source = self._source and self.kit.follower.carried(self._source, result)
+            tensors.set(tensor, result.seq, self.kit.tracker.arrived(result, source))
+
+
+def variables_among(kit: Kit, tensors: Sequence[Any], first: int = 0) -> dict[int, Variable]:
+    """By the index of the argument, which for the first of `tensors` is `first`."""
+    variables = {}
+    for at, tensor in enumerate(tensors, first):
+        known = kit.tensors.resource(tensor) if private.dtype_of(tensor) == "resource" else None
+        if known and known.variable is not None and known.dtype is not None:
+            array = read_variable(tensor, known.dtype)
+            variables[at] = Variable(
+                known.variable, known.dtype, at, None if array is None else array.shape, array is not None
+            )
+    return variables
+
+
+def _as_graph(functions: list[Any]) -> Any:
+    """A GraphDef whose library holds a function, first, and those that it calls."""
+    graph = private.GraphDef()
+    graph.library.function.extend(functions)
+    return graph

@@ -1,0 +1,324 @@
+"""Runs a call again op by op, to follow its non-finite elements. It changes nothing that the program can see.
+
+Variables that the call writes are stood in for by scratch copies. Ops with other side effects are not run: what they
+gave in the real call was kept. Where the replay and the probes disagree, the probes are right.
+"""
+
+import functools
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from opscope.capture.arrays.runs import Event, Held, Operand, Result, Run, Taint
+from opscope.capture.arrays.values import Array, as_real, holds_floats, non_finite, summarize
+from opscope.capture.session import allowance
+from opscope.capture.tensorflow import ops, private
+from opscope.capture.tensorflow.kernels import run_node, scratch_variable
+from opscope.capture.tensorflow.kit import Kit
+from opscope.capture.tensorflow.passes import Passes
+from opscope.capture.tensorflow.plan import Body, Op, Plan, Role, Value, Variable
+from opscope.capture.tensorflow.reports import Report
+from opscope.capture.tensorflow.tensors import numbers_in, read_variable
+from opscope.recording.summary import FINITE, UNMEASURED
+from opscope.recording.vocabulary import Cause
+
+_MOST_OPS = 300_000
+_MOST_XLA_CHECKS = 16
+
+
+class CannotReplay(Exception):
+    """The message says why, and follows "because"."""
+
+
+class Refusal(Exception):
+    """The replay of a call that failed has met the op that would not take a non-finite value."""
+
+
+@dataclass(slots=True)
+class Cell:
+    """A value during the replay. `tensor` is None if it is not known; for a variable it is a handle."""
+
+    tensor: Any = None
+    taint: Taint | None = None
+    seq: int | None = None
+
+
+class Replay:
+    def __init__(self, kit: Kit, plan: Plan, passes: Passes, variables: dict[Variable, Cell], *, failed: bool) -> None:
+        self.variables = variables
+        self.explained: set[Value] = set()  # those that the replay, too, found not to be finite
+        self._kit, self._plan, self._passes, self._has_failed = kit, plan, passes, failed
+        self._cells: dict[Value, Cell] = {}
+        self._scratch: set[Variable] = set()
+        self._report, self._first_cell = Report(None, {}), 0
+        self._iteration: int | None = None
+        self._is_after_loss = False
+        self._ops_left, self._xla_checks_left = _MOST_OPS, _MOST_XLA_CHECKS
+
+    def run(self, report: Report, arguments: list[Cell]) -> list[Cell]:
+        top = self._plan.top
+        self._restore(top, report)
+        for value, cell in zip(top.own_arguments, arguments, strict=True):
+            self._set(value, cell)
+        return self._body(top)
+
+    def adopt(self, taint: Taint | None, array: Array | None, value: Value, doubt: str) -> Taint | None:
+        """The taint of a real value, given that of its replayed twin."""
+        if array is None or not holds_floats(array):
+            return taint
+        if not (summary := summarize(array)).bad:
+            return None
+        result = Result(array, self._seq(value), value.site, summary)
+        if taint is None or not taint.strands or (summary.nan and not any(flow.summary.nan for flow in taint.flows)):
+            return self.doubtful(result, doubt)
+        masks = [held.mask for held in taint.strands if held.mask is not None and held.mask.shape == array.shape]
+        is_same = len(taint.strands) == 1 or (masks and np.array_equal(np.any(masks, axis=0), non_finite(array)))
+        return taint if is_same else self._kit.follower.carried(taint, result)
+
+    def doubtful(self, result: Result, doubt: str) -> Taint:
+        session = self._kit.session
+        flow = session.lineage.begin(Cause.COMPUTED, result.seq, result.site, session.steps.current, result.summary)
+        flow.doubt = doubt
+        return Taint((Held(flow),))
+
+    def _restore(self, body: Body, report: Report) -> None:
+        """Go to the state that a real run of `body` began in."""
+        self._report, self._first_cell = report, body.cells.start
+        for variable in body.written():
+            cell, before = self.variables.setdefault(variable, Cell()), report.held.get(variable)
+            cell.tensor = scratch_variable(variable.dtype, before)
+            self._scratch.add(variable)
+            if before is not None and (body.reports or not cell.taint):
+                reason = f"the variable {variable.name} already held it, and no recorded op had written it there"
+                value = next(
+                    write.value
+                    for own in body.walk()
+                    for op in own.ops
+                    for write in op.writes
+                    if write.variable is variable
+                )
+                cell.taint = self.adopt(cell.taint, numbers_in(before), value, reason)
+
+    def _body(self, body: Body) -> list[Cell]:
+        if self._is_after_loss and any(own.cells.start in body.cells for own, _ in self._plan.losses):
+            self._next_pass()
+        for op in body.ops:
+            self._ops_left -= 1
+            if self._ops_left < 0:
+                raise CannotReplay(f"a replay of the call would take more than {_MOST_OPS:,} ops")
+            allowance.depth += op.note.is_allowed
+            try:
+                self._op(body, op)
+            finally:
+                allowance.depth -= op.note.is_allowed
+            for value in op.last_to_read:
+                self._cells.pop(value, None)
+        return [self._get(value) for value in body.results]
+
+    def _op(self, body: Body, op: Op) -> None:
+        if op.role in (Role.COMPUTE, Role.TAPED):
+            return self._compute(body, op)
+        if op.role is Role.LOOP:
+            cells = self._reported_loop(op) if op.bodies[1].reports and not self._has_failed else self._whole_loop(op)
+        else:
+            cells = self._body(op.bodies[0] if op.role is Role.CALL else self._branch_taken(op))
+        for value, cell in zip(op.outputs, cells, strict=False):
+            if (real := self._report.held.get(value)) is not None and not value.variable:
+                reason = f"a replay of {op.first.site.node} did not make it again"
+                cell = Cell(real, self.adopt(cell.taint, numbers_in(real), value, reason))
+            self._set(value, cell)
+
+    def _branch_taken(self, op: Op) -> Body:
+        if len(taken := [body for body in op.bodies if body.is_probed and self._probe(body.cells.start)]) == 1:
+            return taken[0]
+        choice = self._decision(self._get(op.inputs[0]))
+        if len(op.bodies) == 2 and "If" in op.node.op:
+            return op.bodies[bool(choice.size if choice.ndim else choice)]
+        return op.bodies[int(choice) if 0 <= choice < len(op.bodies) else -1]
+
+    def _whole_loop(self, op: Op) -> list[Cell]:
+        (condition, body), outer = op.bodies, self._iteration
+        cells = [self._get(value) for value in op.inputs]
+        for self._iteration in itertools.count():
+            for value, cell in zip(body.arguments, cells, strict=True):
+                if value and value.body is body:
+                    self._set(value, cell)
+            if not self._decision(self._body(condition)[0]).all():
+                break
+            cells = [
+                new if value else old for new, old, value in zip(self._body(body), cells, body.results, strict=True)
+            ]
+        self._iteration = outer
+        return cells
+
+    def _reported_loop(self, op: Op) -> list[Cell]:
+        """Only the iterations that went bad are replayed, each from the state that it reported."""
+        body, passes, outer = op.bodies[1], self._passes, (self._report, self._first_cell, self._iteration)
+        cells = [self._get(value) for value in op.inputs]
+        first_pass = passes.index + self._is_after_loss
+        for report in self._report.inner.get(body, ()):
+            if any(own.cells.start in body.cells for own, _ in self._plan.losses):
+                self._is_after_loss = False
+                passes.move_to(first_pass + report.passes)
+            self._iteration = report.iteration
+            self._restore(body, report)
+            for value, cell in zip(body.arguments, cells, strict=True):
+                if value and value.body is body:
+                    real, reason = report.held.get(value), "it came from an iteration of a loop that was not kept"
+                    self._set(value, Cell(real, self.adopt(cell.taint, numbers_in(real), value, reason)))
+            cells = self._body(body)
+        self._report, self._first_cell, self._iteration = outer
+        return [Cell(None, cell.taint) for cell in cells]
+
+    def _compute(self, body: Body, op: Op) -> None:
+        given = [self._get(value) for value in op.inputs]
+        before = {write.handle: self._value_of(write.variable) for write in op.writes}
+        tensors = self._outputs(body, op, given)
+        tensors += [self._written(write.variable) for write in op.writes if write.value not in op.outputs]
+        results = [self._result(value, tensor) for value, tensor in zip(op.values, tensors, strict=True)]
+        taints: list[Taint | None] = [None] * len(results)
+        event = self._seq(op.first), op.first.site
+        if any(cell.taint for cell in given) or any(result.summary.bad for result in results):
+            names = ops.operand_names(op.node.op, len(given))
+            operands = [
+                Operand(name, before[at] if at in before else numbers_in(cell.tensor), cell.taint, cell.seq)
+                for at, (name, cell) in enumerate(zip(names, given, strict=True))
+            ]
+            rerun = None if op.role is Role.TAPED or ops.is_stateful(op.node.op) else functools.partial(_rerun, op)
+            run = Run(op.traits, event, operands[ops.is_assignment(op.node.op) :], results, rerun, self._iteration)
+            taints = self._follow(op, run)
+        for value, tensor, result, taint in zip(op.values, tensors, results, taints, strict=True):
+            self._set(value, Cell(tensor, taint), result)
+        for write in op.writes:
+            cell, state = self._cells[write.value], self.variables.setdefault(write.variable, Cell())
+            self._kit.tracker.wrote(
+                write.variable.name, cell.taint, state.taint, (self._seq(write.value), write.value.site)
+            )
+            state.taint, state.seq = cell.taint, cell.seq
+            if write.value in op.outputs:  # a reference variable
+                state.tensor = scratch_variable(write.variable.dtype, cell.tensor)
+        if op.node.op == "MakeIterator":
+            given[1].taint = given[0].taint
+
+    def _follow(self, op: Op, run: Run) -> list[Taint | None]:
+        if self._has_failed and ops.validates(op.traits):
+            for taint in (operand.taint for operand in run.operands if operand.taint):
+                found = Taint(tuple(Held(finding.flow) for finding in taint.findings)) if taint.findings else taint
+                self._kit.follower.harm.refused(found, run.event)
+                raise Refusal
+        if op.node.op == "Const":
+            return [self._kit.follower.entered(run.results[0])]
+        if op.node.op in ops.VARIABLE_READS and not run.operands[0].taint and run.results[0].summary.bad:
+            return [
+                self.doubtful(run.results[0], "a variable already held it, and no recorded op had written it there")
+            ]
+        taints = self._kit.tracker.op_ran(run, is_replay=True)
+        for flow in (flow for taint in taints if taint for flow in taint.flows) if op.note.doubt else ():
+            if flow.site in (result.site for result in run.results) and flow.birth is flow:
+                flow.doubt = op.note.doubt
+        return taints
+
+    def _outputs(self, body: Body, op: Op, given: list[Cell]) -> list[Any]:
+        held = [self._report.held.get(value) for value in op.outputs]
+        is_safe = all(write.variable in self._scratch for write in op.writes)
+        is_had = bool(held) and all(tensor is not None for tensor in held) and not op.writes
+        if op.role is Role.TAPED or is_had or not is_safe or any(cell.tensor is None for cell in given):
+            return held
+        if op.node.op.startswith("CheckNumerics"):
+            return [given[0].tensor]
+        inputs, has_own_numbers = [cell.tensor for cell in given], body.is_xla and "Stateless" in op.node.op
+        try:
+            tensors = run_node(op.node, len(op.outputs), inputs, with_xla=has_own_numbers)
+        except tf.errors.OpError:
+            if not body.is_xla or op.writes:
+                raise
+            return run_node(op.node, len(op.outputs), inputs, with_xla=True)  # which clamps an index, say
+        if body.is_xla and not op.writes and self._is_missing_something(op, tensors):
+            self._xla_checks_left -= 1
+            tensors = run_node(op.node, len(op.outputs), inputs, with_xla=True)
+        return [self._as_probed(value, tensor) for value, tensor in zip(op.outputs, tensors, strict=True)]
+
+    def _is_missing_something(self, op: Op, tensors: list[Any]) -> bool:
+        """XLA's version of an op can give NaN where TensorFlow's own does not, as the gradient of sqrt does."""
+        may_differ = self._xla_checks_left > 0 and (self._iteration is None or op.node.op.endswith("Grad"))
+        return may_differ and any(
+            np.isnan(self._probe(value.cell)) and not summarize(private.array_of(tensor)).nan
+            for value, tensor in zip(op.outputs, tensors, strict=True)
+            if value.cell is not None
+        )
+
+    def _as_probed(self, value: Value, tensor: Any) -> Any:
+        """An optimised graph may be finite where its ops, run one by one, are not: it turns `x * 0` into zeros."""
+        if value.cell is None or self._report.probes is None or not np.isfinite(self._probe(value.cell)):
+            return tensor
+        array = private.array_of(tensor)
+        if not summarize(array).bad:
+            return tensor
+        largest = float(np.sqrt(float(tf.as_dtype(array.dtype).real_dtype.max)))
+        return private.tensor_of(
+            np.asarray(np.nan_to_num(as_real(array), posinf=largest, neginf=-largest)).astype(array.dtype)
+        )
+
+    def _result(self, value: Value, tensor: Any) -> Result:
+        array = numbers_in(tensor)
+        summary = summarize(array) if array is not None else UNMEASURED if value.is_float else FINITE
+        return Result(array, self._seq(value), value.site, summary)
+
+    def _set(self, value: Value, cell: Cell, result: Result | None = None) -> None:
+        if value.variable and not value.is_plain:
+            return
+        array, seq, _, summary = result or self._result(value, cell.tensor)
+        self._cells[value] = Cell(cell.tensor, cell.taint, seq)
+        if summary.bad:
+            self.explained.add(value)
+        if array is not None and value.is_wanted and value.is_replayed:
+            self._passes.call.watched(value.position, array, self._iteration)
+        elif array is not None:
+            self._passes.call.measure(value.position, array, summary, self._iteration)
+        for mark in value.losses:
+            self._loss(value, cell.taint, 1 if array is None else array.size, (self._seq(mark), mark.site))
+
+    def _loss(self, value: Value, taint: Taint | None, size: int, event: Event) -> None:
+        if any(value is own for _, own in self._plan.losses):
+            self._is_after_loss = True
+        if taint:
+            self._kit.follower.harm.loss(taint, size, event, is_scaled=self._kit.follower.is_scaling)
+
+    def _next_pass(self) -> None:
+        self._is_after_loss = False
+        self._passes.move_to(self._passes.index + 1)
+
+    def _get(self, value: Value | None) -> Cell:
+        if value and value.variable and not value.is_plain:
+            return self.variables.setdefault(value.variable, Cell())
+        return self._cells.get(value, Cell()) if value else Cell()
+
+    def _value_of(self, variable: Variable) -> Array | None:
+        handle = self.variables.setdefault(variable, Cell()).tensor
+        return None if handle is None else read_variable(handle, variable.dtype)
+
+    def _written(self, variable: Variable) -> Any:
+        array = self._value_of(variable) if variable in self._scratch else None
+        return None if array is None else private.tensor_of(array)
+
+    def _probe(self, cell: int | None) -> float:
+        """Zero for a cell that the real run at hand does not cover."""
+        probes = self._report.probes
+        is_covered = probes is not None and cell is not None and 0 <= cell - self._first_cell < len(probes)
+        return float(probes[cell - self._first_cell]) if is_covered and probes is not None and cell is not None else 0.0
+
+    def _decision(self, cell: Cell) -> Array:
+        if cell.tensor is None:
+            raise CannotReplay("a branch or a loop depends on a random number or an input that could not be kept")
+        return private.array_of(cell.tensor)
+
+    def _seq(self, value: Value) -> int:
+        return self._passes.call.seq + value.position
+
+
+def _rerun(op: Op, arrays: list[Array | None]) -> list[Array | None]:
+    inputs = [private.tensor_of(array) for array in arrays if array is not None]
+    return [numbers_in(tensor) for tensor in run_node(op.node, len(op.outputs), inputs, with_xla=False)]

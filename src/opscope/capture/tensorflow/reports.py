@@ -1,0 +1,89 @@
+"""What the body of a loop hands to Python as it runs: its watched values, and the iterations that went bad."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opscope.capture.arrays.triage import pattern_of
+from opscope.capture.arrays.values import Array
+from opscope.capture.tensorflow import private
+from opscope.capture.tensorflow.plan import Body, Plan, Value
+from opscope.capture.tensorflow.rewriter import Extra
+
+# Each holds a copy of the variables that the loop writes.
+_MOST_KEPT = 24
+
+
+@dataclass(eq=False)
+class Report:
+    """All that is needed to replay one run of a body."""
+
+    probes: Array | None  # of this run alone, from the body's first cell
+    held: dict[Extra, Any]
+    inner: dict[Body, list["Report"]] = field(default_factory=dict)
+    iteration: int = 0
+    passes: int = 0  # backward passes in the earlier iterations
+    is_repeat: bool = False
+
+
+class Watched(NamedTuple):
+    value: Value
+    tensor: Any
+    iteration: int | None
+    passes: int
+
+
+class Reports:
+    """Gathers those of one call. Of iterations whose probes are bad alike, the first and the last are kept."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.watched: list[Watched] = []
+        self._plan = plan
+        self._pending: dict[Body, list[Report]] = {}
+        self._patterns: dict[Body, set[object]] = {}
+        self._measured: set[tuple[Value, int]] = set()
+
+    def add(self, body: Body, extras: list[Extra], tensors: list[Any]) -> None:
+        probes, so_far = map(private.array_of, tensors[:2])
+        passes = sum(
+            int(so_far[own.cells.start - body.cells.start])
+            for own, _ in self._plan.losses
+            if own.cells.start in body.cells
+        )
+        report = Report(probes, dict(zip(extras, tensors[2:], strict=True)), self.take(body), int(so_far[0]), passes)
+        for watched in wanted_values(body, report):
+            if watched.value.site.wants or (watched.value, passes) not in self._measured:
+                self._measured.add((watched.value, passes))
+                self.watched.append(watched)
+        if np.isfinite(probes).all():
+            return
+        kept, patterns, pattern = (
+            self._pending.setdefault(body, []),
+            self._patterns.setdefault(body, set()),
+            pattern_of(probes, ()),
+        )
+        report.is_repeat = pattern in patterns or len(kept) >= _MOST_KEPT
+        patterns.add(pattern)
+        if report.is_repeat and kept and kept[-1].is_repeat:
+            kept.pop()
+        kept.append(report)
+
+    def take(self, outer: Body) -> dict[Body, list[Report]]:
+        """The reports of the loops within `outer`, which has just ended."""
+        inner = [body for body in self._pending if body is not outer and body.cells.start in outer.cells]
+        for body in inner:
+            del self._patterns[body]
+        return {body: self._pending.pop(body) for body in inner}
+
+
+def wanted_values(top: Body, report: Report) -> list[Watched]:
+    """The values of one run that the user asked for, except those of branches that were not taken."""
+    found = []
+    for value, tensor in report.held.items():
+        if isinstance(value, Value) and value.is_wanted and report.probes is not None:
+            has_run = report.probes[value.body.cells.start - top.cells.start]
+            found += [Watched(value, tensor, report.iteration if top.is_repeated else None, report.passes)] * bool(
+                has_run
+            )
+    return found

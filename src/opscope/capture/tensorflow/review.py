@@ -1,0 +1,193 @@
+"""After a call has run: records it, replays it if that is due, and passes on the history of what leaves it."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from opscope.capture.arrays.runs import Result, Taint
+from opscope.capture.arrays.triage import Outcome, Triage, pattern_of
+from opscope.capture.arrays.values import Array, summarize
+from opscope.capture.tensorflow.kit import Kit
+from opscope.capture.tensorflow.passes import Passes
+from opscope.capture.tensorflow.plan import Plan, Value, Variable
+from opscope.capture.tensorflow.probes import Probes
+from opscope.capture.tensorflow.replay import CannotReplay, Cell, Refusal, Replay
+from opscope.capture.tensorflow.reports import Report, Watched
+from opscope.capture.tensorflow.tensors import Known, numbers_in, read_variable
+from opscope.recording.summary import Summary
+
+_NOT_REPRODUCED = "a replay of the call did not make it again, as when only the optimised or compiled graph does"
+
+
+@dataclass
+class Ran:
+    """One real call. A variable's cell holds its handle, and a result may be None where it was not seen."""
+
+    report: Report
+    arguments: list[Any]
+    known: list[Known]
+    results: list[Any]
+    variables: dict[Variable, tuple[Any, Known]]
+    watched: list[Watched] = field(default_factory=list)
+    duration: int | None = None
+
+
+class Reviewer:
+    """One for each plan. Callers hold the session's lock."""
+
+    def __init__(self, kit: Kit, plan: Plan) -> None:
+        self._kit, self._plan, self._probes, self._triage = kit, plan, Probes(plan), Triage(kit.session)
+        self._last_writes = {write.variable: write.value for op in plan.ops() for write in op.writes}
+        self._replays_always = any(value.is_wanted and value.is_replayed for value in plan.values)
+        self._wanted_arguments = [(at, value) for at, value in enumerate(plan.top.own_arguments) if value.is_wanted]
+
+    def review(self, ran: Ran) -> list[tuple[int | None, Taint | None]]:
+        """Returns the event and the taint of each result."""
+        plan, probes = self._plan, ran.report.probes
+        assert probes is not None
+        taints = [known.taint for known in ran.known] + [known.taint for _, known in ran.variables.values()]
+        leaving: dict[Hashable, Taint] = {}
+        if np.isfinite(probes).all() and not any(taints) and not plan.has_bad_constant and not self._replays_always:
+            passes = self._open(ran, probes, plan.graph.all_finite)
+        elif (outcome := self._triage.recall(pattern := pattern_of(probes, taints))) and not self._replays_always:
+            passes = self._open(ran, probes, outcome.finite)
+            leaving = self._carried(ran, passes, outcome)
+        elif self._may_matter(ran, probes) or self._triage.is_curious(self._probes.op_count(probes)):
+            passes, outcome = self._replayed(ran, probes)
+            self._triage.remember(pattern, outcome)
+            leaving = outcome.leaving
+        else:
+            passes = self._open(ran, probes, self._probes.health(probes))
+        passes.close(ran.duration)
+        self._log_loss(probes, passes)
+        first = passes.call.seq
+        for variable, value in self._last_writes.items():
+            if variable in ran.variables and (probes[value.body.cells.start] or not value.body.is_probed):
+                known = ran.variables[variable][1]
+                known.seq, known.taint = first + value.position, leaving.get(variable)
+        return [
+            (first + value.position if value else None, leaving.get(at)) for at, value in enumerate(plan.top.results)
+        ]
+
+    def explain_failure(self, ran: Ran) -> None:
+        """The call raised, and brought nothing back. Look for an op that refused a non-finite value."""
+        plan = self._plan
+        unknown: list[bool | None] = [None] * len(plan.values)
+        passes = Passes(self._kit, plan, [known.seq for known in ran.known], unknown, None, None, 1, ())
+        try:
+            self._replay(ran, passes, failed=True).run(ran.report, self._arguments(ran))
+        except Refusal:
+            pass
+        finally:
+            visited = set(passes.call.visited)
+            passes.call.ran = [position in visited or not value.is_float for position, value in enumerate(plan.values)]
+            passes.close(None)
+
+    def _open(self, ran: Ran, probes: Array, finite: list[bool | None]) -> Passes:
+        own = [Watched(value, ran.arguments[at], None, 0) for at, value in self._wanted_arguments if not value.is_kept]
+        shapes, count = self._probes.shapes(probes), self._probes.passes(probes)
+        seqs = [known.seq for known in ran.known]
+        return Passes(self._kit, self._plan, seqs, finite, self._probes.ran(probes), shapes, count, own + ran.watched)
+
+    def _log_loss(self, probes: Array, passes: Passes) -> None:
+        for _, loss in self._plan.losses[-1:]:
+            is_known = passes.count == 1 and loss.shape == () and loss.cell is not None
+            self._kit.session.log_step(float(probes[loss.cell]) if is_known else None)
+
+    def _may_matter(self, ran: Ran, probes: Array) -> bool:
+        """Whether something that is not finite may have met a check for harm, or left the call."""
+        if self._replays_always or any(value.is_checked for value in self._probes.bad(probes)):
+            return True
+        for value, tensor in zip(self._plan.top.results, ran.results, strict=True):
+            array = numbers_in(tensor)
+            if value and (value.site.dtype == "variant" if array is None else summarize(array).bad):
+                return True
+        return any(known.taint for variable, (_, known) in ran.variables.items() if variable.is_written)
+
+    def _leavers(self, ran: Ran) -> list[tuple[Hashable, Value, Array | None]]:
+        results = zip(self._plan.top.results, ran.results, strict=True)
+        found: list[tuple[Hashable, Value, Array | None]] = [
+            (at, value, numbers_in(tensor)) for at, (value, tensor) in enumerate(results) if value
+        ]
+        for variable, value in self._last_writes.items():
+            if variable in ran.variables:
+                found.append((variable, value, read_variable(ran.variables[variable][0], variable.dtype)))
+        return found
+
+    def _carried(self, ran: Ran, passes: Passes, outcome: Outcome) -> dict[Hashable, Taint]:
+        leaving = {}
+        for key, value, array in self._leavers(ran) if outcome.leaving else ():
+            if (taint := outcome.leaving.get(key)) and (array is None or not taint.strands):
+                leaving[key] = taint
+            elif taint and array is not None and (summary := summarize(array)).bad:
+                result = Result(array, passes.call.seq + value.position, value.site, summary)
+                leaving[key] = self._kit.follower.carried(taint, result)
+        return leaving
+
+    def _replayed(self, ran: Ran, probes: Array) -> tuple[Passes, Outcome]:
+        session, plan, health = self._kit.session, self._plan, self._probes.health(probes)
+        # In a loop over steps, those before the first to go bad were healthy.
+        passes = self._open(ran, probes, plan.graph.all_finite if self._probes.passes(probes) > 1 else health)
+        replay, reason, cells = self._replay(ran, passes, failed=False), _NOT_REPRODUCED, list[Cell]()
+        try:
+            cells = replay.run(ran.report, self._arguments(ran))
+            is_whole = True
+        except Exception as error:
+            detail = f"its replay failed ({type(error).__name__}: {str(error).partition(chr(10))[0][:200]})"
+            reason, is_whole = str(error) if isinstance(error, CannotReplay) else detail, False
+        passes.finite = health
+        bad = self._probes.bad(probes)
+        doubt = f"it was inside {plan.top.listing.name}, and {reason}{_first_suspect(bad, probes)}"
+        leaving: dict[Hashable, Taint] = {}
+        for key, value, array in self._leavers(ran):
+            twin = replay.variables.get(key) if isinstance(key, Variable) else dict(enumerate(cells)).get(key)  # type: ignore[call-overload]
+            if taint := replay.adopt(twin.taint if twin else None, array, value, doubt):
+                leaving[key] = taint
+                if isinstance(key, Variable) and taint.strands and taint.flows[0].doubt:
+                    self._kit.tracker.wrote(key.name, taint, None, (passes.call.seq + value.position, value.site))
+        for value in (value for value in bad if value.is_checked and value not in replay.explained):
+            self._unexplained(replay, passes, value, float(probes[value.cell]), doubt, is_whole=is_whole)
+        found, sums = replay.explained, set(bad)
+        finite = [
+            False if value in found else None if value in sums or not is_whole else plan.graph.all_finite[at]
+            for at, value in enumerate(plan.values)
+        ]
+        is_suspect = any(value.is_checked and math.isnan(probes[value.cell]) for value in bad)
+        return passes, Outcome(finite if is_whole else health, leaving, is_suspect and not session.has_fault)
+
+    def _unexplained(
+        self, replay: Replay, passes: Passes, value: Value, total: float, doubt: str, *, is_whole: bool
+    ) -> None:
+        """A check for harm saw a bad sum that the replay did not. Only that of a scalar cannot be an overflow."""
+        if value.losses and value.shape == () and not value.body.is_repeated:
+            summary, mark = summarize(np.array(total))._replace(min=None, max=None), value.losses[0]
+            taint = replay.doubtful(
+                Result(None, passes.call.seq + value.position, value.site, Summary(*summary)), doubt
+            )
+            event = passes.call.seq + mark.position, mark.site
+            self._kit.follower.harm.loss(taint, 1, event, is_scaled=self._kit.follower.is_scaling)
+        elif not is_whole or math.isnan(total):
+            self._kit.session.gap(f"{value.site.name} may not be finite, but {doubt}", hides_harm=True, key=self._plan)
+
+    def _replay(self, ran: Ran, passes: Passes, *, failed: bool) -> Replay:
+        variables = {
+            variable: Cell(handle, known.taint, known.seq) for variable, (handle, known) in ran.variables.items()
+        }
+        return Replay(self._kit, self._plan, passes, variables, failed=failed)
+
+    def _arguments(self, ran: Ran) -> list[Cell]:
+        return [Cell(tensor, known.taint) for tensor, known in zip(ran.arguments, ran.known, strict=True)]
+
+
+def _first_suspect(bad: list[Value], probes: Array) -> str:
+    suspects = [value for value in bad if math.isnan(probes[value.cell])] or bad
+    if not suspects:
+        return ""
+    site = suspects[0].site
+    frame = site.place.stack.user_frame or site.place.stack.library_frame
+    line = f", {PurePath(frame.file.path).name}:{frame.position[0]}" if frame else ""
+    return f"; the first op to look at is {site.node}{line}"

@@ -1,0 +1,258 @@
+"""Writes copies of a plan's functions that also return their probes, and the values that a replay or a watch needs.
+
+Each copy gives one float32 vector more, laid out as the plan's cells. A branch fills the cells of the others with
+zeros, and a loop adds up those of its iterations, so that a sum that was once not finite stays so.
+"""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from opscope.capture.tensorflow import ops, private
+from opscope.capture.tensorflow.editing import Editor, add_outputs, function_value, node_name
+from opscope.capture.tensorflow.plan import Body, Op, Role, Value, Variable
+
+_numbers = itertools.count()
+
+# What comes after the probes: values, and variables as they were before the body ran.
+Extra = Value | Variable
+
+
+@dataclass
+class Rewritten:
+    name: str = ""
+    extras: list[Extra] = field(default_factory=list)
+    functions: list[Any] = field(default_factory=list)
+    original_names: dict[str, str] = field(default_factory=dict)
+
+
+class Rewriter:
+    """`token_for` names the callback that a body reports to, given what each report will hold after its probes.
+
+    `redirect` may point a node at rewritten copies of functions that are no part of the plan.
+    """
+
+    def __init__(self, token_for: Callable[[Body, list[Extra]], str], redirect: Callable[[Op, Any], None]) -> None:
+        self._token_for, self._redirect = token_for, redirect
+        self._done = Rewritten()
+
+    def rewrite(self, top: Body, *, always_reports: bool = False) -> Rewritten:
+        editor, probes, extras = self._body(top)
+        extras |= _snapshots(editor, top)
+        if top.reports:
+            self._report(editor, top, [probes], extras, always=always_reports)
+        else:
+            editor.add_result(probes, tf.float32)
+            for extra, reference in extras.items():
+                editor.add_result(reference, _dtype(extra))
+            self._done.extras = list(extras)
+        self._done.name = editor.definition.signature.name
+        return self._done
+
+    def _copy(self, definition: Any) -> Editor:
+        copy = private.FunctionDef()
+        copy.CopyFrom(definition)
+        copy.signature.name = f"{definition.signature.name}_watched_{next(_numbers)}"
+        for name in ("api_implements", "api_preferred_device", "_implements"):  # or a plain twin could take its place
+            copy.attr.pop(name, None)
+        self._done.functions.append(copy)
+        self._done.original_names[copy.signature.name] = definition.signature.name
+        return Editor(copy)
+
+    def _body(self, body: Body) -> tuple[Editor, str, dict[Extra, str]]:
+        editor = self._copy(body.listing.definition)
+        references = {value: body.listing.reference(value.key) for value in body.own_arguments}
+        pieces, extras = [], dict[Extra, str]()
+        for op in body.ops:
+            references |= {value: body.listing.reference(value.key) for value in op.outputs}
+            references |= _new_values(editor, body, op)
+            self._redirect(op, editor.nodes[op.node.name])
+            if op.bodies:
+                connect = {Role.CALL: self._call, Role.BRANCH: self._branch, Role.LOOP: self._loop}[op.role]
+                piece, inner = connect(editor, op)
+                pieces.append(piece)
+                extras |= inner
+        for value in body.values():
+            if value.is_kept:
+                extras[value] = _before_overwriting(editor, body, value, references[value])
+        scalars = [editor.constant(1, tf.float32)]
+        scalars += [_probe(editor, value, references[value]) for value in body.values() if value.cell is not None]
+        own = [editor.add("Pack", scalars, N=len(scalars), T=tf.float32, axis=0)]
+        sizes = [
+            editor.add("Shape", [references[value]], T=_dtype(value), out_type=tf.int32)
+            for value in body.values()
+            if value.first_dimension_cell is not None
+        ]
+        if sizes:
+            own.append(editor.add("Cast", [_joined(editor, sizes, tf.int32)], SrcT=tf.int32, DstT=tf.float32))
+        return editor, _joined(editor, own + pieces, tf.float32), extras
+
+    def _call(self, editor: Editor, op: Op) -> tuple[str, dict[Extra, str]]:
+        inner, probes, extras = self._body(op.bodies[0])
+        for reference, dtype in [(probes, tf.float32), *((extras[extra], _dtype(extra)) for extra in extras)]:
+            inner.add_result(reference, dtype)
+        node = editor.nodes[op.node.name]
+        node.attr["f"].func.name = inner.definition.signature.name
+        probes, *rest = add_outputs(node, "Tout", [tf.float32, *map(_dtype, extras)])
+        return probes, dict(zip(extras, rest, strict=True))
+
+    def _branch(self, editor: Editor, op: Op) -> tuple[str, dict[Extra, str]]:
+        branches = [self._body(body) for body in op.bodies]
+        extras = [extra for _, _, own in branches for extra in own]
+        node = editor.nodes[op.node.name]
+        functions = (
+            node.attr["branches"].list.func
+            if "Case" in node.op
+            else [node.attr[name].func for name in ("else_branch", "then_branch")]
+        )
+        for body, (inner, probes, own), function in zip(op.bodies, branches, functions, strict=True):
+            pieces = [probes if other is body else _zeros(inner, len(other.cells)) for other in op.bodies]
+            inner.add_result(_joined(inner, pieces, tf.float32), tf.float32)
+            for extra in extras:
+                inner.add_result(own.get(extra) or _filler(inner, extra, is_xla=body.is_xla), _dtype(extra))
+            function.name = inner.definition.signature.name
+        probes, *rest = add_outputs(node, "Tout", [tf.float32, *map(_dtype, extras)])
+        return probes, dict(zip(extras, rest, strict=True))
+
+    def _loop(self, editor: Editor, op: Op) -> tuple[str, dict[Extra, str]]:
+        body, node = op.bodies[1], editor.nodes[op.node.name]
+        condition = self._copy(op.bodies[0].listing.definition)
+        inner, probes, extras = self._body(body)
+        condition.add_argument(tf.float32)
+        so_far = inner.add_argument(tf.float32)
+        after = []
+        if body.reports:
+            extras |= _snapshots(inner, body)
+            is_watched = any(isinstance(extra, Value) and extra.is_wanted for extra in extras)
+            after = [f"^{self._report(inner, body, [probes, so_far], extras, always=is_watched)}"]
+            if any(other.reports for other in body.walk() if other is not body):
+                node.attr["parallel_iterations"].i = 1  # so that an inner report belongs to the next outer one
+        inner.add_result(inner.add("AddV2", [so_far, probes, *after], T=tf.float32), tf.float32)
+        for name, copy in (("cond", condition), ("body", inner)):
+            copy.definition.attr.pop("_input_shapes", None)
+            node.attr[name].func.name = copy.definition.signature.name
+        node.input.insert(len(op.inputs), _zeros(editor, len(body.cells)))
+        (total,) = add_outputs(node, "T", [tf.float32])
+        if shapes := node.attr["output_shapes"].list.shape:
+            shapes[-1].CopyFrom(tf.TensorShape([len(body.cells)]).as_proto())
+        return total, {}
+
+    def _report(self, editor: Editor, body: Body, probes: list[str], extras: dict[Extra, str], *, always: bool) -> str:
+        """Call Python with the body's arguments and extras. The caller still sees a function with no side effect."""
+        given: dict[Extra, str] = {
+            value: body.listing.reference(value.key) for value in body.own_arguments if value.is_known
+        }
+        held = {**given, **extras}
+        dtypes = [*(tf.float32 for _ in probes), *map(_dtype, held)]
+        reporting, silent = (Editor(private.FunctionDef()) for _ in range(2))
+        for branch in (reporting, silent):
+            branch.definition.signature.name = f"opscope_report_{next(_numbers)}"
+            arguments = [branch.add_argument(dtype) for dtype in dtypes]
+            if branch is reporting:
+                token = self._token_for(body, list(held))
+                branch.must_run(branch.add("EagerPyFunc", arguments, token=token, Tin=dtypes, Tout=[]))
+                branch.definition.signature.is_stateful = True
+            self._done.functions.append(branch.definition)
+        finite = editor.add(
+            "All", [editor.add("IsFinite", probes[:1], T=tf.float32), editor.constant([0], tf.int32)], Tidx=tf.int32
+        )
+        is_silent = editor.constant(False, tf.bool) if always else finite
+        branches = {"then_branch": silent, "else_branch": reporting}
+        report = editor.add(
+            "If",
+            [is_silent, *probes, *held.values(), *(f"^{name}" for name in editor.definition.control_ret.values())],
+            Tcond=tf.bool,
+            Tin=dtypes,
+            Tout=[],
+            **{name: function_value(branch.definition.signature.name) for name, branch in branches.items()},
+        )
+        editor.must_run(report)
+        return node_name(report)
+
+
+def _dtype(extra: Extra) -> Any:
+    return tf.as_dtype(extra.dtype)
+
+
+def _new_values(editor: Editor, body: Body, op: Op) -> dict[Value, str]:
+    """An op that writes a variable has no output, so the variable is read after it, and before whatever follows it."""
+    references = {}
+    for write in op.writes:
+        if ops.is_assignment(op.node.op):
+            references[write.value] = op.node.input[1]
+        elif write.value.is_probed or write.value.is_kept:
+            followers = body.listing.control_outputs[op.node.name]
+            inputs = [op.node.input[write.handle], f"^{op.node.name}"]
+            read = references[write.value] = editor.add("ReadVariableOp", inputs, dtype=_dtype(write.value))
+            editor.run_before(read, followers)
+            editor.must_run(read)
+    return references
+
+
+def _snapshots(editor: Editor, body: Body) -> dict[Extra, str]:
+    """Reading a variable copies nothing. The op that then updates it finds its buffer shared, and makes a new one."""
+    snapshots: dict[Extra, str] = {}
+    written = set(body.written())
+    for argument, value in zip(body.listing.arguments, body.arguments, strict=True):
+        variable = value and value.variable
+        if variable and variable in written and variable.is_initialised and variable not in snapshots:
+            snapshots[variable] = editor.add("ReadVariableOp", [argument.key[0]], dtype=_dtype(variable))
+    for op in body.ops:
+        own = [write.variable for write in op.writes] + [
+            variable for inner in op.bodies for variable in inner.written()
+        ]
+        for variable in snapshots.keys() & own:
+            editor.run_before(snapshots[variable], [op.node.name])
+    return snapshots
+
+
+def _before_overwriting(editor: Editor, body: Body, value: Value, reference: str) -> str:
+    """Holding a tensor keeps ordinary ops from reusing its buffer. The few that overwrite it anyway wait for a copy."""
+    overwriting = [op.node.name for op in body.ops if op.node.op.startswith("Inplace") and op.inputs[0] is value]
+    if not overwriting:
+        return reference
+    copy = editor.add("DeepCopy", [reference], T=_dtype(value))
+    editor.run_before(copy, overwriting)
+    return copy
+
+
+def _probe(editor: Editor, value: Value, reference: str) -> str:
+    """The sum of the elements, in at least float32. Unlike XLA's min and max, a sum never drops a NaN."""
+    dtype, rank = _dtype(value), None if value.shape is None else len(value.shape)
+    device = getattr(editor.nodes.get(value.key[0]), "device", "")
+
+    def add(op: str, inputs: list[str], **attributes: Any) -> str:
+        return editor.add(op, inputs, device=device, **attributes)
+
+    if dtype.is_complex:
+        reference, dtype = add("ComplexAbs", [reference], T=dtype, Tout=dtype.real_dtype), dtype.real_dtype
+    if dtype.size < tf.float32.size:
+        reference, dtype = add("Cast", [reference], SrcT=dtype, DstT=tf.float32), tf.float32
+    if rank is None:
+        reference, rank = add("Reshape", [reference, editor.constant([-1], tf.int32)], T=dtype, Tshape=tf.int32), 1
+    if rank:
+        reference = add("Sum", [reference, editor.constant(range(rank), tf.int32)], T=dtype, Tidx=tf.int32)
+    return reference if dtype == tf.float32 else add("Cast", [reference], SrcT=dtype, DstT=tf.float32)
+
+
+def _joined(editor: Editor, vectors: list[str], dtype: Any) -> str:
+    if len(vectors) == 1:
+        return vectors[0]
+    return editor.add("ConcatV2", [*vectors, editor.constant(0, tf.int32)], N=len(vectors), T=dtype, Tidx=tf.int32)
+
+
+def _zeros(editor: Editor, count: int) -> str:
+    return editor.constant(np.zeros(count), tf.float32)
+
+
+def _filler(editor: Editor, extra: Extra, *, is_xla: bool) -> str:
+    """Stands for a value of a branch that was not taken."""
+    dtype = _dtype(extra)
+    if not is_xla:
+        return editor.constant([], dtype)
+    shape = editor.constant(extra.shape, tf.int32)
+    return editor.add("Fill", [shape, editor.constant(0, dtype)], T=dtype, index_type=tf.int32)

@@ -1,0 +1,118 @@
+"""What is known of each live tensor and variable: the event that made it, and its non-finite history."""
+
+import re
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from opscope.capture.arrays.events import Events
+from opscope.capture.arrays.follower import Follower
+from opscope.capture.arrays.runs import Result, Taint
+from opscope.capture.arrays.values import Array, is_number, summarize
+from opscope.capture.observers import Seen
+from opscope.capture.session import Session
+from opscope.capture.sites import Place, Site
+from opscope.capture.stacks import Stack
+from opscope.capture.tensorflow import ops, private
+from opscope.capture.tensorflow.locator import Locator
+from opscope.recording.vocabulary import Cause, Kind
+
+_VARIABLE = re.compile(r'<ResourceHandle\(name="(.*?)(?:/\d+)?", .*type="tensorflow::Var"(?:.*DType enum: (\d+))?')
+_INPUT = ops.traits_of("input", Kind.INPUT).type
+_LONGEST_SETTING = 8
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Known:
+    """Of one tensor. All the handles of a variable share one, which describes its latest value."""
+
+    owner: "Tensors"
+    seq: int | None
+    taint: Taint | None = None
+    variable: str | None = None  # its name
+    dtype: int | None = None  # of a variable
+
+
+class Tensors:
+    """Callers hold the session's lock. A tensor carries its own record, so that the two go together."""
+
+    def __init__(self, session: Session, locator: Locator, events: Events, follower: Follower) -> None:
+        self._session, self._locator, self._events, self._follower = session, locator, events, follower
+        self._resources: weakref.WeakValueDictionary[str, Known] = weakref.WeakValueDictionary()
+
+    def find(self, tensor: Any) -> Known | None:
+        known: Known | None = tensor.__dict__.get("_opscope")
+        return known if known is not None and known.owner is self else None
+
+    def set(self, tensor: Any, seq: int | None, taint: Taint | None = None) -> Known:
+        known = tensor._opscope = Known(self, seq, taint)
+        return known
+
+    def copied(self, source: Any, copy: Any) -> None:
+        if known := self.find(source):
+            copy._opscope = known
+
+    def get(self, tensor: Any, stack: Stack, *, is_feed: bool = False) -> Known:
+        """A tensor that no recorded op made enters the recording here. Numbers and axes given to ops stay out of it."""
+        if known := self.find(tensor):
+            return known
+        dtype = private.dtype_of(tensor)
+        if dtype == "resource":
+            return self.resource(tensor)
+        if not is_number(dtype):
+            return self.set(tensor, None)
+        array = private.array_of(tensor)
+        is_setting = array.size <= _LONGEST_SETTING if array.dtype.kind in "biu" else not array.ndim
+        if is_setting and not is_feed and not summarize(array).bad:
+            return Known(self, None)
+        cause = Cause.EARLIER if self._session.options.first_step and array.ndim else None
+        return self.set(tensor, *self.enter(array, stack, tensor.device, cause))
+
+    def resource(self, handle: Any) -> Known:
+        text = private.handle_text(handle)
+        known = self._resources.get(text)
+        if known is None:
+            known = self._resources[text] = Known(self, None)
+            if match := _VARIABLE.match(text):
+                known.variable, known.dtype = match[1], int(match[2]) if match[2] else None
+        handle._opscope = known
+        return known
+
+    def meet_variable(self, handle: Any, known: Known, stack: Stack) -> None:
+        """Look at a variable whose value no recorded op has written."""
+        if (array := read_variable(handle, known.dtype)) is not None:
+            known.seq, known.taint = self.enter(array, stack, handle.device, Cause.EARLIER)
+
+    def enter(self, array: Array, stack: Stack, device: str | None, cause: Cause | None) -> tuple[int, Taint | None]:
+        result = self.add_input(array, stack, device)
+        return result.seq, self._follower.entered(result, cause) if result.summary.bad else None
+
+    def add_input(self, array: Array, stack: Stack, device: str | None) -> Result:
+        summary, seen = summarize(array), list[Seen]()
+        place = self._locator.eager_place(_INPUT, stack)
+        node, iteration = self._session.sites.next_node(place, self._session.steps.lap)
+        site = self._site(place, node, 0, array.dtype.name, device)
+        seq = self._events.add(site, (), array.shape, array, summary, seen, iteration=iteration)
+        self._events.tell(seen)
+        return Result(array, seq, site, summary)
+
+    def _site(self, place: Place, node: str, slot: int | None, dtype: str | None, device: str | None) -> Site:
+        if (node, slot, dtype) not in place.sites:
+            place.sites[node, slot, dtype] = self._session.sites.add(place, node, slot, dtype, device, ())
+        return place.sites[node, slot, dtype]
+
+
+def read_variable(handle: Any, dtype: int | None) -> Array | None:
+    """None if it is not initialised, or holds no numbers."""
+    if dtype is None or not is_number(private.dtype_name(dtype)):
+        return None
+    try:
+        return private.array_of(private.run_op("ReadVariableOp", 1, [handle], ("dtype", dtype))[0])
+    except tf.errors.OpError:
+        return None
+
+
+def numbers_in(tensor: Any) -> Array | None:
+    return private.array_of(tensor) if tensor is not None and is_number(private.dtype_of(tensor)) else None

@@ -1,0 +1,101 @@
+"""Follows non-finite values through one op, be it eager or replayed, with the rules that are TensorFlow's own."""
+
+import weakref
+from typing import Any
+
+from opscope.capture.arrays.follower import Follower
+from opscope.capture.arrays.runs import Event, Held, Result, Run, Taint, flows_in
+from opscope.capture.arrays.values import Array, holds_floats
+from opscope.capture.lineage import Flow
+from opscope.capture.session import Session
+from opscope.capture.tensorflow import ops, private
+from opscope.capture.tensorflow.locator import is_within
+from opscope.capture.tensorflow.tensors import read_variable
+from opscope.recording.vocabulary import Cause, Harm, Kind
+
+
+class Tracker:
+    """Callers hold the session's lock."""
+
+    def __init__(self, session: Session, follower: Follower) -> None:
+        self.scalers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._session, self._follower = session, follower
+        self._piped: Flow | None = None  # the latest to come out of a tf.data function
+        self._skipped_step: int | None = None
+
+    def op_ran(self, run: Run, *, is_replay: bool) -> list[Taint | None]:
+        site = run.event[1]
+        if (same := _unchanged(run)) is not None:
+            return [same]
+        if run.traits.is_test and is_within(site, private.SCALER_CHECK_FRAME):
+            self._scaler_found(run, is_replay=is_replay)
+        if _brings_values_in(run):
+            inside = self._follower.follow(run) if flows_in(run.operands) else [None] * len(run.results)
+            return [self.arrived(result, taint) for result, taint in zip(run.results, inside, strict=True)]
+        taints = self._follower.follow(run)
+        if is_within(site, private.SCALE_LOSS_FRAME):
+            for flow in (flow for taint in taints if taint for flow in taint.flows):
+                flow.is_scaled |= flow.birth is flow
+        return taints
+
+    def arrived(self, result: Result, inside: Taint | None) -> Taint | None:
+        """A value came out of a container, a file or a dataset. `inside` is its taint by what is known to be there."""
+        if result.array is None or not result.summary.bad:
+            return inside
+        if inside and (inside.flows[0].strand.cause != Cause.DATA or self._piped is None):
+            return inside
+        found = self._follower.returns.find(result.array, self._session.steps.current)
+        piped = self._piped if "TensorList" not in result.site.place.type.op else None
+        if piped and (found is None or found.is_inferred) and (piped.summary.nan or not result.summary.nan):
+            taint = self._follower.carried(Taint((Held(piped),)), result)
+            taint.flows[0].inferred = True
+            return taint
+        return inside if inside and found is None else self._follower.entered(result, Cause.DATA)
+
+    def left_dataset_function(self, taint: Taint, array: Array) -> None:
+        if flow := next((flow for flow in taint.flows if not flow.strand.is_deliberate), None):
+            self._follower.returns.left(flow, array, self._session.steps.current)
+            self._piped = flow
+
+    def wrote(self, name: str, taint: Taint | None, before: Taint | None, event: Event) -> None:
+        """A metric's total is a result on its way out, which is harm only once it is read."""
+        if taint and not is_within(event[1], private.METRIC_FRAME):
+            is_copy = ops.traits_of(event[1].place.type.op).copies
+            self._follower.harm.state(taint, before, event, f"the variable {name}", is_copy=is_copy)
+
+    def _scaler_found(self, run: Run, *, is_replay: bool) -> None:
+        session, flows = self._session, flows_in(run.operands)
+        if not flows or self._skipped_step == session.steps.current:
+            return
+        self._skipped_step = session.steps.current
+        session.facts["skipped_updates"] += 1
+        for scaler in self.scalers:
+            variable = getattr(getattr(scaler, "dynamic_scale", None), "value", None)
+            scale = None if variable is None else read_variable(variable.handle, variable.dtype.as_datatype_enum)
+            # By the time of a replay, the scaler has halved its scale.
+            if scale is not None and scale * (2 if is_replay else 1) <= 1:
+                session.harm(Harm.SCALER, flows[0], *run.event, stops=True)
+
+
+def _unchanged(run: Run) -> Taint | None:
+    """The taint of a value that the op merely hands on, as an identity or a reshape does."""
+    taint = (
+        run.operands[0].taint if run.traits.type.kind == Kind.VIEW and len(run.results) == 1 and run.operands else None
+    )
+    return (
+        taint
+        if taint
+        and len(taint.strands) < 2
+        and bool(taint.strands) == bool(run.results[0].summary.bad or run.results[0].array is None)
+        else None
+    )
+
+
+def _brings_values_in(run: Run) -> bool:
+    """Whether the op's floats come from something other than numbers: a dataset, a file, or Python."""
+    op = run.traits.type
+    if not any(result.summary.bad for result in run.results) or op.op in ops.VARIABLE_READS or op.kind == Kind.CAST:
+        return False
+    if any(holds_floats(operand.array) for operand in run.operands) or ops.writes_variables(op.op):
+        return False
+    return "PyFunc" in op.op or not run.operands or any(operand.array is None for operand in run.operands)

@@ -1,0 +1,173 @@
+"""Hooks on what is no op: gradients, the making of graph ops, and Keras's layers and loss scaler."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any
+
+import tensorflow as tf
+import wrapt
+
+from opscope.capture.patches import patch
+from opscope.capture.tensorflow import ops, private
+from opscope.capture.tensorflow.eager import EagerOps
+from opscope.capture.tensorflow.kit import Kit
+from opscope.capture.tensorflow.locator import Note
+from opscope.capture.tensorflow.tensors import numbers_in
+
+Function = Callable[..., Any]
+
+LOSS = ops.traits_of("gradient")
+
+
+class TrainingHooks:
+    def __init__(self, kit: Kit, eager: EagerOps) -> None:
+        self._session, self._locator, self._follower, self._tensors = (
+            kit.session,
+            kit.locator,
+            kit.follower,
+            kit.tensors,
+        )
+        self._tracker, self._eager, self._on_step, self._thread = kit.tracker, eager, kit.model_ran, kit.locator.thread
+
+    def install(self, undo: ExitStack) -> None:
+        patch(undo, *private.CREATE_GRAPH_OP, self._create_graph_op)
+        patch(undo, *private.RECORD_GRAPH_OP, self._record_graph_op)
+        patch(undo, *private.TAPE_GRADIENT, self._tape_gradient)
+        patch(undo, *private.GRAPH_GRADIENTS, self._graph_gradients)
+        patch(undo, *private.GRAPH_OP_GRADIENT, self._graph_op_gradient)
+        for owner, name in private.RECORD_BACKWARD_FUNCTIONS:
+            patch(undo, owner, name, self._record_backward_function)
+        undo.enter_context(private.around_tape_gradients(self._op_gradient))
+        wrapt.register_post_import_hook(functools.partial(self._install_in_keras, undo), "keras")
+
+    def _install_in_keras(self, undo: ExitStack, keras: ModuleType) -> None:
+        if self._session.is_open and keras.backend.backend() == "tensorflow":
+            with self._session.bookkeeping("Keras's layers"):
+                hooks = (private.KERAS_LAYER, self._call_layer), (private.KERAS_SCALER, self._scale_loss)
+                for (module, owner, name), hook in hooks:
+                    patch(undo, getattr(importlib.import_module(module), owner), name, hook)
+
+    def _create_graph_op(self, create: Function, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+        op = create(graph, *args, **kwargs)
+        with self._session.bookkeeping("a graph's op"):
+            note = self._locator.note(op.name, op.type, self._session.stacks.here())
+            notes = self._locator.notes_of(graph)
+            notes.by_op[op.name] = note
+            notes.is_new |= graph.version == 1
+        return op
+
+    def _record_graph_op(self, record: Function, op_type: str, inputs: Any, attributes: Any, outputs: Any) -> None:
+        if private.is_taping() and outputs and tf.is_symbolic_tensor(outputs[0]):
+            with self._session.bookkeeping("a graph's op"):
+                if note := self._locator.note_of(outputs[0].op):
+                    self._eager.forward_ops.add(attributes, note)
+        record(op_type, inputs, attributes, outputs)
+
+    def _op_gradient(self, differentiate: Function, op_type: str, attributes: Any, *args: Any) -> Any:
+        with self._locator.in_gradient(self._eager.forward_ops.find(attributes)):
+            return differentiate(op_type, attributes, *args)
+
+    def _graph_op_gradient(self, differentiate: Function, scope: str, op: Any, *args: Any) -> Any:
+        forward = self._thread.forward
+        with self._session.bookkeeping("a gradient"):
+            forward = self._locator.note_of(op, forward or self._here(op.type))
+        with self._locator.in_gradient(forward):
+            return differentiate(scope, op, *args)
+
+    def _record_backward_function(
+        self,
+        record: Function,
+        op_type: Any,
+        outputs: Any,
+        inputs: Any,
+        backward_function: Function,
+        *rest: Any,
+        **options: Any,
+    ) -> Any:
+        """How a custom gradient or a function call goes on a tape."""
+        if not private.is_taping() or op_type == "_copy":
+            return record(op_type, outputs, inputs, backward_function, *rest, **options)
+        forward = None
+        with self._session.bookkeeping("a custom gradient"):
+            forward = self._here(tf.compat.as_str(op_type))
+
+        def differentiate(*gradients: Any) -> Any:
+            with self._locator.in_gradient(forward):
+                return backward_function(*gradients)
+
+        return record(op_type, outputs, inputs, differentiate, *rest, **options)
+
+    def _tape_gradient(self, differentiate: Function, tape: Any, targets: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._thread.is_backward and not self._thread.is_hidden:
+            self._differentiating(targets)
+        with self._locator.in_gradient(None):
+            gradients = differentiate(tape, targets, *args, **kwargs)
+        if tf.executing_eagerly() and not self._thread.is_backward:
+            self._session.attend()
+        return gradients
+
+    def _graph_gradients(self, differentiate: Function, targets: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("src_graph") is None and not self._thread.is_backward:  # or TensorFlow is asking for itself
+            self._differentiating(tf.nest.flatten(targets))
+        with self._locator.in_gradient(self._thread.forward):
+            return differentiate(targets, *args, **kwargs)
+
+    def _differentiating(self, targets: list[Any]) -> None:
+        session, is_eager = self._session, tf.executing_eagerly()
+        with session.bookkeeping("a loss"):
+            stack = session.stacks.here()
+            for target in filter(tf.is_symbolic_tensor, targets):
+                self._locator.notes_of(target.graph).losses[target.name] = self._here(LOSS.type.op)
+            if is_eager:
+                session.steps.backward_began(stack)
+            for target in targets if is_eager and session.is_in_window else ():
+                if type(target) is not private.EagerTensor or (array := numbers_in(target)) is None:
+                    continue
+                known = self._tensors.get(target, stack)
+                event = self._eager.mark(LOSS, () if known.seq is None else (known.seq,), stack)
+                if array.size == 1 and array.dtype.kind != "c":
+                    session.log_step(float(array.item()))
+                if known.taint:
+                    self._follower.harm.loss(known.taint, array.size, event, is_scaled=self._follower.is_scaling)
+        if is_eager:
+            self._on_step()
+            session.attend(stop_again=True)
+
+    def _call_layer(self, call: Function, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        thread = self._thread
+        outer = thread.module
+        if outer is None and not thread.is_backward and not thread.is_hidden and tf.executing_eagerly():
+            self._model_called(layer, args, kwargs)
+        thread.module = f"{outer}/{layer.name}" if outer else layer.name
+        try:
+            return call(layer, *args, **kwargs)
+        finally:
+            thread.module = outer
+
+    def _model_called(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        session = self._session
+        named = [*((f"args[{at}]", value) for at, value in enumerate(args)), *kwargs.items()]
+        leaves = [(name, leaf) for name, value in named for leaf in tf.nest.flatten(value)]
+        if any(type(leaf).__name__ == "KerasTensor" for _, leaf in leaves):
+            return  # the model is only being put together
+        with session.bookkeeping("a call of a model"):
+            stack = session.stacks.at(sys._getframe())
+            session.steps.model_called(stack, id(layer), expects_backward=private.is_taping(), will_train=False)
+            for name, leaf in leaves if session.is_in_window else ():
+                if type(leaf) is private.EagerTensor:
+                    seq = self._tensors.get(leaf, stack, is_feed=True).seq
+                    session.writer.add("feeds", step=session.steps.current, seq=seq, name=name)
+        self._on_step()
+        session.attend(stop_again=True)
+
+    def _scale_loss(self, scale: Function, scaler: Any, loss: Any) -> Any:
+        self._follower.is_scaling = True
+        self._tracker.scalers.add(scaler)
+        return scale(scaler, loss)
+
+    def _here(self, op_type: str) -> Note:
+        return self._locator.note("", op_type, self._session.stacks.here())
