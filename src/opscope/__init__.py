@@ -10,12 +10,18 @@ from opscope.recording.version import __version__
 
 if TYPE_CHECKING:
     from opscope.analysis.api import Recording
+    from opscope.formats.debug_info import DebugInfo
+    from opscope.formats.graph_dumps import dump_graph, set_graph_dumper
+    from opscope.formats.sketches import graph_to_dot
     from opscope.runner.record import Fault, allow, record, step
 
 __all__ = ["Fault", "OpscopeError", "Recording", "__version__", "add_tensor_filter", "allow", "open", "record", "step"]
+__all__ += ["DebugInfo", "dump_graph", "graph_to_dot", "set_graph_dumper"]
 
 # Loaded on first use: a training process must not import the reader's libraries, nor a reader the capture.
 _HOMES = {"Recording": "analysis.api"} | dict.fromkeys(("Fault", "allow", "record", "step"), "runner.record")
+_HOMES |= {"DebugInfo": "formats.debug_info", "graph_to_dot": "formats.sketches"}
+_HOMES |= dict.fromkeys(("dump_graph", "set_graph_dumper"), "formats.graph_dumps")
 
 
 def __getattr__(name: str) -> Any:
@@ -29,6 +35,9 @@ def __dir__() -> list[str]:
 
 
 def open(path: str | os.PathLike[str]) -> "Recording":
-    """Open a recording, or the newest in a folder of recordings. Raises `OpscopeError` if it cannot be read."""
+    """Open a recording or the newest in a folder of them, a tfdbg dump, a SavedModel or a graph file.
+
+    Raises `OpscopeError` if it cannot be read.
+    """
     recording: Recording = __getattr__("Recording")(path)
     return recording

@@ -110,6 +110,8 @@ def _read(name: str, words: list[str]) -> int:
         raise OpscopeError(f"{name} works only at the prompt of opscope inspect or opscope run --break")
     words, redirect = (words[:-2], words[-1]) if words[-2:-1] == [">"] else (words, None)
     request = Request(command, command.parse(words, one_shot=True), redirect)
+    if command.name == "locate" and request.options["code"] == "-":
+        request.options["code"] = sys.stdin.buffer.read().decode(errors="replace")
 
     from opscope.views.terminal import run_once
 

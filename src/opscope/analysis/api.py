@@ -30,6 +30,7 @@ from opscope.analysis.inspection.results import (
 )
 from opscope.analysis.inspection.selection import Selection
 from opscope.analysis.results import RunInfo, Why
+from opscope.formats.opening import foreign_source
 from opscope.recording.errors import OpscopeError
 from opscope.recording.filters import TensorFilter
 from opscope.recording.reader import Reader
@@ -39,19 +40,23 @@ from opscope.recording.schema import TABLES
 if TYPE_CHECKING:
     import pyarrow
 
+    from opscope.analysis.locate import Location
+    from opscope.formats.debug_info import DebugInfo
+    from opscope.formats.tfdbg.export import Exported
+
 # A result of any method that names an event, or the name or `seq` that `find` would take.
 Target = Site | str | int
 
 
 class Recording:
-    """A recording on disk, finished or not. Its methods return what the commands print. See `opscope.open`.
+    """A recording, dump or model on disk. Its methods return what the commands print. See `opscope.open`.
 
     `**scope` narrows a listing by `step`, `rank` and `phase`, and by the regexes `name`, `exclude`, `op`, `module`
     and `device`. Bad arguments and unreadable files raise `OpscopeError`.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._reader = Reader(path)
+        self._reader = Reader(path, foreign_source(Path(path)))
         self._index = Index(self._reader)
         self._seen = self._state()
 
@@ -136,8 +141,9 @@ class Recording:
             name, number = (numbered[1], int(numbered[2])) if numbered else (text, None)
             event = self.find(name, step=step, rank=rank, number=number)
             if (array := self.value(event)) is None:
-                watch = shlex.quote(watch_for(event.name))
-                raise OpscopeError(f"{event.name} was not kept at step {event.step}; run again with --watch {watch}")
+                watch = watch_for(self._index.of(event.attempt, event.rank), event.name)
+                cure = f"run again with --watch {shlex.quote(watch)}" if watch else "dump in FULL_TENSOR mode"
+                raise OpscopeError(f"{event.name} was not kept at step {event.step}; {cure}")
             return event, array.copy()
 
         return values.evaluate(expression, fetch)
@@ -210,6 +216,36 @@ class Recording:
         """The nodes of a graph with `begin <= position < end`."""
         return ops.graph_nodes(self._index.of(graph.attempt, graph.rank), graph.id, begin, end)
 
+    def debug_info(self) -> "DebugInfo":
+        """The stack of each op as GraphDebugInfo. For a model it is what was saved, and may be empty."""
+        from opscope.analysis.locate import debug_info
+
+        return debug_info(self._index)
+
+    def locate(self, text: str) -> list["Location"]:
+        """Where a node was created, or each node that an error message names."""
+        from opscope.analysis.locate import locate
+
+        return locate(self._index, text)
+
+    def export(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        to: Literal["tfdbg2"] = "tfdbg2",
+        steps: range | None = None,
+        rank: int | None = None,
+        attempt: int | None = None,
+    ) -> "Exported":
+        """Write one process into a new folder, as a dump for TensorBoard. By default it is that of the fault."""
+        from opscope.formats.tfdbg.export import export
+
+        if to != "tfdbg2":
+            raise OpscopeError(f"cannot export to {to!r}; the only format is 'tfdbg2'")
+        if not (processes := self._index.processes(rank, attempt)):
+            raise OpscopeError("there is nothing to export: no process has written to the recording")
+        return export(self._reader, processes[0].part, Path(directory), steps)
+
     def sql(self, query: str, *, limit: int | None = None) -> "pyarrow.Table":
         """The result of one DuckDB query. It can read the recording's tables, and can write nothing."""
         return self._reader.users_query(query, limit)
@@ -234,4 +270,5 @@ class Recording:
 
     def _state(self) -> list[object]:
         """All that a reader can see, less the time stamp that an idle writer keeps renewing."""
-        return [(part.folder, part.segments, part.facts | {"updated": None}) for part in self._reader.parts]
+        parts = self._reader.parts
+        return [(part.folder, part.segments, part.facts | {"updated": None}, part.read_value) for part in parts]

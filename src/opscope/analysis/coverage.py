@@ -12,7 +12,8 @@ class Gap(NamedTuple):
 
 
 def is_finished(part: Part) -> bool:
-    return part.facts.get("ending") is not None
+    """Another tool's file does not say, so only damage counts against it."""
+    return part.is_foreign or part.facts.get("ending") is not None
 
 
 def gaps(reader: Reader) -> list[Gap]:
@@ -24,6 +25,7 @@ def gaps(reader: Reader) -> list[Gap]:
         if not is_finished(part):
             own.append(Gap("the run is incomplete: it was killed, or is still going", True))
         own += [Gap(gap["text"], gap["hides_harm"]) for gap in part.facts.get("gaps", ())]
-        prefix = f"rank {part.rank}: " if len(reader.parts) > 1 else ""
+        place = f"attempt {part.attempt}" if part.is_foreign else f"rank {part.rank}"
+        prefix = f"{place}: " if len(reader.parts) > 1 else ""
         found += [gap._replace(text=prefix + gap.text) for gap in own]
     return found

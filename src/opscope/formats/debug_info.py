@@ -57,7 +57,7 @@ class DebugInfo(Mapping[str, Stack]):
         stacks = {}
         for function, op in live_graphs.named_ops(graph):
             if op.traceback:
-                frames = useful_frames(list(op.traceback), [frame.filename for frame in op.traceback])
+                frames = useful_frames(list(op.traceback), defining_frame([frame.filename for frame in op.traceback]))
                 stacks[f"{op.name}@{function}"] = [
                     (frame.filename, frame.lineno, frame.name, frame.line or "") for frame in frames
                 ]
@@ -202,9 +202,8 @@ def defining_frame(paths: Sequence[str]) -> int | None:
     return None
 
 
-def useful_frames(frames: list[Any], paths: Sequence[str]) -> list[Any]:
-    """At most ten: the user's innermost frame, the two that it called, and then its callers."""
-    centre = defining_frame(paths)
+def useful_frames(frames: list[Any], centre: int | None) -> list[Any]:
+    """At most ten: the one at `centre`, the two that it called, and then its callers."""
     end = len(frames) if centre is None else min(centre + 1 + _FRAMES_INSIDE, len(frames))
     return frames[max(end - _MOST_FRAMES, 0) : end]
 

@@ -3,9 +3,10 @@
 import json
 import os
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from opscope.recording.errors import OpscopeError
 from opscope.recording.layout import MANIFEST, PART_NAME, PROCESS, Segment, covering_segments
@@ -25,7 +26,7 @@ def find_recording(path: Path) -> Path:
         if not path.exists():
             raise OpscopeError(f"{path} does not exist")
         if not path.is_dir():
-            raise OpscopeError(f"{path} is a file; a recording is a folder")
+            raise OpscopeError(f"{path} is a file; a recording is a folder, and a graph ends in .pb or .pbtxt")
         manifests = [path / MANIFEST] if (path / MANIFEST).exists() else list(path.glob(f"*/{MANIFEST}"))
         if not manifests:
             raise OpscopeError(f"{path} is not an opscope recording, and holds none")
@@ -58,7 +59,10 @@ def _read_json(path: Path) -> dict[str, Any] | None:
 
 @dataclass
 class Part:
-    """What one process wrote."""
+    """What one process wrote.
+
+    A part of another tool's file has Arrow `tables` in place of segments, and `read_value` gives a kept value by `seq`.
+    """
 
     folder: Path
     attempt: int
@@ -66,7 +70,16 @@ class Part:
     facts: dict[str, Any] = field(default_factory=dict)
     segments: dict[str, list[Path]] = field(default_factory=dict)
     damage: list[str] = field(default_factory=list)
+    tables: dict[str, Any] = field(default_factory=dict)
+    read_value: Callable[[int], Any] | None = None
     _soundness: dict[Path, bool] = field(default_factory=dict)
+
+    @property
+    def is_foreign(self) -> bool:
+        return bool(self.tables)
+
+    def has_rows(self, table: str) -> bool:
+        return bool(self.segments.get(table) or len(self.tables.get(table, ())))
 
     def scan(self) -> None:
         """List the files again. Raises FileNotFoundError if a live writer merged one away meanwhile."""
@@ -95,6 +108,15 @@ class Part:
         if end < expected:
             self.damage.append(f"rows {end} to {expected - 1} of {label} are missing")
         return sound
+
+
+class Source(Protocol):
+    """Another tool's file or folder, read in place."""
+
+    path: Path
+
+    def parts(self) -> list[Part]:
+        """As they are now. One that has not changed since the last call is the same object."""
 
 
 def _is_description(facts: dict[str, Any]) -> bool:

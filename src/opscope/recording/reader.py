@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import duckdb
 
 from opscope.recording.errors import OpscopeError
-from opscope.recording.parts import Part, find_recording, list_parts
+from opscope.recording.parts import Part, Source, find_recording, list_parts
 from opscope.recording.schema import TABLES
 from opscope.recording.summary import Summary
 
@@ -21,6 +21,12 @@ Row = dict[str, Any]
 Result = TypeVar("Result")
 
 _TRIES = 8
+
+# What a dump adds to the tables of a recording.
+FOREIGN_TABLES = {
+    "inferred_edges": {"seq": "BIGINT", "input": "BIGINT"},
+    "caveats": {"flow": "BIGINT", "text": "VARCHAR"},
+}
 
 # A call of a compiled graph stands for one event a node. A negative input -1-k is the call's argument k.
 _COMPILED_EVENTS = """
@@ -40,8 +46,9 @@ _COMPILED_EVENTS = """
 class Reader:
     """Each table is a view over all processes, with the columns `attempt` and `rank` added. Threads may share it."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = find_recording(Path(path))
+    def __init__(self, path: str | os.PathLike[str], source: Source | None = None) -> None:
+        self.path = source.path if source else find_recording(Path(path))
+        self.source = source
         self.parts: list[Part] = []
         self._folder = self.path.absolute()
         self._database = _connect()
@@ -55,12 +62,8 @@ class Reader:
         with self._refreshing:
             for tries_left in reversed(range(_TRIES)):
                 try:
-                    known = {part.folder: part for part in self.parts}
-                    parts = [known.get(part.folder, part) for part in list_parts(self._folder)]
-                    for part in parts:
-                        part.scan()
-                    self.parts = parts
-                    for table in reversed(TABLES):
+                    self.parts = self._foreign_parts(self.source) if self.source else self._own_parts()
+                    for table in reversed(TABLES | FOREIGN_TABLES if self.source else TABLES):
                         if (view := self._view(table)) != self._views.get(table):
                             self._cursor().execute(view)
                             self._views[table] = view
@@ -69,6 +72,18 @@ class Reader:
                         raise self._unreadable(error) from None
                 else:
                     return
+
+    def _own_parts(self) -> list[Part]:
+        known = {part.folder: part for part in self.parts}
+        parts = [known.get(part.folder, part) for part in list_parts(self._folder)]
+        for part in parts:
+            part.scan()
+        return parts
+
+    def _foreign_parts(self, source: Source) -> list[Part]:
+        parts = source.parts()
+        _hold(self._cursor(), [part for part in parts if not any(part is known for known in self.parts)])
+        return parts
 
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
         def fetch() -> list[Row]:
@@ -103,6 +118,7 @@ class Reader:
 
     def _confined_database(self) -> duckdb.DuckDBPyConnection:
         database = _connect()
+        _hold(database, [part for part in self.parts if part.is_foreign])
         for view in self._views.values():
             database.execute(view)
         paths = [str(path) for part in self.parts for paths in part.segments.values() for path in paths]
@@ -131,14 +147,16 @@ class Reader:
         return cursor
 
     def _view(self, table: str) -> str:
-        columns = {"attempt": "INTEGER", "rank": "INTEGER", **TABLES[table]}
+        columns = {"attempt": "INTEGER", "rank": "INTEGER", **(TABLES | FOREIGN_TABLES)[table]}
         # The empty first branch supplies any column that an older writer did not know.
         branches = ["SELECT " + ", ".join(f'NULL::{sql} AS "{name}"' for name, sql in columns.items()) + " WHERE false"]
         for part in self.parts:
-            if files := ", ".join(_literal(glob.escape(str(path))) for path in part.segments[table]):
+            if part.has_rows(table):
+                files = ", ".join(_literal(glob.escape(str(path))) for path in part.segments.get(table, ()))
                 source = f"read_parquet([{files}], hive_partitioning = false, union_by_name = true)"
+                source = _held_name(part, table) if part.is_foreign else source
                 branches.append(f"SELECT {part.attempt} AS attempt, {part.rank} AS rank, * FROM {source}")
-        if table == "events" and any(part.segments["calls"] for part in self.parts):
+        if table == "events" and any(part.has_rows("calls") for part in self.parts):
             branches.append(_COMPILED_EVENTS)
         names = ", ".join(f'"{name}"' for name in columns)
         return f"CREATE OR REPLACE VIEW {table} AS SELECT {names} FROM ({' UNION ALL BY NAME '.join(branches)})"
@@ -152,6 +170,27 @@ def _connect() -> duckdb.DuckDBPyConnection:
     return database.execute(
         "SET enable_progress_bar = false; SET parquet_metadata_cache = true; SET python_enable_replacements = false"
     )
+
+
+def _hold(database: duckdb.DuckDBPyConnection, parts: list[Part]) -> None:
+    """Copy in the tables of foreign parts, out of sight of SHOW TABLES."""
+    for part in parts:
+        database.execute("CREATE SCHEMA IF NOT EXISTS held")
+        for table in filter(part.has_rows, part.tables):
+            database.register("incoming", _Stream(part.tables[table]))
+            database.execute(f"CREATE OR REPLACE TABLE {_held_name(part, table)} AS FROM incoming")
+            database.unregister("incoming")
+
+
+class _Stream:
+    """Given an Arrow table itself, DuckDB imports pyarrow's datasets and pandas, which takes longer than the copy."""
+
+    def __init__(self, table: "pyarrow.Table") -> None:
+        self.__arrow_c_stream__ = table.__arrow_c_stream__
+
+
+def _held_name(part: Part, table: str) -> str:
+    return f"held.{table}_{part.attempt}_{part.rank}"
 
 
 def _first_paragraph(error: Exception) -> str:

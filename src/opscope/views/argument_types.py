@@ -22,6 +22,13 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def steps(text: str) -> range:
+    first, colon, end = text.partition(":")
+    if not colon or not (chosen := range(natural(first or "0"), natural(end) if end else _LARGEST)):
+        raise ArgumentTypeError(f"{text!r} is not a range of steps such as 10:20")
+    return chosen
+
+
 def ranges(text: str) -> list[tuple[float, float]]:
     try:
         nested = json.loads(re.sub(r"[^][,\s]+", lambda number: json.dumps(float(number[0])), text))

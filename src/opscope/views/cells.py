@@ -44,7 +44,8 @@ def span(low: float | None, high: float | None) -> str:
 def kind(event: Event) -> str:
     if event.slot is None:
         return "no tensor"
-    return (event.dtype or "?") + ("[?]" if event.shape is None else f"[{', '.join(map(str, event.shape))}]")
+    lengths = ["?" if length is None or length < 0 else str(length) for length in event.shape or ()]
+    return (event.dtype or "?") + ("[?]" if event.shape is None else f"[{', '.join(lengths)}]")
 
 
 def health(event: Event) -> Text:

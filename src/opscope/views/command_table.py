@@ -75,7 +75,7 @@ def _choice(names: str, choices: Iterable[str], text: str, default: str | None =
     return Argument(names.split(), {"choices": list(map(str, choices)), "default": default, "help": text})
 
 
-RECORDING_HELP = "a recording, or a folder of them (the newest is taken)"
+RECORDING_HELP = "a recording, a folder of them (the newest is taken), a tfdbg dump, a SavedModel or a graph file"
 FILTERS_HELP = "first run this Python file, which calls opscope.add_tensor_filter"
 
 _JSON = _flag("--json", "print one JSON document, complete unless you give a limit")
@@ -156,6 +156,13 @@ _FEED = _option("name", "INPUT[SLICE]", "an input's name; without one, the input
 _EXPRESSION = _option("code", "EXPR", "Python with np, and tensors in backticks")
 _PATHS = _option("-p --path_filter", "RE", "only paths that match")
 _QUERY = _option("code", "QUERY", "one DuckDB query; SHOW TABLES lists the tables")
+_TEXT = _option("code", "TEXT", "a node's name, NODE@FUNCTION, or an error message; - reads standard input")
+_EXPORT = [
+    Argument(["--to"], {"choices": ["tfdbg2"], "required": True, "help": "the format"}),
+    _option("-o", "DIR", "a new or empty folder", dest="folder", required=True),
+    _option("--steps", "A:B", "only steps A to B-1 (either may be left out)", type=types.steps),
+    *(*_AT[1:], _JSON),
+]
 _SETTING = _option("words", "show | set NAME VALUE", "graph_recursion_depth (20) or mouse_mode (true)", nargs="*")
 _TOPIC = _option("topic", "COMMAND", "the command to explain", nargs="?")
 _RUN = [
@@ -188,6 +195,15 @@ COMMANDS = [
     Command("ri", ["run_info"], "what ran, and how much of it was recorded", [_JSON]),
     Command("lp", ["list_profile"], "list the time spent in each op", _LP, "-s op_time -r"),
     Command("sql", [], "query the recording's tables", [_QUERY, *_LIMIT, _JSON], "'FROM steps'", verbatim=True),
+    Command(
+        "locate",
+        [],
+        "find the source line of a node, or of those in an error",
+        [_TEXT, _JSON],
+        "dense/MatMul",
+        verbatim=True,
+    ),
+    Command("export", [], "write one process as a dump for TensorBoard", _EXPORT, "--to tfdbg2 -o dump"),
     Command("config", ["cfg"], "show or change settings", [_SETTING, _JSON], "set mouse_mode false", reads=False),
     Command("help", ["h"], "list the commands, or explain one", [_TOPIC], reads=False),
     Command("version", ["ver"], "show the version of opscope", [_JSON], reads=False),

@@ -21,6 +21,7 @@ from opscope.views import listings, op
 from opscope.views.about import about
 from opscope.views.command_table import Request
 from opscope.views.info import draw_run_info
+from opscope.views.locations import draw_export, draw_locations
 from opscope.views.page import Page
 from opscope.views.settings import settings
 from opscope.views.source import SourceDrawing
@@ -172,6 +173,18 @@ class Commands:
         lines = listings.draw_rows(result.column_names, rows, whole=options.all) if rows else [Text("No rows.", "dim")]
         notes = [f"… there are more than {count(len(rows), 'row')}; --limit N or --all shows more."]
         return Page(rows, lines, notes if result.num_rows > len(rows) else [])
+
+    def _locate(self, options: Options) -> Page:
+        places = self.recording.locate(options.code)
+        notes = [] if all(place.file for place in places) else self.recording.run_info().gaps[1:]
+        return Page(places, draw_locations(places), [f"Note: {gap}." for gap in notes])
+
+    def _export(self, options: Options) -> Page:
+        where = {"steps": options.steps, "rank": options.rank, "attempt": options.attempt}
+        done = self.recording.export(os.path.expanduser(options.folder), to=options.to, **where)
+        info = self.recording.run_info()
+        is_one_of_many = len(info.ranks) > 1 or done.attempt > 0
+        return Page(done, draw_export(done, is_one_of_many), [f"Note: {gap}." for gap in info.gaps])
 
     def _find(self, options: Options, name: str) -> Event:
         seq = getattr(options, "seq", None)  # only a link has one

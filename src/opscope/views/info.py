@@ -19,7 +19,7 @@ def draw_run_info(info: RunInfo) -> Iterator[Text]:
         "Recording": info.recording,
         "State": ("complete" if info.complete else "incomplete") + (f": {ending}" if ending else ""),
         "Command": shlex.join(info.command),
-        "Started": started and f"{started} on {info.host}, ran {info.seconds or 0:.1f} s",
+        "Started": started and f"{started}{f' on {info.host}' if info.host else ''}, ran {info.seconds or 0:.1f} s",
         "Framework": info.framework or "none was imported",
         "Ops": f"{info.ops:,}",
         "Steps": f"{info.steps:,}",

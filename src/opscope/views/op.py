@@ -22,10 +22,11 @@ def draw_op(info: OpDetail) -> Iterator[Text]:
     library = info.library_frame
     facts: dict[str, Text | str | None] = {
         "Op": info.op + (f" ({info.kernel})" if info.kernel not in (None, info.op) else ""),
-        "Ran": f"step {info.step}, {info.phase}, rank {info.rank}"
+        "Graph": info.graph,
+        "Ran": (f"step {info.step}, {info.phase}, rank {info.rank}" if info.seq >= 0 else "no run is recorded")
         + (f", on {info.device}" if info.device else "")
         + (f", in {cells.duration(info.duration)}" if info.duration is not None else ""),
-        "Module": info.module,
+        "Module": info.module if info.module != info.graph else None,
         "Source": _frame_place(info.file, info.line, info.function) if info.file else None,
         "Library": _frame_place(library.file, library.line, library.function) if library else None,
         "Gradient of": name_link(info.forward, info.step, info.rank) if info.forward else None,
@@ -59,7 +60,7 @@ def draw_dumps(info: OpDetail, history: Sequence[StepRange]) -> Iterator[Text]:
 
 def draw_traceback(info: OpDetail) -> Iterator[Text]:
     yield from heading(f"Traceback of {'its forward op' if info.forward else 'its creation'} (innermost last)")
-    yield from _frames(info.traceback)
+    yield from _frames(info.traceback) if info.traceback else [Text("  No stack was recorded for it.", "dim")]
     if info.run_traceback:
         yield from heading("It ran from")
         yield from _frames(info.run_traceback)
@@ -68,9 +69,8 @@ def draw_traceback(info: OpDetail) -> Iterator[Text]:
 def draw_tree(tree: Tree, label: str, depth: int, *, op_types: bool) -> Iterator[Text]:
     root = tree.root
     title = Text(f"{'Inputs to' if tree.direction == 'inputs' else 'Recipients of'} ")
-    yield Text.assemble(
-        title, op_link(root, label, "bold"), f" at step {root.step}", ":" if tree.branches else ": none"
-    )
+    when = f" at step {root.step}" * (root.seq >= 0)
+    yield Text.assemble(title, op_link(root, label, "bold"), when, ":" if tree.branches else ": none")
     rows = []
     for branch, guide in zip(tree.branches, _guides(tree.branches), strict=True):
         name, *rest = _branch(branch, root.step, op_types=op_types)
@@ -92,13 +92,13 @@ def _neighbours(title: str, tree: Tree) -> Iterator[Text]:
 
 
 def _branch(branch: Branch, step: int, *, op_types: bool) -> tuple[Text | str, ...]:
-    name = Text.assemble(("(control) " if branch.control else "", "magenta"))
+    name = Text.assemble(("(control) " * branch.control + "(inferred) " * branch.inferred, "magenta"))
     if (event := branch.event) is None:
         return name.append(f"(event {branch.seq}, no longer in the recording)", "dim"), *_UNHEADED
     if op_types:
         name.append_text(plain(f"[{event.op}] ", "blue"))
     name.append_text(op_link(event, style=cells.name_style(event.health)))
-    notes = [f"step {event.step}"] * (event.step != step) + ["shown elsewhere"] * branch.repeated
+    notes = [f"step {event.step}"] * (event.step != step and event.seq >= 0) + ["shown elsewhere"] * branch.repeated
     return name, *described(event), Text(", ".join(notes), "dim")
 
 
@@ -113,7 +113,9 @@ def _guides(branches: Sequence[Branch]) -> list[str]:
 
 
 def _frame_place(file: str, line: int | None, function: str | None, style: str = "cyan") -> Text:
-    return Text.assemble(source_link(f"{short_path(file)}:{line}", file, line, style), plain(f" in {function}"))
+    return Text.assemble(
+        source_link(f"{short_path(file)}:{line}", file, line, style), plain(f" in {function}" if function else "")
+    )
 
 
 def _frames(frames: Sequence[StackFrame]) -> Iterator[Text]:

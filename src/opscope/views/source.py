@@ -54,7 +54,7 @@ class SourceDrawing:
         steps = "all steps" if self._step is None else f"step {self._step}"
         yield Text.assemble(plain(self._source.file, "bold"), (f"  {steps}", "dim"))
         if not self._source.has_text:
-            yield Text("The text of this file could not be read when the program ran.", "yellow")
+            yield Text("The text of this file was not saved, or could not be read when the program ran.", "yellow")
         if self._has_costs and not self._slowest:
             yield Text("No time was measured for the ops of this file.", "yellow")
 

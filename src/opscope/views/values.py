@@ -22,7 +22,7 @@ _BAR_WIDTH = 30
 
 
 def draw_tensor(tensor: TensorDetail, width: int, *, whole: bool, summary: bool) -> Iterator[Text]:
-    when = f"  step {tensor.step}" + (f", rank {tensor.rank}" if tensor.rank else "")
+    when = f"  step {tensor.step}" * (tensor.seq >= 0) + (f", rank {tensor.rank}" if tensor.rank else "")
     yield Text.assemble(
         op_link(tensor, style="bold"), plain(f"  {cells.kind(tensor)}{when}  "), cells.place(tensor.file, tensor.line)
     )
@@ -41,7 +41,9 @@ def draw_tensor(tensor: TensorDetail, width: int, *, whole: bool, summary: bool)
     yield from _values(tensor.values, width, whole=whole, summary=summary)
 
 
-def not_kept(watch: str) -> Text:
+def not_kept(watch: str | None) -> Text:
+    if watch is None:
+        return Text("Its values are not in this file. A dump has them under FULL_TENSOR, or in v1 under DebugIdentity.")
     return Text.assemble(
         "Its values were not kept. To keep them, run with ", plain(f"--watch {shlex.quote(watch)}", "bold")
     )
@@ -126,6 +128,8 @@ def _grid(values: Values, axes: Sequence[Sequence[int]], width: int) -> Iterator
 
 def _element(values: Values, index: tuple[int, ...]) -> Text:
     value: Any = values.array[index]
+    if isinstance(value, str):
+        return plain(repr(value))
     if values.in_ranges is not None and values.in_ranges[index]:
         return Text(f"*{value!s}", "reverse")
     return Text(str(value), "" if np.isfinite(value) else cells.name_style("nan" if np.isnan(value) else "inf"))

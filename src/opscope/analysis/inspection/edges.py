@@ -11,7 +11,7 @@ from opscope.analysis.inspection.results import Branch, Event, Tree
 
 # Edges are stored at their consumer, so each level of outputs is a scan. Below the first, it looks this far ahead.
 _LOOKAHEAD = 500_000
-_ROOT = -1
+_ROOT = -(2**63)
 
 
 class _Edge(NamedTuple):
@@ -41,10 +41,12 @@ def tree(
             edges = {event.seq: [_Edge(seq, False) for seq in event.inputs] for event in level}
         else:
             end = None if distance == 1 else max(event.seq for event in level) + _LOOKAHEAD
-            edges = _consumers(process, level, end, None if limit is None else limit + 1)
+            ran = [event for event in level if event.seq >= 0]
+            edges = _consumers(process, ran, end, None if limit is None else limit + 1) if ran else {}
             horizon = horizon or end
-        for seq, edge in _control_edges(process, level, direction) if control else ():
+        for seq, edge in _graph_edges(process, level, direction, control):
             edges.setdefault(seq, []).append(edge)
+        inferred = _inferred(process, edges, direction)
         pairs = [(_ROOT if distance == 1 else event.seq, edge) for event in level for edge in edges.get(event.seq, ())]
         pairs = list(dict.fromkeys(pairs))
         if limit is not None and rows + len(pairs) > limit:
@@ -54,7 +56,8 @@ def tree(
         for parent, (seq, is_control) in pairs:
             event = events.get(seq)
             name = event.name if event else None
-            children[parent].append(Branch(distance, seq, name, event, is_control, seq in seen))
+            is_inferred = any((own, seq) in inferred for own in ([parent] if distance > 1 else edges))
+            children[parent].append(Branch(distance, seq, name, event, is_control, seq in seen, is_inferred))
             if event and seq not in seen:
                 level.append(event)
             seen.add(seq)
@@ -73,6 +76,24 @@ def _consumers(process: Process, level: list[Event], end: int | None, limit: int
     for row in process.reader.query(sql + ("" if limit is None else f" LIMIT {limit * len(seqs)}")):
         edges.setdefault(row["input"], []).append(_Edge(row["seq"], False))
     return edges
+
+
+def _inferred(process: Process, edges: Edges, direction: str) -> set[tuple[int, int]]:
+    if not process.has_rows("inferred_edges"):
+        return set()
+    near, far = ("seq", "input") if direction == "inputs" else ("input", "seq")
+    return {(row[near], row[far]) for row in process.select("inferred_edges", among(near, edges))}
+
+
+def _graph_edges(process: Process, level: list[Event], direction: str, control: bool) -> Iterator[tuple[int, _Edge]]:
+    if process.part.is_foreign:
+        process.load("events", (event.seq for event in level))
+        for event in level:
+            yield from (
+                (event.seq, _Edge(*edge)) for edge in process.outline.further_edges(event.seq, direction, control)
+            )
+    elif control:
+        yield from _control_edges(process, level, direction)
 
 
 def _control_edges(process: Process, level: list[Event], direction: str) -> Iterator[tuple[int, _Edge]]:

@@ -27,11 +27,17 @@ _COPIED = (
 
 def load_events(process: Process, seqs: Iterable[int]) -> dict[int, Event]:
     """Those of `seqs` that the recording still holds."""
-    return {event.seq: event for event in select_events(process, among("seq", seqs))}
+    seqs = set(seqs)
+    rows = process.select("events", among("seq", seqs))
+    rows += [row for seq in seqs if seq < 0 and process.part.is_foreign and (row := process.outline.row(seq))]
+    return {event.seq: event for event in _events(process, rows)}
 
 
 def select_events(process: Process, where: str) -> list[Event]:
-    rows = process.select("events", where)
+    return _events(process, process.select("events", where))
+
+
+def _events(process: Process, rows: list[Row]) -> list[Event]:
     process.load_sites(row["site"] for row in rows)
     kept = _kept(process, rows, "NULL")
     constants: dict[int, Row] = {}
@@ -49,13 +55,15 @@ def select_events(process: Process, where: str) -> list[Event]:
 
 
 def load_values(process: Process, events: Iterable[Event]) -> dict[int, NDArray[Any]]:
+    if read_value := process.part.read_value:
+        return {event.seq: read_value(event.seq) for event in events if event.kept}
     wanted = [{"seq": event.seq, "shape": event.shape} for event in events if event.kept]
     return {seq: decode(row["dtype"], row["shape"], row["data"]) for seq, row in _kept(process, wanted, "data").items()}
 
 
-def watch_for(name: str) -> str:
-    """The regex that matches this name alone."""
-    return re.escape(name) + "$"
+def watch_for(process: Process, name: str) -> str | None:
+    """The regex that matches this name alone. None where opscope did not record the run."""
+    return None if process.part.is_foreign else re.escape(name) + "$"
 
 
 def _kept(process: Process, events: list[Row], data: str) -> dict[int, Row]:
@@ -84,7 +92,7 @@ def _health(event: Row) -> Health:
 
 
 def _size(dtype: str | None, shape: list[int] | None) -> int | None:
-    if dtype is None or shape is None:
+    if dtype in (None, "string") or shape is None or min(shape, default=0) < 0:
         return None
-    bits = re.search("[0-9]+", dtype)
+    bits = re.search("[0-9]+", str(dtype))
     return math.prod(shape) * (int(bits[0]) if bits else 8) // 8

@@ -8,6 +8,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from opscope.analysis.catalog import Catalog, among
+from opscope.analysis.dump_why import why_in_dump
+from opscope.analysis.inspection.outline import Outline
 from opscope.analysis.results import Why
 from opscope.analysis.why import why
 from opscope.recording.errors import OpscopeError
@@ -78,13 +80,24 @@ class Process(Catalog):
         columns = f"id, name, {NODE} AS node, op, kind, slot, phase, module, device, stack"
         return self.select("sites", "true ORDER BY id", columns=columns)
 
+    @cached_property
+    def outline(self) -> Outline:
+        return Outline(self)
+
+    def load(self, table: str, keys: Iterable[int | None]) -> None:
+        keys = list(keys)
+        for seq in keys if table == "events" and self.part.is_foreign else ():
+            if seq is not None and seq < 0 and (row := self.outline.row(seq)):
+                self._cache[table, seq] = row
+        super().load(table, keys)
+
     def condition(self, scope: Scope) -> str:
         """In SQL, the events of this process that are in `scope`."""
         sites = "true" if scope.has_all_sites else among("site", (site["id"] for site in scope.choose(self.sites)))
         return f"{self.own} AND {scope.in_step} AND {sites}"
 
     def has_rows(self, table: str) -> bool:
-        return bool(self.part.segments.get(table))
+        return self.part.has_rows(table)
 
 
 class Index:
@@ -94,7 +107,7 @@ class Index:
 
     @cached_property
     def why(self) -> Why:
-        return why(self.reader)
+        return why_in_dump(self.reader) if self.reader.source else why(self.reader)
 
     @cached_property
     def fault(self) -> list[Site]:

@@ -10,6 +10,8 @@ from opscope.recording.errors import OpscopeError
 from opscope.recording.reader import Row
 from opscope.recording.vocabulary import Phase
 
+_MOST_LISTED = 4
+
 
 def by_seq(index: Index, seq: int, rank: int | None, attempt: int | None) -> Event:
     for process in index.processes(rank, attempt)[:1]:
@@ -33,6 +35,8 @@ def by_name(
                 seq = _choose_run(index, process, runs, number, f"{name} ran at step {candidate}")
                 return by_seq(index, seq, process.part.rank, process.part.attempt)
     process, sites = named[0]
+    if unrun := _never_run(process, name, sites):
+        return unrun
     own = among("site", (site["id"] for site in sites))
     (span,) = process.select("events", own, columns="min(step) AS first, max(step) AS last")
     if span["last"] is None:
@@ -44,7 +48,29 @@ def by_name(
 def sites_named(process: Process, name: str) -> list[Row]:
     """The sites of a tensor, or of all the outputs of an op, by slot."""
     name = name.encode(errors="backslashreplace").decode()
-    return process.select("sites", f"(name = $1 OR {NODE} = $1) ORDER BY name != $1, slot", name, columns="id, slot")
+    sites = process.select(
+        "sites", f"(name = $1 OR {NODE} = $1) ORDER BY name != $1, slot, id", name, columns="id, slot"
+    )
+    if sites or not process.part.is_foreign or "@" not in name:
+        return sites
+    # A node's name is unique only within its graph, so a dump or a model also takes NODE@FUNCTION.
+    name, _, graph = name.rpartition("@")
+    return [site for site in sites_named(process, name) if process.outline.graph_name(site["id"]) == graph]
+
+
+def _never_run(process: Process, name: str, sites: list[Row]) -> Event | None:
+    """The op of a dump or a model that has no recorded run."""
+    if not process.part.is_foreign:
+        return None
+    outline, keys = process.outline, [site["id"] for site in sites if site["slot"] == sites[0]["slot"]]
+    if any(outline.seq_of(key) >= 0 for key in keys):
+        return None
+    by_graph = {outline.graph_name(key) or "": key for key in keys if key in outline.nodes}
+    if len(by_graph) > 1 and "" not in by_graph:
+        listed = ", ".join(f"{name}@{graph}" for graph in list(by_graph)[:_MOST_LISTED])
+        raise OpscopeError(f"{len(by_graph)} functions have a node {name!r}; choose one, such as {listed}")
+    seq = -1 - by_graph.get("", keys[0])
+    return load_events(process, [seq]).get(seq)
 
 
 def runs_in_step(process: Process, event: Event) -> list[int]:
@@ -57,12 +83,27 @@ def outputs_of(process: Process, event: Event) -> list[Event]:
     sites = sites_named(process, event.node)
     if len({site["slot"] for site in sites}) == 1:
         return [event]
+    if process.part.is_foreign and (event.seq < 0 or event.call is not None):
+        return _traced_outputs(process, event, sites)
     own = among("site", (site["id"] for site in sites))
     same_run = " AND ".join(
         f"{column} IS NULL" if value is None else f"{column} = {value}"
         for column, value in (("step", event.step), ("time", event.time), ("call", event.call))
     )
     return select_events(process, f"{own} AND {same_run} ORDER BY seq")
+
+
+def _traced_outputs(process: Process, event: Event, sites: list[Row]) -> list[Event]:
+    """In a dump each output has a time of its own, or no trace at all."""
+    nodes = process.outline.nodes
+    graph = nodes[process.row("events", event.seq)["site"]].graph
+    keys = [site["id"] for site in sites if site["id"] in nodes and nodes[site["id"]].graph == graph]
+    same_call = f"call = {event.call} AND coalesce(iteration, 0) = {event.iteration or 0}"
+    runs = [] if event.seq < 0 else process.select("events", f"{among('site', keys)} AND {same_call}")
+    seqs = {key: process.outline.seq_of(key) if event.seq < 0 else -1 - key for key in keys}
+    seqs |= {run["site"]: run["seq"] for run in runs}
+    events = load_events(process, seqs.values())
+    return [events[seq] for seq in seqs.values()]
 
 
 def feeds(index: Index, step: int | None, rank: int | None) -> list[Feed]:

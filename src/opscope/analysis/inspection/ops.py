@@ -26,6 +26,7 @@ def op_info(process: Process, event: Event, limit: int | None) -> OpDetail:
     return OpDetail(
         **event_fields(replace(event, duration=outputs[0].duration)),
         kernel=site["kernel"],
+        graph=process.outline.graph_name(row["site"]) if process.part.is_foreign else None,
         attributes=json.loads(row["attributes"] or site["attributes"] or "{}"),
         forward=None if forward is None else forward["name"].removesuffix(f":{forward['slot']}"),
         outputs=[output for output in outputs if output.slot is not None],
@@ -33,7 +34,7 @@ def op_info(process: Process, event: Event, limit: int | None) -> OpDetail:
         recipients=tree(process, outputs, "outputs", 1, True, limit),
         dumps=dumps,
         dump_count=dump_count,
-        watch=watch_for(event.name),
+        watch=watch_for(process, event.name),
         traceback=_frames(process, site["stack"]),
         run_traceback=_frames(process, site["run_stack"]) if ran_elsewhere else None,
     )

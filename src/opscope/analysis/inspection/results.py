@@ -81,7 +81,7 @@ class TensorDetail(Event):
     runs: int
     slice: str | None
     values: Values | None
-    watch: str
+    watch: str | None
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,10 @@ class StepRange:
 
 @dataclass(frozen=True)
 class Branch:
-    """One row of a tree. `event` is None if it is no longer recorded. A `repeated` one is expanded in another row."""
+    """One row of a tree. `event` is None if it is no longer recorded. A `repeated` one is expanded in another row.
+
+    An `inferred` edge is one between functions, which a dump does not hold.
+    """
 
     depth: int
     seq: int
@@ -126,6 +129,7 @@ class Branch:
     event: Event | None
     control: bool
     repeated: bool
+    inferred: bool
 
 
 @dataclass(frozen=True)
@@ -145,6 +149,7 @@ class OpDetail(Event):
     """One run of an op. A gradient op has its `forward` op's `traceback`, and `run_traceback` is where it ran."""
 
     kernel: str | None
+    graph: str | None
     attributes: dict[str, Any]
     forward: str | None
     outputs: list[Event]
@@ -152,7 +157,7 @@ class OpDetail(Event):
     recipients: Tree
     dumps: list[Event]
     dump_count: int
-    watch: str
+    watch: str | None
     traceback: list[StackFrame]
     run_traceback: list[StackFrame] | None
 

@@ -58,7 +58,8 @@ def site_tallies(process: Process, scope: Scope) -> list[tuple[Row, Tally]]:
     sums, found = process.tallies[scope.step], []
     for site in process.sites if scope.has_all_sites else scope.choose(process.sites):
         if scope.step is None or site["id"] in sums:
-            tally = sums.get(site["id"]) or Tally(HEALTHS.index("unmeasured"))
+            # An op of a dump or a model that has no run says nothing about the health of its line.
+            tally = sums.get(site["id"]) or Tally(-1 if process.part.is_foreign else HEALTHS.index("unmeasured"))
             # Memory that is only allocated has no values yet, and would mark every layer's line as not measured.
             has_values = site["slot"] is not None and site["kind"] != Kind.EMPTY
             found.append((site, tally if has_values else Tally(time=tally.time)))

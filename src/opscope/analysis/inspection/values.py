@@ -26,7 +26,7 @@ def tensor_detail(process: Process, event: Event, slicing: str | None, ranges: R
     if event.slot is None:
         raise OpscopeError(f"{event.name} gave no tensor; ni tells about the op")
     array = load_values(process, [event]).get(event.seq)
-    if slicing is not None:
+    if slicing is not None and (array is not None or min(event.shape or [-(event.shape is None)]) >= 0):
         # Where there are no values, an array that takes no memory still shows whether the slice fits.
         part = _sliced(np.broadcast_to(0, event.shape or ()) if array is None else array, slicing)
         array = None if array is None else part
@@ -37,7 +37,7 @@ def tensor_detail(process: Process, event: Event, slicing: str | None, ranges: R
         runs=len(runs),
         slice=slicing,
         values=None if array is None else describe(array, ranges),
-        watch=watch_for(event.name),
+        watch=watch_for(process, event.name),
     )
 
 
@@ -46,6 +46,8 @@ def event_fields(event: Event) -> dict[str, Any]:
 
 
 def describe(array: NDArray[Any], ranges: Ranges = ()) -> Values:
+    if array.dtype.kind == "O":  # strings
+        return Values(array, Statistics(array.size, 0, 0, 0, 0, 0, 0, None, None, None, None, []), [], [], None, None)
     real = np.abs(array) if array.dtype.kind == "c" else array
     inside = None
     if ranges:
@@ -87,7 +89,7 @@ def _sliced(array: NDArray[Any], slicing: str) -> NDArray[Any]:
     except (ValueError, TypeError):
         raise OpscopeError(f"{slicing} is not a slice; write one such as [0, 2:5, -1] or [..., ::2]") from None
     try:
-        return np.asarray(array[key])
+        return np.asarray(array[key], array.dtype)
     except (IndexError, ValueError, OverflowError) as error:
         raise OpscopeError(f"the slice {slicing} does not fit the shape {list(array.shape)}: {error}") from None
 

@@ -52,7 +52,7 @@ class Content:
 
     @property
     def is_live(self) -> bool:
-        return not self._info.complete
+        return not self._info.complete or self._info.ending is None  # a dump does not say that it has ended
 
     def update(self) -> bool:
         if changed := self._recording.update():
