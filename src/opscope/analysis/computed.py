@@ -69,7 +69,17 @@ _CAN_OVERFLOW = (
 
 
 def explain_computed(birth: Birth) -> Explanation:
-    for mechanism in (_gradient, _lost_epsilon, _domain, _power, _empty_reduction, _loss, _overflow, _attention):
+    for mechanism in (
+        _gradient,
+        _lost_epsilon,
+        _domain,
+        _power,
+        _empty_reduction,
+        _index,
+        _loss,
+        _overflow,
+        _attention,
+    ):
         if found := mechanism(birth):
             return found
     if birth.kind in (Kind.FILL, Kind.WHERE):
@@ -203,6 +213,18 @@ def _empty_reduction(birth: Birth) -> Explanation | None:
     return None
 
 
+def _index(birth: Birth) -> Explanation | None:
+    indices = [value for value in birth.inputs[1:] if "int" in (value.row["dtype"] or "")]
+    if birth.kind != Kind.MOVE or not birth.flow["nan"] or not indices:
+        return None
+    text = (
+        f"index out of range: {birth.op} gives NaN where it reads outside an array of shape "
+        f"{birth.inputs[0].row['shape']}: {birth.equation(indices)}."
+    )
+    remedy = "Look for a label or an id that is too large, or for a padding value such as -100 that is not masked."
+    return Explanation("index_out_of_range", text, remedy)
+
+
 def _loss(birth: Birth) -> Explanation | None:
     if birth.kind == Kind.CROSS_ENTROPY and birth.flow["nan"] and not _is_huge(birth):
         text = "empty reduction: every target is ignored or has weight 0, so the mean loss is 0 / 0."
@@ -236,7 +258,9 @@ def _overflow(birth: Birth) -> Explanation | None:
         remedy = "Do this step in float32 or bfloat16, or scale the values that come in."
     found = Explanation("overflow", text, remedy)
 
-    trend = growth.rising_tail(growth.magnitudes(birth.catalog, birth.site["name"], birth.flow["step"]))
+    own, step = growth.magnitudes(birth.catalog, birth.site["name"], birth.flow["step"]), birth.flow["step"]
+    has_own = (birth.catalog.event(birth.flow["seq"]) or {}).get("call") is None or len(own) == step
+    trend = growth.rising_tail(own if has_own else growth.losses(birth.catalog, step))
     if not trend:
         tensors = [value for value in birth.inputs if value.is_tensor]
         largest = max(tensors, key=lambda value: value.magnitude, default=None)
@@ -245,8 +269,8 @@ def _overflow(birth: Birth) -> Explanation | None:
             return replace(found, details=[f"The large values came from {op_and_line(birth.catalog, source['site'])}."])
         return found
     text = (
-        f"growth over steps: its magnitude rose from {number(trend[0].magnitude)} at step {trend[0].step} to "
-        f"{number(trend[-1].magnitude)} at step {trend[-1].step}. Then came {text}"
+        f"growth over steps: {'its magnitude' if has_own else 'the loss'} rose from {number(trend[0].magnitude)} at "
+        f"step {trend[0].step} to {number(trend[-1].magnitude)} at step {trend[-1].step}. Then came {text}"
     )
     remedy = "The run diverged. Lower the learning rate, clip the gradients, or normalise the inputs."
     return Explanation("growth", text, remedy, [], trend)

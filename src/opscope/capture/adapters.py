@@ -8,7 +8,7 @@ import wrapt
 
 from opscope.capture.session import Adapter, Session
 
-_ADAPTERS = {"torch": "TorchAdapter", "tensorflow": "TensorFlowAdapter"}
+_ADAPTERS = {"torch": "TorchAdapter", "jax": "JaxAdapter", "tensorflow": "TensorFlowAdapter"}
 
 
 def attach_on_import(session: Session) -> None:

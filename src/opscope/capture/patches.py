@@ -25,3 +25,10 @@ def patch(undo: ExitStack, owner: Any, name: str, around: Callable[..., Any]) ->
 
     setattr(owner, name, wrapper)
     undo.callback(restore)
+
+
+def patch_item(undo: ExitStack, table: dict[Any, Any], key: Any, around: Callable[..., Any]) -> None:
+    """Like `patch`, for a function that a framework keeps in a table of rules."""
+    original = table[key]
+    table[key] = functools.partial(around, original)
+    undo.callback(table.__setitem__, key, original)

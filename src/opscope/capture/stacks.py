@@ -4,7 +4,8 @@ import functools
 import itertools
 import re
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
@@ -134,6 +135,20 @@ class Stacks:
             self._frames_by_offset[key] = original or self._intern(code, offset, position, module_globals)
             self._codes.append(code)
         return self._frames_by_offset[key]
+
+    def within_program(self, calls: Iterable[tuple[CodeType, int]]) -> list[tuple[CodeType, int]]:
+        """Of a traceback that was kept as code and offsets, innermost first, the part that is the program's."""
+        launcher = self._launcher and self._launcher.f_code
+        inner = itertools.takewhile(lambda call: call[0] is not launcher, calls)
+        return [call for call in inner if not call[0].co_filename.startswith(OWN_FOLDER)]
+
+    def frame_of(self, code: CodeType, offset: int) -> Frame:
+        """A frame that may have ended, so that its globals are at hand only if its file is still running."""
+        if known := self._frames_by_offset.get((id(code), offset)):
+            return known
+        running = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_filename == code.co_filename)
+        stand_in = {"__name__": _module_name(code.co_filename)}
+        return self.frame_in(code, offset, next((frame.f_globals for frame in running), stand_in))
 
     def frame_named(self, filename: str, function: str, position: Position) -> Frame:
         """A frame whose code is not at hand, as in a traceback that a graph has kept."""

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import textwrap
 from collections.abc import Iterator
 
@@ -91,7 +92,11 @@ def _trend(points: list[TrendPoint]) -> Iterator[Text]:
 
 def _path(path: list[PathSite]) -> Text:
     # The ops of one gradient formula mean little to the reader, so they go by their forward op, once.
+    # So do the parts of a library function, which are named as in `softmax/sub`.
     def label(site: PathSite) -> tuple[str, object]:
+        op = site.forward_op or site.op
+        if any(re.search(f"/{re.escape(op)}/(?!grad/)", other.name) for other in path):
+            return f"grad of {op}" if site.forward_op else op, (site.file, site.line)
         return (f"grad of {site.forward_op}", site.name.rpartition("/")[0]) if site.forward_op else (site.op, site.seq)
 
     groups = [(key[0], list(sites)) for key, sites in itertools.groupby(path, label)]

@@ -1,0 +1,77 @@
+"""Attaches to JAX: leads every call to the dispatcher, and watches the ways by which values come and go."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+import jax
+
+from opscope.capture.jax import primitives, private
+from opscope.capture.jax.ahead_of_time import AheadOfTime
+from opscope.capture.jax.dispatch import Dispatcher
+from opscope.capture.jax.eager import EagerOp
+from opscope.capture.jax.gradients import GradientHooks
+from opscope.capture.jax.read_outs import ReadOuts
+from opscope.capture.jax.recorder import Recorder
+from opscope.capture.patches import patch
+from opscope.capture.session import Session
+
+Function = Callable[..., Any]
+
+
+class JaxAdapter:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        undo = self._undo = ExitStack()
+        recorder = self._recorder = Recorder(session, lambda: ReadOuts(recorder).install(undo))
+        self._dispatcher = Dispatcher(recorder)
+        self._transfer = EagerOp(recorder, primitives.traits_of("device_put"), ["x"], None)
+        session.sources.framework_folders.append(private.FOLDER)
+        session.facts["versions"]["jax"] = jax.__version__
+        patch(undo, *private.CALL, self._call)
+        patch(undo, *private.DEVICE_PUT, self._device_put)
+        GradientHooks(recorder).install(undo)
+        AheadOfTime(recorder, self._dispatcher).install(undo)
+        private.forget_cached_calls()
+
+    def step_began(self) -> None:
+        self._recorder.updates.settle()
+
+    def step_marked(self) -> None:
+        pass
+
+    def unobserved(self) -> AbstractContextManager[None]:
+        return self._recorder.hidden()
+
+    def finish(self, failure: BaseException | None) -> None:
+        recorder, harm = self._recorder, self._recorder.follower.harm
+        recorder.updates.settle(is_last=True)
+        if isinstance(failure, FloatingPointError):
+            for note in filter(None, map(recorder.notes.find, self._dispatcher.refused)):
+                if note.taint and note.taint.strands:
+                    harm.refused(note.taint, (note.taint.flows[0].seq, note.taint.flows[0].site))
+        harm.program_ended(failure)
+        if self._session.facts["framework"] == "jax":
+            names = ("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl")
+            self._session.facts["settings"] = {name: getattr(jax.config, name) for name in names}
+
+    def detach(self) -> None:
+        self._undo.close()
+
+    def _call(self, _call: Function, /, *arguments: Any, **params: Any) -> Any:
+        return private.as_uncached(self._dispatcher.call(arguments, params))
+
+    def _device_put(self, put: Function, /, *values: Any, **options: Any) -> Any:
+        recorder, session = self._recorder, self._session
+        if recorder.thread.is_hidden:
+            return put(*values, **options)
+        with recorder.hidden():
+            results = put(*values, **options)
+            with session.bookkeeping("device_put"):
+                if spot := recorder.locator.here():
+                    session.steps.visit(spot.stack)
+                    for value, result in zip(values, results, strict=True) if session.is_in_window else ():
+                        if result is not value:
+                            self._transfer.record(spot, [value], [result])
+        session.attend()
+        return results

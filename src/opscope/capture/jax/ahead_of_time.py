@@ -1,0 +1,66 @@
+"""Executables made with `lower().compile()`, whose calls pass by the dispatcher. They are led back to it."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import jax
+
+from opscope.capture.jax import private
+from opscope.capture.jax.dispatch import Dispatcher, opaque_op
+from opscope.capture.jax.recorder import Recorder
+from opscope.capture.patches import patch
+
+Function = Callable[..., Any]
+
+
+class AheadOfTime:
+    def __init__(self, recorder: Recorder, dispatcher: Dispatcher) -> None:
+        self._recorder, self._session, self._dispatcher = recorder, recorder.session, dispatcher
+        self._params: weakref.WeakKeyDictionary[Any, private.Params] = weakref.WeakKeyDictionary()
+
+    def install(self, undo: ExitStack) -> None:
+        patch(undo, jax.stages.Traced, "lower", self._lower)
+        patch(undo, jax.stages.Lowered, "compile", self._compile)
+        patch(undo, jax.stages.Compiled, "__call__", self._call)
+
+    def _lower(self, lower: Function, traced: Any, /, **options: Any) -> Any:
+        lowered = lower(traced, **options)
+        with self._session.bookkeeping("a lowered function"):
+            if params := private.traced_params(traced):
+                self._params[private.lowering_of(lowered)] = params
+        return lowered
+
+    def _compile(self, compile_: Function, lowered: Any, /, *args: Any, **options: Any) -> Any:
+        compiled = compile_(lowered, *args, **options)
+        with self._session.bookkeeping("a compiled function"):
+            if params := self._params.get(private.lowering_of(lowered)):
+                given = (args[0] if args else options.get("compiler_options")) or {}
+                self._params[compiled] = private.as_compiled(params, compiled, given)
+        return compiled
+
+    def _call(self, call: Function, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+        params = self._params.get(compiled)
+        if self._recorder.thread.is_hidden or not private.is_top_level():
+            return call(compiled, *args, **kwargs)
+        if params is None:
+            return self._call_unknown(call, compiled, args, kwargs)
+        if (arguments := private.flat_arguments(compiled, params, args, kwargs)) is None:
+            return call(compiled, *args, **kwargs)  # which says what is wrong with them
+        return jax.tree.unflatten(compiled.out_tree, self._dispatcher.call(arguments, params))
+
+    def _call_unknown(self, call: Function, compiled: Any, args: Any, kwargs: Any) -> Any:
+        recorder, session = self._recorder, self._session
+        results = call(compiled, *args, **kwargs)
+        with recorder.hidden(), session.bookkeeping("a compiled function"):
+            if spot := recorder.locator.here():
+                recorder.model_called(spot, id(compiled))
+                leaves = jax.tree.leaves((args, kwargs))
+                arguments = [value for value in leaves if not (isinstance(value, jax.Array) and value.is_deleted())]
+                names = [f"args[{at}]" for at in range(len(arguments))]
+                if session.is_in_window:
+                    op = opaque_op(recorder, "executable", names, "it was compiled outside the recording")
+                    op.record(spot, arguments, jax.tree.leaves(results))
+        session.attend()
+        return results

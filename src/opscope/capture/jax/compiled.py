@@ -1,0 +1,156 @@
+"""Records the calls of one jitted function, which stays compiled."""
+
+import functools
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from opscope.capture.arrays.calls import Call, Graph
+from opscope.capture.arrays.runs import Taint
+from opscope.capture.arrays.triage import Triage
+from opscope.capture.jax import primitives, private
+from opscope.capture.jax.graphs import graph_of
+from opscope.capture.jax.inquiry import Inquiry
+from opscope.capture.jax.instrument import Taps
+from opscope.capture.jax.locator import Spot
+from opscope.capture.jax.notes import Note
+from opscope.capture.jax.plan import Plan, Ran
+from opscope.capture.jax.recorder import Recorder
+from opscope.recording.vocabulary import Kind, Owner
+
+_MOST_FEEDS = 32
+_MOST_PATHS = 64
+
+
+@dataclass(eq=False, slots=True)
+class Caller:
+    """The function as called from one place."""
+
+    graph: Graph
+    taps: Taps
+    triage: Triage
+    constants: list[Note]
+    ran: dict[bytes, list[bool] | None] = field(default_factory=dict)  # by which blocks ran
+
+
+class CompiledFunction:
+    def __init__(self, recorder: Recorder, params: private.Params, spot: Spot) -> None:
+        self._recorder, self._name = recorder, params["name"]
+        tracebacks, primal_count = recorder.locator.tracebacks, recorder.thread.primal_count
+        self.plan = plan = Plan(params, tracebacks, is_transposed=spot.where.is_transposed, primal_count=primal_count)
+        self._callers: dict[Spot, Caller] = {}
+        self._last_seq: int | None = None
+        self._inquiry = Inquiry(recorder, plan, self._name)
+        program, roles = plan.program, plan.roles
+        self._is_model = any(
+            primitives.kind_of(op.primitive) == Kind.MATMUL or any(f.file.owner == Owner.USER for f in op.where.frames)
+            for op in program.ops
+        )
+        results = list(
+            zip(program.body.results, roles.updates, roles.returns_state, roles.returns_gradient, strict=True)
+        )
+        self._state = {slot: argument for slot, (_, argument, is_state, _) in enumerate(results) if is_state}
+        shapes = {program.avals[at].shape for at, _, _, is_gradient in results if is_gradient and program.dtype(at)}
+        arguments = range(len(program.argument_names))
+        # With no update in sight, the parameters are the arguments that a gradient fits.
+        self._parameters = [at for at in arguments if program.holds_floats(at) and program.avals[at].shape in shapes]
+        self._parameters = self._parameters if roles.has_gradient and not self._state else []
+        self._feeds = [at for at in arguments if at not in {*self._state.values(), *self._parameters}]
+        recorder.has_optimizer |= roles.has_optimizer
+        for op in program.ops:
+            if op.hides_code and op in roles.live:
+                text = f"{op.primitive} was recorded as one op with checked outputs, as opscope cannot enter it"
+                recorder.session.gap(text, hides_harm=False)
+
+    def announce(self, spot: Spot) -> None:
+        """Count the call towards the steps."""
+        if spot.where.is_differentiated or spot.where.is_transposed:
+            return
+        if self.plan.roles.has_gradient:
+            self._recorder.gradient_began(spot)
+        elif self._is_model:
+            self._recorder.model_called(spot, id(self))
+
+    def caller(self, spot: Spot) -> Caller:
+        if spot not in self._callers:
+            recorder, plan, session = self._recorder, self.plan, self._recorder.session
+            graph = graph_of(session, recorder.locator, spot, self._name, plan.program, plan.roles)
+            sites = [(at, node.site) for at, node in enumerate(graph.nodes) if plan.can_hand_out(at)]
+            always = plan.kept.union(at for at, site in sites if site.wants)
+            once = frozenset(at for at, site in sites if site.wants_statistics) - always
+            constants = [
+                recorder.notes.find(value) or recorder.notes.enter(value, spot, f"{self._name}/constant")
+                for value in plan.program.constants
+            ]
+            self._callers[spot] = Caller(graph, Taps(always, once), Triage(session), constants)
+        return self._callers[spot]
+
+    def record(self, spot: Spot, caller: Caller, arguments: Sequence[Any], ran: Ran, started: int) -> None:
+        recorder, session, plan = self._recorder, self._recorder.session, self.plan
+        duration, find = time.perf_counter_ns() - started, recorder.notes.find
+        notes = [find(value) or self._entered(value, at, spot) for at, value in enumerate(arguments)]
+        notes += caller.constants
+        call = Call(session, recorder.events, caller.graph, [note.seq for note in notes], caller.graph.all_finite)
+        call.ran = self._which_ran(caller, ran)
+        self._note_arguments(spot, notes)
+        kept = self._hand_out(call, ran)
+        taints, passes = dict[int, Taint](), 1
+        if not np.isfinite(ran.vector).all() or any(note.taint for note in notes):
+            is_carried = functools.partial(self._is_carried, notes)
+            inputs = [*arguments, *plan.program.constants]
+            taints, passes = self._inquiry.hold(caller.graph, caller.triage, call, inputs, notes, ran, kept, is_carried)
+        call.write(duration)
+        for _ in range(max(passes, 1), plan.passes(ran.vector)):
+            recorder.pass_ended()
+        self._log_loss(ran)
+        self._last_seq, keep, names = call.seq, recorder.notes.keep, plan.program.argument_names
+        for slot, (result, position) in enumerate(zip(ran.results, plan.program.body.results, strict=True)):
+            note = keep(result, call.seq + position, taints.get(slot))
+            note.is_gradient = plan.roles.returns_gradient[slot]
+            if (argument := self._state.get(slot)) is not None:
+                note.parameter = names[argument]
+
+    def _entered(self, value: Any, at: int, spot: Spot) -> Note:
+        return self._recorder.notes.enter(value, spot, f"{self._name}/{self.plan.program.argument_names[at]}")
+
+    def _is_carried(self, notes: list[Note], slot: int) -> bool:
+        """Whether the argument that a result updates was that very result in the call before."""
+        argument, position = self.plan.roles.updates[slot], self.plan.program.body.results[slot]
+        return argument is not None and self._last_seq is not None and notes[argument].seq == self._last_seq + position
+
+    def _which_ran(self, caller: Caller, ran: Ran) -> list[bool] | None:
+        path = (ran.vector[self.plan.probes.counters] > 0).tobytes()
+        if path not in caller.ran:
+            if len(caller.ran) >= _MOST_PATHS:
+                caller.ran.clear()
+            caller.ran[path] = self.plan.probes.ran(ran.vector, caller.taps.always | caller.taps.once)
+        return caller.ran[path]
+
+    def _note_arguments(self, spot: Spot, notes: list[Note]) -> None:
+        session, names = self._recorder.session, self.plan.program.argument_names
+        for at in self._parameters:
+            notes[at].parameter = notes[at].parameter or names[at]
+        if self._is_model and not spot.where.is_transposed:
+            for at in [at for at in self._feeds if not notes[at].parameter][:_MOST_FEEDS]:
+                if notes[at].seq is not None:
+                    session.writer.add("feeds", step=session.steps.current, seq=notes[at].seq, name=names[at])
+
+    def _hand_out(self, call: Call, ran: Ran) -> dict[int, deque[Any]]:
+        """Give the call the values that were asked for. Returns those that a replay would need."""
+        kept: dict[int, deque[Any]] = {}
+        for tapped in ran.tapped:
+            for position, array in tapped.values.items():
+                if position in self.plan.kept:
+                    kept.setdefault(position, deque()).append(array)
+                call.watched(position, array, self.plan.iteration(position, tapped.iterations))
+        return kept
+
+    def _log_loss(self, ran: Ran) -> None:
+        roles, avals = self.plan.roles, self.plan.program.avals
+        if roles.has_gradient:
+            plain = (op for op in roles.losses if op.block.parent is None and not avals[op.outputs[0]].shape)
+            self._recorder.log_loss(next((self.plan.probes.first_input(op, ran.vector) for op in plain), None))

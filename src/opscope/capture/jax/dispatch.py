@@ -1,0 +1,190 @@
+"""Receives every call of a jitted function and every eager primitive, runs it once, and has it recorded."""
+
+import itertools
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import jax
+
+from opscope.capture.arrays.runs import Traits
+from opscope.capture.jax import private
+from opscope.capture.jax.compiled import CompiledFunction
+from opscope.capture.jax.eager import EagerOp, library_op
+from opscope.capture.jax.gradients import check_loss
+from opscope.capture.jax.locator import Spot
+from opscope.capture.jax.program import CannotEnter
+from opscope.capture.jax.recorder import Recorder
+from opscope.capture.jax.whereabouts import is_library_function
+from opscope.capture.sites import OpType
+from opscope.recording.vocabulary import Kind
+
+_MOST_FUNCTIONS = 4096
+
+
+class _Function:
+    """One jaxpr with one set of options, and how its calls are recorded once that is known."""
+
+    def __init__(self, params: private.Params) -> None:
+        self.params, self.name = params, params["name"]
+        self.as_given = private.executable(params)
+        self.donates = any(params["donated_invars"])
+        used = private.used_arguments(params["jaxpr"].jaxpr) if self.donates else ()
+        self.taken = [is_used and is_given for is_used, is_given in zip(used, params["donated_invars"], strict=False)]
+        # Its arguments must outlive the call, in case a NaN has to be followed through it.
+        self.keeping = (
+            private.executable(private.with_more_results(params, params["jaxpr"])) if self.donates else self.as_given
+        )
+        self.recorded_as: EagerOp | CompiledFunction | None = None
+
+
+class Dispatcher:
+    def __init__(self, recorder: Recorder) -> None:
+        self.refused: Sequence[Any] = ()  # the results on which `jax_debug_nans` last raised
+        self._recorder, self._session = recorder, recorder.session
+        self._functions: OrderedDict[int, list[_Function]] = OrderedDict()
+
+    def call(self, arguments: Sequence[Any], params: private.Params) -> Sequence[Any]:
+        function, thread = self._function(params), self._recorder.thread
+        if thread.is_hidden:
+            return function.as_given(*arguments)
+        is_checked = private.needs_check_special()
+        thread.is_hidden = True
+        try:
+            with _without_jax_checks() if is_checked else nullcontext():
+                spot = self._arrive(function)
+                results = None if spot is None else self._recorded(function, spot, arguments)
+            if results is None:
+                return function.as_given(*arguments)
+        finally:
+            thread.is_hidden, thread.primal_count = False, None
+        self._session.attend()
+        if is_checked:
+            self.refused = results
+            private.check_special("jit", results)
+            self.refused = ()
+        return results
+
+    def _function(self, params: private.Params) -> _Function:
+        key = id(params["jaxpr"])  # which the function keeps alive
+        with self._session.lock:
+            alike = self._functions.setdefault(key, [])
+            self._functions.move_to_end(key)
+            for function in alike:
+                if function.params == params:
+                    return function
+            if len(self._functions) > _MOST_FUNCTIONS:
+                self._functions.popitem(last=False)
+            alike.append(_Function(params))
+            return alike[-1]
+
+    def _arrive(self, function: _Function) -> Spot | None:
+        """Count the steps. Returns where the program is, if the call is to be recorded."""
+        session, spot = self._session, None
+        try:
+            with session.lock:
+                if (spot := self._recorder.locator.here()) is None:
+                    return None
+                if not spot.where.is_transposed:
+                    session.steps.visit(spot.stack)
+                recorded_as = function.recorded_as = function.recorded_as or self._choose(function, spot)
+                if isinstance(recorded_as, CompiledFunction):
+                    recorded_as.announce(spot)
+        except Exception as error:
+            session.failed(function.name, error)
+            return None
+        is_compiled = isinstance(recorded_as, CompiledFunction)
+        session.attend(stop_again=is_compiled)
+        has_own_steps = isinstance(recorded_as, CompiledFunction) and recorded_as.plan.roles.training_loop
+        return spot if session.is_in_window or has_own_steps else None
+
+    def _choose(self, function: _Function, spot: Spot) -> EagerOp | CompiledFunction:
+        jaxpr = function.params["jaxpr"].jaxpr
+        is_primitive = private.is_one_primitive(jaxpr)
+        has_body = is_primitive and any(equation.primitive.name in ("scan", "while", "cond") for equation in jaxpr.eqns)
+        if is_library_function(jaxpr) or (is_primitive and not has_body):
+            return library_op(self._recorder, function.params, function.keeping, spot)
+        try:
+            return CompiledFunction(self._recorder, function.params, spot)
+        except Exception as error:
+            return self._as_one_op(function, error)
+
+    def _as_one_op(self, function: _Function, error: Exception) -> EagerOp:
+        names = private.argument_names(function.params["jaxpr"].jaxpr)
+        reason = str(error) if isinstance(error, CannotEnter) else f"that failed ({_first_line(error)})"
+        return opaque_op(self._recorder, function.name, names, reason)
+
+    def _recorded(self, function: _Function, spot: Spot, arguments: Sequence[Any]) -> Sequence[Any]:
+        results, failure = None, None
+        if isinstance(compiled := function.recorded_as, CompiledFunction):
+            try:
+                results = self._run_instrumented(compiled, function.name, spot, arguments)
+            except Exception as error:
+                if compiled.plan.has_effects and isinstance(error, jax.errors.JaxRuntimeError):
+                    raise  # it has run, and must not run again
+                failure = error
+        if results is None:
+            results = function.keeping(*arguments)  # an error here is the program's own
+            try:
+                if failure is not None:
+                    function.recorded_as = self._as_one_op(function, failure)
+                assert isinstance(function.recorded_as, EagerOp)
+                if spot.where.is_loss:
+                    check_loss(self._recorder, arguments[0], spot)
+                else:
+                    function.recorded_as.record(spot, arguments, results)
+            except Exception as error:
+                self._session.failed(function.name, error)
+        if function.donates:
+            _give_up_donated(function.taken, arguments, results)
+        return results
+
+    def _run_instrumented(
+        self, compiled: CompiledFunction, name: str, spot: Spot, arguments: Sequence[Any]
+    ) -> Sequence[Any]:
+        with self._session.lock:
+            caller = compiled.caller(spot)
+        run = compiled.plan.executable(caller.taps)
+        started = time.perf_counter_ns()
+        ran = run(arguments)
+        with self._session.bookkeeping(f"a call of {name}"):
+            compiled.record(spot, caller, arguments, ran, started)
+        return ran.results
+
+
+def opaque_op(recorder: Recorder, name: str, argument_names: Sequence[str], reason: str) -> EagerOp:
+    """The losses and choices inside it go unchecked, so the run can no longer be called healthy."""
+    text = f"{name} was recorded as one op with checked outputs, and not entered: {reason}"
+    recorder.session.gap(text, hides_harm=True, warns=True)
+    doubt = f"it arose inside {name}, which was not entered: {reason}"
+    return EagerOp(recorder, Traits(OpType(name, "jit", Kind.OTHER)), argument_names, None, doubt=doubt)
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+
+
+def _without_jax_checks() -> AbstractContextManager[Any]:
+    """`jax_debug_nans` raises after the call is recorded, so that the value which it refuses has a history."""
+    checks = ExitStack()
+    checks.enter_context(jax.debug_nans(False))
+    checks.enter_context(jax.debug_infs(False))
+    return checks
+
+
+def _give_up_donated(is_donated: Sequence[bool], arguments: Sequence[Any], results: Sequence[Any]) -> None:
+    """Delete the arguments that JAX is sure to have taken: those that a result of the same kind could reuse."""
+
+    def kind(array: Any) -> tuple[Any, ...]:
+        return array.shape, array.dtype, array.sharding
+
+    takers = Counter(kind(result) for result in results if type(result) is private.ArrayImpl)
+    spared = {id(value) for value, is_given in zip(arguments, is_donated, strict=True) if not is_given}
+    spared.update(map(id, results))
+    for value in itertools.compress(arguments, is_donated):
+        if type(value) is private.ArrayImpl and id(value) not in spared and takers[kind(value)]:
+            takers[kind(value)] -= 1
+            spared.add(id(value))
+            value.delete()

@@ -1,0 +1,188 @@
+"""Records a call as one op: an eager primitive, a function of JAX's library, or a function that cannot be entered."""
+
+import cmath
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opscope.capture.arrays.runs import Operand, Result, Run, Taint, Traits
+from opscope.capture.arrays.values import Array, is_float, summarize
+from opscope.capture.jax import primitives, private
+from opscope.capture.jax.locator import Spot
+from opscope.capture.jax.notes import Note, to_host
+from opscope.capture.jax.recorder import Recorder
+from opscope.capture.observers import Seen
+from opscope.capture.sites import Attributes, OpType, Site
+from opscope.recording.summary import FINITE, UNMEASURED
+from opscope.recording.vocabulary import Cause, Kind, Phase
+
+_DERIVATIVE = OpType("derivative", "derivative", Kind.OTHER)
+
+
+class EagerOp:
+    """Results after the first `primal_count` are factors of its derivative. `doubt` is for a NaN born inside it."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        traits: Traits,
+        names: Sequence[str],
+        rerun: Callable[..., Sequence[Any]] | None,
+        *,
+        function: str | None = None,
+        primal_count: int | None = None,
+        settings: Attributes = (),
+        doubt: str | None = None,
+    ) -> None:
+        self._recorder, self._traits, self._names, self._rerun = recorder, traits, names, rerun
+        self._function, self._primal_count, self._settings, self._doubt = function, primal_count, settings, doubt
+        self._is_in_optimizer: dict[Spot, bool] = {}
+
+    def record(self, spot: Spot, arguments: Sequence[Any], outputs: Sequence[Any]) -> None:
+        recorder, session = self._recorder, self._recorder.session
+        # Before the lock is taken: waiting for a result may mean waiting for a callback, which needs the lock.
+        arrays = [to_host(output) if is_float(_dtype(output)) else None for output in outputs]
+        with session.lock:
+            notes = [recorder.notes.find(value) or self._entered(value, spot) for value in arguments]
+            edges = tuple(note.seq for note in notes if note and note.seq is not None)
+            phase, parameter = self._phase(spot, notes, arguments, outputs)
+            numbers = self._numbers(arguments, notes)
+            is_tainted = any(note and note.taint for note in notes)
+            results, seen = [], list[Seen]()
+            for (site, iteration), output, array in zip(
+                self._sites(spot, phase, outputs, numbers), outputs, arrays, strict=False
+            ):
+                summary = summarize(array) if array is not None else UNMEASURED if is_float(site.dtype) else FINITE
+                if array is None and (is_tainted or site.wants or site.wants_statistics or session.observers):
+                    array = to_host(output)
+                if summary is UNMEASURED:
+                    session.gap("arrays that span several processes were not checked", hides_harm=True)
+                columns: dict[str, Any] = {} if iteration is None else {"iteration": iteration}
+                columns |= {} if numbers == site.attributes else {"attributes": numbers}
+                seq = recorder.events.add(site, edges, getattr(output, "shape", None), array, summary, seen, **columns)
+                results.append(Result(array, seq, site, summary))
+            if not outputs:
+                results = [self._without_output(spot, phase, edges, seen)]
+            session.op_count += 1
+            recorder.events.tell(seen)
+            is_followed = is_tainted or any(result.summary.bad for result in results)
+            taints = self._follow(arguments, notes, results) if is_followed else [None] * len(results)
+            for output, result, taint in zip(outputs, results, taints, strict=False):
+                note = recorder.notes.keep(output, result.seq, taint)
+                note.parameter, note.is_gradient = parameter, phase != Phase.FORWARD and parameter is None
+                if taint and taint.strands and phase == Phase.OPTIMIZER and (parameter or self._is_in_optimizer[spot]):
+                    recorder.updates.add(output, taint, parameter)
+
+    def _entered(self, value: Any, spot: Spot) -> Note | None:
+        """A finite number is a setting of the op, rather than an input."""
+        is_number = isinstance(value, int | float | np.generic) or (isinstance(value, np.ndarray) and not value.ndim)
+        return None if is_number and cmath.isfinite(value) else self._recorder.notes.enter(value, spot)
+
+    def _numbers(self, arguments: Sequence[Any], notes: list[Note | None]) -> Attributes:
+        given = zip(self._names, arguments, notes, strict=True)
+        return (*self._settings, *((name, np.asarray(value).item()) for name, value, note in given if note is None))
+
+    def _phase(
+        self, spot: Spot, notes: list[Note | None], arguments: Sequence[Any], outputs: Sequence[Any]
+    ) -> tuple[Phase, str | None]:
+        """Also the parameter whose next value it computes, by meeting a gradient element by element."""
+        if spot not in self._is_in_optimizer:
+            self._is_in_optimizer[spot] = spot.where.is_in_optimizer
+            self._recorder.has_optimizer |= spot.where.is_in_optimizer
+        if spot.where.is_transposed:
+            return Phase.BACKWARD, None
+        if spot.where.is_differentiated or self._traits.type.kind == Kind.MATMUL:
+            return Phase.OPTIMIZER if self._is_in_optimizer[spot] else Phase.FORWARD, None
+        has_gradient = any(note and note.is_gradient for note in notes)
+        phase = Phase.OPTIMIZER if has_gradient or self._is_in_optimizer[spot] else Phase.FORWARD
+        if not (self._traits.is_pointwise and outputs):
+            return phase, None
+        # A scaled parameter is a term of the update, as in weight decay. Only a sum or a choice is its next value.
+        is_update = phase == Phase.OPTIMIZER and self._traits.type.kind in (Kind.ADD, Kind.SUB, Kind.WHERE)
+        if not is_update and self._traits.type.kind not in (Kind.CAST, Kind.VIEW):
+            return phase, None
+        given = zip(notes, arguments, strict=True)
+        names = (note.parameter for note, value in given if note and np.shape(value) == outputs[0].shape)
+        return phase, next(filter(None, names), None)
+
+    def _sites(
+        self, spot: Spot, phase: Phase, outputs: Sequence[Any], numbers: Attributes
+    ) -> list[tuple[Site, int | None]]:
+        locator, session, where = self._recorder.locator, self._recorder.session, spot.where
+        forward = locator.forward_ops.behind(where) if where.is_transposed else None
+        place = locator.place(spot, where, self._traits.type, phase, forward, is_whole=where.function == self._function)
+        sites: list[tuple[Site, int | None]] = []
+        start, (node, iteration) = 0, session.sites.next_node(place, session.steps.lap)
+        for slot, output in enumerate(outputs):
+            if slot and slot == self._primal_count:
+                place = locator.place(spot, where, _DERIVATIVE, Phase.BACKWARD, sites[0][0])
+                start, (node, iteration) = slot, session.sites.next_node(place, session.steps.lap)
+            sites.append((locator.site(place, node, slot - start, _dtype(output), numbers), iteration))
+        if sites and where.is_differentiated and not where.is_transposed:
+            locator.forward_ops.ran(where, sites[0][0])
+        return sites
+
+    def _without_output(self, spot: Spot, phase: Phase, edges: tuple[int, ...], seen: list[Seen]) -> Result:
+        site = self._recorder.locator.only_site(spot, self._traits.type, phase, None)
+        return Result(None, self._recorder.events.add(site, edges, None, None, UNMEASURED, seen), site, UNMEASURED)
+
+    def _follow(self, arguments: Sequence[Any], notes: list[Note | None], results: list[Result]) -> list[Taint | None]:
+        operands = [
+            Operand(name, to_host(value), note.taint if note else None, note.seq if note else None)
+            for name, value, note in zip(self._names, arguments, notes, strict=True)
+        ]
+        operands += [Operand(name, np.asarray(value), None, None) for name, value in self._settings]
+
+        def rerun(arrays: list[Array | None]) -> list[Array | None]:
+            assert self._rerun is not None
+            # Only what was altered is passed anew, as a Python number must stay one.
+            given = zip(arguments, operands, arrays, strict=False)
+            return [*map(to_host, self._rerun(*(old if new is operand.array else new for old, operand, new in given)))]
+
+        follow, count = self._recorder.follower.follow, self._primal_count or len(results)
+        event, factors = (results[0].seq, results[0].site), results[count:]
+        taints = follow(Run(self._traits, event, operands, results[:count], self._rerun and rerun))
+        if any(factor.summary.bad for factor in factors):
+            # A derivative is often computed from the result, so what is wrong with that comes first.
+            operands += [
+                Operand("result", result.array, taint, result.seq)
+                for result, taint in zip(results, taints, strict=False)
+                if taint and any(flow.birth is flow for flow in taint.flows)
+            ]
+            traits = Traits(_DERIVATIVE, is_pointwise=self._traits.is_pointwise)
+            taints += follow(Run(traits, (factors[0].seq, factors[0].site), operands, factors))
+        doubt_births(taints, self._doubt)
+        return taints + [None] * (len(results) - len(taints))
+
+
+def doubt_births(taints: Sequence[Taint | None], doubt: str | None) -> None:
+    """What began in an op that hides the program's code began at some line of that code."""
+    for flow in (flow for taint in taints if taint and doubt for flow in taint.flows):
+        if flow.birth is flow and flow.strand.cause != Cause.ALLOWED:
+            flow.doubt = doubt
+
+
+def library_op(recorder: Recorder, params: private.Params, rerun: private.Executable, spot: Spot) -> EagerOp:
+    jaxpr, name, count = params["jaxpr"].jaxpr, params["name"].strip("_"), recorder.thread.primal_count
+    own = jaxpr if count is None else private.only_first_results(jaxpr, count)
+    traits = primitives.traits_of_function(f"{name}_grad" if spot.where.is_transposed else name, own)
+    kernel, size = traits.type.kernel, len(jaxpr.invars)
+    names = private.argument_names(jaxpr)
+    if any("[" in given for given in names):
+        names = [primitives.operand_name(kernel, at, size) for at in range(size)]
+    settings = next(
+        (primitives.settings_of(part) for part in primitives.leaves(own) if part.primitive.name == kernel), ()
+    )
+    can_rerun = not any(map(primitives.runs_once, jaxpr.eqns))
+    return EagerOp(
+        recorder, traits, names, rerun if can_rerun else None, function=name, primal_count=count, settings=settings
+    )
+
+
+def _dtype(output: Any) -> str | None:
+    return _dtype_name(output.dtype) if hasattr(output, "dtype") else None
+
+
+_dtype_name = functools.cache(str)

@@ -1,0 +1,101 @@
+"""Hooks in differentiation, which tell the loss, the parameters and the start of a step."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import jax
+import numpy as np
+
+from opscope.capture.arrays.values import is_float
+from opscope.capture.jax import primitives, private
+from opscope.capture.jax.locator import Spot
+from opscope.capture.jax.notes import to_host
+from opscope.capture.jax.recorder import Recorder
+from opscope.capture.jax.whereabouts import LOSS_SCOPE
+from opscope.capture.patches import patch, patch_item
+from opscope.recording.summary import UNMEASURED
+from opscope.recording.vocabulary import Phase
+
+Function = Callable[..., Any]
+
+
+class GradientHooks:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._session = recorder, recorder.session
+
+    def install(self, undo: ExitStack) -> None:
+        patch(undo, *private.LINEARIZE, self._linearize)
+        patch_item(undo, private.TRANSPOSE_RULES, private.CUSTOM_BACKWARD, _run_custom_backward)
+        for primitive, callee_of in private.LINEARIZED_CALLS.items():
+            patch_item(undo, private.LINEARIZE_RULES, primitive, functools.partial(self._linearize_call, callee_of))
+
+    def _linearize(self, linearize: Function, function: Function, primals: Any, /, **options: Any) -> Any:
+        """`grad` and `vjp` come here. The loss is the function's result, if that is one number."""
+        if self._recorder.thread.is_hidden or not options.get("is_vjp"):
+            return linearize(function, primals, **options)
+        if not private.is_staging():
+            with self._session.bookkeeping("a gradient"):
+                self._begin(function, primals)
+            self._session.attend(stop_again=True)
+        linearized = linearize(function, primals, **options)
+        results = list(linearized[0])
+        if len(results) == 1 and np.ndim(results[0]) == 0 and is_float(str(getattr(results[0], "dtype", None))):
+            self._mark_loss(results[0])
+        return linearized
+
+    def _begin(self, function: Function, primals: Any) -> None:
+        recorder, spot = self._recorder, self._recorder.locator.here()
+        if spot is None or spot.where.is_differentiated or spot.where.is_transposed:
+            return
+        recorder.gradient_began(spot)
+        notes = [recorder.notes.find(value) for value in primals]
+        if any(note and not note.parameter for note in notes):
+            paths = [path for path, _ in jax.tree.flatten_with_path(primals.unflatten())[0]]
+            for note, path in zip(notes, paths, strict=False):
+                if note:
+                    note.parameter = f"the parameter {jax.tree_util.keystr(path[1:])}" if path[1:] else "a parameter"
+                    note.is_gradient = False
+
+    def _mark_loss(self, loss: Any) -> None:
+        if private.is_being_differentiated(loss):
+            return  # a gradient within the function that is being differentiated
+        if isinstance(loss, jax.core.Tracer):
+            # An unused op that every transformation knows, and that is never compiled. Its scope is the mark.
+            with jax.named_scope(LOSS_SCOPE):
+                jax.lax.neg(loss)
+            return
+        with self._recorder.hidden(), self._session.bookkeeping("a loss"):
+            spot = self._recorder.locator.here()
+            if spot and self._session.is_in_window:
+                check_loss(self._recorder, loss, spot)
+        self._session.attend()
+
+    def _linearize_call(self, callee_of: Function, rule: Function, /, *args: Any, **params: Any) -> Any:
+        thread = self._recorder.thread
+        thread.primal_count = len(callee_of(params).out_avals)
+        try:
+            return rule(*args, **params)
+        finally:
+            thread.primal_count = None
+
+
+def check_loss(recorder: Recorder, loss: Any, spot: Spot) -> None:
+    """Of a gradient that is taken eagerly."""
+    if spot.where.is_differentiated or (array := to_host(loss)) is None:
+        return
+    with recorder.session.lock:
+        recorder.log_loss(float(array.real) if array.ndim == 0 else None)
+        if (note := recorder.notes.find(loss)) and note.taint and note.seq is not None:
+            site = recorder.locator.only_site(spot, primitives.traits_of("grad").type, Phase.FORWARD, None)
+            seq = recorder.events.add(site, (note.seq,), None, None, UNMEASURED, [])
+            recorder.follower.harm.loss(note.taint, array.size, (seq, site))
+
+
+def _run_custom_backward(transpose: Function, /, *args: Any, **params: Any) -> Any:
+    """JAX credits the ops of a hand-written backward rule to the forward call, which would hide the rule's lines."""
+    if private.source_file(params["bwd"]).startswith(private.FOLDER):
+        return transpose(*args, **params)
+    with private.own_traceback():
+        return transpose(*args, **params)

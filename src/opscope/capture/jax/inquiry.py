@@ -1,0 +1,196 @@
+"""Looks into a call that was given or made something non-finite: replays it if need be, and checks for harm.
+
+The real call has the last word. Harm that it did not show is not reported, and what it showed that a replay does not
+is reported with no origin.
+"""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opscope.capture.arrays.calls import Call, Graph
+from opscope.capture.arrays.expectations import note_expectations
+from opscope.capture.arrays.runs import Held, Operand, Result, Run, Taint, Traits
+from opscope.capture.arrays.triage import Outcome, Triage, pattern_of
+from opscope.capture.arrays.values import Array, non_finite, summarize
+from opscope.capture.jax import primitives
+from opscope.capture.jax.notes import Note, to_host
+from opscope.capture.jax.plan import Plan, Ran
+from opscope.capture.jax.recorder import Recorder
+from opscope.capture.jax.replay import BadLoss, Replay, Value
+from opscope.recording.summary import FINITE, Summary
+from opscope.recording.vocabulary import Cause, Harm, Phase
+
+_MOST_PATTERNS = 64
+
+
+class Inquiry:
+    """Callers hold the session's lock."""
+
+    def __init__(self, recorder: Recorder, plan: Plan, name: str) -> None:
+        self._recorder, self._plan, self._name = recorder, plan, name
+        self._certain: dict[Hashable, list[bool | None]] = {}
+        self._failure: str | None = None
+
+    def hold(
+        self,
+        graph: Graph,
+        triage: Triage,
+        call: Call,
+        inputs: Sequence[Any],
+        notes: Sequence[Note],
+        ran: Ran,
+        kept: dict[int, deque[Array]],
+        is_carried: Callable[[int], bool],
+    ) -> tuple[dict[int, Taint], int]:
+        """Returns the taints of the results by slot, and how many passes of a training loop were counted."""
+        plan, follower, taints = self._plan, self._recorder.follower, [note.taint for note in notes]
+        pattern = pattern_of(ran.vector, taints)
+        call.finite = self._what_is_certain(pattern, ran.vector, taints)
+        spoiled = self._spoiled_results(graph, call, ran)
+        outcome = triage.recall(pattern)
+        if outcome and _fits(outcome, spoiled) and not any(taint and taint.choice for taint in taints):
+            call.finite = outcome.finite
+            leaving = {slot: follower.carried(outcome.leaving[slot], result) for slot, result in spoiled.items()}
+            self._note_harmless(graph, call, inputs, notes, leaving)
+            return leaving, 0
+        is_due = bool(spoiled) or plan.probes.met_a_check(ran.vector) or any(map(_is_suspect, taints))
+        if not is_due and not triage.is_curious(plan.op_runs(ran.vector)):
+            self._note_harmless(graph, call, inputs, notes, {})
+            return {}, 0
+
+        replay = Replay(self._recorder, plan, graph, call, ran.vector, kept)
+        values = self._replay(replay, inputs, taints)
+        call.finite = replay.finite
+        leaving = {slot: self._taint_of(result, values[slot]) for slot, result in spoiled.items()}
+        answers = {slot: value.taint for slot, value in enumerate(values) if value.taint and not value.taint.strands}
+        self._check_choices(graph, call, replay, ran.vector)
+        self._check_losses(graph, call, replay, ran.vector, leaving)
+        for slot, taint in leaving.items():
+            self._check_state(slot, ran.results[slot], taint, notes, is_carried(slot))
+        triage.remember(pattern, Outcome(replay.finite, dict(leaving.items()), any(map(_is_suspect, answers.values()))))
+        return answers | leaving, replay.passes
+
+    def _what_is_certain(self, pattern: Hashable, vector: Array, taints: list[Taint | None]) -> list[bool | None]:
+        if pattern not in self._certain:
+            if len(self._certain) >= _MOST_PATTERNS:
+                self._certain.clear()
+            bad = [at for at, taint in zip(self._plan.program.inputs, taints, strict=True) if taint and taint.strands]
+            self._certain[pattern] = self._plan.probes.finite(vector, bad)
+        return self._certain[pattern]
+
+    def _spoiled_results(self, graph: Graph, call: Call, ran: Ran) -> dict[int, Result]:
+        spoiled = {}
+        for slot, position in enumerate(self._plan.program.body.results):
+            if not call.finite[position] and (array := to_host(ran.results[slot])) is not None:
+                call.measure(position, array, summary := summarize(array))
+                if summary.bad:
+                    spoiled[slot] = Result(array, call.seq + position, graph.nodes[position].site, summary)
+        return spoiled
+
+    def _note_harmless(
+        self, graph: Graph, call: Call, inputs: Sequence[Any], notes: Sequence[Note], leaving: dict[int, Taint]
+    ) -> None:
+        """With no replay to say how, a call that gave only finite results has still dealt with what it was given."""
+        for position, value, note in zip(self._plan.program.inputs, inputs, notes, strict=True):
+            if note.taint and note.taint.strands and not leaving and not note.taint.flows[0].is_expected:
+                event = seq, site = call.seq + position, graph.nodes[position].site
+                operand, result = (
+                    Operand("", to_host(value), note.taint, note.seq),
+                    Result(np.zeros(()), seq, site, FINITE),
+                )
+                note_expectations(Run(Traits(site.place.type), event, [operand], [result]))
+
+    def _replay(self, replay: Replay, inputs: Sequence[Any], taints: list[Taint | None]) -> list[Value]:
+        try:
+            self._failure = None
+            return replay.run(inputs, taints)
+        except Exception as error:
+            self._failure = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+            self._recorder.session.gap(
+                f"a call of {self._name} could not be replayed ({self._failure})", hides_harm=False
+            )
+            return [Value(None, None)] * len(self._plan.program.body.results)
+
+    def _taint_of(self, real: Result, replayed: Value) -> Taint:
+        if replayed.taint is None or not replayed.taint.strands:
+            return self._unexplained(real.seq, real.site, real.summary)
+        assert real.array is not None and replayed.array is not None
+        is_same = np.array_equal(non_finite(real.array), non_finite(replayed.array))
+        return replayed.taint if is_same else self._recorder.follower.carried(replayed.taint, real)
+
+    def _unexplained(self, seq: int, site: Any, summary: Summary) -> Taint:
+        session = self._recorder.session
+        flow = session.lineage.begin(Cause.COMPUTED, seq, site, session.steps.current, summary)
+        flow.doubt = f"it came from the compiled {self._name}, which " + (
+            f"could not be replayed ({self._failure})"
+            if self._failure
+            else "is finite there when replayed op by op, so the compiler's own arithmetic made it"
+        )
+        return Taint((Held(flow),))
+
+    def _check_choices(self, graph: Graph, call: Call, replay: Replay, vector: Array) -> None:
+        """The replay has reported those that it reproduced."""
+        probes = self._plan.probes
+        for op in (op for ops in probes.choices.values() for op in ops if op not in replay.choices):
+            if primitives.traits_of(op.primitive).chooses and probes.met_nan(op, vector) and not op.where.is_allowed:
+                seq, site = call.seq + op.outputs[0], graph.nodes[op.outputs[0]].site
+                flow = self._unexplained(seq, site, Summary(1, 0, 0)).flows[0]
+                self._recorder.session.harm(Harm.CHOICE, flow, seq, site, stops=True, target=site.place.type.op)
+
+    def _check_losses(self, graph: Graph, call: Call, replay: Replay, vector: Array, leaving: dict[int, Taint]) -> None:
+        plan, harm = self._plan, self._recorder.follower.harm
+        left = [flow for taint in leaving.values() for flow in taint.flows]
+        is_skipped = plan.roles.tests_gradients and not any(plan.roles.returns_state[slot] for slot in leaving)
+        for op in plan.roles.losses:
+            total = plan.probes.first_input(op, vector)
+            if np.isfinite(total) or op.where.is_allowed:
+                continue
+            found = [loss for loss in replay.losses.values() if loss.op is op]
+            for loss in found:
+                strands = {flow.strand for flow in loss.taint.flows}
+                has_left = any(flow.strand in strands or not flow.strand.is_deliberate for flow in left)
+                if has_left or not self._was_a_trial(loss):
+                    harm.loss(loss.taint, loss.size, loss.event, is_scaled=is_skipped)
+            is_a_sum = op.block.parent is not None or plan.program.avals[op.outputs[0]].shape
+            if not found and (np.isnan(total) or not is_a_sum) and plan.program.dtype(op.outputs[0]) != "float64":
+                event = call.seq + op.outputs[0], graph.nodes[op.outputs[0]].site
+                harm.loss(self._unexplained(*event, summarize(np.array(total))), 1, event, is_scaled=is_skipped)
+
+    def _was_a_trial(self, loss: BadLoss) -> bool:
+        """A line search or a sampler tries points where the objective is not finite, and turns them down."""
+        plan, source = self._plan, loss.op.inputs[0]
+        is_read = isinstance(source, int) and plan.program.makers[source] in plan.roles.used
+        is_training = plan.roles.has_optimizer and not loss.op.where.is_in_optimizer
+        return (is_read or loss.taint.flows[0].strand.was_harmless) and not is_training
+
+    def _check_state(self, slot: int, result: Any, taint: Taint, notes: Sequence[Note], is_carried: bool) -> None:
+        plan, recorder, flow = self._plan, self._recorder, taint.flows[0]
+        if (argument := plan.roles.updates[slot]) is None or not recorder.session.steps.has_trained:
+            return
+        name, event = notes[argument].parameter or plan.program.argument_names[argument], (flow.seq, flow.site)
+        is_update = plan.roles.phase(plan.program.body.results[slot]) == Phase.OPTIMIZER
+        if is_update and plan.roles.has_gradient and not flow.is_scaled:
+            recorder.follower.harm.state(taint, None, event, name, is_copy=False)
+        elif is_update or (notes[argument].parameter and any(note.is_gradient for note in notes)):
+            if not notes[argument].is_gradient:
+                recorder.updates.add(result, taint, name)
+        elif is_carried and not flow.is_scaled:
+            recorder.follower.harm.state(taint, None, event, name, is_copy=True)
+
+
+def _is_suspect(taint: Taint | None) -> bool:
+    if taint is None:
+        return False
+    flows = [*taint.flows, *(finding.flow for finding in taint.findings)]
+    return taint.choice is not None or any(not flow.strand.is_deliberate for flow in flows)
+
+
+def _fits(outcome: Outcome, spoiled: dict[int, Result]) -> bool:
+    """The same results are spoiled in the same way. A sum of both infinities would hide a new NaN."""
+    return outcome.leaving.keys() == spoiled.keys() and all(
+        bool(result.summary.nan) == any(flow.summary.nan for flow in outcome.leaving[slot].flows)
+        for slot, result in spoiled.items()
+    )

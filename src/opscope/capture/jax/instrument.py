@@ -1,0 +1,159 @@
+"""Traces a program again, so that it also returns its probes and hands out the values that are asked for."""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from opscope.capture.arrays.values import Array
+from opscope.capture.jax import private
+from opscope.capture.jax.probes import Probes
+from opscope.capture.jax.program import Block, Branches, Constant, Loop, Op, Program
+
+Values = dict[int, Any]  # by position
+Iterations = tuple[Any, ...]  # of each loop around a block, counted in the order of running
+
+
+class Tapped(NamedTuple):
+    """The values of one run of one block."""
+
+    iterations: tuple[int, ...]
+    values: dict[int, Array]
+
+
+class Taps(NamedTuple):
+    """The nodes whose values are to come out: in every run of their block, or only in its first."""
+
+    always: frozenset[int] = frozenset()
+    once: frozenset[int] = frozenset()
+
+
+class Instrumenter:
+    """With no `sink` it leaves out whatever must not run twice, as a replay needs."""
+
+    def __init__(
+        self, program: Program, probes: Probes, taps: Taps, sink: Callable[[Tapped], None] | None = None
+    ) -> None:
+        self._program, self._probes, self._taps, self._sink = program, probes, taps, sink
+        self.returned = self._within(program.body, taps.always | taps.once)  # the others go to the sink
+
+    def whole(self, closed: Any) -> Any:
+        """A jaxpr that returns the results of `closed`, then the `returned` values, then the bits of the probes."""
+        program = self._program
+
+        def instrumented(*arguments: Any) -> list[Any]:
+            values = dict(zip(program.inputs, [*arguments, *program.constants], strict=True))
+            vector = self.block(program.body, values, ())
+            results = [
+                _typed(values[at], aval) for at, aval in zip(program.body.results, closed.out_avals, strict=True)
+            ]
+            # As integers, or `jax_debug_nans` would raise on them.
+            return [*results, *(_plain(values[at]) for at in self.returned), lax.bitcast_convert_type(vector, np.int32)]
+
+        return private.trace(instrumented, closed.in_avals)
+
+    def block(self, block: Block, values: Values, iterations: Iterations) -> Any:
+        """Adds the block's values to `values`, and returns its vector of probes."""
+        inner = []
+        for item in block.items:
+            if isinstance(item, Op):
+                self._op(item, values)
+                continue
+            with item.equation.ctx.manager:
+                trace = self._branches if isinstance(item, Branches) else self._loop
+                results, vector = trace(item, values, iterations)  # type: ignore[arg-type]
+            values.update((end.outputs[0], result) for end, result in zip(item.results, results, strict=True))
+            inner.append(vector)
+        if block.parent is not None and self._sink is not None:
+            self._tap(block, values, iterations)
+        own = [_sum(values[position]) for position in self._probes.sums[block]]
+        own += [_nan_if_any(values[op.inputs[0]]) for op in self._probes.choices[block]]  # type: ignore[index]
+        return jnp.concatenate([jnp.stack([np.float32(1), *own]), *inner])
+
+    def _op(self, op: Op, values: Values) -> None:
+        if op.evaluate is not None and (self._sink is not None or not op.runs_once):
+            operands = [source.value if isinstance(source, Constant) else values[source] for source in op.inputs]
+            values.update(zip(op.outputs, op.evaluate(*operands), strict=False))
+
+    def _loop(self, loop: Loop, values: Values, iterations: Iterations) -> tuple[list[Any], Any]:
+        count, params = len(loop.carries), loop.equation.params
+
+        def step(state: tuple[Any, Any, list[Any]], rows: Sequence[Any] = ()) -> tuple[Any, list[Any]]:
+            number, total, carries = state
+            edges = zip([*loop.carries, *loop.slices], [*carries, *rows], strict=True)
+            inner = values | {edge.outputs[0]: value for edge, value in edges}
+            vector = self.block(loop.body, inner, (*iterations, number))
+            results = [inner[position] for position in loop.body.results]
+            return (number + 1, total + vector, results[:count]), results[count:]
+
+        first, rows = ([values[edge.inputs[0]] for edge in edges] for edges in (loop.carries, loop.slices))  # type: ignore[index]
+        start = np.int32(0), self._zeros(loop.body), first
+        if loop.equation.primitive.name == "while":
+            _, total, last = lax.while_loop(lambda state: jnp.any(state[2][0]), lambda state: step(state)[0], start)
+            return last, total
+        options = {name: params[name] for name in ("length", "reverse", "unroll")}
+        (_, total, last), stacked = lax.scan(step, start, rows, **options)
+        return [*last, *stacked], total
+
+    def _branches(self, branches: Branches, values: Values, iterations: Iterations) -> tuple[list[Any], Any]:
+        def take(taken: Block) -> tuple[list[Any], Any]:
+            inner = dict(values)
+            vectors = [
+                self.block(block, inner, iterations) if block is taken else self._zeros(block)
+                for block in branches.blocks
+            ]
+            return [inner[position] for position in taken.results], jnp.concatenate(vectors)
+
+        results, vector = lax.switch(values[branches.selector], [functools.partial(take, b) for b in branches.blocks])
+        return results, vector
+
+    def _tap(self, block: Block, values: Values, iterations: Iterations) -> None:
+        """By a callback, since a `while` has no room for the values of each iteration."""
+        sink = self._sink
+        assert sink is not None
+
+        def send(positions: list[int]) -> None:
+            def receive(numbers: Sequence[Any], arrays: Sequence[Any]) -> None:
+                sink(Tapped(tuple(map(int, numbers)), dict(zip(positions, map(np.array, arrays), strict=True))))
+
+            if positions:
+                jax.debug.callback(receive, iterations, [_plain(values[position]) for position in positions])
+
+        always, once = self._within(block, self._taps.always), self._within(block, self._taps.once)
+        if once and all(outer.loop or outer.parent is None for outer in block.and_ancestors()):
+            lax.cond(sum(iterations) == 0, lambda: send(sorted(always + once)), lambda: send(always))
+        else:  # the first run of a branch can come in any iteration
+            send(sorted(always + once))
+
+    def _within(self, block: Block, positions: Collection[int]) -> list[int]:
+        return sorted(position for position in positions if self._program.makers[position].block is block)
+
+    def _zeros(self, block: Block) -> Any:
+        span = self._probes.spans[block]
+        return jnp.zeros(span.stop - span.start, np.float32)
+
+
+def _sum(value: Any) -> Any:
+    """Not a minimum or a maximum, since XLA's can drop a NaN."""
+    if jnp.iscomplexobj(value):
+        return _sum(lax.real(value)) + _sum(lax.imag(value))
+    wide = lax.convert_element_type(value, np.float64 if value.dtype == np.float64 else np.float32)
+    return lax.convert_element_type(lax.reduce_sum(wide, range(wide.ndim)), np.float32)
+
+
+def _nan_if_any(value: Any) -> Any:
+    return lax.select(jnp.any(jnp.isnan(value)), np.float32("nan"), np.float32(0))
+
+
+def _plain(value: Any) -> Any:
+    return jax.random.key_data(value) if jnp.issubdtype(value.dtype, jax.dtypes.prng_key) else value
+
+
+def _typed(value: Any, aval: Any) -> Any:
+    """A loop may have settled whether a result's type is weak, which decides how it is promoted later."""
+    is_same = getattr(jax.typeof(value), "weak_type", None) == getattr(aval, "weak_type", None)
+    return value if is_same else private.convert(value, aval.dtype, weak_type=aval.weak_type)

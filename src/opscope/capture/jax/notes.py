@@ -1,0 +1,81 @@
+"""What is known about each live array, and the events of those that no recorded op made."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opscope.capture.arrays.events import Events
+from opscope.capture.arrays.follower import Follower
+from opscope.capture.arrays.runs import Result, Taint
+from opscope.capture.arrays.values import Array, is_number, summarize
+from opscope.capture.jax import primitives, private
+from opscope.capture.jax.locator import Locator, Spot
+from opscope.capture.observers import Seen
+from opscope.capture.session import Session
+from opscope.recording.vocabulary import Cause, Phase
+
+_FIELD = "_opscope_note"
+_HOST_TYPES = (np.ndarray, np.generic, bool, int, float, complex)
+
+
+@dataclass(eq=False, slots=True)
+class Note:
+    """Kept on the array itself, so that it goes when the array does."""
+
+    owner: object
+    seq: int | None
+    taint: Taint | None = None
+    is_gradient: bool = False  # or computed from one, on its way to a parameter
+    parameter: str | None = None  # its name, if it is one or is other state of the training
+
+
+def to_host(value: Any) -> Array | None:
+    """The elements as JAX has them, without a copy where that can be. None if they cannot be had."""
+    value = private.storage(value)
+    if type(value) is private.ArrayImpl:
+        return np.asarray(value) if value.is_fully_addressable or value.is_fully_replicated else None
+    if not isinstance(value, _HOST_TYPES):
+        return None
+    with np.errstate(over="ignore"):
+        array = np.asarray(private.canonical(value))
+    return array if is_number(array.dtype.name) else None
+
+
+class Notes:
+    """Callers hold the session's lock. `on_taint` hears of each taint that an array is given."""
+
+    def __init__(
+        self, session: Session, events: Events, follower: Follower, locator: Locator, on_taint: Callable[[Taint], None]
+    ) -> None:
+        self._session, self._events, self._follower, self._locator = session, events, follower, locator
+        self._on_taint = on_taint
+        self._owner = object()  # an array can outlive a recording, and meet the next
+
+    def find(self, value: Any) -> Note | None:
+        note: Note | None = getattr(private.storage(value), _FIELD, None)
+        return note if note is not None and note.owner is self._owner else None
+
+    def keep(self, value: Any, seq: int | None, taint: Taint | None = None) -> Note:
+        note, value = Note(self._owner, seq, taint), private.storage(value)
+        if type(value) is private.ArrayImpl:
+            setattr(value, _FIELD, note)
+        if taint is not None:
+            self._on_taint(taint)
+        return note
+
+    def enter(self, value: Any, spot: Spot, scope: str | None = None) -> Note:
+        """Write the event of a value that comes from outside: from NumPy, from Python, or from before."""
+        if (array := to_host(value)) is None:
+            return Note(self._owner, None)
+        summary, seen = summarize(array), list[Seen]()
+        site = self._locator.only_site(spot, primitives.traits_of("input").type, Phase.INPUT, array.dtype.name, scope)
+        seq = self._events.add(site, (), array.shape, array, summary, seen)
+        self._session.op_count += 1
+        self._events.tell(seen)
+        if not summary.bad:
+            return self.keep(value, seq)
+        is_older = self._session.options.first_step and type(value) is private.ArrayImpl
+        cause = Cause.EARLIER if is_older else None
+        return self.keep(value, seq, self._follower.entered(Result(array, seq, site, summary), cause))

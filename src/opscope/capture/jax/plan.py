@@ -1,0 +1,144 @@
+"""What is worked out once for a jitted function: its nodes, their roles and probes, and its executables."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from opscope.capture.arrays.values import Array, is_number
+from opscope.capture.jax import private
+from opscope.capture.jax.instrument import Instrumenter, Tapped, Taps
+from opscope.capture.jax.probes import Probes
+from opscope.capture.jax.program import Block, Branches, Loop, Op, Program
+from opscope.capture.jax.roles import Roles
+from opscope.capture.jax.whereabouts import Tracebacks
+
+
+class Ran(NamedTuple):
+    """One real call. `tapped` has the values that came out, in the order in which each block gave them."""
+
+    results: Sequence[Any]
+    vector: Array
+    tapped: list[Tapped]
+
+
+class CompiledBody(NamedTuple):
+    """One iteration of a loop. `run` takes the values at `inputs`, and gives the results and the probes."""
+
+    inputs: list[int]
+    run: Callable[[list[Any]], tuple[list[Any], Array]]
+
+
+class Plan:
+    def __init__(
+        self, params: private.Params, tracebacks: Tracebacks, *, is_transposed: bool, primal_count: int | None
+    ) -> None:
+        self.program = program = Program(params["jaxpr"], tracebacks)
+        self.roles = Roles(program, is_transposed=is_transposed, primal_count=primal_count)
+        self.probes = Probes(program, self.roles)
+        once = [op for op in program.ops if op.runs_once and op in self.roles.live]
+        self.has_effects = bool(once)
+        self.kept = frozenset(at for op in once for at in op.outputs if program.dtype(at))  # for a replay
+        self._params = params
+        # Worked out only for the blocks that a replay comes to.
+        self.ops_within = functools.cache(self._ops_within)
+        self.last_uses = functools.cache(self._last_uses)
+        self.compiled_body = functools.cache(self._compiled_body)
+        self.executable = functools.cache(self._executable)
+
+    def passes(self, vector: Array) -> int:
+        """How many steps of training the call made in a loop of its own."""
+        return self.probes.runs_of(self.roles.training_loop, vector) if self.roles.training_loop else 0
+
+    def op_runs(self, vector: Array) -> int:
+        return sum(len(block.items) * self.probes.runs_of(block, vector) for block in self.probes.spans)
+
+    def can_hand_out(self, position: int) -> bool:
+        dtype = self.program.dtype(position)
+        return is_number(dtype) or (dtype or "").startswith("key")
+
+    def iteration(self, position: int, runs_before: Sequence[int]) -> int | None:
+        """The number of an iteration of the innermost loop around a node, as a replay would give it."""
+        loop = next((block.loop for block in self.program.makers[position].block.and_ancestors() if block.loop), None)
+        if loop is None:
+            return None
+        return loop.params["length"] - 1 - runs_before[-1] if loop.params.get("reverse") else runs_before[-1]
+
+    def _executable(self, taps: Taps) -> Callable[[Sequence[Any]], Ran]:
+        received: list[Tapped] = []
+        instrumenter = Instrumenter(self.program, self.probes, taps, received.append)
+        with private.eval_context():
+            jaxpr = instrumenter.whole(self._params["jaxpr"])
+        execute = private.executable(private.with_more_results(self._params, jaxpr))
+        count, returned = len(self.program.body.results), instrumenter.returned
+
+        def run(arguments: Sequence[Any]) -> Ran:
+            *outputs, bits = execute(*arguments)
+            at_top = (
+                [Tapped((), dict(zip(returned, map(np.asarray, outputs[count:]), strict=True)))] if returned else []
+            )
+            return Ran(outputs[:count], np.asarray(bits).view(np.float32), at_top)
+
+        if len(returned) == len(taps.always | taps.once):
+            return run
+        one_at_a_time = threading.Lock()
+
+        def run_with_callbacks(arguments: Sequence[Any]) -> Ran:
+            with one_at_a_time:
+                received.clear()
+                ran = run(arguments)
+                jax.effects_barrier()
+                return ran._replace(tapped=ran.tapped + sorted(received, key=lambda tapped: tapped.iterations))
+
+        return run_with_callbacks
+
+    def _ops_within(self, block: Block) -> list[Op]:
+        blocks = set(block.and_descendants())
+        return [op for op in self.program.ops if op.block in blocks]
+
+    def _reads(self, item: Op | Loop | Branches) -> set[int]:
+        if isinstance(item, Op):
+            return {source for source in item.inputs if isinstance(source, int)}
+        blocks = [item.body] if isinstance(item, Loop) else item.blocks
+        ops = [*item.results, *(op for block in blocks for op in self.ops_within(block))]
+        return set().union(*map(self._reads, ops), *(block.guards + block.results for block in blocks))
+
+    def _last_uses(self, block: Block) -> list[list[int]]:
+        """For each item, the block's own values that nothing after it reads."""
+        needed, spent = set(block.results), []
+        for item in reversed(block.items):
+            reads = self._reads(item)
+            spent.append([at for at in reads - needed if self.program.makers[at].block is block])
+            needed |= reads
+        return spent[::-1]
+
+    def _compiled_body(self, body: Block) -> CompiledBody | None:
+        program, ops = self.program, self.ops_within(body)
+        if any(at in self.kept for op in ops for at in op.outputs):
+            return None
+        computed = {
+            at for op in ops for at in op.outputs if op.block is not body or op.primitive not in ("carry", "xs")
+        }
+        inputs = sorted(set(body.results).union(*map(self._reads, body.items)) - computed)
+        instrumenter = Instrumenter(program, self.probes, Taps())
+
+        @jax.jit  # type: ignore[untyped-decorator]
+        def iterate(given: list[Any]) -> tuple[list[Any], Any]:
+            values = dict(zip(inputs, given, strict=True))
+            vector = instrumenter.block(body, values, ())
+            return [values[position] for position in body.results], vector
+
+        def run(given: list[Any]) -> tuple[list[Any], Array]:
+            # The replay has not computed what nothing needs.
+            pairs = zip(inputs, given, strict=True)
+            results, vector = iterate([_zeros(program.avals[at]) if data is None else data for at, data in pairs])
+            return results, np.asarray(vector)
+
+        return CompiledBody(inputs, run)
+
+
+def _zeros(aval: Any) -> Any:
+    return jax.numpy.zeros(aval.shape, aval.dtype)

@@ -1,0 +1,119 @@
+"""Chooses the few values whose sums show whether every value of a call was finite, and reads those sums."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from opscope.capture.arrays.values import Array
+from opscope.capture.jax import primitives
+from opscope.capture.jax.program import Block, Constant, Op, Program
+from opscope.capture.jax.roles import Roles
+from opscope.recording.vocabulary import Kind
+
+
+class Probes:
+    """A call returns one vector. For each block it has the number of runs, the block's probes, then its children's.
+
+    Only an op that can make a non-finite value needs a probe, and one that can only overflow needs none if its result
+    flows on to another probe through ops that would keep an infinity.
+    """
+
+    def __init__(self, program: Program, roles: Roles) -> None:
+        self._program, self._roles = program, roles
+        self.sums: dict[Block, list[int]] = {block: [] for block in program.body.and_descendants()}
+        self.choices: dict[Block, list[Op]] = {block: [] for block in self.sums}  # their probes tell only of NaN
+        self.spans: dict[Block, slice] = {}
+        self._witnesses: dict[int, int] = {}  # by position, the probed node that is finite only if this one is
+        self._choose()
+        self._sum_at: dict[int, int] = {}
+        self._choice_at: dict[Op, int] = {}
+        self._lay_out(program.body, 0)
+        self._counter_at = np.array([self.spans[op.block].start for op in program.makers], int)
+        self._is_live = np.array([op in roles.live for op in program.makers], bool)
+        self.counters = np.array([span.start for span in self.spans.values()])
+        checked = [op for op in program.ops if op in roles.live and _reads_out(op)] + roles.losses
+        self._checks = [self._sum_at[at] for op in checked for at in op.inputs if at in self._sum_at]
+        self._checks += self._choice_at.values()
+
+    def runs_of(self, block: Block, vector: Array, within: Block | None = None) -> int:
+        """`within` is the block whose vector it is, if not the whole program's."""
+        return int(vector[self.spans[block].start - (self.spans[within].start if within else 0)])
+
+    def ran(self, vector: Array, wanted: Iterable[int]) -> list[bool] | None:
+        """An op that nothing needs does not run, unless it is `wanted`."""
+        is_needed = self._is_live.copy()
+        is_needed[list(wanted)] = True
+        ran = is_needed & (vector[self._counter_at] > 0)
+        return None if ran.all() else list(ran.tolist())
+
+    def first_input(self, op: Op, vector: Array) -> float:
+        """The sum of what a loss or a print was given."""
+        return float(vector[self._sum_at[op.inputs[0]]]) if op.inputs[0] in self._sum_at else 0.0
+
+    def met_nan(self, choice: Op, vector: Array) -> bool:
+        return choice in self._choice_at and bool(np.isnan(vector[self._choice_at[choice]]))
+
+    def met_a_check(self, vector: Array) -> bool:
+        """Whether a loss, a choice or a print may have been given something non-finite."""
+        return not np.isfinite(vector[self._checks]).all()
+
+    def finite(self, vector: Array, bad_inputs: Sequence[int]) -> list[bool | None]:
+        """What is certain without a replay. A sum that is not finite proves nothing, as it may have overflowed."""
+        program, is_fine = self._program, np.isfinite(vector)
+        finite: list[bool | None] = [None] * len(program.avals)
+        for op in program.ops:
+            stays = not self._can_give_birth(op) and all(finite[at] for at in op.inputs if isinstance(at, int))
+            for position in op.outputs:
+                if position in bad_inputs:
+                    finite[position] = False
+                elif program.dtype(position) is not None:
+                    witness = self._witnesses.get(position)
+                    is_witnessed = witness is not None and is_fine[self._sum_at[witness]]
+                    finite[position] = bool(stays or is_witnessed or not program.holds_floats(position)) or None
+        return finite
+
+    def _choose(self) -> None:
+        program, roles = self._program, self._roles
+        for op in reversed(program.ops):
+            if op not in roles.live:
+                continue
+            floats = [at for at in op.inputs if isinstance(at, int) and program.holds_floats(at)]
+            if self._can_give_birth(op):
+                for position in filter(program.holds_floats, op.outputs):
+                    if position not in self._witnesses or op.primitive not in primitives.OVERFLOWS:
+                        self._probe(position)
+            if op.primitive == "grad" or _reads_out(op):
+                for position in floats:
+                    self._probe(position)
+            traits = primitives.traits_of(op.primitive)
+            if floats and (traits.chooses or (traits.picks and len(op.outputs) > 1)):
+                self.choices[op.block].append(op)
+            if op.equation is not None and (witness := self._witnesses.get(op.outputs[0])) is not None:
+                for at, source in enumerate(op.inputs):
+                    is_beside = isinstance(source, int) and program.makers[source].block is op.block
+                    if isinstance(source, int) and is_beside and primitives.keeps_non_finite(op.equation, at):
+                        self._witnesses.setdefault(source, witness)
+
+    def _probe(self, position: int) -> None:
+        if self._witnesses.get(position) != position:
+            self._witnesses[position] = position
+            self.sums[self._program.makers[position].block].append(position)
+
+    def _can_give_birth(self, op: Op) -> bool:
+        has_literal = any(isinstance(source, Constant) and not source.is_finite for source in op.inputs)
+        return has_literal or (op.equation is not None and primitives.can_give_birth(op.equation))
+
+    def _lay_out(self, block: Block, start: int) -> int:
+        end = start + 1
+        for position in self.sums[block]:
+            self._sum_at[position], end = end, end + 1
+        for op in self.choices[block]:
+            self._choice_at[op], end = end, end + 1
+        for child in block.children:
+            end = self._lay_out(child, end)
+        self.spans[block] = slice(start, end)
+        return end
+
+
+def _reads_out(op: Op) -> bool:
+    return primitives.kind_of(op.primitive) == Kind.READ

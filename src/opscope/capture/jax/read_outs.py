@@ -1,0 +1,107 @@
+"""Notices a non-finite value leaving JAX: into a Python number, a NumPy array or text."""
+
+import ctypes
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any
+
+from opscope.capture.jax import private
+from opscope.capture.jax.notes import to_host
+from opscope.capture.jax.recorder import Recorder
+from opscope.capture.sites import OpType
+from opscope.capture.sources import OWN_FOLDER
+from opscope.recording.summary import UNMEASURED
+from opscope.recording.vocabulary import Kind, Phase
+
+_NAMES = {
+    "__float__": "float", "__int__": "int", "__index__": "int", "__bool__": "bool", "__complex__": "complex",
+    "__format__": "print", "__str__": "print", "__repr__": "print", "_item": "item", "tolist": "tolist",
+}  # fmt: skip
+_SAVES = ("__reduce__", "tobytes")
+
+_GetBuffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)
+_GET_BUFFER_SLOT = 1
+_WORDS_BEFORE_BUFFER_TABLE = 20  # in PyTypeObject
+
+
+class ReadOuts:
+    """Installed only once some array has a non-finite history, so a program with none pays nothing."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._session = recorder, recorder.session
+
+    def install(self, undo: ExitStack) -> None:
+        fetch = getattr(private.ArrayImpl, private.HOST_VALUE)
+
+        def host_value(array: Any) -> Any:
+            value = fetch.__get__(array)
+            self._read(array)
+            self._session.attend()
+            return value
+
+        setattr(private.ArrayImpl, private.HOST_VALUE, property(host_value))
+        undo.callback(setattr, private.ArrayImpl, private.HOST_VALUE, fetch)
+        if not _watch_buffers(undo, private.ArrayImpl, self._read):
+            self._session.gap("arrays that NumPy reads in place were not checked as read-outs", hides_harm=False)
+
+    def _read(self, value: Any) -> None:
+        recorder = self._recorder
+        if recorder.thread.is_hidden or (note := recorder.notes.find(value)) is None or note.taint is None:
+            return
+        name = _reader(sys._getframe())
+        if name is None or not self._session.is_in_window:
+            return
+        with recorder.hidden(), self._session.bookkeeping("a read-out"):
+            spot, array = recorder.locator.here(), to_host(value)
+            if spot is None or array is None or note.seq is None:
+                return
+            if name in _SAVES:
+                for flow in note.taint.flows[:1]:
+                    recorder.follower.returns.left(flow, array, self._session.steps.current)
+                return
+            name = _NAMES.get(name, "numpy")
+            site = recorder.locator.only_site(spot, OpType(name, name, Kind.READ), Phase.FORWARD, None)
+            seq = recorder.events.add(site, (note.seq,), None, None, UNMEASURED, [])
+            recorder.follower.harm.read_out(note.taint, array, (seq, site), name)
+
+
+def _reader(frame: FrameType | None) -> str | None:
+    """The method that the program called. None if JAX reads the array for itself, as when it compiles a constant."""
+    name = ""
+    while frame is not None and frame.f_code.co_filename.startswith((OWN_FOLDER, private.FOLDER)):
+        code = frame.f_code
+        if not code.co_filename.startswith((OWN_FOLDER, *private.READERS)):
+            return None
+        name, frame = code.co_name if code.co_name in (*_NAMES, *_SAVES) else name, frame.f_back
+    return name
+
+
+def _watch_buffers(undo: ExitStack, array_type: type, on_read: Callable[[Any], None]) -> bool:
+    """On the CPU, NumPy takes an array through the buffer protocol, which calls no Python method of it.
+
+    So the type's slot is replaced, after the interpreter has confirmed that it is where it is taken to be.
+    """
+    get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(("PyType_GetSlot", ctypes.pythonapi))
+    if not (address := get_slot(array_type, _GET_BUFFER_SLOT)):
+        return True
+    word = ctypes.sizeof(ctypes.c_void_p)
+    table = ctypes.c_void_p.from_address(id(array_type) + _WORDS_BEFORE_BUFFER_TABLE * word).value or 0
+    is_in_type = id(array_type) < table < id(array_type) + type.__basicsize__
+    if not is_in_type or (slot := ctypes.c_void_p.from_address(table)).value != address:
+        return False
+    original = _GetBuffer(address)
+
+    def get_buffer(array: Any, view: int, flags: int) -> int:
+        try:
+            original(array, view, flags)
+        except Exception:
+            return -1  # NumPy then asks for `__array__`
+        on_read(array)
+        return 0
+
+    replacement = _GetBuffer(get_buffer)
+    slot.value = ctypes.cast(replacement, ctypes.c_void_p).value
+    undo.callback(lambda _kept_alive: setattr(slot, "value", address), replacement)
+    return True

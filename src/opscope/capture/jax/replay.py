@@ -1,0 +1,274 @@
+"""Runs a call again op by op, on the arguments that it had, to follow its non-finite elements."""
+
+import functools
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from opscope.capture.arrays.calls import Call, Graph
+from opscope.capture.arrays.runs import Event, Operand, Result, Run, Taint, Traits
+from opscope.capture.arrays.triage import pattern_of
+from opscope.capture.arrays.values import Array, is_number, summarize
+from opscope.capture.jax import primitives
+from opscope.capture.jax.eager import doubt_births
+from opscope.capture.jax.host_ops import on_host
+from opscope.capture.jax.notes import to_host
+from opscope.capture.jax.plan import Plan
+from opscope.capture.jax.program import Block, Branches, Constant, Loop, Op, Source
+from opscope.capture.jax.recorder import Recorder
+from opscope.capture.session import allowance
+from opscope.recording.summary import UNMEASURED
+
+# Past this many ops, an iteration of a loop runs compiled, and is followed only if its like has not been yet.
+_OPS_FOLLOWED_IN_FULL = 2000
+_REPEATS_FOLLOWED = 2
+
+Evaluate = Callable[..., Sequence[Any]]
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    data: Any
+    array: Array | None
+    taint: Taint | None = None
+    seq: int | None = None
+    means_undefined: bool = False
+
+
+class BadLoss(NamedTuple):
+    op: Op
+    taint: Taint
+    size: int
+    event: Event
+
+
+class Replay:
+    """`vector` has the real call's probes, and `kept` the results of its ops that must not run twice, in order."""
+
+    def __init__(
+        self, recorder: Recorder, plan: Plan, graph: Graph, call: Call, vector: Array, kept: dict[int, deque[Array]]
+    ) -> None:
+        self.finite = list(call.finite)
+        self.losses: dict[Hashable, BadLoss] = {}
+        self.choices: set[Op] = set()  # those that met a NaN
+        self.passes = 0  # of the training loop
+        self._recorder, self._plan, self._nodes, self._call = recorder, plan, graph.nodes, call
+        self._vector, self._kept = vector, kept
+        self._values: dict[int, Value] = {}
+        self._iteration: int | None = None
+        self._op_count = 0
+        self._followed: Counter[Hashable] = Counter()
+        self._outcomes: dict[Hashable, list[Taint | None]] = {}
+
+    def run(self, inputs: Sequence[Any], taints: Sequence[Taint | None]) -> list[Value]:
+        program = self._plan.program
+        for position, data, taint in zip(program.inputs, inputs, taints, strict=True):
+            self._pass_on(program.makers[position], Value(data, to_host(data), taint))
+        return self._block(program.body)
+
+    def _block(self, block: Block) -> list[Value]:
+        for item, spent in zip(block.items, self._plan.last_uses(block), strict=True):
+            if isinstance(item, Branches):
+                self._branches(item)
+            elif isinstance(item, Loop):
+                self._loop(item)
+            elif item in self._plan.roles.live:
+                self._op(item)
+            for position in spent:
+                self._values.pop(position, None)
+        return [self._read(position) for position in block.results]
+
+    def _read(self, source: Source) -> Value:
+        if isinstance(source, Constant):
+            return Value(source.value, to_host(source.value), means_undefined=source.means_undefined)
+        return self._values.get(source) or Value(None, None)  # which nothing that is needed reads
+
+    def _op(self, op: Op) -> None:
+        given, traits, evaluate = (
+            [self._read(source) for source in op.inputs],
+            primitives.traits_of(op.primitive),
+            op.evaluate,
+        )
+        assert evaluate is not None
+        self._op_count += 1
+        if op.runs_once:
+            outputs: Sequence[Any] = [self._kept[at].popleft() if at in self._kept else None for at in op.outputs]
+            return self._give(op, given, outputs, traits, None)
+        evaluate = on_host(op, self._plan.program) or evaluate
+        outputs = evaluate(*(value.data for value in given))
+        if any(value.means_undefined for value in given):
+            if len(given) == 1 and primitives.moves_only(op.primitive):
+                return self._pass_on(op, Value(outputs[0], to_host(outputs[0]), means_undefined=True))
+            if traits.masks:
+                # The function made this NaN itself, unless it only answers one that it was given.
+                given = [_as_finite(value) if value.means_undefined else value for value in given]
+                is_answer = any(value.taint and value.taint.strands for value in given)
+                traits = Traits(traits.type) if is_answer and summarize(np.asarray(outputs[0])).bad else traits
+        if traits.chooses or traits.picks:
+            if not self._plan.probes.met_nan(op, self._vector):
+                traits = traits._replace(chooses=False, picks=False)
+            elif given[0].array is not None and summarize(given[0].array).nan:
+                self.choices.add(op)
+        self._give(op, given, outputs, traits, evaluate)
+        if op in self._plan.roles.losses and not op.where.is_allowed:
+            self._note_loss(op)
+
+    def _note_loss(self, op: Op) -> None:
+        loss = self._values[op.outputs[0]]
+        if loss.taint and loss.taint.strands and loss.array is not None:
+            flow = loss.taint.flows[0]
+            self.losses.setdefault(
+                (op, flow.strand.key), BadLoss(op, loss.taint, loss.array.size, (flow.seq, flow.site))
+            )
+
+    def _give(
+        self, op: Op, given: Sequence[Value], outputs: Sequence[Any], traits: Traits, evaluate: Evaluate | None
+    ) -> None:
+        results = [self._result(at, to_host(data)) for at, data in zip(op.outputs, outputs, strict=False)]
+        taints: Sequence[Taint | None] = [None] * len(results)
+        if any(value.taint for value in given) or any(result.summary.bad for result in results):
+            names = (primitives.operand_name(op.primitive, at, len(given)) for at in range(len(given)))
+            operands = [Operand(name, v.array, v.taint, v.seq) for name, v in zip(names, given, strict=True)]
+            settings = primitives.settings_of(op.equation) if op.equation else ()
+            operands += [Operand(name, np.asarray(setting), None, None) for name, setting in settings]
+            rerun = evaluate and functools.partial(_rerun, evaluate, given)
+            event = self._call.seq + op.outputs[0], self._nodes[op.outputs[0]].site
+            with _allowing(op.where.is_allowed):
+                taints = self._recorder.follower.follow(Run(traits, event, operands, results, rerun, self._iteration))
+            doubt_births(
+                taints, f"it arose inside {op.primitive}, which opscope cannot enter" if op.hides_code else None
+            )
+        for position, data, result, taint in zip(op.outputs, outputs, results, taints, strict=False):
+            self._values[position] = Value(data, result.array, taint, result.seq)
+
+    def _result(self, position: int, array: Array | None) -> Result:
+        summary = UNMEASURED if array is None else summarize(array)
+        if array is not None:
+            self._call.measure(position, array, summary, self._iteration)
+            self.finite[position] = not summary.bad and self.finite[position] is not False
+        return Result(array, self._call.seq + position, self._nodes[position].site, summary)
+
+    def _pass_on(self, op: Op, value: Value) -> None:
+        """The same value under another node. Its history need not say so."""
+        seq = self._result(op.outputs[0], value.array).seq
+        self._values[op.outputs[0]] = Value(value.data, value.array, value.taint, seq, value.means_undefined)
+
+    def _branches(self, branches: Branches) -> None:
+        if (selector := self._read(branches.selector).array) is not None:
+            taken = branches.blocks[min(max(int(selector), 0), len(branches.blocks) - 1)]
+            for end, value in zip(branches.results, self._block(taken), strict=True):
+                self._pass_on(end, value)
+
+    def _loop(self, loop: Loop) -> None:
+        if self._plan.roles.live.isdisjoint([*loop.results, *self._plan.ops_within(loop.body)]):
+            return
+        count, outer = len(loop.carries), self._iteration
+        carries, columns = ([self._read(edge.inputs[0]) for edge in edges] for edges in (loop.carries, loop.slices))
+        rows: dict[int, list[Value]] = {}
+        for number in _iterations(loop, self._plan.probes.runs_of(loop.body, self._vector)):
+            if loop.equation.primitive.name == "while" and not np.any(carries[0].data):
+                break
+            self._iteration = number
+            if loop.body is self._plan.roles.training_loop:
+                self._begin_passes(1)
+            for edge, value in zip(loop.carries, carries, strict=True):
+                self._pass_on(edge, value)
+            for edge, column in zip(loop.slices, columns, strict=True):
+                if column.data is not None:
+                    self._move(edge, [column], functools.partial(_row, number))
+            results = self._iterate(loop)
+            carries, rows[number] = results[:count], results[count:]
+        self._iteration = outer
+        for end, value in zip(loop.results, carries, strict=False):
+            self._pass_on(end, value)
+        for at, end in enumerate(loop.results[count:]):
+            if end in self._plan.roles.live:
+                stack = functools.partial(_stacked, self._plan.program.avals[end.outputs[0]])
+                self._move(end, [rows[number][at] for number in sorted(rows)], stack)
+
+    def _move(self, edge: Op, given: list[Value], evaluate: Evaluate) -> None:
+        """Take a row, or stack the rows. Most rows of a spoiled array are sound, and those need no following."""
+        (data,) = outputs = evaluate(*(value.data for value in given))
+        array = to_host(data)
+        if array is not None and summarize(array).bad:
+            self._give(edge, given, outputs, primitives.traits_of(edge.primitive), evaluate)
+        else:
+            self._pass_on(edge, Value(data, array))
+
+    def _iterate(self, loop: Loop) -> list[Value]:
+        body = loop.body
+        compiled = self._plan.compiled_body(body) if self._op_count > _OPS_FOLLOWED_IN_FULL else None
+        if compiled is None:
+            return self._block(body)
+        given = [self._read(position) for position in compiled.inputs]
+        outputs, vector = compiled.run([value.data for value in given])
+        arrays = [to_host(data) for data in outputs]
+        kinds = tuple(array is not None and tuple(map(bool, summarize(array)[:3])) for array in arrays)
+        pattern = body, kinds, pattern_of(vector, (value.taint for value in given))
+        self._followed[pattern] += 1
+        if self._followed[pattern] <= _REPEATS_FOLLOWED:
+            results = self._block(body)
+            self._outcomes[pattern] = [value.taint for value in results]
+            return results
+        if (training := self._plan.roles.training_loop) and body in list(training.and_ancestors())[1:]:
+            self._begin_passes(self._plan.probes.runs_of(training, vector, within=body))
+        results = []
+        for position, data, array, known in zip(body.results, outputs, arrays, self._outcomes[pattern], strict=True):
+            taint = None
+            if known and known.strands and array is not None and (result := self._result(position, array)).summary.bad:
+                taint = self._recorder.follower.carried(known, result)
+            results.append(Value(data, array, taint, self._call.seq + position))
+        return results
+
+    def _begin_passes(self, count: int) -> None:
+        real = self._plan.passes(self._vector)
+        for _ in range(min(count, real - self.passes)):
+            if self.passes:
+                self._recorder.pass_ended()
+            self.passes += 1
+
+
+def _iterations(loop: Loop, real_runs: int) -> Iterable[int]:
+    """A scan's are numbered by row, so that a gradient has the number of its forward iteration."""
+    if loop.equation.primitive.name == "while":
+        return range(2 * real_runs + 1)  # rounded differently, the replay might never meet the condition
+    numbers = range(loop.equation.params["length"])
+    return reversed(numbers) if loop.equation.params["reverse"] else numbers
+
+
+def _is_plain(data: Any) -> bool:
+    return is_number(str(getattr(data, "dtype", "float32")))
+
+
+def _row(number: int, column: Any) -> list[Any]:
+    return [np.asarray(column)[number] if _is_plain(column) else column[number]]
+
+
+def _stacked(aval: Any, *rows: Any) -> list[Any]:
+    if not rows:
+        return [jnp.zeros(aval.shape, aval.dtype)]
+    return [np.stack([np.asarray(row, aval.dtype) for row in rows]) if _is_plain(aval) else jnp.stack(rows)]
+
+
+def _as_finite(value: Value) -> Value:
+    assert value.array is not None
+    return Value(value.data, np.ones_like(value.array))
+
+
+def _rerun(evaluate: Evaluate, given: Sequence[Value], arrays: list[Array | None]) -> list[Array | None]:
+    operands = [value.data if array is value.array else array for value, array in zip(given, arrays, strict=False)]
+    return [to_host(data) for data in evaluate(*operands)]
+
+
+@contextmanager
+def _allowing(is_allowed: bool) -> Iterator[None]:
+    allowance.depth += is_allowed
+    try:
+        yield
+    finally:
+        allowance.depth -= is_allowed

@@ -1,0 +1,110 @@
+"""What each op of a program is for. JAX has no variables and no call of `backward`, so it is read off the dataflow."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+
+from opscope.capture.jax import primitives
+from opscope.capture.jax.program import Block, Op, Program
+from opscope.recording.vocabulary import Kind, Phase
+
+
+class Roles:
+    """Only the first `primal_count` results are the function's own; any others are kept for its gradient."""
+
+    def __init__(self, program: Program, *, is_transposed: bool, primal_count: int | None) -> None:
+        self._program, self._is_transposed = program, is_transposed
+        self.losses = [op for op in program.ops if op.primitive == "grad" and not op.where.is_differentiated]
+        results, effects = program.body.results, [op.outputs[0] for op in program.ops if _has_effect(op)]
+        marks = [op.outputs[0] for op in program.ops if op.primitive == "grad"]
+        self.used = self._upstream([*results, *effects])
+        self.live = self._upstream([*results, *effects, *marks])
+        forward = self._upstream([*results[:primal_count], *effects, *marks], self.is_gradient)
+        self.phases = dict(self._phases(forward))
+        self.has_gradient = not is_transposed and any(op.where.is_transposed for op in program.ops)
+        self.has_optimizer = any(op.where.is_in_optimizer for op in self.live)
+        self.tests_gradients = any(
+            op.primitive == "is_finite" and self.phases[op] == Phase.OPTIMIZER for op in self.live
+        )
+        self.training_loop = self._training_loop()
+        self.updates = [self._updated_argument(position) for position in results]  # by slot, as are the next two
+        self.returns_state = [
+            self.phase(position) == Phase.OPTIMIZER and argument is not None
+            for position, argument in zip(results, self.updates, strict=True)
+        ]
+        self.returns_gradient = [
+            self.phase(position) != Phase.FORWARD and not is_state and primal_count is None
+            for position, is_state in zip(results, self.returns_state, strict=True)
+        ]
+
+    def phase(self, position: int) -> Phase:
+        return self.phases[self._program.makers[position]]
+
+    def _updated_argument(self, result: int) -> int | None:
+        """The argument of which a result is the next value: the nearest that reaches it element by element."""
+        program = self._program
+        if not program.holds_floats(result):
+            return None
+        shape, queue, seen = program.avals[result].shape, deque([result]), {result}
+        while queue:
+            op = program.makers[position := queue.popleft()]
+            if op.primitive == "argument":
+                return position
+            traits = primitives.traits_of(op.primitive)
+            if self.phases[op] != Phase.BACKWARD and (traits.is_pointwise or traits.copies):
+                inputs = [at for at in _positions(op) if at not in seen and program.holds_floats(at)]
+                queue += [at for at in inputs if program.avals[at].shape == shape]
+                seen.update(inputs)
+        return None
+
+    def is_gradient(self, op: Op) -> bool:
+        return op.where.is_transposed or (self._is_transposed and not op.where.is_recomputed)
+
+    def _upstream(self, roots: Iterable[int], stops_at: Callable[[Op], bool] = lambda _: False) -> set[Op]:
+        found: set[Op] = set()
+        pending = list(roots)
+        while pending:
+            op = self._program.makers[pending.pop()]
+            if op not in found and not stops_at(op):
+                found.add(op)
+                pending += _positions(op)
+                pending += (guard for block in op.block.and_ancestors() for guard in block.guards)
+        return found
+
+    def _phases(self, forward: set[Op]) -> Iterator[tuple[Op, Phase]]:
+        from_gradient: set[int] = set()
+        from_model: set[int] = set()  # computed by running a model again, on the updated parameters
+        before, call_is_needed = None, False
+        for op in self._program.ops:
+            where, inputs = op.where, _positions(op)
+            is_same_call = before is not None and (before.callers, before.function) == (where.callers, where.function)
+            # JAX computes the factors of a derivative right after the op itself, and nothing else needs them.
+            follows_its_op = where == before or (is_same_call and call_is_needed)
+            is_factor = follows_its_op and op in self.live and op not in forward and op.evaluate is not None
+            before, call_is_needed = where, op in forward or (is_same_call and call_is_needed)
+            if self.is_gradient(op) or is_factor:
+                phase = Phase.BACKWARD
+            elif where.is_in_optimizer:
+                phase = Phase.OPTIMIZER
+            else:
+                is_model = where.is_differentiated or primitives.kind_of(op.primitive) == Kind.MATMUL
+                is_update = not is_model and not from_gradient.isdisjoint(inputs) and from_model.isdisjoint(inputs)
+                phase = Phase.OPTIMIZER if is_update else Phase.FORWARD
+            if phase != Phase.FORWARD and not is_factor:
+                from_gradient.update(op.outputs)
+            elif not (from_gradient.isdisjoint(inputs) and from_model.isdisjoint(inputs)):
+                from_model.update(op.outputs)
+            yield op, phase
+
+    def _training_loop(self) -> Block | None:
+        """The loop whose passes are steps. A loop beside the outermost loss, such as a line search, is not one."""
+        loops = [[block for block in op.block.and_ancestors() if block.loop] for op in self.losses]
+        outermost = min(loops, key=len) if loops else []
+        return outermost[0] if outermost else None
+
+
+def _positions(op: Op) -> list[int]:
+    return [source for source in op.inputs if isinstance(source, int)]
+
+
+def _has_effect(op: Op) -> bool:
+    return op.runs_once and bool(op.equation.effects)

@@ -1,0 +1,46 @@
+"""Harm to parameters and optimizer state that the program may yet throw away.
+
+An update in JAX is a new array, which is state only if the program goes on with it. So a spoiled one waits until the
+step is over, and is harm unless the program has masked it, tested it or let go of it by then.
+"""
+
+import weakref
+from typing import Any, NamedTuple
+
+from opscope.capture.arrays.harm import HarmChecks
+from opscope.capture.arrays.runs import Taint
+from opscope.capture.lineage import Strand
+
+
+class _Update(NamedTuple):
+    array: "weakref.ref[Any]"
+    taint: Taint
+    parameter: str | None
+
+
+class PendingUpdates:
+    """Callers hold the session's lock."""
+
+    def __init__(self, harm: HarmChecks) -> None:
+        self._harm = harm
+        self._updates: list[_Update] = []
+        self._tested: set[Strand] = set()
+
+    def add(self, array: Any, taint: Taint, parameter: str | None) -> None:
+        """With no `parameter`, it is something that an optimizer computed."""
+        self._updates.append(_Update(weakref.ref(array), taint, parameter))
+
+    def note_tests(self, taint: Taint) -> None:
+        self._tested.update(finding.flow.strand for finding in taint.findings)
+
+    def settle(self, *, is_last: bool = False) -> None:
+        """At the end the program's own variables may be gone, so a parameter need not be alive."""
+        updates, tested = sorted(self._updates, key=lambda update: update.parameter is None), self._tested
+        self._updates, self._tested = [], set()
+        for array, taint, parameter in updates:
+            flow = taint.flows[0]
+            is_kept = array() is not None or (is_last and parameter is not None)
+            was_masked = flow.is_expected and flow.strand.masked_by is not None
+            if is_kept and not was_masked and flow.strand not in tested:
+                target = parameter or "the optimizer's state"
+                self._harm.state(taint, None, (flow.seq, flow.site), target, is_copy=False)
