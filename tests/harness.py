@@ -1,5 +1,6 @@
 """Runs the real command line in real processes."""
 
+import fcntl
 import functools
 import json
 import os
@@ -77,6 +78,21 @@ def fork(framework, command, directory, env=None):
         request = {"command": command, "directory": directory, "logs": logs, "environment": env or {}}
         print(json.dumps(request, default=str), file=server.stdin, flush=True)
         return int(server.stdout.readline()), *(log.read_text() for log in logs)
+
+
+def once(tmp_path_factory, framework, script, *arguments):
+    """The folder that a script ran in. It runs once, however many of pytest's workers ask."""
+    root = tmp_path_factory.getbasetemp()
+    folder = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "-".join([script.stem, *arguments])
+    folder.mkdir(exist_ok=True)
+    with open(folder / "outcome", "a+") as outcome:
+        fcntl.flock(outcome, fcntl.LOCK_EX)
+        if not outcome.seek(0, os.SEEK_END):
+            json.dump(fork(framework, [script, *arguments], folder), outcome)
+        outcome.seek(0)
+        status, _, stderr = json.load(outcome)
+    assert status == 0, stderr
+    return folder
 
 
 @functools.cache

@@ -25,6 +25,12 @@ def magnitudes(catalog: Catalog, name: str, before_step: int | None = None) -> l
     return [TrendPoint(step, magnitude) for step, magnitude in sorted(by_step.items())]
 
 
+def losses(catalog: Catalog, before_step: int) -> list[TrendPoint]:
+    """What there is to go by for a tensor in compiled code, which has no range."""
+    where, columns = "isfinite(loss) AND step < ? GROUP BY 1 ORDER BY 1", "step, max(abs(loss)) AS magnitude"
+    return [TrendPoint(**row) for row in catalog.select("steps", where, before_step, columns=columns)]
+
+
 def rising_tail(points: list[TrendPoint]) -> list[TrendPoint]:
     """A few points that show sustained growth up to the last step, over the longest span that has it. Or none."""
     best: list[TrendPoint] = []

@@ -109,7 +109,7 @@ def _explained(catalog: Catalog, harm: Row, later_harms: list[Row]) -> Why:
         harm=done,
         mechanism_id=explanation.id,
         details=details,
-        remedy=explanation.remedy,
+        remedy=wording.in_words_of(catalog.part.facts.get("framework"), explanation.remedy),
         source=[_heading_only(catalog.excerpt(frame)) for frame in catalog.inner_frames(blamed["site"])],
         elements=birth.elements(),
         trend=explanation.trend,

@@ -7,6 +7,24 @@ from pathlib import PureWindowsPath
 from opscope.analysis.catalog import Catalog
 from opscope.recording.reader import Row
 
+# Remedies are written in PyTorch's words. These are the same in TensorFlow's, and in JAX's.
+_IDIOMS = {
+    "count.clamp_min(1)": ("tf.maximum(count, 1)", "jnp.maximum(count, 1)"),
+    "clamp_min(eps)": ("tf.maximum(x, eps)", "jnp.maximum(x, eps)"),
+    "masked_fill or where": ("tf.where", "jnp.where"),
+    "finfo(dtype).min": ("dtype.min", "jnp.finfo(dtype).min"),
+    "use autocast": ("use mixed precision", "cast them for the forward pass"),
+    "correction=0": ("no correction", "ddof=0"),
+    ", or pass zero_infinity=True": ("", ""),
+}
+
+
+def in_words_of(framework: str | None, remedy: str | None) -> str | None:
+    if remedy is not None and framework in ("tensorflow", "jax"):
+        for phrase, others in _IDIOMS.items():
+            remedy = remedy.replace(phrase, others[framework == "jax"])
+    return remedy
+
 
 def number(value: float) -> str:
     if math.isnan(value):

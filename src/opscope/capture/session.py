@@ -99,7 +99,7 @@ class Session:
         self.harm_count = 0
         self.op_count = 0
         self.graph_ids = itertools.count()
-        self.rewritten_graphs: dict[str, Callable[[], Any]] = {}
+        self.rewritten_graphs: dict[str, Any] = {}
         self.started = time.perf_counter_ns()
         self.thread = threading.current_thread()
         self.facts: dict[str, Any] = {

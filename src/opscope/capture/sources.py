@@ -54,7 +54,8 @@ class Sources:
             names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
             path: Any = names.get("__file__")
             is_new = isinstance(path, str) and path not in self._files and path not in self._read_early
-            if is_new and path.endswith(".py") and self._owner(path, names) == Owner.USER:
+            is_generated = str(names.get("__name__")).startswith("__") and names["__name__"] != "__main__"
+            if is_new and not is_generated and path.endswith(".py") and self._owner(path, names) == Owner.USER:
                 self._read_early[path] = self._read(path, names)
 
     def _read(self, filename: str, module_globals: dict[str, Any]) -> list[str]:

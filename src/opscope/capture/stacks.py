@@ -67,11 +67,11 @@ def is_constructing(stack: Stack) -> bool:
     return False
 
 
-def names_constant(stack: Stack, *, is_nan: bool) -> bool:
+def names_constant(stack: Stack, *, is_nan: bool, depth: int = 2) -> bool:
     """Whether the source spells out a NaN, or an infinity. Nothing else tells a constant from a computed number."""
     callers = [frame for frame in stack.frames if frame.file.owner in CALLERS]
     return any(
-        (_NAMES_NAN if is_nan else _NAMES_INF).search(frame.text) for frame in (*callers[-2:], *stack.frames[-1:])
+        (_NAMES_NAN if is_nan else _NAMES_INF).search(frame.text) for frame in (*callers[-depth:], *stack.frames[-1:])
     )
 
 

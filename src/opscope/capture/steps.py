@@ -81,6 +81,12 @@ class Steps:
         self._by_hand = self.has_begun = True
         self._advance()
 
+    def run_began(self) -> None:
+        """A call that is a step by itself, wherever the program makes it."""
+        if not self._by_hand and not self._is_empty:
+            self._advance()
+        self.has_begun, self._is_empty = True, False
+
     def pass_ended(self) -> None:
         """A loop inside compiled code went round, while the program itself stays where it is."""
         if not self._by_hand:

@@ -32,7 +32,7 @@ class Retention:
         while sum(table.size for table in self._tables.values()) > self._budget:
             choices = [
                 (stored.last_step, name, at)
-                for name in ("events", "calls", "tensors", "feeds")
+                for name in ("events", "calls", "tensors", "feeds", "fetches")
                 for at, stored in enumerate(self._tables[name].stored[:2])
                 # The newest events stay whatever happens: they lead up to the end of the run.
                 if stored.merges != NEVER_MERGE and not (name in _EVENTS and stored is self._tables[name].stored[-1])

@@ -35,6 +35,7 @@ TABLES: dict[str, Columns] = {
     ),
     "tensors": _columns("seq BIGINT, step BIGINT, dtype VARCHAR, shape BIGINT[], data BLOB"),
     "feeds": _columns("step BIGINT, seq BIGINT, name VARCHAR"),
+    "fetches": _columns("step BIGINT, seq BIGINT, name VARCHAR"),
     "steps": _columns("step BIGINT, time BIGINT, loss DOUBLE"),
     "trends": _columns("site INTEGER, first_step BIGINT, last_step BIGINT, min DOUBLE, max DOUBLE"),
     "flows": _columns(

@@ -36,7 +36,8 @@ class record:
 
     The options are those of `opscope run`; `steps` is `"A:B"`, `(A, B)` or a range. Where `run` would stop the
     program, the block is left and `Fault` is raised. Harm that does not stop it is printed to stderr at its end.
-    Once the block is entered, `path` is the recording's folder.
+    Once the block is entered, `path` is the recording's folder, and `rewritten_graphs` fills with the GraphDefs that
+    ran in the place of TensorFlow functions and sessions' graphs.
 
     `on_op` is called after each op, `on_value` with each watched tensor as a NumPy array (None if its watch keeps no
     value), and `on_step` with the number of each step that has ended. What they do with the framework is not recorded,
@@ -45,6 +46,7 @@ class record:
 
     __module__ = "opscope"
     path: Path
+    rewritten_graphs: dict[str, Any]
 
     def __init__(
         self,
@@ -71,10 +73,10 @@ class record:
     def __enter__(self) -> "record":
         if outer := Session.active:
             warn(f"already recording into {outer.folder}, so this opscope.record() only adds to that")
-            self.path = outer.folder
+            self.path, self.rewritten_graphs = outer.folder, outer.rewritten_graphs
             return self
         self._session = Session(self._dir, self._options, sys.argv[:], "record", sys._getframe(1), is_launcher=False)
-        self.path = self._session.folder
+        self.path, self.rewritten_graphs = self._session.folder, self._session.rewritten_graphs
         if any(vars(self._callbacks).values()):
             self._session.observers.append(self._callbacks)
         start(self._session)

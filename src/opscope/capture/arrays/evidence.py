@@ -19,8 +19,6 @@ def gather(run: Run, result: Result, mask: Array, lineage: Lineage) -> list[Row]
     assert array is not None
     # A NaN says more than an infinity, which a later op may yet absorb.
     offending = _first_positions(mask & np.isnan(as_real(array))) or _first_positions(mask)
-    # In a loop one event stands for every iteration, so these values need not be the event's.
-    is_whole = not run.iteration
     rows = [_row(RESULT, "result", array, result.summary, offending, lineage) | {"seq": result.seq, "whole": True}]
     for position, operand in enumerate(run.operands[:_MOST_OPERANDS]):
         values = operand.array
@@ -32,7 +30,9 @@ def gather(run: Run, result: Result, mask: Array, lineage: Lineage) -> list[Row]
         else:
             positions = _first_positions(non_finite(values)) if summary.bad else []
         row = _row(position, operand.name, values, summary, positions, lineage)
-        rows.append(row | {"seq": operand.seq, "whole": is_whole and operand.seq is not None})
+        if run.iteration:  # the operand's event describes another iteration
+            row["data"] = None
+        rows.append(row | {"seq": operand.seq, "whole": operand.seq is not None})
     return rows
 
 

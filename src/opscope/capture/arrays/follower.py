@@ -43,7 +43,7 @@ class Follower:
         session, array = self._session, result.array
         assert array is not None
         step, stack = session.steps.current, result.site.place.stack
-        is_spelled_out = names_constant(stack, is_nan=bool(result.summary.nan))
+        is_spelled_out = names_constant(stack, is_nan=bool(result.summary.nan), depth=1 if array.ndim else 2)
         if not (is_spelled_out and array.size == 1) and (found := self.returns.find(array, step)):
             flow = session.lineage.carry(found.flow, result.seq, result.site, step, result.summary)
             flow.inferred = found.is_inferred

@@ -15,6 +15,8 @@ from opscope.capture.tensorflow.autograph import Untranslator
 from opscope.capture.tensorflow.eager import EagerOps
 from opscope.capture.tensorflow.functions import Functions
 from opscope.capture.tensorflow.kit import Kit
+from opscope.capture.tensorflow.saved_models import SavedModels
+from opscope.capture.tensorflow.sessions import SessionRuns
 from opscope.capture.tensorflow.training import TrainingHooks
 
 
@@ -29,6 +31,8 @@ class TensorFlowAdapter:
         undo = self._undo = ExitStack()
         TrainingHooks(kit, eager).install(undo)
         self._functions.install(undo)
+        SessionRuns(kit).install(undo)
+        SavedModels(kit).install(undo)
         patch(undo, *private.CONVERT_TO_TENSOR, eager.converted)
         patch(undo, *private.COPY_TENSOR, eager.copied)
         patch(undo, *private.READ_TENSOR, eager.read_out)

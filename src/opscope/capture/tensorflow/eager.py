@@ -53,7 +53,7 @@ class EagerOps:
 
     def callback(
         self,
-        op_type: str,
+        op_type: str | bytes,
         inputs: Sequence[Any],
         attributes: Any,
         outputs: Sequence[Any] | None,
@@ -61,8 +61,10 @@ class EagerOps:
         graph: Any = None,
     ) -> None:
         session = self._session
-        if graph is not None or self._thread.is_hidden or not session.is_open or private.op_def(op_type) is None:
+        if graph is not None or self._thread.is_hidden or not session.is_open or not ops.is_op(op_type):
             return
+        if isinstance(op_type, bytes):  # from the slow path of some ops
+            op_type = op_type.decode()
         try:
             with session.lock:
                 stack = self.arrive(sys._getframe(1))

@@ -20,7 +20,7 @@ from opscope.capture.tensorflow.kit import Kit
 from opscope.capture.tensorflow.listings import Library
 from opscope.capture.tensorflow.planner import WatchError
 from opscope.capture.tensorflow.programs import DatasetProgram, Program, variables_among
-from opscope.capture.tensorflow.reports import Report, Reports, wanted_values
+from opscope.capture.tensorflow.reports import Report, Reports, Watched, wanted_values
 from opscope.capture.tensorflow.review import Ran
 from opscope.capture.tensorflow.tensors import read_variable
 
@@ -110,7 +110,12 @@ class Functions:
             for argument, given in zip(program.feeds, known, strict=False):
                 if given.seq is not None and not given.variable:
                     session.writer.add("feeds", step=session.steps.current, seq=given.seq, name=argument)
-        return Ran(Report(None, {}), inputs, known, [], variables)
+        ran = Ran(Report(None, {}), inputs, known, [], variables)
+        for value in program.plan.watched_variables:
+            assert value.variable is not None
+            array = read_variable(variables[value.variable][0], value.variable.dtype)
+            ran.watched.append(Watched(value, None if array is None else private.tensor_of(array), None, 0))
+        return ran
 
     def _count_step(self, program: Program, stack: Stack) -> None:
         steps = self._session.steps
@@ -127,11 +132,11 @@ class Functions:
         held = dict(zip(program.rewritten.extras, extras[1:], strict=True))
         ran.report, ran.results = Report(private.array_of(extras[0]), held, program.reports.take(top)), results
         if program.is_watched:
-            ran.watched = wanted_values(top, ran.report) + program.reports.watched
+            ran.watched += wanted_values(top, ran.report) + program.reports.watched
         with self._kit.hidden():
             reviewed = program.reviewer.review(ran)
         for value, tensor, (seq, taint) in zip(top.results, results, reviewed, strict=True):
-            if value is not None and value.site.dtype != "resource":
+            if value is not None and value.dtype_name != "resource":
                 tensors.set(tensor, seq, taint)
 
     def _call_as_it_is(self, call: Function, context: Any, name: bytes, inputs: list[Any], count: int) -> Any:

@@ -32,6 +32,22 @@ class Listing:
     definition: Any = None  # None for a whole graph
     _outputs: dict[str, list[ops.Output]] = field(default_factory=dict)
 
+    @functools.cached_property
+    def made(self) -> dict[str, Any]:
+        """The Python op of each node. A function renames a node whose name is also that of an argument or a result."""
+        if self.graph is None:
+            return {}
+        if self.definition is None:
+            return {name: self.graph.get_operation_by_name(name) for name in self.nodes}
+        arguments = {tensor.op.name for tensor in self.graph.inputs}
+        pairs = zip(
+            self.nodes.values(), (op for op in self.graph.get_operations() if op.name not in arguments), strict=False
+        )
+        return {node.name: op for node, op in pairs if node.op == op.type and node.name.startswith(op.name)}
+
+    def own_name(self, name: str) -> str:
+        return str(self.made[name].name) if name in self.made else name
+
     def outputs(self, name: str) -> list[ops.Output]:
         if name not in self._outputs:
             self._outputs[name] = ops.outputs_of(self.nodes[name], self.signature_of(self.nodes[name].op))
@@ -164,7 +180,7 @@ class Library:
         given = {argument.key: at for at, argument in enumerate(listing.arguments)}
         slots: defaultdict[str, set[int]] = defaultdict(set)
         arguments: set[int] = set()
-        pending = [*listing.targets, *(name for name, node in listing.nodes.items() if self._holds_named(node))]
+        pending = [*listing.targets, *(name for name in listing.nodes if self._holds_named(listing, name))]
         slots.update({name: set() for name in pending})
 
         def need(key: Key) -> None:
@@ -178,7 +194,7 @@ class Library:
             need(listing.key(listing.results[at]))
         while pending:
             name = pending.pop()
-            if name in self._named:
+            if listing.own_name(name) in self._named:
                 slots[name].update(range(len(listing.outputs(name))))
             inputs = listing.inputs(name)
             for at in self._inputs_needed(listing.nodes[name], slots[name], len(inputs)):
@@ -197,8 +213,8 @@ class Library:
         used = {at for name in callees for at in self.usage(self.function(name), slots).arguments}
         return {0, *(at + 1 for at in used)} if node.op in ops.BRANCHES else used
 
-    def _holds_named(self, node: Any) -> bool:
-        if not self._named:
-            return False
-        inner = (inner for name in ops.function_names(node) for inner in self.function(name).nodes.values())
-        return node.name in self._named or any(map(self._holds_named, inner))
+    def _holds_named(self, listing: Listing, name: str) -> bool:
+        if not self._named or listing.own_name(name) in self._named:
+            return bool(self._named)
+        callees = map(self.function, ops.function_names(listing.nodes[name]))
+        return any(self._holds_named(callee, inner) for callee in callees for inner in callee.nodes)

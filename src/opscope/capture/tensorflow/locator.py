@@ -44,6 +44,7 @@ class GraphNotes:
     by_op: dict[str, Note]
     losses: dict[str, Note]  # by the name of a tensor that was differentiated
     is_new: bool = False
+    is_loaded: bool = False  # from a file, so that the tracebacks of its ops lead only to the loading
 
 
 class _ThreadState(threading.local):
@@ -128,7 +129,8 @@ class Locator:
         if op.name in notes:
             return notes[op.name]
         stacks = self._session.stacks
-        stack = stacks.of(tuple(stacks.frame_named(*_where(frame)) for frame in op.traceback or ()))
+        traceback = () if self.notes_of(op.graph).is_loaded else op.traceback or ()
+        stack = stacks.of(tuple(stacks.frame_named(*_where(frame)) for frame in traceback))
         if not (stack.user_frame or stack.library_frame):
             if caller is None:
                 return None

@@ -71,6 +71,13 @@ def is_assignment(op_type: str) -> bool:
     return op_type in ("Assign", "AssignVariableOp")
 
 
+@functools.lru_cache(maxsize=4096)
+def is_op(name: str | bytes) -> bool:
+    """As opposed to a function."""
+    return private.op_def(tf.compat.as_str(name)) is not None
+
+
+@functools.lru_cache(maxsize=4096)
 def is_stateful(op_type: str) -> bool:
     definition = private.op_def(op_type)
     return definition is None or bool(definition.is_stateful)

@@ -9,6 +9,7 @@ from opscope.capture.arrays.calls import Graph, Shape
 from opscope.capture.arrays.runs import Traits
 from opscope.capture.arrays.values import is_float
 from opscope.capture.sites import Site
+from opscope.capture.tensorflow import private
 from opscope.capture.tensorflow.listings import Key, Listing
 from opscope.capture.tensorflow.locator import Note
 
@@ -50,17 +51,23 @@ class Value:
     is_checked: bool = False  # it meets a check for harm
     is_kept: bool = False  # the real call hands it out
     is_replayed: bool = False  # the real call cannot, so a watch gets it from a replay
+    is_in_v1_flow: bool = False  # inside a version 1 cond or loop, where it cannot be fetched
     cell: int | None = None  # where its probe is
     first_dimension_cell: int | None = None
     losses: list["Value"] = field(default_factory=list)  # the marks of the backward passes that start from it
 
     @property
+    def dtype_name(self) -> str | None:
+        """The site of a variable's handle has the variable's dtype instead."""
+        return private.dtype_name(self.dtype) if self.dtype else None
+
+    @property
     def is_float(self) -> bool:
-        return is_float(self.site.dtype)
+        return is_float(self.dtype_name)
 
     @property
     def is_plain(self) -> bool:
-        return self.site.dtype not in (None, "resource", "variant")
+        return self.dtype_name not in (None, "resource", "variant")
 
     @property
     def is_wanted(self) -> bool:
@@ -140,6 +147,7 @@ class Plan:
     variables: list[Variable]
     losses: list[tuple[Body, Value]]  # those of the last backward pass in the source: each run of one is a step
     has_bad_constant: bool
+    watched_variables: list[Value]  # arguments, or a session's nodes, that stand for a variable
 
     def bodies(self) -> Iterator[Body]:
         """All of them, with the conditions of loops."""

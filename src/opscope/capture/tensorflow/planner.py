@@ -52,8 +52,7 @@ class Planner:
         self._device = device
         top = Body(listing, _must_compile(listing.definition), is_hidden=False, is_repeated=False, reports=reports)
         for at, argument in enumerate(listing.arguments):
-            value = self._argument(top, at, self._caller, "", [-1 - at])
-            value.variable = self._variable_at(at)
+            value = self._argument(top, at, self._caller, "", [-1 - at], self._variable_at(at))
             if value.variable:
                 value.variable.writers = [value.position]
                 self._variables.append(value.variable)
@@ -70,7 +69,12 @@ class Planner:
         last = self._losses[-1][1].losses[-1].site.place.stack if self._losses else None
         losses = [(body, value) for body, value in self._losses if value.losses[-1].site.place.stack is last]
         graph = Graph(self._session, listing.name, nodes)
-        return Plan(top, graph, self._values, self._variables, losses, self._has_bad_constant)
+        for value in self._values:
+            if value.is_float and (value.is_in_v1_flow or not value.body.is_probed):
+                graph.all_finite[value.position] = None
+        handles = [*top.own_arguments, *(op.first for op in top.ops if op.node.op in ops.VARIABLES)]
+        watched = [value for value in handles if value.variable and value.site.wants]
+        return Plan(top, graph, self._values, self._variables, losses, self._has_bad_constant, watched)
 
     def _fill(self, body: Body, results: Iterable[int], caller: Note, prefix: str) -> None:
         listing, results = body.listing, frozenset(results)
@@ -97,14 +101,14 @@ class Planner:
         self, body: Body, name: str, inputs: list[Value | None], needed: frozenset[int], caller: Note, prefix: str
     ) -> Op:
         node, listing = body.listing.nodes[name], body.listing
-        made = _graph_op(listing, name, node.op)
+        made = listing.made.get(name)
         note = (made and self._locator.note_of(made, caller)) or replace(caller, forward=None, site=None)
         traits, outputs = ops.traits_of(node.op), listing.outputs(name)
         handles = [(at, value.variable) for at, value in enumerate(inputs) if value and value.variable]
         written = handles if ops.writes_variables(node.op) else []
         if written and node.op == "Assign":
             written = written[:1]
-        role, name_in_plan = _role(node, inputs), self._unique(name, prefix)
+        role, name_in_plan = _role(node, inputs), self._unique(listing.own_name(name), prefix)
         bodies = self._bodies(body, node, role, inputs, needed, note, f"{prefix}{name}/")
 
         edges = [source for value in inputs[ops.is_assignment(node.op) :] if value for source in _sources(value)]
@@ -112,7 +116,8 @@ class Planner:
         attributes = ops.recorded_attributes(node.op, ops.executable_attributes(node))
 
         def add(slot: int | None, dtype: int, shape: Any) -> Value:
-            dtype_name = None if slot is None else private.dtype_name(dtype)
+            shown = node.attr["dtype"].type if node.op == "VarHandleOp" else dtype
+            dtype_name = None if slot is None else private.dtype_name(shown)
             site = self._session.sites.add(place, name_in_plan, slot, dtype_name, device, attributes)
             return self._add(Value(len(self._values), body, site, (name, slot or 0), dtype, shape), edges[:])
 
@@ -126,6 +131,10 @@ class Planner:
             variable.is_written = True
             # After a write in a branch or a loop, the variable may also hold what it held before.
             variable.writers = [*(variable.writers[-3:] if body.is_conditional else ()), writes[-1].value.position]
+        if listing.definition is None and private.is_in_v1_control_flow(made):
+            role = Role.TAPED
+            for value in (*values, *(write.value for write in writes)):
+                value.is_in_v1_flow = True
         first = values[0] if values else writes[0].value if writes else add(None, 0, None)
         note.site = first.site
         op = Op(node, traits, note, role, inputs, first, values, writes, bodies)
@@ -186,14 +195,16 @@ class Planner:
             if carried and carried.body is body and result:
                 self._edges[carried.position].append(result.position)
 
-    def _argument(self, body: Body, at: int, caller: Note, prefix: str, edges: list[int]) -> Value:
+    def _argument(
+        self, body: Body, at: int, caller: Note, prefix: str, edges: list[int], variable: Variable | None = None
+    ) -> Value:
         key, name, dtype = body.listing.arguments[at]
-        made = _graph_op(body.listing, name, None)
+        made = _placeholder(body.listing, name)
         place = self._locator.place(_ARGUMENT, replace(caller, forward=None))
-        site = self._session.sites.add(
-            place, self._unique(name, prefix), key[1], private.dtype_name(dtype), self._device, ()
-        )
-        value = self._add(Value(len(self._values), body, site, key, dtype, _shape(made, key[1])), edges)
+        shown = private.dtype_name(variable.dtype if variable else dtype)
+        site = self._session.sites.add(place, self._unique(name, prefix), key[1], shown, self._device, ())
+        shape = variable.shape if variable else _shape(made, key[1])
+        value = self._add(Value(len(self._values), body, site, key, dtype, shape, variable), edges)
         value.is_kept, value.is_replayed = value.is_wanted and body.reports, body.is_hidden
         body.arguments.append(value)
         body.own_arguments.append(value)
@@ -248,15 +259,17 @@ class Planner:
             write.value.is_kept = write.value.is_wanted and _can_keep(body, write.value)
         for value in op.values:
             value.is_replayed = not _can_keep(body, value)
+            if value.is_in_v1_flow or op.node.op in ops.VARIABLES:
+                value.is_kept = value.is_probed = value.is_checked = False
         is_scalers = op.traits.is_test and is_within(op.first.site, private.SCALER_CHECK_FRAME)
         if op.traits.chooses or op.traits.picks or kind == Kind.READ or is_scalers:
             for given in op.inputs:
-                if given and given.is_float:
+                if given and given.is_float and not given.is_in_v1_flow and not given.variable:
                     given.is_probed = given.is_checked = True
 
     def _mark_loss(self, body: Body, value: Value, tensor: Any) -> None:
         note = None if tensor is None else self._locator.notes_of(tensor.graph).losses.get(tensor.name)
-        if note and value.is_float:
+        if note and value.is_float and not value.is_in_v1_flow:
             place = self._locator.place(LOSS.type, note)
             name = self._unique(f"{value.site.node}/gradient", "")
             site = self._session.sites.add(place, name, None, None, None, (), is_watchable=False)
@@ -272,7 +285,7 @@ class Planner:
                     raise WatchError(f"cannot watch {name}:{slot}: that {op.node.op} has {count} output(s)")
                 if not op.values[slot].is_plain and not op.values[slot].variable:
                     raise WatchError(
-                        f"cannot watch {name}:{slot}: a {op.values[slot].site.dtype} tensor has no elements"
+                        f"cannot watch {name}:{slot}: a {op.values[slot].dtype_name} tensor has no elements"
                     )
 
     def _unique(self, name: str, prefix: str) -> str:
@@ -288,6 +301,8 @@ def _role(node: Any, inputs: list[Value | None]) -> Role:
     for role, types in ((Role.CALL, ops.CALLS), (Role.BRANCH, ops.BRANCHES), (Role.LOOP, ops.LOOPS)):
         if node.op in types:
             return role
+    if inputs and inputs[0] and inputs[0].variable and inputs[0].is_plain and ops.writes_variables(node.op):
+        return Role.TAPED  # eager execution has no reference variables
     if not all(value and value.is_known for value in inputs) or any(word in node.op for word in _NEVER_RERUN):
         return Role.TAPED
     on_variables = (node.op in ops.VARIABLE_READS or ops.writes_variables(node.op)) and inputs[0] and inputs[0].variable
@@ -326,12 +341,11 @@ def _must_compile(message: Any) -> bool:
     return message is not None and "_XlaMustCompile" in message.attr and bool(message.attr["_XlaMustCompile"].b)
 
 
-def _graph_op(listing: Listing, name: str, op_type: str | None) -> Any:
+def _placeholder(listing: Listing, name: str) -> Any:
     try:
-        op = listing.graph.get_operation_by_name(name)
-    except (AttributeError, KeyError, ValueError):
+        return listing.graph and listing.graph.get_operation_by_name(name)
+    except KeyError:
         return None
-    return op if op_type in (None, op.type) else None
 
 
 def _shape(op: Any, slot: int) -> tuple[int | None, ...] | None:

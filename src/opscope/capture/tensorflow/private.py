@@ -16,11 +16,18 @@ try:
     from tensorflow.core.framework.graph_pb2 import GraphDef
     from tensorflow.core.framework.node_def_pb2 import NodeDef
     from tensorflow.python import pywrap_tfe
+    from tensorflow.python.client import pywrap_tf_session as tf_session
     from tensorflow.python.client import session
     from tensorflow.python.eager import backprop, context, execute, imperative_grad, record
     from tensorflow.python.eager.polymorphic_function import atomic_function
     from tensorflow.python.framework import config, constant_op, op_def_registry, ops
-    from tensorflow.python.ops import gen_dataset_ops, gen_experimental_dataset_ops, gradients_util, script_ops
+    from tensorflow.python.ops import (
+        control_flow_util,
+        gen_dataset_ops,
+        gen_experimental_dataset_ops,
+        gradients_util,
+        script_ops,
+    )
     from tensorflow.python.saved_model import function_deserialization, load
 
     EagerTensor = ops.EagerTensor
@@ -51,6 +58,7 @@ DATASETS_WITH_FUNCTIONS = (
 )
 SESSION_RUN = session.BaseSession, "_do_run"
 SESSION_CALLABLE = session.BaseSession, "make_callable"
+SESSION_RAW_CALLABLE = session.BaseSession, "_make_callable_from_options"
 LOAD_MODEL = load.Loader, "__init__"
 LOAD_FUNCTIONS = function_deserialization, "load_function_def_library"
 KERAS_LAYER = "keras.src.layers.layer", "Layer", "__call__"
@@ -97,6 +105,7 @@ def array_of(tensor: Any) -> Array:
 
 
 def tensor_of(array: Array) -> Any:
+    context.ensure_initialized()
     return EagerTensor(array.copy(), "", tf.as_dtype(array.dtype).as_datatype_enum)
 
 
@@ -203,12 +212,26 @@ def rename_in_error(error: Any, names: dict[str, str]) -> None:
 
 def is_in_v1_control_flow(op: Any) -> bool:
     """Whether the op's outputs may be dead, or belong to a loop, so that they cannot be fetched."""
-    flow_context = op._control_flow_context
-    return flow_context is not None or op.type in ("Switch", "RefSwitch", "Enter", "RefEnter", "LoopCond")
+    return control_flow_util.GetOutputContext(op) is not None or op.type.removeprefix("Ref") in ("Switch", "Enter")
 
 
-def library_function(graph: Any, name: str) -> Any:
-    return graph._get_function(name)
+def functions_of(graph: Any) -> dict[str, Any]:
+    """The atomic functions in a graph's library, by name."""
+    return dict(graph._functions)
+
+
+@contextmanager
+def buffer(data: bytes | None) -> Iterator[Any]:
+    """For a session's C interface: one that holds `data`, or an empty one for it to fill."""
+    pointer = tf_session.TF_NewBuffer() if data is None else tf_session.TF_NewBufferFromString(data)
+    try:
+        yield pointer
+    finally:
+        tf_session.TF_DeleteBuffer(pointer)
+
+
+def bytes_in(pointer: Any) -> bytes:
+    return bytes(tf_session.TF_GetBuffer(pointer)) if pointer else b""
 
 
 def autograph_origins(code: Any, frame: Any) -> dict[int, Any]:

@@ -54,11 +54,11 @@ class Program:
         self.trains: bool = bool(self.plan.losses) or any(dataset.trains for dataset in self.datasets)
         self.computes = library.computes_floats(name)
         self.feeds = [argument.name for argument in top.listing.arguments[: private.given_count(top.listing.graph)]]
-        kit.session.rewritten_graphs[name] = functools.partial(_as_graph, self.rewritten.functions)
+        kit.session.rewritten_graphs[name] = _as_graph(self.rewritten.functions)
         if os.environ.get("TF_DUMP_GRAPH_PREFIX"):
             originals = {body.listing.name: body.listing.definition for body in self.plan.bodies()}
             dump_graph(f"{name}.before_opscope", _as_graph(list(originals.values())))
-            dump_graph(f"{name}.after_opscope", _as_graph(self.rewritten.functions))
+            dump_graph(f"{name}.after_opscope", kit.session.rewritten_graphs[name])
 
     def function_names(self) -> list[str]:
         return [function.signature.name for function in self.rewritten.functions]

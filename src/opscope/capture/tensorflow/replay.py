@@ -19,9 +19,10 @@ from opscope.capture.tensorflow import ops, private
 from opscope.capture.tensorflow.kernels import run_node, scratch_variable
 from opscope.capture.tensorflow.kit import Kit
 from opscope.capture.tensorflow.passes import Passes
-from opscope.capture.tensorflow.plan import Body, Op, Plan, Role, Value, Variable
+from opscope.capture.tensorflow.plan import Body, Op, Plan, Role, Value, Variable, Write
 from opscope.capture.tensorflow.reports import Report
 from opscope.capture.tensorflow.tensors import numbers_in, read_variable
+from opscope.capture.tensorflow.v1_flow import leaving_v1_flow
 from opscope.recording.summary import FINITE, UNMEASURED
 from opscope.recording.vocabulary import Cause
 
@@ -114,7 +115,7 @@ class Replay:
                 self._op(body, op)
             finally:
                 allowance.depth -= op.note.is_allowed
-            for value in op.last_to_read:
+            for value in op.last_to_read if not op.first.is_in_v1_flow else ():
                 self._cells.pop(value, None)
         return [self._get(value) for value in body.results]
 
@@ -177,7 +178,7 @@ class Replay:
         given = [self._get(value) for value in op.inputs]
         before = {write.handle: self._value_of(write.variable) for write in op.writes}
         tensors = self._outputs(body, op, given)
-        tensors += [self._written(write.variable) for write in op.writes if write.value not in op.outputs]
+        tensors += [self._written(op, write) for write in op.writes if write.value not in op.outputs]
         results = [self._result(value, tensor) for value, tensor in zip(op.values, tensors, strict=True)]
         taints: list[Taint | None] = [None] * len(results)
         event = self._seq(op.first), op.first.site
@@ -198,8 +199,6 @@ class Replay:
                 write.variable.name, cell.taint, state.taint, (self._seq(write.value), write.value.site)
             )
             state.taint, state.seq = cell.taint, cell.seq
-            if write.value in op.outputs:  # a reference variable
-                state.tensor = scratch_variable(write.variable.dtype, cell.tensor)
         if op.node.op == "MakeIterator":
             given[1].taint = given[0].taint
 
@@ -209,6 +208,13 @@ class Replay:
                 found = Taint(tuple(Held(finding.flow) for finding in taint.findings)) if taint.findings else taint
                 self._kit.follower.harm.refused(found, run.event)
                 raise Refusal
+        if op.node.op in ops.VARIABLES and op.first.variable:
+            return [self.variables[op.first.variable].taint]
+        if any(value and value.is_in_v1_flow for value in op.inputs) and not op.first.is_in_v1_flow:
+            outside = {
+                value: cell.taint for value, cell in self._cells.items() if cell.taint and not value.is_in_v1_flow
+            }
+            return [leaving_v1_flow(self._kit, self._plan, self._report, op, result, outside) for result in run.results]
         if op.node.op == "Const":
             return [self._kit.follower.entered(run.results[0])]
         if op.node.op in ops.VARIABLE_READS and not run.operands[0].taint and run.results[0].summary.bad:
@@ -300,8 +306,10 @@ class Replay:
         handle = self.variables.setdefault(variable, Cell()).tensor
         return None if handle is None else read_variable(handle, variable.dtype)
 
-    def _written(self, variable: Variable) -> Any:
-        array = self._value_of(variable) if variable in self._scratch else None
+    def _written(self, op: Op, write: Write) -> Any:
+        if op.role is Role.TAPED:
+            return self._report.held.get(write.value)
+        array = self._value_of(write.variable) if write.variable in self._scratch else None
         return None if array is None else private.tensor_of(array)
 
     def _probe(self, cell: int | None) -> float:

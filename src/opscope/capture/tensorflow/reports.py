@@ -10,6 +10,7 @@ from opscope.capture.arrays.values import Array
 from opscope.capture.tensorflow import private
 from opscope.capture.tensorflow.plan import Body, Plan, Value
 from opscope.capture.tensorflow.rewriter import Extra
+from opscope.recording.summary import Summary
 
 # Each holds a copy of the variables that the loop writes.
 _MOST_KEPT = 24
@@ -25,11 +26,14 @@ class Report:
     iteration: int = 0
     passes: int = 0  # backward passes in the earlier iterations
     is_repeat: bool = False
+    went_bad: dict[Value, tuple[float, Summary]] = field(
+        default_factory=dict
+    )  # in version 1 control flow: when, and how
 
 
 class Watched(NamedTuple):
     value: Value
-    tensor: Any
+    tensor: Any  # None for a variable that is not initialised
     iteration: int | None
     passes: int
 

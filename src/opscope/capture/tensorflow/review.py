@@ -34,6 +34,7 @@ class Ran:
     variables: dict[Variable, tuple[Any, Known]]
     watched: list[Watched] = field(default_factory=list)
     duration: int | None = None
+    is_suspect: bool = False  # something that has no probe is not finite
 
 
 class Reviewer:
@@ -41,8 +42,9 @@ class Reviewer:
 
     def __init__(self, kit: Kit, plan: Plan) -> None:
         self._kit, self._plan, self._probes, self._triage = kit, plan, Probes(plan), Triage(kit.session)
+        self.last_seq = 0  # of the latest call's first position
         self._last_writes = {write.variable: write.value for op in plan.ops() for write in op.writes}
-        self._replays_always = any(value.is_wanted and value.is_replayed for value in plan.values)
+        self.replays_always = any(value.is_wanted and value.is_replayed for value in plan.values)
         self._wanted_arguments = [(at, value) for at, value in enumerate(plan.top.own_arguments) if value.is_wanted]
 
     def review(self, ran: Ran) -> list[tuple[int | None, Taint | None]]:
@@ -51,9 +53,10 @@ class Reviewer:
         assert probes is not None
         taints = [known.taint for known in ran.known] + [known.taint for _, known in ran.variables.values()]
         leaving: dict[Hashable, Taint] = {}
-        if np.isfinite(probes).all() and not any(taints) and not plan.has_bad_constant and not self._replays_always:
+        is_plain = not (any(taints) or plan.has_bad_constant or self.replays_always or ran.is_suspect)
+        if is_plain and np.isfinite(probes).all():
             passes = self._open(ran, probes, plan.graph.all_finite)
-        elif (outcome := self._triage.recall(pattern := pattern_of(probes, taints))) and not self._replays_always:
+        elif (outcome := self._triage.recall(pattern := pattern_of(probes, taints))) and not self._must_replay(ran):
             passes = self._open(ran, probes, outcome.finite)
             leaving = self._carried(ran, passes, outcome)
         elif self._may_matter(ran, probes) or self._triage.is_curious(self._probes.op_count(probes)):
@@ -64,7 +67,7 @@ class Reviewer:
             passes = self._open(ran, probes, self._probes.health(probes))
         passes.close(ran.duration)
         self._log_loss(probes, passes)
-        first = passes.call.seq
+        first = self.last_seq = passes.call.seq
         for variable, value in self._last_writes.items():
             if variable in ran.variables and (probes[value.body.cells.start] or not value.body.is_probed):
                 known = ran.variables[variable][1]
@@ -98,13 +101,16 @@ class Reviewer:
             is_known = passes.count == 1 and loss.shape == () and loss.cell is not None
             self._kit.session.log_step(float(probes[loss.cell]) if is_known else None)
 
+    def _must_replay(self, ran: Ran) -> bool:
+        return self.replays_always or (ran.is_suspect and not self._kit.session.has_fault)
+
     def _may_matter(self, ran: Ran, probes: Array) -> bool:
         """Whether something that is not finite may have met a check for harm, or left the call."""
-        if self._replays_always or any(value.is_checked for value in self._probes.bad(probes)):
+        if self._must_replay(ran) or any(value.is_checked for value in self._probes.bad(probes)):
             return True
         for value, tensor in zip(self._plan.top.results, ran.results, strict=True):
             array = numbers_in(tensor)
-            if value and (value.site.dtype == "variant" if array is None else summarize(array).bad):
+            if value and (value.dtype_name == "variant" if array is None else summarize(array).bad):
                 return True
         return any(known.taint for variable, (_, known) in ran.variables.items() if variable.is_written)
 

@@ -1,5 +1,6 @@
 """Follows non-finite values through one op, be it eager or replayed, with the rules that are TensorFlow's own."""
 
+import re
 import weakref
 from typing import Any
 
@@ -61,7 +62,8 @@ class Tracker:
         """A metric's total is a result on its way out, which is harm only once it is read."""
         if taint and not is_within(event[1], private.METRIC_FRAME):
             is_copy = ops.traits_of(event[1].place.type.op).copies
-            self._follower.harm.state(taint, before, event, f"the variable {name}", is_copy=is_copy)
+            target = "a variable" if re.fullmatch(r"Variable(_\d+)?", name) else f"the variable {name}"
+            self._follower.harm.state(taint, before, event, target, is_copy=is_copy)
 
     def _scaler_found(self, run: Run, *, is_replay: bool) -> None:
         session, flows = self._session, flows_in(run.operands)

@@ -1,0 +1,141 @@
+"""Programs that every adapter must see alike. Run as `programs.py FRAMEWORK MODE`, it records each in its own folder.
+
+A dialect file gives the framework's own functions under common names, so the lines here are the user's lines.
+"""
+
+import contextlib
+import importlib
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import opscope
+
+sys.path.insert(0, str(Path(__file__).parent))
+xp, MODE = importlib.import_module(f"{sys.argv[1]}_dialect"), sys.argv[2]
+INF = float("inf")
+START = np.array([0.5, 1.0, 1.5], "float32")
+NOTES = {}
+
+
+def batches(spoiled=None, at=2):
+    data = np.arange(1, 25, dtype="float32").reshape(4, 2, 3) / 8
+    if spoiled is not None:
+        data[at, 1, 2] = spoiled
+    return data
+
+
+def train(loss, data):
+    trainer, losses = xp.Trainer(loss, START, MODE), []
+    for rows in data:
+        batch = xp.array(rows)  # entry
+        losses.append(float(trainer.step(batch)))
+    return {"losses": losses, "weights": trainer.weights()}
+
+
+def log_loss(w, x):
+    logs = xp.log(x)  # log
+    return xp.mean(logs * w * w)
+
+
+def root_loss(w, x):
+    roots = xp.sqrt(x * x * w * w)  # sqrt
+    return xp.mean(roots)
+
+
+def attention_loss(w, x):
+    scores = xp.where(x > 0, x * w, -INF)
+    attention = xp.softmax(scores)  # softmax
+    return xp.mean(attention * x)
+
+
+def missing_loss(w, x):
+    known = xp.where(xp.isnan(x), 0.0, x)
+    return xp.mean(known * w * w)
+
+
+def decoy_loss(w, x):
+    harmless = xp.log(x - 9)
+    cleaned = xp.where(x > 9, harmless, x)
+    large = xp.exp(cleaned * -40)  # exp
+    return xp.mean(large * w)
+
+
+def lowest_loss(w, x):
+    scores = xp.where(x > 2.9, x * w, float(np.finfo("float32").min))
+    return xp.mean(xp.softmax(scores) * x)
+
+
+def masked_row():
+    data = batches()
+    data[1, 0] = 0
+    return train(attention_loss, data)
+
+
+def choose():
+    def best(x):
+        shares = x / xp.total(x - x)  # division
+        return xp.argmax(shares[0] * 0)
+
+    return int(xp.function(best, MODE)(xp.array(batches()[0])))
+
+
+def read_out():
+    def ratio(x):
+        return xp.total(x * 0) / xp.total(x * 0)  # ratio
+
+    value = float(xp.function(ratio, MODE)(xp.array(batches()[0])))
+    return {"went_on": str(value)}
+
+
+def allowed():
+    with opscope.allow():
+        return read_out()
+
+
+def heard(name):
+    def on_value(info, array):
+        NOTES.setdefault(name, []).append([info.name, info.step, info.min, None if array is None else array.tolist()])
+
+    return on_value
+
+
+def healthy():
+    return train(log_loss, batches())
+
+
+PROGRAMS = {
+    "healthy": (healthy, {}),
+    "log_of_zero": (lambda: train(log_loss, batches(0)), {}),
+    "keep_going": (lambda: train(log_loss, batches(0)), {"keep_going": True}),
+    "singular_gradient": (lambda: train(root_loss, batches(0)), {}),
+    "mask": (lambda: train(attention_loss, batches(0)), {}),
+    "masked_row": (masked_row, {}),
+    "lowest_mask": (lambda: train(lowest_loss, batches()), {}),
+    "bad_data": (lambda: train(log_loss, batches(np.nan)), {}),
+    "missing_data": (lambda: train(missing_loss, batches(np.nan)), {}),
+    "decoy": (lambda: train(decoy_loss, batches(-3)), {}),
+    "choice": (choose, {}),
+    "read_out": (read_out, {}),
+    "allowed": (allowed, {}),
+    "window": (healthy, {"steps": "1:3"}),
+    "stats": (healthy, {"detail": "stats"}),
+    "watch": (healthy, {"watch": opscope.Watch(op="(?i)log$"), "on_value": heard("watched")}),
+    "summary": (healthy, {"watch": opscope.Watch(op="(?i)log$", keep="summary"), "on_value": heard("summarised")}),
+    "denied": (healthy, {"watch": opscope.Watch(op="(?i)(log|mul)", dtype="float", deny_op="(?i)mul")}),
+    "callbacks": (
+        healthy,
+        {
+            "on_op": lambda op: NOTES.setdefault("ops", []).append([op.op.lower(), op.line, op.step]),
+            "on_step": lambda step: NOTES.setdefault("steps", []).append(step),
+        },
+    ),
+}
+
+NOTES["plain"] = healthy()
+for name, (program, options) in PROGRAMS.items():
+    with contextlib.suppress(opscope.Fault), opscope.record(name, **options):
+        NOTES[name] = program()
+Path("notes.json").write_text(json.dumps(NOTES))
