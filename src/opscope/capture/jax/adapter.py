@@ -32,6 +32,7 @@ class JaxAdapter:
         patch(undo, *private.DEVICE_PUT, self._device_put)
         GradientHooks(recorder).install(undo)
         AheadOfTime(recorder, self._dispatcher).install(undo)
+        private.shorten_argument_checks(undo)
         private.forget_cached_calls()
 
     def step_began(self) -> None:

@@ -12,6 +12,7 @@ from opscope.capture.arrays.runs import Result, Taint
 from opscope.capture.arrays.values import Array, is_number, summarize
 from opscope.capture.jax import primitives, private
 from opscope.capture.jax.locator import Locator, Spot
+from opscope.capture.jax.private import ArrayImpl
 from opscope.capture.observers import Seen
 from opscope.capture.session import Session
 from opscope.recording.vocabulary import Cause, Phase
@@ -34,7 +35,7 @@ class Note:
 def to_host(value: Any) -> Array | None:
     """The elements as JAX has them, without a copy where that can be. None if they cannot be had."""
     value = private.storage(value)
-    if type(value) is private.ArrayImpl:
+    if type(value) is ArrayImpl:
         return np.asarray(value) if value.is_fully_addressable or value.is_fully_replicated else None
     if not isinstance(value, _HOST_TYPES):
         return None
@@ -54,12 +55,12 @@ class Notes:
         self._owner = object()  # an array can outlive a recording, and meet the next
 
     def find(self, value: Any) -> Note | None:
-        note: Note | None = getattr(private.storage(value), _FIELD, None)
+        note: Note | None = getattr(value if type(value) is ArrayImpl else private.storage(value), _FIELD, None)
         return note if note is not None and note.owner is self._owner else None
 
     def keep(self, value: Any, seq: int | None, taint: Taint | None = None) -> Note:
-        note, value = Note(self._owner, seq, taint), private.storage(value)
-        if type(value) is private.ArrayImpl:
+        note = Note(self._owner, seq, taint)
+        if type(value) is ArrayImpl or type(value := private.storage(value)) is ArrayImpl:
             setattr(value, _FIELD, note)
         if taint is not None:
             self._on_taint(taint)
@@ -76,6 +77,6 @@ class Notes:
         self._events.tell(seen)
         if not summary.bad:
             return self.keep(value, seq)
-        is_older = self._session.options.first_step and type(value) is private.ArrayImpl
+        is_older = self._session.options.first_step and type(value) is ArrayImpl
         cause = Cause.EARLIER if is_older else None
         return self.keep(value, seq, self._follower.entered(Result(array, seq, site, summary), cause))

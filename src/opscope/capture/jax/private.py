@@ -4,7 +4,7 @@ import importlib
 import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import CodeType
 from typing import Any
 
@@ -68,6 +68,9 @@ _trace = _need("interpreters.partial_eval", "trace_to_jaxpr_dynamic")
 _wrap = _need("linear_util", "wrap_init")
 _debug_info = _need("api_util", "debug_info")
 _ClosedJaxpr = _need("core", "ClosedJaxpr")
+_TYPE_RULES = _need("core", "pytype_aval_mappings")
+_dispatch, _ = _patch_point("dispatch", "check_arg")
+_SingleDeviceSharding = _need("sharding_impls", "SingleDeviceSharding")
 _remove_dead = _need("interpreters.partial_eval", "dce_jaxpr")
 _traces = _need("core", "trace_ctx")
 _EvalTrace = _need("core", "EvalTrace")
@@ -119,6 +122,22 @@ def executable(params: Params) -> Executable:
 def as_uncached(results: Sequence[Any]) -> tuple[Any, ...]:
     """What `CALL` returns. With no executable in it, the dispatcher has nothing to cache."""
     return list(results), None, None, []
+
+
+def shorten_argument_checks(undo: ExitStack) -> None:
+    """JAX's Python path, which every call now takes, spends most of its time typing arrays that know their type."""
+    type_of, check = _TYPE_RULES[ArrayImpl], _dispatch.check_arg
+
+    def type_of_array(array: Any) -> Any:
+        return array.aval if type(array.sharding) is _SingleDeviceSharding else type_of(array)
+
+    def check_argument(value: Any) -> None:
+        if type(value) is not ArrayImpl:
+            check(value)
+
+    _TYPE_RULES[ArrayImpl], _dispatch.check_arg = type_of_array, check_argument
+    undo.callback(_TYPE_RULES.__setitem__, ArrayImpl, type_of)
+    undo.callback(setattr, _dispatch, "check_arg", check)
 
 
 def forget_cached_calls() -> None:

@@ -80,6 +80,7 @@ class Roles:
             # JAX computes the factors of a derivative right after the op itself, and nothing else needs them.
             follows_its_op = where == before or (is_same_call and call_is_needed)
             is_factor = follows_its_op and op in self.live and op not in forward and op.evaluate is not None
+            is_factor &= not self.is_gradient(op)
             before, call_is_needed = where, op in forward or (is_same_call and call_is_needed)
             if self.is_gradient(op) or is_factor:
                 phase = Phase.BACKWARD
