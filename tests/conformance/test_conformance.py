@@ -12,7 +12,7 @@ from harness import line_of, once
 import opscope
 
 PROGRAMS = Path(__file__).with_name("programs.py")
-MODES = ["torch-eager", "tensorflow-eager", "tensorflow-graph", "tensorflow-xla"]
+MODES = ["torch-eager", "tensorflow-eager", "tensorflow-graph", "tensorflow-xla", "jax-eager", "jax-jit"]
 LOGS = np.log(np.arange(1, 25, dtype="float32").reshape(4, 2, 3) / 8)
 
 

@@ -91,6 +91,8 @@ class Session:
         self.folder, self._part = _claim(folder, label)
         self.adapters: list[Adapter] = []
         self.observers: list[Observer] = []
+        # Entered with `opscope.allow()`, for an adapter that must find the block again in code that runs later.
+        self.allowance_marks: list[Callable[[], AbstractContextManager[object]]] = []
         self.attempt, self.rank = map(int, PART_NAME.findall(self._part.name)[0])
         self.is_open = True
         self.needs_attention = False

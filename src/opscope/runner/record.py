@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -111,6 +111,9 @@ def allow() -> Iterator[None]:
     """Mark a block whose non-finite results are intended. Nothing in it is harm, and they count as deliberate."""
     allowance.depth += 1
     try:
-        yield
+        with ExitStack() as marks:
+            for mark in Session.active.allowance_marks if Session.active else ():
+                marks.enter_context(mark())
+            yield
     finally:
         allowance.depth -= 1

@@ -13,6 +13,7 @@ from opscope.capture.jax.eager import EagerOp
 from opscope.capture.jax.gradients import GradientHooks
 from opscope.capture.jax.read_outs import ReadOuts
 from opscope.capture.jax.recorder import Recorder
+from opscope.capture.jax.whereabouts import ALLOWED_SCOPE
 from opscope.capture.patches import patch
 from opscope.capture.session import Session
 
@@ -28,6 +29,7 @@ class JaxAdapter:
         self._transfer = EagerOp(recorder, primitives.traits_of("device_put"), ["x"], None)
         session.sources.framework_folders.append(private.FOLDER)
         session.facts["versions"]["jax"] = jax.__version__
+        session.allowance_marks.append(lambda: jax.named_scope(ALLOWED_SCOPE))
         patch(undo, *private.CALL, self._call)
         patch(undo, *private.DEVICE_PUT, self._device_put)
         GradientHooks(recorder).install(undo)

@@ -76,9 +76,9 @@ class EagerOp:
                     recorder.updates.add(output, taint, parameter)
 
     def _entered(self, value: Any, spot: Spot) -> Note | None:
-        """A finite number is a setting of the op, rather than an input."""
+        """A number is a setting of the op, rather than an input. Only a NaN may have a history."""
         is_number = isinstance(value, int | float | np.generic) or (isinstance(value, np.ndarray) and not value.ndim)
-        return None if is_number and cmath.isfinite(value) else self._recorder.notes.enter(value, spot)
+        return None if is_number and not cmath.isnan(value) else self._recorder.notes.enter(value, spot)
 
     def _numbers(self, arguments: Sequence[Any], notes: list[Note | None]) -> Attributes:
         given = zip(self._names, arguments, notes, strict=True)

@@ -41,7 +41,7 @@ def graph_of(session: Session, locator: Locator, spot: Spot, name: str, program:
         for slot, position in enumerate(op.outputs):
             dtype = program.dtype(position)
             sites.append(locator.site(place, node, None if dtype is None else slot, dtype, _attributes(op)))
-            nodes.append(Node(sites[-1], edges, (), None if dtype is None else program.avals[position].shape))
+            nodes.append(Node(sites[-1], edges, (), program.shape(position)))
         if phase == Phase.FORWARD:
             forward_ops.ran(where, sites[0])
     return Graph(session, name, nodes)
@@ -51,8 +51,8 @@ def _wholes(program: Program, roles: Roles) -> set[Op]:
     """The last op of each call of a library function, which gives its result."""
     wholes = set()
     for (_, function), run in itertools.groupby(program.ops, lambda op: (op.where.callers, op.where.function)):
-        own = [op for op in run if roles.phases[op] != Phase.BACKWARD and op in roles.live] if function else []
-        wholes.update(own[-1:])
+        own = [op for op in run if roles.phases[op] != Phase.BACKWARD] if function else []
+        wholes.update(([op for op in own if op in roles.live] or own)[-1:])
     return wholes
 
 

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from opscope.capture.arrays.calls import Call, Graph
@@ -106,7 +107,8 @@ class Inquiry:
     def _replay(self, replay: Replay, inputs: Sequence[Any], taints: list[Taint | None]) -> list[Value]:
         try:
             self._failure = None
-            return replay.run(inputs, taints)
+            with jax.transfer_guard("allow"):
+                return replay.run(inputs, taints)
         except Exception as error:
             self._failure = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
             self._recorder.session.gap(

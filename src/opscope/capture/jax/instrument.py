@@ -12,7 +12,7 @@ from jax import lax
 from opscope.capture.arrays.values import Array
 from opscope.capture.jax import private
 from opscope.capture.jax.probes import Probes
-from opscope.capture.jax.program import Block, Branches, Constant, Loop, Op, Program
+from opscope.capture.jax.program import Block, Branches, Constant, Loop, Op, Program, Sharded
 
 Values = dict[int, Any]  # by position
 Iterations = tuple[Any, ...]  # of each loop around a block, counted in the order of running
@@ -23,6 +23,7 @@ class Tapped(NamedTuple):
 
     iterations: tuple[int, ...]
     values: dict[int, Array]
+    device: int | None = None  # inside a `shard_map`
 
 
 class Taps(NamedTuple):
@@ -64,8 +65,12 @@ class Instrumenter:
                 self._op(item, values)
                 continue
             with item.equation.ctx.manager:
-                trace = self._branches if isinstance(item, Branches) else self._loop
-                results, vector = trace(item, values, iterations)  # type: ignore[arg-type]
+                if isinstance(item, Branches):
+                    results, vector = self._branches(item, values, iterations)
+                elif isinstance(item, Sharded):
+                    results, vector = self._sharded(item, values, iterations)
+                else:
+                    results, vector = self._loop(item, values, iterations)
             values.update((end.outputs[0], result) for end, result in zip(item.results, results, strict=True))
             inner.append(vector)
         if block.parent is not None and self._sink is not None:
@@ -111,21 +116,38 @@ class Instrumenter:
         results, vector = lax.switch(values[branches.selector], [functools.partial(take, b) for b in branches.blocks])
         return results, vector
 
+    def _sharded(self, sharded: Sharded, values: Values, iterations: Iterations) -> tuple[list[Any], Any]:
+        params = sharded.equation.params
+
+        def on_device(numbers: Iterations, slices: Sequence[Any]) -> tuple[tuple[Any, ...], Any]:
+            inner = values | {edge.outputs[0]: value for edge, value in zip(sharded.slices, slices, strict=True)}
+            vector = self.block(sharded.body, inner, numbers)
+            results = tuple(inner[position] for position in sharded.body.results)
+            return results, lax.pmean(vector, params["mesh"].axis_names)
+
+        whole = jax.sharding.PartitionSpec()
+        specs = {"in_specs": (whole, params["in_specs"]), "out_specs": (params["out_specs"], whole)}
+        mapped = jax.shard_map(on_device, mesh=params["mesh"], check_vma=False, **specs)
+        results, vector = mapped(iterations, tuple(values[edge.inputs[0]] for edge in sharded.slices))  # type: ignore[index]
+        return list(results), vector
+
     def _tap(self, block: Block, values: Values, iterations: Iterations) -> None:
         """By a callback, since a `while` has no room for the values of each iteration."""
         sink = self._sink
         assert sink is not None
 
         def send(positions: list[int]) -> None:
-            def receive(numbers: Sequence[Any], arrays: Sequence[Any]) -> None:
-                sink(Tapped(tuple(map(int, numbers)), dict(zip(positions, map(np.array, arrays), strict=True))))
+            def receive(numbers: Sequence[Any], arrays: Sequence[Any], device: Any) -> None:
+                received = dict(zip(positions, map(np.array, arrays), strict=True))
+                sink(Tapped(tuple(map(int, numbers)), received, None if device is None else int(device)))
 
             if positions:
-                jax.debug.callback(receive, iterations, [_plain(values[position]) for position in positions])
+                device = block.sharded and lax.axis_index(block.sharded.shard_map.params["mesh"].axis_names)
+                jax.debug.callback(receive, iterations, [_plain(values[position]) for position in positions], device)
 
         always, once = self._within(block, self._taps.always), self._within(block, self._taps.once)
-        if once and all(outer.loop or outer.parent is None for outer in block.and_ancestors()):
-            lax.cond(sum(iterations) == 0, lambda: send(sorted(always + once)), lambda: send(always))
+        if once and all(outer.loop or outer.shard_map or outer.parent is None for outer in block.and_ancestors()):
+            lax.cond(sum(iterations, np.int32(0)) == 0, lambda: send(sorted(always + once)), lambda: send(always))
         else:  # the first run of a branch can come in any iteration
             send(sorted(always + once))
 

@@ -10,10 +10,12 @@ import numpy as np
 
 from opscope.capture.arrays.values import Array, is_number
 from opscope.capture.jax import private
+from opscope.capture.jax.host_ops import on_host
 from opscope.capture.jax.instrument import Instrumenter, Tapped, Taps
 from opscope.capture.jax.probes import Probes
-from opscope.capture.jax.program import Block, Branches, Loop, Op, Program
+from opscope.capture.jax.program import Block, Branches, Loop, Op, Program, Sharded
 from opscope.capture.jax.roles import Roles
+from opscope.capture.jax.shards import Evaluate, Shards
 from opscope.capture.jax.whereabouts import Tracebacks
 
 
@@ -47,6 +49,8 @@ class Plan:
         self.ops_within = functools.cache(self._ops_within)
         self.last_uses = functools.cache(self._last_uses)
         self.compiled_body = functools.cache(self._compiled_body)
+        self.evaluator = functools.cache(self._evaluator)
+        self.shards: Callable[[Block], Shards] = functools.cache(lambda block: Shards(block.shard_map))
         self.executable = functools.cache(self._executable)
 
     def passes(self, vector: Array) -> int:
@@ -91,7 +95,7 @@ class Plan:
                 received.clear()
                 ran = run(arguments)
                 jax.effects_barrier()
-                return ran._replace(tapped=ran.tapped + sorted(received, key=lambda tapped: tapped.iterations))
+                return ran._replace(tapped=ran.tapped + _in_order(received))
 
         return run_with_callbacks
 
@@ -99,10 +103,10 @@ class Plan:
         blocks = set(block.and_descendants())
         return [op for op in self.program.ops if op.block in blocks]
 
-    def _reads(self, item: Op | Loop | Branches) -> set[int]:
+    def _reads(self, item: Op | Loop | Branches | Sharded) -> set[int]:
         if isinstance(item, Op):
             return {source for source in item.inputs if isinstance(source, int)}
-        blocks = [item.body] if isinstance(item, Loop) else item.blocks
+        blocks = item.blocks
         ops = [*item.results, *(op for block in blocks for op in self.ops_within(block))]
         return set().union(*map(self._reads, ops), *(block.guards + block.results for block in blocks))
 
@@ -115,6 +119,23 @@ class Plan:
             needed |= reads
         return spent[::-1]
 
+    def _evaluator(self, op: Op) -> Evaluate:
+        """How a replay runs an op, or an edge of a `shard_map`."""
+        program, position = self.program, op.outputs[0]
+        if op.primitive in ("shard", "unshard"):
+            sharded = op.block if op.primitive == "shard" else program.makers[op.inputs[0]].block  # type: ignore[index]
+            assert sharded.parent is not None
+            item = next(item for item in sharded.parent.items if isinstance(item, Sharded) and item.body is sharded)
+            if op.primitive == "shard":
+                return self.shards(sharded).split(item.equation.params["in_specs"][item.slices.index(op)])
+            spec = item.equation.params["out_specs"][item.results.index(op)]
+            return self.shards(sharded).merge(spec, program.avals[position])
+        assert op.evaluate is not None
+        if op.block.sharded is None:
+            return on_host(op, program) or op.evaluate
+        ranks = [program.avals[at].ndim if isinstance(at, int) else np.ndim(at.value) for at in op.inputs]
+        return self.shards(op.block.sharded).each(op.evaluate, ranks)
+
     def _compiled_body(self, body: Block) -> CompiledBody | None:
         program, ops = self.program, self.ops_within(body)
         if any(at in self.kept for op in ops for at in op.outputs):
@@ -125,19 +146,36 @@ class Plan:
         inputs = sorted(set(body.results).union(*map(self._reads, body.items)) - computed)
         instrumenter = Instrumenter(program, self.probes, Taps())
 
-        @jax.jit  # type: ignore[untyped-decorator]
-        def iterate(given: list[Any]) -> tuple[list[Any], Any]:
+        def iterate(*given: Any) -> list[Any]:
             values = dict(zip(inputs, given, strict=True))
             vector = instrumenter.block(body, values, ())
-            return [values[position] for position in body.results], vector
+            return [*(values[position] for position in body.results), vector]
+
+        ranks = [program.avals[position].ndim for position in inputs]
+        compiled = self.shards(body.sharded).each(iterate, ranks) if body.sharded else jax.jit(iterate)
 
         def run(given: list[Any]) -> tuple[list[Any], Array]:
             # The replay has not computed what nothing needs.
             pairs = zip(inputs, given, strict=True)
-            results, vector = iterate([_zeros(program.avals[at]) if data is None else data for at, data in pairs])
-            return results, np.asarray(vector)
+            *results, vector = compiled(*(_zeros(program.avals[at]) if data is None else data for at, data in pairs))
+            return results, np.mean(vector, axis=0) if body.sharded else np.asarray(vector)
 
         return CompiledBody(inputs, run)
+
+
+def _in_order(received: list[Tapped]) -> list[Tapped]:
+    """Callbacks arrive in any order, and inside a `shard_map` one comes from each device."""
+    runs: dict[tuple[tuple[int, ...], ...], list[Tapped]] = {}
+    for tapped in sorted(received, key=lambda tapped: (tapped.iterations, tapped.device or 0)):
+        runs.setdefault((tapped.iterations, tuple(tapped.values)), []).append(tapped)
+    return [
+        first
+        if first.device is None
+        else Tapped(
+            first.iterations, {at: np.stack([part.values[at] for part in (first, *rest)]) for at in first.values}
+        )
+        for first, *rest in runs.values()
+    ]
 
 
 def _zeros(aval: Any) -> Any:

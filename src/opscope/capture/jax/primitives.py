@@ -27,7 +27,8 @@ _KINDS = _by_member({
     Kind.VIEW: """argument constant carry grad reshape squeeze expand_dims copy stop_gradient name stage device_put
         sharding_constraint reshard layout_constraint optimization_barrier pvary""",
     Kind.MOVE: """broadcast_in_dim transpose rev slice dynamic_slice dynamic_update_slice gather scatter concatenate pad
-        split stack unstack tile sort scan while cond xs""",
+        split stack unstack tile sort scan while cond xs shard unshard all_gather all_gather_invariant all_to_all
+        ppermute""",
     Kind.WHERE: "select_n finished",
     Kind.CAST: "convert_element_type reduce_precision",
     Kind.CLAMP: "max min clamp",
@@ -48,7 +49,7 @@ _KINDS = _by_member({
     Kind.ATAN2: "atan2",
     Kind.GAMMA: "lgamma digamma polygamma",
     Kind.MATMUL: "dot_general conv_general_dilated ragged_dot_general",
-    Kind.SUM: "reduce_sum reduce_prod cumsum cumprod reduce_window_sum",
+    Kind.SUM: "psum psum_invariant reduce_scatter reduce_sum reduce_prod cumsum cumprod reduce_window_sum",
     Kind.EXTREMUM: "reduce_max reduce_min cummax cummin reduce_window_max reduce_window_min scatter-max scatter-min",
     Kind.LOGSUMEXP: "cumlogsumexp",
     Kind.LINALG: "cholesky triangular_solve lu eigh eig svd qr geqrf custom_linear_solve tridiagonal_solve schur",
@@ -77,7 +78,7 @@ _NUMPY_NAMES = {
     "reduce_sum": "sum", "reduce_prod": "prod", "reduce_max": "max", "reduce_min": "min", "reduce_and": "all",
     "reduce_or": "any", "acos": "arccos", "asin": "arcsin", "atan": "arctan", "atan2": "arctan2", "acosh": "arccosh",
     "atanh": "arctanh", "asinh": "arcsinh", "is_finite": "isfinite", "logistic": "sigmoid", "stage": "asarray",
-    "finished": "while",
+    "finished": "while", "unshard": "shard_map", "psum_invariant": "psum",
 }  # fmt: skip
 _OPERAND_NAMES = {
     "select_n": ("condition", "y", "x"),
@@ -188,6 +189,12 @@ def runs_once(equation: Any) -> bool:
     if equation.primitive.name in _CALLBACKS or private.has_effects(equation):
         return True
     return any(runs_once(inner) for callee in private.jaxprs_in(equation.params) for inner in callee.eqns)
+
+
+def calls_back(equation: Any) -> bool:
+    """Whether it holds an op that must run only once, and whose results are used."""
+    inner = (part for callee in private.jaxprs_in(equation.params) for part in leaves(callee))
+    return any(part.outvars and runs_once(part) for part in inner)
 
 
 def can_give_birth(equation: Any) -> bool:

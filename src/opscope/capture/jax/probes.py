@@ -37,7 +37,7 @@ class Probes:
 
     def runs_of(self, block: Block, vector: Array, within: Block | None = None) -> int:
         """`within` is the block whose vector it is, if not the whole program's."""
-        return int(vector[self.spans[block].start - (self.spans[within].start if within else 0)])
+        return round(float(vector[self.spans[block].start - (self.spans[within].start if within else 0)]))
 
     def ran(self, vector: Array, wanted: Iterable[int]) -> list[bool] | None:
         """An op that nothing needs does not run, unless it is `wanted`."""

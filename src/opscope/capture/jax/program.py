@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from opscope.capture.arrays.values import is_float, summarize
-from opscope.capture.jax import primitives, private
+from opscope.capture.jax import primitives, private, shards
 from opscope.capture.jax.whereabouts import Tracebacks, Where, is_library_function
 
 # Their rules for differentiation are spent by the time that they run, so only the callee matters.
@@ -57,14 +57,20 @@ class Block:
 
     parent: "Block | None"
     loop: Any = None  # the equation, if it is the body of one
+    shard_map: Any = None  # the equation, if it is the body of one
     guards: list[int] = field(default_factory=list)  # the nodes that decide whether it runs
-    items: list["Op | Loop | Branches"] = field(default_factory=list)
+    items: list["Op | Loop | Branches | Sharded"] = field(default_factory=list)
     results: list[int] = field(default_factory=list)
 
     @property
     def children(self) -> Iterator["Block"]:
         for item in self.items:
-            yield from [item.body] if isinstance(item, Loop) else item.blocks if isinstance(item, Branches) else ()
+            yield from () if isinstance(item, Op) else item.blocks
+
+    @property
+    def sharded(self) -> "Block | None":
+        """The body of the `shard_map` that it is in."""
+        return next((block for block in self.and_ancestors() if block.shard_map), None)
 
     def and_descendants(self) -> Iterator["Block"]:
         yield self
@@ -84,6 +90,23 @@ class Loop(NamedTuple):
     slices: list[Op]
     body: Block
     results: list[Op]
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [self.body]
+
+
+class Sharded(NamedTuple):
+    """A `shard_map`. Its body runs on each device, on the `slices` of its operands."""
+
+    equation: Any
+    slices: list[Op]
+    body: Block
+    results: list[Op]
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [self.body]
 
 
 class Branches(NamedTuple):
@@ -113,6 +136,13 @@ class Program:
 
     def dtype(self, position: int) -> str | None:
         return str(self.avals[position].dtype) if isinstance(self.avals[position], private.ShapedArray) else None
+
+    def shape(self, position: int) -> tuple[int, ...] | None:
+        """Inside a `shard_map`, that of the values of all devices together."""
+        if self.dtype(position) is None:
+            return None
+        sharded, shape = self.makers[position].block.sharded, tuple(self.avals[position].shape)
+        return (sharded.shard_map.params["mesh"].size, *shape) if sharded else shape
 
     def holds_floats(self, position: int) -> bool:
         return is_float(self.dtype(position))
@@ -179,6 +209,8 @@ class Program:
             return self._while(equation, inputs, where, block)
         if name == "cond" and "branches_platforms" not in params:
             return self._cond(equation, inputs, where, block)
+        if name == "shard_map" and shards.can_enter(equation) and not primitives.calls_back(equation):
+            return self._shard_map(equation, inputs, where, block)
         if name == "convert_element_type" and params["new_dtype"] == equation.invars[0].aval.dtype:
             name = "copy"  # it only settles whether the type is weak
         op = self._add("grad" if where.is_loss else name, where, block, inputs, [v.aval for v in equation.outvars])
@@ -187,7 +219,7 @@ class Program:
         op.equation, op.runs_once = equation, primitives.runs_once(equation)
         is_known = where.is_in_library or where.function or name in _HIDE_NOTHING or name.startswith("scatter")
         op.hides_code = not is_known and any(True for _ in private.jaxprs_in(params))
-        return self._step(op, functools.partial(private.bind, equation))
+        return self._step(op, functools.partial(shards.UNCHECKED.get(name, private.bind), equation))
 
     def _call(self, equation: Any, inputs: list[Source], where: Where, block: Block) -> list[Source]:
         params = equation.params
@@ -275,6 +307,16 @@ class Program:
                 self._edge(name, where, body.parent, carries[at].inputs if at < len(carries) else [result], aval)
             )
         body.parent.items.append(Loop(equation, carries, slices, body, ends))
+        return [end.outputs[0] for end in ends]
+
+    def _shard_map(self, equation: Any, inputs: list[Source], where: Where, block: Block) -> list[Source]:
+        jaxpr, body = equation.params["jaxpr"], Block(block, shard_map=equation)
+        given = zip(self._nodes(inputs, where, block), jaxpr.invars, strict=True)
+        slices = [self._edge("shard", where, body, [source], variable.aval) for source, variable in given]
+        body.results = self._nodes(self._inline(jaxpr, [edge.outputs[0] for edge in slices], where, body), where, body)
+        returned = zip(body.results, equation.outvars, strict=True)
+        ends = [self._edge("unshard", where, block, [result], variable.aval) for result, variable in returned]
+        block.items.append(Sharded(equation, slices, body, ends))
         return [end.outputs[0] for end in ends]
 
     def _cond(self, equation: Any, inputs: list[Source], where: Where, block: Block) -> list[Source]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,19 +16,18 @@ from opscope.capture.arrays.triage import pattern_of
 from opscope.capture.arrays.values import Array, is_number, summarize
 from opscope.capture.jax import primitives
 from opscope.capture.jax.eager import doubt_births
-from opscope.capture.jax.host_ops import on_host
 from opscope.capture.jax.notes import to_host
 from opscope.capture.jax.plan import Plan
-from opscope.capture.jax.program import Block, Branches, Constant, Loop, Op, Source
+from opscope.capture.jax.program import Block, Branches, Constant, Loop, Op, Sharded, Source
 from opscope.capture.jax.recorder import Recorder
+from opscope.capture.jax.shards import Evaluate
 from opscope.capture.session import allowance
 from opscope.recording.summary import UNMEASURED
 
 # Past this many ops, an iteration of a loop runs compiled, and is followed only if its like has not been yet.
 _OPS_FOLLOWED_IN_FULL = 2000
 _REPEATS_FOLLOWED = 2
-
-Evaluate = Callable[..., Sequence[Any]]
+_PASS_THROUGH = ("copy", "optimization_barrier", "sharding_constraint", "pvary", "name")
 
 
 @dataclass(eq=False, slots=True)
@@ -68,7 +67,7 @@ class Replay:
     def run(self, inputs: Sequence[Any], taints: Sequence[Taint | None]) -> list[Value]:
         program = self._plan.program
         for position, data, taint in zip(program.inputs, inputs, taints, strict=True):
-            self._pass_on(program.makers[position], Value(data, to_host(data), taint))
+            self._pass_on(position, Value(data, to_host(data), taint))
         return self._block(program.body)
 
     def _block(self, block: Block) -> list[Value]:
@@ -77,6 +76,8 @@ class Replay:
                 self._branches(item)
             elif isinstance(item, Loop):
                 self._loop(item)
+            elif isinstance(item, Sharded):
+                self._sharded(item)
             elif item in self._plan.roles.live:
                 self._op(item)
             for position in spent:
@@ -89,21 +90,20 @@ class Replay:
         return self._values.get(source) or Value(None, None)  # which nothing that is needed reads
 
     def _op(self, op: Op) -> None:
-        given, traits, evaluate = (
-            [self._read(source) for source in op.inputs],
-            primitives.traits_of(op.primitive),
-            op.evaluate,
-        )
-        assert evaluate is not None
+        given, traits = [self._read(source) for source in op.inputs], primitives.traits_of(op.primitive)
         self._op_count += 1
         if op.runs_once:
             outputs: Sequence[Any] = [self._kept[at].popleft() if at in self._kept else None for at in op.outputs]
             return self._give(op, given, outputs, traits, None)
-        evaluate = on_host(op, self._plan.program) or evaluate
+        if op.primitive in _PASS_THROUGH and all(isinstance(source, int) for source in op.inputs):
+            for position, value in zip(op.outputs, given, strict=True):
+                self._pass_on(position, value)
+            return
+        evaluate = self._plan.evaluator(op)
         outputs = evaluate(*(value.data for value in given))
         if any(value.means_undefined for value in given):
             if len(given) == 1 and primitives.moves_only(op.primitive):
-                return self._pass_on(op, Value(outputs[0], to_host(outputs[0]), means_undefined=True))
+                return self._pass_on(op.outputs[0], Value(outputs[0], to_host(outputs[0]), means_undefined=True))
             if traits.masks:
                 # The function made this NaN itself, unless it only answers one that it was given.
                 given = [_as_finite(value) if value.means_undefined else value for value in given]
@@ -123,7 +123,8 @@ class Replay:
         if loss.taint and loss.taint.strands and loss.array is not None:
             flow = loss.taint.flows[0]
             self.losses.setdefault(
-                (op, flow.strand.key), BadLoss(op, loss.taint, loss.array.size, (flow.seq, flow.site))
+                (op, flow.strand.key),
+                BadLoss(op, loss.taint, self._plan.program.avals[op.outputs[0]].size, (flow.seq, flow.site)),
             )
 
     def _give(
@@ -134,6 +135,8 @@ class Replay:
         if any(value.taint for value in given) or any(result.summary.bad for result in results):
             names = (primitives.operand_name(op.primitive, at, len(given)) for at in range(len(given)))
             operands = [Operand(name, v.array, v.taint, v.seq) for name, v in zip(names, given, strict=True)]
+            if op.block.sharded and traits.is_pointwise and results[0].array is not None:
+                _line_up(operands, results[0].array.ndim)
             settings = primitives.settings_of(op.equation) if op.equation else ()
             operands += [Operand(name, np.asarray(setting), None, None) for name, setting in settings]
             rerun = evaluate and functools.partial(_rerun, evaluate, given)
@@ -153,16 +156,24 @@ class Replay:
             self.finite[position] = not summary.bad and self.finite[position] is not False
         return Result(array, self._call.seq + position, self._nodes[position].site, summary)
 
-    def _pass_on(self, op: Op, value: Value) -> None:
+    def _pass_on(self, position: int, value: Value) -> None:
         """The same value under another node. Its history need not say so."""
-        seq = self._result(op.outputs[0], value.array).seq
-        self._values[op.outputs[0]] = Value(value.data, value.array, value.taint, seq, value.means_undefined)
+        seq = self._result(position, value.array).seq
+        self._values[position] = Value(value.data, value.array, value.taint, seq, value.means_undefined)
 
     def _branches(self, branches: Branches) -> None:
         if (selector := self._read(branches.selector).array) is not None:
-            taken = branches.blocks[min(max(int(selector), 0), len(branches.blocks) - 1)]
+            taken = branches.blocks[min(max(int(_same_on_all(selector)), 0), len(branches.blocks) - 1)]
             for end, value in zip(branches.results, self._block(taken), strict=True):
-                self._pass_on(end, value)
+                self._pass_on(end.outputs[0], value)
+
+    def _sharded(self, sharded: Sharded) -> None:
+        live = self._plan.roles.live
+        for edge in filter(live.__contains__, sharded.slices):
+            self._move(edge, [self._read(edge.inputs[0])], self._plan.evaluator(edge))
+        for end, value in zip(sharded.results, self._block(sharded.body), strict=True):
+            if end in live:
+                self._move(end, [value], self._plan.evaluator(end))
 
     def _loop(self, loop: Loop) -> None:
         if self._plan.roles.live.isdisjoint([*loop.results, *self._plan.ops_within(loop.body)]):
@@ -171,24 +182,28 @@ class Replay:
         carries, columns = ([self._read(edge.inputs[0]) for edge in edges] for edges in (loop.carries, loop.slices))
         rows: dict[int, list[Value]] = {}
         for number in _iterations(loop, self._plan.probes.runs_of(loop.body, self._vector)):
-            if loop.equation.primitive.name == "while" and not np.any(carries[0].data):
+            if loop.equation.primitive.name == "while" and not _goes_on(loop, carries[0]):
                 break
             self._iteration = number
             if loop.body is self._plan.roles.training_loop:
                 self._begin_passes(1)
             for edge, value in zip(loop.carries, carries, strict=True):
-                self._pass_on(edge, value)
+                self._pass_on(edge.outputs[0], value)
             for edge, column in zip(loop.slices, columns, strict=True):
                 if column.data is not None:
-                    self._move(edge, [column], functools.partial(_row, number))
+                    self._move(
+                        edge, [column], functools.partial(_row, number, self._plan.program.avals[edge.outputs[0]].ndim)
+                    )
             results = self._iterate(loop)
             carries, rows[number] = results[:count], results[count:]
         self._iteration = outer
         for end, value in zip(loop.results, carries, strict=False):
-            self._pass_on(end, value)
+            self._pass_on(end.outputs[0], value)
         for at, end in enumerate(loop.results[count:]):
             if end in self._plan.roles.live:
-                stack = functools.partial(_stacked, self._plan.program.avals[end.outputs[0]])
+                stack = functools.partial(
+                    _stacked, self._plan.program.avals[end.outputs[0]], loop.body.sharded is not None
+                )
                 self._move(end, [rows[number][at] for number in sorted(rows)], stack)
 
     def _move(self, edge: Op, given: list[Value], evaluate: Evaluate) -> None:
@@ -198,7 +213,7 @@ class Replay:
         if array is not None and summarize(array).bad:
             self._give(edge, given, outputs, primitives.traits_of(edge.primitive), evaluate)
         else:
-            self._pass_on(edge, Value(data, array))
+            self._pass_on(edge.outputs[0], Value(data, array))
 
     def _iterate(self, loop: Loop) -> list[Value]:
         body = loop.body
@@ -245,14 +260,35 @@ def _is_plain(data: Any) -> bool:
     return is_number(str(getattr(data, "dtype", "float32")))
 
 
-def _row(number: int, column: Any) -> list[Any]:
-    return [np.asarray(column)[number] if _is_plain(column) else column[number]]
+def _same_on_all(decisions: Any) -> Any:
+    if (decisions != decisions.flat[0]).any():
+        raise NotImplementedError("the devices of a shard_map took different ways through a branch or a loop")
+    return decisions.flat[0]
 
 
-def _stacked(aval: Any, *rows: Any) -> list[Any]:
+def _goes_on(loop: Loop, answer: Value) -> bool:
+    lanes = np.asarray(answer.data)
+    return bool(_same_on_all(lanes.reshape(len(lanes), -1).any(axis=1)) if loop.body.sharded else lanes.any())
+
+
+def _row(number: int, rank: int, column: Any) -> list[Any]:
+    index: Any = (..., number, *[slice(None)] * rank)  # past any axis of devices
+    return [np.asarray(column)[index] if _is_plain(column) else column[index]]
+
+
+def _stacked(aval: Any, has_devices: bool, *rows: Any) -> list[Any]:
     if not rows:
         return [jnp.zeros(aval.shape, aval.dtype)]
-    return [np.stack([np.asarray(row, aval.dtype) for row in rows]) if _is_plain(aval) else jnp.stack(rows)]
+    if not _is_plain(aval):
+        return [jnp.stack(rows, int(has_devices))]
+    return [np.stack([np.asarray(row, aval.dtype) for row in rows], int(has_devices))]
+
+
+def _line_up(operands: list[Operand], rank: int) -> None:
+    """A scalar on each device is a vector here, which would broadcast along the wrong axis."""
+    for operand in operands:
+        if operand.array is not None and operand.array.ndim == 1 < rank:
+            operand.array = operand.array.reshape(-1, *[1] * (rank - 1))
 
 
 def _as_finite(value: Value) -> Value:
@@ -261,7 +297,10 @@ def _as_finite(value: Value) -> Value:
 
 
 def _rerun(evaluate: Evaluate, given: Sequence[Value], arrays: list[Array | None]) -> list[Array | None]:
-    operands = [value.data if array is value.array else array for value, array in zip(given, arrays, strict=False)]
+    operands = [
+        value.data if array is value.array or array is None else array.reshape(np.shape(value.data))
+        for value, array in zip(given, arrays, strict=False)
+    ]
     return [to_host(data) for data in evaluate(*operands)]
 
 

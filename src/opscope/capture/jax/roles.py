@@ -44,15 +44,15 @@ class Roles:
         program = self._program
         if not program.holds_floats(result):
             return None
-        shape, queue, seen = program.avals[result].shape, deque([result]), {result}
+        queue, seen = deque([result]), {result}
         while queue:
             op = program.makers[position := queue.popleft()]
             if op.primitive == "argument":
-                return position
-            traits = primitives.traits_of(op.primitive)
+                return position if program.avals[position].shape == program.avals[result].shape else None
+            traits, size = primitives.traits_of(op.primitive), program.avals[position].size
             if self.phases[op] != Phase.BACKWARD and (traits.is_pointwise or traits.copies):
                 inputs = [at for at in _positions(op) if at not in seen and program.holds_floats(at)]
-                queue += [at for at in inputs if program.avals[at].shape == shape]
+                queue += [at for at in inputs if program.avals[at].size == size or op.primitive.endswith("shard")]
                 seen.update(inputs)
         return None
 
