@@ -54,6 +54,7 @@ WATCHES = ["--watch", r"train@\d+/(sub|add|mul):", "--watch", "body/addmm:"]
 class Recorded:
     script: Path
     path: Path
+    opened: opscope.Recording | None = None
 
     def line(self, marker):
         return line_of(self.script, marker)
@@ -64,7 +65,7 @@ class Recorded:
     def text(self, line):
         """What a line at the prompt prints."""
         request = parse_line(line)
-        page = Commands(opscope.open(self.path), 120).run(request)
+        page = Commands(self.opened or opscope.open(self.path), 120).run(request)
         return "\n".join(text.plain for text in text_of(page, request))
 
     def json(self, line):

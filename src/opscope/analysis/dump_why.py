@@ -1,6 +1,6 @@
 """`why` for a tfdbg dump: the same answer, worded for what a dump holds."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from opscope.analysis import wording
 from opscope.analysis.birth import Birth
@@ -8,7 +8,7 @@ from opscope.analysis.catalog import Catalog
 from opscope.analysis.explanation import Explanation
 from opscope.analysis.mechanisms import explain
 from opscope.analysis.origin import Origin, find_origin
-from opscope.analysis.results import HarmDone, Why
+from opscope.analysis.results import HarmDone, PathSite, Why
 from opscope.analysis.why import why
 from opscope.recording.reader import Reader, Row
 from opscope.recording.vocabulary import Cause, Harm, Kind, Phase
@@ -41,7 +41,15 @@ _DOMAINS: dict[str, tuple[str, str, str]] = {
     Kind.GAMMA: ("at a pole", "at a pole", _ABOVE_ZERO),
     Kind.LINALG: ("a singular or indefinite matrix", "a singular matrix", "Add a little jitter to the diagonal."),
 }
+_WHOLE_PATH, _PATH_ENDS = 12, 5
 _NO_END = "A dump does not mark its end, so this covers only the records that reached the disk."
+
+
+@dataclass(frozen=True)
+class LinkedSite(PathSite):
+    """`inferred` says that the dump holds no edge from the site before this one."""
+
+    inferred: bool = False
 
 
 def why_in_dump(reader: Reader) -> Why:
@@ -59,14 +67,22 @@ def why_in_dump(reader: Reader) -> Why:
         harm=done,
         summary=summary.replace(" on rank 0", f" in attempt {part.attempt}") if reader.parts[1:] else summary,
         other_harms=[_reworded(catalog, other, harms) for other in answer.other_harms],
-        path=[
-            replace(site, note="; ".join(filter(None, [site.note, "inferred link"])))
-            if at and site.seq in inferred
-            else site
-            for at, site in enumerate(answer.path)
-        ],
+        path=[_linked(answer.path, at, inferred) for at in range(len(answer.path))],
     )
     return _with_mechanism(catalog, answer, origin) if answer.verdict == "fault" else answer
+
+
+def _linked(path: list[PathSite], at: int, inferred: set[int]) -> LinkedSite:
+    site = LinkedSite(
+        **vars(path[at]), inferred=at > 0 and path[at].seq in inferred and path[at - 1].seq != path[at].seq
+    )
+    # A note keeps a site from being left out of the drawing, and a long loop has a link in each iteration.
+    is_drawn = len(path) <= _WHOLE_PATH or min(at, len(path) - 1 - at) < _PATH_ENDS
+    return (
+        replace(site, note="; ".join(filter(None, [site.note, "inferred link"])))
+        if site.inferred and is_drawn
+        else site
+    )
 
 
 def _reworded(catalog: Catalog, done: HarmDone, harms: list[Row]) -> HarmDone:
@@ -116,7 +132,10 @@ def _from_counts(birth: Birth) -> Explanation:
         if names := dict.fromkeys(filter(None, [for_nan * has_nan, for_inf * has_inf])):
             joint = ", or " if flow["nan"] is None else ", and "
             return Explanation("domain", f"{joint.join(names)}: {gave}.", remedy)
-    if not has_nan or birth.kind in (Kind.EXP, Kind.CAST, Kind.MUL):
+    if birth.kind == Kind.MEAN and has_nan:
+        text = f"the mean of an empty tensor, or of values whose sum overflows: {gave}."
+        return Explanation("empty_reduction", text, "Skip this term when nothing is selected.")
+    if not has_nan or birth.kind in (Kind.EXP, Kind.CAST, Kind.MUL, Kind.MATMUL, Kind.SUM):
         limit = f" The largest {birth.dtype} is {wording.number(birth.limits.largest)}." if birth.limits else ""
         return Explanation("overflow", f"overflow: {gave}.{limit}", "Scale, normalise or clip the values that come in.")
     return Explanation("unknown", f"{gave} from finite inputs. A dump in FULL_TENSOR mode would show their values.")

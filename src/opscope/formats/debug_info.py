@@ -1,5 +1,6 @@
 """GraphDebugInfo: the stack at which each node of a graph was created, in a form that travels with a model."""
 
+import linecache
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from opscope.formats import limits, live_graphs, protos
+from opscope.formats import graph_files, limits, live_graphs, protos
 from opscope.formats.owners import owner_of
 from opscope.recording.errors import OpscopeError
 from opscope.recording.layout import write_atomically
@@ -59,7 +60,8 @@ class DebugInfo(Mapping[str, Stack]):
             if op.traceback:
                 frames = useful_frames(list(op.traceback), defining_frame([frame.filename for frame in op.traceback]))
                 stacks[f"{op.name}@{function}"] = [
-                    (frame.filename, frame.lineno, frame.name, frame.line or "") for frame in frames
+                    (frame.filename, frame.lineno, frame.name, linecache.getline(frame.filename, frame.lineno).strip())
+                    for frame in frames
                 ]
         return cls(stacks)
 
@@ -81,7 +83,7 @@ class DebugInfo(Mapping[str, Stack]):
         try:
             return cls.from_bytes(data)
         except OpscopeError as error:
-            raise OpscopeError(f"cannot read {path}: {error}") from None
+            raise limits.naming(path, error) from None
 
     def to_bytes(self, layout: Layout = "both") -> bytes:
         """A serialized GraphDebugInfo. TensorFlow now writes `ids`, but its Python loader reads only `traces`."""
@@ -111,11 +113,18 @@ class DebugInfo(Mapping[str, Stack]):
         return bytes(protos.GraphDebugInfo(**info).SerializeToString(deterministic=True))
 
     def save(self, export_dir: str | os.PathLike[str], layout: Layout = "both") -> Path:
-        """Write it where TensorFlow's loader looks in a SavedModel, in place of what is there."""
-        path = Path(export_dir, DEBUG_FILE)
+        """Write it where TensorFlow's loader looks in a SavedModel, in place of what is there.
+
+        Saving a model traces its functions anew, so they take the names that they have in it.
+        """
+        path, info = Path(export_dir, DEBUG_FILE), self
+        if file := graph_files.model_file(Path(export_dir)):
+            saved = [function for meta in graph_files.meta_graphs(file) for function in meta.graph_def.library.function]
+            nodes = {function.signature.name: {node.name for node in function.node_def} for function in saved}
+            info = self._renamed(self._counterparts(nodes), keeps_others=True)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, self.to_bytes(layout))
+            write_atomically(path, info.to_bytes(layout))
         except OSError as error:
             raise OpscopeError(f"cannot write {path}: {error.strerror}") from None
         return path
@@ -126,16 +135,8 @@ class DebugInfo(Mapping[str, Stack]):
         A function that it does not have becomes empty.
         """
         if isinstance(functions, Mapping):
-            new_names = {saved: [new] for saved, new in functions.items()}
-        else:
-            new_names = self._loaded_names(live_graphs.loaded_functions(functions))
-        stacks: dict[str, Stack] = {}
-        # The top graph first, so that a node of an unknown function never displaces one of its own.
-        for key in sorted(self, key=lambda key: not key.endswith("@")):
-            node, function = split_key(key)
-            for name in new_names.get(function, [""]):
-                stacks.setdefault(f"{node}@{name}", self[key])
-        return DebugInfo(stacks)
+            return self._renamed({saved: [new] for saved, new in functions.items()}, keeps_others=False)
+        return self._renamed(self._counterparts(live_graphs.loaded_functions(functions)), keeps_others=False)
 
     def subset(self, nodes: Any) -> "DebugInfo | None":
         """Only what these nodes need, or None if there is no debug info.
@@ -148,20 +149,57 @@ class DebugInfo(Mapping[str, Stack]):
         listed = [nodes] if isinstance(nodes, str) else getattr(nodes, "node", nodes)
         return DebugInfo({key: self[key] for node in listed for key in keys_of(node) if key in self})
 
-    def _loaded_names(self, loaded: dict[str, set[str]]) -> dict[str, list[str]]:
-        """Loading renumbers each function, so it is known by the rest of its name, and then by its nodes."""
-        nodes: dict[str, set[str]] = {}
-        for node, function in map(split_key, self):
-            nodes.setdefault(function, set()).add(node)
+    def _renamed(self, new_names: Mapping[str, list[str]], keeps_others: bool) -> "DebugInfo":
+        stacks: dict[str, Stack] = {}
+        # The top graph first, so that a node of an unknown function never displaces one of its own.
+        for key in sorted(self, key=lambda key: not key.endswith("@")):
+            node, function = split_key(key)
+            for name in new_names.get(function, [function if keeps_others else ""]):
+                stacks.setdefault(f"{node}@{name}", self[key])
+        return DebugInfo(stacks)
+
+    def _counterparts(self, theirs: Mapping[str, set[str]]) -> dict[str, list[str]]:
+        """For each function, those of a saved or loaded model that are the same code.
+
+        Saving and loading both renumber functions, so one is known by the rest of its name and by its nodes.
+        """
+        ours: dict[str, dict[str, Stack]] = {}
+        for key, stack in self.items():
+            node, function = split_key(key)
+            ours.setdefault(function, {})[node] = stack
         by_stem: dict[str, list[str]] = {}
-        for function in nodes:
-            by_stem.setdefault(function_stem(function), []).append(function)
-        new_names: dict[str, list[str]] = {}
-        for name, own in loaded.items():
-            if alike := by_stem.get(function_stem(name)):
-                saved = min(alike, key=lambda saved: (len(own ^ nodes[saved]), saved in new_names))
-                new_names.setdefault(saved, []).append(name)
-        return new_names
+        for function in sorted(ours, key=_numbers):
+            by_stem.setdefault(_unnumbered(function), []).append(function)
+        alike: dict[tuple[str, ...], list[str]] = {}
+        for name in sorted(theirs, key=_numbers):
+            if candidates := [own for own in (name, function_stem(name)) if own in ours][:1]:
+                alike.setdefault(tuple(candidates), []).append(name)
+                continue
+            candidates = by_stem.get(_unnumbered(name), [])
+            missing = {own: len(theirs[name] - ours[own].keys()) for own in candidates}
+            closest = tuple(own for own in candidates if missing[own] == min(missing.values()) < len(theirs[name]) / 2)
+            alike.setdefault(closest, []).append(name)
+        found: dict[str, list[str]] = {}
+        for candidates_of, names in alike.items():
+            # Twins, such as the branches of two conditionals, are paired in order, and only if that comes out even.
+            distinct = {frozenset(_lines(ours[own]).items()): own for own in candidates_of}
+            twins = list(candidates_of) if len(distinct) > 1 else list(distinct.values())
+            for at, name in enumerate(names) if twins and not len(names) % len(twins) else ():
+                found.setdefault(twins[at % len(twins)], []).append(name)
+        return found
+
+
+def _numbers(function: str) -> list[int]:
+    return [int(number) for number in re.findall(r"_([0-9]{1,18})", function)]
+
+
+def _unnumbered(function: str) -> str:
+    return re.sub(r"_\d+(?=(_grad)?(_\d+)*$)", "", function.removeprefix("__inference_"))
+
+
+def _lines(stacks: Mapping[str, Stack]) -> dict[str, SourceFrame | None]:
+    centres = {node: defining_frame([frame.file for frame in stack]) for node, stack in stacks.items()}
+    return {node: None if at is None else stacks[node][at] for node, at in centres.items()}
 
 
 def saved_model_traces(export_dir: str | os.PathLike[str]) -> dict[tuple[str, str], list[tuple[str, int, str, str]]]:

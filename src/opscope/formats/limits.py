@@ -23,6 +23,11 @@ def check(amount: int, limit: int, what: str) -> None:
         raise PastLimit(f"{what} is {amount:,}, past the limit of {limit:,}")
 
 
+def naming(path: Path, error: OpscopeError) -> OpscopeError:
+    """The same error, saying which file it is about."""
+    return error if str(path) in str(error) else OpscopeError(f"cannot read {path}: {error}")
+
+
 def read_whole(path: Path, limit: int = MESSAGE_BYTES) -> bytes:
     try:
         status = path.stat()

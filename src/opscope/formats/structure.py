@@ -26,7 +26,10 @@ _FEEDS = re.compile(r"IteratorGetNext|MultiDeviceIteratorGetNext|QueueDequeue")
 
 @dataclass(eq=False)
 class Graph:
-    """`nodes` also holds ops that were only mentioned; `defined` lists the others in order of creation."""
+    """`nodes` also holds ops that were only mentioned; `defined` lists the others in order of creation.
+
+    `born`, here and in a node, orders the creation records, and is 0 without one.
+    """
 
     id: int
     name: str | None = None
@@ -94,8 +97,12 @@ class Structure:
         self._clock = 0
 
     def graph(self, name: str | None = None) -> Graph:
-        self.graphs.append(Graph(len(self.graphs), name, born=self._tick()))
+        self.graphs.append(Graph(len(self.graphs), name))
         return self.graphs[-1]
+
+    def announce(self, graph: Graph, name: str | None, parent: Graph | None) -> None:
+        """Its creation record has come, perhaps after traces that name it."""
+        graph.name, graph.parent, graph.born = name, parent, self._tick()
 
     def node(self, graph: Graph, name: str) -> Node:
         if name not in graph.nodes:

@@ -13,6 +13,7 @@ from opscope.formats import limits
 from opscope.recording.errors import OpscopeError
 
 _HEADER, _FOOTER = 12, 4
+_MASK = 0xA282EAD8
 _CHUNK = 2**20
 _MOST_FALSE_HEADERS = 200_000
 # A length below 4 GiB that is not zero. After damage, only such places are tried as the start of a record.
@@ -22,7 +23,7 @@ _header, _footer = struct.Struct("<QI"), struct.Struct("<I")
 
 def _masked(data: bytes) -> int:
     crc: int = crc32c(data)
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+    return ((crc >> 15 | crc << 17) + _MASK) & 0xFFFFFFFF
 
 
 def framed(payload: bytes) -> bytes:
@@ -96,7 +97,8 @@ class RecordFile:
                     wanted = _HEADER + length + _FOOTER
                     break
                 payload = data[start:stop]
-                if _masked(payload) == unpack(data, stop)[0]:
+                crc = crc32c(payload)
+                if ((crc >> 15 | crc << 17) + _MASK) & 0xFFFFFFFF == unpack(data, stop)[0]:  # `_masked`, without a call
                     self.count += 1
                     yield base + at, payload
                 else:

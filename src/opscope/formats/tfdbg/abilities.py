@@ -18,7 +18,7 @@ ELEMENTWISE = (_LIMITED_DOMAIN - {Kind.LINALG}) | {
 MIXING = {Kind.MATMUL, Kind.SUM, Kind.MEAN, Kind.NORM, Kind.NORMALIZE, Kind.LOSS, Kind.CTC, Kind.LINALG}
 _SINGULAR_GRADIENTS = {"SqrtGrad", "RsqrtGrad", "ReciprocalGrad", "InvGrad"}
 _WRITES = re.compile(r"Assign(Add|Sub)?(VariableOp)?|(Resource)?(Sparse)?Apply[A-Z]\w*|Resource(Scatter\w+|\w+Assign)")
-_READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "Variable"}
+_READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "Variable", "VariableV2"}
 _ENTRIES = re.compile(
     r"(MultiDevice)?IteratorGetNext\w*|QueueDequeue\w*|Restore|_Arg|Parse\w+|Decode\w+|StringToNumber"
 )
@@ -80,7 +80,7 @@ def writes_variable(node: Node) -> bool:
 
 
 def reads_variable(node: Node) -> bool:
-    return family(node.op) in _READS
+    return node.op in _READS
 
 
 def brings_data(node: Node) -> bool:

@@ -1,9 +1,11 @@
 """Decides where each non-finite event got its value: from an input, from itself, or from somewhere unseen."""
 
 import bisect
+from collections.abc import Iterator
 
 import numpy as np
 
+from opscope.formats.structure import Site
 from opscope.formats.tfdbg import abilities
 from opscope.formats.tfdbg.blind_spots import Blindness, BlindSpot, blind_spots
 from opscope.formats.tfdbg.flows import Flow, turn
@@ -17,18 +19,39 @@ _DEEPEST = 100
 
 
 class Ancestry:
-    """Ask for events in order of `seq`. A trace that was written late is then the only cause of recursion."""
-
     def __init__(self, timeline: Timeline, bad: list[int], variables: Variables) -> None:
         self._timeline, self._bad, self._variables = timeline, bad, variables
         self._is_bad = set(bad)
+        edges, consumers = timeline.edges, timeline.edges.consumers
+        linked = np.flatnonzero(np.isin(edges.sources, bad) & np.isin(consumers, bad))
+        # A call's output is given its arguments too, and IdentityN all its inputs, but each stems from just one.
+        only = np.array([_only_input(site) for site in timeline.structure.sites])[timeline.site[consumers[linked]]]
+        linked = linked[(only < 0) | (only == linked - edges.offsets[consumers[linked]])]
+        self._linked = consumers[linked].tolist()
+        self._links = list(zip(edges.sources[linked].tolist(), edges.inferred[linked].tolist(), strict=True))
         self._flows: dict[int, Flow] = {}
         self._open: set[int] = set()
         sources = timeline.edges.sources
         self._is_consumed = np.bincount(sources[sources >= 0], minlength=timeline.length) > 0
-        self._offsets, self._sources, self._inferred = timeline.edges
 
-    def flow(self, seq: int) -> Flow:
+    def flows(self) -> Iterator[Flow]:
+        """In order of `seq`. Most events merely carry on one value, which takes no deciding."""
+        timeline, flows, links, linked = self._timeline, self._flows, self._links, np.array(self._linked, np.int64)
+        firsts = np.searchsorted(linked, self._bad)
+        is_simple = np.searchsorted(linked, self._bad, "right") - firsts == 1
+        sites = map(timeline.structure.sites.__getitem__, timeline.site[self._bad].tolist())
+        measures = map(timeline.measures.__getitem__, timeline.measure[self._bad].tolist())
+        for seq, link, site, measure in zip(
+            self._bad, np.where(is_simple, firsts, -1).tolist(), sites, measures, strict=True
+        ):
+            parent = flows.get(links[link][0]) if link >= 0 and seq not in flows else None
+            if parent and not parent.is_deliberate and measure.nan != 0:
+                flows[seq] = Flow(seq, site, measure, parent, None, links[link][1])
+                yield flows[seq]
+            else:
+                yield self._flow(seq)
+
+    def _flow(self, seq: int) -> Flow:
         if seq not in self._flows:
             self._open.add(seq)
             self._flows[seq] = self._decide(seq)
@@ -43,7 +66,7 @@ class Ancestry:
         if abilities.reads_variable(site.node):
             return self._read(seq)
         given = [
-            (self.flow(source), inferred) for source, inferred in self._bad_inputs(seq) if source not in self._open
+            (self._flow(source), inferred) for source, inferred in self._bad_inputs(seq) if source not in self._open
         ]
         if given := [pair for pair in given if abilities.could_give(pair[0].measure, measure)]:
             return self._from_inputs(seq, given)
@@ -53,12 +76,7 @@ class Ancestry:
         return self._from_suspects(seq, spots) or self._born(seq, spots)
 
     def _bad_inputs(self, seq: int) -> list[tuple[int, bool]]:
-        span = slice(self._offsets[seq], self._offsets[seq + 1])
-        pairs = list(zip(self._sources[span].tolist(), self._inferred[span].tolist(), strict=True))
-        site = self._timeline.site_of(seq)
-        if site.node.callee or site.node.op == "IdentityN":
-            pairs = pairs[:1] if site.node.callee else pairs[site.slot or 0 :][:1]
-        return [pair for pair in pairs if pair[0] in self._is_bad]
+        return self._links[bisect.bisect_left(self._linked, seq) : bisect.bisect(self._linked, seq)]
 
     def _from_inputs(self, seq: int, given: list[tuple[Flow, bool]]) -> Flow:
         if len(given) == 1:
@@ -103,7 +121,7 @@ class Ancestry:
             return Flow(seq, site, measure, held, inferred=True)
         if measure.nan == 0 and self._variables.is_initial(seq):
             flow = Flow(seq, site, measure, cause=Cause.LITERAL)
-        elif self._timeline.has_dropped_records:
+        elif self._timeline.drops.has_any:
             flow = self._unexplained(seq, "and the write to that variable is among the records that were dropped")
         else:
             flow = self._unexplained(seq, "and the dump does not hold the value that was written to that variable")
@@ -118,8 +136,9 @@ class Ancestry:
             graph = timeline.site_of(other).node.graph
             if graph and graph.feeds_data and graph is not site.node.graph and other not in self._open:
                 results = (timeline.wiring.origins(result, False).traced for result in timeline.wiring.results(graph))
-                source = self.flow(other)
-                if any(source.site in sites for sites in results) and abilities.is_alike(source.measure, measure):
+                source = self._flow(other)
+                is_result = any(source.site in sites for sites in results)
+                if is_result and not source.is_idle_data and abilities.is_alike(source.measure, measure):
                     return Flow(seq, site, measure, source, inferred=True)
         return Flow(seq, site, measure, cause=Cause.DATA)
 
@@ -144,7 +163,7 @@ class Ancestry:
                 return is_live and abilities.is_alike(flow.measure, measure)
             return is_live or is_stray(flow) or not computes
 
-        suspects = [flow for other in self._suspects(seq, spots) if is_likely(flow := self.flow(other))]
+        suspects = [flow for other in self._suspects(seq, spots) if is_likely(flow := self._flow(other))]
         if not suspects:
             return None
         parent = max(suspects, key=rank)
@@ -211,21 +230,21 @@ class Ancestry:
         timeline = self._timeline
         site, measure = timeline.site_of(seq), timeline.measure_of(seq)
         kind, is_inf = site.node.kind, measure.nan == 0
-        worst = max(spots, key=lambda spot: spot.blindness.value, default=None)
+        worst = max(spots, key=lambda spot: spot.blindness, default=None)
         blindness = worst.blindness if worst else Blindness.GUESSED
         if kind == Kind.CAST and blindness == Blindness.UNRECORDED and is_inf:  # most likely from an integer
             blindness = Blindness.OUTSIDE
-        if worst and blindness == Blindness.OUTSIDE and timeline.has_dropped_records:
+        if worst and blindness == Blindness.DROPPED:
             return self._unexplained(seq, f"and the op that made {worst.name} may be among the dropped records")
-        is_mask = is_inf and (
-            kind in (Kind.WHERE, Kind.CLAMP) or (kind in (Kind.ADD, Kind.SUB) and not measure.pos_inf)
-        )
-        if (kind == Kind.FILL and blindness.value <= Blindness.OUTSIDE.value) or (
-            is_mask and blindness == Blindness.OUTSIDE
-        ):
+        # An infinity that an unseen operand puts in place, or a -inf that it adds, is a mask.
+        masks = kind in (Kind.WHERE, Kind.CLAMP) or (kind in (Kind.ADD, Kind.SUB) and not measure.pos_inf)
+        if blindness <= Blindness.OUTSIDE if kind == Kind.FILL else blindness == Blindness.OUTSIDE and is_inf and masks:
             return Flow(seq, site, measure, cause=Cause.LITERAL)
         if blindness == Blindness.LOST and site.node.callee:
-            return self._unexplained(seq, "and the traces of that call are missing", "it was first seen leaving")
+            why = "and the traces of that call are missing"
+            if "__backward_" in site.node.op:
+                why = "the gradient of a function, inside which TensorFlow's debugger records nothing"
+            return self._unexplained(seq, why, "it was first seen leaving")
         if worst and blindness == Blindness.LOST:
             return self._unexplained(seq, f"and the record of {worst.name} is missing")
         if worst and blindness == Blindness.UNRECORDED:
@@ -250,3 +269,7 @@ class Ancestry:
 
     def _described(self, seq: int) -> str:
         return self._timeline.structure.described(self._timeline.site_of(seq).node)
+
+
+def _only_input(site: Site) -> int:
+    return 0 if site.node.callee else (site.slot or 0) if site.node.op == "IdentityN" else -1

@@ -1,6 +1,6 @@
 """The inputs of an event whose values the dump does not vouch for."""
 
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 from opscope.formats.structure import UNKNOWN_OP, Site
@@ -9,10 +9,13 @@ from opscope.formats.tfdbg.timeline import Timeline
 from opscope.formats.tfdbg.wiring import Origins, is_call
 
 
-class Blindness(Enum):
+class Blindness(IntEnum):
+    """From the least to the most in the way of an answer."""
+
     GUESSED = auto()  # the link to a finite value is inferred, and could be to the wrong run
     OUTSIDE = auto()  # a constant or an argument that no op made, which a dump never holds
     UNRECORDED = auto()  # an op made it, but the options of the dump left it out
+    DROPPED = auto()  # as OUTSIDE, but an op whose record is gone could have made it
     LOST = auto()
 
 
@@ -35,7 +38,7 @@ def blind_spots(timeline: Timeline, seq: int) -> list[BlindSpot]:
         if at < len(inputs):
             spots += _in_graph(timeline, seq, sources[at], inputs[at][0] or site, inputs[at][1])
         elif sources[at] < 0:
-            spots.append(BlindSpot(Blindness.OUTSIDE, f"input {at}"))
+            spots.append(BlindSpot(_unseen_argument(timeline, seq, at), f"input {at}"))
         elif _is_unmeasured(timeline, site, sources[at]):
             spots.append(BlindSpot(Blindness.UNRECORDED, f"input {at}"))
     return spots
@@ -62,12 +65,26 @@ def _is_given(timeline: Timeline, seq: int, end: Site) -> bool:
 
 
 def _blindness(timeline: Timeline, seq: int, end: Site) -> Blindness:
-    node = end.node
+    node, is_partial = end.node, timeline.start[seq] in timeline.drops.calls
     if node.op == "Placeholder" and node.graph and node.graph.parent and not node.graph.feeds_data:
-        return Blindness.OUTSIDE if timeline.execution[seq] >= 0 else Blindness.LOST
+        if timeline.execution[seq] < 0:
+            return Blindness.LOST
+        if node.graph is timeline.callee_of(seq):
+            return _unseen_argument(timeline, seq, timeline.wiring.parameters(node.graph).get(node))
+        return Blindness.DROPPED if is_partial else _unseen_argument(timeline, seq, None)
     if node.op in ("Const", "Placeholder", "_Arg") or is_call(node):
-        return Blindness.OUTSIDE
+        return Blindness.DROPPED if is_partial and node.op != "_Arg" else Blindness.OUTSIDE
     return Blindness.LOST if node.op == UNKNOWN_OP or node.callee else Blindness.UNRECORDED
+
+
+def _unseen_argument(timeline: Timeline, seq: int, position: int | None) -> Blindness:
+    """With no position, it could be any argument of the event's execution."""
+    execution = timeline.execution_of(seq)
+    assert execution is not None
+    given = list(zip(execution.arguments, execution.tensor_ids, strict=True))
+    given = given if position is None else given[position : position + 1]
+    is_dropped = any(source < 0 and key in timeline.drops.tensor_ids for source, key in given)
+    return Blindness.DROPPED if is_dropped else Blindness.OUTSIDE
 
 
 def _is_unmeasured(timeline: Timeline, site: Site, source: int) -> bool:

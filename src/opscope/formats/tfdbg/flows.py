@@ -1,5 +1,6 @@
 """A non-finite event's place in the history of its elements, and what a deliberate value becomes in each op."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from opscope.formats.structure import Site
@@ -23,7 +24,7 @@ class Flow:
     inferred: bool = False
     doubt: str | None = None
     caveat: str | None = None
-    others: list["Flow"] = field(default_factory=list)
+    others: Sequence["Flow"] = ()
     birth: "Flow" = field(init=False)
     is_deliberate: bool = field(init=False)
     is_idle_data: bool = field(init=False)

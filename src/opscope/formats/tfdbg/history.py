@@ -75,19 +75,21 @@ class History:
         ancestry, budget = Ancestry(timeline, bad, variables), _AFTER_FIRST_HARM
         absorbed, tested, leaving = uses_of(timeline, bad)
         has_stopped = False
-        for seq in bad:
-            flow = ancestry.flow(seq)
-            flow.birth.is_absorbed |= seq in absorbed
-            flow.birth.is_tested |= seq in tested
+        for flow in ancestry.flows():
+            if (seq := flow.seq) in absorbed:
+                flow.birth.is_absorbed = True
+            if seq in tested:
+                flow.birth.is_tested = True
             if flow.cause in (Cause.COMPUTED, Cause.OUTSIDE):
                 self._births.setdefault(flow.site, []).append(flow)
-            found = [
-                _Harm(Harm.STATE, at, site, flow, f"a variable ({timeline.structure.described(site.node)})")
-                for at, site in variables.write(flow)
-            ]
+            found = []
+            for at, site in variables.write(flow):
+                found.append(
+                    _Harm(Harm.STATE, at, site, flow, f"a variable ({timeline.structure.described(site.node)})")
+                )
             if seq in leaving:
                 found.append(self._left(flow, leaving[seq]))
-            for harm in [] if flow.is_harmless else found:
+            for harm in found if found and not flow.is_harmless else ():
                 self._harms.setdefault((flow.birth.site, harm.site), harm)
                 has_stopped |= harm.stops
             if not (budget := budget - has_stopped):

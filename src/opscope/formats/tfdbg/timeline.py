@@ -39,11 +39,23 @@ class Edges(NamedTuple):
 
 
 @dataclass
+class Drops:
+    """Where records may be missing, other than at the end.
+
+    `calls` holds the `start` of each call that may lack traces, and `tensor_ids` the tensors whose op may be gone.
+    """
+
+    calls: set[int] = field(default_factory=set)
+    tensor_ids: set[int] = field(default_factory=set)
+    has_any: bool = False
+
+
+@dataclass
 class Timeline:
     """Columns by `seq`. The inputs of a trace are among the events from `start` to `end - 1`: those of its call.
 
     `execution` indexes `executions`: an event's own, or that of a trace's call, or -1 if that was not recorded.
-    `fetched` lists the events that a v1 session returned. `has_dropped_records` is for a loss other than the tail.
+    `fetched` lists the events that a v1 session returned.
     """
 
     structure: Structure
@@ -58,7 +70,7 @@ class Timeline:
     execution: Integers
     executions: list[Execution] = field(default_factory=list)
     fetched: list[int] | None = None
-    has_dropped_records: bool = False
+    drops: Drops = field(default_factory=Drops)
 
     def __post_init__(self) -> None:
         sites, self.length = self.structure.sites, len(self.site)

@@ -31,8 +31,17 @@ def uses_of(timeline: Timeline, bad_events: list[int]) -> Uses:
 
     is_call = consumer_is(lambda node: node.callee)
     takes_values = consumer_is(carries_values) & (timeline.where(_may_be_float)[consumers] | is_call)
+    takes_values &= consumer_is(
+        lambda node: node.callee or None not in node.sites
+    )  # a print or a summary gives nothing
     absorbed = sources[takes_values & ~is_call & timeline.where(lambda measure: measure.finite is True)[consumers]]
-    uses = Uses(set(absorbed.tolist()), set(sources[consumer_is(lambda node: node.op in _TESTS)].tolist()), {})
+    # In a graph the test itself has no trace, since its result is not a float.
+    checks = [node for graph in timeline.structure.graphs for node in graph.defined if node.op in _TESTS]
+    checked = [
+        site.id for node in checks for given in node.inputs for site in timeline.wiring.origins(given, False).traced
+    ]
+    tested = [sources[consumer_is(lambda node: node.op in _TESTS)], bad[np.isin(timeline.site[bad], checked)]]
+    uses = Uses(set(absorbed.tolist()), set(np.concatenate(tested).tolist()), {})
     if timeline.fetched is not None:
         uses.leaving.update(
             {seq: f"the run as the fetch {timeline.site_of(seq).node.name}" for seq in timeline.fetched}

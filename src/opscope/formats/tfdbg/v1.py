@@ -19,9 +19,8 @@ from opscope.formats.tensor_protos import Malformed
 from opscope.formats.tfdbg import v1_files
 from opscope.formats.tfdbg.measures import UNMEASURED, Measure
 from opscope.formats.tfdbg.tables import part_of
-from opscope.formats.tfdbg.timeline import Timeline
+from opscope.formats.tfdbg.timeline import Drops, Timeline
 from opscope.formats.tfdbg.v1_files import TensorFile
-from opscope.recording.errors import OpscopeError
 from opscope.recording.parts import Part
 
 _METADATA = re.compile(r"_tfdbg_core_metadata_.*_([0-9]{1,16})(-[0-9]+)?")
@@ -65,7 +64,7 @@ class SessionDump:
             if not self._parts or self._listed.keys() != self._decoded.keys():
                 self._parts = [self._part(folders)]
         except limits.PastLimit as error:
-            raise OpscopeError(f"cannot read {self.path}: {error}") from None
+            raise limits.naming(self.path, error) from None
         self._decoded = self._listed
         return self._parts
 
@@ -117,8 +116,9 @@ class SessionDump:
             end=np.cumsum(sizes)[step_of],
             is_trace=np.ones(len(events), bool),
             execution=np.full(len(events), -1),
-            has_dropped_records=bool(self._unreadable),
         )
+        if self._unreadable:
+            timeline.drops = Drops(set(timeline.start.tolist()), has_any=True)
         timeline.fetched, unseen = _fetches(steps, timeline)
         damage = (
             [f"{len(self._unreadable):,} of its files are cut, corrupt or misnamed, such as {self._unreadable[0]}"]

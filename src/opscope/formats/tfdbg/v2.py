@@ -79,8 +79,7 @@ class Dump:
         if run.metadata and 0 < run.metadata.wall_time < (started or 2**33):
             started = run.metadata.wall_time
         timeline = timeline_of(records, started)
-        damage = v2_losses.dropped(records, timeline)
-        timeline.has_dropped_records = bool(damage)
+        damage, timeline.drops = v2_losses.dropped(records, timeline)
         damage += v2_losses.cut_off(records, timeline)
         damage += [] if run.metadata else [f"{next(iter(records.sets)).name}.metadata is missing or damaged"]
         gaps = [{"text": text, "hides_harm": True} for text in v2_losses.unmeasured(records, timeline)]

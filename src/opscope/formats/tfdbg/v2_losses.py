@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from opscope.formats.structure import UNKNOWN_OP
+from opscope.formats.structure import UNKNOWN_OP, Site
 from opscope.formats.tfdbg.measures import UNMEASURED, Mode
-from opscope.formats.tfdbg.timeline import Timeline
+from opscope.formats.tfdbg.timeline import UNSEEN, Drops, Timeline
 from opscope.formats.tfdbg.v2_records import STREAMS, Records
 from opscope.formats.tfdbg.wiring import is_call
 from opscope.recording.vocabulary import Kind
@@ -19,18 +19,35 @@ def _count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}" + "s" * (amount != 1)
 
 
-def dropped(records: Records, timeline: Timeline) -> list[str]:
+def dropped(records: Records, timeline: Timeline) -> tuple[list[str], Drops]:
     """Records that are missing from before the end of the dump."""
-    found = []
-    for file_set in records.sets.values():
-        for stream, file in file_set.files.items():
-            if file.corrupt_at:
-                places = _count(len(file.corrupt_at), "place")
-                found.append(f".{stream} is corrupt in {places}, the first at byte {min(file.corrupt_at):,}")
+    files = [(f".{stream}", file) for file_set in records.sets.values() for stream, file in file_set.files.items()]
+    found = [
+        f"{suffix} is corrupt in {_count(len(file.corrupt_at), 'place')}, the first at byte {min(file.corrupt_at):,}"
+        for suffix, file in files
+        if file.corrupt_at
+    ]
     found += [f"{_count(n, 'record')} of {suffix} could not be decoded" for suffix, n in records.malformed.items()]
-    if evidence := _buffer_evidence(records, timeline):
-        found.append(f"the circular buffer dropped the earlier records ({evidence}); circular_buffer_size=-1 keeps all")
-    return found
+    holed = {suffix for suffix, file in files if file.corrupt_at} | set(records.malformed)
+    full = [suffix for suffix, file in files if suffix[1:] in _BUFFERED and file.count == _DEFAULT_BUFFER]
+    traces = np.flatnonzero(timeline.is_trace)
+    early = [seq for seq in _untraced_calls(timeline) if seq < traces.max(initial=0)]
+    partial = _partial_calls(timeline)
+    lacks_first = _lacks_first_use(records)
+    signs = [
+        early and f"{_count(len(early), 'call')} without traces",
+        lacks_first and "stack frames are older than the first op that is left",
+        partial and not any(file.is_cut for _, file in files) and "a call has only its last traces",
+        full and f"{full[0]} holds exactly {_DEFAULT_BUFFER:,} records, its default size",
+    ]
+    if (sign := next(filter(None, signs), None)) and not holed:
+        found.append(f"the circular buffer dropped the earlier records ({sign}); circular_buffer_size=-1 keeps all")
+    if not found:
+        return found, Drops()
+    calls = timeline.start[traces if ".graph_execution_traces" in holed else traces[:1]]
+    lacks_executions = lacks_first or ".execution" in (*full, *holed)
+    tensor_ids = _unaccounted_tensors(records, ".execution" in holed) if lacks_executions else set()
+    return found, Drops({*calls.tolist(), *partial}, tensor_ids, has_any=True)
 
 
 def cut_off(records: Records, timeline: Timeline) -> list[str]:
@@ -47,16 +64,17 @@ def cut_off(records: Records, timeline: Timeline) -> list[str]:
     traced = timeline.site[timeline.is_trace]
     nodes = [records.structure.sites[key].node for key in np.unique(traced).tolist()]
     if unknown := {node for node in nodes if node.op == UNKNOWN_OP and not is_call(node)}:
-        found.append(f"{_count(len(unknown), 'traced op')} are missing from .graphs, and have no type, inputs or line")
+        found.append(f".graphs lacks the type, inputs and line of {_count(len(unknown), 'traced op')}")
     if records.unresolved:
-        found.append(f"{_count(len(records.unresolved), 'stack')} name frames or source files that are missing")
-    if late := [seq for seq in _untraced_calls(timeline) if not timeline.is_trace[seq:].any()]:
+        found.append(f"frames or source files are missing from {_count(len(records.unresolved), 'stack')}")
+    last_trace = np.flatnonzero(timeline.is_trace).max(initial=-1)
+    if late := [seq for seq in _untraced_calls(timeline) if seq > last_trace]:
         found.append(f"the traces of {_count(len(late), 'call')} are missing, from step {timeline.step[late[0]]} on")
     loose = np.unique(timeline.site[timeline.is_trace & (timeline.execution < 0)]).tolist()
     graphs = {graph for key in loose if (graph := records.structure.sites[key].node.graph)}
     if any(graph.function.parent and not graph.feeds_data for graph in graphs) and all(g.parent for g in graphs):
         found.append("the last traces belong to a call whose return is not recorded")
-    if not found and not timeline.has_dropped_records and _unused_frames(records):
+    if not found and not timeline.drops.has_any and _unused_frames(records):
         found.append("some stack frames belong to no record, so records were dropped or never flushed")
     return found
 
@@ -73,53 +91,63 @@ def unmeasured(records: Records, timeline: Timeline) -> list[str]:
         return []
     silent = np.unique(timeline.site[~timeline.is_trace & timeline.where(lambda measure: measure is UNMEASURED)])
     sites = [site for key in silent.tolist() if (site := records.structure.sites[key]).slot is not None]
-    if ops := sorted({site.node.op for site in sites if site.node.callee or site.node.kind not in _MAY_GIVE_HANDLES}):
+    sites = [site for site in sites if not site.node.op.startswith("__forward_")]
+    if ops := sorted({site.node.op for site in sites if _is_a_number(timeline, site)}):
         listed = ", ".join(ops[:3]) + (", ..." if ops[3:] else "")
         return [f"some outputs were not measured, as when op_regex or tensor_dtypes leaves them out ({listed})"]
+    if any(site.node.callee for site in sites) and timeline.where(lambda measure: measure.finite is False).any():
+        return ["a function returned a container, such as an optional, whose contents a dump does not measure"]
     return []
+
+
+def _is_a_number(timeline: Timeline, output: Site) -> bool:
+    """Whether an output cannot be a resource or a container, which no dump measures."""
+    if output.node.callee is None:
+        return output.node.kind not in _MAY_GIVE_HANDLES
+    origins = timeline.wiring.origins(output, True)
+    return any(site.node.kind not in _MAY_GIVE_HANDLES for site in origins.ends) or bool(origins.traced)
 
 
 def mode_names(records: Records) -> str:
     return " and ".join(Mode(mode).name if mode in list(Mode) else str(mode) for mode in sorted(records.modes))
 
 
-def _buffer_evidence(records: Records, timeline: Timeline) -> str | None:
-    traces = np.flatnonzero(timeline.is_trace)
-    if early := [seq for seq in _untraced_calls(timeline) if len(traces) and seq < traces[-1]]:
-        return f"{_count(len(early), 'call')} have no traces"
-    if _lacks_first_use(records):
-        return "stack frames are older than the first op that is left"
-    if _has_partial_call(timeline):
-        return "a call has only its last traces"
-    for file_set in records.sets.values():
-        for stream in _BUFFERED:
-            if stream in file_set.files and file_set.files[stream].count == _DEFAULT_BUFFER:
-                return f".{stream} holds exactly {_DEFAULT_BUFFER:,}, its default size"
-    return None
-
-
 def _untraced_calls(timeline: Timeline) -> list[int]:
     """The calls that left no trace, though their function has an op that always does."""
     sites = timeline.structure.sites
     traced = {sites[key].node.graph for key in np.unique(timeline.site[timeline.is_trace]).tolist()}
+    # With no trace at all to go by, a function that does arithmetic and whose result was measured should have some.
+    computing = {
+        graph
+        for graph in timeline.structure.graphs
+        if any(node.kind not in _MAY_GIVE_HANDLES for node in graph.defined)
+    }
     counts = np.bincount(timeline.execution[timeline.is_trace] + 1, minlength=len(timeline.executions) + 1)[1:]
     silent = [timeline.executions[at].seq for at in np.flatnonzero(counts == 0).tolist()]
-    nodes = (sites[key].node for key in timeline.site[silent].tolist())
+    callees = (sites[key].node.callee for key in timeline.site[silent].tolist())
     return [
         seq
-        for seq, node in zip(silent, nodes, strict=True)
-        if node.callee and (node.callee in traced or (not traced and timeline.measure_of(seq).finite is not None))
-        if any(each.kind not in _MAY_GIVE_HANDLES for each in node.callee.defined) or node.callee in traced
+        for seq, callee in zip(silent, callees, strict=True)
+        if callee
+        and (callee in traced if traced else callee in computing and timeline.measure_of(seq).finite is not None)
     ]
 
 
-def _has_partial_call(timeline: Timeline) -> bool:
-    """Whether a trace names an input that has a trace in other calls, but none in its own."""
-    edges, sites = timeline.edges, timeline.structure.sites
-    last_start = timeline.start[timeline.is_trace].max(initial=0)
-    is_loose = (edges.sources < 0) & (edges.sources >= -len(sites))
-    is_loose &= (timeline.start[edges.consumers] < last_start) & (timeline.execution[edges.consumers] >= 0)
-    return bool(np.isin(-1 - edges.sources[is_loose], timeline.site[timeline.is_trace]).any())
+def _partial_calls(timeline: Timeline) -> set[int]:
+    """The calls in which a trace names an input that has traces, but none before it."""
+    edges, consumers = timeline.edges, timeline.edges.consumers
+    is_loose = (edges.sources < 0) & (edges.sources != UNSEEN) & (timeline.execution[consumers] >= 0)
+    is_loose[is_loose] = np.isin(-1 - edges.sources[is_loose], timeline.site[timeline.is_trace])
+    return set(timeline.start[consumers[is_loose]].tolist())
+
+
+def _unaccounted_tensors(records: Records, has_holes: bool) -> set[int]:
+    """Ids only rise, so a tensor that is newer than the execution before its use cannot come from a dropped one."""
+    found, newest = set[int](), None
+    for ran in records.executed:
+        found.update(key for key in ran.inputs if has_holes or newest is None or key < newest)
+        newest = max([newest or 0, *ran.inputs, *ran.output_ids])
+    return found
 
 
 def _lacks_first_use(records: Records) -> bool:

@@ -52,7 +52,7 @@ def timeline_of(records: Records, started: float) -> Timeline:
 
     called = np.flatnonzero(is_called)
     openings = called[np.flatnonzero(np.diff(window[called], prepend=-1))]
-    step = _steps(records, firsts.tolist(), openings.tolist(), execution, length)
+    step = _steps(records, executions, openings.tolist(), execution)
     time = np.round((times[order] - started) * 1e6).astype(np.int64) * 1000
     return Timeline(structure, records.measures, site, measure, time, step, start, end, is_trace, execution, executions)
 
@@ -86,13 +86,15 @@ def _run_once(structure: Structure) -> list[Node]:
     return nodes
 
 
-def _steps(records: Records, firsts: list[int], openings: list[int], execution: Integers, length: int) -> Integers:
+def _steps(records: Records, executions: list[Execution], openings: list[int], execution: Integers) -> Integers:
     """A step is one call of a function, or in eager code the ops until a line runs again after a backward pass."""
     nodes = [ran.node for ran in records.executed]
     is_backward = {node: records.structure.phase(node) == Phase.BACKWARD for node in set(nodes)}
-    marks: list[tuple[int, Node | None]] = list(zip(firsts, nodes, strict=True))
-    marks += [(seq, None) for seq in openings if execution[seq] < 0 or not is_backward[nodes[execution[seq]]]]
-    begins = np.zeros(length, np.int64)
+    marks: list[tuple[int, Node | None]] = [(each.seq, node) for each, node in zip(executions, nodes, strict=True)]
+    for seq, call in zip(openings, execution[openings].tolist(), strict=True):
+        if call < 0 or not is_backward[nodes[call]]:
+            marks.append((seq if call < 0 else min(seq, _first_feeder(executions, call)), None))
+    begins = np.zeros(len(execution), np.int64)
     has_called, has_trained, forward = False, False, set[Node]()
     for seq, node in sorted(marks, key=lambda mark: (mark[0], mark[1] is not None)):
         if has_called if node is None else has_trained and node in forward:
@@ -104,3 +106,15 @@ def _steps(records: Records, firsts: list[int], openings: list[int], execution: 
         elif not has_trained:
             forward.add(node)
     return np.cumsum(begins)
+
+
+def _first_feeder(executions: list[Execution], call: int) -> int:
+    """Eager ops that prepare a call's arguments belong to its step. Logging stays in the step before."""
+    first, start, wanted = executions[call].seq, executions[call].start, set(executions[call].arguments)
+    for at in reversed(range(call)):
+        if (earlier := executions[at]).seq < start:
+            break
+        if not wanted.isdisjoint(range(earlier.seq, earlier.seq + earlier.outputs)):
+            first = earlier.seq
+            wanted.update(earlier.arguments)
+    return first

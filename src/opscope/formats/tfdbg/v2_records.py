@@ -97,6 +97,7 @@ class Records:
             "graphs": self._graph_event,
             "execution": self._execution,
         }
+        self._slots.clear()
         for stream in STREAMS:
             for file_set in self.sets.values():
                 if (file := file_set.file(stream)) is None:
@@ -107,8 +108,7 @@ class Records:
                     else:
                         self._read_traces(file_set.traces, file)
                 except limits.PastLimit as error:
-                    named = str(file.path) in str(error)
-                    raise error if named else OpscopeError(f"cannot read {file.path}: {error}") from None
+                    raise limits.naming(file.path, error) from None
         self._resolve()
 
     def _read(self, file_set: FileSet, file: RecordFile, handle: Callable[..., None]) -> None:
@@ -139,8 +139,7 @@ class Records:
         elif event.HasField("debugged_graph"):
             described = event.debugged_graph
             outer = self._graph(described.outer_context_id) if described.outer_context_id else None
-            graph = self._graph(described.graph_id)
-            graph.name, graph.parent = described.graph_name or None, outer
+            self.structure.announce(self._graph(described.graph_id), described.graph_name or None, outer)
         elif event.HasField("graph_op_creation"):
             made, structure = event.graph_op_creation, self.structure
             graph, stack = self._graph(made.graph_id), self._stack(made.code_location)
@@ -228,12 +227,14 @@ class Records:
         """An output that was left out has no entry, so the entries must be matched to the slots."""
         if (node, len(found)) not in self._slots:
             slots = list(range(count))[-len(found) if node.op.startswith("TensorList") else 0 :]
-            if found and node.callee:
+            if found and node.callee and node.op.startswith("__forward_"):  # its own results come first
+                slots = slots[: min(len(Wiring(self.structure, set()).results(node.callee)), len(found))]
+            elif found and node.callee:
                 wiring = Wiring(self.structure, set(self._traced.values()))
                 results = enumerate(wiring.results(node.callee))
                 slots = [at for at, result in results if wiring.origins(result, False).traced]
-            is_clear = not node.callee or len(slots) == len(found)
-            self._slots[node, len(found)] = slots if is_clear else []
+                slots = slots if len(slots) == len(found) else []
+            self._slots[node, len(found)] = slots
         by_slot = dict(zip(self._slots[node, len(found)], found, strict=False))
         return [by_slot.get(slot, 0) for slot in range(count)]
 

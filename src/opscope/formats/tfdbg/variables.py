@@ -62,9 +62,9 @@ class Variables:
         """Whether the variable was created within the dump, and nothing can have changed it since."""
         timeline, key = self._timeline, self._key(seq)
         if key is None:
-            return timeline.is_trace[seq] and timeline.step[seq] == 0 and not timeline.has_dropped_records
+            return timeline.is_trace[seq] and timeline.step[seq] == 0 and not timeline.drops.has_any
         changes = self._changes.get(key, [])
-        return bool(changes) and not timeline.has_dropped_records and all(at >= seq for at in changes[1:2])
+        return bool(changes) and not timeline.drops.has_any and all(at >= seq for at in changes[1:2])
 
     @cached_property
     def _changes(self) -> dict[object, list[int]]:

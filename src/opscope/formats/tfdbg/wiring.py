@@ -18,7 +18,8 @@ _CALL = re.compile(r"((?:.*/)?(?:Stateful)?PartitionedCall)(?:_(\d{1,9}))?")
 _RESULT = re.compile(r"(.*/)?Identity(_\d+)?")
 _BODY = re.compile(r"body_\d+(_grad_\d+)?$")
 _CARRIES_NO_VALUES = re.compile(
-    r"Shape|ShapeN|Size|Rank|ZerosLike|OnesLike|Less\w*|Greater\w*|(Not)?Equal|Is(Nan|Inf|Finite)|Arg(Max|Min)|Logical\w+"
+    r"Shape|ShapeN|Size|Rank|ZerosLike|OnesLike|Less\w*|Greater\w*|(Not)?Equal|Is(Nan|Inf|Finite)|Arg(Max|Min)|Logical\w+",
+    re.IGNORECASE,
 )
 
 
@@ -45,7 +46,8 @@ def is_call(node: Node) -> bool:
 
 
 def carries_values(node: Node) -> bool:
-    return not _CARRIES_NO_VALUES.fullmatch(node.op)
+    """An export has other frameworks' names, such as `ones_like`."""
+    return not _CARRIES_NO_VALUES.fullmatch(node.op.replace("_", ""))
 
 
 class Wiring:
@@ -57,7 +59,7 @@ class Wiring:
         self.origins, self.reach = cache(self._origins), cache(self._reach)
         self.results, self.parameters = cache(_results), cache(_parameters)
         children: dict[Graph, list[Graph]] = {}
-        for graph in structure.graphs:
+        for graph in sorted(structure.graphs, key=lambda graph: graph.born):
             if graph.parent:
                 children.setdefault(graph.parent, []).append(graph)
         for parent, own in children.items():
