@@ -174,6 +174,8 @@ def _provenance(birth: Birth, given: Value) -> list[str]:
     if source is None:
         return []
     site = birth.catalog.row("sites", source["site"])
+    if site["kind"] == Kind.CAST and (count := upstream.integer_behind(birth.catalog, source)):
+        site = birth.catalog.row("sites", count["site"])
     if site["kind"] == Kind.INPUT:
         return [f"The {what} was in the data that entered at {line_of(birth.catalog, site['id'])}."]
     return [f"The {what} came from {op_and_line(birth.catalog, site['id'])}."]

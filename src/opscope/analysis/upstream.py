@@ -49,6 +49,18 @@ def zero_trail(catalog: Catalog, value: Value) -> Iterator[Row]:
         event = inputs[0]
 
 
+def integer_behind(catalog: Catalog, cast: Row) -> Row | None:
+    """The event that computed the integers, such as a count, which a cast made floats of."""
+    event: Row | None = cast
+    for _ in range(_DEPTH):
+        if event is None or _kind(catalog, event) not in _PASSES_THROUGH:
+            return event
+        if len(event["inputs"]) != 1 or _float_inputs(catalog, event):
+            return None
+        event = catalog.event(event["inputs"][0])
+    return None
+
+
 def lost_epsilon(catalog: Catalog, value: Value) -> LostEpsilon | None:
     """A constant that was added or clamped to on the way to a zero, and that is itself zero in that op's dtype."""
     trail = list(zero_trail(catalog, value))

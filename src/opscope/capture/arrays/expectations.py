@@ -41,6 +41,14 @@ def note_expectations(run: Run) -> Taint | None:
     return Taint(findings=tuple(findings[:_MOST_FINDINGS]))
 
 
+def note_discarded(run: Run, taints: list[Taint | None]) -> None:
+    """A mask can discard one strand while it lets another through, as in `where(hit, distance, inf)`."""
+    passed = {link.strand.key for taint in taints if taint for flow in taint.flows for link in (flow, *flow.others)}
+    for flow in flows_in([operand for operand in run.operands if operand.array is not None]):
+        if flow.strand.key not in passed:
+            _mark(flow, run.event[1], is_mask=True)
+
+
 def _mark(flow: Flow, site: Site, *, is_mask: bool) -> None:
     strand = flow.strand
     if is_mask:

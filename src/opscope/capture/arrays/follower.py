@@ -4,7 +4,7 @@ import numpy as np
 
 from opscope.capture.arrays import evidence
 from opscope.capture.arrays.elements import Share, share_out
-from opscope.capture.arrays.expectations import is_expected, note_expectations
+from opscope.capture.arrays.expectations import is_expected, note_discarded, note_expectations
 from opscope.capture.arrays.harm import HarmChecks
 from opscope.capture.arrays.returns import Returns
 from opscope.capture.arrays.runs import Held, Result, Run, Taint, Traits
@@ -36,7 +36,10 @@ class Follower:
                 self._name_literals(run, bad)
             picked = self.harm.op_ran(run)
             answer = note_expectations(run)
-            return [self._taint(run, slot) or self._side_taint(run, slot, picked, answer) for slot in _slots(run)]
+            taints = [self._taint(run, slot) or self._side_taint(run, slot, picked, answer) for slot in _slots(run)]
+            if bad and run.traits.masks:
+                note_discarded(run, taints)
+            return taints
 
     def entered(self, result: Result, cause: Cause | None = None) -> Taint:
         """`result` is non-finite, and no recorded op computed it. With no `cause`, it is a constant or else data."""

@@ -1,11 +1,11 @@
 """Records the calls of one jitted function, which stays compiled."""
 
-import functools
+import itertools
 import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,29 +37,29 @@ class Caller:
     ran: dict[bytes, list[bool] | None] = field(default_factory=dict)  # by which blocks ran
 
 
+class _Result(NamedTuple):
+    """What to note on one result of each call."""
+
+    position: int
+    is_gradient: bool
+    updates: str | None
+    parameter: str | None
+
+
 class CompiledFunction:
     def __init__(self, recorder: Recorder, params: private.Params, spot: Spot) -> None:
         self._recorder, self._name = recorder, params["name"]
         tracebacks, primal_count = recorder.locator.tracebacks, recorder.thread.primal_count
         self.plan = plan = Plan(params, tracebacks, is_transposed=spot.where.is_transposed, primal_count=primal_count)
         self._callers: dict[Spot, Caller] = {}
-        self._last_seq: int | None = None
         self._inquiry = Inquiry(recorder, plan, self._name)
         program, roles = plan.program, plan.roles
         self._is_model = any(
             primitives.kind_of(op.primitive) == Kind.MATMUL or any(f.file.owner == Owner.USER for f in op.where.frames)
             for op in program.ops
         )
-        results = list(
-            zip(program.body.results, roles.updates, roles.returns_state, roles.returns_gradient, strict=True)
-        )
-        self._state = {slot: argument for slot, (_, argument, is_state, _) in enumerate(results) if is_state}
-        shapes = {program.avals[at].shape for at, _, _, is_gradient in results if is_gradient and program.dtype(at)}
-        arguments = range(len(program.argument_names))
-        # With no update in sight, the parameters are the arguments that a gradient fits.
-        self._parameters = [at for at in arguments if program.holds_floats(at) and program.avals[at].shape in shapes]
-        self._parameters = self._parameters if roles.has_gradient and not self._state else []
-        self._feeds = [at for at in arguments if at not in {*self._state.values(), *self._parameters}]
+        self._results = _results_of(plan)
+        self._parameters, self._feeds = _parameters_and_feeds(plan)
         recorder.has_optimizer |= roles.has_optimizer
         for op in program.ops:
             if op.hides_code and op in roles.live:
@@ -100,27 +100,21 @@ class CompiledFunction:
         kept = self._hand_out(call, ran)
         taints, passes = dict[int, Taint](), 1
         if not np.isfinite(ran.vector).all() or any(note.taint for note in notes):
-            is_carried = functools.partial(self._is_carried, notes)
             inputs = [*arguments, *plan.program.constants]
-            taints, passes = self._inquiry.hold(caller.graph, caller.triage, call, inputs, notes, ran, kept, is_carried)
+            taints, passes = self._inquiry.hold(caller.graph, caller.triage, call, inputs, notes, ran, kept)
         call.write(duration)
         for _ in range(max(passes, 1), plan.passes(ran.vector)):
             recorder.pass_ended()
         self._log_loss(ran)
-        self._last_seq, keep, names = call.seq, recorder.notes.keep, plan.program.argument_names
-        for slot, (result, position) in enumerate(zip(ran.results, plan.program.body.results, strict=True)):
+        keep = recorder.notes.keep
+        for slot, (result, (position, is_gradient, updates, parameter)) in enumerate(
+            zip(ran.results, self._results, strict=True)
+        ):
             note = keep(result, call.seq + position, taints.get(slot))
-            note.is_gradient = plan.roles.returns_gradient[slot]
-            if (argument := self._state.get(slot)) is not None:
-                note.parameter = names[argument]
+            note.is_gradient, note.updates, note.parameter = is_gradient, updates, parameter
 
     def _entered(self, value: Any, at: int, spot: Spot) -> Note:
         return self._recorder.notes.enter(value, spot, f"{self._name}/{self.plan.program.argument_names[at]}")
-
-    def _is_carried(self, notes: list[Note], slot: int) -> bool:
-        """Whether the argument that a result updates was that very result in the call before."""
-        argument, position = self.plan.roles.updates[slot], self.plan.program.body.results[slot]
-        return argument is not None and self._last_seq is not None and notes[argument].seq == self._last_seq + position
 
     def _which_ran(self, caller: Caller, ran: Ran) -> list[bool] | None:
         path = (ran.vector[self.plan.probes.counters] > 0).tobytes()
@@ -154,3 +148,24 @@ class CompiledFunction:
         if roles.has_gradient:
             plain = (op for op in roles.losses if op.block.parent is None and not avals[op.outputs[0]].shape)
             self._recorder.log_loss(next((self.plan.probes.first_input(op, ran.vector) for op in plain), None))
+
+
+def _results_of(plan: Plan) -> list[_Result]:
+    program, roles, results = plan.program, plan.roles, []
+    for slot, position in enumerate(program.body.results):
+        name = None if (argument := roles.updates[slot]) is None else program.argument_names[argument]
+        results.append(
+            _Result(position, roles.returns_gradient[slot], name, name if roles.returns_state[slot] else None)
+        )
+    return results
+
+
+def _parameters_and_feeds(plan: Plan) -> tuple[list[int], list[int]]:
+    """If the function returns gradients and no update, its parameters are the arguments that a gradient fits."""
+    program, roles = plan.program, plan.roles
+    state = set(itertools.compress(roles.updates, roles.returns_state))
+    gradients = itertools.compress(program.body.results, roles.returns_gradient)
+    shapes = set(map(program.shape, gradients)) if roles.has_gradient and not state else set()
+    arguments = range(len(program.argument_names))
+    parameters = {at for at in arguments if program.holds_floats(at) and program.shape(at) in shapes}
+    return sorted(parameters), [at for at in arguments if at not in state and at not in parameters]

@@ -151,7 +151,7 @@ class EagerOp:
                 for result, taint in zip(results, taints, strict=False)
                 if taint and any(flow.birth is flow for flow in taint.flows)
             ]
-            traits = Traits(_DERIVATIVE, is_pointwise=self._traits.is_pointwise)
+            traits = primitives.as_factor(self._traits._replace(type=_DERIVATIVE))
             taints += follow(Run(traits, (factors[0].seq, factors[0].site), operands, factors))
         doubt_births(taints, self._doubt)
         return taints + [None] * (len(results) - len(taints))
@@ -167,7 +167,8 @@ def doubt_births(taints: Sequence[Taint | None], doubt: str | None) -> None:
 def library_op(recorder: Recorder, params: private.Params, rerun: private.Executable, spot: Spot) -> EagerOp:
     jaxpr, name, count = params["jaxpr"].jaxpr, params["name"].strip("_"), recorder.thread.primal_count
     own = jaxpr if count is None else private.only_first_results(jaxpr, count)
-    traits = primitives.traits_of_function(f"{name}_grad" if spot.where.is_transposed else name, own)
+    is_derived = spot.where.is_transposed and private.source_context()[0] is not None  # unlike a hand-written rule
+    traits = primitives.traits_of_function(f"{name}_grad" if is_derived else name, own)
     kernel, size = traits.type.kernel, len(jaxpr.invars)
     names = private.argument_names(jaxpr)
     if any("[" in given for given in names):

@@ -5,7 +5,7 @@ is reported with no origin.
 """
 
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -44,7 +44,6 @@ class Inquiry:
         notes: Sequence[Note],
         ran: Ran,
         kept: dict[int, deque[Array]],
-        is_carried: Callable[[int], bool],
     ) -> tuple[dict[int, Taint], int]:
         """Returns the taints of the results by slot, and how many passes of a training loop were counted."""
         plan, follower, taints = self._plan, self._recorder.follower, [note.taint for note in notes]
@@ -70,7 +69,7 @@ class Inquiry:
         self._check_choices(graph, call, replay, ran.vector)
         self._check_losses(graph, call, replay, ran.vector, leaving)
         for slot, taint in leaving.items():
-            self._check_state(slot, ran.results[slot], taint, notes, is_carried(slot))
+            self._check_state(slot, ran.results[slot], taint, notes)
         triage.remember(pattern, Outcome(replay.finite, dict(leaving.items()), any(map(_is_suspect, answers.values()))))
         return answers | leaving, replay.passes
 
@@ -168,7 +167,7 @@ class Inquiry:
         is_training = plan.roles.has_optimizer and not loss.op.where.is_in_optimizer
         return (is_read or loss.taint.flows[0].strand.was_harmless) and not is_training
 
-    def _check_state(self, slot: int, result: Any, taint: Taint, notes: Sequence[Note], is_carried: bool) -> None:
+    def _check_state(self, slot: int, result: Any, taint: Taint, notes: Sequence[Note]) -> None:
         plan, recorder, flow = self._plan, self._recorder, taint.flows[0]
         if (argument := plan.roles.updates[slot]) is None or not recorder.session.steps.has_trained:
             return
@@ -179,7 +178,8 @@ class Inquiry:
         elif is_update or (notes[argument].parameter and any(note.is_gradient for note in notes)):
             if not notes[argument].is_gradient:
                 recorder.updates.add(result, taint, name)
-        elif is_carried and not flow.is_scaled:
+        elif notes[argument].updates == plan.program.argument_names[argument] and not flow.is_scaled:
+            # The program carries it from call to call, as it does running statistics.
             recorder.follower.harm.state(taint, None, event, name, is_copy=True)
 
 

@@ -14,6 +14,8 @@ from opscope.capture.jax import private
 from opscope.capture.jax.probes import Probes
 from opscope.capture.jax.program import Block, Branches, Constant, Loop, Op, Program, Sharded
 
+_SCALE = 2.0**-40  # or a mask of the lowest finite number would make its sum overflow
+
 Values = dict[int, Any]  # by position
 Iterations = tuple[Any, ...]  # of each loop around a block, counted in the order of running
 
@@ -164,6 +166,7 @@ def _sum(value: Any) -> Any:
     if jnp.iscomplexobj(value):
         return _sum(lax.real(value)) + _sum(lax.imag(value))
     wide = lax.convert_element_type(value, np.float64 if value.dtype == np.float64 else np.float32)
+    wide = wide * wide.dtype.type(_SCALE) if wide.size > 1 else wide
     return lax.convert_element_type(lax.reduce_sum(wide, range(wide.ndim)), np.float32)
 
 

@@ -88,7 +88,7 @@ class Locator:
         if key not in self._places:
             stacks, module = self._session.stacks, ".".join(where.scopes) or None
             shown, name = op_type, op_type.op
-            if where.function and phase not in (Phase.BACKWARD, Phase.INPUT):
+            if where.function and forward is None:
                 shown = primitives.as_part_of(where.function, op_type)
                 name = shown.op if is_whole or shown.op == name else f"{shown.op}/{name}"
             scope = scope or (f"{forward.node}/grad" if forward else module)

@@ -29,6 +29,7 @@ class Note:
     seq: int | None
     taint: Taint | None = None
     is_gradient: bool = False  # or computed from one, on its way to a parameter
+    updates: str | None = None  # the argument of a compiled function of which it is the next value
     parameter: str | None = None  # its name, if it is one or is other state of the training
 
 

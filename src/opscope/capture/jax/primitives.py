@@ -150,6 +150,14 @@ def traits_of(primitive: str) -> Traits:
     )
 
 
+def as_factor(traits: Traits) -> Traits:
+    """A factor of a derivative is computed before the program can mask the op's result, and by no choice of its own.
+
+    So it only carries a deliberate value, which comes to something when a gradient is multiplied by it.
+    """
+    return Traits(traits.type, is_pointwise=traits.is_pointwise, copies=True)
+
+
 def traits_of_function(name: str, jaxpr: Any) -> Traits:
     """Those of one of JAX's jitted functions that runs eagerly, as one op. `jaxpr` has only what gives its results."""
     equations = list(leaves(jaxpr))

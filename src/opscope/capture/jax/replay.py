@@ -100,6 +100,7 @@ class Replay:
                 self._pass_on(position, value)
             return
         evaluate = self._plan.evaluator(op)
+        traits = primitives.as_factor(traits) if op in self._plan.roles.factors else traits
         outputs = evaluate(*(value.data for value in given))
         if any(value.means_undefined for value in given):
             if len(given) == 1 and primitives.moves_only(op.primitive):

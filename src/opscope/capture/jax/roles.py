@@ -19,6 +19,8 @@ class Roles:
         self.used = self._upstream([*results, *effects])
         self.live = self._upstream([*results, *effects, *marks])
         forward = self._upstream([*results[:primal_count], *effects, *marks], self.is_gradient)
+        self.factors: set[Op] = set()  # of derivatives, which JAX computes along with the forward pass
+        self._has_plain_loss = bool(marks) and not any(map(self.is_gradient, self._upstream(marks)))
         self.phases = dict(self._phases(forward))
         self.has_gradient = not is_transposed and any(op.where.is_transposed for op in program.ops)
         self.has_optimizer = any(op.where.is_in_optimizer for op in self.live)
@@ -79,15 +81,18 @@ class Roles:
             is_same_call = before is not None and (before.callers, before.function) == (where.callers, where.function)
             # JAX computes the factors of a derivative right after the op itself, and nothing else needs them.
             follows_its_op = where == before or (is_same_call and call_is_needed)
-            is_factor = follows_its_op and op in self.live and op not in forward and op.evaluate is not None
-            is_factor &= not self.is_gradient(op)
+            is_in_rule = self._has_plain_loss and where.is_differentiated and not where.is_recomputed
+            is_only_for_gradient = op in self.live and op not in forward and not self.is_gradient(op)
+            if is_factor := (follows_its_op or is_in_rule) and is_only_for_gradient and op.evaluate is not None:
+                self.factors.add(op)
             before, call_is_needed = where, op in forward or (is_same_call and call_is_needed)
             if self.is_gradient(op) or is_factor:
                 phase = Phase.BACKWARD
             elif where.is_in_optimizer:
                 phase = Phase.OPTIMIZER
             else:
-                is_model = where.is_differentiated or primitives.kind_of(op.primitive) == Kind.MATMUL
+                is_layer = primitives.kind_of(op.primitive) == Kind.MATMUL and self._program.shape(op.outputs[0])
+                is_model = where.is_differentiated or (is_layer and not from_gradient.issuperset(inputs))
                 is_update = not is_model and not from_gradient.isdisjoint(inputs) and from_model.isdisjoint(inputs)
                 phase = Phase.OPTIMIZER if is_update else Phase.FORWARD
             if phase != Phase.FORWARD and not is_factor:
