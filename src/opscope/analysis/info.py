@@ -26,4 +26,16 @@ def run_info(reader: Reader) -> RunInfo:
         versions=facts.get("versions", {}),
         settings=facts.get("settings", {}),
         options=facts.get("options", {}),
+        **_last_run(reader),
     )
+
+
+def _last_run(reader: Reader) -> dict[str, list[str]]:
+    """The feeds and fetches of the last `Session.run`, which for a stopped program is the one that did harm."""
+    if not any(part.segments.get("fetches") for part in reader.parts):
+        return {"feeds": [], "fetches": []}
+    last = "step = (SELECT max(step) FROM fetches)"
+    return {
+        table: list(dict.fromkeys(row["name"] for row in reader.query(f"SELECT name FROM {table} WHERE {last}")))
+        for table in ("feeds", "fetches")
+    }

@@ -93,3 +93,5 @@ class RunInfo:
     versions: dict[str, str]
     settings: dict[str, object]
     options: dict[str, object]
+    feeds: list[str] = field(default_factory=list)  # of the last Session.run
+    fetches: list[str] = field(default_factory=list)

@@ -24,6 +24,8 @@ def draw_run_info(info: RunInfo) -> Iterator[Text]:
         "Ops": f"{info.ops:,}",
         "Steps": f"{info.steps:,}",
         "Ranks": ", ".join(map(str, info.ranks)),
+        "Feeds": ", ".join(info.feeds),
+        "Fetches": ", ".join(info.fetches),
         "Versions": _pairs(info.versions, " "),
         "Settings": _pairs(info.settings, "="),
         "Options": _pairs(info.options, "="),

@@ -33,7 +33,7 @@ def draw_tensor(tensor: TensorDetail, width: int, *, whole: bool, summary: bool)
         yield Text(f"This is -n {tensor.number} of {tensor.runs} runs in the step, counted from 0.", "dim")
     if tensor.values is None:
         yield Text()
-        yield not_kept(tensor.watch)
+        yield Text("The variable was not initialised.", "yellow") if tensor.uninitialised else not_kept(tensor.watch)
         return
     if tensor.slice:
         yield plain(f"Slice {tensor.slice}, of shape {list(tensor.values.array.shape)}:")

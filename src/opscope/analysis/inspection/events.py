@@ -50,7 +50,9 @@ def _events(process: Process, rows: list[Row]) -> list[Event]:
         fields = fields | {name: row[name] for name in _COPIED}
         health = None if fields["slot"] is None else _health(row)
         size = _size(fields["dtype"], row["shape"])
-        events.append(Event(**fields, health=health, size=size, inputs=row["inputs"] or [], kept=row["seq"] in kept))
+        fields["uninitialised"] = row["seq"] in kept and kept[row["seq"]]["uninitialised"]
+        is_kept = row["seq"] in kept and not fields["uninitialised"]
+        events.append(Event(**fields, health=health, size=size, inputs=row["inputs"] or [], kept=is_kept))
     return events
 
 
@@ -69,7 +71,7 @@ def watch_for(process: Process, name: str) -> str | None:
 def _kept(process: Process, events: list[Row], data: str) -> dict[int, Row]:
     """Watched values, and the evidence of a birth where it is exactly an event's value."""
     shapes = {event["seq"]: event["shape"] for event in events}
-    where, columns = among("seq", shapes), f"seq, dtype, shape, {data} AS data"
+    where, columns = among("seq", shapes), f"seq, dtype, shape, shape IS NULL AS uninitialised, {data} AS data"
     found: list[Row] = []
     if shapes and process.has_rows("operands"):
         operands = process.select("operands", f"{where} AND whole AND data IS NOT NULL", columns=columns)

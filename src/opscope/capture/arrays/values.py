@@ -13,6 +13,7 @@ from opscope.recording.summary import FINITE, Summary
 
 Array = NDArray[Any]
 
+_SMALL = 2**14
 _FAST_FLOATS = (np.dtype("float32"), np.dtype("float64"))
 
 
@@ -50,7 +51,10 @@ def summarize(array: Array) -> Summary:
     if not array.size or not holds_floats(array):
         return FINITE
     real = as_real(array)
-    low, high = float(np.minimum.reduce(real, None)), float(np.maximum.reduce(real, None))
+    if real.size <= _SMALL:  # where these cost a third of min and max
+        low, high = real.item(real.argmin()), real.item(real.argmax())
+    else:
+        low, high = float(np.minimum.reduce(real, None)), float(np.maximum.reduce(real, None))
     if low > -math.inf and high < math.inf:
         return Summary(0, 0, 0, low, high)
     counts = [int(np.count_nonzero(mask)) for mask in (np.isnan(real), real == math.inf, real == -math.inf)]

@@ -15,6 +15,7 @@ from opscope.capture.tensorflow.autograph import Untranslator
 from opscope.capture.tensorflow.eager import EagerOps
 from opscope.capture.tensorflow.functions import Functions
 from opscope.capture.tensorflow.kit import Kit
+from opscope.capture.tensorflow.read_outs import ReadOuts
 from opscope.capture.tensorflow.saved_models import SavedModels
 from opscope.capture.tensorflow.sessions import SessionRuns
 from opscope.capture.tensorflow.training import TrainingHooks
@@ -31,11 +32,11 @@ class TensorFlowAdapter:
         undo = self._undo = ExitStack()
         TrainingHooks(kit, eager).install(undo)
         self._functions.install(undo)
+        ReadOuts(kit, eager).install(undo)
         SessionRuns(kit).install(undo)
         SavedModels(kit).install(undo)
         patch(undo, *private.CONVERT_TO_TENSOR, eager.converted)
         patch(undo, *private.COPY_TENSOR, eager.copied)
-        patch(undo, *private.READ_TENSOR, eager.read_out)
         patch(undo, *private.RAISE_OP_ERROR, eager.op_failed)
         patch(undo, threading.Thread, "_bootstrap_inner", self._run_thread)
         undo.enter_context(private.op_callback(eager.callback))
@@ -51,6 +52,8 @@ class TensorFlowAdapter:
         return self._kit.hidden()
 
     def finish(self, failure: BaseException | None) -> None:
+        if self._kit.locator.has_places and not self._session.steps.has_begun:
+            self._session.uses("tensorflow")
         if self._session.facts["framework"] == "tensorflow":
             self._session.facts["settings"] = private.settings()
         with self._kit.hidden():

@@ -1,11 +1,11 @@
 """Records eager ops as they run, and the ways by which values come in and go out."""
 
 import functools
+import math
 import sys
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from opscope.capture.arrays.runs import Event, Operand, Result, Run, Taint, Traits, flows_in
 from opscope.capture.arrays.values import Array, is_float, is_number, summarize
@@ -14,38 +14,28 @@ from opscope.capture.sites import Place, Site
 from opscope.capture.stacks import Stack
 from opscope.capture.tensorflow import ops, private
 from opscope.capture.tensorflow.kit import Kit
-from opscope.capture.tensorflow.locator import Note
+from opscope.capture.tensorflow.locator import is_in_dataset
 from opscope.capture.tensorflow.tensors import Known, numbers_in, read_variable
 from opscope.recording.summary import FINITE, UNMEASURED
-from opscope.recording.vocabulary import Cause, Kind
+from opscope.recording.vocabulary import Cause
 
-_FORWARD_OPS_REMEMBERED = 2**17
-_VIEW = Kind.VIEW
-_READ_OUT = ops.traits_of("numpy", Kind.READ)
-_ENTRIES = {"OptionalGetValue": Kind.INPUT}  # which is how Keras takes a batch
+_LARGEST_MOVE_MEASURED = 2**14
 
 
-class ForwardOps:
-    """A tape hands an op's gradient the very tuple of attributes that the op was recorded with."""
-
-    def __init__(self) -> None:
-        self._by_id: OrderedDict[int, tuple[object, Note | Site]] = OrderedDict()
-
-    def add(self, attributes: object, op: Note | Site) -> None:
-        self._by_id[id(attributes)] = attributes, op
-        if len(self._by_id) > _FORWARD_OPS_REMEMBERED:
-            self._by_id.popitem(last=False)
-
-    def find(self, attributes: object) -> Note | None:
-        _, op = self._by_id.get(id(attributes), (None, None))
-        if not isinstance(op, Site):
-            return op
-        return Note(op.node, op.place.type.op, op.place.stack, op.place.run_stack, op.place.module, site=op)
+class _Call(NamedTuple):
+    op: ops.EagerOp
+    inputs: Sequence[Any]
+    given: list[Known]
+    attributes: Any
+    place: Place
+    node: str
+    iteration: int | None
+    edges: tuple[int, ...]
+    is_tainted: bool
 
 
 class EagerOps:
     def __init__(self, kit: Kit) -> None:
-        self.forward_ops = ForwardOps()
         self._session, self._locator, self._events = kit.session, kit.locator, kit.events
         self._follower, self._tensors, self._tracker = kit.follower, kit.tensors, kit.tracker
         self._thread = kit.locator.thread
@@ -61,79 +51,125 @@ class EagerOps:
         graph: Any = None,
     ) -> None:
         session = self._session
-        if graph is not None or self._thread.is_hidden or not session.is_open or not ops.is_op(op_type):
+        if graph is not None or self._thread.is_hidden or (op := ops.eager_op(op_type)) is None:
             return
-        if isinstance(op_type, bytes):  # from the slow path of some ops
-            op_type = op_type.decode()
         try:
             with session.lock:
-                stack = self.arrive(sys._getframe(1))
+                stack = self.arrive(caller := sys._getframe(1), is_batch=op.gives_batch)
                 if session.is_in_window:
-                    self.record(op_type, inputs, attributes, outputs or (), stack)
+                    self._record(op, inputs, attributes, outputs or (), stack, caller)
         except Exception as error:
-            session.failed(f"the op {op_type}", error)
-        if session.needs_attention and not self._thread.is_backward:
+            session.failed(f"the op {op.name}", error)
+        if session.needs_attention and session.is_open and not self._thread.is_backward:
             session.attend()
 
-    def arrive(self, frame: FrameType | None) -> Stack:
+    def arrive(self, frame: FrameType | None, *, is_batch: bool = False) -> Stack:
+        """Setting up the next epoch's iterator, or finding that it has ended, begins no step."""
         stack = self._session.stacks.at(frame)
-        if not self._thread.is_backward:
+        if not self._thread.is_backward and (is_batch or not is_in_dataset(stack)):
             self._session.steps.visit(stack)
         return stack
 
-    def record(
-        self, op_type: str, inputs: Sequence[Any], attributes: Any, outputs: Sequence[Any], stack: Stack
+    def _record(
+        self,
+        op: ops.EagerOp,
+        inputs: Sequence[Any],
+        attributes: Any,
+        outputs: Sequence[Any],
+        stack: Stack,
+        caller: FrameType | None,
     ) -> None:
-        session, tensors = self._session, self._tensors
-        traits = ops.traits_of(op_type, _ENTRIES.get(op_type))
-        place = self._locator.eager_place(traits.type, stack)
-        inputs = [tensor for tensor in inputs if type(tensor) is private.EagerTensor]
-        given = [tensors.find(tensor) or tensors.get(tensor, stack) for tensor in inputs]
-        written = [at for at, known in enumerate(given) if known.variable] if ops.writes_variables(op_type) else []
-        if op_type in ops.VARIABLE_READS and given[0].seq is None:
-            tensors.meet_variable(inputs[0], given[0], stack)
-        read = given[1:] if ops.is_assignment(op_type) else given
-        edges = tuple(known.seq for known in read if known.seq is not None)
-        is_tainted = any(known.taint for known in read)
-        is_same_as_input = traits.type.kind is _VIEW and not is_tainted and bool(edges)
-
-        values = [(private.dtype_of(tensor), private.shape_of(tensor), tensor) for tensor in outputs]
-        updated = [inputs[1] if ops.is_assignment(op_type) else _read(inputs[at], given[at]) for at in written]
-        values += [(private.dtype_of(tensor), private.shape_of(tensor), tensor) for tensor in updated]
+        session = self._session
+        given = [self._tensors.find(tensor) for tensor in inputs]
+        if None in given or op.reads_variable:
+            inputs, given = self._meet(op, inputs, stack, caller)
+        edges, is_tainted = tuple[int, ...](), False
+        for known in given[op.is_assignment :]:
+            assert known is not None
+            if known.seq is not None:
+                edges += (known.seq,)
+            if known.taint is not None:
+                is_tainted = True
+        place = self._locator.eager_place(op.traits.type, stack)
         node, iteration = session.sites.next_node(place, session.steps.lap)
+        session.op_count += 1
+        is_ordinary = len(outputs) == 1 and not (is_tainted or op.writes or iteration or session.observers)
+        site = self._record_healthy(op, place, node, edges, outputs[0]) if is_ordinary else None
+        if site is None:
+            call = _Call(op, inputs, list(filter(None, given)), attributes, place, node, iteration, edges, is_tainted)
+            site = self._record_any(call, outputs)
+        if private.is_taping():
+            self._locator.forward_ops.add(attributes, site)
+
+    def _record_healthy(
+        self, op: ops.EagerOp, place: Place, node: str, edges: tuple[int, ...], tensor: Any
+    ) -> Site | None:
+        """The ordinary op, in less time: one finite result at a site that is known, and that no watch asks for."""
+        session, dtype = self._session, private.dtype_of(tensor)
+        site = place.sites.get((node, 0, dtype))
+        if site is None or site.wants or site.wants_statistics or dtype == "resource":
+            return None
+        shape = private.shape_of(tensor)
+        summary = summarize(private.array_of(tensor)) if _needs_a_look(op, dtype, shape, edges) else FINITE
+        if summary.nan or summary.pos_inf or summary.neg_inf:
+            return None
+        seq = session.writer.add_event(site.id, session.steps.current, session.now(), None, edges, shape, summary, None)
+        self._tensors.set(tensor, seq)
+        return site
+
+    def _record_any(self, call: "_Call", outputs: Sequence[Any]) -> Site:
+        session, (op, inputs, given, attributes, place, node, iteration, edges, is_tainted) = self._session, call
+        written = [(tensor, known) for tensor, known in zip(inputs, given, strict=True) if op.writes and known.variable]
+        updated = [inputs[1] if op.is_assignment else _read(handle, known) for handle, known in written]
         results, seen, time = list[Result](), list[Seen](), session.now()
-        for slot, (dtype, shape, tensor) in enumerate(values):
+        for slot, tensor in enumerate([*outputs, *updated]):
+            dtype, shape = private.dtype_of(tensor), private.shape_of(tensor)
             site = place.sites.get((node, slot, dtype)) or self._site(place, node, slot, tensor, attributes)
-            is_needed = is_tainted or site.wants or site.wants_statistics or session.observers
-            is_read = (is_float(dtype) and not is_same_as_input) or (is_needed and is_number(dtype))
+            is_wanted = is_tainted or site.wants or site.wants_statistics or session.observers
+            is_read = _needs_a_look(op, dtype, shape, edges) or (is_wanted and is_number(dtype))
             array = private.array_of(tensor) if is_read else None
             summary = FINITE if array is None else summarize(array)
             seq = self._events.add(site, edges, shape, array, summary, seen, time=time, iteration=iteration)
             results.append(Result(array, seq, site, summary))
         event = results[0][1:3] if results else self._without_output(place, node, edges, attributes, seen)
-        session.op_count += 1
         self._events.tell(seen)
-        if private.is_taping():
-            self.forward_ops.add(attributes, event[1])
 
         taints: Sequence[Taint | None] = [None] * len(results)
         if is_tainted or any(result.summary.bad for result in results):
-            taints = self._follow(traits, event, inputs, given, attributes, results)
-        for tensor, result, taint, (dtype, _, _) in zip(outputs, results, taints, values, strict=False):
-            if dtype != "resource":
-                tensors.set(tensor, result.seq, taint)
-        for at, result, taint in zip(written, results[len(outputs) :], taints[len(outputs) :], strict=True):
-            known = given[at]
+            taints = self._follow(call, event, results)
+        for tensor, result, taint in zip(outputs, results, taints, strict=False):
+            if result.site.dtype != "resource":
+                self._tensors.set(tensor, result.seq, taint)
+        for (_, known), result, taint in zip(written, results[len(outputs) :], taints[len(outputs) :], strict=True):
             self._tracker.wrote(known.variable or "", taint, known.taint, (result.seq, result.site))
             known.seq, known.taint = result.seq, taint
-        if op_type == "MakeIterator":
+        if op.name == "MakeIterator":
             given[1].seq, given[1].taint = event[0], given[0].taint
+        return event[1]
+
+    def _meet(
+        self, op: ops.EagerOp, inputs: Sequence[Any], stack: Stack, caller: FrameType | None
+    ) -> tuple[list[Any], list[Known | None]]:
+        """Look at the inputs that no recorded op made."""
+        tensors, inputs = self._tensors, [tensor for tensor in inputs if type(tensor) is private.EagerTensor]
+        given = [tensors.find(tensor) for tensor in inputs]
+        # A variable that is handed straight to an op is read with no callback. Only the op's own frame shows it.
+        arguments = private.op_arguments(caller, op.name, len(inputs)) if caller and None in given else []
+        for at, tensor in enumerate(inputs):
+            if given[at] is None and arguments and private.is_resource_variable(arguments[at]):
+                variable = tensors.variable(arguments[at].handle, stack)
+                given[at] = tensors.set(tensor, variable.seq, variable.taint)
+            elif op.reads_variable and not at:
+                given[at] = tensors.variable(tensor, stack)
+            elif given[at] is None:
+                given[at] = tensors.get(tensor, stack)
+        return inputs, given
 
     def record_opaque(self, name: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         """A function that runs as it is, so that only its results can be checked."""
         stack = self.arrive(sys._getframe())
         if self._session.is_in_window:
-            self.record(name, inputs, None, outputs, stack)
+            self._record(ops.EagerOp(name, ops.traits_of(name)), inputs, None, outputs, stack, None)
         for known in filter(None, map(self._tensors.find, outputs)):
             for flow in known.taint.flows if known.taint else ():
                 if flow.birth is flow:
@@ -180,22 +216,6 @@ class EagerOps:
         self._tensors.copied(source, result)
         return result
 
-    def read_out(self, read: Callable[[Any], Any], tensor: Any) -> Any:
-        value, known = read(tensor), self._tensors.find(tensor)
-        if known is None or known.taint is None or self._thread.is_hidden or not self._session.is_in_window:
-            return value
-        with self._session.bookkeeping("a read-out"):
-            stack, array = self._session.stacks.here(), numbers_in(tensor)
-            is_internal = any(frame.file.path.endswith(private.READS_FOR_ITSELF) for frame in stack.frames[-3:])
-            if array is not None and is_internal:
-                for flow in [flow for flow in known.taint.flows if not flow.strand.is_deliberate][:1]:
-                    self._follower.returns.left(flow, array, self._session.steps.current)
-            elif array is not None:
-                event = self.mark(_READ_OUT, () if known.seq is None else (known.seq,), stack)
-                self._follower.harm.read_out(known.taint, array, event, _reader(stack))
-        self._session.attend()
-        return value
-
     def _site(self, place: Place, node: str, slot: int | None, tensor: Any, attributes: Any) -> Site:
         dtype, device = (None, None) if tensor is None else (private.dtype_of(tensor), tensor.device)
         recorded = ops.recorded_attributes(place.type.op, attributes)
@@ -208,16 +228,8 @@ class EagerOps:
         site = place.sites.get((node, None, None)) or self._site(place, node, None, None, attributes)
         return self._events.add(site, edges, None, None, UNMEASURED, seen), site
 
-    def _follow(
-        self,
-        traits: Traits,
-        event: Event,
-        inputs: list[Any],
-        given: list[Known],
-        attributes: Any,
-        results: list[Result],
-    ) -> list[Taint | None]:
-        op_type, stack = traits.type.op, event[1].place.run_stack
+    def _follow(self, call: "_Call", event: Event, results: list[Result]) -> list[Taint | None]:
+        op_type, stack, inputs, given = call.op.name, call.place.run_stack, call.inputs, call.given
         names = ops.operand_names(op_type, len(inputs))
         operands = [
             Operand(name, numbers_in(tensor), known.taint, known.seq)
@@ -232,8 +244,13 @@ class EagerOps:
                 if array is not None and summarize(array).bad:
                     known.seq, known.taint = self._tensors.enter(array, stack, tensor.device, Cause.OUTSIDE)
                     operand.seq, operand.taint = known.seq, known.taint
-        rerun = None if ops.is_stateful(op_type) else functools.partial(_rerun, op_type, attributes, len(results))
-        return self._tracker.op_ran(Run(traits, event, operands, results, rerun), is_replay=False)
+        rerun = None if ops.is_stateful(op_type) else functools.partial(_rerun, op_type, call.attributes, len(results))
+        return self._tracker.op_ran(Run(call.op.traits, event, operands, results, rerun), is_replay=False)
+
+
+def _needs_a_look(op: ops.EagerOp, dtype: str, shape: tuple[int, ...], edges: tuple[int, ...]) -> bool:
+    """What only moves finite values is finite. Its range is still measured, unless that is dear or the same."""
+    return is_float(dtype) and not (edges and (op.is_view or (op.moves and math.prod(shape) > _LARGEST_MOVE_MEASURED)))
 
 
 def _read(handle: Any, known: Known) -> Any:
@@ -243,9 +260,3 @@ def _read(handle: Any, known: Known) -> Any:
 def _rerun(op_type: str, attributes: Any, count: int, arrays: list[Array | None]) -> list[Array | None]:
     inputs = [private.tensor_of(array) for array in arrays if array is not None]
     return [numbers_in(tensor) for tensor in private.run_op(op_type, count, inputs, attributes)]
-
-
-def _reader(stack: Stack) -> str:
-    """The method of the tensor that the program called."""
-    name = stack.frames[-1].code.co_name.strip("_")
-    return "print" if name in ("numpy_text", "format") else "numpy" if name == "array" else name

@@ -19,6 +19,7 @@ from opscope.capture.watches import NAN_COUNT, SUMMARY, VALUE, Watch, Watches, m
 from opscope.recording.errors import OpscopeError
 
 _TAPS = {VALUE: "DebugIdentity", SUMMARY: "DebugNumericSummary", NAN_COUNT: "DebugNanCount"}
+_RESULTS = {SUMMARY: tf.float64, NAN_COUNT: tf.int64}
 _COUNTABLE = (tf.float32, tf.float64)
 # Their outputs are dead, or belong to another frame, when those of a tap beside them would be live.
 _PLUMBING = re.compile("(Ref)?(Switch|Enter|NextIteration)|LoopCond|ControlTrigger")
@@ -100,13 +101,15 @@ def _obstacle(node: Any, tensor: _Tensor, want: str) -> str | None:
 
 
 def _tap(editor: Editor, listing: Listing, tensor: _Tensor, keep: set[str], urls: list[str]) -> None:
-    node, key, scope = editor.nodes[tensor.node], (tensor.node, tensor.slot), f"{PREFIX}{tensor.node}/{tensor.slot}"
+    node, scope = editor.nodes[tensor.node], f"{PREFIX}{tensor.node}/{tensor.slot}"
+    stand_in = _stand_in(editor, listing, node) if listing.definition is None else None
+    node = editor.nodes.get(f"{PREFIX}{tensor.node}/original", node)
 
     def add(op: str, inputs: list[str], name: str, **attributes: Any) -> str:
         return editor.add(op, inputs, name=f"{scope}/{name}", device=node.device, **attributes)
 
     # Copy and the taps take an uninitialised tensor, and leave a reference for the real consumers to write through.
-    source = _read(editor, node, tensor, scope) if tensor.handle else listing.reference(key)
+    source = _read(editor, node, tensor, scope) if tensor.handle else _output(listing, node, tensor.slot)
     copy = add(
         "Copy",
         [source],
@@ -126,21 +129,45 @@ def _tap(editor: Editor, listing: Listing, tensor: _Tensor, keep: set[str], urls
             "debug_urls": urls,
         }
         taps.append(add(_TAPS[want], [given], want, T=dtype, _grappler_do_not_remove=True, **shared))
+        if listing.definition is not None:
+            # In a function, an op with no side effect and no reader is dropped. This check has one, and cannot fail.
+            size = add(
+                "Size", [taps[-1]], f"{want}_size", T=dtype if want == VALUE else _RESULTS[want], out_type=tf.int32
+            )
+            taps[-1] = add("Assert", [editor.constant(True, tf.bool), size], f"{want}_done", T=[tf.int32])
     # Whatever needs the node now waits for its taps too, so that they run exactly when it does.
-    followers = {
-        name for name in listing.nodes if any(node_name(given) == tensor.node for given in listing.nodes[name].input)
-    }
-    followers = {name for name in followers if not name.startswith(PREFIX) and _can_wait(listing, name, key)}
-    is_result = any(node_name(result) == tensor.node for result in [*listing.results, *listing.targets])
+    followers = [name for name in listing.nodes if tensor.node in map(node_name, listing.nodes[name].input)]
+    is_result = tensor.node in map(node_name, [*listing.results, *listing.targets])
     for tap in taps:
-        editor.run_before(tap, sorted(followers))
+        editor.run_before(tap, [stand_in] if stand_in else followers)
         if is_result:
             editor.must_run(tap)
 
 
-def _can_wait(listing: Listing, name: str, key: tuple[str, int]) -> bool:
-    """A Merge runs when one input is live, and would never run if it waited for the tap of a dead one."""
-    return not listing.nodes[name].op.endswith("Merge") or key not in listing.inputs(name)
+def _stand_in(editor: Editor, listing: Listing, node: Any) -> str | None:
+    """Give the node's name to one that hands on its outputs, so that a fetch of it waits for the taps as well.
+
+    A node that is fed, or that names a resource, keeps its name.
+    """
+    name, original = node.name, f"{PREFIX}{node.name}/original"
+    if original in editor.nodes:
+        return str(name)
+    if "shared_name" in node.attr or node.op.startswith("Placeholder") or node.op.endswith("Merge"):
+        return None
+    dtypes = [tf.as_dtype(output.dtype).base_dtype for output in listing.outputs(name)]
+    node.name, editor.nodes[original] = original, node
+    outputs = [f"{original}:{slot}" for slot in range(len(dtypes))]
+    if any(argument.is_ref for argument in listing.signature_of(node.op).output_arg):
+        editor.add("RefIdentity", outputs, name=name, device=node.device, T=dtypes[0])
+    elif dtypes:
+        editor.add("IdentityN", outputs, name=name, device=node.device, T=dtypes)
+    else:
+        editor.add("NoOp", [f"^{original}"], name=name, device=node.device)
+    return str(name)
+
+
+def _output(listing: Listing, node: Any, slot: int) -> str:
+    return f"{node.name}:{slot}" if listing.definition is None else listing.reference((node.name, slot))
 
 
 def _read(editor: Editor, node: Any, tensor: _Tensor, scope: str) -> str:

@@ -3,8 +3,9 @@
 import functools
 import re
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +15,9 @@ from opscope.capture.stacks import CALLERS, Frame, Stack
 from opscope.capture.tensorflow import ops, private
 from opscope.recording.vocabulary import Kind, Phase
 
+_FORWARD_OPS_REMEMBERED = 2**17
 _NOTES = "_opscope_notes"
-_GRADIENT_NAME = re.compile(r"(?:^|/)gradient(?:_tape|s(?:_\d+)?)/(?:(.+)_grad(?:_\d+)?/)?")
+_GRADIENT_NAME = re.compile(r"(?:^|/)(?:gradient_tape/(?:(.+)/)?|gradients(?:_\d+)?/(?:(.+)_grad(?:_\d+)?/)?)")
 _UNLINKED = (
     "it was born in a gradient whose graph was traced before the recording began, which hides its forward line; "
     "define or first call that function inside the recording"
@@ -47,6 +49,30 @@ class GraphNotes:
     is_loaded: bool = False  # from a file, so that the tracebacks of its ops lead only to the loading
 
 
+class ForwardOps:
+    """A tape hands an op's gradient the very tuple of attributes that the op was recorded with."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[int, Note | Site] = {}
+        self._alive: deque[object] = deque()  # so that no id is reused
+        self._notes: dict[Site, Note] = {}
+
+    def add(self, attributes: object, op: Note | Site) -> None:
+        self._by_id[id(attributes)] = op
+        self._alive.append(attributes)
+        if len(self._alive) > _FORWARD_OPS_REMEMBERED:
+            self._by_id.pop(id(self._alive.popleft()), None)
+
+    def find(self, attributes: object) -> Note | None:
+        op = self._by_id.get(id(attributes)) if attributes else None
+        if not isinstance(op, Site):
+            return op
+        if op not in self._notes:
+            place = op.place
+            self._notes[op] = Note(op.node, place.type.op, place.stack, place.run_stack, place.module, site=op)
+        return self._notes[op]
+
+
 class _ThreadState(threading.local):
     module: str | None = None
     is_backward = False
@@ -58,15 +84,20 @@ class _ThreadState(threading.local):
 class Locator:
     def __init__(self, session: Session) -> None:
         self.thread = _ThreadState()
+        self.forward_ops = ForwardOps()
         self._session = session
         self._places: dict[tuple[Any, ...], Place] = {}
 
-    @contextmanager
-    def in_gradient(self, forward: Note | None) -> Iterator[None]:
+    @property
+    def has_places(self) -> bool:
+        return bool(self._places)
+
+    def in_gradient(self, forward: Note | None, differentiate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `differentiate`, whose ops are the gradient of `forward`."""
         thread = self.thread
         before, thread.is_backward, thread.forward = (thread.is_backward, thread.forward), True, forward
         try:
-            yield
+            return differentiate(*args, **kwargs)
         finally:
             thread.is_backward, thread.forward = before
 
@@ -88,7 +119,7 @@ class Locator:
     def eager_place(self, op_type: OpType, stack: Stack) -> Place:
         thread = self.thread
         behind = thread.forward and (thread.forward.site or thread.forward.stack)
-        key = stack, op_type, thread.module, thread.is_backward, behind
+        key = stack, op_type.op, thread.module, thread.is_backward, behind
         place = self._places.get(key)
         if place is None:
             place = self._places[key] = self.place(op_type, self.note("", op_type.op, stack))
@@ -137,7 +168,7 @@ class Locator:
             stack = caller.stack
         note = notes[op.name] = Note(op.name, op.type, stack, stack)
         if match := _GRADIENT_NAME.search(op.name):
-            forward = _forward_op(op, match[1])
+            forward = _forward_op(op, match[1] or match[2])
             note.phase, note.forward = Phase.BACKWARD, forward and self.note_of(forward, caller)
             note.stack, note.doubt = (note.forward.stack, None) if note.forward else (stack, _UNLINKED)
         elif _is_in(stack, private.OPTIMIZER_FRAMES):
@@ -160,6 +191,11 @@ def _is_in(stack: Stack, frames: tuple[tuple[str, str | None], ...]) -> bool:
     return any(stack.last_index(*frame) is not None for frame in frames)
 
 
+@functools.lru_cache(maxsize=4096)
+def is_in_dataset(stack: Stack) -> bool:
+    return any(private.DATASET_FOLDER in frame.file.path.replace("\\", "/") for frame in stack.frames)
+
+
 def is_within(site: Site, frame: tuple[str, str | None]) -> bool:
     return _is_in(site.place.run_stack, (frame,))
 
@@ -173,9 +209,10 @@ def _where(frame: Any) -> tuple[str, str, tuple[int, int, None, None]]:
     return frame.filename, frame.name, (frame.lineno, frame.lineno, None, None)
 
 
-def _forward_op(op: Any, named: str | None) -> Any:
-    """`tf.gradients` names a gradient for its forward op, and an op such as `SqrtGrad` reads the result of its own."""
-    try:
-        return op.graph.get_operation_by_name(named or "")
-    except (KeyError, ValueError):
-        return next((tensor.op for tensor in op.inputs if f"{tensor.op.type}Grad" == op.type), None)
+def _forward_op(op: Any, scope: str | None) -> Any:
+    """A gradient's scope may be its forward op's name. Otherwise a few can be told by the tensor that they read."""
+    with suppress(KeyError, ValueError):
+        return op.graph.get_operation_by_name(scope or "")
+    makers = [tensor.op for tensor in op.inputs if f"{tensor.op.type}Grad" == op.type]
+    logs = [other for other in op.inputs[0].consumers() if other.type == "Log"] if op.type == "Reciprocal" else []
+    return (makers + logs)[0] if len(makers + logs) == 1 else None

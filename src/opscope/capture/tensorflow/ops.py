@@ -2,6 +2,7 @@
 
 import functools
 import re
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -41,6 +42,33 @@ class Output(NamedTuple):
     dtype: int
 
 
+@dataclass(frozen=True, slots=True)
+class EagerOp:
+    """An op type, with what is asked of it for every eager op worked out once."""
+
+    name: str
+    traits: Traits
+    writes: bool = False
+    is_assignment: bool = False
+    reads_variable: bool = False
+    is_view: bool = False
+    moves: bool = False
+    gives_batch: bool = False
+
+
+@functools.lru_cache(maxsize=4096)
+def eager_op(op_type: str | bytes) -> EagerOp | None:
+    """None for a function, which callbacks hear of too."""
+    if private.op_def(name := tf.compat.as_str(op_type)) is None:
+        return None
+    traits = traits_of(name, Kind.INPUT if name == "OptionalGetValue" else None)  # which is how Keras takes a batch
+    kind, reads = traits.type.kind, name in VARIABLE_READS
+    moves = kind == Kind.MOVE and not name.startswith(("TensorList", "TensorArray", "ScatterNd"))
+    return EagerOp(
+        name, traits, writes_variables(name), is_assignment(name), reads, kind == Kind.VIEW, moves, kind == Kind.INPUT
+    )
+
+
 @functools.cache
 def traits_of(op_type: str, kind: Kind | None = None) -> Traits:
     name, kind = family(op_type), kind or kind_of(op_type)
@@ -69,12 +97,6 @@ def validates(traits: Traits) -> bool:
 
 def is_assignment(op_type: str) -> bool:
     return op_type in ("Assign", "AssignVariableOp")
-
-
-@functools.lru_cache(maxsize=4096)
-def is_op(name: str | bytes) -> bool:
-    """As opposed to a function."""
-    return private.op_def(tf.compat.as_str(name)) is not None
 
 
 @functools.lru_cache(maxsize=4096)

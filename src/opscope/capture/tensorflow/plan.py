@@ -145,9 +145,13 @@ class Plan:
     graph: Graph
     values: list[Value]  # by position
     variables: list[Variable]
-    losses: list[tuple[Body, Value]]  # those of the last backward pass in the source: each run of one is a step
+    passes: list[Body]  # those that hold the last backward pass in the source: each run of one is a step
+    loss: Value | None  # at its root, if anything needs that value
     has_bad_constant: bool
     watched_variables: list[Value]  # arguments, or a session's nodes, that stand for a variable
+
+    def passes_within(self, body: Body) -> list[Body]:
+        return [own for own in self.passes if own.cells.start in body.cells]
 
     def bodies(self) -> Iterator[Body]:
         """All of them, with the conditions of loops."""

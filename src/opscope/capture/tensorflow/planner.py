@@ -15,7 +15,7 @@ from opscope.capture.tensorflow.locator import Locator, Note, is_within
 from opscope.capture.tensorflow.plan import Body, Op, Plan, Role, Value, Variable, Write
 from opscope.capture.tensorflow.training import LOSS
 from opscope.recording.errors import OpscopeError
-from opscope.recording.vocabulary import Kind
+from opscope.recording.vocabulary import Kind, Phase
 
 _ARGUMENT = ops.traits_of("Placeholder", Kind.VIEW).type
 _PASSES_HANDLE = ("Identity", "IdentityN", "StopGradient", "Switch", "RefSwitch", "Enter", "RefEnter")
@@ -44,7 +44,7 @@ class Planner:
         self._control_edges: dict[int, list[int]] = {}
         self._variables: list[Variable] = []
         self._names: set[str] = set()
-        self._losses: list[tuple[Body, Value]] = []
+        self._roots: list[tuple[Body, Note, Value | None]] = []  # of backward passes
         self._has_bad_constant = False
         self._device = ""
 
@@ -66,15 +66,15 @@ class Planner:
             Node(value.site, edges, self._control_edges.get(value.position, ()), value.full_shape)
             for value, edges in zip(self._values, self._edges, strict=True)
         ]
-        last = self._losses[-1][1].losses[-1].site.place.stack if self._losses else None
-        losses = [(body, value) for body, value in self._losses if value.losses[-1].site.place.stack is last]
+        _, last, loss = self._roots[-1] if self._roots else (None, None, None)
+        passes = list(dict.fromkeys(body for body, note, _ in self._roots if last and note.stack is last.stack))
         graph = Graph(self._session, listing.name, nodes)
         for value in self._values:
             if value.is_float and (value.is_in_v1_flow or not value.body.is_probed):
                 graph.all_finite[value.position] = None
         handles = [*top.own_arguments, *(op.first for op in top.ops if op.node.op in ops.VARIABLES)]
         watched = [value for value in handles if value.variable and value.site.wants]
-        return Plan(top, graph, self._values, self._variables, losses, self._has_bad_constant, watched)
+        return Plan(top, graph, self._values, self._variables, passes, loss, self._has_bad_constant, watched)
 
     def _fill(self, body: Body, results: Iterable[int], caller: Note, prefix: str) -> None:
         listing, results = body.listing, frozenset(results)
@@ -96,6 +96,10 @@ class Planner:
             scope.get(listing.key(result)) if at in results else None for at, result in enumerate(listing.results)
         ]
         _note_last_reads(body)
+        if listing.graph is not None and body.is_probed and any(op.note.phase == Phase.BACKWARD for op in body.ops):
+            marked = {value.losses[0].site.place.stack: value for value in body.values() if value.losses}
+            notes = self._locator.notes_of(listing.graph).losses.values()
+            self._roots += [(body, note, marked.get(note.stack)) for note in notes]
 
     def _op(
         self, body: Body, name: str, inputs: list[Value | None], needed: frozenset[int], caller: Note, prefix: str
@@ -248,7 +252,8 @@ class Planner:
         if op.node.op == "Const" and op.first.is_float:
             self._has_bad_constant |= bool(summarize(tf.make_ndarray(op.node.attr["value"].tensor)).bad)
         # What only passes a value on is as healthy as its input.
-        is_new = kind not in (Kind.VIEW, Kind.FILL) and not op.bodies and not _is_fused_with_log(body.listing, op.node)
+        is_entered = bool(op.bodies) and op.bodies[-1].is_probed
+        is_new = kind not in (Kind.VIEW, Kind.FILL) and not is_entered and not _is_fused_with_log(body.listing, op.node)
         for slot, value in enumerate(op.outputs):
             is_used = slot in needed or not op.bodies
             value.is_probed = value.is_float and is_new and slot in needed
@@ -275,7 +280,6 @@ class Planner:
             site = self._session.sites.add(place, name, None, None, None, (), is_watchable=False)
             value.losses.append(self._add(Value(len(self._values), body, site, value.key, 0, None), [value.position]))
             value.is_probed = value.is_checked = True
-            self._losses.append((body, value))
 
     def _check_watches(self, op: Op, name: str) -> None:
         for watch in self._session.options.watch:

@@ -26,6 +26,7 @@ try:
         gen_dataset_ops,
         gen_experimental_dataset_ops,
         gradients_util,
+        resource_variable_ops,
         script_ops,
     )
     from tensorflow.python.saved_model import function_deserialization, load
@@ -58,6 +59,7 @@ DATASETS_WITH_FUNCTIONS = (
 )
 SESSION_RUN = session.BaseSession, "_do_run"
 SESSION_CALLABLE = session.BaseSession, "make_callable"
+SESSION_CALL = session.BaseSession, "_call_tf_sessionrun"
 SESSION_RAW_CALLABLE = session.BaseSession, "_make_callable_from_options"
 LOAD_MODEL = load.Loader, "__init__"
 LOAD_FUNCTIONS = function_deserialization, "load_function_def_library"
@@ -78,6 +80,7 @@ METRIC_FRAME = "", "update_state"
 # TensorFlow's own look at a value, as when it embeds one in a graph, is no read-out.
 READS_FOR_ITSELF = ("framework/tensor_util.py", "framework/constant_op.py", "ops/script_ops.py")
 ANONYMOUS = context.anonymous_name()  # a resource of this name is shared with no other
+DATASET_FOLDER = "tensorflow/python/data/"
 AUTOGRAPH_FILE = "__autograph_generated_file"
 
 
@@ -147,6 +150,20 @@ def around_tape_gradients(around: Callable[..., Any]) -> Iterator[None]:
         pywrap_tfe.TFE_Py_RegisterGradientFunction(original)
 
 
+def op_arguments(frame: Any, op_type: str, count: int) -> list[Any]:
+    """What the function that TensorFlow generates for an op was given for its `count` inputs, if `frame` runs it."""
+    given, arguments = frame.f_locals, op_def(op_type).input_arg
+    found: list[Any] = []
+    for argument, name in zip(arguments, frame.f_code.co_varnames if "tld" in given else (), strict=False):
+        is_list = (argument.number_attr or argument.type_list_attr) and isinstance(given[name], list | tuple)
+        found += given[name] if is_list else [given[name]]
+    return found if len(found) == count else []
+
+
+def is_resource_variable(value: Any) -> bool:
+    return type(value) is resource_variable_ops.ResourceVariable
+
+
 def is_taping() -> bool:
     return bool(record.could_possibly_record())
 
@@ -213,6 +230,10 @@ def rename_in_error(error: Any, names: dict[str, str]) -> None:
 def is_in_v1_control_flow(op: Any) -> bool:
     """Whether the op's outputs may be dead, or belong to a loop, so that they cannot be fetched."""
     return control_flow_util.GetOutputContext(op) is not None or op.type.removeprefix("Ref") in ("Switch", "Enter")
+
+
+def is_session_run(frame: Any) -> bool:
+    return bool(frame.f_code.co_name == "_run_fn")
 
 
 def functions_of(graph: Any) -> dict[str, Any]:

@@ -31,7 +31,7 @@ class Probes:
         return self._shapes(probes[self._dimensions].tobytes()) if self._sized else None
 
     def passes(self, probes: Array) -> int:
-        return max(1, sum(int(probes[body.cells.start]) for body, _ in self._plan.losses))
+        return max(1, sum(int(probes[body.cells.start]) for body in self._plan.passes))
 
     def op_count(self, probes: Array) -> int:
         """How many ops a replay would run."""

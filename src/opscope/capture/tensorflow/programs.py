@@ -47,11 +47,11 @@ class Program:
         self.callbacks: list[private.Callback] = []
         top = self.plan.top
         self.is_watched = any(value.is_wanted for value in self.plan.values)
-        is_needed = bool(self.plan.losses or top.written()) or self.is_watched
+        is_needed = bool(self.plan.passes or top.written()) or self.is_watched
         self.rewritten = Rewriter(self._token_for, self._redirect).rewrite(top, always_reports=is_needed)
         for function in self.rewritten.functions:
             private.eager_context().add_function_def(function)
-        self.trains: bool = bool(self.plan.losses) or any(dataset.trains for dataset in self.datasets)
+        self.trains: bool = bool(self.plan.passes) or any(dataset.trains for dataset in self.datasets)
         self.computes = library.computes_floats(name)
         self.feeds = [argument.name for argument in top.listing.arguments[: private.given_count(top.listing.graph)]]
         kit.session.rewritten_graphs[name] = _as_graph(self.rewritten.functions)
@@ -77,7 +77,7 @@ class Program:
             assert variable.argument is not None
             handle, state = variables[variable] = arguments[variable.argument], known[variable.argument]
             if state.seq is None and handle is not None:
-                tensors.meet_variable(handle, state, stack)
+                tensors.variable(handle, stack)
         return known, variables
 
     def _token_for(self, body: Body, extras: list[Extra]) -> str:

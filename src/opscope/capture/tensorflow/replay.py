@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from opscope.capture.arrays.runs import Event, Held, Operand, Result, Run, Taint
+from opscope.capture.arrays.runs import Held, Operand, Result, Run, Taint
 from opscope.capture.arrays.values import Array, as_real, holds_floats, non_finite, summarize
 from opscope.capture.session import allowance
 from opscope.capture.tensorflow import ops, private
@@ -51,12 +51,13 @@ class Replay:
     def __init__(self, kit: Kit, plan: Plan, passes: Passes, variables: dict[Variable, Cell], *, failed: bool) -> None:
         self.variables = variables
         self.explained: set[Value] = set()  # those that the replay, too, found not to be finite
+        self.lacks_draws = False  # what a random op gave could not be kept
         self._kit, self._plan, self._passes, self._has_failed = kit, plan, passes, failed
         self._cells: dict[Value, Cell] = {}
         self._scratch: set[Variable] = set()
         self._report, self._first_cell = Report(None, {}), 0
         self._iteration: int | None = None
-        self._is_after_loss = False
+        self._is_after_pass = False
         self._ops_left, self._xla_checks_left = _MOST_OPS, _MOST_XLA_CHECKS
 
     def run(self, report: Report, arguments: list[Cell]) -> list[Cell]:
@@ -104,7 +105,7 @@ class Replay:
                 cell.taint = self.adopt(cell.taint, numbers_in(before), value, reason)
 
     def _body(self, body: Body) -> list[Cell]:
-        if self._is_after_loss and any(own.cells.start in body.cells for own, _ in self._plan.losses):
+        if self._is_after_pass and self._plan.passes_within(body):
             self._next_pass()
         for op in body.ops:
             self._ops_left -= 1
@@ -117,6 +118,7 @@ class Replay:
                 allowance.depth -= op.note.is_allowed
             for value in op.last_to_read if not op.first.is_in_v1_flow else ():
                 self._cells.pop(value, None)
+        self._is_after_pass |= body in self._plan.passes
         return [self._get(value) for value in body.results]
 
     def _op(self, body: Body, op: Op) -> None:
@@ -159,10 +161,10 @@ class Replay:
         """Only the iterations that went bad are replayed, each from the state that it reported."""
         body, passes, outer = op.bodies[1], self._passes, (self._report, self._first_cell, self._iteration)
         cells = [self._get(value) for value in op.inputs]
-        first_pass = passes.index + self._is_after_loss
+        first_pass = passes.index + self._is_after_pass
         for report in self._report.inner.get(body, ()):
-            if any(own.cells.start in body.cells for own, _ in self._plan.losses):
-                self._is_after_loss = False
+            if self._plan.passes_within(body):
+                self._is_after_pass = False
                 passes.move_to(first_pass + report.passes)
             self._iteration = report.iteration
             self._restore(body, report)
@@ -231,6 +233,9 @@ class Replay:
         held = [self._report.held.get(value) for value in op.outputs]
         is_safe = all(write.variable in self._scratch for write in op.writes)
         is_had = bool(held) and all(tensor is not None for tensor in held) and not op.writes
+        self.lacks_draws |= (
+            op.role is Role.TAPED and not is_had and body.is_hidden and any(own.is_float for own in op.outputs)
+        )
         if op.role is Role.TAPED or is_had or not is_safe or any(cell.tensor is None for cell in given):
             return held
         if op.node.op.startswith("CheckNumerics"):
@@ -284,17 +289,13 @@ class Replay:
             self._passes.call.watched(value.position, array, self._iteration)
         elif array is not None:
             self._passes.call.measure(value.position, array, summary, self._iteration)
-        for mark in value.losses:
-            self._loss(value, cell.taint, 1 if array is None else array.size, (self._seq(mark), mark.site))
-
-    def _loss(self, value: Value, taint: Taint | None, size: int, event: Event) -> None:
-        if any(value is own for _, own in self._plan.losses):
-            self._is_after_loss = True
-        if taint:
-            self._kit.follower.harm.loss(taint, size, event, is_scaled=self._kit.follower.is_scaling)
+        for mark in value.losses if cell.taint and array is not None else ():
+            assert cell.taint is not None and array is not None
+            follower = self._kit.follower
+            follower.harm.loss(cell.taint, array.size, (self._seq(mark), mark.site), is_scaled=follower.is_scaling)
 
     def _next_pass(self) -> None:
-        self._is_after_loss = False
+        self._is_after_pass = False
         self._passes.move_to(self._passes.index + 1)
 
     def _get(self, value: Value | None) -> Cell:

@@ -50,11 +50,7 @@ class Reports:
 
     def add(self, body: Body, extras: list[Extra], tensors: list[Any]) -> None:
         probes, so_far = map(private.array_of, tensors[:2])
-        passes = sum(
-            int(so_far[own.cells.start - body.cells.start])
-            for own, _ in self._plan.losses
-            if own.cells.start in body.cells
-        )
+        passes = sum(int(so_far[own.cells.start - body.cells.start]) for own in self._plan.passes_within(body))
         report = Report(probes, dict(zip(extras, tensors[2:], strict=True)), self.take(body), int(so_far[0]), passes)
         for watched in wanted_values(body, report):
             if watched.value.site.wants or (watched.value, passes) not in self._measured:

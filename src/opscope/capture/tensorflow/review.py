@@ -20,6 +20,7 @@ from opscope.capture.tensorflow.reports import Report, Watched
 from opscope.capture.tensorflow.tensors import Known, numbers_in, read_variable
 from opscope.recording.summary import Summary
 
+_NO_DRAWS = "the random numbers of a loop under XLA or in a session cannot be kept for a replay"
 _NOT_REPRODUCED = "a replay of the call did not make it again, as when only the optimised or compiled graph does"
 
 
@@ -97,9 +98,10 @@ class Reviewer:
         return Passes(self._kit, self._plan, seqs, finite, self._probes.ran(probes), shapes, count, own + ran.watched)
 
     def _log_loss(self, probes: Array, passes: Passes) -> None:
-        for _, loss in self._plan.losses[-1:]:
-            is_known = passes.count == 1 and loss.shape == () and loss.cell is not None
-            self._kit.session.log_step(float(probes[loss.cell]) if is_known else None)
+        if self._plan.passes:
+            loss = self._plan.loss
+            is_known = loss is not None and passes.count == 1 and loss.shape == () and loss.cell is not None
+            self._kit.session.log_step(float(probes[loss.cell]) if loss and is_known else None)
 
     def _must_replay(self, ran: Ran) -> bool:
         return self.replays_always or (ran.is_suspect and not self._kit.session.has_fault)
@@ -141,7 +143,7 @@ class Reviewer:
         replay, reason, cells = self._replay(ran, passes, failed=False), _NOT_REPRODUCED, list[Cell]()
         try:
             cells = replay.run(ran.report, self._arguments(ran))
-            is_whole = True
+            reason, is_whole = (_NO_DRAWS, False) if replay.lacks_draws else (reason, True)
         except Exception as error:
             detail = f"its replay failed ({type(error).__name__}: {str(error).partition(chr(10))[0][:200]})"
             reason, is_whole = str(error) if isinstance(error, CannotReplay) else detail, False
@@ -196,4 +198,5 @@ def _first_suspect(bad: list[Value], probes: Array) -> str:
     site = suspects[0].site
     frame = site.place.stack.user_frame or site.place.stack.library_frame
     line = f", {PurePath(frame.file.path).name}:{frame.position[0]}" if frame else ""
-    return f"; the first op to look at is {site.node}{line}"
+    # In a loop the sums of all iterations are added up, so they show no order.
+    return f"; look at {'the loop around' if suspects[0].body.is_repeated else 'the op'} {site.node}{line}"

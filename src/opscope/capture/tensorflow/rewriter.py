@@ -155,7 +155,6 @@ class Rewriter:
             if branch is reporting:
                 token = self._token_for(body, list(held))
                 branch.must_run(branch.add("EagerPyFunc", arguments, token=token, Tin=dtypes, Tout=[]))
-                branch.definition.signature.is_stateful = True
             self._done.functions.append(branch.definition)
         finite = editor.add(
             "All", [editor.add("IsFinite", probes[:1], T=tf.float32), editor.constant([0], tf.int32)], Tidx=tf.int32

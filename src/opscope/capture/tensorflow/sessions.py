@@ -1,6 +1,7 @@
 """Records `Session.run`. The user's own session runs the user's own graph, and is asked for more of its tensors."""
 
 import functools
+import sys
 import time
 import weakref
 from collections.abc import Callable, Hashable
@@ -40,7 +41,6 @@ class _Signature:
         library, listing = list_run(graph, feeds, fetches, targets, named, fetch)
         caller = kit.locator.note("", "Session.run", session.stacks.here())
         plan = self.plan = Planner(session, kit.locator, library, lambda _: None, caller).plan(listing, "")
-        plan.losses = plan.losses[-1:]
         self.reviewer, self.taps = Reviewer(kit, plan), Taps(plan)
         outputs = (value for op in plan.top.ops for value in op.outputs if is_number(value.dtype_name))
         wanted = [value for value in outputs if value.is_kept or value.cell is not None]
@@ -61,6 +61,7 @@ class SessionRuns:
     def install(self, undo: ExitStack) -> None:
         patch(undo, *private.SESSION_RUN, self._run)
         patch(undo, *private.SESSION_CALLABLE, self._make_callable)
+        patch(undo, *private.SESSION_CALL, self._call)
         patch(undo, *private.SESSION_RAW_CALLABLE, self._unrecorded)
 
     def _make_callable(
@@ -71,8 +72,14 @@ class SessionRuns:
         make(owner, fetches)  # for its checks; what it returns would go around `run`
         return functools.partial(owner.run, fetches, None)
 
+    def _call(self, call: Function, /, *args: Any) -> Any:
+        """A callable that was made before the recording comes here without passing through `run`."""
+        return call(*args) if private.is_session_run(sys._getframe(2)) else self._unrecorded(call, *args)
+
     def _unrecorded(self, run: Function, /, *args: Any) -> Any:
-        self._session.gap("a session's partial runs and raw callables are not recorded", hides_harm=True, warns=True)
+        self._session.gap(
+            "a session's partial runs, and some of its callables, are not recorded", hides_harm=True, warns=True
+        )
         return run(*args)
 
     def _run(

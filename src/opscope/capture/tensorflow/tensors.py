@@ -2,6 +2,7 @@
 
 import re
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,14 +41,18 @@ class Tensors:
 
     def __init__(self, session: Session, locator: Locator, events: Events, follower: Follower) -> None:
         self._session, self._locator, self._events, self._follower = session, locator, events, follower
+        self.on_first_suspect: Callable[[], None] | None = None
         self._resources: weakref.WeakValueDictionary[str, Known] = weakref.WeakValueDictionary()
 
     def find(self, tensor: Any) -> Known | None:
-        known: Known | None = tensor.__dict__.get("_opscope")
+        known: Known | None = getattr(tensor, "_opscope", None)
         return known if known is not None and known.owner is self else None
 
     def set(self, tensor: Any, seq: int | None, taint: Taint | None = None) -> Known:
         known = tensor._opscope = Known(self, seq, taint)
+        if taint and self.on_first_suspect and not all(flow.strand.is_deliberate for flow in taint.flows):
+            notify, self.on_first_suspect = self.on_first_suspect, None
+            notify()
         return known
 
     def copied(self, source: Any, copy: Any) -> None:
@@ -80,10 +85,12 @@ class Tensors:
         handle._opscope = known
         return known
 
-    def meet_variable(self, handle: Any, known: Known, stack: Stack) -> None:
-        """Look at a variable whose value no recorded op has written."""
-        if (array := read_variable(handle, known.dtype)) is not None:
+    def variable(self, handle: Any, stack: Stack) -> Known:
+        """Of a variable that is about to be read. If no recorded op has written it, its value enters here."""
+        known = self.find(handle) or self.resource(handle)
+        if known.seq is None and (array := read_variable(handle, known.dtype)) is not None:
             known.seq, known.taint = self.enter(array, stack, handle.device, Cause.EARLIER)
+        return known
 
     def enter(self, array: Array, stack: Stack, device: str | None, cause: Cause | None) -> tuple[int, Taint | None]:
         result = self.add_input(array, stack, device)

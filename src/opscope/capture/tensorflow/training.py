@@ -64,19 +64,19 @@ class TrainingHooks:
         if private.is_taping() and outputs and tf.is_symbolic_tensor(outputs[0]):
             with self._session.bookkeeping("a graph's op"):
                 if note := self._locator.note_of(outputs[0].op):
-                    self._eager.forward_ops.add(attributes, note)
+                    self._locator.forward_ops.add(attributes, note)
         record(op_type, inputs, attributes, outputs)
 
     def _op_gradient(self, differentiate: Function, op_type: str, attributes: Any, *args: Any) -> Any:
-        with self._locator.in_gradient(self._eager.forward_ops.find(attributes)):
-            return differentiate(op_type, attributes, *args)
+        return self._locator.in_gradient(
+            self._locator.forward_ops.find(attributes), differentiate, op_type, attributes, *args
+        )
 
     def _graph_op_gradient(self, differentiate: Function, scope: str, op: Any, *args: Any) -> Any:
         forward = self._thread.forward
         with self._session.bookkeeping("a gradient"):
             forward = self._locator.note_of(op, forward or self._here(op.type))
-        with self._locator.in_gradient(forward):
-            return differentiate(scope, op, *args)
+        return self._locator.in_gradient(forward, differentiate, scope, op, *args)
 
     def _record_backward_function(
         self,
@@ -96,16 +96,14 @@ class TrainingHooks:
             forward = self._here(tf.compat.as_str(op_type))
 
         def differentiate(*gradients: Any) -> Any:
-            with self._locator.in_gradient(forward):
-                return backward_function(*gradients)
+            return self._locator.in_gradient(forward, backward_function, *gradients)
 
         return record(op_type, outputs, inputs, differentiate, *rest, **options)
 
     def _tape_gradient(self, differentiate: Function, tape: Any, targets: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not self._thread.is_backward and not self._thread.is_hidden:
             self._differentiating(targets)
-        with self._locator.in_gradient(None):
-            gradients = differentiate(tape, targets, *args, **kwargs)
+        gradients = self._locator.in_gradient(None, differentiate, tape, targets, *args, **kwargs)
         if tf.executing_eagerly() and not self._thread.is_backward:
             self._session.attend()
         return gradients
@@ -113,8 +111,7 @@ class TrainingHooks:
     def _graph_gradients(self, differentiate: Function, targets: Any, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("src_graph") is None and not self._thread.is_backward:  # or TensorFlow is asking for itself
             self._differentiating(tf.nest.flatten(targets))
-        with self._locator.in_gradient(self._thread.forward):
-            return differentiate(targets, *args, **kwargs)
+        return self._locator.in_gradient(self._thread.forward, differentiate, targets, *args, **kwargs)
 
     def _differentiating(self, targets: list[Any]) -> None:
         session, is_eager = self._session, tf.executing_eagerly()

@@ -1,0 +1,57 @@
+"""The ways by which a tensor's values leave TensorFlow."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from opscope.capture.patches import patch
+from opscope.capture.stacks import Stack
+from opscope.capture.tensorflow import ops, private
+from opscope.capture.tensorflow.buffers import on_buffer_read
+from opscope.capture.tensorflow.eager import EagerOps
+from opscope.capture.tensorflow.kit import Kit
+from opscope.capture.tensorflow.tensors import numbers_in
+from opscope.recording.vocabulary import Kind
+
+_METHODS = {"__float__": "float", "__int__": "int", "__bool__": "bool", "__format__": "print", "numpy_text": "print"}
+
+
+class ReadOuts:
+    def __init__(self, kit: Kit, eager: EagerOps) -> None:
+        self._kit, self._session, self._eager = kit, kit.session, eager
+
+    def install(self, undo: ExitStack) -> None:
+        patch(undo, *private.READ_TENSOR, self._read)
+
+        def watch_buffers() -> None:
+            with self._session.bookkeeping("what NumPy reads"):
+                undo.enter_context(on_buffer_read(self._was_read))
+
+        # A healthy run never has that hook.
+        self._kit.tensors.on_first_suspect = watch_buffers
+
+    def _read(self, read: Callable[[Any], Any], tensor: Any) -> Any:
+        value = read(tensor)
+        if self._was_read(tensor):
+            self._session.attend()
+        return value
+
+    def _was_read(self, tensor: Any) -> bool:
+        kit, session, known = self._kit, self._session, self._kit.tensors.find(tensor)
+        if known is None or known.taint is None or kit.locator.thread.is_hidden or not session.is_in_window:
+            return False
+        with session.bookkeeping("a read-out"):
+            stack, array = session.stacks.here(), numbers_in(tensor)
+            is_internal = any(frame.file.path.endswith(private.READS_FOR_ITSELF) for frame in stack.frames[-3:])
+            if array is not None and is_internal:
+                for flow in [flow for flow in known.taint.flows if not flow.strand.is_deliberate][:1]:
+                    kit.follower.returns.left(flow, array, session.steps.current)
+            elif array is not None:
+                traits = ops.traits_of(_method(stack), Kind.READ)
+                event = self._eager.mark(traits, () if known.seq is None else (known.seq,), stack)
+                kit.follower.harm.read_out(known.taint, array, event, traits.type.op)
+        return True
+
+
+def _method(stack: Stack) -> str:
+    return _METHODS.get(stack.frames[-1].code.co_name, "numpy")
