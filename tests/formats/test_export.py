@@ -37,7 +37,8 @@ def test_compiled_calls_become_graphs_and_traces(written):
 @pytest.mark.parametrize("name", ["torch", "tensorflow"])
 def test_an_export_opens_again_with_the_same_origin(written, name):
     before, after = (written.open(f"{name}_{form}") for form in ("recording", "export"))
-    assert (after.why().origin.file, after.why().origin.line) == (before.why().origin.file, before.why().origin.line)
+    first, second = ((each.file, each.line, each.step) for each in (before.why().origin, after.why().origin))
+    assert first == second
     assert after.run_info().gaps == []
 
 

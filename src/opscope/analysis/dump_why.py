@@ -135,7 +135,13 @@ def _from_counts(birth: Birth) -> Explanation:
     if birth.kind == Kind.MEAN and has_nan:
         text = f"the mean of an empty tensor, or of values whose sum overflows: {gave}."
         return Explanation("empty_reduction", text, "Skip this term when nothing is selected.")
-    if not has_nan or birth.kind in (Kind.EXP, Kind.CAST, Kind.MUL, Kind.MATMUL, Kind.SUM):
+    if (not has_nan and birth.kind != Kind.OTHER) or birth.kind in (
+        Kind.EXP,
+        Kind.CAST,
+        Kind.MUL,
+        Kind.MATMUL,
+        Kind.SUM,
+    ):
         limit = f" The largest {birth.dtype} is {wording.number(birth.limits.largest)}." if birth.limits else ""
         return Explanation("overflow", f"overflow: {gave}.{limit}", "Scale, normalise or clip the values that come in.")
     return Explanation("unknown", f"{gave} from finite inputs. A dump in FULL_TENSOR mode would show their values.")

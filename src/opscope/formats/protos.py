@@ -61,7 +61,7 @@ _MESSAGES = {
         9 output_tensor_device_ids int32[]""",
     "GraphExecutionTrace": """1 tfdbg_context_id string, 2 op_name string, 3 output_slot int32,
         4 tensor_debug_mode int32, 5 tensor_proto TensorProto, 6 device_name string""",
-    "DebugEvent": """1 wall_time double, 3 debug_metadata DebugMetadata?, 4 source_file SourceFile?,
+    "DebugEvent": """1 wall_time double, 2 step int64, 3 debug_metadata DebugMetadata?, 4 source_file SourceFile?,
         6 stack_frame_with_id StackFrameWithId?, 7 graph_op_creation GraphOpCreation?, 8 debugged_graph DebuggedGraph?,
         9 execution Execution?, 10 graph_execution_trace GraphExecutionTrace?, 12 debugged_device DebuggedDevice?""",
 }

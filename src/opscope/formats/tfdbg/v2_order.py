@@ -12,6 +12,8 @@ from opscope.formats.tfdbg.timeline import UNSEEN, Execution, Integers, Timeline
 from opscope.formats.tfdbg.v2_records import FUNCTION, Records
 from opscope.recording.vocabulary import Phase
 
+_LAST_STEP = 2**40
+
 
 def timeline_of(records: Records, started: float) -> Timeline:
     structure, executed = records.structure, records.executed
@@ -52,7 +54,11 @@ def timeline_of(records: Records, started: float) -> Timeline:
 
     called = np.flatnonzero(is_called)
     openings = called[np.flatnonzero(np.diff(window[called], prepend=-1))]
-    step = _steps(records, executions, openings.tolist(), execution)
+    stated = np.array([*(ran.step for ran in executed), 0], np.int64).clip(0, _LAST_STEP)
+    if stated.any():  # TensorFlow states none, but an export does
+        step = np.maximum.accumulate(stated[execution])
+    else:
+        step = _steps(records, executions, openings.tolist(), execution)
     time = np.round((times[order] - started) * 1e6).astype(np.int64) * 1000
     return Timeline(structure, records.measures, site, measure, time, step, start, end, is_trace, execution, executions)
 

@@ -42,6 +42,7 @@ class Executed(NamedTuple):
     """`outputs` holds a site and a measure for each output, or one for an op that has none."""
 
     time: float
+    step: int
     node: Node
     inputs: list[int]
     output_ids: list[int]
@@ -221,7 +222,9 @@ class Records:
             outputs.append((site.id, measure))
         time = event.wall_time if 0 <= event.wall_time < _LATEST_TIME else 0
         outputs = outputs or [(self.structure.site(node, None).id, 0)]
-        self.executed.append(Executed(time, node, ran.input_tensor_ids[:], ran.output_tensor_ids[:count], outputs))
+        self.executed.append(
+            Executed(time, event.step, node, ran.input_tensor_ids[:], ran.output_tensor_ids[:count], outputs)
+        )
 
     def _placed(self, node: Node, found: list[int], count: int) -> list[int]:
         """An output that was left out has no entry, so the entries must be matched to the slots."""
