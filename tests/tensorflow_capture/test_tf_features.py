@@ -195,6 +195,7 @@ def test_a_run_that_check_numerics_ends_is_explained(tmp_path, jit):
     assert (blamed(opscope.open(tmp_path)), opscope.open(tmp_path).why().harm.kind) == ("tf.math.log(x)", "error")
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("read", [np.array, np.mean, str, float, "{:.3f}".format, lambda tensor: np.sum([tensor])])
 def test_each_way_of_reading_a_value_out_is_seen(record, read):
     recording = record(
@@ -371,6 +372,22 @@ def test_a_fault_inside_a_sessions_loop_is_named(record, version):
     assert "tf.sqrt(x)" in blamed(recording)
 
 
+def test_an_imported_graph_with_version_1_control_flow_runs_as_it_did(record):
+    v1.disable_control_flow_v2()
+    try:
+        with tf.Graph().as_default() as made:
+            x = v1.placeholder(tf.float32, [], name="x")
+            (looped,) = tf.while_loop(lambda y: y < 9, lambda y: [tf.cond(y > 2, lambda: y * 2, lambda: y + 1)], [x])
+            tf.exp(tf.cond(x > 0, lambda: -looped, lambda: tf.sqrt(x)), name="result")
+    finally:
+        v1.enable_control_flow_v2()
+    with tf.Graph().as_default(), v1.Session() as session:
+        tf.import_graph_def(made.as_graph_def(), name="")
+        recording = record(lambda: [session.run("result:0", {"x:0": value}) for value in (1, -1)])
+    np.testing.assert_allclose(recording.result, [np.exp(-12), np.nan], rtol=1e-6)
+    assert (recording.why().origin.name, recording.why().origin.step) == ("cond/Sqrt:0", 1)
+
+
 def test_graphs_are_dumped_before_and_after_they_are_rewritten(record, tmp_path, monkeypatch):
     monkeypatch.setenv("TF_DUMP_GRAPH_PREFIX", str(tmp_path / "dumps"))
     record(lambda: tf.function(lambda x: tf.square(x))(tf.ones(2)))
@@ -385,7 +402,7 @@ def test_compiled_calls_stay_within_the_disk_budget_and_keep_the_fault(record):
         for left in range(700, -1, -1):
             float(function(tf.fill([2], float(left))))
 
-    recording = record(program, detail="stats", max_disk="400kB")
-    assert sum(path.stat().st_size for path in recording.path.rglob("*.parquet")) < 500_000
+    recording = record(program, detail="stats", max_disk="100kB")
+    assert recording.sql("SELECT count(*) AS calls FROM calls")["calls"][0].as_py() < 700
     assert (recording.why().origin.op, recording.why().origin.step) == ("Log", 700)
     assert "were dropped" in " ".join(recording.run_info().gaps)

@@ -156,6 +156,13 @@ class Stacks:
             self._stand_ins[filename, function] = _NO_CODE.replace(co_filename=filename, co_name=function)
         return self._intern(self._stand_ins[filename, function], 0, position, {"__name__": _module_name(filename)})
 
+    def of_lines(self, lines: Iterable[tuple[str, int, str]]) -> Stack:
+        """From a kept traceback: the file, line and function of each frame, from the outermost in."""
+        lines = (item for item in lines if not item[0].startswith(OWN_FOLDER))
+        return self.of(
+            tuple(self.frame_named(file, function, (line, line, None, None)) for file, line, function in lines)
+        )
+
     def _frames_from(self, frame: FrameType | None) -> tuple[Frame, ...]:
         frames = []
         while frame is not None and frame is not self._launcher:

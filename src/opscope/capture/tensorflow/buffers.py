@@ -1,5 +1,6 @@
 """Notices NumPy reading a tensor. It uses the buffer protocol, which is a C slot that no Python patch reaches."""
 
+import _thread
 import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,11 +25,15 @@ def on_buffer_read(notice: Callable[[Any], object]) -> Iterator[None]:
     original = _Slot(address)
 
     def get_buffer(tensor: Any, view: int, flags: int) -> int:
+        """Nothing can be raised from here."""
         try:
             original(tensor, view, flags)
-        except BufferError:
+        except Exception:
             return -1  # NumPy then asks `__array__`
-        notice(tensor)
+        try:
+            notice(tensor)
+        except KeyboardInterrupt:
+            _thread.interrupt_main()
         return 0
 
     _in_use.append(_Slot(get_buffer))

@@ -15,7 +15,6 @@ from opscope.capture.patches import patch
 from opscope.capture.stacks import Stack, is_constructing
 from opscope.capture.tensorflow import private
 from opscope.capture.tensorflow.eager import EagerOps
-from opscope.capture.tensorflow.editing import PREFIX
 from opscope.capture.tensorflow.kit import Kit
 from opscope.capture.tensorflow.listings import Library
 from opscope.capture.tensorflow.planner import WatchError
@@ -75,13 +74,12 @@ class Functions:
         try:
             outputs = call(context, rewritten.name.encode(), inputs, count + 1 + len(rewritten.extras))
         except tf.errors.OpError as error:
-            if PREFIX in error.message:
-                self._programs[name] = None
-                session.failed(f"the inside of {name.decode()}", error)
-                return self._call_as_it_is(call, context, name, inputs, count)
+            if program.may_have_caused(error):
+                return self._call_instead(program, error, call, context, name, inputs, count)
             private.rename_in_error(error, rewritten.original_names)
             self._failed = (error, program, inputs) if ran else None
             raise
+        program.has_run = True
         if ran is not None:
             ran.duration = time.perf_counter_ns() - started
             try:
@@ -138,6 +136,26 @@ class Functions:
         for value, tensor, (seq, taint) in zip(top.results, results, reviewed, strict=True):
             if value is not None and value.dtype_name != "resource":
                 tensors.set(tensor, seq, taint)
+
+    def _call_instead(
+        self,
+        program: Program,
+        ours: Exception,
+        call: Function,
+        context: Any,
+        name: bytes,
+        inputs: list[Any],
+        count: int,
+    ) -> Any:
+        """If the user's own function fails too, the error is the program's. Otherwise it runs as it is from now on."""
+        try:
+            outputs = self._call_as_it_is(call, context, name, inputs, count)
+        except tf.errors.OpError as error:
+            self._failed = error, program, inputs
+            raise error from None
+        self._programs[name] = None
+        self._session.failed(f"the inside of {name.decode()}", ours)
+        return outputs
 
     def _call_as_it_is(self, call: Function, context: Any, name: bytes, inputs: list[Any], count: int) -> Any:
         outputs = call(context, name, inputs, count)

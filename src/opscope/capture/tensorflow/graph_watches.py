@@ -136,12 +136,17 @@ def _tap(editor: Editor, listing: Listing, tensor: _Tensor, keep: set[str], urls
             )
             taps[-1] = add("Assert", [editor.constant(True, tf.bool), size], f"{want}_done", T=[tf.int32])
     # Whatever needs the node now waits for its taps too, so that they run exactly when it does.
-    followers = [name for name in listing.nodes if tensor.node in map(node_name, listing.nodes[name].input)]
-    is_result = tensor.node in map(node_name, [*listing.results, *listing.targets])
+    followers = list(dict.fromkeys(listing.readers[tensor.node] + listing.readers[f"^{tensor.node}"]))
     for tap in taps:
         editor.run_before(tap, [stand_in] if stand_in else followers)
-        if is_result:
+        if tensor.node in listing.targets:
             editor.must_run(tap)
+    results = editor.definition.signature.output_arg if listing.definition is not None else ()
+    for result in (
+        result for result, given in zip(results, listing.results, strict=True) if node_name(given) == tensor.node
+    ):
+        inputs = [editor.definition.ret[result.name], *(f"^{node_name(tap)}" for tap in taps)]
+        editor.definition.ret[result.name] = editor.add("Identity", inputs, T=tf.as_dtype(result.type))
 
 
 def _stand_in(editor: Editor, listing: Listing, node: Any) -> str | None:

@@ -3,8 +3,10 @@
 import itertools
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
+from opscope.capture.arrays.values import as_real, summarize
 from opscope.capture.tensorflow import ops, private
 from opscope.capture.tensorflow.editing import Editor
 
@@ -36,3 +38,12 @@ def scratch_variable(dtype: int, value: Any) -> Any:
     if value is not None:
         private.run_op("AssignVariableOp", 0, [handle, value], ("dtype", dtype))
     return handle
+
+
+def made_finite(tensor: Any) -> Any:
+    """With zero for a NaN, and for an infinity a number that is large but can still be squared."""
+    array = private.array_of(tensor)
+    if not summarize(array).bad:
+        return tensor
+    largest = float(tensor.dtype.real_dtype.max) ** 0.5
+    return private.tensor_of(np.asarray(np.nan_to_num(as_real(array), posinf=largest, neginf=-largest), array.dtype))

@@ -74,12 +74,36 @@ class Listing:
         return [reference[1:] for reference in self.nodes[name].input if reference.startswith("^")]
 
     @functools.cached_property
-    def control_outputs(self) -> defaultdict[str, list[str]]:
-        followers = defaultdict(list)
-        for name in self.nodes:
-            for source in self.control_inputs(name):
-                followers[source].append(name)
-        return followers
+    def readers(self) -> defaultdict[str, list[str]]:
+        """The nodes that have each node as an input, and under `^name` those that only wait for it."""
+        readers = defaultdict(list)
+        for name, node in self.nodes.items():
+            for reference in node.input:
+                readers[reference.partition(":")[0]].append(name)
+        return readers
+
+    @functools.cached_property
+    def in_v1_flow(self) -> set[str]:
+        """The nodes inside a version 1 cond or loop. Found from the edges, as an imported graph has nothing else."""
+        guards: dict[str, frozenset[Any]] = {}  # what must hold for each node to run
+        outside: dict[str, frozenset[Any]] = {}  # of each loop
+        for name in self.order if self.definition is None else ():
+            node, given = self.nodes[name], []
+            for source, slot in [*self.inputs(name), *((source, None) for source in self.control_inputs(name))]:
+                is_branch = slot is not None and source in guards and self.nodes[source].op.endswith("Switch")
+                branch = {(self.inputs(source)[1], slot)} if is_branch else set()
+                if source in guards or source not in self.nodes:
+                    given.append(guards.get(source, frozenset()) | branch)
+            op, either = node.op.removeprefix("Ref"), frozenset().union(*given)
+            if op == "Merge" and given:
+                either = frozenset.intersection(*given)
+            elif op == "Enter":
+                outside[frame := node.attr["frame_name"].s.decode()] = either
+                either |= {frame}
+            elif op == "Exit":
+                either = max((outside[guard] for guard in either if guard in outside), key=len, default=either)
+            guards[name] = either
+        return {name for name, own in guards.items() if own or self.nodes[name].op.endswith("Switch")}
 
     @functools.cached_property
     def order(self) -> list[str]:

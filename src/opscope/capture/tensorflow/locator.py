@@ -161,7 +161,7 @@ class Locator:
             return notes[op.name]
         stacks = self._session.stacks
         traceback = () if self.notes_of(op.graph).is_loaded else op.traceback or ()
-        stack = stacks.of(tuple(stacks.frame_named(*_where(frame)) for frame in traceback))
+        stack = stacks.of_lines((frame.filename, frame.lineno, frame.name) for frame in traceback)
         if not (stack.user_frame or stack.library_frame):
             if caller is None:
                 return None
@@ -203,10 +203,6 @@ def is_within(site: Site, frame: tuple[str, str | None]) -> bool:
 def _frames_within(stack: Stack, frames: tuple[tuple[str, str | None], ...]) -> tuple[Frame, ...]:
     indices = [index for frame in frames if (index := stack.last_index(*frame)) is not None]
     return stack.frames[max(indices, default=-1) + 1 :]
-
-
-def _where(frame: Any) -> tuple[str, str, tuple[int, int, None, None]]:
-    return frame.filename, frame.name, (frame.lineno, frame.lineno, None, None)
 
 
 def _forward_op(op: Any, scope: str | None) -> Any:

@@ -46,5 +46,6 @@ class Passes:
         kit = self._kit
         call = Call(kit.session, kit.events, self._plan.graph, self._arguments, self.finite, self._ran, self._shapes)
         for value, tensor, iteration, _ in self._watched.pop(self.index, ()):
-            call.watched(value.position, numbers_in(tensor), iteration, is_uninitialised=tensor is None)
+            is_uninitialised = tensor is None and value.variable is not None
+            call.watched(value.position, numbers_in(tensor), iteration, is_uninitialised=is_uninitialised)
         return call

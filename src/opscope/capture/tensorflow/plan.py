@@ -1,6 +1,7 @@
 """A function with everything that it calls, flattened: what is rewritten, recorded and replayed."""
 
 import enum
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -139,7 +140,7 @@ class Body:
         return list(dict.fromkeys(write.variable for body in self.walk() for op in body.ops for write in op.writes))
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Plan:
     top: Body
     graph: Graph
@@ -150,6 +151,11 @@ class Plan:
     has_bad_constant: bool
     watched_variables: list[Value]  # arguments, or a session's nodes, that stand for a variable
 
+    @functools.cached_property
+    def last_writes(self) -> dict[Variable, Value]:
+        writes = (write for body in self.top.walk() for op in body.ops for write in op.writes)
+        return {write.variable: write.value for write in sorted(writes, key=lambda write: write.value.position)}
+
     def passes_within(self, body: Body) -> list[Body]:
         return [own for own in self.passes if own.cells.start in body.cells]
 
@@ -159,6 +165,3 @@ class Plan:
         while pending:
             yield (body := pending.pop())
             pending += [inner for op in body.ops for inner in op.bodies]
-
-    def ops(self) -> list[Op]:
-        return sorted((op for body in self.top.walk() for op in body.ops), key=lambda op: op.first.position)

@@ -1,4 +1,4 @@
-"""Turns a function into a plan: a site for each output that runs, its edges, and what a call must bring back."""
+"""Turns a function into a plan: a site for each output that runs, and its edges."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -10,8 +10,9 @@ from opscope.capture.arrays.calls import Graph, Node
 from opscope.capture.arrays.values import summarize
 from opscope.capture.session import Session
 from opscope.capture.tensorflow import ops, private
+from opscope.capture.tensorflow.choices import assign_cells, choose_outputs, role_of
 from opscope.capture.tensorflow.listings import Key, Library, Listing
-from opscope.capture.tensorflow.locator import Locator, Note, is_within
+from opscope.capture.tensorflow.locator import Locator, Note
 from opscope.capture.tensorflow.plan import Body, Op, Plan, Role, Value, Variable, Write
 from opscope.capture.tensorflow.training import LOSS
 from opscope.recording.errors import OpscopeError
@@ -19,7 +20,6 @@ from opscope.recording.vocabulary import Kind, Phase
 
 _ARGUMENT = ops.traits_of("Placeholder", Kind.VIEW).type
 _PASSES_HANDLE = ("Identity", "IdentityN", "StopGradient", "Switch", "RefSwitch", "Enter", "RefEnter")
-_NEVER_RERUN = ("PyFunc", "Inplace", "Dataset", "Iterator")
 
 
 class WatchError(OpscopeError):
@@ -61,7 +61,7 @@ class Planner:
         for result in top.results if reports else ():
             if result and result.is_float:
                 result.is_kept = True
-        _assign_cells(top, 0)
+        assign_cells(top, 0)
         nodes = [
             Node(value.site, edges, self._control_edges.get(value.position, ()), value.full_shape)
             for value, edges in zip(self._values, self._edges, strict=True)
@@ -110,9 +110,9 @@ class Planner:
         traits, outputs = ops.traits_of(node.op), listing.outputs(name)
         handles = [(at, value.variable) for at, value in enumerate(inputs) if value and value.variable]
         written = handles if ops.writes_variables(node.op) else []
-        if written and node.op == "Assign":
+        if written and node.op == "Assign":  # whose value may be another reference variable
             written = written[:1]
-        role, name_in_plan = _role(node, inputs), self._unique(listing.own_name(name), prefix)
+        role, name_in_plan = role_of(node, inputs), self._unique(listing.own_name(name), prefix)
         bodies = self._bodies(body, node, role, inputs, needed, note, f"{prefix}{name}/")
 
         edges = [source for value in inputs[ops.is_assignment(node.op) :] if value for source in _sources(value)]
@@ -135,7 +135,7 @@ class Planner:
             variable.is_written = True
             # After a write in a branch or a loop, the variable may also hold what it held before.
             variable.writers = [*(variable.writers[-3:] if body.is_conditional else ()), writes[-1].value.position]
-        if listing.definition is None and private.is_in_v1_control_flow(made):
+        if name in listing.in_v1_flow:
             role = Role.TAPED
             for value in (*values, *(write.value for write in writes)):
                 value.is_in_v1_flow = True
@@ -143,7 +143,9 @@ class Planner:
         note.site = first.site
         op = Op(node, traits, note, role, inputs, first, values, writes, bodies)
         self._connect(op, is_session=listing.definition is None)
-        self._choose(body, op, needed)
+        choose_outputs(body, op, needed)
+        if node.op == "Const" and first.is_float:
+            self._has_bad_constant |= bool(summarize(tf.make_ndarray(node.attr["value"].tensor)).bad)
         for value in values:
             self._mark_loss(body, value, made and made.outputs[value.key[1]])
         self._check_watches(op, name_in_plan)
@@ -231,10 +233,8 @@ class Planner:
                 sources = [op.inputs[slot if op.node.op == "IdentityN" else 0]]
             if op.bodies:
                 self._edges[value.position] = _positions(sources)
-            if (
-                len(variables := {source.variable if source else None for source in sources}) == 1
-                and not value.is_plain
-            ):
+            variables = {source.variable if source else None for source in sources}
+            if len(variables) == 1 and not value.is_plain:
                 value.variable = variables.pop()
             if op.node.op in ops.VARIABLES and is_session:
                 value.variable = Variable(
@@ -245,32 +245,6 @@ class Planner:
             is_computed = op.role is not Role.TAPED and all(source and source.is_known for source in sources)
             is_reported = op.role is Role.LOOP and op.bodies[1].reports
             value.is_known = bool(value.variable) or value.is_plain or (is_computed and not is_reported)
-
-    def _choose(self, body: Body, op: Op, needed: frozenset[int]) -> None:
-        """Which outputs get a probe, and which the call hands out whole."""
-        kind, is_reported = op.traits.type.kind, op.role is Role.LOOP and op.bodies[1].reports
-        if op.node.op == "Const" and op.first.is_float:
-            self._has_bad_constant |= bool(summarize(tf.make_ndarray(op.node.attr["value"].tensor)).bad)
-        # What only passes a value on is as healthy as its input.
-        is_entered = bool(op.bodies) and op.bodies[-1].is_probed
-        is_new = kind not in (Kind.VIEW, Kind.FILL) and not is_entered and not _is_fused_with_log(body.listing, op.node)
-        for slot, value in enumerate(op.outputs):
-            is_used = slot in needed or not op.bodies
-            value.is_probed = value.is_float and is_new and slot in needed
-            is_taped = (op.role is Role.TAPED or is_reported) and slot in needed
-            value.is_kept = value.is_plain and is_used and (is_taped or value.is_wanted) and _can_keep(body, value)
-        for write in op.writes:
-            write.value.is_probed = write.value.is_checked = write.value.is_float
-            write.value.is_kept = write.value.is_wanted and _can_keep(body, write.value)
-        for value in op.values:
-            value.is_replayed = not _can_keep(body, value)
-            if value.is_in_v1_flow or op.node.op in ops.VARIABLES:
-                value.is_kept = value.is_probed = value.is_checked = False
-        is_scalers = op.traits.is_test and is_within(op.first.site, private.SCALER_CHECK_FRAME)
-        if op.traits.chooses or op.traits.picks or kind == Kind.READ or is_scalers:
-            for given in op.inputs:
-                if given and given.is_float and not given.is_in_v1_flow and not given.variable:
-                    given.is_probed = given.is_checked = True
 
     def _mark_loss(self, body: Body, value: Value, tensor: Any) -> None:
         note = None if tensor is None else self._locator.notes_of(tensor.graph).losses.get(tensor.name)
@@ -299,32 +273,6 @@ class Planner:
             unique += "_"
         self._names.add(unique)
         return unique
-
-
-def _role(node: Any, inputs: list[Value | None]) -> Role:
-    for role, types in ((Role.CALL, ops.CALLS), (Role.BRANCH, ops.BRANCHES), (Role.LOOP, ops.LOOPS)):
-        if node.op in types:
-            return role
-    if inputs and inputs[0] and inputs[0].variable and inputs[0].is_plain and ops.writes_variables(node.op):
-        return Role.TAPED  # eager execution has no reference variables
-    if not all(value and value.is_known for value in inputs) or any(word in node.op for word in _NEVER_RERUN):
-        return Role.TAPED
-    on_variables = (node.op in ops.VARIABLE_READS or ops.writes_variables(node.op)) and inputs[0] and inputs[0].variable
-    is_pure = not ops.is_stateful(node.op) or node.op.startswith("CheckNumerics")
-    return Role.COMPUTE if on_variables or (is_pure and not ops.writes_variables(node.op)) else Role.TAPED
-
-
-def _can_keep(body: Body, value: Value) -> bool:
-    """XLA needs both branches to give one shape."""
-    return not body.is_hidden and not (body.is_xla and body.is_conditional and value.full_shape is None)
-
-
-def _is_fused_with_log(listing: Listing, node: Any) -> bool:
-    """TensorFlow turns `log(softmax(x))` into the stable `log_softmax(x)`, unless a second op reads the softmax."""
-    if node.op != "Softmax":
-        return False
-    readers = [other.op for name, other in listing.nodes.items() if (node.name, 0) in listing.inputs(name)]
-    return readers == ["Log"]
 
 
 def _passed_through(listing: Listing, key: Key) -> Key:
@@ -363,18 +311,3 @@ def _note_last_reads(body: Body) -> None:
     for op in reversed(body.ops):
         op.last_to_read = [value for value in dict.fromkeys([*op.inputs, *op.values]) if value and value in unread]
         unread -= set(op.last_to_read)
-
-
-def _assign_cells(body: Body, first: int) -> int:
-    """The layout of the probes: the body's count of runs, its sums, the sizes that can vary, then the bodies in it."""
-    cell = first + 1
-    for value in body.values() if body.is_probed else ():
-        if value.is_probed:
-            value.cell, cell = cell, cell + 1
-    for value in body.values() if body.is_probed and not body.is_repeated else ():
-        if value.is_probed and value.shape is not None and value.full_shape is None:
-            value.first_dimension_cell, cell = cell, cell + len(value.shape)
-    for child in body.children():
-        cell = _assign_cells(child, cell)
-    body.cells = range(first, cell)
-    return cell

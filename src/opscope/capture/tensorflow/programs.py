@@ -2,13 +2,17 @@
 
 import functools
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
+
+import tensorflow as tf
 
 from opscope.capture.arrays.calls import Call
 from opscope.capture.arrays.runs import Taint
 from opscope.capture.arrays.values import summarize
 from opscope.capture.tensorflow import private
+from opscope.capture.tensorflow.editing import PREFIX
 from opscope.capture.tensorflow.kit import Kit
 from opscope.capture.tensorflow.listings import Library
 from opscope.capture.tensorflow.locator import Note
@@ -21,6 +25,13 @@ from opscope.capture.tensorflow.tensors import Known, numbers_in, read_variable
 from opscope.formats.graph_dumps import dump_graph
 
 _DATASETS = ("MapDataset", "ParallelMapDatasetV2", "ScanDataset", "ReduceDataset")
+_OUR_NODE = re.compile(rf"{PREFIX}[A-Z]\w*_\d+")
+_REFUSALS = (
+    tf.errors.InvalidArgumentError,
+    tf.errors.InternalError,
+    tf.errors.UnimplementedError,
+    tf.errors.NotFoundError,
+)
 _UNLISTED = "the ops of tf.data functions are checked on every element, but listed only where one is not finite"
 
 
@@ -52,6 +63,7 @@ class Program:
         for function in self.rewritten.functions:
             private.eager_context().add_function_def(function)
         self.trains: bool = bool(self.plan.passes) or any(dataset.trains for dataset in self.datasets)
+        self.has_run = False
         self.computes = library.computes_floats(name)
         self.feeds = [argument.name for argument in top.listing.arguments[: private.given_count(top.listing.graph)]]
         kit.session.rewritten_graphs[name] = _as_graph(self.rewritten.functions)
@@ -59,6 +71,13 @@ class Program:
             originals = {body.listing.name: body.listing.definition for body in self.plan.bodies()}
             dump_graph(f"{name}.before_opscope", _as_graph(list(originals.values())))
             dump_graph(f"{name}.after_opscope", kit.session.rewritten_graphs[name])
+
+    def may_have_caused(self, error: Any) -> bool:
+        """Whether an error names a node of ours, or came before any op of the first call had an effect."""
+        was_refused = self.plan.top.is_xla or not re.search(r"\{\{node |Graph execution error", error.message)
+        return bool(_OUR_NODE.search(error.message)) or (
+            was_refused and not self.has_run and isinstance(error, _REFUSALS)
+        )
 
     def function_names(self) -> list[str]:
         return [function.signature.name for function in self.rewritten.functions]

@@ -6,6 +6,7 @@ gave in the real call was kept. Where the replay and the probes disagree, the pr
 
 import functools
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +14,10 @@ import numpy as np
 import tensorflow as tf
 
 from opscope.capture.arrays.runs import Held, Operand, Result, Run, Taint
-from opscope.capture.arrays.values import Array, as_real, holds_floats, non_finite, summarize
+from opscope.capture.arrays.values import Array, holds_floats, non_finite, summarize
 from opscope.capture.session import allowance
 from opscope.capture.tensorflow import ops, private
-from opscope.capture.tensorflow.kernels import run_node, scratch_variable
+from opscope.capture.tensorflow.kernels import made_finite, run_node, scratch_variable
 from opscope.capture.tensorflow.kit import Kit
 from opscope.capture.tensorflow.passes import Passes
 from opscope.capture.tensorflow.plan import Body, Op, Plan, Role, Value, Variable, Write
@@ -95,14 +96,7 @@ class Replay:
             self._scratch.add(variable)
             if before is not None and (body.reports or not cell.taint):
                 reason = f"the variable {variable.name} already held it, and no recorded op had written it there"
-                value = next(
-                    write.value
-                    for own in body.walk()
-                    for op in own.ops
-                    for write in op.writes
-                    if write.variable is variable
-                )
-                cell.taint = self.adopt(cell.taint, numbers_in(before), value, reason)
+                cell.taint = self.adopt(cell.taint, numbers_in(before), self._plan.last_writes[variable], reason)
 
     def _body(self, body: Body) -> list[Cell]:
         if self._is_after_pass and self._plan.passes_within(body):
@@ -263,15 +257,10 @@ class Replay:
 
     def _as_probed(self, value: Value, tensor: Any) -> Any:
         """An optimised graph may be finite where its ops, run one by one, are not: it turns `x * 0` into zeros."""
-        if value.cell is None or self._report.probes is None or not np.isfinite(self._probe(value.cell)):
-            return tensor
-        array = private.array_of(tensor)
-        if not summarize(array).bad:
-            return tensor
-        largest = float(np.sqrt(float(tf.as_dtype(array.dtype).real_dtype.max)))
-        return private.tensor_of(
-            np.asarray(np.nan_to_num(as_real(array), posinf=largest, neginf=-largest)).astype(array.dtype)
-        )
+        return made_finite(tensor) if self._was_finite(value) else tensor
+
+    def _was_finite(self, value: Value) -> bool:
+        return value.cell is not None and self._report.probes is not None and math.isfinite(self._probe(value.cell))
 
     def _result(self, value: Value, tensor: Any) -> Result:
         array = numbers_in(tensor)
@@ -289,10 +278,10 @@ class Replay:
             self._passes.call.watched(value.position, array, self._iteration)
         elif array is not None:
             self._passes.call.measure(value.position, array, summary, self._iteration)
-        for mark in value.losses if cell.taint and array is not None else ():
-            assert cell.taint is not None and array is not None
+        if cell.taint and array is not None:
             follower = self._kit.follower
-            follower.harm.loss(cell.taint, array.size, (self._seq(mark), mark.site), is_scaled=follower.is_scaling)
+            for mark in value.losses:
+                follower.harm.loss(cell.taint, array.size, (self._seq(mark), mark.site), is_scaled=follower.is_scaling)
 
     def _next_pass(self) -> None:
         self._is_after_pass = False
@@ -311,13 +300,12 @@ class Replay:
         if op.role is Role.TAPED:
             return self._report.held.get(write.value)
         array = self._value_of(write.variable) if write.variable in self._scratch else None
-        return None if array is None else private.tensor_of(array)
+        return None if array is None else self._as_probed(write.value, private.tensor_of(array))
 
     def _probe(self, cell: int | None) -> float:
         """Zero for a cell that the real run at hand does not cover."""
-        probes = self._report.probes
-        is_covered = probes is not None and cell is not None and 0 <= cell - self._first_cell < len(probes)
-        return float(probes[cell - self._first_cell]) if is_covered and probes is not None and cell is not None else 0.0
+        probes, at = self._report.probes, -1 if cell is None else cell - self._first_cell
+        return float(probes[at]) if probes is not None and 0 <= at < len(probes) else 0.0
 
     def _decision(self, cell: Cell) -> Array:
         if cell.tensor is None:

@@ -44,7 +44,6 @@ class Reviewer:
     def __init__(self, kit: Kit, plan: Plan) -> None:
         self._kit, self._plan, self._probes, self._triage = kit, plan, Probes(plan), Triage(kit.session)
         self.last_seq = 0  # of the latest call's first position
-        self._last_writes = {write.variable: write.value for op in plan.ops() for write in op.writes}
         self.replays_always = any(value.is_wanted and value.is_replayed for value in plan.values)
         self._wanted_arguments = [(at, value) for at, value in enumerate(plan.top.own_arguments) if value.is_wanted]
 
@@ -69,7 +68,7 @@ class Reviewer:
         passes.close(ran.duration)
         self._log_loss(probes, passes)
         first = self.last_seq = passes.call.seq
-        for variable, value in self._last_writes.items():
+        for variable, value in self._plan.last_writes.items():
             if variable in ran.variables and (probes[value.body.cells.start] or not value.body.is_probed):
                 known = ran.variables[variable][1]
                 known.seq, known.taint = first + value.position, leaving.get(variable)
@@ -121,7 +120,7 @@ class Reviewer:
         found: list[tuple[Hashable, Value, Array | None]] = [
             (at, value, numbers_in(tensor)) for at, (value, tensor) in enumerate(results) if value
         ]
-        for variable, value in self._last_writes.items():
+        for variable, value in self._plan.last_writes.items():
             if variable in ran.variables:
                 found.append((variable, value, read_variable(ran.variables[variable][0], variable.dtype)))
         return found
@@ -151,8 +150,9 @@ class Reviewer:
         bad = self._probes.bad(probes)
         doubt = f"it was inside {plan.top.listing.name}, and {reason}{_first_suspect(bad, probes)}"
         leaving: dict[Hashable, Taint] = {}
+        twins: dict[Hashable, Cell] = dict([*enumerate(cells), *replay.variables.items()])
         for key, value, array in self._leavers(ran):
-            twin = replay.variables.get(key) if isinstance(key, Variable) else dict(enumerate(cells)).get(key)  # type: ignore[call-overload]
+            twin = twins.get(key)
             if taint := replay.adopt(twin.taint if twin else None, array, value, doubt):
                 leaving[key] = taint
                 if isinstance(key, Variable) and taint.strands and taint.flows[0].doubt:

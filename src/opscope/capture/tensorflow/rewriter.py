@@ -184,7 +184,7 @@ def _new_values(editor: Editor, body: Body, op: Op) -> dict[Value, str]:
         if ops.is_assignment(op.node.op):
             references[write.value] = op.node.input[1]
         elif write.value.is_probed or write.value.is_kept:
-            followers = body.listing.control_outputs[op.node.name]
+            followers = body.listing.readers[f"^{op.node.name}"]
             inputs = [op.node.input[write.handle], f"^{op.node.name}"]
             read = references[write.value] = editor.add("ReadVariableOp", inputs, dtype=_dtype(write.value))
             editor.run_before(read, followers)
@@ -211,7 +211,7 @@ def _snapshots(editor: Editor, body: Body) -> dict[Extra, str]:
 
 def _before_overwriting(editor: Editor, body: Body, value: Value, reference: str) -> str:
     """Holding a tensor keeps ordinary ops from reusing its buffer. The few that overwrite it anyway wait for a copy."""
-    overwriting = [op.node.name for op in body.ops if op.node.op.startswith("Inplace") and op.inputs[0] is value]
+    overwriting = [name for name in body.listing.readers[value.key[0]] if editor.nodes[name].op.startswith("Inplace")]
     if not overwriting:
         return reference
     copy = editor.add("DeepCopy", [reference], T=_dtype(value))

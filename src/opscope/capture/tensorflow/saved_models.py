@@ -47,11 +47,6 @@ class SavedModels:
                 notes.is_new = notes.is_loaded = True
                 for op in function.graph.get_operations():
                     if frames := traces.get((name, op.name)):
-                        stack = session.stacks.of(
-                            tuple(
-                                session.stacks.frame_named(file, own, (line, line, None, None))
-                                for file, line, own, _ in frames
-                            )
-                        )
+                        stack = session.stacks.of_lines(frame[:3] for frame in frames)
                         notes.by_op[op.name] = Note(op.name, op.type, stack, stack)
         return functions
