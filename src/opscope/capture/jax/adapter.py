@@ -34,7 +34,7 @@ class JaxAdapter:
         patch(undo, *private.DEVICE_PUT, self._device_put)
         GradientHooks(recorder).install(undo)
         AheadOfTime(recorder, self._dispatcher).install(undo)
-        private.shorten_argument_checks(undo)
+        private.shorten_python_path(undo, self._dispatcher.call)
         private.forget_cached_calls()
 
     def step_began(self) -> None:

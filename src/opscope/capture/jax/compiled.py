@@ -1,11 +1,12 @@
 """Records the calls of one jitted function, which stays compiled."""
 
 import itertools
+import operator
 import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,13 +18,14 @@ from opscope.capture.jax.graphs import graph_of
 from opscope.capture.jax.inquiry import Inquiry
 from opscope.capture.jax.instrument import Taps
 from opscope.capture.jax.locator import Spot
-from opscope.capture.jax.notes import Note
+from opscope.capture.jax.notes import Marks, Note
 from opscope.capture.jax.plan import Plan, Ran
 from opscope.capture.jax.recorder import Recorder
 from opscope.recording.vocabulary import Kind, Owner
 
 _MOST_FEEDS = 32
 _MOST_PATHS = 64
+_TAINT = operator.attrgetter("taint")
 
 
 @dataclass(eq=False, slots=True)
@@ -35,15 +37,6 @@ class Caller:
     triage: Triage
     constants: list[Note]
     ran: dict[bytes, list[bool] | None] = field(default_factory=dict)  # by which blocks ran
-
-
-class _Result(NamedTuple):
-    """What to note on one result of each call."""
-
-    position: int
-    is_gradient: bool
-    updates: str | None
-    parameter: str | None
 
 
 class CompiledFunction:
@@ -58,7 +51,7 @@ class CompiledFunction:
             primitives.kind_of(op.primitive) == Kind.MATMUL or any(f.file.owner == Owner.USER for f in op.where.frames)
             for op in program.ops
         )
-        self._results = _results_of(plan)
+        self._marks = _marks_of(plan)
         self._parameters, self._feeds = _parameters_and_feeds(plan)
         recorder.has_optimizer |= roles.has_optimizer
         for op in program.ops:
@@ -99,25 +92,23 @@ class CompiledFunction:
         self._note_arguments(spot, notes)
         kept = self._hand_out(call, ran)
         taints, passes = dict[int, Taint](), 1
-        if not np.isfinite(ran.vector).all() or any(note.taint for note in notes):
+        if not np.isfinite(ran.vector).all() or any(map(_TAINT, notes)):
             inputs = [*arguments, *plan.program.constants]
             taints, passes = self._inquiry.hold(caller.graph, caller.triage, call, inputs, notes, ran, kept)
         call.write(duration)
         for _ in range(max(passes, 1), plan.passes(ran.vector)):
             recorder.pass_ended()
         self._log_loss(ran)
-        keep = recorder.notes.keep
-        for slot, (result, (position, is_gradient, updates, parameter)) in enumerate(
-            zip(ran.results, self._results, strict=True)
-        ):
-            note = keep(result, call.seq + position, taints.get(slot))
-            note.is_gradient, note.updates, note.parameter = is_gradient, updates, parameter
+        recorder.notes.keep_all(ran.results, call.seq, self._marks)
+        for slot, taint in taints.items():
+            recorder.notes.spoil(ran.results[slot], taint)
 
     def _entered(self, value: Any, at: int, spot: Spot) -> Note:
         return self._recorder.notes.enter(value, spot, f"{self._name}/{self.plan.program.argument_names[at]}")
 
     def _which_ran(self, caller: Caller, ran: Ran) -> list[bool] | None:
-        path = (ran.vector[self.plan.probes.counters] > 0).tobytes()
+        counters = self.plan.probes.counters
+        path = (ran.vector[counters] > 0).tobytes() if len(counters) > 1 else b""
         if path not in caller.ran:
             if len(caller.ran) >= _MOST_PATHS:
                 caller.ran.clear()
@@ -150,13 +141,11 @@ class CompiledFunction:
             self._recorder.log_loss(next((self.plan.probes.first_input(op, ran.vector) for op in plain), None))
 
 
-def _results_of(plan: Plan) -> list[_Result]:
+def _marks_of(plan: Plan) -> list[Marks]:
     program, roles, results = plan.program, plan.roles, []
     for slot, position in enumerate(program.body.results):
         name = None if (argument := roles.updates[slot]) is None else program.argument_names[argument]
-        results.append(
-            _Result(position, roles.returns_gradient[slot], name, name if roles.returns_state[slot] else None)
-        )
+        results.append(Marks(position, roles.returns_gradient[slot], name, name if roles.returns_state[slot] else None))
     return results
 
 

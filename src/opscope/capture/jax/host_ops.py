@@ -1,11 +1,13 @@
-"""Primitives that only move elements, in NumPy. A replay then need not compile them, which is most of its time."""
+"""Primitives that NumPy does exactly as XLA would. A replay need not compile them, which is most of its time."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from opscope.capture.arrays.values import Array, is_number
+from opscope.capture.jax import private
 from opscope.capture.jax.program import Op, Program
 
 
@@ -37,9 +39,39 @@ _MOVES: dict[str, Callable[..., Array]] = {
 }
 
 
-def on_host(op: Op, program: Program) -> Callable[..., list[Array]] | None:
-    move, position = _MOVES.get(op.primitive), op.outputs[0]
-    if move is None or not is_number(program.dtype(position)) or not program.avals[position].sharding.mesh.empty:
+# IEEE 754 fixes the results of these, except that XLA may take the smallest numbers as zero.
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "add": np.add, "add_any": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative,
+    "abs": np.abs, "sqrt": np.sqrt, "square": np.square, "max": np.maximum, "min": np.minimum, "is_finite": np.isfinite,
+    "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal,
+}  # fmt: skip
+_EXACT_DTYPES = {"float32", "float64", "int32", "bool"}
+
+
+def on_host(op: Op, program: Program) -> Callable[..., Sequence[Any]] | None:
+    position = op.outputs[0]
+    if op.equation is None or not is_number(program.dtype(position)) or not program.avals[position].sharding.mesh.empty:
         return None
     dtype, params = program.avals[position].dtype, op.equation.params
-    return lambda *operands: [np.asarray(move(*map(np.asarray, operands), **params), dtype)]
+    if move := _MOVES.get(op.primitive):
+        return lambda *operands: [np.asarray(move(*map(np.asarray, operands), **params), dtype)]
+    given = {str(atom.aval.dtype) for atom in op.equation.invars}
+    function = _ARITHMETIC.get("square" if op.primitive == "integer_pow" and params["y"] == 2 else op.primitive)
+    if op.primitive == "convert_element_type" and dtype.kind == "f":
+        function = np.asarray
+    is_exact = given | {dtype.name} <= _EXACT_DTYPES and (op.primitive != "div" or dtype.kind == "f")
+    if function is None or not is_exact or op.evaluate is None or params.get("out_dtype"):
+        return None
+    return functools.partial(_compute, function, dtype, op.evaluate)
+
+
+def _compute(function: Callable[..., Any], dtype: Any, in_xla: Callable[..., Any], *operands: Any) -> Sequence[Any]:
+    arrays = [np.asarray(private.canonical(operand)) for operand in operands]
+    with np.errstate(all="ignore"):
+        result = np.asarray(function(*arrays), dtype)
+        is_doubtful = any(map(_has_subnormal, (*arrays, result)))
+    return list(in_xla(*operands)) if is_doubtful else [result]
+
+
+def _has_subnormal(array: Array) -> bool:
+    return array.dtype.kind == "f" and bool(((array != 0) & (np.abs(array) < np.finfo(array.dtype).tiny)).any())

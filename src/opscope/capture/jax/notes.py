@@ -1,8 +1,8 @@
 """What is known about each live array, and the events of those that no recorded op made."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from opscope.capture.observers import Seen
 from opscope.capture.session import Session
 from opscope.recording.vocabulary import Cause, Phase
 
-_FIELD = "_opscope_note"
 _HOST_TYPES = (np.ndarray, np.generic, bool, int, float, complex)
 
 
@@ -31,6 +30,15 @@ class Note:
     is_gradient: bool = False  # or computed from one, on its way to a parameter
     updates: str | None = None  # the argument of a compiled function of which it is the next value
     parameter: str | None = None  # its name, if it is one or is other state of the training
+
+
+class Marks(NamedTuple):
+    """What to note on one result of every call of a function. `position` is its node."""
+
+    position: int
+    is_gradient: bool
+    updates: str | None
+    parameter: str | None
 
 
 def to_host(value: Any) -> Array | None:
@@ -56,16 +64,30 @@ class Notes:
         self._owner = object()  # an array can outlive a recording, and meet the next
 
     def find(self, value: Any) -> Note | None:
-        note: Note | None = getattr(value if type(value) is ArrayImpl else private.storage(value), _FIELD, None)
+        note: Note | None = getattr(
+            value if type(value) is ArrayImpl else private.storage(value), "_opscope_note", None
+        )
         return note if note is not None and note.owner is self._owner else None
 
     def keep(self, value: Any, seq: int | None, taint: Taint | None = None) -> Note:
         note = Note(self._owner, seq, taint)
         if type(value) is ArrayImpl or type(value := private.storage(value)) is ArrayImpl:
-            setattr(value, _FIELD, note)
+            value._opscope_note = note
         if taint is not None:
             self._on_taint(taint)
         return note
+
+    def keep_all(self, values: Sequence[Any], first_seq: int, marks: Sequence[Marks]) -> None:
+        """For the many healthy results of a compiled call."""
+        owner = self._owner
+        for value, (position, is_gradient, updates, parameter) in zip(values, marks, strict=True):
+            if type(value) is ArrayImpl or type(value := private.storage(value)) is ArrayImpl:
+                value._opscope_note = Note(owner, first_seq + position, None, is_gradient, updates, parameter)
+
+    def spoil(self, value: Any, taint: Taint) -> None:
+        if note := self.find(value):
+            note.taint = taint
+            self._on_taint(taint)
 
     def enter(self, value: Any, spot: Spot, scope: str | None = None) -> Note:
         """Write the event of a value that comes from outside: from NumPy, from Python, or from before."""

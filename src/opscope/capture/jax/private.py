@@ -4,7 +4,7 @@ import importlib
 import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from types import CodeType
 from typing import Any
 
@@ -68,8 +68,9 @@ _trace = _need("interpreters.partial_eval", "trace_to_jaxpr_dynamic")
 _wrap = _need("linear_util", "wrap_init")
 _debug_info = _need("api_util", "debug_info")
 _ClosedJaxpr = _need("core", "ClosedJaxpr")
-_TYPE_RULES = _need("core", "pytype_aval_mappings")
-_dispatch, _ = _patch_point("dispatch", "check_arg")
+_pjit, _ = _patch_point("pjit", "_infer_input_type")
+_need("pjit", "_run_python_pjit")
+_DeviceMismatch = _need("stages", "DeviceAssignmentMismatchError")
 _SingleDeviceSharding = _need("sharding_impls", "SingleDeviceSharding")
 _remove_dead = _need("interpreters.partial_eval", "dce_jaxpr")
 _traces = _need("core", "trace_ctx")
@@ -124,20 +125,31 @@ def as_uncached(results: Sequence[Any]) -> tuple[Any, ...]:
     return list(results), None, None, []
 
 
-def shorten_argument_checks(undo: ExitStack) -> None:
-    """JAX's Python path, which every call now takes, spends most of its time typing arrays that know their type."""
-    type_of, check = _TYPE_RULES[ArrayImpl], _dispatch.check_arg
+def shorten_python_path(undo: ExitStack, call: Callable[[Sequence[Any], Params], Sequence[Any]]) -> None:
+    """Every call now takes JAX's Python path, which checks each argument several times. Plain arrays need none of it."""
+    types_of, run = _pjit._infer_input_type, _pjit._run_python_pjit
 
-    def type_of_array(array: Any) -> Any:
-        return array.aval if type(array.sharding) is _SingleDeviceSharding else type_of(array)
+    def types_of_arguments(function: Any, describe: Any, arguments: Sequence[Any]) -> Any:
+        known = [
+            value.aval
+            for value in arguments
+            if type(value) is ArrayImpl and type(value._sharding) is _SingleDeviceSharding
+        ]
+        return tuple(known) if len(known) == len(arguments) else types_of(function, describe, arguments)
 
-    def check_argument(value: Any) -> None:
-        if type(value) is not ArrayImpl:
-            check(value)
+    def run_traced(traced: Any, arguments: Sequence[Any], *rest: Any) -> Any:
+        jaxpr = traced.params["jaxpr"]
+        is_plain = set(map(type, arguments)) == {ArrayImpl} and is_top_level() and not jaxpr.is_high
+        if is_plain and not needs_check_special() and not jax.config.jax_debug_key_reuse:
+            with suppress(_DeviceMismatch):  # nothing has run yet, and JAX's own path words this for the user
+                results = call(arguments, traced.params)
+                return traced.out_tree.unflatten(results), results, traced.out_tree, arguments, jaxpr, None, None, []
+        return run(traced, arguments, *rest)
 
-    _TYPE_RULES[ArrayImpl], _dispatch.check_arg = type_of_array, check_argument
-    undo.callback(_TYPE_RULES.__setitem__, ArrayImpl, type_of)
-    undo.callback(setattr, _dispatch, "check_arg", check)
+    # Not through `patch`, whose wrapper would cost much of what this saves.
+    _pjit._infer_input_type, _pjit._run_python_pjit = types_of_arguments, run_traced
+    undo.callback(setattr, _pjit, "_infer_input_type", types_of)
+    undo.callback(setattr, _pjit, "_run_python_pjit", run)
 
 
 def forget_cached_calls() -> None:

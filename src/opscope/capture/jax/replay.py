@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -67,7 +68,9 @@ class Replay:
     def run(self, inputs: Sequence[Any], taints: Sequence[Taint | None]) -> list[Value]:
         program = self._plan.program
         for position, data, taint in zip(program.inputs, inputs, taints, strict=True):
-            self._pass_on(position, Value(data, to_host(data), taint))
+            array = to_host(data)
+            is_placed = array is None or isinstance(data, jax.Array)  # else NumPy's dtype may be wider than JAX's
+            self._pass_on(position, Value(data if is_placed else array, array, taint))
         return self._block(program.body)
 
     def _block(self, block: Block) -> list[Value]:
