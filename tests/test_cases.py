@@ -11,11 +11,19 @@ EXPECTED = [
     for file in sorted(CASES.glob("*/expected.json"))
     for name, case in json.loads(file.read_text()).items()
 ]
+# These run in a new process, where the adapter attaches during the program's own imports.
+IMPORT_THEIR_FRAMEWORK = {
+    "torch_box_log.py",
+    "torch_compile_acos.py",
+    "tf_fit_log_loss.py",
+    "tf_std_gradient.py",
+    "jax_scan_euler.py",
+}
 
 
 @pytest.mark.parametrize(("script", "expected"), EXPECTED)
 def test_case(script, expected, tmp_path):
-    if script.parent.name == "basic":
+    if script.name in IMPORT_THEIR_FRAMEWORK:
         run = run_script(script, tmp_path / "recording")
     else:
         run = run_preloaded(script, tmp_path / "recording", framework=expected["framework"])

@@ -123,6 +123,19 @@ def test_a_loop_that_cannot_be_replayed_gives_an_honest_unknown(record):
     assert "random numbers of a loop under XLA" in why.summary
 
 
+def test_each_training_call_is_a_step_in_whichever_loop_it_is(record):
+    step = descend(tf.square, 1.0, False)
+
+    def program():
+        step()
+        for _ in range(2):
+            step()
+        for _ in range(3):
+            step()
+
+    assert [tensor.step for tensor in record(program).tensors(op="Square$")] == list(range(6))
+
+
 def test_a_replay_repeats_no_side_effect(record, capfd):
     counter, calls = tf.Variable(0.0), []
 

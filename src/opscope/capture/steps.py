@@ -146,6 +146,13 @@ class Steps:
             self._training_loops = list(self._loops_around(stack))
             self.anchor = _Anchor(stack, next(iter(self._training_loops), None), threading.current_thread(), True)
 
+    def training_call_began(self, stack: Stack) -> None:
+        """One call holds a whole pass. Outside the loop of the last one, it begins a step."""
+        anchor = self.anchor
+        if anchor and anchor.is_backward and not (anchor.loop and anchor.loop.holds(stack)) and self._is_counting():
+            self._advance()
+        self.backward_began(stack)
+
     def _is_counting(self) -> bool:
         if self._by_hand:
             self._is_empty = False

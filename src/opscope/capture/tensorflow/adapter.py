@@ -29,17 +29,18 @@ class TensorFlowAdapter:
         session.sources.framework_folders.append(os.path.join(os.path.dirname(tf.__file__), ""))
         session.stacks.untranslate = Untranslator(session.stacks)
         session.facts["versions"]["tensorflow"] = tf.__version__
-        undo = self._undo = ExitStack()
-        TrainingHooks(kit, eager).install(undo)
-        self._functions.install(undo)
-        ReadOuts(kit, eager).install(undo)
-        SessionRuns(kit).install(undo)
-        SavedModels(kit).install(undo)
-        patch(undo, *private.CONVERT_TO_TENSOR, eager.converted)
-        patch(undo, *private.COPY_TENSOR, eager.copied)
-        patch(undo, *private.RAISE_OP_ERROR, eager.op_failed)
-        patch(undo, threading.Thread, "_bootstrap_inner", self._run_thread)
-        undo.enter_context(private.op_callback(eager.callback))
+        with ExitStack() as undo:  # a hook that cannot be installed takes the others out again
+            TrainingHooks(kit, eager).install(undo)
+            self._functions.install(undo)
+            ReadOuts(kit, eager).install(undo)
+            SessionRuns(kit).install(undo)
+            SavedModels(kit).install(undo)
+            patch(undo, *private.CONVERT_TO_TENSOR, eager.converted)
+            patch(undo, *private.COPY_TENSOR, eager.copied)
+            patch(undo, *private.RAISE_OP_ERROR, eager.op_failed)
+            patch(undo, threading.Thread, "_bootstrap_inner", self._run_thread)
+            undo.enter_context(private.op_callback(eager.callback))
+            self._undo = undo.pop_all()
         kit.locator.thread.is_ours = True
 
     def step_began(self) -> None:

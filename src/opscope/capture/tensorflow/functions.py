@@ -118,7 +118,7 @@ class Functions:
     def _count_step(self, program: Program, stack: Stack) -> None:
         steps = self._session.steps
         if program.trains:
-            steps.backward_began(stack)
+            steps.training_call_began(stack)
         elif program.computes and self._thread.module is None and not is_constructing(stack):
             steps.model_called(stack, id(program), expects_backward=private.is_taping(), will_train=False)
         else:

@@ -1,7 +1,6 @@
 """Hooks on what is no op: gradients, the making of graph ops, and Keras's layers and loss scaler."""
 
 import functools
-import importlib
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -42,14 +41,18 @@ class TrainingHooks:
         for owner, name in private.RECORD_BACKWARD_FUNCTIONS:
             patch(undo, owner, name, self._record_backward_function)
         undo.enter_context(private.around_tape_gradients(self._op_gradient))
-        wrapt.register_post_import_hook(functools.partial(self._install_in_keras, undo), "keras")
+        # By their own modules, since `import keras` is still under way when it imports TensorFlow.
+        for (module, owner, name), hook in (
+            (private.KERAS_LAYER, self._call_layer),
+            (private.KERAS_SCALER, self._scale_loss),
+        ):
+            wrapt.register_post_import_hook(functools.partial(self._install_in_keras, undo, owner, name, hook), module)
 
-    def _install_in_keras(self, undo: ExitStack, keras: ModuleType) -> None:
-        if self._session.is_open and keras.backend.backend() == "tensorflow":
+    def _install_in_keras(self, undo: ExitStack, owner: str, name: str, hook: Function, module: ModuleType) -> None:
+        if self._session.is_open:
             with self._session.bookkeeping("Keras's layers"):
-                hooks = (private.KERAS_LAYER, self._call_layer), (private.KERAS_SCALER, self._scale_loss)
-                for (module, owner, name), hook in hooks:
-                    patch(undo, getattr(importlib.import_module(module), owner), name, hook)
+                if module.backend.backend() == "tensorflow":
+                    patch(undo, getattr(module, owner), name, hook)
 
     def _create_graph_op(self, create: Function, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
         op = create(graph, *args, **kwargs)
