@@ -55,6 +55,13 @@ def test_a_later_fault_is_not_taken_for_one_that_was_cut_off(dump):
     assert "traces of that call are missing" in answer.summary and "cut in .graph_execution_traces" in answer.gaps[1]
 
 
+def test_a_choice_whose_other_input_is_lost_is_not_followed(written, tmp_path):
+    traces = stream(written.copy("either_branch", tmp_path), TRACES)
+    traces.write_bytes(b"".join(framed(payload) for payload in payloads(traces) if b"Sqrt" not in payload))
+    answer = opscope.open(traces.parent).why()
+    assert answer.verdict == "unknown" and "may have taken it from the input Sqrt" in answer.summary
+
+
 def test_two_runs_in_one_folder_are_two_attempts(written, tmp_path):
     for second, name in enumerate(("masks", "poisoned_state")):
         for path in (written.folder / name).iterdir():

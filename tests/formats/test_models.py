@@ -192,6 +192,11 @@ def test_a_graph_in_text_has_edges_but_no_lines(written, name):
     assert "No stack" in prompt.text("ni project -t")
 
 
+def test_a_folder_of_graphs_asks_for_one(written):
+    with pytest.raises(opscope.OpscopeError, match=r"name one of them, such as .*\.pbtxt"):
+        written.open("graphs")
+
+
 def test_a_binary_graph_with_debug_info_of_its_own(written):
     prompt = written.prompt("graphs/top.pb")
     rows = [(row["name"], row["control"]) for row in prompt.json("li log -c")["branches"]]

@@ -35,6 +35,7 @@ def test_an_uninitialised_variable_is_neither_finite_nor_harm(written):
     recording = written.open("v1_uninitialised")
     weight = recording.find("weight:0")
     assert (weight.finite, weight.shape, weight.kept, recording.why().verdict) == (None, [2], False, "healthy")
+    assert weight.uninitialised and "uninitialised" in written.prompt("v1_uninitialised").text("pt weight:0")
 
 
 @pytest.mark.parametrize("name", ["v1_session", "v1_summaries"])

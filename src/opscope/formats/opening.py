@@ -21,6 +21,8 @@ def foreign_source(path: Path) -> Source | None:
         if any(path.glob(f"*/{MANIFEST}")):
             return None
         inside = [child for child in path.iterdir() if child.is_dir() and os.access(child, os.R_OK) and _kind(child)]
+        if not inside and (graph := next(path.glob("*.pbtxt"), None)):
+            raise OpscopeError(f"{path} is a folder of graphs; name one of them, such as {graph}")
         return _source_at(max(inside, key=lambda child: child.stat().st_mtime)) if inside else None
     except OSError as error:
         raise OpscopeError(f"cannot read {path}: {error.strerror}") from None

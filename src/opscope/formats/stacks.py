@@ -14,7 +14,7 @@ _GRADIENT_ENTRIES = {"imperative_grad", "_GradientsHelper"}
 _GRADIENT_FUNCTION = re.compile(r"_(\w+?)Grad")
 _OPTIMIZER_FILE = re.compile(r"/optimizers?(_v2)?[/.]")
 _UPDATE_ENTRIES = {"apply", "apply_gradients", "_backend_apply_gradients"}
-_LAST_SPARSE_LINE = 200_000
+_MOST_SPARSE_LINES = 5_000_000
 
 
 class Frame(NamedTuple):
@@ -65,9 +65,14 @@ class Stacks:
         self.stacks.append(Stack([]))
         return len(self.stacks) - 1
 
-    def fill(self, stack: int, frames: Sequence[int | None]) -> None:
-        """None is a lost frame. It could be the user's, so no frame outside it counts as the innermost."""
-        user = library = phase = gradient_of = None
+    def fill(self, stack: int, frames: Sequence[int | None], unplaced: Sequence[str] = ()) -> None:
+        """None is a lost frame. It could be the user's, so no frame outside it counts as the innermost.
+
+        `unplaced` are the functions of further frames, whose files are not known.
+        """
+        user = library = None
+        phase = None if _GRADIENT_ENTRIES.isdisjoint(unplaced) else Phase.BACKWARD
+        gradient_of = next((match[1] for match in map(_GRADIENT_FUNCTION.fullmatch, unplaced[::-1]) if match), None)
         for frame in frames:
             if frame is None:
                 user = library = None
@@ -82,7 +87,7 @@ class Stacks:
         if frames not in self._saved:
             ids = [self.frame(self.file(None, frame.file), frame.line, frame.function) for frame in frames]
             for frame in frames:
-                if frame.text and 0 < frame.line <= _LAST_SPARSE_LINE:
+                if frame.text and frame.line > 0:
                     self._saved_lines.setdefault(self.file(None, frame.file), {})[frame.line] = frame.text
             self._saved[frames] = self.reserve()
             self.fill(self._saved[frames], ids)
@@ -95,7 +100,11 @@ class Stacks:
         return None if key is None else (self.files[self.frames[key].file]["path"], self.frames[key])
 
     def rows(self) -> dict[str, Iterable[dict[str, Any]]]:
+        room = _MOST_SPARSE_LINES
         for file, lines in self._saved_lines.items():  # only these lines of the file are known
+            if max(lines) > room:
+                continue
+            room -= max(lines)
             texts = (lines.get(number, "").replace("\n", " ") for number in range(1, max(lines) + 1))
             self.files[file]["text"] = "\n".join(texts)
         return {

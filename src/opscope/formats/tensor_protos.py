@@ -49,6 +49,10 @@ def shape_of(shape: Any) -> tuple[int, ...] | None:
     return None if shape.unknown_rank else tuple(dim.size for dim in shape.dim)
 
 
+def is_readable(dtype: str | None) -> bool:
+    return dtype in _LISTS
+
+
 def unpack(proto: Any) -> Packed | None:
     """None for a tensor with no value, or of a dtype that NumPy lacks. bfloat16 is widened, and strings are text."""
     dtype, shape = dtype_name(proto.dtype), shape_of(proto.tensor_shape)

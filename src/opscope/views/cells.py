@@ -52,7 +52,7 @@ def health(event: Event) -> Text:
     counts = ((event.nan, "NaN"), (event.pos_inf, "+Inf"), (event.neg_inf, "-Inf"))
     words = {"finite": "finite", "unmeasured": "not measured", "nan": "not finite", "inf": "Inf", None: ""}
     counted = ", ".join(f"{count:,} {word}" for count, word in counts if count)
-    return Text(counted or words[event.health], MARKS[event.health][1])
+    return Text(counted or "uninitialised" * event.uninitialised or words[event.health], MARKS[event.health][1])
 
 
 def place(file: str | None, line: int | None) -> Text:

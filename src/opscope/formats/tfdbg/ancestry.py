@@ -45,7 +45,7 @@ class Ancestry:
             self._bad, np.where(is_simple, firsts, -1).tolist(), sites, measures, strict=True
         ):
             parent = flows.get(links[link][0]) if link >= 0 and seq not in flows else None
-            if parent and not parent.is_deliberate and measure.nan != 0:
+            if parent and not parent.is_deliberate and measure.nan != 0 and site.node.kind != Kind.WHERE:
                 flows[seq] = Flow(seq, site, measure, parent, None, links[link][1])
                 yield flows[seq]
             else:
@@ -79,8 +79,6 @@ class Ancestry:
         return self._links[bisect.bisect_left(self._linked, seq) : bisect.bisect(self._linked, seq)]
 
     def _from_inputs(self, seq: int, given: list[tuple[Flow, bool]]) -> Flow:
-        if len(given) == 1:
-            return self._child(seq, *given[0])
         node, measure = self._timeline.site_of(seq).node, self._timeline.measure_of(seq)
         chooses = not abilities.computes(node)
 
@@ -98,8 +96,12 @@ class Ancestry:
         others = [other for other, _ in given if other.birth.site is not parent.birth.site]
         flow.others = [other.birth for other in others]
         rivals = [other for other in others if rank(other) == rank(parent)]
-        if node.kind == Kind.WHERE and rivals and not parent.is_deliberate:
+        if node.kind != Kind.WHERE or parent.is_deliberate:
+            return flow
+        if rivals:
             flow.doubt = self._either(f"{self._described(seq)} chose between", parent, rivals[0])
+        elif hidden := [spot for spot in blind_spots(self._timeline, seq) if spot.blindness > Blindness.OUTSIDE]:
+            flow.doubt = f"{self._described(seq)} may have taken it from {hidden[0].name}, of which there is no record"
         return flow
 
     def _child(self, seq: int, parent: Flow, inferred: bool) -> Flow:

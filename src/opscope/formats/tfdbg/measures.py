@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from opscope.formats import limits
 from opscope.formats.protos import dtype_name
-from opscope.formats.tensor_protos import Malformed, shape_of, unpack
+from opscope.formats.tensor_protos import Malformed, is_readable, shape_of, unpack
 
 _SHAPE_DIMS = 6
 _MOST_ELEMENTS = 2**62
@@ -42,6 +42,7 @@ class Measure(NamedTuple):
     max: float | None = None
     mean: float | None = None
     is_float: bool = True
+    is_initialised: bool = True
     load: Callable[[], NDArray[Any]] | None = None
 
 
@@ -89,7 +90,12 @@ def of_tensor(proto: Any, read_again: Callable[[], Any]) -> Measure:
     dtype, packed = dtype_name(proto.dtype), unpack(proto)
     if packed is None:
         shape = shape_of(proto.tensor_shape) if dtype else None
-        return Measure(dtype=dtype, shape=shape, is_float=dtype not in ("resource", "variant"))
+        return Measure(
+            dtype=dtype,
+            shape=shape,
+            is_float=dtype not in ("resource", "variant"),
+            is_initialised=not is_readable(dtype),
+        )
 
     def load() -> NDArray[Any]:
         again = unpack(read_again())
@@ -129,7 +135,7 @@ def of_numeric_summary(vector: Sequence[float]) -> Measure:
     limits.check(rank, limits.RANK, "the rank of a tensor")
     shape = tuple(_counts(vector[14:])) if len(vector) == 14 + rank else None
     if not is_initialised:
-        return Measure(dtype=dtype_name(dtype), shape=shape)
+        return Measure(dtype=dtype_name(dtype), shape=shape, is_initialised=False)
     low, high, mean = (value if math.isfinite(value) else None for value in vector[8:11])
     finite = not (nan or pos_inf or neg_inf)
     return Measure(finite, nan, pos_inf, neg_inf, size, rank, dtype_name(dtype), shape, zeros, low, high, mean)

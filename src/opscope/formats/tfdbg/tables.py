@@ -60,8 +60,11 @@ def _events(timeline: Timeline) -> dict[str, pa.Table]:
     columns["call"] = pa.array(timeline.start, mask=~timeline.is_trace)
     columns["iteration"] = pa.array(timeline.iteration, mask=timeline.repeats < 2)
 
-    kept = np.flatnonzero(timeline.where(lambda measure: measure.load is not None))
-    tensors = {"seq": kept, "step": timeline.step[kept], "shape": columns["shape"].take(kept)}
+    # As in a recording, a row with no shape is a variable that had no value yet.
+    is_unset = timeline.where(lambda measure: not measure.is_initialised)
+    kept = np.flatnonzero(timeline.where(lambda measure: measure.load is not None) | is_unset)
+    shapes = columns["shape"].take(pa.array(kept, mask=is_unset[kept]))
+    tensors = {"seq": kept, "step": timeline.step[kept], "shape": shapes}
     tensors["dtype"] = pa.array(fields["dtype"], pa.string()).take(timeline.measure[kept])
     inferred = {"seq": edges.consumers[edges.inferred], "input": edges.sources[edges.inferred]}
     return {"events": pa.table(columns), "tensors": pa.table(tensors), "inferred_edges": pa.table(inferred)}

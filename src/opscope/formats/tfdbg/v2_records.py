@@ -1,10 +1,9 @@
 """Decodes the records of one tfdbg2 run as they arrive, into a structure and columns."""
 
 import re
-import struct
 from array import array
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -17,6 +16,7 @@ from opscope.formats.structure import Graph, Node, Site, Structure
 from opscope.formats.tensor_protos import Malformed
 from opscope.formats.tfdbg import measures
 from opscope.formats.tfdbg.measures import UNMEASURED, Measure, Mode
+from opscope.formats.tfdbg.v2_templates import Templates, summary_key
 from opscope.formats.tfdbg.wiring import Wiring
 from opscope.formats.tfrecord import RecordFile
 from opscope.recording.errors import OpscopeError
@@ -25,9 +25,7 @@ from opscope.recording.errors import OpscopeError
 STREAMS = ("source_files", "stack_frames", "graphs", "graph_execution_traces", "execution")
 FUNCTION = re.compile(r"__(?:inference|forward|backward)_(.*)_\d+", re.DOTALL)
 
-_MOST_REMEMBERED = 200_000
-_LONGEST_REMEMBERED = 1024
-_WALL_TIME = struct.Struct("<xd")
+_MOST_WITHOUT_IDS = 64
 _LATEST_TIME = 2.0**33
 
 
@@ -87,8 +85,8 @@ class Records:
         self._callee_ids: dict[Node, str] = {}
         self._device_ids: dict[Site, int] = {}
         self._traced: dict[tuple[str, str, int], Site] = {}
-        self._remembered: dict[bytes, tuple[int, int]] = {}
-        self._summaries: dict[tuple[int, bytes], int] = {}
+        self._summaries: defaultdict[int, dict[bytes, int]] = defaultdict(dict)
+        self._templates = Templates(self._summaries)
 
     def update(self) -> None:
         """Read what is new."""
@@ -143,6 +141,7 @@ class Records:
             self.structure.announce(self._graph(described.graph_id), described.graph_name or None, outer)
         elif event.HasField("graph_op_creation"):
             made, structure = event.graph_op_creation, self.structure
+            _check_outputs(made.num_outputs, made.output_tensor_ids)
             graph, stack = self._graph(made.graph_id), self._stack(made.code_location)
             graph.name = graph.name or made.graph_name or None
             inputs = [self._named(graph, name) for name in made.input_names]
@@ -170,25 +169,22 @@ class Records:
         return self._stacks[location]
 
     def _read_traces(self, traces: Traces, file: RecordFile) -> None:
-        remembered, wall_time = self._remembered, _WALL_TIME.unpack_from
         add_time, add_site, add_measure = traces.time.append, traces.site.append, traces.measure.append
+        recognise = self._templates.recognise
         for offset, payload in file.read():
-            # Past its wall time, a record is often the same as one of an earlier step.
-            rest = payload[_WALL_TIME.size :] if payload[:1] == b"\x09" and len(payload) < _LONGEST_REMEMBERED else b""
-            if known := remembered.get(rest):
-                (time,) = wall_time(payload)
-            else:
+            if (known := recognise(payload)) is None:
                 try:
                     event = protos.DebugEvent.FromString(payload)
-                    time, known = event.wall_time, self._trace(_part(event, "graph_execution_trace"), file, offset)
+                    trace = _part(event, "graph_execution_trace")
+                    known = event.wall_time, *self._trace(trace, file, offset)
                 except (DecodeError, Malformed):
                     self.malformed[file.path.suffix] += 1
                     continue
-                if rest and len(remembered) < _MOST_REMEMBERED:
-                    remembered[rest] = known
+                self._templates.learn(payload, trace, known[1])
+            time, site, measure = known
             add_time(time if 0 <= time < _LATEST_TIME else 0)
-            add_site(known[0])
-            add_measure(known[1])
+            add_site(site)
+            add_measure(measure)
 
     def _trace(self, trace: Any, file: RecordFile, offset: int) -> tuple[int, int]:
         key = trace.tfdbg_context_id, trace.op_name, trace.output_slot
@@ -203,7 +199,7 @@ class Records:
     def _execution(self, event: Any, _: FileSet, file: RecordFile, offset: int) -> None:
         ran = _part(event, "execution")
         op, mode, count = ran.op_type, ran.tensor_debug_mode, ran.num_outputs
-        limits.check(count, limits.OUTPUTS, "the number of outputs of an op")
+        _check_outputs(count, ran.output_tensor_ids)
         if (node := self._eager.get(key := (op, ran.code_location))) is None:
             node = self._eager[key] = Node(None, op, op, stack=self._stack(key[1]))
             if FUNCTION.fullmatch(op):
@@ -246,11 +242,12 @@ class Records:
         if mode == Mode.FULL_TENSOR:
             self.measures.append(measures.of_tensor(proto, partial(_tensor_again, file, offset, position)))
             return len(self.measures) - 1
-        key = mode, proto.tensor_content[8:] or proto.SerializeToString()  # less the tensor's id
-        if key not in self._summaries:
+        known, content = self._summaries[mode], proto.tensor_content
+        key = summary_key(content) if content else proto.SerializeToString() * bool(proto.double_val)
+        if key not in known:
             self.measures.append(measures.of_summary(mode, proto))
-            self._summaries[key] = len(self.measures) - 1
-        return self._summaries[key]
+            known[key] = len(self.measures) - 1
+        return known[key]
 
     def _resolve(self) -> None:
         """Join up what arrived out of order."""
@@ -269,7 +266,8 @@ class Records:
         for stack in list(self.unresolved):
             # A frame in a file that has not arrived is left out: the user's files are among the first to be written.
             keys = self.stack_frames[stack]
-            stacks.fill(stack, [self._frame_ids.get(key) for key in keys if key not in self._frames])
+            unplaced = [self._frames[key][1].func for key in keys if key in self._frames]
+            stacks.fill(stack, [self._frame_ids.get(key) for key in keys if key not in self._frames], unplaced)
             if all(map(self._frame_ids.__contains__, keys)):
                 self.unresolved.remove(stack)
         for site, device in self._device_ids.items():
@@ -283,6 +281,13 @@ class Records:
             node.callee = self._graph(key)
         elif node.callee is None and (match := FUNCTION.fullmatch(node.op)):
             node.callee = next((graph for graph in reversed(self.structure.graphs) if graph.name == match[1]), None)
+
+
+def _check_outputs(count: int, tensor_ids: Sequence[int]) -> None:
+    """Each output has an id, so a small record cannot stand for a great many."""
+    limits.check(count, limits.OUTPUTS, "the number of outputs of an op")
+    if count > len(tensor_ids) + _MOST_WITHOUT_IDS:
+        raise Malformed
 
 
 def _part(event: Any, name: str) -> Any:
