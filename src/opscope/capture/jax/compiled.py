@@ -72,6 +72,8 @@ class CompiledFunction:
         if spot not in self._callers:
             recorder, plan, session = self._recorder, self.plan, self._recorder.session
             graph = graph_of(session, recorder.locator, spot, self._name, plan.program, plan.roles)
+            for position in plan.probes.undefined:
+                graph.all_finite[position] = False
             sites = [(at, node.site) for at, node in enumerate(graph.nodes) if plan.can_hand_out(at)]
             always = plan.kept.union(at for at, site in sites if site.wants)
             once = frozenset(at for at, site in sites if site.wants_statistics) - always

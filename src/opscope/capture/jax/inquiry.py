@@ -17,14 +17,17 @@ from opscope.capture.arrays.runs import Held, Operand, Result, Run, Taint, Trait
 from opscope.capture.arrays.triage import Outcome, Triage, pattern_of
 from opscope.capture.arrays.values import Array, non_finite, summarize
 from opscope.capture.jax import primitives
+from opscope.capture.jax.instrument import Taps
 from opscope.capture.jax.notes import Note, to_host
 from opscope.capture.jax.plan import Plan, Ran
 from opscope.capture.jax.recorder import Recorder
 from opscope.capture.jax.replay import BadLoss, Replay, Value
+from opscope.capture.sites import Site
 from opscope.recording.summary import FINITE, Summary
 from opscope.recording.vocabulary import Cause, Harm, Phase
 
 _MOST_PATTERNS = 64
+_MOST_DIFFERENCES = 8
 
 
 class Inquiry:
@@ -63,6 +66,9 @@ class Inquiry:
 
         replay = Replay(self._recorder, plan, graph, call, ran.vector, kept)
         values = self._replay(replay, inputs, taints)
+        if is_due and (real := self._where_it_differs(replay, inputs, ran.vector)):
+            replay = Replay(self._recorder, plan, graph, call, ran.vector, real)
+            values = self._replay(replay, inputs, taints)
         call.finite = replay.finite
         leaving = {slot: self._taint_of(result, values[slot]) for slot, result in spoiled.items()}
         answers = {slot: value.taint for slot, value in enumerate(values) if value.taint and not value.taint.strands}
@@ -115,6 +121,28 @@ class Inquiry:
             )
             return [Value(None, None)] * len(self._plan.program.body.results)
 
+    def _where_it_differs(self, replay: Replay, inputs: Sequence[Any], vector: Array) -> dict[int, deque[Array]]:
+        """The real values around the ops at which the replay parted from the real call, got by making the call again.
+
+        The compiler fuses ops, which can move a difference to the other side of zero.
+        """
+        plan, program = self._plan, self._plan.program
+        if plan.has_effects or plan.roles.training_loop or self._failure:
+            return {}
+        missed = [position for position in plan.probes.bad(vector) if replay.finite[position]]
+        groups = [
+            [at for at in (position, *op.inputs) if isinstance(at, int) and program.holds_floats(at)]
+            for position in sorted({*missed, *replay.strays})[:_MOST_DIFFERENCES]
+            if (op := program.makers[position]).block is program.body and op.equation
+        ]
+        if not groups:
+            return {}
+        again = plan.executable(Taps(frozenset().union(*groups)))(inputs[: len(program.argument_names)])
+        real = again.tapped[0].values
+        # The others only passed on what they were given.
+        births = [group for group in groups if not any(summarize(real[at]).bad for at in group[1:])]
+        return {position: deque([real[position]]) for group in births for position in group}
+
     def _taint_of(self, real: Result, replayed: Value) -> Taint:
         if replayed.taint is None or not replayed.taint.strands:
             return self._unexplained(real.seq, real.site, real.summary)
@@ -122,7 +150,7 @@ class Inquiry:
         is_same = np.array_equal(non_finite(real.array), non_finite(replayed.array))
         return replayed.taint if is_same else self._recorder.follower.carried(replayed.taint, real)
 
-    def _unexplained(self, seq: int, site: Any, summary: Summary) -> Taint:
+    def _unexplained(self, seq: int, site: Site, summary: Summary) -> Taint:
         session = self._recorder.session
         flow = session.lineage.begin(Cause.COMPUTED, seq, site, session.steps.current, summary)
         flow.doubt = f"it came from the compiled {self._name}, which " + (

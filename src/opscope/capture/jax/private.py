@@ -126,7 +126,7 @@ def as_uncached(results: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def shorten_python_path(undo: ExitStack, call: Callable[[Sequence[Any], Params], Sequence[Any]]) -> None:
-    """Every call now takes JAX's Python path, which checks each argument several times. Plain arrays need none of it."""
+    """Every call now takes JAX's Python path, which checks each argument several times. Plain arrays need no check."""
     types_of, run = _pjit._infer_input_type, _pjit._run_python_pjit
 
     def types_of_arguments(function: Any, describe: Any, arguments: Sequence[Any]) -> Any:

@@ -24,6 +24,7 @@ class Probes:
         self.choices: dict[Block, list[Op]] = {block: [] for block in self.sums}  # their probes tell only of NaN
         self.spans: dict[Block, slice] = {}
         self._witnesses: dict[int, int] = {}  # by position, the probed node that is finite only if this one is
+        self.undefined = _undefined(program)
         self._choose()
         self._sum_at: dict[int, int] = {}
         self._choice_at: dict[Op, int] = {}
@@ -64,13 +65,17 @@ class Probes:
         for op in program.ops:
             stays = not self._can_give_birth(op) and all(finite[at] for at in op.inputs if isinstance(at, int))
             for position in op.outputs:
-                if position in bad_inputs:
+                if position in bad_inputs or position in self.undefined:
                     finite[position] = False
                 elif program.dtype(position) is not None:
                     witness = self._witnesses.get(position)
                     is_witnessed = witness is not None and is_fine[self._sum_at[witness]]
                     finite[position] = bool(stays or is_witnessed or not program.holds_floats(position)) or None
         return finite
+
+    def bad(self, vector: Array) -> list[int]:
+        """The nodes whose own probes are not finite, in order."""
+        return sorted(position for position, at in self._sum_at.items() if not np.isfinite(vector[at]))
 
     def _choose(self) -> None:
         program, roles = self._program, self._roles
@@ -100,7 +105,9 @@ class Probes:
             self.sums[self._program.makers[position].block].append(position)
 
     def _can_give_birth(self, op: Op) -> bool:
-        has_literal = any(isinstance(source, Constant) and not source.is_finite for source in op.inputs)
+        if op.outputs[0] in self.undefined:
+            return False
+        has_literal = any(at in self.undefined if isinstance(at, int) else not at.is_finite for at in op.inputs)
         return has_literal or (op.equation is not None and primitives.can_give_birth(op.equation))
 
     def _lay_out(self, block: Block, start: int) -> int:
@@ -113,6 +120,18 @@ class Probes:
             end = self._lay_out(child, end)
         self.spans[block] = slice(start, end)
         return end
+
+
+def _undefined(program: Program) -> set[int]:
+    """The NaNs that functions such as `var` hold ready. Only the op that may select one needs a probe."""
+    found: set[int] = set()
+    for op in program.ops:
+        if op.equation and len(op.inputs) == len(op.outputs) == 1 and primitives.moves_only(op.primitive):
+            (source,), position = op.inputs, op.outputs[0]
+            is_undefined = source.means_undefined if isinstance(source, Constant) else source in found
+            if is_undefined and program.holds_floats(position) and position not in op.block.results:
+                found.add(position)
+    return found
 
 
 def _reads_out(op: Op) -> bool:

@@ -48,12 +48,13 @@ class BadLoss(NamedTuple):
 
 
 class Replay:
-    """`vector` has the real call's probes, and `kept` the results of its ops that must not run twice, in order."""
+    """`vector` has the real call's probes. `kept` has real values to use in place of its own, run by run."""
 
     def __init__(
         self, recorder: Recorder, plan: Plan, graph: Graph, call: Call, vector: Array, kept: dict[int, deque[Array]]
     ) -> None:
         self.finite = list(call.finite)
+        self.strays: set[int] = set()  # nodes at which it made a non-finite value that the real call did not have
         self.losses: dict[Hashable, BadLoss] = {}
         self.choices: set[Op] = set()  # those that met a NaN
         self.passes = 0  # of the training loop
@@ -96,15 +97,14 @@ class Replay:
         given, traits = [self._read(source) for source in op.inputs], primitives.traits_of(op.primitive)
         self._op_count += 1
         if op.runs_once:
-            outputs: Sequence[Any] = [self._kept[at].popleft() if at in self._kept else None for at in op.outputs]
-            return self._give(op, given, outputs, traits, None)
+            return self._give(op, given, self._real_or(op, [None] * len(op.outputs)), traits, None)
         if op.primitive in _PASS_THROUGH and all(isinstance(source, int) for source in op.inputs):
             for position, value in zip(op.outputs, given, strict=True):
                 self._pass_on(position, value)
             return
         evaluate = self._plan.evaluator(op)
         traits = primitives.as_factor(traits) if op in self._plan.roles.factors else traits
-        outputs = evaluate(*(value.data for value in given))
+        outputs = self._real_or(op, evaluate(*(value.data for value in given)))
         if any(value.means_undefined for value in given):
             if len(given) == 1 and primitives.moves_only(op.primitive):
                 return self._pass_on(op.outputs[0], Value(outputs[0], to_host(outputs[0]), means_undefined=True))
@@ -121,6 +121,10 @@ class Replay:
         self._give(op, given, outputs, traits, evaluate)
         if op in self._plan.roles.losses and not op.where.is_allowed:
             self._note_loss(op)
+
+    def _real_or(self, op: Op, outputs: Sequence[Any]) -> list[Any]:
+        pairs = zip(op.outputs, outputs, strict=False)
+        return [self._kept[position].popleft() if self._kept.get(position) else own for position, own in pairs]
 
     def _note_loss(self, op: Op) -> None:
         loss = self._values[op.outputs[0]]
@@ -147,15 +151,23 @@ class Replay:
             event = self._call.seq + op.outputs[0], self._nodes[op.outputs[0]].site
             with _allowing(op.where.is_allowed):
                 taints = self._recorder.follower.follow(Run(traits, event, operands, results, rerun, self._iteration))
-            doubt_births(
-                taints, f"it arose inside {op.primitive}, which opscope cannot enter" if op.hides_code else None
-            )
+            self._doubt(op, taints)
         for position, data, result, taint in zip(op.outputs, outputs, results, taints, strict=False):
             self._values[position] = Value(data, result.array, taint, result.seq)
 
+    def _doubt(self, op: Op, taints: Sequence[Taint | None]) -> None:
+        if op.hides_code:
+            doubt_births(taints, f"it arose inside {op.primitive}, which opscope cannot enter")
+        for position, taint in zip(op.outputs, taints, strict=False):
+            if taint and self._call.finite[position] and any(flow.birth is flow for flow in taint.flows):
+                self.strays.add(position)
+                doubt_births(
+                    [taint], "a replay op by op, which rounds differently, went wrong where the real call did not"
+                )
+
     def _result(self, position: int, array: Array | None) -> Result:
         summary = UNMEASURED if array is None else summarize(array)
-        if array is not None:
+        if array is not None and not (summary.bad and self._call.finite[position]):
             self._call.measure(position, array, summary, self._iteration)
             self.finite[position] = not summary.bad and self.finite[position] is not False
         return Result(array, self._call.seq + position, self._nodes[position].site, summary)
