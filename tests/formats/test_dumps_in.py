@@ -111,6 +111,7 @@ def test_verdicts_and_lines(written):
         ("poisoned_state", "does not hold the input gain"),
         ("in_iteration_two", "in iteration 2"),
         ("gradient_of_sqrt", "derivative of Sqrt"),
+        ("loss_and_gradient", "log of zero"),
         ("masked_row_values", "fully masked softmax"),
     ],
 )

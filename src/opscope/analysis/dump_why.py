@@ -102,7 +102,7 @@ def _with_mechanism(catalog: Catalog, answer: Why, origin: Origin) -> Why:
     if found.id == "domain" and birth.kind in _DOMAINS:
         found = replace(found, remedy=_DOMAINS[birth.kind][-1])
     details = found.details + [row["text"] for row in catalog.select("caveats", f"flow = {flow['id']}")]
-    if birth.site["phase"] == Phase.BACKWARD:
+    if birth.site["phase"] == Phase.BACKWARD and answer.source:
         details.append(
             "The line is that of its forward op, which is inferred."
             if birth.forward
@@ -125,7 +125,7 @@ def _from_counts(birth: Birth) -> Explanation:
     gave = f"{birth.op} gave {' and '.join(counts) or 'NaN or Inf'}"
     if birth.site["phase"] == Phase.BACKWARD and (birth.kind in _DOMAINS or birth.op.endswith("Grad")):
         of = f"the derivative of {birth.forward['op']}" if birth.forward else "a derivative"
-        text = f"singular gradient: the forward pass is finite, but {of} is not: {gave}."
+        text = f"singular gradient: {of} is infinite or undefined here: {gave}."
         return Explanation("singular_gradient", text, "Keep the argument off that point, for example with an epsilon.")
     if birth.kind in _DOMAINS:
         for_nan, for_inf, remedy = _DOMAINS[birth.kind]

@@ -203,6 +203,20 @@ def gradient_of_sqrt():
     train(recorded(0.0, 0.0))
 
 
+@case("fault")
+def loss_and_gradient():
+    weight = tf.Variable([0.0, 2.0])
+
+    @tf.function
+    def train():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.math.log(weight))  # loss_and_gradient
+        weight.assign_sub(tape.gradient(loss, weight))
+        return loss
+
+    train()
+
+
 @case("fault", step=2)
 def eager_gradient():
     weight = tf.Variable([1.0, 2.0])

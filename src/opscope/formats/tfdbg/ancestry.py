@@ -41,9 +41,8 @@ class Ancestry:
         is_simple = np.searchsorted(linked, self._bad, "right") - firsts == 1
         sites = map(timeline.structure.sites.__getitem__, timeline.site[self._bad].tolist())
         measures = map(timeline.measures.__getitem__, timeline.measure[self._bad].tolist())
-        for seq, link, site, measure in zip(
-            self._bad, np.where(is_simple, firsts, -1).tolist(), sites, measures, strict=True
-        ):
+        sole_links = np.where(is_simple, firsts, -1).tolist()
+        for seq, link, site, measure in zip(self._bad, sole_links, sites, measures, strict=True):
             parent = flows.get(links[link][0]) if link >= 0 and seq not in flows else None
             if parent and not parent.is_deliberate and measure.nan != 0 and site.node.kind != Kind.WHERE:
                 flows[seq] = Flow(seq, site, measure, parent, None, links[link][1])
@@ -239,8 +238,9 @@ class Ancestry:
         if worst and blindness == Blindness.DROPPED:
             return self._unexplained(seq, f"and the op that made {worst.name} may be among the dropped records")
         # An infinity that an unseen operand puts in place, or a -inf that it adds, is a mask.
-        masks = kind in (Kind.WHERE, Kind.CLAMP) or (kind in (Kind.ADD, Kind.SUB) and not measure.pos_inf)
-        if blindness <= Blindness.OUTSIDE if kind == Kind.FILL else blindness == Blindness.OUTSIDE and is_inf and masks:
+        masks = kind == Kind.WHERE or (kind in (Kind.ADD, Kind.SUB) and not measure.pos_inf)
+        is_constant = kind == Kind.FILL and blindness <= Blindness.OUTSIDE
+        if is_constant or (masks and is_inf and blindness == Blindness.OUTSIDE):
             return Flow(seq, site, measure, cause=Cause.LITERAL)
         if blindness == Blindness.LOST and site.node.callee:
             why = "and the traces of that call are missing"

@@ -62,7 +62,7 @@ def is_in_loop(site: Site) -> bool:
     graph = site.node.graph
     if graph is None or graph.parent is None:
         return graph is not None
-    return bool(_LOOP_BODY.search(graph.name or "")) and not graph.parent.is_branch_or_body
+    return bool(_LOOP_BODY.search(graph.name or "")) and not graph.parent.is_branch_or_body and not graph.feeds_data
 
 
 def credited(timeline: Timeline, flow: Flow) -> Site:

@@ -46,7 +46,8 @@ class History:
 
     def tables(self) -> dict[str, pa.Table]:
         harms = [harm for harm in self._harms.values() if harm.stops or not harm.flow.birth.is_tested]
-        harms.sort(key=lambda harm: not harm.stops)
+        # Within a step the earliest birth comes first: a loss leaves only after the update that its fault also spoils.
+        harms.sort(key=lambda harm: (not harm.stops, self._step(harm.seq), harm.flow.birth.seq))
         # Later harm is listed as a separate fault, which one with no known origin may not be.
         harms[1:] = [harm for harm in harms[1:] if harm.flow.birth.cause != Cause.OUTSIDE][:_MOST_HARMS]
         rows = [
@@ -59,9 +60,7 @@ class History:
             }
             for at, harm in enumerate(harms)
         ]
-        unmasked = [
-            births[0] for births in self._births.values() if not any(b.is_absorbed or b.is_tested for b in births)
-        ]
+        unmasked = [births[0] for births in self._births.values() if not any(map(_is_handled, births))]
         for birth in [] if harms else unmasked[:_MOST_UNHARMFUL]:
             self._keep(birth)
         births = [(flow, row["id"]) for flow, row in self._rows.items() if flow.cause]
@@ -127,7 +126,7 @@ class History:
         if flow not in self._rows:
             key, timeline = len(self._rows), self._timeline
             site = evidence.credited(timeline, flow) if flow.cause else flow.site
-            in_loop = timeline.repeats[flow.seq] > 1 and not (flow.site.node.graph and flow.site.node.graph.feeds_data)
+            in_loop = timeline.repeats[flow.seq] > 1 and evidence.is_in_loop(flow.site)
             self._rows[flow] = {
                 "id": key,
                 "seq": flow.seq,
@@ -142,10 +141,14 @@ class History:
                 "inferred": flow.inferred,
                 "doubt": flow.doubt,
                 "birth": self._rows[flow.birth]["id"] if flow.birth in self._rows else key,
-                "iteration": int(timeline.iteration[flow.seq]) if in_loop and evidence.is_in_loop(flow.site) else None,
+                "iteration": int(timeline.iteration[flow.seq]) if in_loop else None,
                 "others": [],
             }
         return int(self._rows[flow]["id"])
 
     def _step(self, seq: int) -> int:
         return int(self._timeline.step[seq])
+
+
+def _is_handled(birth: Flow) -> bool:
+    return birth.is_absorbed or birth.is_tested
