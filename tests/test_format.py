@@ -56,6 +56,31 @@ def test_events_come_back_as_written_under_a_live_reader_however_segments_merge(
             assert reader.parts[0].damage == []
 
 
+@given(
+    st.lists(st.sampled_from(["event", "call", "flush"]), min_size=1, max_size=30),
+    st.lists(st.booleans(), min_size=3, max_size=3),
+)
+def test_events_and_compiled_calls_share_one_sequence_and_nodes_that_did_not_run_are_left_out(actions, ran):
+    with tempfile.TemporaryDirectory() as folder:
+        writer, expected = start_writer(folder), []
+        with writer.lock:
+            for position in range(3):
+                writer.add("nodes", graph=0, position=position, site=0, inputs=list(range(position)))
+            for action in actions:
+                if action == "event":
+                    expected.append((writer.add_event(0, 0, 0, None, (), None, Summary(), None), []))
+                elif action == "call":
+                    writer.add("calls", seq=(seq := writer.reserve(3)), graph=0, step=0, finite=[True] * 3, ran=ran)
+                    seqs = [seq + position for position in range(3) if ran[position]]
+                    expected += [(own, seqs[:at]) for at, own in enumerate(seqs)]
+                else:
+                    writer.flush()
+        writer.close()
+        reader = Reader(folder)
+        assert [tuple(row.values()) for row in reader.query("SELECT seq, inputs FROM events ORDER BY seq")] == expected
+        assert (len({seq for seq, _ in expected}), reader.parts[0].damage) == (len(expected), [])
+
+
 @given(st.sets(st.integers(0, 5999), max_size=20))
 def test_the_budget_spares_pinned_events_and_folds_the_rest_into_trends(pinned):
     with tempfile.TemporaryDirectory() as folder:

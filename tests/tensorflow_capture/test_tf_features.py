@@ -136,6 +136,20 @@ def test_each_training_call_is_a_step_in_whichever_loop_it_is(record):
     assert [tensor.step for tensor in record(program).tensors(op="Square$")] == list(range(6))
 
 
+@all_modes
+def test_an_epsilon_that_float16_cannot_hold_is_named(record, jit):
+    function = compiled(lambda x: x / (x * x + 1e-8), jit)
+    why = record(lambda: function(tf.constant([0.0, 1.0], tf.float16)).numpy()).why()
+    assert (why.mechanism_id, "1e-08 rounds to 0 in float16" in why.mechanism) == ("epsilon_underflow", True)
+
+
+def test_a_compiled_run_that_diverges_is_explained_by_its_loss(record):
+    step = descend(lambda x: 1000 * x * x, 1.0, False)
+    why = record(lambda: [step() for _ in range(20)]).why()
+    assert (why.mechanism_id, why.trend[-1].step) == ("growth", why.origin.step - 1)
+    assert why.mechanism.startswith("growth over steps: the loss rose from")
+
+
 def test_a_replay_repeats_no_side_effect(record, capfd):
     counter, calls = tf.Variable(0.0), []
 

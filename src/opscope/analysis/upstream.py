@@ -1,5 +1,6 @@
 """Looks a few ops upstream of a birth, among finite values: where a zero came from, and what was meant to stop it."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -70,13 +71,21 @@ def lost_epsilon(catalog: Catalog, value: Value) -> LostEpsilon | None:
         site = catalog.row("sites", event["site"])
         if site["kind"] not in (Kind.ADD, Kind.SUB, Kind.CLAMP) or site["dtype"] not in LIMITS:
             continue
-        for given in catalog.attributes(event).values():
+        for given in (*catalog.attributes(event).values(), *_spelled_out(catalog, site)):
             constant = given[site["slot"]] if isinstance(given, list) and len(given) > site["slot"] else given
             if isinstance(constant, float) and rounds_to_zero(constant, site["dtype"]):
                 return LostEpsilon(site["id"], constant, site["dtype"])
             if isinstance(constant, float) and 0 < abs(constant - 1) <= LIMITS[site["dtype"]].spacing / 4:
                 return LostEpsilon(site["id"], abs(constant - 1), site["dtype"], beside_one=True)
     return None
+
+
+def _spelled_out(catalog: Catalog, site: Row) -> list[float]:
+    """The small numbers in an op's own expression. TensorFlow has rounded them by the time that the op sees them."""
+    frames = catalog.inner_frames(site["id"]) if catalog.part.facts.get("framework") == "tensorflow" else []
+    excerpt = catalog.excerpt(frames[-1]) if frames else None
+    text = excerpt.lines[0][excerpt.start : excerpt.end] if excerpt and len(excerpt.lines) == 1 else ""
+    return [float(number) for number in re.findall(r"(?<![\w.])\d+(?:\.\d*)?e-\d+", text)]
 
 
 def rounds_to_zero(constant: float, dtype: str) -> bool:

@@ -282,7 +282,9 @@ class Session:
         elif failure is None or isinstance(failure, SystemExit):
             self.facts["ending"] = Ending.FINISHED
         else:
-            error_line = traceback.format_exception_only(failure)[-1].strip().partition("\n")[0]
+            described = traceback.TracebackException.from_exception(failure, lookup_lines=False)
+            described.__notes__ = None  # or the last line would be a note
+            error_line = [*described.format_exception_only()][-1].strip().partition("\n")[0]
             self.facts.update(ending=Ending.EXCEPTION, error=error_line[:300])
         self.writer.close()
         if failure is None and self.steps.count > self.steps.current:
