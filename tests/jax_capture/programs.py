@@ -4,10 +4,12 @@ A comment at the end of a line is a marker that the tests look for.
 """
 
 import contextlib
+import gc
 import io
 import json
 import sys
 import threading
+import weakref
 from pathlib import Path
 
 import jax
@@ -15,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from jax.experimental import io_callback
+from jax.experimental import checkify, io_callback
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -171,6 +173,35 @@ def rejected_proposals():
         return jnp.where(density > -5, x + jump, x), None
 
     return float(jax.jit(lambda x: lax.scan(propose, x, np.float32([1, -9, 1]))[0])(1.0))
+
+
+@program("control")
+def rejected_trajectories():
+    def log_density(x):
+        return jnp.log(x) - x
+
+    def move(x, push):
+        there = x + push + 0.1 * jax.grad(log_density)(x + push)
+        return jnp.where(log_density(there) > -5, there, x), None
+
+    return float(jax.jit(lambda x: lax.scan(move, x, np.float32([1, -9, 1]))[0])(1.0))
+
+
+@program("control")
+def epochs_of_steps():
+    def epoch(w, scale):
+        rows = ROWS / scale  # before the first batch
+        return lax.scan(lambda w, x: sgd_step(w, x), w, rows)[0], None
+
+    jax.jit(lambda w: lax.scan(epoch, w, np.arange(60, -1, -1, dtype="float32"))[0])(ONES)
+
+
+@program("control")
+def inlined():
+    def inner(x):
+        return jnp.log(x)  # inlined log
+
+    print(jax.jit(lambda x: jax.jit(inner, inline=True)(x).sum())(-ONES))
 
 
 @program("control")
@@ -487,6 +518,13 @@ def mutable_array():
     return total[...].tolist()
 
 
+@program("calls")
+def read_from_mutable_array():
+    cell = jax.new_ref(jnp.zeros(3))
+    cell[0] = jnp.log(-1.0)
+    print(cell[...])
+
+
 @program("effects", keep_going=True)
 def callbacks():
     heard = []
@@ -582,6 +620,33 @@ def refused_by_jax():
 
 
 @program("effects")
+def refused_by_checkify():
+    def checked(x):
+        roots = jnp.sqrt(x)  # checked root
+        checkify.check(jnp.isfinite(roots).all(), "not finite")
+
+    jax.jit(checkify.checkify(checked))(-ONES)[0].throw()
+
+
+@program("effects")
+def noted_error():
+    error = ValueError("the reason")
+    error.add_note("as JAX adds to every error")
+    raise error
+
+
+@program("effects")
+def forgotten_function():
+    table = jnp.ones(5)
+    alive = weakref.ref(table)
+    jax.jit(lambda x, table=table: x + table)(1.0)
+    del table
+    for _ in range(2):  # the first pass frees the function, and the second what was kept for it
+        gc.collect()
+    return alive() is None
+
+
+@program("effects")
 def in_a_thread():
     def work():
         with contextlib.suppress(SystemExit):
@@ -615,7 +680,7 @@ def main(group):
         with opscope.record(name, **options):
             try:
                 notes[name] = function()
-            except (Stop, FloatingPointError) as error:
+            except (Stop, FloatingPointError, ValueError) as error:
                 failure = error
             Session.active.close(failure)  # or leaving the block would start a process to print the answer
         if is_compared:

@@ -44,6 +44,8 @@ def at(recording, marker, **scope):
         ("control/custom_derivative", "# own derivative", 0, "backward", None, "state"),
         ("control/gradient_of_jit", "# radius", 2, "backward", None, "state"),
         ("control/loop_of_steps", "# log loss", 9, "forward", 1, "loss"),
+        ("control/epochs_of_steps", "# before the first batch", 240, "forward", 60, "loss"),
+        ("control/inlined", "# inlined log", 0, "forward", None, "read_out"),
         ("control/undefined_by_jax", "# undefined density", 0, "forward", None, "read_out"),
         ("control/too_few_samples", "# no degree of freedom", 1, "forward", None, "read_out"),
         ("control/median_of_nan", "# before the median", 0, "forward", None, "read_out"),
@@ -65,6 +67,7 @@ def at(recording, marker, **scope):
         ("effects/printed_inside", "# printed root", 0, "forward", None, "read_out"),
         ("effects/read_by_numpy", "# read in place", 0, "forward", None, "read_out"),
         ("effects/refused_by_jax", "# refused", 0, "forward", None, "error"),
+        ("effects/refused_by_checkify", "# checked root", 0, "forward", None, "error"),
         ("effects/in_a_thread", "# log loss", 1, "forward", None, "loss"),
         ("effects/cached_before", "# cached log", 0, "forward", None, "read_out"),
     ],
@@ -77,7 +80,13 @@ def test_a_fault_is_named_at_its_line(ran, program, marker, step, phase, iterati
 
 @pytest.mark.parametrize(
     "program",
-    ["control/finished_lanes", "control/rejected_proposals", "control/allowed_inside", "calls/skipped_by_hand"],
+    [
+        "control/finished_lanes",
+        "control/rejected_proposals",
+        "control/rejected_trajectories",
+        "control/allowed_inside",
+        "calls/skipped_by_hand",
+    ],
 )
 def test_a_nan_that_the_program_deals_with_raises_no_alarm(ran, program):
     outcome = ran(program)
@@ -106,6 +115,14 @@ def test_a_lane_that_has_finished_keeps_its_result(ran):
     assert ran("control/finished_lanes").returned == [[0.5, 1.0, 1.0], [0, 1, 3]]
 
 
+def test_a_function_that_the_program_lets_go_of_is_freed_with_its_constants(ran):
+    assert ran("effects/forgotten_function").returned is True
+
+
+def test_an_error_is_described_by_its_message_and_not_by_its_note(ran):
+    assert "(ValueError: the reason)" in ran("effects/noted_error").why.summary
+
+
 def test_a_donated_array_is_deleted(ran):
     assert ran("calls/donation").returned[1] is True
 
@@ -124,6 +141,12 @@ def test_what_cannot_be_entered_is_one_op_and_a_gap(ran, program, reason):
     assert reason in outcome.why.summary
     assert any("one op with checked outputs" in gap for gap in outcome.recording.run_info().gaps)
     assert outcome.returned != "stopped"
+
+
+def test_a_read_from_a_mutable_array_is_not_blamed(ran):
+    why = ran("calls/read_from_mutable_array").why
+    assert (why.verdict, why.origin) == ("unknown", None)
+    assert "mutable array" in why.summary
 
 
 def test_a_nan_that_only_fused_arithmetic_makes_is_named_or_left_open(ran):

@@ -14,7 +14,7 @@ from opscope.capture.jax.gradients import GradientHooks
 from opscope.capture.jax.read_outs import ReadOuts
 from opscope.capture.jax.recorder import Recorder
 from opscope.capture.jax.whereabouts import ALLOWED_SCOPE
-from opscope.capture.patches import patch
+from opscope.capture.patches import patch, patch_item
 from opscope.capture.session import Session
 
 Function = Callable[..., Any]
@@ -32,6 +32,7 @@ class JaxAdapter:
         session.allowance_marks.append(lambda: jax.named_scope(ALLOWED_SCOPE))
         patch(undo, *private.CALL, self._call)
         patch(undo, *private.DEVICE_PUT, self._device_put)
+        patch_item(undo, private.STAGING_RULES, private.JIT, _stage_call)
         GradientHooks(recorder).install(undo)
         AheadOfTime(recorder, self._dispatcher).install(undo)
         private.shorten_python_path(undo, self._dispatcher.call)
@@ -66,7 +67,7 @@ class JaxAdapter:
 
     def _device_put(self, put: Function, /, *values: Any, **options: Any) -> Any:
         recorder, session = self._recorder, self._session
-        if recorder.thread.is_hidden:
+        if recorder.is_aside():
             return put(*values, **options)
         with recorder.hidden():
             results = put(*values, **options)
@@ -78,3 +79,10 @@ class JaxAdapter:
                             self._transfer.record(spot, [value], [result])
         session.attend()
         return results
+
+
+def _stage_call(stage: Function, /, *arguments: Any, **params: Any) -> Any:
+    """Inlining credits every op to the call, which would hide the lines of a function of the program's."""
+    if params["inline"] and not private.source_file(params["jaxpr"].jaxpr).startswith(private.FOLDER):
+        params["inline"] = False
+    return stage(*arguments, **params)

@@ -42,7 +42,7 @@ class AheadOfTime:
 
     def _call(self, call: Function, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
         params = self._params.get(compiled)
-        if self._recorder.thread.is_hidden or not private.is_top_level():
+        if self._recorder.is_aside() or not private.is_top_level():
             return call(compiled, *args, **kwargs)
         if params is None:
             return self._call_unknown(call, compiled, args, kwargs)
@@ -56,8 +56,7 @@ class AheadOfTime:
         with recorder.hidden(), session.bookkeeping("a compiled function"):
             if spot := recorder.locator.here():
                 recorder.model_called(spot, id(compiled))
-                leaves = jax.tree.leaves((args, kwargs))
-                arguments = [value for value in leaves if not (isinstance(value, jax.Array) and value.is_deleted())]
+                arguments = jax.tree.leaves((args, kwargs))
                 names = [f"args[{at}]" for at in range(len(arguments))]
                 if session.is_in_window:
                     op = opaque_op(recorder, "executable", names, "it was compiled outside the recording")

@@ -98,7 +98,7 @@ class CompiledFunction:
             inputs = [*arguments, *plan.program.constants]
             taints, passes = self._inquiry.hold(caller.graph, caller.triage, call, inputs, notes, ran, kept)
         call.write(duration)
-        for _ in range(max(passes, 1), plan.passes(ran.vector)):
+        for _ in range(passes, plan.passes(ran.vector)):
             recorder.pass_ended()
         self._log_loss(ran)
         recorder.notes.keep_all(ran.results, call.seq, self._marks)

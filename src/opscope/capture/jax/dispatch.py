@@ -2,7 +2,8 @@
 
 import itertools
 import time
-from collections import Counter, OrderedDict
+import weakref
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
@@ -21,22 +22,18 @@ from opscope.capture.jax.whereabouts import is_library_function
 from opscope.capture.sites import OpType
 from opscope.recording.vocabulary import Kind
 
-_MOST_FUNCTIONS = 4096
-
 
 class _Function:
     """One jaxpr with one set of options, and how its calls are recorded once that is known."""
 
-    def __init__(self, params: private.Params) -> None:
+    def __init__(self, given: private.Params) -> None:
+        original, params = weakref.ref(given["jaxpr"]), private.with_own_jaxpr(given)
         self.params, self.name = params, params["name"]
-        self.as_given = private.executable(params)
-        self.donates = any(params["donated_invars"])
-        used = private.used_arguments(params["jaxpr"].jaxpr) if self.donates else ()
-        self.taken = [is_used and is_given for is_used, is_given in zip(used, params["donated_invars"], strict=False)]
-        # Its arguments must outlive the call, in case a NaN has to be followed through it.
-        self.keeping = (
-            private.executable(private.with_more_results(params, params["jaxpr"])) if self.donates else self.as_given
-        )
+        self.as_given = private.executable(params, original)
+        is_donated = params["donated_invars"]
+        used = private.used_arguments(params["jaxpr"].jaxpr) if any(is_donated) else ()
+        self.donated = [is_used and is_given for is_used, is_given in zip(used, is_donated, strict=False)]
+        self.has_run = False
         self.recorded_as: EagerOp | CompiledFunction | None = None
 
 
@@ -44,7 +41,7 @@ class Dispatcher:
     def __init__(self, recorder: Recorder) -> None:
         self.refused: Sequence[Any] = ()  # the results on which `jax_debug_nans` last raised
         self._recorder, self._session = recorder, recorder.session
-        self._functions: OrderedDict[int, list[_Function]] = OrderedDict()
+        self._functions: weakref.WeakKeyDictionary[Any, list[_Function]] = weakref.WeakKeyDictionary()
 
     def call(self, arguments: Sequence[Any], params: private.Params) -> Sequence[Any]:
         function, thread = self._function(params), self._recorder.thread
@@ -68,25 +65,22 @@ class Dispatcher:
         return results
 
     def _function(self, params: private.Params) -> _Function:
-        key = id(params["jaxpr"])  # which the function keeps alive
-        with self._session.lock:
-            alike = self._functions.setdefault(key, [])
-            self._functions.move_to_end(key)
-            for function in alike:
-                if function.params == params:
-                    return function
-            if len(self._functions) > _MOST_FUNCTIONS:
-                self._functions.popitem(last=False)
-            alike.append(_Function(params))
-            return alike[-1]
+        alike = self._functions.setdefault(params["jaxpr"], [])
+        for function in alike:
+            if function.params == params | {"jaxpr": function.params["jaxpr"]}:
+                return function
+        alike.append(function := _Function(params))
+        return function
 
     def _arrive(self, function: _Function) -> Spot | None:
         """Count the steps. Returns where the program is, if the call is to be recorded."""
         session, spot = self._session, None
         try:
+            if (spot := self._recorder.locator.here()) is None:
+                return None
             with session.lock:
-                if (spot := self._recorder.locator.here()) is None:
-                    return None
+                if not session.op_count:
+                    session.uses("jax")
                 if not spot.where.is_transposed:
                     session.steps.visit(spot.stack)
                 recorded_as = function.recorded_as = function.recorded_as or self._choose(function, spot)
@@ -105,7 +99,7 @@ class Dispatcher:
         is_primitive = private.is_one_primitive(jaxpr)
         has_body = is_primitive and any(equation.primitive.name in ("scan", "while", "cond") for equation in jaxpr.eqns)
         if is_library_function(jaxpr) or (is_primitive and not has_body):
-            return library_op(self._recorder, function.params, function.keeping, spot)
+            return library_op(self._recorder, function.params, None if function.donated else function.as_given, spot)
         try:
             return CompiledFunction(self._recorder, function.params, spot)
         except Exception as error:
@@ -117,40 +111,40 @@ class Dispatcher:
         return opaque_op(self._recorder, function.name, names, reason)
 
     def _recorded(self, function: _Function, spot: Spot, arguments: Sequence[Any]) -> Sequence[Any]:
-        results, failure = None, None
+        failure = None
         if isinstance(compiled := function.recorded_as, CompiledFunction):
             try:
-                results = self._run_instrumented(compiled, function.name, spot, arguments)
+                return self._run_instrumented(function, compiled, spot, arguments)
             except Exception as error:
-                if compiled.plan.has_effects and isinstance(error, jax.errors.JaxRuntimeError):
-                    raise  # it has run, and must not run again
+                if compiled.plan.has_effects and (function.has_run or isinstance(error, jax.errors.JaxRuntimeError)):
+                    raise  # its callbacks may have run, and must not run again
                 failure = error
-        if results is None:
-            results = function.keeping(*arguments)  # an error here is the program's own
-            try:
-                if failure is not None:
-                    function.recorded_as = self._as_one_op(function, failure)
-                assert isinstance(function.recorded_as, EagerOp)
-                if spot.where.is_loss:
-                    check_loss(self._recorder, arguments[0], spot)
-                else:
-                    function.recorded_as.record(spot, arguments, results)
-            except Exception as error:
-                self._session.failed(function.name, error)
-        if function.donates:
-            _give_up_donated(function.taken, arguments, results)
+        results = function.as_given(*arguments)  # an error here is the program's own
+        try:
+            if failure is not None:
+                function.recorded_as = self._as_one_op(function, failure)
+            assert isinstance(function.recorded_as, EagerOp)
+            if spot.where.is_loss:
+                check_loss(self._recorder, arguments[0], spot)
+            else:
+                function.recorded_as.record(spot, arguments, results)
+        except Exception as error:
+            self._session.failed(function.name, error)
         return results
 
     def _run_instrumented(
-        self, compiled: CompiledFunction, name: str, spot: Spot, arguments: Sequence[Any]
+        self, function: _Function, compiled: CompiledFunction, spot: Spot, arguments: Sequence[Any]
     ) -> Sequence[Any]:
         with self._session.lock:
             caller = compiled.caller(spot)
         run = compiled.plan.executable(caller.taps)
         started = time.perf_counter_ns()
         ran = run(arguments)
-        with self._session.bookkeeping(f"a call of {name}"):
+        function.has_run = True
+        with self._session.bookkeeping(f"a call of {function.name}"):
             compiled.record(spot, caller, arguments, ran, started)
+            if function.donated:  # they had to outlive the call, in case of a replay
+                _give_up_donated(function.donated, arguments, ran.results)
         return ran.results
 
 

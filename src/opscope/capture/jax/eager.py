@@ -1,6 +1,5 @@
 """Records a call as one op: an eager primitive, a function of JAX's library, or a function that cannot be entered."""
 
-import cmath
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +14,7 @@ from opscope.capture.jax.notes import Note, to_host
 from opscope.capture.jax.recorder import Recorder
 from opscope.capture.observers import Seen
 from opscope.capture.sites import Attributes, OpType, Site
-from opscope.recording.summary import FINITE, UNMEASURED
+from opscope.recording.summary import FINITE, UNMEASURED, Summary
 from opscope.recording.vocabulary import Cause, Kind, Phase
 
 _DERIVATIVE = OpType("derivative", "derivative", Kind.OTHER)
@@ -42,29 +41,22 @@ class EagerOp:
 
     def record(self, spot: Spot, arguments: Sequence[Any], outputs: Sequence[Any]) -> None:
         recorder, session = self._recorder, self._recorder.session
-        # Before the lock is taken: waiting for a result may mean waiting for a callback, which needs the lock.
-        arrays = [to_host(output) if is_float(_dtype(output)) else None for output in outputs]
+        arrays = [to_host(output) if is_float(_dtype(output)) else None for output in outputs]  # waits, so no lock yet
         with session.lock:
             notes = [recorder.notes.find(value) or self._entered(value, spot) for value in arguments]
             edges = tuple(note.seq for note in notes if note and note.seq is not None)
             phase, parameter = self._phase(spot, notes, arguments, outputs)
-            numbers = self._numbers(arguments, notes)
-            is_tainted = any(note and note.taint for note in notes)
-            results, seen = [], list[Seen]()
-            for (site, iteration), output, array in zip(
-                self._sites(spot, phase, outputs, numbers), outputs, arrays, strict=False
-            ):
-                summary = summarize(array) if array is not None else UNMEASURED if is_float(site.dtype) else FINITE
+            numbers, is_tainted = self._numbers(arguments, notes), any(note and note.taint for note in notes)
+            results, seen, sites = [], list[Seen](), self._sites(spot, phase, outputs, numbers)
+            for (site, iteration), output, array in zip(sites, outputs, arrays, strict=True):
+                summary = self._summary(site, array)
                 if array is None and (is_tainted or site.wants or site.wants_statistics or session.observers):
                     array = to_host(output)
-                if summary is UNMEASURED:
-                    session.gap("arrays that span several processes were not checked", hides_harm=True)
                 columns: dict[str, Any] = {} if iteration is None else {"iteration": iteration}
                 columns |= {} if numbers == site.attributes else {"attributes": numbers}
                 seq = recorder.events.add(site, edges, getattr(output, "shape", None), array, summary, seen, **columns)
                 results.append(Result(array, seq, site, summary))
-            if not outputs:
-                results = [self._without_output(spot, phase, edges, seen)]
+            results = results or [self._without_output(spot, phase, edges, seen)]
             session.op_count += 1
             recorder.events.tell(seen)
             is_followed = is_tainted or any(result.summary.bad for result in results)
@@ -73,12 +65,19 @@ class EagerOp:
                 note = recorder.notes.keep(output, result.seq, taint)
                 note.parameter, note.is_gradient = parameter, phase != Phase.FORWARD and parameter is None
                 if taint and taint.strands and phase == Phase.OPTIMIZER and (parameter or self._is_in_optimizer[spot]):
-                    recorder.updates.add(output, taint, parameter)
+                    recorder.updates.add(private.storage(output), taint, parameter)
+
+    def _summary(self, site: Site, array: Array | None) -> Summary:
+        if array is None and is_float(site.dtype):
+            text = "mutable arrays, and arrays that span several processes, were not checked"
+            self._recorder.session.gap(text, hides_harm=True)
+            return UNMEASURED
+        return FINITE if array is None else summarize(array)
 
     def _entered(self, value: Any, spot: Spot) -> Note | None:
         """A number is a setting of the op, rather than an input. Only a NaN may have a history."""
         is_number = isinstance(value, int | float | np.generic) or (isinstance(value, np.ndarray) and not value.ndim)
-        return None if is_number and not cmath.isnan(value) else self._recorder.notes.enter(value, spot)
+        return None if is_number and value == value else self._recorder.notes.enter(value, spot)
 
     def _numbers(self, arguments: Sequence[Any], notes: list[Note | None]) -> Attributes:
         given = zip(self._names, arguments, notes, strict=True)
@@ -164,7 +163,7 @@ def doubt_births(taints: Sequence[Taint | None], doubt: str | None) -> None:
             flow.doubt = doubt
 
 
-def library_op(recorder: Recorder, params: private.Params, rerun: private.Executable, spot: Spot) -> EagerOp:
+def library_op(recorder: Recorder, params: private.Params, rerun: private.Executable | None, spot: Spot) -> EagerOp:
     jaxpr, name, count = params["jaxpr"].jaxpr, params["name"].strip("_"), recorder.thread.primal_count
     own = jaxpr if count is None else private.only_first_results(jaxpr, count)
     is_derived = spot.where.is_transposed and private.source_context()[0] is not None  # unlike a hand-written rule
@@ -176,10 +175,13 @@ def library_op(recorder: Recorder, params: private.Params, rerun: private.Execut
     settings = next(
         (primitives.settings_of(part) for part in primitives.leaves(own) if part.primitive.name == kernel), ()
     )
-    can_rerun = not any(map(primitives.runs_once, jaxpr.eqns))
-    return EagerOp(
-        recorder, traits, names, rerun if can_rerun else None, function=name, primal_count=count, settings=settings
-    )
+    doubt = None
+    if any(private.is_mutable(variable.aval) for variable in jaxpr.invars):
+        doubt, rerun = "it was read from a mutable array, whose contents are not followed", None
+    elif private.is_one_primitive(jaxpr) and any(map(primitives.hides_code, jaxpr.eqns)):
+        doubt = f"it arose inside {name}, which opscope cannot enter"
+    rerun = None if any(map(primitives.runs_once, jaxpr.eqns)) else rerun
+    return EagerOp(recorder, traits, names, rerun, function=name, primal_count=count, settings=settings, doubt=doubt)
 
 
 def _dtype(output: Any) -> str | None:

@@ -33,7 +33,7 @@ class GradientHooks:
 
     def _linearize(self, linearize: Function, function: Function, primals: Any, /, **options: Any) -> Any:
         """`grad` and `vjp` come here. The loss is the function's result, if that is one number."""
-        if self._recorder.thread.is_hidden or not options.get("is_vjp"):
+        if self._recorder.is_aside() or not options.get("is_vjp"):
             return linearize(function, primals, **options)
         if not private.is_staging():
             with self._session.bookkeeping("a gradient"):

@@ -48,7 +48,7 @@ class Inquiry:
         ran: Ran,
         kept: dict[int, deque[Array]],
     ) -> tuple[dict[int, Taint], int]:
-        """Returns the taints of the results by slot, and how many passes of a training loop were counted."""
+        """Returns the taints of the results by slot, and how many passes of a training loop have begun."""
         plan, follower, taints = self._plan, self._recorder.follower, [note.taint for note in notes]
         pattern = pattern_of(ran.vector, taints)
         call.finite = self._what_is_certain(pattern, ran.vector, taints)
@@ -58,11 +58,11 @@ class Inquiry:
             call.finite = outcome.finite
             leaving = {slot: follower.carried(outcome.leaving[slot], result) for slot, result in spoiled.items()}
             self._note_harmless(graph, call, inputs, notes, leaving)
-            return leaving, 0
+            return leaving, 1
         is_due = bool(spoiled) or plan.probes.met_a_check(ran.vector) or any(map(_is_suspect, taints))
         if not is_due and not triage.is_curious(plan.op_runs(ran.vector)):
             self._note_harmless(graph, call, inputs, notes, {})
-            return {}, 0
+            return {}, 1
 
         replay = Replay(self._recorder, plan, graph, call, ran.vector, kept)
         values = self._replay(replay, inputs, taints)
@@ -193,7 +193,7 @@ class Inquiry:
         plan, source = self._plan, loss.op.inputs[0]
         is_read = isinstance(source, int) and plan.program.makers[source] in plan.roles.used
         is_training = plan.roles.has_optimizer and not loss.op.where.is_in_optimizer
-        return (is_read or loss.taint.flows[0].strand.was_harmless) and not is_training
+        return (is_read or plan.roles.can_turn_down or loss.taint.flows[0].strand.was_harmless) and not is_training
 
     def _check_state(self, slot: int, result: Any, taint: Taint, notes: Sequence[Note]) -> None:
         plan, recorder, flow = self._plan, self._recorder, taint.flows[0]

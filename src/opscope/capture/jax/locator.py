@@ -54,7 +54,7 @@ class ForwardOps:
 
 
 class Locator:
-    """Callers hold the session's lock."""
+    """Except for `here`, callers hold the session's lock."""
 
     def __init__(self, session: Session) -> None:
         self.tracebacks = Tracebacks(session.stacks)
@@ -64,7 +64,7 @@ class Locator:
         self._places: dict[tuple[Any, ...], Place] = {}
 
     def here(self) -> Spot | None:
-        """None within a host callback, whose ops are not the program's own."""
+        """None within a host callback, which must not wait for the lock: whoever holds it may be waiting for it."""
         key = private.traceback_here(), *private.source_context()
         try:
             return self._spots[key]
@@ -124,9 +124,10 @@ class Locator:
     def _new_spot(self, running: Any, credited: Any, name_stack: Any) -> Spot | None:
         if private.is_in_callback(running):
             return None
-        own = Where().at(self.tracebacks.frames(running))
-        where = own if credited is None else own._replace(frames=own.callers).at(self.tracebacks.frames(credited))
-        return Spot(where.named(name_stack), self._session.stacks.of(own.callers))
+        with self._session.lock:
+            own = Where().at(self.tracebacks.frames(running))
+            where = own._replace(frames=own.callers).at(self.tracebacks.frames(credited)) if credited else own
+            return Spot(where.named(name_stack), self._session.stacks.of(own.callers))
 
 
 def _interest(site: Site) -> int:

@@ -45,7 +45,8 @@ def to_host(value: Any) -> Array | None:
     """The elements as JAX has them, without a copy where that can be. None if they cannot be had."""
     value = private.storage(value)
     if type(value) is ArrayImpl:
-        return np.asarray(value) if value.is_fully_addressable or value.is_fully_replicated else None
+        is_at_hand = (value.is_fully_addressable or value.is_fully_replicated) and not value.is_deleted()
+        return np.asarray(value) if is_at_hand else None
     if not isinstance(value, _HOST_TYPES):
         return None
     with np.errstate(over="ignore"):

@@ -108,6 +108,7 @@ _KEEPS = OVERFLOWS | _set("""neg abs sqrt log div reshape squeeze transpose broa
 _TAKES_CONSTANTS = _set(
     "where select full full_like pad array asarray set get take take_along_axis nan_to_num piecewise"
 )
+_HIDE_NOTHING = _set("reduce reduce_window select_and_scatter cond")  # a `cond` that is left picks code by platform
 _CALLBACKS = _set("pure_callback io_callback")
 
 
@@ -197,6 +198,13 @@ def runs_once(equation: Any) -> bool:
     if equation.primitive.name in _CALLBACKS or private.has_effects(equation):
         return True
     return any(runs_once(inner) for callee in private.jaxprs_in(equation.params) for inner in callee.eqns)
+
+
+def hides_code(equation: Any) -> bool:
+    """Whether it runs a function of the program's that can be neither entered nor taken for a part of the op."""
+    name = equation.primitive.name
+    is_known = name in _HIDE_NOTHING or name.startswith("scatter")
+    return not is_known and any(True for _ in private.jaxprs_in(equation.params))
 
 
 def calls_back(equation: Any) -> bool:

@@ -49,11 +49,12 @@ DEVICE_PUT = _patch_point("dispatch", "_batched_device_put_impl")
 LINEARIZE = _patch_point("interpreters.ad", "linearize")
 LINEARIZE_RULES: dict[Any, Callable[..., Any]] = _need("interpreters.ad", "primitive_linearizations")
 TRANSPOSE_RULES: dict[Any, Callable[..., Any]] = _need("interpreters.ad", "primitive_transposes")
+STAGING_RULES: dict[Any, Callable[..., Any]] = _need("interpreters.partial_eval", "custom_staging_rules")
+JIT = _need("pjit", "jit_p")
 CUSTOM_BACKWARD = _need("interpreters.ad", "custom_lin_p")
 HOST_VALUE = "_value"  # the property behind `float`, `tolist`, printing and `__array__`
 _need("array", f"ArrayImpl.{HOST_VALUE}")
 
-_jit_p = _need("pjit", "jit_p")
 _call = _need("pjit", "_pjit_call_impl_python")
 _fastpath_data = _need("pjit", "_get_fastpath_data")
 _dispatcher = _need("lib", "_jax.pjit")
@@ -72,6 +73,7 @@ _pjit, _ = _patch_point("pjit", "_infer_input_type")
 _need("pjit", "_run_python_pjit")
 _DeviceMismatch = _need("stages", "DeviceAssignmentMismatchError")
 _SingleDeviceSharding = _need("sharding_impls", "SingleDeviceSharding")
+_AbstractRef = _need("state.types", "AbstractRef")
 _remove_dead = _need("interpreters.partial_eval", "dce_jaxpr")
 _traces = _need("core", "trace_ctx")
 _EvalTrace = _need("core", "EvalTrace")
@@ -83,7 +85,7 @@ _DIFFERENTIATING = tuple(_need("interpreters.ad", name) for name in ("LinearizeT
 
 # The primitives whose linearization returns residuals after the results, and the jaxpr that counts the results.
 LINEARIZED_CALLS: dict[Any, Callable[[Params], Any]] = {
-    _jit_p: operator.itemgetter("jaxpr"),
+    JIT: operator.itemgetter("jaxpr"),
     _need("lax.control_flow.loops", "scan_p"): operator.itemgetter("jaxpr"),
     _need("lax.control_flow.conditionals", "cond_p"): lambda params: params["branches"][0],
 }
@@ -95,29 +97,36 @@ DENSITIES = os.path.join(_SOURCE, "scipy", "stats")
 BOUNDARY = _SOURCE + "traceback_util.py"
 _CALLBACKS = (_SOURCE + "callback.py", _SOURCE + "debugging.py")
 READERS = (
-    *(_SOURCE + f"{name}.py" for name in ("array", "api", "core", "profiler", "traceback_util", "tree_util", "tree")),
+    *(
+        _SOURCE + f"{name}.py"
+        for name in ("array", "api", "core", "profiler", "traceback_util", "tree_util", "tree", "checkify")
+    ),
     os.path.join(_SOURCE, "numpy", "array_methods.py"),
 )
 RECOMPUTED = "rematted_computation"
 
 
-def executable(params: Params) -> Executable:
-    """Runs a jaxpr through a C++ dispatcher of its own, so that JAX's shared ones stay empty and keep calling us."""
-    jaxpr = params["jaxpr"]
+def executable(params: Params, original: Callable[[], Any] | None = None) -> Executable:
+    """Runs a jaxpr through a C++ dispatcher of its own, so that JAX's shared ones stay empty and keep calling us.
+
+    `original` is a weak reference to a jaxpr to run in its place, for which JAX may have compiled code already.
+    """
 
     def on_miss(*args: Any) -> Any:
-        results, compiled, profiler, constants = _call(*args, **params)
-        tree = jax.tree.structure(results)
-        return (
-            results,
-            _fastpath_data(compiled, tree, args, results, jaxpr.effects, jaxpr.consts, profiler, constants),
-            False,
-        )
+        jaxpr = (original and original()) or params["jaxpr"]
+        results, compiled, profiler, constants = _call(*args, **params | {"jaxpr": jaxpr})
+        tree, effects = jax.tree.structure(results), jaxpr.effects
+        return results, _fastpath_data(compiled, tree, args, results, effects, jaxpr.consts, profiler, constants), False
 
     dispatcher: Executable = _dispatcher(
-        params["name"], _as_function(jaxpr), on_miss, [], [], _CacheKeys(), _registry, _shard_argument
+        params["name"], _as_function(params["jaxpr"]), on_miss, [], [], _CacheKeys(), _registry, _shard_argument
     )
     return dispatcher
+
+
+def with_own_jaxpr(params: Params) -> Params:
+    """`params` that do not keep alive the jaxpr by which JAX holds the function."""
+    return params | {"jaxpr": _ClosedJaxpr(params["jaxpr"].jaxpr, params["jaxpr"].consts)}
 
 
 def as_uncached(results: Sequence[Any]) -> tuple[Any, ...]:
@@ -232,6 +241,10 @@ def source_file(function: Any) -> str:
 def is_one_primitive(jaxpr: Any) -> bool:
     """Whether it is what JAX jits to run a primitive eagerly."""
     return source_file(jaxpr) == _SOURCE + "dispatch.py"
+
+
+def is_mutable(aval: Any) -> bool:
+    return isinstance(aval, _AbstractRef)
 
 
 def used_arguments(jaxpr: Any) -> list[bool]:

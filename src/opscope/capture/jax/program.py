@@ -20,7 +20,6 @@ _CALLEES = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
 }
-_HIDE_NOTHING = ("reduce", "reduce_window", "select_and_scatter", "cond")  # a `cond` that picks code for the platform
 
 
 class CannotEnter(Exception):
@@ -148,7 +147,7 @@ class Program:
         return is_float(self.dtype(position))
 
     def _add(self, primitive: str, where: Where, block: Block, inputs: Sequence[Source], avals: Sequence[Any]) -> Op:
-        if any(hasattr(aval, "inner_aval") for aval in avals):
+        if any(map(private.is_mutable, avals)):
             raise CannotEnter("it uses mutable arrays")
         avals, first = avals or [None], len(self.avals)
         op = Op(primitive, where, block, list(inputs), range(first, first + len(avals)))
@@ -217,8 +216,7 @@ class Program:
         if where.is_loss:
             return self._step(op, lambda loss: [loss])
         op.equation, op.runs_once = equation, primitives.runs_once(equation)
-        is_known = where.is_in_library or where.function or name in _HIDE_NOTHING or name.startswith("scatter")
-        op.hides_code = not is_known and any(True for _ in private.jaxprs_in(params))
+        op.hides_code = not where.is_in_library and not where.function and primitives.hides_code(equation)
         return self._step(op, functools.partial(shards.UNCHECKED.get(name, private.bind), equation))
 
     def _call(self, equation: Any, inputs: list[Source], where: Where, block: Block) -> list[Source]:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from opscope.capture.arrays.events import Events
 from opscope.capture.arrays.follower import Follower
 from opscope.capture.arrays.runs import Taint
+from opscope.capture.jax import private
 from opscope.capture.jax.locator import Locator, Spot
 from opscope.capture.jax.notes import Notes
 from opscope.capture.jax.state import PendingUpdates
@@ -37,6 +38,10 @@ class Recorder:
             yield
         finally:
             self.thread.is_hidden = was_hidden
+
+    def is_aside(self) -> bool:
+        """Whether what this thread does is not the program's own: it is ours, or a host callback's."""
+        return self.thread.is_hidden or private.is_in_callback(private.traceback_here())
 
     def model_called(self, spot: Spot, model: int) -> None:
         steps = self.session.steps

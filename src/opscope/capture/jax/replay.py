@@ -57,12 +57,13 @@ class Replay:
         self.strays: set[int] = set()  # nodes at which it made a non-finite value that the real call did not have
         self.losses: dict[Hashable, BadLoss] = {}
         self.choices: set[Op] = set()  # those that met a NaN
-        self.passes = 0  # of the training loop
+        self.passes = 1  # of the training loop, that have begun
         self._recorder, self._plan, self._nodes, self._call = recorder, plan, graph.nodes, call
         self._vector, self._kept = vector, kept
         self._values: dict[int, Value] = {}
         self._iteration: int | None = None
         self._op_count = 0
+        self._has_trained_in_pass = False
         self._followed: Counter[Hashable] = Counter()
         self._outcomes: dict[Hashable, list[Taint | None]] = {}
 
@@ -201,8 +202,9 @@ class Replay:
             if loop.equation.primitive.name == "while" and not _goes_on(loop, carries[0]):
                 break
             self._iteration = number
-            if loop.body is self._plan.roles.training_loop:
-                self._begin_passes(1)
+            if self._holds_training(loop.body):
+                self._end_passes(int(self._has_trained_in_pass))
+                self._has_trained_in_pass = loop.body is self._plan.roles.training_loop
             for edge, value in zip(loop.carries, carries, strict=True):
                 self._pass_on(edge.outputs[0], value)
             for edge, column in zip(loop.slices, columns, strict=True):
@@ -246,8 +248,9 @@ class Replay:
             results = self._block(body)
             self._outcomes[pattern] = [value.taint for value in results]
             return results
-        if (training := self._plan.roles.training_loop) and body in list(training.and_ancestors())[1:]:
-            self._begin_passes(self._plan.probes.runs_of(training, vector, within=body))
+        if (training := self._plan.roles.training_loop) and training is not body and self._holds_training(body):
+            self._end_passes(self._plan.probes.runs_of(training, vector, within=body) - 1)
+            self._has_trained_in_pass = True
         results = []
         for position, data, array, known in zip(body.results, outputs, arrays, self._outcomes[pattern], strict=True):
             taint = None
@@ -256,11 +259,13 @@ class Replay:
             results.append(Value(data, array, taint, self._call.seq + position))
         return results
 
-    def _begin_passes(self, count: int) -> None:
-        real = self._plan.passes(self._vector)
-        for _ in range(min(count, real - self.passes)):
-            if self.passes:
-                self._recorder.pass_ended()
+    def _holds_training(self, body: Block) -> bool:
+        training = self._plan.roles.training_loop
+        return training is not None and body in training.and_ancestors()
+
+    def _end_passes(self, count: int) -> None:
+        for _ in range(min(count, self._plan.passes(self._vector) - self.passes)):
+            self._recorder.pass_ended()
             self.passes += 1
 
 

@@ -27,6 +27,7 @@ class Roles:
         self.tests_gradients = any(
             op.primitive == "is_finite" and self.phases[op] == Phase.OPTIMIZER for op in self.live
         )
+        self.can_turn_down = any(map(self._chooses_old_or_new, self.live))
         self.training_loop = self._training_loop()
         self.updates = [self._updated_argument(position) for position in results]  # by slot, as are the next two
         self.returns_state = [
@@ -100,6 +101,20 @@ class Roles:
             elif not (from_gradient.isdisjoint(inputs) and from_model.isdisjoint(inputs)):
                 from_model.update(op.outputs)
             yield op, phase
+
+    def _chooses_old_or_new(self, op: Op) -> bool:
+        """Whether it keeps a value or takes its update, by what the gradient led to, as a Metropolis step does."""
+        makers = [self._program.makers[position] for position in _positions(op)]
+        if op.primitive not in ("select_n", "cond") or self.phases[op] != Phase.OPTIMIZER or len(makers) < 3:
+            return False
+        decision = makers.pop(-1 if op.primitive == "cond" else 0)
+        return self.phases[decision] == Phase.OPTIMIZER and any(map(self._is_given, makers))
+
+    def _is_given(self, op: Op) -> bool:
+        """Whether it is an argument or a carry, perhaps in another shape or type."""
+        while op.evaluate and primitives.moves_only(op.primitive) and len(inputs := _positions(op)) == 1:
+            op = self._program.makers[inputs[0]]
+        return op.primitive in ("argument", "carry")
 
     def _training_loop(self) -> Block | None:
         """The loop whose passes are steps. A loop beside the outermost loss, such as a line search, is not one."""
