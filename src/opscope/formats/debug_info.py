@@ -94,19 +94,23 @@ class DebugInfo(Mapping[str, Stack]):
         frames = dict.fromkeys(frame for stack in stack_ids for frame in stack)
         files = {file: at for at, file in enumerate(dict.fromkeys(frame.file for frame in frames))}
         fields = {
-            frame: {"file_index": files[frame.file], "line": frame.line, "func": frame.function, "code": frame.text}
+            frame: protos.FileLineCol(
+                file_index=files[frame.file], line=frame.line, func=frame.function, code=frame.text
+            )
             for frame in frames
         }
         info: dict[str, Any] = {"files": list(files)}
         if layout != "traces":
             frame_ids = {frame: at for at, frame in enumerate(frames, 1)}
             info["frames_by_id"] = {at: fields[frame] for frame, at in frame_ids.items()}
-            info["traces_by_id"] = {at: {"frame_id": map(frame_ids.get, stack)} for stack, at in stack_ids.items()}
+            info["traces_by_id"] = {
+                at: protos.StackTrace(frame_id=map(frame_ids.get, stack)) for stack, at in stack_ids.items()
+            }
             info["name_to_trace_id"] = {key: stack_ids[stack] for key, stack in stacks.items()}
         if layout != "ids":
             # TensorFlow's loader fails on a key with a second @, which no node of its own can have.
             info["traces"] = {
-                key: {"file_line_cols": [fields[frame] for frame in reversed(stack)]}
+                key: protos.StackTrace(file_line_cols=[fields[frame] for frame in reversed(stack)])
                 for key, stack in stacks.items()
                 if layout == "traces" or key.count("@") == 1
             }

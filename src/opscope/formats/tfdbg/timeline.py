@@ -77,10 +77,11 @@ class Timeline:
         self.wiring = Wiring(self.structure, {sites[key] for key in np.unique(self.site[self.is_trace]).tolist()})
         self._by_site = np.argsort(self.site, kind="stable")
         self._keys = self.site[self._by_site] * (self.length + 1) + self._by_site
-        seqs = np.arange(self.length)
-        first = self._position(self.site, self.start)
-        self.iteration = self._position(self.site, seqs) - first
-        self.repeats = self._position(self.site, self.end) - first
+        # Searched in sorted order, which is several times faster.
+        own, self.iteration, self.repeats = self._by_site, np.empty_like(self.site), np.empty_like(self.site)
+        first = self._position(self.site[own], self.start[own])
+        self.iteration[own] = np.arange(self.length) - first
+        self.repeats[own] = self._position(self.site[own], self.end[own]) - first
         self.edges = self._link()
 
     def site_of(self, seq: int) -> Site:
@@ -173,8 +174,10 @@ class Timeline:
 
         A trace can be written after that of the op that used it, so runs are paired by number where they can be.
         """
-        first, last = self._position(sites, self.start[consumers]), self._position(sites, self.end[consumers])
-        before = self._position(sites, consumers) - 1
+        order, found = np.argsort(sites, kind="stable"), np.empty((3, len(sites)), np.int64)
+        ordered = consumers[order]
+        found[:, order] = [self._position(sites[order], at) for at in (self.start[ordered], self.end[ordered], ordered)]
+        first, last, before = found[0], found[1], found[2] - 1
         is_paired = is_sole & ~is_looped & (last - first == self.repeats[consumers])
         is_before = ~is_called & (before >= first)
         is_only = ~is_looped & (last - first == 1)
