@@ -593,6 +593,7 @@ def watched():
 
 @program("effects", detail="stats")
 def detailed():
+    jax.jit(lambda: lax.while_loop(lambda done: ~done, lambda _: True, False))()
     jax.jit(unused_and_looped)(ROWS)
 
 

@@ -213,6 +213,7 @@ def test_detailed_statistics_cover_loops_and_results_that_nothing_uses(ran):
     recording = ran("effects/detailed").recording
     means = [tensor.mean for marker in MARKERS for tensor in at(recording, f"# {marker}", op="exp|sin|square")]
     expected = np.exp(ROWS[0]), np.sin(ROWS[0]), (np.sin(ROWS).sum(0) + 1) ** 2
+    assert recording.run_info().gaps == []
     assert means == pytest.approx([values.mean() for values in expected], rel=1e-5)
 
 

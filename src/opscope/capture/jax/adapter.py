@@ -16,8 +16,11 @@ from opscope.capture.jax.recorder import Recorder
 from opscope.capture.jax.whereabouts import ALLOWED_SCOPE
 from opscope.capture.patches import patch, patch_item
 from opscope.capture.session import Session
+from opscope.capture.sources import OWN_FOLDER
 
 Function = Callable[..., Any]
+
+private.exclude_from_messages(OWN_FOLDER)
 
 
 class JaxAdapter:

@@ -41,6 +41,8 @@ check_special: Callable[[str, Sequence[Any]], None] = _need("dispatch", "check_s
 needs_check_special: Callable[[], bool] = _need("dispatch", "needs_check_special")
 is_top_level: Callable[[], bool] = _need("core", "trace_state_clean")
 eval_context: Callable[[], Any] = _need("core", "eval_context")
+# JAX's errors name the innermost line outside the folders given to this.
+exclude_from_messages: Callable[[str], None] = _need("source_info_util", "register_exclusion")
 traceback_here: Callable[[], Any] = _need("source_info_util", "Traceback.get_traceback")
 
 # Every call of a jitted function and every eager primitive comes here, unless the C++ dispatcher has cached it.

@@ -170,7 +170,7 @@ class Program:
         for source in sources:
             if isinstance(source, Constant):
                 op = self._add("full", where, block, [source], [jax.typeof(source.value)])
-                self._step(op, lambda value: [value])
+                self._step(op, lambda value: [jax.numpy.asarray(value)])
                 source = op.outputs[0]
             positions.append(source)
         return positions
