@@ -1,5 +1,6 @@
 """What TensorFlow programs are made of, each with a fault that must be named or results that must not change."""
 
+import contextlib
 import inspect
 import threading
 
@@ -150,6 +151,55 @@ def test_a_compiled_run_that_diverges_is_explained_by_its_loss(record):
     assert why.mechanism.startswith("growth over steps: the loss rose from")
 
 
+def test_variables_made_inside_a_function_and_shapes_that_lie_do_no_harm(record):
+    made = []
+
+    @tf.function
+    def function():
+        if not made:
+            made.append(tf.Variable(tf.ones([3, 1]) * 2))
+        made[0].assign_add(tf.ones([3, 1]))
+        values = tf.numpy_function(lambda: np.ones([2, 2], "float32"), [], tf.float32)
+        values.set_shape([None])
+        return tf.reduce_sum(tf.reshape(values * 2, [-1])) + made[0][0, 0]
+
+    recording = record(lambda: [float(function()), float(function())])
+    assert (recording.result, recording.why().verdict) == ([11, 12], "healthy")
+
+
+def test_an_op_under_vectorized_map_keeps_its_own_line(record):
+    def root(row):
+        return tf.sqrt(row) + 1
+
+    assert blamed(record(lambda: tf.vectorized_map(root, -tf.ones([2, 3])).numpy())) == "tf.sqrt(row)"
+
+
+def test_a_function_that_calls_a_legacy_function_is_entered(record):
+    def loss(logits):
+        return tf.reduce_sum(tf.nn.ctc_loss([[1]], logits, [1], [2], logits_time_major=False, blank_index=0))
+
+    assert record(descend(loss, np.zeros([1, 2, 3], "float32"), False)).why().verdict == "healthy"
+
+
+def test_acting_before_the_first_update_does_not_shift_the_steps(record):
+    def program():
+        weight, optimizer, act = tf.Variable(3.0), keras.optimizers.SGD(0.0), tf.function(tf.exp)
+        for episode in range(4):
+            for _ in range(3):
+                act(weight)
+            with tf.GradientTape() as tape:
+                loss = weight * tf.math.log(2.0 - episode)
+            optimizer.apply([tape.gradient(loss, weight)], [weight])
+
+    assert record(program).why().origin.step == 2
+
+
+def test_a_label_out_of_range_under_xla_is_named(record):
+    function = tf.function(tf.nn.sparse_softmax_cross_entropy_with_logits, jit_compile=True)
+    why = record(lambda: function(tf.constant([0, 3]), tf.ones([2, 3])).numpy()).why()
+    assert why.mechanism == "label out of range: the labels go from 0 to 3, but there are 3 classes."
+
+
 def test_a_replay_repeats_no_side_effect(record, capfd):
     counter, calls = tf.Variable(0.0), []
 
@@ -230,6 +280,23 @@ def test_each_way_of_reading_a_value_out_is_seen(record, read):
     )
     assert (blamed(recording), recording.why().harm.kind) == ("tf.sqrt(tf.constant(-1.0))", "read_out")
     assert [array.tolist() for array in recording.result[1:]] == [[b"text"], [1, 1]]
+
+
+def test_a_program_that_catches_the_error_and_ends_is_explained_too(record):
+    def program():
+        with contextlib.suppress(tf.errors.InvalidArgumentError):
+            tf.function(lambda x: tf.debugging.check_numerics(tf.sqrt(x), "mine"))(tf.constant(-1.0))
+
+    assert blamed(record(program)) == "tf.sqrt(x)"
+
+
+def test_every_hook_is_taken_out_again(record):
+    def hooks():
+        return keras.layers.Layer.__call__, keras.optimizers.LossScaleOptimizer.scale_loss, tf.Graph._create_op_internal
+
+    before = hooks()
+    assert record(hooks).result != before
+    assert hooks() == before
 
 
 def test_ops_of_other_threads_are_recorded(record):

@@ -117,7 +117,7 @@ def test_an_op_in_a_dataset_function_is_seen_for_each_element(record):
     def program():
         return list(tf.data.Dataset.from_tensor_slices([1.0, 2.0, 3.0]).map(lambda x: tf.square(x, name="squared")))
 
-    assert record(program, watch="squared").seen == {"squared:0": [1, 4, 9]}
+    assert sorted(record(program, watch="squared").seen["squared:0"]) == [1, 4, 9]  # tf.data may map in parallel
 
 
 def test_an_op_that_would_not_run_runs_only_if_watched_by_name(record):
@@ -248,10 +248,15 @@ def test_a_session_shows_unread_slots_overwritten_buffers_and_named_dead_ops(rec
     result = tf.raw_ops.InplaceAdd(x=first, i=[0], v=[100.0])
     tf.square(x, name="named"), tf.square(x, name="matched")
     with v1.Session() as session:
-        watches = ["split:", Watch("named"), "matched"]
+        watches = ["split:", Watch("named"), "matched", Watch("x")]
         recording = record(lambda: session.run(result, {x: [1, 2, 3, 4]}).tolist(), watch=watches)
     assert recording.result == [102, 4]
-    assert recording.seen == {"split:0": [[2, 4]], "split:1": [[6, 8]], "named:0": [[1, 4, 9, 16]]}
+    assert recording.seen == {
+        "x:0": [[1, 2, 3, 4]],
+        "split:0": [[2, 4]],
+        "split:1": [[6, 8]],
+        "named:0": [[1, 4, 9, 16]],
+    }
     assert "DebugIdentity" in {node.op for own in recording.rewritten.values() for node in own.node}
 
 

@@ -109,7 +109,11 @@ def _gradient(birth: Birth) -> Explanation | None:
             f"gradient still runs through {forward['op']}, whose derivative is infinite {point}, and 0 * inf is NaN."
         )
         return Explanation("unselected_branch", text, SAFE_WHERE, [inside])
-    text = f"singular gradient: the forward pass is finite, but the derivative of {forward['op']} is infinite {point}."
+    # A graph prunes a forward op whose result nothing needs. It then has a site, but no output.
+    finite = (
+        "" if forward["slot"] is None and forward["kernel"] == forward["op"] else "the forward pass is finite, but "
+    )
+    text = f"singular gradient: {finite}the derivative of {forward['op']} is infinite {point}."
     return Explanation("singular_gradient", text, remedy, [inside])
 
 
@@ -234,6 +238,14 @@ def _loss(birth: Birth) -> Explanation | None:
     if birth.kind == Kind.CTC and not birth.flow["nan"]:
         text = f"no alignment: a target needs more frames than its input has, so its CTC loss is inf ({birth.share()})."
         return Explanation("no_alignment", text, "Filter out such samples, or pass zero_infinity=True.")
+    if birth.op == "SparseSoftmaxCrossEntropyWithLogits" and len(birth.inputs) == 2:
+        classes, labels = birth.inputs[0].row["shape"][-1], birth.inputs[1].row
+        if labels["min"] < 0 or labels["max"] >= classes:
+            span = f"{labels['min']:.0f} to {labels['max']:.0f}"
+            text = f"label out of range: the labels go from {span}, but there are {classes} classes."
+            return Explanation(
+                "domain", text, f"Keep the labels from 0 to {classes - 1}, or give the model more outputs."
+            )
     if birth.op == "kl_div":
         return Explanation("domain", f"{birth.op} outside its domain: {birth.equation()}.")
     return None

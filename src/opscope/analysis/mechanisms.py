@@ -51,6 +51,8 @@ def _bad_data(birth: Birth, origin: Origin) -> Explanation:
     word = wording.non_finite_word(birth.flow)
     text = f"bad input data: the tensor already held {word} when it entered here ({birth.share(with_first=True)})."
     remedy = "Fix, drop or mask these values where the data is read or prepared."
+    if birth.op == "RestoreV2":
+        remedy = "The checkpoint holds them. Restore an earlier one, and record the run that wrote this one."
     return Explanation("bad_data", text, remedy, _first_use(birth.catalog, origin, "It spread to other values in"))
 
 

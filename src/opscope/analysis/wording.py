@@ -6,6 +6,7 @@ from pathlib import PureWindowsPath
 
 from opscope.analysis.catalog import Catalog
 from opscope.recording.reader import Row
+from opscope.recording.vocabulary import Kind
 
 # Remedies are written in PyTorch's words. These are the same in TensorFlow's, and in JAX's.
 _IDIOMS = {
@@ -54,7 +55,7 @@ def file_name(path: str) -> str:
 def op_and_line(catalog: Catalog, site: int) -> str:
     """Such as `clamp, train.py:81`. A gradient op goes by its forward op."""
     row = catalog.row("sites", site)
-    op = row["op"]
+    op = "the input" if row["kind"] == Kind.INPUT and row["op"] != "input" else row["op"]
     if row["forward_site"] is not None:
         op = f"the gradient of {catalog.row('sites', row['forward_site'])['op']}"
     return f"{op}, {line_of(catalog, site)}"

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from opscope.formats.owners import owner_of
 from opscope.recording.vocabulary import Owner
 from opscope.recording.writer import Writer
 
@@ -70,7 +71,9 @@ class Sources:
         is_main = module_globals.get("__name__") == "__main__"
         if path.startswith("<"):
             return Owner.USER if is_main else Owner.PYTHON
-        if path.startswith(tuple(self.framework_folders)):
+        # A frame with no module comes from a file, and may be of another machine's copy of the framework.
+        is_foreign = "__file__" not in module_globals and owner_of(path) == Owner.FRAMEWORK
+        if is_foreign or path.startswith(tuple(self.framework_folders)):
             return Owner.FRAMEWORK
         if not _PACKAGE_FOLDERS.isdisjoint(path.split(os.sep)):
             return Owner.LIBRARY

@@ -5,7 +5,8 @@ import re
 from opscope.recording.vocabulary import Kind
 
 _MEMBERS = {
-    Kind.INPUT: "Placeholder PlaceholderV2 _Arg IteratorGetNext IteratorGetNextSync QueueDequeue QueueDequeueMany",
+    Kind.INPUT: """Placeholder _Arg IteratorGetNext IteratorGetNextSync QueueDequeue QueueDequeueMany Restore
+        ParseExample ParseSingleExample ParseTensor DecodeCSV DecodeRaw""",
     Kind.EMPTY: "Empty",
     Kind.FILL: "Const HostConst _EagerConst Fill ZerosLike OnesLike",
     Kind.VIEW: """Identity IdentityN RefIdentity StopGradient PreventGradient Snapshot DeepCopy EnsureShape Reshape

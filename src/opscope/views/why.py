@@ -69,7 +69,11 @@ def _more_elements(elements: list[Element]) -> str | None:
 
 def _excerpt(excerpt: Excerpt) -> Iterator[Text]:
     frame = excerpt.frame
-    yield Text.assemble("  ", plain(f"{short_path(frame.file)}:{frame.line}", "cyan"), plain(f" in {frame.function}"))
+    yield Text.assemble(
+        "  ",
+        plain(f"{short_path(frame.file)}:{frame.line}", "cyan"),
+        plain(f" in {frame.function}" if frame.function else ""),
+    )
     lines = excerpt.lines[:_MOST_SOURCE_LINES]
     margin = len(lines[0]) - len(textwrap.dedent("\n".join(lines)).split("\n")[0]) if lines else 0
     for at, line in enumerate(lines):

@@ -60,7 +60,7 @@ class Events:
             is_plain = array is not None and values.is_number(site.dtype)
             if array is not None and is_plain:
                 session.keep(site, seq, array.shape, array.nbytes, functools.partial(values.raw_bytes, array))
-            else:
+            elif values.is_number(site.dtype) or any(watch.node == site.node for watch in session.options.watch):
                 session.not_kept(site, "has no plain values")
         if session.observers:
             key, step = (session.attempt, session.rank, seq), session.steps.current

@@ -29,7 +29,8 @@ class TensorFlowAdapter:
         session.sources.framework_folders.append(os.path.join(os.path.dirname(tf.__file__), ""))
         session.stacks.untranslate = Untranslator(session.stacks)
         session.facts["versions"]["tensorflow"] = tf.__version__
-        with ExitStack() as undo:  # a hook that cannot be installed takes the others out again
+        undo = self._undo = ExitStack()
+        try:
             TrainingHooks(kit, eager).install(undo)
             self._functions.install(undo)
             ReadOuts(kit, eager).install(undo)
@@ -40,7 +41,9 @@ class TensorFlowAdapter:
             patch(undo, *private.RAISE_OP_ERROR, eager.op_failed)
             patch(undo, threading.Thread, "_bootstrap_inner", self._run_thread)
             undo.enter_context(private.op_callback(eager.callback))
-            self._undo = undo.pop_all()
+        except BaseException:
+            undo.close()  # a hook that cannot be installed takes the others out again
+            raise
         kit.locator.thread.is_ours = True
 
     def step_began(self) -> None:
@@ -58,9 +61,8 @@ class TensorFlowAdapter:
         if self._session.facts["framework"] == "tensorflow":
             self._session.facts["settings"] = private.settings()
         with self._kit.hidden():
-            if failure is not None:
-                self._functions.program_failed(failure)
-                self._eager.program_failed(failure)
+            self._functions.program_ended()
+            self._eager.program_ended()
             self._kit.follower.harm.program_ended(failure)
 
     def detach(self) -> None:

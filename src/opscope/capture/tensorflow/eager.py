@@ -39,7 +39,7 @@ class EagerOps:
         self._session, self._locator, self._events = kit.session, kit.locator, kit.events
         self._follower, self._tensors, self._tracker = kit.follower, kit.tensors, kit.tracker
         self._thread = kit.locator.thread
-        self._refused: tuple[BaseException, Taint, Event] | None = None
+        self._refused: tuple[int, Taint, Event] | None = None
 
     def callback(
         self,
@@ -107,7 +107,7 @@ class EagerOps:
         """The ordinary op, in less time: one finite result at a site that is known, and that no watch asks for."""
         session, dtype = self._session, private.dtype_of(tensor)
         site = place.sites.get((node, 0, dtype))
-        if site is None or site.wants or site.wants_statistics or dtype == "resource":
+        if site is None or site.wants or site.wants_statistics or not is_number(dtype):
             return None
         shape = private.shape_of(tensor)
         summary = summarize(private.array_of(tensor)) if _needs_a_look(op, dtype, shape, edges) else FINITE
@@ -128,7 +128,7 @@ class EagerOps:
             is_wanted = is_tainted or site.wants or site.wants_statistics or session.observers
             is_read = _needs_a_look(op, dtype, shape, edges) or (is_wanted and is_number(dtype))
             array = private.array_of(tensor) if is_read else None
-            summary = FINITE if array is None else summarize(array)
+            summary = summarize(array) if array is not None else FINITE if is_number(dtype) else UNMEASURED
             seq = self._events.add(site, edges, shape, array, summary, seen, time=time, iteration=iteration)
             results.append(Result(array, seq, site, summary))
         event = results[0][1:3] if results else self._without_output(place, node, edges, attributes, seen)
@@ -180,18 +180,18 @@ class EagerOps:
         caller = sys._getframe(2)
         try:
             return fail(*args)
-        except Exception as error:
+        except Exception:
             traits = ops.traits_of(caller.f_code.co_name.title().replace("_", ""))
             tensors = [value for value in caller.f_locals.values() if type(value) is private.EagerTensor]
             known = next((known for known in map(self._tensors.find, tensors) if known and known.taint), None)
             if known and known.taint and ops.validates(traits) and not self._thread.is_hidden:
                 with self._session.bookkeeping("an op that failed"):
                     event = self.mark(traits, () if known.seq is None else (known.seq,), self._session.stacks.here())
-                    self._refused = error, known.taint, event
+                    self._refused = self._session.op_count, known.taint, event
             raise
 
-    def program_failed(self, failure: BaseException) -> None:
-        if self._refused and self._refused[0] in (failure, failure.__cause__, failure.__context__):
+    def program_ended(self) -> None:
+        if self._refused and self._refused[0] == self._session.op_count:
             self._follower.harm.refused(*self._refused[1:])
 
     def mark(self, traits: Traits, edges: tuple[int, ...], stack: Stack) -> Event:

@@ -35,7 +35,7 @@ class Functions:
     def __init__(self, kit: Kit, eager: EagerOps) -> None:
         self._kit, self._session, self._eager, self._thread = kit, kit.session, eager, kit.locator.thread
         self._programs: dict[bytes, Program | None] = {}
-        self._failed: tuple[BaseException, Program, list[Any]] | None = None
+        self._failed: tuple[int, Program, list[Any]] | None = None
 
     def install(self, undo: ExitStack) -> None:
         _keep_pinned_functions()
@@ -44,8 +44,9 @@ class Functions:
             patch(undo, owner, name, self._make_dataset)
         undo.callback(self._retire)
 
-    def program_failed(self, failure: BaseException) -> None:
-        if self._failed is None or self._failed[0] not in (failure, failure.__cause__, failure.__context__):
+    def program_ended(self) -> None:
+        """If no op has run since a call failed, the program ended on that error, even if it caught it."""
+        if self._failed is None or self._failed[0] != self._session.op_count:
             return
         _, program, inputs = self._failed
         known, variables = program.known(inputs)
@@ -77,7 +78,7 @@ class Functions:
             if program.may_have_caused(error):
                 return self._call_instead(program, error, call, context, name, inputs, count)
             private.rename_in_error(error, rewritten.original_names)
-            self._failed = (error, program, inputs) if ran else None
+            self._failed = (session.op_count, program, inputs) if ran and _is_about_values(error) else None
             raise
         program.has_run = True
         if ran is not None:
@@ -105,8 +106,8 @@ class Functions:
             dataset.last_step = None
         known, variables = program.known(inputs)
         if not thread.is_backward and thread.module is None:
-            for argument, given in zip(program.feeds, known, strict=False):
-                if given.seq is not None and not given.variable:
+            for argument, value, given in zip(program.feeds, program.plan.top.own_arguments, known, strict=False):
+                if given.seq is not None and value.is_plain:
                     session.writer.add("feeds", step=session.steps.current, seq=given.seq, name=argument)
         ran = Ran(Report(None, {}), inputs, known, [], variables)
         for value in program.plan.watched_variables:
@@ -120,7 +121,9 @@ class Functions:
         if program.trains:
             steps.training_call_began(stack)
         elif program.computes and self._thread.module is None and not is_constructing(stack):
-            steps.model_called(stack, id(program), expects_backward=private.is_taping(), will_train=False)
+            steps.model_called(
+                stack, id(program), expects_backward=private.is_taping(), will_train=self._kit.will_train(stack)
+            )
         else:
             return steps.visit(stack)
         self._kit.model_ran()
@@ -151,7 +154,7 @@ class Functions:
         try:
             outputs = self._call_as_it_is(call, context, name, inputs, count)
         except tf.errors.OpError as error:
-            self._failed = error, program, inputs
+            self._failed = (self._session.op_count, program, inputs) if _is_about_values(error) else None
             raise error from None
         self._programs[name] = None
         self._session.failed(f"the inside of {name.decode()}", ours)
@@ -246,3 +249,8 @@ def _keep_pinned_functions() -> None:
         return call(context, rewritten, inputs, count + extras)[:count] or None
 
     patch(ExitStack(), *private.CALL_FUNCTION, call_pinned)
+
+
+def _is_about_values(error: Exception) -> bool:
+    """As opposed to the end of a dataset, say."""
+    return isinstance(error, tf.errors.InvalidArgumentError)

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from opscope.capture.arrays.events import Events
 from opscope.capture.arrays.follower import Follower
 from opscope.capture.session import Session
+from opscope.capture.stacks import Stack
+from opscope.capture.tensorflow import private
 from opscope.capture.tensorflow.locator import Locator
 from opscope.capture.tensorflow.tensors import Tensors
 from opscope.capture.tensorflow.tracker import Tracker
@@ -19,7 +21,13 @@ class Kit:
         self.follower = Follower(session)
         self.tensors = Tensors(session, self.locator, self.events, self.follower)
         self.tracker = Tracker(session, self.follower)
+        self.has_optimizer = False
         self._has_run_model = False
+
+    def will_train(self, stack: Stack) -> bool:
+        """Whether a call of a model only leads up to training. The batches of `evaluate` and `predict` are steps."""
+        is_pending = self.has_optimizer and not self.session.steps.has_trained
+        return is_pending and stack.last_index(*private.KERAS_TRAINER_FRAME) is None
 
     @contextmanager
     def hidden(self) -> Iterator[None]:

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from opscope.capture.session import Session, allowance
@@ -77,6 +77,7 @@ class _ThreadState(threading.local):
     module: str | None = None
     is_backward = False
     forward: Note | None = None
+    vectorized: Note | None = None  # the op that `vectorized_map` is making a batched version of
     is_ours = False  # it began within the recording, so it has the op callback
     is_hidden = False
 
@@ -104,6 +105,8 @@ class Locator:
     def note(self, name: str, op_type: str, run_stack: Stack) -> Note:
         """Of an op that this thread is making now."""
         thread = self.thread
+        if thread.vectorized and _is_in(run_stack, (private.VECTORIZER_FRAME,)):
+            return replace(thread.vectorized, name=name, op_type=op_type, run_stack=run_stack, site=None)
         note = Note(name, op_type, run_stack, run_stack, thread.module, is_allowed=allowance.depth > 0)
         if not thread.is_backward:
             note.phase = Phase.OPTIMIZER if _is_in(run_stack, private.OPTIMIZER_FRAMES) else Phase.FORWARD

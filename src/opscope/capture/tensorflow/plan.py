@@ -8,7 +8,7 @@ from typing import Any
 
 from opscope.capture.arrays.calls import Graph, Shape
 from opscope.capture.arrays.runs import Traits
-from opscope.capture.arrays.values import is_float
+from opscope.capture.arrays.values import is_float, is_number
 from opscope.capture.sites import Site
 from opscope.capture.tensorflow import private
 from opscope.capture.tensorflow.listings import Key, Listing
@@ -54,7 +54,7 @@ class Value:
     is_replayed: bool = False  # the real call cannot, so a watch gets it from a replay
     is_in_v1_flow: bool = False  # inside a version 1 cond or loop, where it cannot be fetched
     cell: int | None = None  # where its probe is
-    first_dimension_cell: int | None = None
+    size_cell: int | None = None  # where its size is, which gives the one dimension that can vary
     losses: list["Value"] = field(default_factory=list)  # the marks of the backward passes that start from it
 
     @property
@@ -72,7 +72,7 @@ class Value:
 
     @property
     def is_wanted(self) -> bool:
-        return self.is_plain and bool(self.site.wants or self.site.wants_statistics)
+        return is_number(self.dtype_name) and bool(self.site.wants or self.site.wants_statistics)
 
     @property
     def full_shape(self) -> Shape:

@@ -7,12 +7,12 @@ from typing import Any
 import tensorflow as tf
 
 from opscope.capture.arrays.calls import Graph, Node
-from opscope.capture.arrays.values import summarize
+from opscope.capture.arrays.values import is_number, summarize
 from opscope.capture.session import Session
 from opscope.capture.tensorflow import ops, private
 from opscope.capture.tensorflow.choices import assign_cells, choose_outputs, role_of
 from opscope.capture.tensorflow.listings import Key, Library, Listing
-from opscope.capture.tensorflow.locator import Locator, Note
+from opscope.capture.tensorflow.locator import Locator, Note, is_in_dataset
 from opscope.capture.tensorflow.plan import Body, Op, Plan, Role, Value, Variable, Write
 from opscope.capture.tensorflow.training import LOSS
 from opscope.recording.errors import OpscopeError
@@ -70,7 +70,9 @@ class Planner:
         passes = list(dict.fromkeys(body for body, note, _ in self._roots if last and note.stack is last.stack))
         graph = Graph(self._session, listing.name, nodes)
         for value in self._values:
-            if value.is_float and (value.is_in_v1_flow or not value.body.is_probed):
+            if not is_number(value.site.dtype) or (
+                value.is_float and (value.is_in_v1_flow or not value.body.is_probed)
+            ):
                 graph.all_finite[value.position] = None
         handles = [*top.own_arguments, *(op.first for op in top.ops if op.node.op in ops.VARIABLES)]
         watched = [value for value in handles if value.variable and value.site.wants]
@@ -107,7 +109,8 @@ class Planner:
         node, listing = body.listing.nodes[name], body.listing
         made = listing.made.get(name)
         note = (made and self._locator.note_of(made, caller)) or replace(caller, forward=None, site=None)
-        traits, outputs = ops.traits_of(node.op), listing.outputs(name)
+        takes_batch = node.op == "OptionalGetValue" and is_in_dataset(note.run_stack)
+        traits, outputs = ops.traits_of(node.op, Kind.INPUT if takes_batch else None), listing.outputs(name)
         handles = [(at, value.variable) for at, value in enumerate(inputs) if value and value.variable]
         written = handles if ops.writes_variables(node.op) else []
         if written and node.op == "Assign":  # whose value may be another reference variable
@@ -257,14 +260,18 @@ class Planner:
 
     def _check_watches(self, op: Op, name: str) -> None:
         for watch in self._session.options.watch:
-            if watch.node == name and (watch.slot is not None or not op.values):
+            if watch.node == name and (watch.slot is not None or len(op.values) < 2):
                 slot, count = watch.slot or 0, len(op.values)
-                if slot >= count:
-                    raise WatchError(f"cannot watch {name}:{slot}: that {op.node.op} has {count} output(s)")
-                if not op.values[slot].is_plain and not op.values[slot].variable:
-                    raise WatchError(
-                        f"cannot watch {name}:{slot}: a {op.values[slot].dtype_name} tensor has no elements"
+                if slot >= count or not is_number(dtype := op.values[slot].site.dtype):
+                    self._session.sites.unmatched_watches = [
+                        own for own in self._session.sites.unmatched_watches if own != watch
+                    ]
+                    reason = (
+                        f"that {op.node.op} has {count} output(s)"
+                        if slot >= count
+                        else f"a {dtype} tensor holds no numbers"
                     )
+                    raise WatchError(f"cannot watch {name}:{slot}: {reason}")
 
     def _unique(self, name: str, prefix: str) -> str:
         """A node keeps its own name, unless another function of the plan has used it."""

@@ -29,6 +29,7 @@ try:
         resource_variable_ops,
         script_ops,
     )
+    from tensorflow.python.ops.parallel_for import pfor
     from tensorflow.python.saved_model import function_deserialization, load
 
     EagerTensor = ops.EagerTensor
@@ -63,6 +64,8 @@ SESSION_CALL = session.BaseSession, "_call_tf_sessionrun"
 SESSION_RAW_CALLABLE = session.BaseSession, "_make_callable_from_options"
 LOAD_MODEL = load.Loader, "__init__"
 LOAD_FUNCTIONS = function_deserialization, "load_function_def_library"
+VECTORIZE_OP = pfor._PforInput, "__init__"
+KERAS_OPTIMIZER = "keras.src.optimizers.base_optimizer", "BaseOptimizer", "__init__"
 KERAS_LAYER = "keras.src.layers.layer", "Layer", "__call__"
 KERAS_SCALER = "keras.src.optimizers.loss_scale_optimizer", "LossScaleOptimizer", "scale_loss"
 
@@ -74,6 +77,10 @@ OPTIMIZER_FRAMES = (
     ("optimizer.py", "apply_gradients"),
     ("optimizer_v2.py", "apply_gradients"),
 )
+VECTORIZER_FRAME = "parallel_for/pfor.py", None
+KERAS_TRAINER_FRAME = "tensorflow/trainer.py", None
+# These parts of Keras only pass a call on, so a layer's or a loss's own line says more.
+KERAS_PLUMBING = ("backend", "ops", "trainers", "utils")
 SCALER_CHECK_FRAME = "loss_scale_optimizer.py", "check_finite"
 SCALE_LOSS_FRAME = "loss_scale_optimizer.py", "scale_loss"
 METRIC_FRAME = "", "update_state"
@@ -172,7 +179,9 @@ def graphs_of(function: Any) -> dict[str, Any]:
     """The Python graphs of an atomic function and of all that it calls, by name, as far as they still exist."""
     found, pending = dict[str, Any](), [function]
     while pending:
-        if (name := (function := pending.pop()).name.decode()) not in found:
+        function = pending.pop()
+        # One from `Defun` is no atomic function, and has no graph.
+        if isinstance(function, atomic_function.AtomicFunction) and (name := function.name.decode()) not in found:
             found[name] = function._cached_graph
             pending += function.children
     return found

@@ -1,6 +1,7 @@
 """Reads a call's vector of probes: which bodies ran, the shapes that can vary, and which sums are bad."""
 
 import functools
+import math
 
 import numpy as np
 
@@ -15,11 +16,8 @@ class Probes:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._bodies = plan, list(plan.top.walk())
         self._counters = np.array([body.cells.start for body in self._bodies])
-        self._sized = [value for value in plan.values if value.first_dimension_cell is not None]
-        cells = [
-            (value.first_dimension_cell or 0) + axis for value in self._sized for axis in range(len(value.shape or ()))
-        ]
-        self._dimensions = np.array(cells, int)
+        self._sized = [value for value in plan.values if value.size_cell is not None]
+        self._sizes = np.array([value.size_cell for value in self._sized], int)
         self.summed = [value for value in plan.values if value.cell is not None]
         self._ran = functools.lru_cache(_MOST_REMEMBERED)(self._find_ran)
         self._shapes = functools.lru_cache(_MOST_REMEMBERED)(self._find_shapes)
@@ -28,7 +26,7 @@ class Probes:
         return self._ran((probes[self._counters] > 0).tobytes())
 
     def shapes(self, probes: Array) -> list[Shape] | None:
-        return self._shapes(probes[self._dimensions].tobytes()) if self._sized else None
+        return self._shapes(probes[self._sizes].tobytes()) if self._sized else None
 
     def passes(self, probes: Array) -> int:
         return max(1, sum(int(probes[body.cells.start]) for body in self._plan.passes))
@@ -59,9 +57,9 @@ class Probes:
                 ran[position] = False
         return ran
 
-    def _find_shapes(self, dimensions: bytes) -> list[Shape]:
-        sizes = iter(np.frombuffer(dimensions, np.float32).astype(int).tolist())
+    def _find_shapes(self, sizes: bytes) -> list[Shape]:
         shapes: list[Shape] = [None] * len(self._plan.values)
-        for value in self._sized:
-            shapes[value.position] = tuple(next(sizes) for _ in value.shape or ())
+        for value, size in zip(self._sized, np.frombuffer(sizes, np.float32).tolist(), strict=True):
+            length = round(size / math.prod(filter(None, value.shape or ())))
+            shapes[value.position] = tuple(own or length for own in value.shape or ())
         return shapes

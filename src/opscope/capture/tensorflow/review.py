@@ -84,7 +84,7 @@ class Reviewer:
         try:
             self._replay(ran, passes, failed=True).run(ran.report, self._arguments(ran))
         except Refusal:
-            pass
+            pass  # which has been reported
         finally:
             visited = set(passes.call.visited)
             passes.call.ran = [position in visited or not value.is_float for position, value in enumerate(plan.values)]

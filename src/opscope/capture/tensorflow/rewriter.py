@@ -83,12 +83,13 @@ class Rewriter:
         scalars += [_probe(editor, value, references[value]) for value in body.values() if value.cell is not None]
         own = [editor.add("Pack", scalars, N=len(scalars), T=tf.float32, axis=0)]
         sizes = [
-            editor.add("Shape", [references[value]], T=_dtype(value), out_type=tf.int32)
+            editor.add("Size", [references[value]], T=_dtype(value), out_type=tf.int64)
             for value in body.values()
-            if value.first_dimension_cell is not None
+            if value.size_cell is not None
         ]
         if sizes:
-            own.append(editor.add("Cast", [_joined(editor, sizes, tf.int32)], SrcT=tf.int32, DstT=tf.float32))
+            packed = editor.add("Pack", sizes, N=len(sizes), T=tf.int64, axis=0)
+            own.append(editor.add("Cast", [packed], SrcT=tf.int64, DstT=tf.float32))
         return editor, _joined(editor, own + pieces, tf.float32), extras
 
     def _call(self, editor: Editor, op: Op) -> tuple[str, dict[Extra, str]]:
@@ -221,7 +222,7 @@ def _before_overwriting(editor: Editor, body: Body, value: Value, reference: str
 
 def _probe(editor: Editor, value: Value, reference: str) -> str:
     """The sum of the elements, in at least float32. Unlike XLA's min and max, a sum never drops a NaN."""
-    dtype, rank = _dtype(value), None if value.shape is None else len(value.shape)
+    dtype = _dtype(value)
     device = getattr(editor.nodes.get(value.key[0]), "device", "")
 
     def add(op: str, inputs: list[str], **attributes: Any) -> str:
@@ -231,10 +232,9 @@ def _probe(editor: Editor, value: Value, reference: str) -> str:
         reference, dtype = add("ComplexAbs", [reference], T=dtype, Tout=dtype.real_dtype), dtype.real_dtype
     if dtype.size < tf.float32.size:
         reference, dtype = add("Cast", [reference], SrcT=dtype, DstT=tf.float32), tf.float32
-    if rank is None:
-        reference, rank = add("Reshape", [reference, editor.constant([-1], tf.int32)], T=dtype, Tshape=tf.int32), 1
-    if rank:
-        reference = add("Sum", [reference, editor.constant(range(rank), tf.int32)], T=dtype, Tidx=tf.int32)
+    # Flat, whatever its static shape says: `set_shape` is taken on trust, and a variable's shape can change.
+    reference = add("Reshape", [reference, editor.constant([-1], tf.int32)], T=dtype, Tshape=tf.int32)
+    reference = add("Sum", [reference, editor.constant([0], tf.int32)], T=dtype, Tidx=tf.int32)
     return reference if dtype == tf.float32 else add("Cast", [reference], SrcT=dtype, DstT=tf.float32)
 
 

@@ -30,8 +30,10 @@ def list_run(
         more = _ancestors([op], fed, running)
         needed = _ancestors([op], fed, ()).values()
         variables = [other for other in needed if other.type in ops.VARIABLES and other is not op]
-        if all(map(_is_harmless, more.values())) and all(
-            value is not None for value in read_variables(variables, fetch)
+        if (
+            more
+            and all(map(_is_harmless, more.values()))
+            and all(value is not None for value in read_variables(variables, fetch))
         ):
             running |= more
             added.append(op.name)

@@ -161,6 +161,6 @@ def _probes(signature: Signature, arrays: dict[Extra, Array | None]) -> Array:
         if isinstance(value, Value) and value.cell is not None and array is not None:
             with np.errstate(all="ignore"):
                 probes[value.cell] = as_real(np.asarray(array)).sum()
-            if value.first_dimension_cell is not None:
-                probes[value.first_dimension_cell :][: np.ndim(array)] = np.shape(array)
+            if value.size_cell is not None:
+                probes[value.size_cell] = np.size(array)
     return probes

@@ -23,7 +23,7 @@ _WHOLE, _WHEN_BAD = "DebugIdentity", "DebugNumericSummary(mute_if_healthy=true)"
 class Taps:
     def __init__(self, plan: Plan) -> None:
         outputs = [value for op in plan.top.ops for value in op.outputs if not value.variable]
-        self._whole = {value.site.name: value for value in outputs if value.site.wants and value.is_plain}
+        self._whole = {value.site.name: value for value in outputs if value.site.wants and value.is_wanted}
         self._when_bad = {value.site.name: value for value in outputs if value.is_in_v1_flow and value.is_float}
         self._folder: Path | None = None
 

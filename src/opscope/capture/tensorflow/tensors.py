@@ -6,8 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import tensorflow as tf
-
 from opscope.capture.arrays.events import Events
 from opscope.capture.arrays.follower import Follower
 from opscope.capture.arrays.runs import Result, Taint
@@ -115,10 +113,9 @@ def read_variable(handle: Any, dtype: int | None) -> Array | None:
     """None if it is not initialised, or holds no numbers."""
     if dtype is None or not is_number(private.dtype_name(dtype)):
         return None
-    try:
-        return private.array_of(private.run_op("ReadVariableOp", 1, [handle], ("dtype", dtype))[0])
-    except tf.errors.OpError:
+    if not private.array_of(private.run_op("VarIsInitializedOp", 1, [handle], None)[0]):
         return None
+    return private.array_of(private.run_op("ReadVariableOp", 1, [handle], ("dtype", dtype))[0])
 
 
 def numbers_in(tensor: Any) -> Array | None:

@@ -1,9 +1,11 @@
 """Hooks on what is no op: gradients, the making of graph ops, and Keras's layers and loss scaler."""
 
 import functools
+import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -16,6 +18,7 @@ from opscope.capture.tensorflow.eager import EagerOps
 from opscope.capture.tensorflow.kit import Kit
 from opscope.capture.tensorflow.locator import Note
 from opscope.capture.tensorflow.tensors import numbers_in
+from opscope.recording.vocabulary import Owner
 
 Function = Callable[..., Any]
 
@@ -24,6 +27,7 @@ LOSS = ops.traits_of("gradient")
 
 class TrainingHooks:
     def __init__(self, kit: Kit, eager: EagerOps) -> None:
+        self._kit = kit
         self._session, self._locator, self._follower, self._tensors = (
             kit.session,
             kit.locator,
@@ -40,12 +44,15 @@ class TrainingHooks:
         patch(undo, *private.GRAPH_OP_GRADIENT, self._graph_op_gradient)
         for owner, name in private.RECORD_BACKWARD_FUNCTIONS:
             patch(undo, owner, name, self._record_backward_function)
+        patch(undo, *private.VECTORIZE_OP, self._vectorize)
         undo.enter_context(private.around_tape_gradients(self._op_gradient))
         # By their own modules, since `import keras` is still under way when it imports TensorFlow.
-        for (module, owner, name), hook in (
-            (private.KERAS_LAYER, self._call_layer),
-            (private.KERAS_SCALER, self._scale_loss),
-        ):
+        hooks = {
+            private.KERAS_LAYER: self._call_layer,
+            private.KERAS_SCALER: self._scale_loss,
+            private.KERAS_OPTIMIZER: self._make_optimizer,
+        }
+        for (module, owner, name), hook in hooks.items():
             wrapt.register_post_import_hook(functools.partial(self._install_in_keras, undo, owner, name, hook), module)
 
     def _install_in_keras(self, undo: ExitStack, owner: str, name: str, hook: Function, module: ModuleType) -> None:
@@ -53,6 +60,26 @@ class TrainingHooks:
             with self._session.bookkeeping("Keras's layers"):
                 if module.backend.backend() == "tensorflow":
                     patch(undo, getattr(module, owner), name, hook)
+                    source = Path(module.backend.__file__).parents[1]
+                    self._session.sources.framework_folders += [
+                        f"{source / part}{os.sep}" for part in private.KERAS_PLUMBING
+                    ]
+
+    def _vectorize(self, begin: Function, conversion: Any, vectorizer: Any, op: Any, inputs: Any) -> None:
+        begin(conversion, vectorizer, op, inputs)
+        with self._session.bookkeeping("a vectorized op"):
+            self._thread.vectorized = self._locator.note_of(op)
+
+    def _make_optimizer(self, make: Function, /, *args: Any, **kwargs: Any) -> None:
+        """One that the user's own line makes will be used. One that comes with a loaded model may not be."""
+        with self._session.bookkeeping("an optimizer"):
+            frames = [
+                frame
+                for frame in self._session.stacks.here().frames
+                if frame.code.co_name != "__init__" or frame.file.owner == Owner.USER
+            ]
+            self._kit.has_optimizer |= bool(frames) and frames[-1].file.owner == Owner.USER
+        make(*args, **kwargs)
 
     def _create_graph_op(self, create: Function, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
         op = create(graph, *args, **kwargs)
@@ -156,7 +183,9 @@ class TrainingHooks:
             return  # the model is only being put together
         with session.bookkeeping("a call of a model"):
             stack = session.stacks.at(sys._getframe())
-            session.steps.model_called(stack, id(layer), expects_backward=private.is_taping(), will_train=False)
+            session.steps.model_called(
+                stack, id(layer), expects_backward=private.is_taping(), will_train=self._kit.will_train(stack)
+            )
             for name, leaf in leaves if session.is_in_window else ():
                 if type(leaf) is private.EagerTensor:
                     seq = self._tensors.get(leaf, stack, is_feed=True).seq

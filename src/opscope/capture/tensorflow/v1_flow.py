@@ -9,6 +9,7 @@ from opscope.capture.tensorflow.plan import Op, Plan, Value
 from opscope.capture.tensorflow.reports import Report
 from opscope.recording.vocabulary import Cause
 
+_REACH = 3
 _UNCLEAR = "it came out of a version 1 cond or while_loop in which {} could have made it"
 
 
@@ -26,11 +27,17 @@ def leaving_v1_flow(
     makers = {value: own for own in plan.top.ops for value in own.values}
     bad = {value: report.went_bad[value] for value in upstream if value in report.went_bad}
 
-    def is_root(value: Value) -> bool:
-        inputs = (plan.values[position] for position in plan.graph.nodes[value.position].inputs)
-        return not any(source in outside or (source in bad and bad[source][0] <= bad[value][0]) for source in inputs)
+    def is_fed_bad(value: Value, time: float, reach: int = _REACH) -> bool:
+        """Grappler renames some ops, which then have no tap, so this looks through a few that showed nothing."""
+        for source in (plan.values[position] for position in plan.graph.nodes[value.position].inputs):
+            if source in outside or (source in bad and bad[source][0] <= time):
+                return True
+            is_silent = source.is_in_v1_flow and source not in bad and not makers[source].traits.masks
+            if reach and is_silent and is_fed_bad(source, time, reach - 1):
+                return True
+        return False
 
-    roots = [value for value in bad if is_root(value)]
+    roots = [value for value in bad if not is_fed_bad(value, bad[value][0])]
     computed = [value for value in roots if not makers[value].traits.copies]
     has_mask = bool(given) or any(makers[value].node.op == "Const" for value in roots)
     if has_mask and not computed and not result.summary.nan:
