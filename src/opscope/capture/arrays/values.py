@@ -48,15 +48,16 @@ def non_finite(array: Array) -> Array:
 
 def summarize(array: Array) -> Summary:
     """The range shows any NaN. Elements are counted only when it finds something wrong."""
-    if not array.size or not holds_floats(array):
+    is_native = array.dtype in _FAST_FLOATS
+    if not array.size or not (is_native or holds_floats(array)):
         return FINITE
-    real = as_real(array)
+    real = array if is_native else as_real(array)
     if real.size <= _SMALL:  # where these cost a third of min and max
         low, high = real.item(real.argmin()), real.item(real.argmax())
     else:
         low, high = float(np.minimum.reduce(real, None)), float(np.maximum.reduce(real, None))
     if low > -math.inf and high < math.inf:
-        return Summary(0, 0, 0, low, high)
+        return tuple.__new__(Summary, (0, 0, 0, low, high))  # half the cost of calling the class
     counts = [int(np.count_nonzero(mask)) for mask in (np.isnan(real), real == math.inf, real == -math.inf)]
     finite = real[np.isfinite(real)]
     low_and_high = (float(finite.min()), float(finite.max())) if finite.size else (None, None)

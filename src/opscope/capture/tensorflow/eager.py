@@ -14,12 +14,13 @@ from opscope.capture.sites import Place, Site
 from opscope.capture.stacks import Stack
 from opscope.capture.tensorflow import ops, private
 from opscope.capture.tensorflow.kit import Kit
-from opscope.capture.tensorflow.locator import is_in_dataset
+from opscope.capture.tensorflow.locator import Note, is_in_dataset
 from opscope.capture.tensorflow.tensors import Known, numbers_in, read_variable
 from opscope.recording.summary import FINITE, UNMEASURED
 from opscope.recording.vocabulary import Cause
 
-_LARGEST_MOVE_MEASURED = 2**14
+_UPDATES = ("AssignAddVariableOp", "AssignSubVariableOp")
+_LARGEST_MEASURED_ANYWAY = 2**14
 
 
 class _Call(NamedTuple):
@@ -39,6 +40,7 @@ class EagerOps:
         self._session, self._locator, self._events = kit.session, kit.locator, kit.events
         self._follower, self._tensors, self._tracker = kit.follower, kit.tensors, kit.tracker
         self._thread = kit.locator.thread
+        self._gradient_places: dict[tuple[Note, str], Place] = {}
         self._refused: tuple[int, Taint, Event] | None = None
 
     def callback(
@@ -50,17 +52,23 @@ class EagerOps:
         op_name: str | None = None,
         graph: Any = None,
     ) -> None:
-        session = self._session
-        if graph is not None or self._thread.is_hidden or (op := ops.eager_op(op_type)) is None:
+        session, thread = self._session, self._thread
+        if graph is not None or thread.is_hidden or (op := ops.eager_op(op_type)) is None:
             return
         try:
             with session.lock:
-                stack = self.arrive(caller := sys._getframe(1), is_batch=op.gives_batch)
+                # TensorFlow's own gradient of one forward op has one stack, so that is walked only once.
+                caller, forward = sys._getframe(1), thread.forward
+                place = self._gradient_places.get((forward, op.name)) if forward else None
+                if place is None:
+                    place = self._locator.eager_place(op.traits.type, self.arrive(caller, is_batch=op.gives_batch))
+                    if forward and forward.site and place.forward:
+                        self._gradient_places[forward, op.name] = place
                 if session.is_in_window:
-                    self._record(op, inputs, attributes, outputs or (), stack, caller)
+                    self._record(op, inputs, attributes, outputs or (), place, caller)
         except Exception as error:
             session.failed(f"the op {op.name}", error)
-        if session.needs_attention and session.is_open and not self._thread.is_backward:
+        if session.needs_attention and session.is_open and not thread.is_backward:
             session.attend()
 
     def arrive(self, frame: FrameType | None, *, is_batch: bool = False) -> Stack:
@@ -76,45 +84,52 @@ class EagerOps:
         inputs: Sequence[Any],
         attributes: Any,
         outputs: Sequence[Any],
-        stack: Stack,
+        place: Place,
         caller: FrameType | None,
     ) -> None:
-        session = self._session
-        given = [self._tensors.find(tensor) for tensor in inputs]
-        if None in given or op.reads_variable:
-            inputs, given = self._meet(op, inputs, stack, caller)
-        edges, is_tainted = tuple[int, ...](), False
-        for known in given[op.is_assignment :]:
-            assert known is not None
+        session, given = self._session, self._tensors.find_all(inputs)
+        if given is None or (op.reads_variable and given[0].seq is None):
+            inputs, given = self._meet(op, inputs, place.run_stack, caller)
+        edges: tuple[int, ...] = ()
+        is_tainted = False
+        for known in given[1:] if op.is_assignment else given:
             if known.seq is not None:
                 edges += (known.seq,)
             if known.taint is not None:
                 is_tainted = True
-        place = self._locator.eager_place(op.traits.type, stack)
         node, iteration = session.sites.next_node(place, session.steps.lap)
         session.op_count += 1
-        is_ordinary = len(outputs) == 1 and not (is_tainted or op.writes or iteration or session.observers)
-        site = self._record_healthy(op, place, node, edges, outputs[0]) if is_ordinary else None
+        site = None
+        if not (is_tainted or iteration or session.observers):
+            if len(outputs) == 1 and not op.writes:
+                site = self._record_healthy(op, place, node, edges, outputs[0], None)
+            elif op.name in _UPDATES:
+                site = self._record_healthy(op, place, node, edges, _read(inputs[0], given[0]), given[0])
         if site is None:
-            call = _Call(op, inputs, list(filter(None, given)), attributes, place, node, iteration, edges, is_tainted)
-            site = self._record_any(call, outputs)
-        if private.is_taping():
+            site = self._record_any(
+                _Call(op, inputs, given, attributes, place, node, iteration, edges, is_tainted), outputs
+            )
+        if not private.has_no_tape():
             self._locator.forward_ops.add(attributes, site)
 
     def _record_healthy(
-        self, op: ops.EagerOp, place: Place, node: str, edges: tuple[int, ...], tensor: Any
+        self, op: ops.EagerOp, place: Place, node: str, edges: tuple[int, ...], tensor: Any, variable: Known | None
     ) -> Site | None:
         """The ordinary op, in less time: one finite result at a site that is known, and that no watch asks for."""
         session, dtype = self._session, private.dtype_of(tensor)
         site = place.sites.get((node, 0, dtype))
         if site is None or site.wants or site.wants_statistics or not is_number(dtype):
             return None
-        shape = private.shape_of(tensor)
-        summary = summarize(private.array_of(tensor)) if _needs_a_look(op, dtype, shape, edges) else FINITE
-        if summary.nan or summary.pos_inf or summary.neg_inf:
-            return None
+        shape, summary = private.shape_of(tensor), FINITE
+        if _needs_a_look(op, dtype, shape, edges):
+            summary = summarize(private.array_of(tensor))
+            if summary.nan or summary.pos_inf or summary.neg_inf:
+                return None
         seq = session.writer.add_event(site.id, session.steps.current, session.now(), None, edges, shape, summary, None)
-        self._tensors.set(tensor, seq)
+        if variable is None:
+            self._tensors.set(tensor, seq)
+        else:
+            variable.seq = seq
         return site
 
     def _record_any(self, call: "_Call", outputs: Sequence[Any]) -> Site:
@@ -149,27 +164,27 @@ class EagerOps:
 
     def _meet(
         self, op: ops.EagerOp, inputs: Sequence[Any], stack: Stack, caller: FrameType | None
-    ) -> tuple[list[Any], list[Known | None]]:
+    ) -> tuple[list[Any], list[Known]]:
         """Look at the inputs that no recorded op made."""
         tensors, inputs = self._tensors, [tensor for tensor in inputs if type(tensor) is private.EagerTensor]
-        given = [tensors.find(tensor) for tensor in inputs]
-        # A variable that is handed straight to an op is read with no callback. Only the op's own frame shows it.
-        arguments = private.op_arguments(caller, op.name, len(inputs)) if caller and None in given else []
+        given = []
         for at, tensor in enumerate(inputs):
-            if given[at] is None and arguments and private.is_resource_variable(arguments[at]):
-                variable = tensors.variable(arguments[at].handle, stack)
-                given[at] = tensors.set(tensor, variable.seq, variable.taint)
-            elif op.reads_variable and not at:
-                given[at] = tensors.variable(tensor, stack)
-            elif given[at] is None:
-                given[at] = tensors.get(tensor, stack)
+            known = tensors.variable(tensor, stack) if op.reads_variable and not at else tensors.find(tensor)
+            # A variable that is handed straight to an op is read with no callback. Only the op's own frame shows it.
+            if known is None and caller and is_float(private.dtype_of(tensor)):
+                for argument in private.op_arguments(caller, op.name, len(inputs))[at : at + 1]:
+                    if private.is_resource_variable(argument):
+                        variable = tensors.variable(argument.handle, stack)
+                        known = tensors.set(tensor, variable.seq, variable.taint)
+            given.append(known or tensors.get(tensor, stack))
         return inputs, given
 
     def record_opaque(self, name: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         """A function that runs as it is, so that only its results can be checked."""
         stack = self.arrive(sys._getframe())
         if self._session.is_in_window:
-            self._record(ops.EagerOp(name, ops.traits_of(name)), inputs, None, outputs, stack, None)
+            op = ops.EagerOp(name, ops.traits_of(name))
+            self._record(op, inputs, None, outputs, self._locator.eager_place(op.traits.type, stack), None)
         for known in filter(None, map(self._tensors.find, outputs)):
             for flow in known.taint.flows if known.taint else ():
                 if flow.birth is flow:
@@ -249,8 +264,10 @@ class EagerOps:
 
 
 def _needs_a_look(op: ops.EagerOp, dtype: str, shape: tuple[int, ...], edges: tuple[int, ...]) -> bool:
-    """What only moves finite values is finite. Its range is still measured, unless that is dear or the same."""
-    return is_float(dtype) and not (edges and (op.is_view or (op.moves and math.prod(shape) > _LARGEST_MOVE_MEASURED)))
+    """Some ops cannot spoil finite values. Their range is still measured, unless that is dear or the same."""
+    return is_float(dtype) and not (
+        edges and (op.is_view or (op.stays_finite and math.prod(shape) > _LARGEST_MEASURED_ANYWAY))
+    )
 
 
 def _read(handle: Any, known: Known) -> Any:

@@ -30,6 +30,7 @@ _POINTWISE = re.compile(
     "Relu6?|Erfc?|Xlog1py|Real|Imag|Conj|Complex|ComplexAbs|Sqrt|Rsqrt|Reciprocal|Inv)(Grad)?|"
     "(Resource)?Apply.*"
 )
+_BOUNDED = ("Abs", "Neg", "ReluGrad", "Sigmoid", "Softmax", "Tanh")
 _MASKING = ("Select", "MatrixBandPart", "MatrixSetDiag", "TensorScatterUpdate", "DivNoNan", "MulNoNan")
 _WRITES = re.compile(r"Assign|(Resource)?(Sparse)?Apply|(Resource)?Scatter(?!Nd$)|ResourceStridedSliceAssign|Rng")
 _WORDS = {"x": "input", "features": "input", "y": "other"}
@@ -52,7 +53,7 @@ class EagerOp:
     is_assignment: bool = False
     reads_variable: bool = False
     is_view: bool = False
-    moves: bool = False
+    stays_finite: bool = False  # if its inputs are
     gives_batch: bool = False
 
 
@@ -64,8 +65,16 @@ def eager_op(op_type: str | bytes) -> EagerOp | None:
     traits = traits_of(name, Kind.INPUT if name == "OptionalGetValue" else None)  # which is how Keras takes a batch
     kind, reads = traits.type.kind, name in VARIABLE_READS
     moves = kind == Kind.MOVE and not name.startswith(("TensorList", "TensorArray", "ScatterNd"))
+    stays_finite = moves or kind in (Kind.WHERE, Kind.CLAMP) or name in _BOUNDED
     return EagerOp(
-        name, traits, writes_variables(name), is_assignment(name), reads, kind == Kind.VIEW, moves, kind == Kind.INPUT
+        name,
+        traits,
+        writes_variables(name),
+        is_assignment(name),
+        reads,
+        kind == Kind.VIEW,
+        stays_finite,
+        kind == Kind.INPUT,
     )
 
 

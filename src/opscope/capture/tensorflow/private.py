@@ -20,7 +20,7 @@ try:
     from tensorflow.python.client import session
     from tensorflow.python.eager import backprop, context, execute, imperative_grad, record
     from tensorflow.python.eager.polymorphic_function import atomic_function
-    from tensorflow.python.framework import config, constant_op, op_def_registry, ops
+    from tensorflow.python.framework import config, constant_op, dtypes, op_def_registry, ops
     from tensorflow.python.ops import (
         control_flow_util,
         gen_dataset_ops,
@@ -33,8 +33,9 @@ try:
     from tensorflow.python.saved_model import function_deserialization, load
 
     EagerTensor = ops.EagerTensor
+    has_no_tape = pywrap_tfe.TFE_Py_TapeSetIsEmpty
     _read_array = EagerTensor._numpy_internal
-    _NUMPY_DTYPES = {number: dtype.name for number, dtype in tf.dtypes.as_dtype.__globals__["_INTERN_TABLE"].items()}
+    _DTYPE_NAMES: dict[int, str] = {number: dtype.name for number, dtype in dtypes._INTERN_TABLE.items()}
 except (ImportError, AttributeError, KeyError) as error:
     raise OpscopeError(f"TensorFlow {tf.__version__} lacks an internal that opscope needs ({error})") from None
 
@@ -97,11 +98,11 @@ def eager_context() -> Any:
 
 def dtype_name(number: int) -> str:
     """A reference type goes by the type that it refers to."""
-    return str(_NUMPY_DTYPES[number]).removesuffix("_ref")
+    return _DTYPE_NAMES[number].removesuffix("_ref")
 
 
 def dtype_of(tensor: Any) -> str:
-    return str(_NUMPY_DTYPES[tensor._datatype_enum()])
+    return _DTYPE_NAMES[tensor._datatype_enum()]
 
 
 def shape_of(tensor: Any) -> tuple[int, ...]:

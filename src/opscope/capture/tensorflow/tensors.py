@@ -1,8 +1,9 @@
 """What is known of each live tensor and variable: the event that made it, and its non-finite history."""
 
+import cmath
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +47,16 @@ class Tensors:
         known: Known | None = getattr(tensor, "_opscope", None)
         return known if known is not None and known.owner is self else None
 
+    def find_all(self, tensors: Sequence[Any]) -> list[Known] | None:
+        """None unless each is known. Every eager op asks."""
+        found = []
+        for tensor in tensors:
+            known = getattr(tensor, "_opscope", None)
+            if known is None or known.owner is not self:
+                return None
+            found.append(known)
+        return found
+
     def set(self, tensor: Any, seq: int | None, taint: Taint | None = None) -> Known:
         known = tensor._opscope = Known(self, seq, taint)
         if taint and self.on_first_suspect and not all(flow.strand.is_deliberate for flow in taint.flows):
@@ -68,7 +79,7 @@ class Tensors:
             return self.set(tensor, None)
         array = private.array_of(tensor)
         is_setting = array.size <= _LONGEST_SETTING if array.dtype.kind in "biu" else not array.ndim
-        if is_setting and not is_feed and not summarize(array).bad:
+        if is_setting and not is_feed and (array.dtype.kind in "biu" or cmath.isfinite(array.item())):
             return Known(self, None)
         cause = Cause.EARLIER if self._session.options.first_step and array.ndim else None
         return self.set(tensor, *self.enter(array, stack, tensor.device, cause))
