@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from harness import CASES, cli, run_preloaded, run_script, strict_json
 
+import opscope
+
 EXPECTED = [
     pytest.param(file.parent / name, case, id=f"{file.parent.name}/{name}")
     for file in sorted(CASES.glob("*/expected.json"))
@@ -23,18 +25,18 @@ IMPORT_THEIR_FRAMEWORK = {
 
 @pytest.mark.parametrize(("script", "expected"), EXPECTED)
 def test_case(script, expected, tmp_path):
+    status = 3 if expected["verdict"] == "fault" else 0
     if script.name in IMPORT_THEIR_FRAMEWORK:
         run = run_script(script, tmp_path / "recording")
+        why = cli("why", run.recording, "--json")
+        assert (strict_json(why.stdout)["verdict"], why.returncode) == (expected["verdict"], status)
     else:
         run = run_preloaded(script, tmp_path / "recording", framework=expected["framework"])
-    why = cli("why", run.recording, "--json")
-    answer = strict_json(why.stdout)
+    answer = opscope.open(run.recording).why()
 
-    status = 3 if expected["verdict"] == "fault" else 0
-    assert (answer["verdict"], run.status, why.returncode) == (expected["verdict"], status, status), run.stderr
+    assert (answer.verdict, run.status) == (expected["verdict"], status), run.stderr
     if status:
-        origin = answer["origin"]
-        assert Path(origin["file"]) == script
-        assert origin["line"] in expected["lines"], run.stderr
-        assert expected.get("step") in (None, origin["step"])
-        assert f"{script.name}:{origin['line']}" in run.stderr
+        assert Path(answer.origin.file) == script
+        assert answer.origin.line in expected["lines"], run.stderr
+        assert expected.get("step") in (None, answer.origin.step)
+        assert f"{script.name}:{answer.origin.line}" in run.stderr

@@ -48,6 +48,10 @@ class Taint:
     choice: Flow | None = None  # it is indices that were picked among NaNs
 
     @property
+    def is_deliberate(self) -> bool:
+        return all(held.flow.strand.is_deliberate for held in self.strands)
+
+    @property
     def flows(self) -> list[Flow]:
         """The likeliest culprit first."""
         return sorted((held.flow for held in self.strands), key=by_blame)

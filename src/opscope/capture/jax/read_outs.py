@@ -1,12 +1,11 @@
 """Notices a non-finite value leaving JAX: into a Python number, a NumPy array or text."""
 
-import ctypes
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
+from opscope.capture.arrays.buffers import on_buffer_read
 from opscope.capture.jax import private
 from opscope.capture.jax.notes import to_host
 from opscope.capture.jax.recorder import Recorder
@@ -20,10 +19,6 @@ _NAMES = {
     "__format__": "print", "__str__": "print", "__repr__": "print", "_item": "item", "tolist": "tolist",
 }  # fmt: skip
 _SAVES = ("__reduce__", "tobytes")
-
-_GetBuffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)
-_GET_BUFFER_SLOT = 1
-_WORDS_BEFORE_BUFFER_TABLE = 20  # in PyTypeObject
 
 
 class ReadOuts:
@@ -43,8 +38,8 @@ class ReadOuts:
 
         setattr(private.ArrayImpl, private.HOST_VALUE, property(host_value))
         undo.callback(setattr, private.ArrayImpl, private.HOST_VALUE, fetch)
-        if not _watch_buffers(undo, private.ArrayImpl, self._read):
-            self._session.gap("arrays that NumPy reads in place were not checked as read-outs", hides_harm=False)
+        with self._session.bookkeeping("what NumPy reads"):
+            undo.enter_context(on_buffer_read(private.ArrayImpl, self._read))
 
     def _read(self, value: Any) -> None:
         recorder = self._recorder
@@ -76,32 +71,3 @@ def _reader(frame: FrameType | None) -> str | None:
             return None
         name, frame = code.co_name if code.co_name in (*_NAMES, *_SAVES) else name, frame.f_back
     return name
-
-
-def _watch_buffers(undo: ExitStack, array_type: type, on_read: Callable[[Any], None]) -> bool:
-    """On the CPU, NumPy takes an array through the buffer protocol, which calls no Python method of it.
-
-    So the type's slot is replaced, after the interpreter has confirmed that it is where it is taken to be.
-    """
-    get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(("PyType_GetSlot", ctypes.pythonapi))
-    if not (address := get_slot(array_type, _GET_BUFFER_SLOT)):
-        return True
-    word = ctypes.sizeof(ctypes.c_void_p)
-    table = ctypes.c_void_p.from_address(id(array_type) + _WORDS_BEFORE_BUFFER_TABLE * word).value or 0
-    is_in_type = id(array_type) < table < id(array_type) + type.__basicsize__
-    if not is_in_type or (slot := ctypes.c_void_p.from_address(table)).value != address:
-        return False
-    original = _GetBuffer(address)
-
-    def get_buffer(array: Any, view: int, flags: int) -> int:
-        try:
-            original(array, view, flags)
-        except Exception:
-            return -1  # NumPy then asks for `__array__`
-        on_read(array)
-        return 0
-
-    replacement = _GetBuffer(get_buffer)
-    slot.value = ctypes.cast(replacement, ctypes.c_void_p).value
-    undo.callback(lambda _kept_alive: setattr(slot, "value", address), replacement)
-    return True

@@ -130,6 +130,7 @@ class Functions:
 
     def _end(self, program: Program, ran: Ran, results: list[Any], extras: list[Any]) -> None:
         top, tensors = program.plan.top, self._kit.tensors
+        self._kit.inbox.empty()
         held = dict(zip(program.rewritten.extras, extras[1:], strict=True))
         ran.report, ran.results = Report(private.array_of(extras[0]), held, program.reports.take(top)), results
         if program.is_watched:

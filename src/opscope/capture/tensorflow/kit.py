@@ -8,6 +8,7 @@ from opscope.capture.arrays.follower import Follower
 from opscope.capture.session import Session
 from opscope.capture.stacks import Stack
 from opscope.capture.tensorflow import private
+from opscope.capture.tensorflow.inbox import Inbox
 from opscope.capture.tensorflow.locator import Locator
 from opscope.capture.tensorflow.tensors import Tensors
 from opscope.capture.tensorflow.tracker import Tracker
@@ -20,7 +21,8 @@ class Kit:
         self.events = Events(session)
         self.follower = Follower(session)
         self.tensors = Tensors(session, self.locator, self.events, self.follower)
-        self.tracker = Tracker(session, self.follower)
+        self.inbox = Inbox(session)
+        self.tracker = Tracker(session, self.follower, self.inbox)
         self.has_optimizer = False
         self._has_run_model = False
 

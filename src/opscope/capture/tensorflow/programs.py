@@ -49,7 +49,7 @@ class Program:
         *,
         reports: bool,
     ) -> None:
-        self.kit, self.library, self.caller, self.device = kit, library, caller, device
+        self.kit, self.library, self.caller = kit, library, caller
         self.plan = Planner(kit.session, kit.locator, library, variables.get, caller).plan(
             library.function(name), device, reports=reports
         )
@@ -100,13 +100,15 @@ class Program:
         return known, variables
 
     def _token_for(self, body: Body, extras: list[Extra]) -> str:
-        self.callbacks.append(private.Callback(functools.partial(self._reported, body, extras)))
+        def post(tensors: list[Any]) -> None:
+            self.kit.inbox.post(functools.partial(self._reported, body, extras, tensors))
+
+        self.callbacks.append(private.Callback(post))
         return self.callbacks[-1].token
 
     def _reported(self, body: Body, extras: list[Extra], tensors: list[Any]) -> None:
         if self.kit.session.is_in_window:
-            with self.kit.session.bookkeeping("an iteration of a loop"):
-                self.reports.add(body, extras, tensors)
+            self.reports.add(body, extras, tensors)
 
     def _redirect(self, op: Op, node: Any) -> None:
         if node.op in _DATASETS:
@@ -149,9 +151,7 @@ class DatasetProgram(Program):
         session, top = self.kit.session, self.plan.top
         if body is not top:
             return super()._reported(body, extras, tensors)
-        if not session.is_open:
-            return None
-        with session.bookkeeping("a tf.data function"), self.kit.hidden():
+        with self.kit.hidden():
             if self.trains and self.last_step == session.steps.current:
                 session.steps.pass_ended()
             self.last_step = session.steps.current

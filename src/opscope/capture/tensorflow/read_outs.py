@@ -4,10 +4,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from opscope.capture.arrays.buffers import on_buffer_read
 from opscope.capture.patches import patch
 from opscope.capture.stacks import Stack
 from opscope.capture.tensorflow import ops, private
-from opscope.capture.tensorflow.buffers import on_buffer_read
 from opscope.capture.tensorflow.eager import EagerOps
 from opscope.capture.tensorflow.kit import Kit
 from opscope.capture.tensorflow.tensors import numbers_in
@@ -25,7 +25,7 @@ class ReadOuts:
 
         def watch_buffers() -> None:
             with self._session.bookkeeping("what NumPy reads"):
-                undo.enter_context(on_buffer_read(self._was_read))
+                undo.enter_context(on_buffer_read(private.EagerTensor, self._was_read))
 
         # A healthy run never has that hook.
         self._kit.tensors.on_first_suspect = watch_buffers

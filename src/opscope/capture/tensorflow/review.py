@@ -159,6 +159,8 @@ class Reviewer:
                     self._kit.tracker.wrote(key.name, taint, None, (passes.call.seq + value.position, value.site))
         for value in (value for value in bad if value.is_checked and value not in replay.explained):
             self._unexplained(replay, passes, value, float(probes[value.cell]), doubt, is_whole=is_whole)
+        if plan.top.reports:  # missing data that passes through a dataset's function is known again from its source
+            leaving = {key: own for key, own in leaving.items() if isinstance(key, Variable) or not own.is_deliberate}
         found, sums = replay.explained, set(bad)
         finite = [
             False if value in found else None if value in sums or not is_whole else plan.graph.all_finite[at]

@@ -59,7 +59,7 @@ class Tensors:
 
     def set(self, tensor: Any, seq: int | None, taint: Taint | None = None) -> Known:
         known = tensor._opscope = Known(self, seq, taint)
-        if taint and self.on_first_suspect and not all(flow.strand.is_deliberate for flow in taint.flows):
+        if taint and self.on_first_suspect and not taint.is_deliberate:
             notify, self.on_first_suspect = self.on_first_suspect, None
             notify()
         return known

@@ -10,6 +10,7 @@ from opscope.capture.arrays.values import Array, holds_floats
 from opscope.capture.lineage import Flow
 from opscope.capture.session import Session
 from opscope.capture.tensorflow import ops, private
+from opscope.capture.tensorflow.inbox import Inbox
 from opscope.capture.tensorflow.locator import is_within
 from opscope.capture.tensorflow.tensors import read_variable
 from opscope.recording.vocabulary import Cause, Harm, Kind
@@ -18,9 +19,9 @@ from opscope.recording.vocabulary import Cause, Harm, Kind
 class Tracker:
     """Callers hold the session's lock."""
 
-    def __init__(self, session: Session, follower: Follower) -> None:
+    def __init__(self, session: Session, follower: Follower, inbox: Inbox) -> None:
         self.scalers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._session, self._follower = session, follower
+        self._session, self._follower, self._inbox = session, follower, inbox
         self._piped: Flow | None = None  # the latest to come out of a tf.data function
         self._skipped_step: int | None = None
 
@@ -43,6 +44,7 @@ class Tracker:
         """A value came out of a container, a file or a dataset. `inside` is its taint by what is known to be there."""
         if result.array is None or not result.summary.bad:
             return inside
+        self._inbox.empty()
         if inside and (inside.flows[0].strand.cause != Cause.DATA or self._piped is None):
             return inside
         found = self._follower.returns.find(result.array, self._session.steps.current)

@@ -1,12 +1,10 @@
-"""Notices NumPy reading a tensor. It uses the buffer protocol, which is a C slot that no Python patch reaches."""
+"""Notices NumPy reading an array. It uses the buffer protocol, which is a C slot that no Python patch reaches."""
 
 import _thread
 import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-
-from opscope.capture.tensorflow import private
 
 _GET_BUFFER = 1  # Py_bf_getbuffer
 _AS_BUFFER = 20  # the index of tp_as_buffer among the words of a type object
@@ -16,22 +14,23 @@ _in_use: list[Any] = []  # another thread may be inside one when it is taken out
 
 
 @contextmanager
-def on_buffer_read(notice: Callable[[Any], object]) -> Iterator[None]:
-    address = _get_slot(private.EagerTensor, _GET_BUFFER)
-    table = ctypes.cast(id(private.EagerTensor), ctypes.POINTER(ctypes.c_void_p))[_AS_BUFFER]
+def on_buffer_read(array_type: type, notice: Callable[[Any], object]) -> Iterator[None]:
+    """While it is in place, `memoryview` of an array with no buffer raises SystemError, not its own error."""
+    address = _get_slot(array_type, _GET_BUFFER)
+    table = ctypes.cast(id(array_type), ctypes.POINTER(ctypes.c_void_p))[_AS_BUFFER]
     slot = ctypes.c_void_p.from_address(table) if address and table else None
     if slot is None or slot.value != address:
         raise RuntimeError("this Python lays out its types in another way")
     original = _Slot(address)
 
-    def get_buffer(tensor: Any, view: int, flags: int) -> int:
+    def get_buffer(array: Any, view: int, flags: int) -> int:
         """Nothing can be raised from here."""
         try:
-            original(tensor, view, flags)
+            original(array, view, flags)
         except Exception:
             return -1  # NumPy then asks `__array__`
         try:
-            notice(tensor)
+            notice(array)
         except KeyboardInterrupt:
             _thread.interrupt_main()
         return 0
