@@ -90,6 +90,17 @@ def read_out():
     return {"went_on": str(value)}
 
 
+def grow():
+    def times_eight(x):
+        return x * 8  # growth
+
+    step, x = xp.function(times_eight, MODE), xp.array(np.full(1000, 1e35, "float32"))
+    for _ in range(6):
+        x = step(x)
+        x.tolist() if hasattr(x, "tolist") else x.numpy()
+        opscope.step()
+
+
 def allowed():
     with opscope.allow():
         return read_out()
@@ -119,6 +130,7 @@ PROGRAMS = {
     "decoy": (lambda: train(decoy_loss, batches(-3)), {}),
     "choice": (choose, {}),
     "read_out": (read_out, {}),
+    "sum_overflows_first": (grow, {}),
     "allowed": (allowed, {}),
     "window": (healthy, {"steps": "1:3"}),
     "stats": (healthy, {"detail": "stats"}),

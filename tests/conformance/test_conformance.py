@@ -46,6 +46,11 @@ def test_a_fault_is_named_at_its_line(ran, program, marker, step, phase, mechani
     assert (why.origin.step, why.origin.phase, why.mechanism_id) == (step, phase, mechanism)
 
 
+def test_an_overflow_is_caught_at_its_step_though_the_sum_of_the_elements_overflowed_earlier(ran):
+    origin = ran.open("sum_overflows_first").why().origin
+    assert (origin.line, origin.step) == (line_of(PROGRAMS, "# growth"), 3)
+
+
 @pytest.mark.parametrize("program", ["healthy", "mask", "lowest_mask", "missing_data", "allowed"])
 def test_intended_values_raise_no_alarm(ran, program):
     assert ran.open(program).why().verdict == "healthy"

@@ -68,6 +68,15 @@ def scan_gradient():
 
 
 @program("control")
+def second_loop():
+    step, w = jax.jit(sgd_step), ONES
+    for x in ROWS[:2]:
+        w, _ = step(w, x)
+    for x in with_zero(ROWS, 1):
+        w, _ = step(w, x)
+
+
+@program("control")
 def long_loop():
     def count_down(i, total):
         return total + 1 / (7000.0 - i)  # late division

@@ -37,6 +37,7 @@ def at(recording, marker, **scope):
     ("program", "marker", "step", "phase", "iteration", "harm"),
     [
         ("control/scan_gradient", "# root in scan", 0, "backward", 3, "state"),
+        ("control/second_loop", "# log loss", 3, "forward", None, "loss"),
         ("control/long_loop", "# late division", 0, "forward", 7000, "read_out"),
         ("control/nested_loops", "# inner log", 0, "forward", 2, "read_out"),
         ("control/branches", "# taken division", 1, "forward", None, "read_out"),

@@ -200,6 +200,27 @@ def test_a_label_out_of_range_under_xla_is_named(record):
     assert why.mechanism == "label out of range: the labels go from 0 to 3, but there are 3 classes."
 
 
+def test_a_write_in_either_branch_keeps_its_origin(record):
+    scores = tf.Variable([0.0, 0.0])
+
+    @tf.function
+    def store(x, is_raw):
+        tf.cond(is_raw, lambda: scores.assign(tf.math.log(x)), lambda: scores.assign(x))
+        tf.cond(is_raw, lambda: scores, lambda: scores.assign(x * 2))
+
+    recording = record(
+        lambda: [store(tf.constant([0.0, 1.0]), tf.constant(True)), float(tf.reduce_sum(scores - scores))]
+    )
+    assert blamed(recording) == "tf.math.log(x)"
+
+
+def test_a_variable_whose_sum_overflows_first_is_still_caught_when_it_does(record):
+    total = tf.Variable(tf.fill([1000], 1e35))
+    grow = tf.function(lambda: (total.assign(total * 8), None)[1])
+    why = record(lambda: [grow() for _ in range(6)]).why()
+    assert (why.origin.op, why.origin.step) == ("Mul", 3)
+
+
 def test_a_replay_repeats_no_side_effect(record, capfd):
     counter, calls = tf.Variable(0.0), []
 

@@ -64,7 +64,7 @@ class CompiledFunction:
         if spot.where.is_differentiated or spot.where.is_transposed:
             return
         if self.plan.roles.has_gradient:
-            self._recorder.gradient_began(spot)
+            self._recorder.training_call_began(spot)
         elif self._is_model:
             self._recorder.model_called(spot, id(self))
 

@@ -166,7 +166,10 @@ def _sum(value: Any) -> Any:
     if jnp.iscomplexobj(value):
         return _sum(lax.real(value)) + _sum(lax.imag(value))
     wide = lax.convert_element_type(value, np.float64 if value.dtype == np.float64 else np.float32)
-    wide = wide * wide.dtype.type(_SCALE) if wide.size > 1 else wide
+    if wide.size > 1:
+        # This rounding changes nothing, but keeps XLA from folding the scale into a factor and hiding its overflow.
+        bits = np.finfo(wide.dtype)
+        wide = lax.reduce_precision(wide, bits.nexp, bits.nmant) * wide.dtype.type(_SCALE)
     return lax.convert_element_type(lax.reduce_sum(wide, range(wide.ndim)), np.float32)
 
 

@@ -52,6 +52,10 @@ class Recorder:
         self.session.steps.backward_began(spot.stack)
         self.note_use()
 
+    def training_call_began(self, spot: Spot) -> None:
+        self.session.steps.training_call_began(spot.stack)
+        self.note_use()
+
     def log_loss(self, loss: float | None) -> None:
         if self._logged_step != self.session.steps.current:
             self._logged_step = self.session.steps.current

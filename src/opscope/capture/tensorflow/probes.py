@@ -1,13 +1,14 @@
 """Reads a call's vector of probes: which bodies ran, the shapes that can vary, and which sums are bad."""
 
 import functools
+import itertools
 import math
 
 import numpy as np
 
 from opscope.capture.arrays.calls import Shape
 from opscope.capture.arrays.values import Array
-from opscope.capture.tensorflow.plan import Plan, Value
+from opscope.capture.tensorflow.plan import Plan, Value, Variable
 
 _MOST_REMEMBERED = 256
 
@@ -20,10 +21,15 @@ class Probes:
         self._sizes = np.array([value.size_cell for value in self._sized], int)
         self.summed = [value for value in plan.values if value.cell is not None]
         self._ran = functools.lru_cache(_MOST_REMEMBERED)(self._find_ran)
+        self._last_writes = functools.lru_cache(_MOST_REMEMBERED)(self._find_last_writes)
         self._shapes = functools.lru_cache(_MOST_REMEMBERED)(self._find_shapes)
 
     def ran(self, probes: Array) -> list[bool] | None:
         return self._ran((probes[self._counters] > 0).tobytes())
+
+    def last_writes(self, probes: Array) -> dict[Variable, int]:
+        """The position of the last write to each variable, among the branches that were taken."""
+        return self._last_writes((probes[self._counters] > 0).tobytes())
 
     def shapes(self, probes: Array) -> list[Shape] | None:
         return self._shapes(probes[self._sizes].tobytes()) if self._sized else None
@@ -56,6 +62,14 @@ class Probes:
             for position in (position for own in (body, *conditions) for position in own.positions):
                 ran[position] = False
         return ran
+
+    def _find_last_writes(self, counters: bytes) -> dict[Variable, int]:
+        writes = [
+            write for body in itertools.compress(self._bodies, counters) for op in body.ops for write in op.writes
+        ]
+        return {
+            write.variable: write.value.position for write in sorted(writes, key=lambda write: write.value.position)
+        }
 
     def _find_shapes(self, sizes: bytes) -> list[Shape]:
         shapes: list[Shape] = [None] * len(self._plan.values)

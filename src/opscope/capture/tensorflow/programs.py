@@ -87,7 +87,7 @@ class Program:
 
     def known(self, arguments: Sequence[Any]) -> tuple[list[Known], dict[Variable, tuple[Any, Known]]]:
         tensors, stack = self.kit.tensors, self.caller.run_stack
-        known = [
+        known = tensors.find_all(arguments) or [
             Known(tensors, None) if tensor is None else tensors.find(tensor) or tensors.get(tensor, stack, is_feed=True)
             for tensor in arguments
         ]

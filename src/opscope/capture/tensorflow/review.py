@@ -18,7 +18,6 @@ from opscope.capture.tensorflow.probes import Probes
 from opscope.capture.tensorflow.replay import CannotReplay, Cell, Refusal, Replay
 from opscope.capture.tensorflow.reports import Report, Watched
 from opscope.capture.tensorflow.tensors import Known, numbers_in, read_variable
-from opscope.recording.summary import Summary
 
 _NO_DRAWS = "the random numbers of a loop under XLA or in a session cannot be kept for a replay"
 _NOT_REPRODUCED = "a replay of the call did not make it again, as when only the optimised or compiled graph does"
@@ -56,7 +55,7 @@ class Reviewer:
         is_plain = not (any(taints) or plan.has_bad_constant or self.replays_always or ran.is_suspect)
         if is_plain and np.isfinite(probes).all():
             passes = self._open(ran, probes, plan.graph.all_finite)
-        elif (outcome := self._triage.recall(pattern := pattern_of(probes, taints))) and not self._must_replay(ran):
+        elif (outcome := self._triage.recall(pattern := pattern_of(probes, taints))) and self._fits(outcome, ran):
             passes = self._open(ran, probes, outcome.finite)
             leaving = self._carried(ran, passes, outcome)
         elif self._may_matter(ran, probes) or self._triage.is_curious(self._probes.op_count(probes)):
@@ -68,10 +67,9 @@ class Reviewer:
         passes.close(ran.duration)
         self._log_loss(probes, passes)
         first = self.last_seq = passes.call.seq
-        for variable, value in self._plan.last_writes.items():
-            if variable in ran.variables and (probes[value.body.cells.start] or not value.body.is_probed):
-                known = ran.variables[variable][1]
-                known.seq, known.taint = first + value.position, leaving.get(variable)
+        for variable, position in self._probes.last_writes(probes).items():
+            known = ran.variables[variable][1]
+            known.seq, known.taint = first + position, leaving.get(variable) if leaving else None
         return [
             (first + value.position if value else None, leaving.get(at)) for at, value in enumerate(plan.top.results)
         ]
@@ -104,6 +102,13 @@ class Reviewer:
 
     def _must_replay(self, ran: Ran) -> bool:
         return self.replays_always or (ran.is_suspect and not self._kit.session.has_fault)
+
+    def _fits(self, outcome: Outcome, ran: Ran) -> bool:
+        """A result whose sum overflowed last time looks the same to the probes once its elements do."""
+        if self._must_replay(ran):
+            return False
+        arrays = (numbers_in(tensor) for at, tensor in enumerate(ran.results) if at not in outcome.leaving)
+        return self._plan.top.reports or not any(array is not None and summarize(array).bad for array in arrays)
 
     def _may_matter(self, ran: Ran, probes: Array) -> bool:
         """Whether something that is not finite may have met a check for harm, or left the call."""
@@ -167,6 +172,9 @@ class Reviewer:
             for at, value in enumerate(plan.values)
         ]
         is_suspect = any(value.is_checked and math.isnan(probes[value.cell]) for value in bad)
+        is_suspect |= any(
+            value in sums and value not in found for value in plan.last_writes.values()
+        )  # about to overflow
         return passes, Outcome(finite if is_whole else health, leaving, is_suspect and not session.has_fault)
 
     def _unexplained(
@@ -175,9 +183,7 @@ class Reviewer:
         """A check for harm saw a bad sum that the replay did not. Only that of a scalar cannot be an overflow."""
         if value.losses and value.shape == () and not value.body.is_repeated:
             summary, mark = summarize(np.array(total))._replace(min=None, max=None), value.losses[0]
-            taint = replay.doubtful(
-                Result(None, passes.call.seq + value.position, value.site, Summary(*summary)), doubt
-            )
+            taint = replay.doubtful(Result(None, passes.call.seq + value.position, value.site, summary), doubt)
             event = passes.call.seq + mark.position, mark.site
             self._kit.follower.harm.loss(taint, 1, event, is_scaled=self._kit.follower.is_scaling)
         elif not is_whole or math.isnan(total):
