@@ -295,7 +295,7 @@ class Session:
     def _detach(self) -> None:
         self.is_open = self.is_in_window = False
         Session.active = None
-        for adapter in self.adapters:
+        for adapter in reversed(self.adapters):  # two may have patched one function
             adapter.detach()
 
     def _note_what_was_left_out(self) -> None:
