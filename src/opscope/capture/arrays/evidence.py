@@ -26,7 +26,7 @@ def gather(run: Run, result: Result, mask: Array, lineage: Lineage) -> list[Row]
             continue
         summary = summarize(as_real(values))
         if run.traits.is_pointwise and values.ndim <= array.ndim:
-            positions = [_under_broadcast(at, array.shape, values.shape) for at in offending]
+            positions = [under_broadcast(at, array.shape, values.shape) for at in offending]
         else:
             positions = _first_positions(non_finite(values)) if summary.bad else []
         row = _row(position, operand.name, values, summary, positions, lineage)
@@ -54,7 +54,7 @@ def _first_positions(mask: Array) -> list[int]:
     return [int(position) for position in np.flatnonzero(mask)[:_SAMPLES]]
 
 
-def _under_broadcast(position: int, result_shape: tuple[int, ...], shape: tuple[int, ...]) -> int:
+def under_broadcast(position: int, result_shape: tuple[int, ...], shape: tuple[int, ...]) -> int:
     if not shape:
         return 0
     return int(np.ravel_multi_index(np.unravel_index(position, result_shape)[-len(shape) :], shape, mode="clip"))

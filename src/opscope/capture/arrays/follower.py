@@ -36,7 +36,10 @@ class Follower:
                 self._name_literals(run, bad)
             picked = self.harm.op_ran(run)
             answer = note_expectations(run)
-            taints = [self._taint(run, slot) or self._side_taint(run, slot, picked, answer) for slot in _slots(run)]
+            taints = [
+                self._taint(run, slot) or self._side_taint(run, slot, picked, answer)
+                for slot in range(len(run.results))
+            ]
             if bad and run.traits.masks:
                 note_discarded(run, taints)
             return taints
@@ -109,10 +112,6 @@ class Follower:
             # A gradient that overflows float16 is taken to be that of a scaler, even of one written by hand.
             flow.is_scaled |= self.is_scaling or (cause == Cause.COMPUTED and result.array.dtype == np.float16)
         return flow
-
-
-def _slots(run: Run) -> range:
-    return range(len(run.results))
 
 
 def _contents(run: Run) -> Taint | None:

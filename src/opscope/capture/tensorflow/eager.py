@@ -8,11 +8,12 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from opscope.capture.arrays.runs import Event, Operand, Result, Run, Taint, Traits, flows_in
-from opscope.capture.arrays.values import Array, is_float, is_number, summarize
+from opscope.capture.arrays.values import is_float, is_number, summarize
 from opscope.capture.observers import Seen
 from opscope.capture.sites import Place, Site
 from opscope.capture.stacks import Stack
 from opscope.capture.tensorflow import ops, private
+from opscope.capture.tensorflow.kernels import rerun_op
 from opscope.capture.tensorflow.kit import Kit
 from opscope.capture.tensorflow.locator import Note, is_in_dataset
 from opscope.capture.tensorflow.tensors import Known, numbers_in, read_variable
@@ -259,7 +260,9 @@ class EagerOps:
                 if array is not None and summarize(array).bad:
                     known.seq, known.taint = self._tensors.enter(array, stack, tensor.device, Cause.OUTSIDE)
                     operand.seq, operand.taint = known.seq, known.taint
-        rerun = None if ops.is_stateful(op_type) else functools.partial(_rerun, op_type, call.attributes, len(results))
+        rerun = (
+            None if ops.is_stateful(op_type) else functools.partial(rerun_op, op_type, call.attributes, len(results))
+        )
         return self._tracker.op_ran(Run(call.op.traits, event, operands, results, rerun), is_replay=False)
 
 
@@ -272,8 +275,3 @@ def _needs_a_look(op: ops.EagerOp, dtype: str, shape: tuple[int, ...], edges: tu
 
 def _read(handle: Any, known: Known) -> Any:
     return private.run_op("ReadVariableOp", 1, [handle], ("dtype", known.dtype))[0]
-
-
-def _rerun(op_type: str, attributes: Any, count: int, arrays: list[Array | None]) -> list[Array | None]:
-    inputs = [private.tensor_of(array) for array in arrays if array is not None]
-    return [numbers_in(tensor) for tensor in private.run_op(op_type, count, inputs, attributes)]

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from opscope.capture.arrays.values import as_real, summarize
+from opscope.capture.arrays.values import Array, as_real, summarize
 from opscope.capture.tensorflow import ops, private
 from opscope.capture.tensorflow.editing import Editor
+from opscope.capture.tensorflow.tensors import numbers_in
 
 _numbers = itertools.count()
 
@@ -30,6 +31,15 @@ def run_node(node: Any, count: int, inputs: list[Any], *, with_xla: bool) -> lis
         return private.run_op(name, count, inputs, None)
     finally:
         private.eager_context().remove_function(name)
+
+
+def rerun_op(op_type: str, attributes: Any, count: int, arrays: list[Array | None]) -> list[Array | None]:
+    inputs = [private.tensor_of(array) for array in arrays if array is not None]
+    return [numbers_in(tensor) for tensor in private.run_op(op_type, count, inputs, attributes)]
+
+
+def rerun_node(node: Any, count: int, arrays: list[Array | None]) -> list[Array | None]:
+    return rerun_op(node.op, ops.executable_attributes(node), count, arrays)
 
 
 def scratch_variable(dtype: int, value: Any) -> Any:

@@ -17,7 +17,7 @@ from opscope.capture.arrays.runs import Held, Operand, Result, Run, Taint
 from opscope.capture.arrays.values import Array, holds_floats, non_finite, summarize
 from opscope.capture.session import allowance
 from opscope.capture.tensorflow import ops, private
-from opscope.capture.tensorflow.kernels import made_finite, run_node, scratch_variable
+from opscope.capture.tensorflow.kernels import made_finite, rerun_node, run_node, scratch_variable
 from opscope.capture.tensorflow.kit import Kit
 from opscope.capture.tensorflow.passes import Passes
 from opscope.capture.tensorflow.plan import Body, Op, Plan, Role, Value, Variable, Write
@@ -184,7 +184,11 @@ class Replay:
                 Operand(name, before[at] if at in before else numbers_in(cell.tensor), cell.taint, cell.seq)
                 for at, (name, cell) in enumerate(zip(names, given, strict=True))
             ]
-            rerun = None if op.role is Role.TAPED or ops.is_stateful(op.node.op) else functools.partial(_rerun, op)
+            rerun = (
+                None
+                if op.role is Role.TAPED or ops.is_stateful(op.node.op)
+                else functools.partial(rerun_node, op.node, len(op.outputs))
+            )
             run = Run(op.traits, event, operands[ops.is_assignment(op.node.op) :], results, rerun, self._iteration)
             taints = self._follow(op, run)
         for value, tensor, result, taint in zip(op.values, tensors, results, taints, strict=True):
@@ -314,8 +318,3 @@ class Replay:
 
     def _seq(self, value: Value) -> int:
         return self._passes.call.seq + value.position
-
-
-def _rerun(op: Op, arrays: list[Array | None]) -> list[Array | None]:
-    inputs = [private.tensor_of(array) for array in arrays if array is not None]
-    return [numbers_in(tensor) for tensor in run_node(op.node, len(op.outputs), inputs, with_xla=False)]

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from opscope.capture.arrays.evidence import under_broadcast
 from opscope.capture.lineage import Lineage
 from opscope.capture.lineage import Operand as Row
 from opscope.capture.torch.calls import Call, Output
@@ -30,7 +31,7 @@ def gather(call: Call, output: Output, mask: Tensor | None, lineage: Lineage) ->
         if values is not None and is_plain_number(values):
             summary = summarize(as_real(values))
             if call.op.is_pointwise and call.is_regular and values.dim() <= result.dim():
-                positions = [_under_broadcast(position, result.shape, values.shape) for position in offending]
+                positions = [under_broadcast(position, result.shape, values.shape) for position in offending]
             else:
                 positions = _first_positions(non_finite(values)) if summary.bad else []
             row = _row(operand.position, name, values, summary, positions, lineage)
@@ -67,10 +68,3 @@ def _first_positions(mask: Tensor) -> list[int]:
         positions.append(start)
         start += 1
     return positions
-
-
-def _under_broadcast(position: int, result_shape: torch.Size, shape: torch.Size) -> int:
-    if not shape:
-        return 0
-    index = np.unravel_index(position, result_shape)[-len(shape) :]
-    return int(np.ravel_multi_index(index, shape, mode="clip"))
