@@ -283,7 +283,7 @@ def test_the_answer_is_in_colour_and_wrapped_on_a_terminal(environment, is_colou
         (["--watch", "(", "train.py"], "regular expression"),
         (["--max-disk", "lots", "train.py"], "such as 500MB"),
         (["--detail", "all", "train.py"], "--detail"),
-        (["--mode", "guard", "train.py"], "not available"),
+        (["--mode", "fast", "train.py"], "invalid choice"),
         (["-o", ".", "train.py"], "not empty"),
         (["-o", "train.py/inside", "train.py"], "cannot record into"),
     ],

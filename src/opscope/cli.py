@@ -38,7 +38,12 @@ def _parser() -> Parser:
         prog="opscope run",
     )
     run.add_argument("-o", metavar="DIR", dest="folder", help="where to record (default: a new folder in opscope-runs)")
-    run.add_argument("--mode", default="trace", metavar="trace", help="record every op")
+    run.add_argument(
+        "--mode",
+        default="trace",
+        choices=("trace", "guard"),
+        help="trace (default): record every op; guard: run at full speed, and trace only the step that fails",
+    )
     run.add_argument(
         "--detail",
         default="health",

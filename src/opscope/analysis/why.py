@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 
-from opscope.analysis import coverage, wording
+from opscope.analysis import coverage, guarded, wording
 from opscope.analysis.birth import Birth
 from opscope.analysis.catalog import Catalog, MissingRow
 from opscope.analysis.info import run_info
@@ -34,6 +34,7 @@ _PHASES: dict[str, str] = {
 def why(reader: Reader) -> Why:
     gaps = coverage.gaps(reader)
     answers = [answer for part in reader.parts if (answer := _answer(Catalog(reader, part)))]
+    answers += [answer for part in reader.parts if (answer := guarded.unexplained(part))]
     if answers:
         found = min(answers, key=lambda answer: (answer.origin is None, answer.origin.step if answer.origin else 0))
         return replace(found, gaps=found.gaps + [gap.text for gap in gaps])
@@ -46,9 +47,8 @@ def why(reader: Reader) -> Why:
             "unknown", gaps=texts, summary=f"No harm was seen, but cannot tell, because {reason}.", details=details
         )
     info = run_info(reader)
-    summary = (
-        f"Healthy: no NaN or Inf did harm in {wording.count(info.steps, 'step')} ({wording.count(info.ops, 'op')})."
-    )
+    extent = "guard mode" if info.options.get("mode") == "guard" else wording.count(info.ops, "op")
+    summary = f"Healthy: no NaN or Inf did harm in {wording.count(info.steps, 'step')} ({extent})."
     return Why("healthy", gaps=texts, summary=summary, details=details)
 
 

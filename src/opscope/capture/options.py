@@ -39,8 +39,8 @@ class Options:
         max_disk: int | str = "2GB",
         breaks: str | Iterable[str] | None = None,
     ) -> "Options":
-        if mode != "trace":
-            raise OpscopeError(f"mode {mode!r} is not available; this version has only 'trace'")
+        if mode not in ("trace", "guard"):
+            raise OpscopeError(f"mode must be 'trace' or 'guard', not {mode!r}")
         if detail not in ("health", "stats"):
             raise OpscopeError(f"detail must be 'health' or 'stats', not {detail!r}")
         watches, filters = parse_watches(watch), tuple(_listed(breaks))
@@ -48,6 +48,10 @@ class Options:
             if name.startswith("step=") and step_of_break(name) is None:
                 raise OpscopeError(f"a break at a step is written step=N, not {name!r}")
         return cls(mode, detail, watches, *_step_range(steps), keep_going, _size(max_disk), filters)
+
+    @property
+    def guards(self) -> bool:
+        return self.mode == "guard"
 
     def covers(self, step: int) -> bool:
         return step >= self.first_step and (self.end_step is None or step < self.end_step)

@@ -87,7 +87,7 @@ class Session:
         *,
         is_launcher: bool,
     ) -> None:
-        self.options = options
+        self.options, self.is_launcher = options, is_launcher
         self.folder, self._part = _claim(folder, label)
         self.adapters: list[Adapter] = []
         self.observers: list[Observer] = []
@@ -100,6 +100,7 @@ class Session:
         self.is_stopping = False
         self.harm_count = 0
         self.op_count = 0
+        self.check_count = 0  # of guard mode, which records ops only in a replay
         self.graph_ids = itertools.count()
         self.rewritten_graphs: dict[str, Any] = {}
         self.started = time.perf_counter_ns()
@@ -115,6 +116,7 @@ class Session:
             "framework": None,
             "settings": {},
             "skipped_updates": 0,
+            "alarms": [],
             "ending": None,
             "error": None,
         }
@@ -195,11 +197,18 @@ class Session:
         self.harm_count += 1
         if is_first_fault:
             self._fault_steps = {step, flow.birth.step}
-            if takers := [observer for observer in self.observers if observer.takes_fault()]:
-                self.tell(takers[0].fault_found)
-            elif not self.options.keep_going:
-                self.is_stopping = self._stop_is_due = self.needs_attention = True
+            self.stop_for_harm()
         self.writer.flush()
+
+    def stop_for_harm(self) -> None:
+        if takers := [observer for observer in self.observers if observer.takes_fault()]:
+            self.tell(takers[0].fault_found)
+        elif not self.options.keep_going:
+            self.is_stopping = self._stop_is_due = self.needs_attention = True
+
+    @property
+    def has_harm(self) -> bool:
+        return bool(self.harm_count or self.facts["alarms"])
 
     @property
     def has_fault(self) -> bool:
@@ -303,7 +312,7 @@ class Session:
         if options.first_step or (options.end_step is not None and count > options.end_step):
             window = f"{options.first_step or ''}:{options.end_step or ''}"
             self.gap(f"steps outside --steps {window} were not checked", hides_harm=True)
-        elif not self.op_count:
+        elif not (self.op_count or self.check_count):
             self.gap("no PyTorch, TensorFlow or JAX op ran in this process, so nothing was checked", hides_harm=True)
         for watch in self.sites.unmatched_watches:
             warn(matched_nothing(watch, self.sites.names))
@@ -319,7 +328,7 @@ class Session:
             self.tell(functools.partial(observer.step_ended, self.steps.current - 1))
 
     def _describe(self) -> dict[str, Any]:
-        counts = {"ops": self.op_count, "steps": self.steps.count if self.op_count else 0}
+        counts = {"ops": self.op_count, "steps": self.steps.count if self.op_count or self.check_count else 0}
         return {**self.facts, **counts, "gaps": list(self._gaps.values())}
 
     def _pins(self) -> tuple[set[int], set[int]]:

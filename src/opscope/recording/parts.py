@@ -16,7 +16,7 @@ from opscope.recording.version import FORMAT_VERSION, __version__
 _FACT_TYPES = {
     **dict.fromkeys(("ops", "steps", "skipped_updates"), int),
     **dict.fromkeys(("rows", "versions", "settings", "options"), dict),
-    **dict.fromkeys(("gaps", "command"), list),
+    **dict.fromkeys(("gaps", "alarms", "command"), list),
 }
 
 

@@ -88,7 +88,7 @@ class record:
             return
         session.close(error)
         hide_own_frames(error)
-        if not session.harm_count:
+        if not session.has_harm:
             return
         answer = ask_why(session.folder, for_terminal=False).text
         if session.is_stopping and (error is None or isinstance(error, Stop | KeyboardInterrupt)):

@@ -90,9 +90,9 @@ def _conclude(session: Session, status: int) -> int:
     again = printable(shlex.quote(str(session.folder).removeprefix(os.path.join(session.facts["directory"], ""))))
     stopped = "stopped the program. " if session.facts["ending"] == "stopped" else ""
     text = f"\n{answer.text}\nopscope: {stopped}To see this again: opscope why {again}\n"
-    if not session.harm_count:
+    if not session.has_harm:
         text = f"opscope: {answer.text}opscope: recorded in {again}\n"
     # To the real stderr, which the program may have replaced or closed in `sys`.
     with suppress(OSError), open(2, "w", errors="replace", closefd=False) as stderr:
         stderr.write(text)
-    return status if not session.harm_count else FAULT if answer.status == FAULT else UNKNOWN
+    return status if not session.has_harm else FAULT if answer.status == FAULT else UNKNOWN
