@@ -8,7 +8,7 @@ import itertools
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from opscope.capture.sites import Site
 from opscope.recording.summary import Summary
@@ -26,6 +26,15 @@ _MOST_HARMLESS_BYTES = 16 * 2**20
 Operand = dict[str, Any]  # a row of the operands table
 
 
+class Arrival(NamedTuple):
+    """The exchange through which a strand came from other processes, as the columns of its birth."""
+
+    channel: str
+    number: int
+    sources: list[int]
+    adds: bool
+
+
 @dataclass(eq=False, slots=True)
 class Strand:
     cause: Cause
@@ -36,10 +45,16 @@ class Strand:
     masked_by: Site | None = None
     absorbed_by: Site | None = None
     expected_in: list[Any] = field(default_factory=list)  # the regions that were masked or absorbed
+    arrival: Arrival | None = None
 
     @property
     def is_deliberate(self) -> bool:
         return self.cause in DELIBERATE
+
+    @property
+    def may_be_deliberate(self) -> bool:
+        """Only the sender knows what a received value is, so the ops that make more of it are noted in case."""
+        return self.is_deliberate or self.arrival is not None
 
     @property
     def was_harmless(self) -> bool:
@@ -182,6 +197,7 @@ class Lineage:
             inferred=flow.inferred,
             iteration=flow.iteration,
             doubt=flow.doubt,
+            **(strand.arrival._asdict() if is_birth and strand.arrival else {}),
         )
         if is_birth:
             self._write_operands(flow)

@@ -16,6 +16,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Protocol
 
+from opscope.capture.exchanges import Exchanges
 from opscope.capture.lineage import Flow, Lineage, Strand
 from opscope.capture.observers import Observer
 from opscope.capture.options import Options
@@ -132,6 +133,7 @@ class Session:
         self.stacks = Stacks(self.writer, self.sources, caller if is_launcher else None)
         self.sites = Sites(self.writer, options.watch, is_detailed=options.detail == "stats")
         self.lineage = Lineage(self.writer, options.max_disk)
+        self.exchanges = Exchanges(self.writer, self.lineage)
         self.steps = Steps(0 if is_launcher else sum(1 for _ in traceback.walk_stack(caller)) - 1, self._step_began)
         self.writer.flush()
         _watch_forks()
@@ -189,6 +191,7 @@ class Session:
             return
         self._harms_seen.add(key)
         self.lineage.write(flow)
+        self.exchanges.write_held()
         step = flow.step if seq == flow.seq else self.steps.current
         self.writer.add(
             "harms", id=self.harm_count, kind=kind, seq=seq, site=site.id, step=step, flow=flow.id, stops=stops,
@@ -217,13 +220,22 @@ class Session:
     def has_reported(self, strand: Strand) -> bool:
         return any(key == strand.key for _, key, _ in self._harms_seen)
 
-    def keep(self, site: Site, seq: int, shape: Sequence[int], size: int, raw: Callable[[], tuple[str, bytes]]) -> None:
-        """Store a watched value of `size` bytes. `raw` gives its dtype and data."""
+    def keep(
+        self,
+        site: Site,
+        seq: int,
+        shape: Sequence[int],
+        size: int,
+        raw: Callable[[], tuple[str, bytes]],
+        step: int | None = None,
+    ) -> None:
+        """Store a watched value of `size` bytes, by default of this step. `raw` gives its dtype and data."""
         limit = min(_LARGEST_WATCHED, self.options.max_disk // 2)
         if size > limit:
             return self.not_kept(site, f"is larger than {limit} bytes")
         dtype, data = raw()
-        self.writer.add("tensors", seq=seq, step=self.steps.current, dtype=dtype, shape=shape, data=data)
+        step = self.steps.current if step is None else step
+        self.writer.add("tensors", seq=seq, step=step, dtype=dtype, shape=shape, data=data)
 
     def not_kept(self, site: Site, reason: str) -> None:
         self.gap(f"the watched tensor {site.name} {reason}, and was not kept", hides_harm=False, warns=True)
@@ -284,6 +296,7 @@ class Session:
                 adapter.finish(None if is_clean_exit or was_stopped else failure)
         if not self.harm_count:
             self.lineage.write_loose_ends()
+        self.exchanges.write_held()
         self._detach()
         self._note_what_was_left_out()
         if was_stopped:
@@ -329,7 +342,7 @@ class Session:
 
     def _describe(self) -> dict[str, Any]:
         counts = {"ops": self.op_count, "steps": self.steps.count if self.op_count or self.check_count else 0}
-        return {**self.facts, **counts, "gaps": list(self._gaps.values())}
+        return {**self.facts, **counts, "exchanges": dict(self.exchanges.counts), "gaps": list(self._gaps.values())}
 
     def _pins(self) -> tuple[set[int], set[int]]:
         return self.lineage.pinned_seqs(), self._fault_steps

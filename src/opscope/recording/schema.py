@@ -41,13 +41,15 @@ TABLES: dict[str, Columns] = {
     "flows": _columns(
         "id BIGINT, seq BIGINT, site INTEGER, step BIGINT, birth BIGINT, parent BIGINT, skipped BOOLEAN,"
         "others BIGINT[], cause VARCHAR, nan BIGINT, pos_inf BIGINT, neg_inf BIGINT, masked_by INTEGER,"
-        "absorbed_by INTEGER, inferred BOOLEAN, iteration BIGINT, doubt VARCHAR"
+        "absorbed_by INTEGER, inferred BOOLEAN, iteration BIGINT, doubt VARCHAR, channel VARCHAR,"
+        "number BIGINT, sources INTEGER[], adds BOOLEAN"
     ),
     "operands": _columns(
         "flow BIGINT, position INTEGER, name VARCHAR, seq BIGINT, whole BOOLEAN, dtype VARCHAR, shape BIGINT[],"
         "nan BIGINT, pos_inf BIGINT, neg_inf BIGINT, min DOUBLE, max DOUBLE, sample_at BIGINT[], sample DOUBLE[],"
         "data BLOB"
     ),
+    "sends": _columns("channel VARCHAR, number BIGINT, flow BIGINT, targets INTEGER[]"),
     "harms": _columns(
         "id INTEGER, kind VARCHAR, seq BIGINT, site INTEGER, step BIGINT, flow BIGINT, stops BOOLEAN, target VARCHAR"
     ),

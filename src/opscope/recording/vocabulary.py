@@ -80,6 +80,7 @@ class Cause(StrEnum):
     UNINITIALISED = "uninitialised"
     ALLOWED = "allowed"  # inside opscope.allow()
     EARLIER = "earlier"  # there before recording began
+    RECEIVED = "received"  # from another process, which holds the history before that
     # The rest begin where an op makes more of a deliberate value than carrying it.
     REDUCED = "reduced"  # a maximum or logsumexp let a deliberate infinity through
     CONVERTED = "converted"  # Inf became NaN
