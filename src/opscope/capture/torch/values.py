@@ -10,6 +10,7 @@ from torch import Tensor
 
 from opscope.capture.torch import private
 from opscope.recording.arrays import decode
+from opscope.recording.sketch import sketch
 from opscope.recording.summary import FINITE, Summary
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -144,7 +145,9 @@ def to_numpy(tensor: Tensor | None) -> Any:
 
 def statistics(tensor: Tensor, summary: Summary) -> tuple[Summary, dict[str, Any]]:
     """What `--detail stats` adds. The mean and norm are those of the finite elements."""
-    columns: dict[str, Any] = {"fingerprint": zlib.crc32(raw_bytes(tensor)[1]), "zeros": 0, "norm": 0.0}
+    dtype, data = raw_bytes(tensor)
+    columns: dict[str, Any] = {"fingerprint": zlib.crc32(data), "zeros": 0, "norm": 0.0}
+    columns["sketch"] = sketch(decode(dtype, [-1], data))
     if not tensor.numel():
         return summary, columns
     tensor = _resolved(tensor)
