@@ -38,7 +38,7 @@ _COMPILED_EVENTS = """
 """.format(
     summaries=", ".join(
         f"c.{name}[n.position + 1] AS {name}"
-        for name in (*Summary._fields, "finite", "iteration", "mean", "norm", "zeros", "fingerprint")
+        for name in (*Summary._fields, "finite", "iteration", "mean", "norm", "zeros", "fingerprint", "sketch")
     )
 )
 

@@ -22,7 +22,7 @@ TABLES: dict[str, Columns] = {
     "events": _columns(
         "seq BIGINT, site INTEGER, step BIGINT, time BIGINT, duration BIGINT, inputs BIGINT[], shape BIGINT[],"
         "finite BOOLEAN, nan BIGINT, pos_inf BIGINT, neg_inf BIGINT, min DOUBLE, max DOUBLE, mean DOUBLE, norm DOUBLE,"
-        "zeros BIGINT, fingerprint BIGINT, attributes VARCHAR, call BIGINT, iteration BIGINT"
+        "zeros BIGINT, fingerprint BIGINT, attributes VARCHAR, call BIGINT, iteration BIGINT, sketch DOUBLE[]"
     ),
     "graphs": _columns("id INTEGER, name VARCHAR, parent INTEGER"),
     "nodes": _columns(
@@ -31,7 +31,8 @@ TABLES: dict[str, Columns] = {
     "calls": _columns(
         "seq BIGINT, graph INTEGER, step BIGINT, time BIGINT, duration BIGINT, arguments BIGINT[], finite BOOLEAN[],"
         "nan BIGINT[], pos_inf BIGINT[], neg_inf BIGINT[], min DOUBLE[], max DOUBLE[], iteration BIGINT[],"
-        "mean DOUBLE[], norm DOUBLE[], zeros BIGINT[], fingerprint BIGINT[], ran BOOLEAN[], shapes BIGINT[][]"
+        "mean DOUBLE[], norm DOUBLE[], zeros BIGINT[], fingerprint BIGINT[], ran BOOLEAN[], shapes BIGINT[][],"
+        "sketch DOUBLE[][]"
     ),
     "tensors": _columns("seq BIGINT, step BIGINT, dtype VARCHAR, shape BIGINT[], data BLOB"),
     "feeds": _columns("step BIGINT, seq BIGINT, name VARCHAR"),

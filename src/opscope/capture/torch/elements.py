@@ -193,7 +193,7 @@ def _rerun(call: Call, output: Output, groups: list[list[_Source]], kept: list[_
 
 def _newborn(call: Call, output: Output, scalar: float | None, mask: Tensor | None) -> list[Share]:
     op = call.op
-    if any(operand.elements is None for operand in output.inputs):
+    if op.is_collective or any(operand.elements is None for operand in output.inputs):
         return [Share(None, Cause.OUTSIDE, mask)]
     if scalar is None or not (op.copies or op.is_pointwise):
         return [Share(None, Cause.COMPUTED, mask)]
@@ -223,7 +223,7 @@ def _inherited(call: Call, output: Output, group: list[_Source], mask: Tensor, o
     """What becomes of a strand in this op. Only a deliberate one can change."""
     op, flow, result = call.op, group[0].flow, output.elements
     carried, cause = Share(flow, None, mask, others), flow.strand.cause
-    if op.copies or not flow.strand.is_deliberate:
+    if op.copies or not flow.strand.may_be_deliberate:
         return [carried]
     if cause == Cause.UNINITIALISED:
         return [carried._replace(cause=Cause.USED)]
@@ -243,7 +243,7 @@ def _inherited(call: Call, output: Output, group: list[_Source], mask: Tensor, o
     if op.base in ("index_add", "scatter_add") and not output.summary.nan:
         return [carried]
     if not output.summary.nan and (op.kind in (Kind.EXTREMUM, Kind.LOGSUMEXP) or _reduces_whole_slices(group, output)):
-        return [carried if cause == Cause.REDUCED else carried._replace(cause=Cause.REDUCED)]
+        return [carried if cause in (Cause.REDUCED, Cause.RECEIVED) else carried._replace(cause=Cause.REDUCED)]
     return [carried._replace(cause=Cause.SPREAD)]
 
 

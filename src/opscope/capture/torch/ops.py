@@ -9,6 +9,7 @@ import torch
 
 from opscope.capture.sites import OpType
 from opscope.capture.torch import private
+from opscope.capture.torch.transfers import STAGE, TRANSFERS, WAIT, Transfer
 from opscope.recording.vocabulary import Kind
 
 # Names are given without leading or trailing underscores. Composite ops arrive whole under inference_mode.
@@ -107,6 +108,7 @@ class Op:
     is_recorded: bool = True
     is_opaque: bool = False  # it runs other ops that we cannot see
     is_collective: bool = False  # other processes may write to its arguments, whatever its schema says
+    transfer: Transfer | str | None = None  # it is recorded in collectives.py, tensors and all
     is_ordinary: bool = False  # it gives one tensor, from its arguments, and writes at most to the first
     updates: bool = False
     overwrites: bool = False
@@ -138,15 +140,18 @@ def describe(func: Any) -> Op:
     name = "item" if full_name == "_local_scalar_dense" else full_name.lstrip("_")
     base = name.removeprefix("foreach_").rstrip("_")
     is_aten = namespace == "aten"
-    kind = _kind(base, func) if is_aten else Kind.OTHER
+    kind = _kind(base, func) if is_aten else Kind.MOVE if namespace == "fsdp" else Kind.OTHER
     arguments = [_argument(argument, index, base, is_aten) for index, argument in enumerate(schema.arguments)]
     positions = {argument.name: index for index, argument in enumerate(schema.arguments)}
     op = Op(private.without_wrapper(func), OpType(name, str(func), kind), kind, base, arguments, positions)
-    op.is_recorded = namespace not in ("profiler", "prim") and not name.startswith("sym_")
+    op.is_recorded = namespace not in ("profiler", "prim") and not name.startswith(("sym_", "wrap_tensor_autograd"))
     if is_aten and base in _RUNNING_STATISTICS:
         # These write their running statistics without saying so in the schema.
         op.training_flag = positions.get("training", positions.get("use_input_stats"))
-    op.is_collective = "c10d" in namespace
+    op.transfer = schema.name if schema.name in (STAGE, WAIT) else TRANSFERS.get(schema.name)
+    op.is_collective = "c10d" in namespace or isinstance(op.transfer, Transfer)
+    if op.transfer:
+        arguments[:] = [Argument(label, role if role is Role.ATTRIBUTE else Role.IGNORED) for label, role in arguments]
     op.overwrites = any(argument.role is Role.OVERWRITTEN for argument in arguments)
     op.updates = any(argument.role is Role.UPDATED for argument in arguments)
     op.counts_no_versions = (op.updates or op.overwrites) and not private.has_kernel(func, "ADInplaceOrView")

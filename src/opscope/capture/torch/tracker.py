@@ -1,6 +1,7 @@
 """Keeps, for each storage, the strands of non-finite elements in it. Healthy ops never come here."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -26,6 +27,7 @@ class Tracker:
     def __init__(self, session: Session, memories: Memories) -> None:
         self.is_scaling = False  # ops now compute a scaled loss or its gradients
         self.is_scaling_by_hand = False  # or perhaps they do: the loss was multiplied by a constant
+        self.scaled_step: int | None = None  # the latest whose backward pass was scaled
         self._session, self._memories = session, memories
         self.returns = Returns()
 
@@ -33,7 +35,7 @@ class Tracker:
         """An op wrote `output`, which is non-finite or lies in a tainted storage."""
         shares = share_out(call, output) if output.summary.bad else []
         flows = [self._flow(call, output, share, is_only=len(shares) == 1) for share in shares]
-        self._store(output, flows, [share.mask for share in shares])
+        self.store(output, flows, [share.mask for share in shares])
         return flows
 
     def allocated(self, output: Output) -> None:
@@ -48,7 +50,7 @@ class Tracker:
         """`output` is non-finite, and no recorded op computed it."""
         if call.op.base.startswith("lift_fresh") and _is_typed_in(call.place.stack, output):
             cause = Cause.LITERAL
-        self._store(output, [self._flow(call, output, Share(None, cause), is_only=True)], [None])
+        self.store(output, [self._flow(call, output, Share(None, cause), is_only=True)], [None])
 
     def copied_bytes(self, source: Operand, output: Output) -> None:
         """A whole storage was copied as bytes, as `deepcopy` does."""
@@ -56,9 +58,14 @@ class Tracker:
             labels = None if taint.labels is None else taint.labels.clone()
             self._memories.set_taint(output.memory, dataclasses.replace(taint, flows=taint.flows[:], labels=labels))
 
+    def may_be_scaled(self, tensor: Tensor) -> bool:
+        """Whether what came from another process may be a gradient that a loss scaler will check."""
+        is_by_hand = self.is_scaling_by_hand and tensor.dtype == torch.float16
+        return self.is_scaling or is_by_hand or self.scaled_step == self._session.steps.current
+
     def _flow(self, call: Call, output: Output, share: Share, *, is_only: bool) -> Flow:
         session, (parent, cause, mask, others) = self._session, share
-        summary = output.summary if is_only or mask is None else _summary_within(output.elements, mask)
+        summary = output.summary if is_only or mask is None else summary_within(output.elements, mask)
         where = output.seq, output.site, session.steps.current, summary
         returning = self._returning(call, output, cause) if parent is None else None
         region = self._region(parent, output) if parent else None
@@ -94,7 +101,7 @@ class Tracker:
             return None
         return self.returns.loaded(output) if call.op.base == "set" else self.returns.as_array(output, step)
 
-    def _store(self, output: Output, flows: list[Flow], masks: list[Tensor | None]) -> None:
+    def store(self, output: Output, flows: list[Flow], masks: Sequence[Tensor | None]) -> None:
         memory, tensor = output.memory, output.elements
         old = None if covers_storage(tensor) else memory.taint
         if not flows:
@@ -142,5 +149,5 @@ def _after_finite_write(taint: Taint, piece: Tensor) -> Taint | None:
     return taint if summarize(piece.as_strided([storage.nbytes() // piece.element_size()], [1], 0)).bad else None
 
 
-def _summary_within(tensor: Tensor, mask: Tensor) -> Summary:
+def summary_within(tensor: Tensor, mask: Tensor) -> Summary:
     return summarize(as_real(tensor).masked_fill(~mask, 0))._replace(min=None, max=None)
