@@ -3,12 +3,14 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from opscope.recording.summary import Summary
 
 CELLS = ("site", "step", "time", "duration", "input_count", "dimensions", *Summary._fields)
+
+Figures = tuple[int | None, int | None, int | None, float | None, float | None]  # a Summary, or just its fields
 
 
 class EventBuffer:
@@ -19,9 +21,11 @@ class EventBuffer:
         self.inputs: list[int] = []
         self.shapes: list[int] = []
         self.rare: defaultdict[str, dict[int, Any]] = defaultdict(dict)  # by column, then by row
+        self.count = 0
+        self._as_json: dict[str, str] = {}  # by repr, which is quicker: an optimizer gives each weight the same numbers
 
     def __len__(self) -> int:
-        return len(self.cells) // len(CELLS)
+        return self.count
 
     def reserve(self, count: int) -> int:
         row = len(self)
@@ -35,21 +39,28 @@ class EventBuffer:
         time: int,
         duration: int | None,
         inputs: tuple[int, ...],
-        shape: tuple[int, ...] | None,
-        summary: Summary,
+        shape: Sequence[int] | None,
+        summary: Figures,
         extra: dict[str, Any] | None,
     ) -> int:
         """Returns the row's position. `extra` holds the columns that are mostly null."""
-        row = len(self.cells) // len(CELLS)
-        cells = site, step, time, duration, len(inputs), -1 if shape is None else len(shape), *summary
-        # With no call between them, Ctrl-C cannot part these three.
+        row = self.count
+        cells = site, step, time, duration, len(inputs), -1 if shape is None else len(shape)
+        # With no call between them, Ctrl-C cannot part these.
+        self.count += 1
         self.cells += cells
+        self.cells += summary
         self.inputs += inputs
         self.shapes += shape or ()
         if extra:
             for name, value in extra.items():
-                self.rare[name][row] = attributes_json(value) if name == "attributes" else value
+                self.rare[name][row] = self._json(value) if name == "attributes" else value
         return row
+
+    def _json(self, attributes: Iterable[tuple[str, Any]]) -> str:
+        if (key := repr(attributes)) not in self._as_json:
+            self._as_json[key] = attributes_json(attributes)
+        return self._as_json[key]
 
 
 def attributes_json(attributes: Iterable[tuple[str, Any]]) -> str:

@@ -13,6 +13,7 @@ from opscope.recording.segments import TableFiles, encode
 from opscope.recording.summary import UNMEASURED
 
 _LARGEST_MERGE = 4 * 2**20
+_COUNTS = ("nan", "pos_inf", "neg_inf")
 
 
 class Store:
@@ -44,10 +45,10 @@ class Store:
         columns["seq"] = np.arange(count) + np.repeat(list(rows.offsets.values()), np.diff([*rows.offsets, count]))
         columns["inputs"] = _lists(rows.inputs, columns["input_count"])
         columns["shape"] = _lists(rows.shapes, columns["dimensions"])
-        columns["finite"] = [
-            None if nan is None else not (nan or high or low)
-            for nan, high, low in zip(columns["nan"], columns["pos_inf"], columns["neg_inf"], strict=True)
-        ]
+        for name in _COUNTS:
+            columns[name] = pa.array(columns[name], pa.int64())
+        bad = sum(columns[name].fill_null(0).to_numpy() for name in _COUNTS)
+        columns["finite"] = pa.array(bad == 0, mask=columns["nan"].is_null().to_numpy(zero_copy_only=False))
         for name, cells in rows.rare.items():
             columns[name] = list(map(cells.get, range(count)))
         for field in schema:

@@ -4,12 +4,12 @@ import _thread
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from opscope.recording.buffer import EventBuffer
+from opscope.recording.buffer import EventBuffer, Figures
 from opscope.recording.layout import PROCESS, write_json
 from opscope.recording.schema import TABLES
 
@@ -80,9 +80,19 @@ class Writer:
             if self._buffered_bytes > min(_MOST_BUFFERED_BYTES, self._budget // 8):
                 self.flush()
 
-    def add_event(self, *row: Any) -> int:
-        """Add a row, as `EventBuffer.add` takes it, and return its `seq`."""
-        position = self._events.add(*row)
+    def add_event(
+        self,
+        site: int,
+        step: int,
+        time: int,
+        duration: int | None,
+        inputs: tuple[int, ...],
+        shape: Sequence[int] | None,
+        summary: Figures,
+        extra: dict[str, Any] | None,
+    ) -> int:
+        """Add a row and return its `seq`. The arguments are spelled out, since passing them on with a star is slow."""
+        position = self._events.add(site, step, time, duration, inputs, shape, summary, extra)
         seq = self._events.offset + position
         if position >= self._event_limit:
             self.flush()

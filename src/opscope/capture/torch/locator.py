@@ -67,10 +67,13 @@ class Locator:
             self._scopes[name, phase] = Scope(name, module, phase)
         return self._scopes[name, phase]
 
+    def stack_at(self, frame: FrameType | None) -> Stack:
+        return self._session.stacks.at(frame)
+
     def place(self, op: Op, frame: FrameType | None) -> Place:
         scope, node = self.thread.scope, private.current_node()
         if node is None:
-            stack, behind = self._session.stacks.at(frame), None
+            stack, behind = self.stack_at(frame), None
             self._session.steps.visit(stack)
         else:
             stack, behind = self._stack_in_backward(frame), self._behind(node)
@@ -125,9 +128,9 @@ class Locator:
         """Every op that the engine itself runs in one backward pass has the same stack, so it is walked once."""
         thread = self.thread
         if frame is None or frame.f_code is not private.ENGINE_CODE:
-            return self._session.stacks.at(frame)
+            return self.stack_at(frame)
         if (task := private.backward_pass_id()) != thread.backward_pass:
-            thread.backward_pass, thread.engine_stack = task, self._session.stacks.at(frame)
+            thread.backward_pass, thread.engine_stack = task, self.stack_at(frame)
         return thread.engine_stack
 
     def _behind(self, node: Any) -> Site | Scope:

@@ -102,10 +102,10 @@ class Memory(weakref.ref[UntypedStorage]):
                     return tuple(found)
         return (*found, self.writer)
 
-    def viewed(self, tensor: Tensor, seq: int) -> None:
+    def viewed(self, identity: int, shape: Sequence[int], seq: int) -> None:
         if self.views is None or len(self.views) >= _MOST_VIEWS:
             self.views = {}
-        self.views[private.identity(tensor)] = seq, tensor.shape
+        self.views[identity] = seq, shape
 
     def crowded_writers(self) -> tuple[int, ...]:
         """When a storage has too many pieces, the next write takes edges to them all and stands for them."""

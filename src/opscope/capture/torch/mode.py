@@ -12,6 +12,7 @@ from opscope.capture.torch.calls import Call
 from opscope.capture.torch.exactness import run_as_without_mode
 from opscope.capture.torch.locator import Locator
 from opscope.capture.torch.ops import Op, describe
+from opscope.capture.torch.private import mode_count
 from opscope.capture.torch.recorder import Recorder
 from opscope.capture.torch.shortcut import Shortcut
 
@@ -26,6 +27,7 @@ class RecordingMode(private.DispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._session, self._locator, self._recorder = session, locator, recorder
         self._shortcut = Shortcut(session, recorder.memories, locator)
+        self._is_health_enough = session.options.detail == "health"
         self._ops: dict[int, Op] = {}  # by id, since hashing an op is slow
         self._kept_alive: list[Any] = []
         private.hide_from_compiler(self.__torch_dispatch__.__code__)
@@ -33,7 +35,7 @@ class RecordingMode(private.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or _NO_KWARGS
         session = self._session
-        if not session.is_open or (private.mode_count() and private.is_tracing()):
+        if not session.is_open or (mode_count() and private.is_tracing()):
             return func(*args, **kwargs)
         if types and types != _JUST_TENSOR and any(map(private.is_wrapper_subclass, types)):
             return NotImplemented  # the subclass runs it as ops on plain tensors, which come back here
@@ -45,12 +47,15 @@ class RecordingMode(private.DispatchMode):
                     place = self._locator.place(op, sys._getframe().f_back)
                     if not session.is_in_window:
                         self._locator.begin_counting_nodes()
-                    elif (inputs := self._shortcut.inputs(op, place, args, kwargs)) is None:
-                        call = self._recorder.begin(op, place, args, kwargs)
+                    else:
+                        if (op.is_ordinary or op.base == "item") and self._is_health_enough and not session.observers:
+                            inputs = self._shortcut.inputs(op, place, args, kwargs)
+                        if inputs is None:
+                            call = self._recorder.begin(op, place, args, kwargs)
             except Exception as error:
                 self._failed(func, error)
         if session.needs_attention:
-            session.attend()
+            self.attend()
         if op is None:
             return func(*args, **kwargs)
         started = perf_counter_ns()
@@ -71,8 +76,11 @@ class RecordingMode(private.DispatchMode):
             except Exception as error:
                 self._failed(func, error)
         if session.needs_attention:
-            session.attend()
+            self.attend()
         return result
+
+    def attend(self) -> None:
+        self._session.attend()
 
     def _learn(self, func: Any) -> Op:
         self._kept_alive.append(func)

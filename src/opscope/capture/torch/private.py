@@ -51,6 +51,8 @@ _NO_DISPATCH = _need("_C._disabled_torch_dispatch_impl")
 MODULE_CALL = _patch_point("nn.Module", "_call_impl")
 RUN_BACKWARD = _patch_point("autograd", "_engine_run_backward")
 PRINT_TENSOR = _patch_point("_tensor_str", "_str")
+FUTURE_THEN = _patch_point("_C.Future", "then")
+WORK_WAIT = _patch_point("_C._distributed_c10d.Work", "wait") if torch.distributed.is_available() else None
 ENGINE_CODE: CodeType = _need("autograd.graph._engine_run_backward").__code__
 COMPILER_MODULE = "torch._dynamo"
 
@@ -194,6 +196,18 @@ def own_state(module: torch.nn.Module) -> Iterator[tuple[str, str, Tensor | None
 def compiled_call(compiler: Any) -> tuple[Any, str]:
     """The function that each call of a compiled function asks whether to compile."""
     return compiler.eval_frame, "_callback_from_stance"
+
+
+def process_group(given: Any) -> Any:
+    """The group of a collective, which its op is given boxed or by name."""
+    if isinstance(given, str):
+        return _need("_C._distributed_c10d._resolve_process_group")(given)
+    return torch.distributed.ProcessGroup.unbox(given) if isinstance(given, torch.ScriptObject) else given
+
+
+def sender_of(work: Any) -> int:
+    """Who sent what a receive from any source got. Negative until it has been waited for."""
+    return int(torch.distributed.Work.unbox(work)._source_rank())
 
 
 def hide_from_compiler(code: CodeType) -> None:

@@ -16,6 +16,7 @@ from opscope.capture.session import Session
 from opscope.capture.sites import Place
 from opscope.capture.torch import private
 from opscope.capture.torch.calls import Call, Operand, Output
+from opscope.capture.torch.collectives import Collectives
 from opscope.capture.torch.elements import is_unwritten
 from opscope.capture.torch.events import Event, Events
 from opscope.capture.torch.expectations import Expectations
@@ -50,6 +51,7 @@ class Recorder:
         self.has_missed_ops = False
         self._expectations = Expectations(self.memories)
         self._session, self._locator, self._events = session, locator, Events(session)
+        self._collectives = Collectives(session, self, locator, self._events)
 
     def begin(self, op: Op, place: Place, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         call = Call(op, place, args, kwargs, [], private.next_node_number())
@@ -73,7 +75,9 @@ class Recorder:
                         self._add_operand(call, position, index, role, item)
             elif name and isinstance(value, (float, int, complex)):
                 call.attributes += ((name, value),)
-        if call.is_tainted and op.func is not None:
+        if op.transfer:
+            self._collectives.before(call)
+        elif call.is_tainted and op.func is not None:
             with private.unobserved():
                 self.harm.before_op(call)
         if op.base == "amp_update_scale":
@@ -82,6 +86,8 @@ class Recorder:
 
     def end(self, call: Call, result: Any) -> None:
         op, session = call.op, self._session
+        if op.transfer:
+            return self._collectives.after(call, result)
         self._events.name(call)
         session.op_count += 1
         followed: list[Output] = []
@@ -118,6 +124,12 @@ class Recorder:
         self._look_for_unseen_writes(call, call.operands)
         return call
 
+    def read(self, call: Call, position: int, tensors: list[Tensor]) -> None:
+        """Give a collective its operands. They are looked at afresh, as no result here will show what they held."""
+        for tensor in tensors:
+            self._add_operand(call, position, None, _READ, tensor)
+        self._look_for_unseen_writes(call, call.operands)
+
     def fed(self, tensors: Iterable[tuple[str, Tensor]], frame: FrameType | None) -> None:
         """Note which events hold the arguments of a call of the model."""
         call = Call(_INPUT, self._locator.place(_INPUT, frame))
@@ -139,6 +151,8 @@ class Recorder:
         memory = None if elements is None else self.memories.by_storage.get(id(elements.untyped_storage()))
         if elements is not tensor:
             call.is_regular = False
+        elif self._collectives.awaited and memory is not None:
+            self._collectives.settle(memory, tensor, only_views=call.op.kind is Kind.VIEW)
         if elements is None or role is _OVERWRITTEN:
             operand = Operand(position, index, role, tensor, elements, memory, (), memory.taint if memory else None)
         else:
@@ -218,7 +232,7 @@ class Recorder:
         self, call: Call, slot: int, tensor: Tensor, elements: Tensor, memory: Memory, inputs: list[Operand]
     ) -> Event:
         taint, summary = memory.taint, FINITE
-        if taint is not None and is_unwritten(taint):
+        if memory.key in self._collectives.awaited or (taint is not None and is_unwritten(taint)):
             summary = UNMEASURED
         elif taint is not None or self._events.wants_statistics:
             summary = summarize(elements)
@@ -226,7 +240,7 @@ class Recorder:
         if memory.pieces or not inputs:  # it depends only on the writes that it overlaps
             return self._events.add(call, slot, tensor, readable, summary, [], memory.producers(elements))
         event = self._events.add(call, slot, tensor, readable, summary, inputs)
-        memory.viewed(elements, event[0])
+        memory.viewed(private.identity(elements), elements.shape, event[0])
         return event
 
     def _enter(self, call: Call, elements: Tensor, cause: Cause) -> Output:

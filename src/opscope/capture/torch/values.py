@@ -10,12 +10,13 @@ from torch import Tensor
 
 from opscope.capture.torch import private
 from opscope.recording.arrays import decode
+from opscope.recording.buffer import Figures
 from opscope.recording.sketch import sketch
 from opscope.recording.summary import FINITE, Summary
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 NATIVE_FLOATS = {torch.float32, torch.float16, torch.bfloat16, torch.float64}
-_INTEGERS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+INTEGERS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _STRIDED = torch.strided
 _INF = math.inf
 
@@ -57,6 +58,31 @@ def summarize(tensor: Tensor) -> Summary:
     if low > -_INF and high < _INF:
         return tuple.__new__(Summary, (0, 0, 0, low, high))  # half the cost of calling the class
     return _count(tensor, low, high, repeats=size // tensor.numel())
+
+
+class Gauge:
+    """`summarize` for a healthy result on the CPU, at half the cost: the range goes into memory that Python reads."""
+
+    def __init__(self) -> None:
+        self._cells: dict[torch.dtype, tuple[tuple[Tensor, ...], Any]] = {}
+        with private.unobserved(), torch.inference_mode(False):
+            for cells in (np.zeros(2, np.float32), np.zeros(2, np.float64)):
+                pair = torch.from_numpy(cells)
+                self._cells[pair.dtype] = pair.unbind(), cells.data
+
+    def if_finite(self, tensor: Tensor, dtype: torch.dtype) -> Figures | None:
+        cells = self._cells.get(dtype)
+        if cells is None or not (size := tensor.numel()) or private.is_zero_tensor(tensor):
+            if dtype not in NATIVE_FLOATS and dtype not in INTEGERS:
+                return None
+            summary = summarize(tensor)
+            return None if summary.bad else summary
+        if size == 1:
+            low = high = tensor.item()
+        else:
+            torch.aminmax(tensor if tensor.is_contiguous() else _in_memory_order(tensor), out=cells[0])
+            low, high = cells[1]
+        return (0, 0, 0, low, high) if low > -_INF and high < _INF else None
 
 
 def _in_memory_order(tensor: Tensor) -> Tensor:
@@ -120,7 +146,7 @@ def non_finite(tensor: Tensor) -> Tensor:
 
 
 def is_plain_number(tensor: Tensor) -> bool:
-    return (can_be_non_finite(tensor) or tensor.dtype in _INTEGERS) and not private.is_zero_tensor(tensor)
+    return (can_be_non_finite(tensor) or tensor.dtype in INTEGERS) and not private.is_zero_tensor(tensor)
 
 
 def raw_bytes(tensor: Tensor) -> tuple[str, bytes]:
