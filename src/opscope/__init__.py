@@ -9,20 +9,20 @@ from opscope.recording.filters import add_tensor_filter
 from opscope.recording.version import __version__
 
 if TYPE_CHECKING:
-    from opscope.analysis.api import Recording
     from opscope.capture.watches import Watch
     from opscope.formats.debug_info import DebugInfo
     from opscope.formats.graph_dumps import dump_graph, set_graph_dumper
     from opscope.formats.sketches import graph_to_dot
     from opscope.runner.record import Fault, allow, record, step
     from opscope.runner.rewrite import rewrite_graph
+    from opscope.views.notebook import Recording
 
 __all__ = ["Fault", "OpscopeError", "Recording", "__version__", "add_tensor_filter", "allow", "open", "record", "step"]
 __all__ += ["Watch", "rewrite_graph"]
 __all__ += ["DebugInfo", "dump_graph", "graph_to_dot", "set_graph_dumper"]
 
 # Loaded on first use: a training process must not import the reader's libraries, nor a reader the capture.
-_HOMES = {"Recording": "analysis.api"} | dict.fromkeys(("Fault", "allow", "record", "step"), "runner.record")
+_HOMES = {"Recording": "views.notebook"} | dict.fromkeys(("Fault", "allow", "record", "step"), "runner.record")
 _HOMES |= {"Watch": "capture.watches", "rewrite_graph": "runner.rewrite"}
 _HOMES |= {"DebugInfo": "formats.debug_info", "graph_to_dot": "formats.sketches"}
 _HOMES |= dict.fromkeys(("dump_graph", "set_graph_dumper"), "formats.graph_dumps")

@@ -1,0 +1,109 @@
+"""The source lines that made ops, with their health, magnitude and ops. An op counts on every line of its stack."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from opscope.analysis.inspection.events import HEALTHS
+from opscope.analysis.inspection.index import Process
+from opscope.analysis.inspection.results import Health
+from opscope.analysis.overview.allowance import Allowance
+from opscope.analysis.overview.measures import Measure
+from opscope.analysis.overview.results import Line, Listing, Op
+from opscope.analysis.overview.stacks import StackTable, frames_of
+from opscope.recording.records import Site
+from opscope.recording.vocabulary import Owner
+
+_MOST_FILES, _MOST_LINES_WITH_OPS, _MOST_OPS, _OPS_PER_LINE = 40, 1000, 6000, 40
+_WHOLE_FILE, _WHOLE_FILES, _CONTEXT = 300, 4, 2
+
+_Place = tuple[int, int]  # a file's id, and a line
+_Mark = Literal["origin", "path"]
+
+
+def list_source(
+    process: Process,
+    measures: dict[int, Measure],
+    path: Sequence[Site],
+    origin: Site | None,
+    stacks: StackTable,
+    allowance: Allowance,
+) -> tuple[list[Listing], list[Op]]:
+    """The user's files and those of libraries. The framework's own lines appear only in stacks."""
+    credits = _credits(process, measures.values())
+    marks = _marks(process, credits, path, origin)
+    peaks = {place: max((m.peak[0] for m in made if m.peak), default=None) for place, made in credits.items()}
+    healths = {place: _worst(measure.health for measure in made) for place, made in credits.items()}
+
+    def interest(place: _Place) -> tuple[bool, bool, bool, bool, float]:
+        is_own = process.row("files", place[0])["owner"] == Owner.USER
+        is_bad = healths[place] in ("nan", "inf")
+        return marks.get(place) == "origin", place in marks, is_own, is_bad, peaks[place] or 0
+
+    ranked = sorted(credits, key=interest, reverse=True)
+    files = allowance.first(list(dict.fromkeys(file for file, _ in ranked)), _MOST_FILES, "source files")
+    places = [place for place in ranked if place[0] in files]
+    places = allowance.first(places, _MOST_LINES_WITH_OPS, "source lines with ops, those of least magnitude")
+    per_line = min(_OPS_PER_LINE, max(allowance.of(_MOST_OPS) // max(len(places), 1), 1))
+    names = {site.name for site in path}
+    numbers: dict[int, int] = {}
+    lines: defaultdict[int, dict[int, Line]] = defaultdict(dict)
+    for place in places:
+        chosen = sorted(credits[place], key=lambda m: (m.site["name"] in names, m.bad_runs > 0, m.peak or (-1,)))
+        ops = [numbers.setdefault(key, len(numbers)) for key in sorted(m.site["id"] for m in chosen[-per_line:])]
+        omitted = len(chosen) - len(ops)
+        lines[place[0]][place[1]] = Line(place[1], ops, omitted, healths[place], peaks[place], marks.get(place))
+    if any(line.omitted for file in lines.values() for line in file.values()):
+        allowance.left_out.append(f"on each source line, all but the {per_line} ops that are non-finite or largest")
+    listings = [
+        _listing(process, file, lines[file], stacks, may_be_whole=at < _WHOLE_FILES * allowance.share)
+        for at, file in enumerate(file for file in files if file in lines)
+    ]
+    return listings, [_op(process, measures[key], stacks) for key in numbers]
+
+
+def _credits(process: Process, measures: Iterable[Measure]) -> dict[_Place, list[Measure]]:
+    tensors = [measure for measure in measures if measure.site["slot"] is not None]
+    places_of: dict[int, set[_Place]] = {}
+    for stack, frames in frames_of(process, (measure.site["stack"] for measure in tensors)).items():
+        rows = [process.row("frames", frame) for frame in frames]
+        rows = [row for row in rows if process.row("files", row["file"])["owner"] in (Owner.USER, Owner.LIBRARY)]
+        places_of[stack] = {(row["file"], row["line"]) for row in rows if row["line"]}
+    credits = defaultdict(list)
+    for measure in tensors:
+        for place in places_of.get(measure.site["stack"], ()):
+            credits[place].append(measure)
+    return credits
+
+
+def _marks(
+    process: Process, places: Iterable[_Place], path: Sequence[Site], origin: Site | None
+) -> dict[_Place, _Mark]:
+    by_name: dict[tuple[str | None, int | None], _Mark] = {}
+    for at, site in reversed(list(enumerate(path))):
+        library = [(site.library_frame.file, site.library_frame.line)] if site.library_frame else []
+        for key in [(site.file, site.line), *library]:
+            by_name[key] = "origin" if origin and at == 0 else "path"
+    named = {place: (process.row("files", place[0])["path"], place[1]) for place in places}
+    return {place: by_name[key] for place, key in named.items() if key in by_name}
+
+
+def _listing(process: Process, file: int, made: dict[int, Line], stacks: StackTable, *, may_be_whole: bool) -> Listing:
+    row, text = process.row("files", file), stacks.text(process, file)
+    shown = {number + offset for number in made for offset in range(-_CONTEXT, _CONTEXT + 1)}
+    if may_be_whole and row["owner"] == Owner.USER and len(text) <= _WHOLE_FILE:
+        shown = set(range(1, len(text) + 1))
+    numbers = sorted({number for number in shown if 0 < number <= len(text)} | set(made))
+    lines = [made.get(number) or Line(number, [], 0, None, None, None) for number in numbers]
+    return Listing(row["path"], row["owner"], text, lines, _worst(line.health for line in lines))
+
+
+def _op(process: Process, measure: Measure, stacks: StackTable) -> Op:
+    site = measure.site
+    figures = measure.health, measure.runs, measure.bad_runs, measure.min, measure.max
+    return Op(site["name"], site["phase"], site["dtype"], *figures, stacks.number(process, site["stack"]))
+
+
+def _worst(healths: Iterable[Health | None]) -> Health | None:
+    known = [HEALTHS.index(health) for health in healths if health]
+    return HEALTHS[max(known)] if known else None

@@ -1,0 +1,62 @@
+"""Puts an overview together."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from opscope.analysis.info import run_info
+from opscope.analysis.inspection.index import Index, Process
+from opscope.analysis.overview import charts, heat, margins
+from opscope.analysis.overview.allowance import Allowance
+from opscope.analysis.overview.listings import list_source
+from opscope.analysis.overview.masks import mark_masks
+from opscope.analysis.overview.measures import measure_sites
+from opscope.analysis.overview.path import path_stops
+from opscope.analysis.overview.ranks import list_ranks
+from opscope.analysis.overview.redaction import without_values
+from opscope.analysis.overview.results import Overview
+from opscope.analysis.overview.stacks import StackTable
+from opscope.recording.records import Site
+
+_MOST_GAPS = 100
+
+
+def overview(index: Index, rank: int | None, along: Sequence[Site] | None, values: bool, share: float) -> Overview:
+    """The ops `along` take the place of the fault's path, and the first of them that of its origin."""
+    why, allowance, stacks = index.why, Allowance(share), StackTable()
+    path = list[Site](why.path if along is None else along)
+    origin = why.origin if along is None else next(iter(along), None)
+    info = run_info(index.reader)
+    gaps = allowance.first(list(dict.fromkeys([*why.gaps, *info.gaps])), _MOST_GAPS, "gaps; opscope ri lists them")
+    stops = path_stops(index, path, origin, stacks, allowance)
+    found = Overview(replace(why, gaps=gaps), info, stops)
+    if origin:
+        found = replace(found, heat_maps=heat.origin_maps(index.of(origin.attempt, origin.rank), origin))
+    for process in index.processes(*((origin.rank, origin.attempt) if origin and rank is None else (rank,)))[:1]:
+        found = _with_process(found, process, origin, path, stacks, allowance)
+        found = replace(found, ranks=list_ranks(index, process, allowance))
+        if found.ranks:
+            others = f"all processes but rank {process.part.rank}"
+            allowance.left_out.append(f"the source, charts and limits of {others}; --rank N shows another")
+    found = replace(found, stacks=stacks.stacks, calls=stacks.calls, left_out=allowance.left_out)
+    errors = [error for part in index.reader.parts if (error := part.facts.get("error"))]
+    return found if values else without_values(found, errors)
+
+
+def _with_process(
+    found: Overview, process: Process, origin: Site | None, path: list[Site], stacks: StackTable, allowance: Allowance
+) -> Overview:
+    measures = measure_sites(process)
+    mark_masks(process, measures)
+    listings, ops = list_source(process, measures, path, origin, stacks, allowance)
+    inputs = {stop.site.name for stop in found.path if stop.role == "input"}
+    return replace(
+        found,
+        heat_maps=found.heat_maps + heat.watched_maps(process, {grid.name for grid in found.heat_maps}, allowance),
+        origin=charts.origin_chart(process, measures, origin.name, inputs) if origin else None,
+        loss=charts.loss_chart(process),
+        modules=charts.module_charts(process, measures, [site.name for site in path], allowance),
+        overflow=margins.nearest_overflow(process, measures.values(), stacks),
+        underflow=margins.nearest_underflow(process, measures.values(), stacks),
+        listings=listings,
+        ops=ops,
+    )

@@ -1,0 +1,189 @@
+"""Charts and heat maps as inline SVG, drawn by Matplotlib. They hold numbers and opscope's own words, never a name."""
+
+import io
+import itertools
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+import numpy as np
+from markupsafe import Markup
+from matplotlib import colors, style, ticker
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_svg import FigureCanvasSVG
+from matplotlib.figure import Figure
+
+from opscope.analysis.birth import LIMITS
+from opscope.analysis.overview.margins import smallest_normal
+from opscope.analysis.overview.results import Chart, HeatMap
+from opscope.views.report.words import figure as written
+
+# Stand-ins, which become the page's CSS variables so that a drawing follows light and dark.
+_FIRST, _SECOND, _BAD, _LIMIT, _MUTED, _RULE, _PAPER, _INK = (f"#0a0b0{at}" for at in range(8))
+_VARIABLES = ("first", "second", "bad", "limit", "muted", "rule", "paper", "ink")
+_HEAT = colors.LinearSegmentedColormap.from_list("heat", ["#3b82d614", "#3b82d6ff"])
+_STYLE: dict[str, Any] = {"svg.fonttype": "none", "font.family": "DejaVu Sans", "font.size": 11, "text.color": _MUTED}
+_NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+_LOG_FROM = 100
+_DECADES_TO_A_LIMIT = 8  # a dtype's limit that is farther from the data is named at the edge, off the scale
+_FEW_POINTS = 24
+
+
+class Plotter:
+    """Draws on one figure over and over, which is several times faster than a new one for each drawing."""
+
+    def __init__(self) -> None:
+        self._figure = Figure(dpi=72, frameon=False)
+        self._canvas = FigureCanvasSVG(self._figure)
+        self._axes = self._figure.add_axes((0, 0, 1, 1))
+        self._axes.set_axis_off()
+        self._numbers = itertools.count()
+
+    def chart(self, chart: Chart, width: int, height: int) -> Markup:
+        """Magnitudes are drawn as their logarithms, since a log axis cannot reach the limits of float64."""
+        axes = self._begin(width, height, left=44, right=10, top=20, bottom=22)
+        points = [point for curve in chart.curves for point in curve.points]
+        values = [point.value for point in points if point.value is not None]
+        is_log = chart.dtype is not None or 0 < min(values, default=0) * _LOG_FROM < max(values, default=0)
+        first, last = min((point.step for point in points), default=0), max((point.step for point in points), default=0)
+        axes.set_xlim((first, last) if first < last else (first - 1, last + 1))
+        for step in _ticks(first, last, width // 90, integer=True):
+            _label(axes, (step, 0), f"{step:,.0f}", (0, -16), ("data", "axes fraction"), ha="center")
+        _label(axes, (0, 0), "step", (-44, -16), "axes fraction")
+
+        def level(value: float | None) -> float:
+            return math.nan if value is None or (is_log and value <= 0) else math.log10(value) if is_log else value
+
+        levels = [at for value in values if not math.isnan(at := level(value))]
+        low, high = _mark_limits(axes, levels, chart.dtype, height) if chart.dtype else _padded(levels)
+        axes.set_ylim(low, high)
+        rules = _ticks(low, high, height // 40, integer=is_log)
+        for tick in rules:
+            text = written(tick) if not is_log else f"{10**tick:g}" if abs(tick) < 3 else f"1e{tick:.0f}"
+            _label(axes, (0, tick), text, (-7, -4), ("axes fraction", "data"), ha="right")
+        _rules(axes, rules, color=_RULE, zorder=0)
+        for curve, color, dashes in zip(chart.curves, (_FIRST, _SECOND), ("solid", (0, (2.5, 1.5))), strict=False):
+            steps, heights = [p.step for p in curve.points], np.array([level(p.value) for p in curve.points])
+            line: dict[str, Any] = {"color": color, "linestyle": dashes, "linewidth": 1.75, "clip_on": False}
+            # A point with no neighbour would draw no line.
+            known = np.pad(np.isfinite(heights), 1)
+            dots = known[1:-1] & ((len(steps) <= _FEW_POINTS and height > 200) | ~(known[:-2] | known[2:]))
+            marker = "o" if color == _FIRST else "s"
+            axes.plot(steps, heights, marker=marker if dots.any() else "", markevery=list(dots), markersize=3.5, **line)
+        if bad := chart.bad_steps:
+            above: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+            axes.plot(bad, [1 + 10 / (height - 42)] * len(bad), "x", color=_BAD, markersize=6, mew=1.75, **above)
+            axes.plot([bad[0]] * 2, [0, 1], color=_BAD, linewidth=1, alpha=0.5, **above)
+        return self._svg(width, height)
+
+    def heat_map(self, grid: HeatMap, width: int) -> Markup:
+        rows, columns = grid.nan.shape
+        height = 22 + min(rows * 28, 256)
+        spare = max(width - 38 - columns * 72, 0)
+        axes = self._begin(width, height, left=36, right=2 + spare, top=20, bottom=2)
+        if grid.cells is not None and grid.min is not None and grid.max is not None:
+            shades = _shades(grid.cells, grid.min, grid.max)
+            axes.imshow(shades, cmap=_HEAT, vmin=0, vmax=1, aspect="auto", interpolation="none")
+        bad = grid.nan | grid.pos_inf | grid.neg_inf
+        for row in np.flatnonzero(bad.any(axis=1)):
+            edges = np.flatnonzero(np.diff(np.pad(bad[row], 1))).reshape(-1, 2)
+            axes.broken_barh([(a - 0.5, b - a) for a, b in edges], (row - 0.5, 1), color=_BAD, linewidth=0)
+        cell = min((width - 38 - spare) / columns, (height - 22) / rows)
+        size = min(cell * 0.62, 9)
+        for marked, marker in ((grid.nan, "X"), (grid.pos_inf & ~grid.nan, "^"), (grid.neg_inf & ~grid.nan, "v")):
+            axes.plot(*np.nonzero(marked)[::-1], marker, color=_PAPER, markersize=size * 1.15, markeredgewidth=0)
+        ring: dict[str, Any] = {"color": _INK, "fillstyle": "none", "markeredgewidth": 1.25}
+        axes.plot(*np.nonzero(grid.blamed & ~bad)[::-1], "o", markersize=size + 1, **ring)
+        left, right, top, bottom = -0.5, columns - 0.5, -0.5, rows - 0.5
+        axes.plot([left, right, right, left, left], [top, top, bottom, bottom, top], color=_RULE, lw=1, clip_on=False)
+        axes.set(xlim=(left, right), ylim=(bottom, top))
+        for at in _ticks(0, columns - 1, 5, integer=True):
+            _label(axes, (at, 1), f"{at * grid.block[1]:.0f}", (0, 6), ("data", "axes fraction"), ha="center")
+        for at in _ticks(0, rows - 1, 5, integer=True) if rows > 1 else ():
+            text = ticker.EngFormatter(sep="", places=0)(first) if (first := at * grid.block[0]) > 9999 else int(first)
+            _label(axes, (0, at), str(text), (-6, -4), ("axes fraction", "data"), ha="right")
+        return self._svg(width, height)
+
+    def _begin(self, width: int, height: int, *, left: int, right: int, top: int, bottom: int) -> Axes:
+        axes = self._axes
+        for artist in [*axes.lines, *axes.texts, *axes.images, *axes.collections]:
+            artist.remove()
+        self._figure.set_size_inches(width / 72, height / 72)
+        axes.set_position((left / width, bottom / height, 1 - (left + right) / width, 1 - (top + bottom) / height))
+        return axes
+
+    def _svg(self, width: int, height: int) -> Markup:
+        text = io.StringIO()
+        matplotlib.rcParams["svg.hashsalt"] = str(next(self._numbers))  # so that the ids in a page differ
+        self._canvas.print_svg(text, metadata=_NO_METADATA)  # type: ignore[no-untyped-call]
+        body = text.getvalue().partition("</defs>")[2]  # past the header, and a style rule for every element
+        body = re.sub(r'<g id="[^"]*"', "<g", " ".join(body.split())).replace("> <", "><")
+        body = re.sub(r' (d|x|y)="[^"]*"', lambda match: re.sub(r"(\.\d)\d+", r"\1", match[0]), body)
+        body = re.sub(r' transform="rotate\(-?0 [^"]*"|font(-size|-family)?: [^;"]*;? ?', "", body)
+        body = re.sub(r"#0a0b0(\d)", lambda match: f"var(--{_VARIABLES[int(match[1])]})", body)
+        return Markup(f'<svg viewBox="0 0 {width} {height}" width="{width}" aria-hidden="true">{body}')
+
+
+@contextmanager
+def plotting() -> Iterator[Plotter]:
+    """A notebook's own Matplotlib settings neither reach the drawings nor are changed by them."""
+    with style.context(["default", _STYLE]):
+        yield Plotter()
+
+
+def _mark_limits(axes: Axes, levels: list[float], dtype: str, height: int) -> tuple[float, float]:
+    """Draws the limits of float16 and of `dtype`, and returns a range that holds them and the data."""
+    own = {"max": LIMITS[dtype].largest, "min": smallest_normal(dtype)}
+    half = {"max": LIMITS["float16"].largest, "min": smallest_normal("float16")}
+    drawn = {(end, "float16"): value for end, value in half.items()}
+    for end, value in own.items():
+        is_near = any(abs(math.log10(value) - level) < _DECADES_TO_A_LIMIT for level in levels)
+        if is_near or half["min"] < value < half["max"]:
+            drawn |= {} if value == half[end] else {(end, dtype): value}
+        elif end == "max" and value != half[end]:
+            _label(axes, (0, 1), f"↑ {dtype} max {written(value)}", (0, 7), "axes fraction", color=_LIMIT)
+    low, high = _padded([*levels, *map(math.log10, drawn.values())], 14 / (height - 42 - 28))
+    for (end, name), value in drawn.items():
+        level = math.log10(value)
+        _rules(axes, [level], color=_LIMIT, linestyle=(0, (1, 2)) if name == "float16" else "solid")
+        # The two dtypes' labels take opposite sides, since their lines can be close.
+        x, side = (0, "left") if name == "float16" else (1, "right")
+        text = f"{name} {'max' if end == 'max' else 'min normal'} {written(value)}"
+        offset = (0, 4 if end == "max" else -12)
+        _label(axes, (x, level), text, offset, ("axes fraction", "data"), color=_LIMIT, ha=side)
+    return low, high
+
+
+def _padded(levels: list[float], margin: float = 0.06) -> tuple[float, float]:
+    low, high = (float(np.clip(end(levels, default=0.0), -1e300, 1e300)) for end in (min, max))
+    pad = (high - low) * margin or abs(high) / 2 or 1
+    return low - pad, high + pad
+
+
+def _ticks(low: float, high: float, most: int, *, integer: bool) -> list[float]:
+    locator = ticker.MaxNLocator(max(most, 2), steps=[1, 2, 4, 5, 10], integer=integer)
+    return [low] if low == high else [tick + 0.0 for tick in locator.tick_values(low, high) if low <= tick <= high]
+
+
+def _rules(axes: Axes, levels: list[float], **line: Any) -> None:
+    xs, ys = [0, 1, math.nan] * len(levels), np.repeat(levels, 3)
+    axes.plot(xs, ys, transform=axes.get_yaxis_transform(), linewidth=1, clip_on=False, scaley=False, **line)
+
+
+def _label(axes: Axes, at: tuple[float, float], text: str, offset: tuple[int, int], within: Any, **font: Any) -> None:
+    axes.annotate(text, at, offset, xycoords=within, textcoords="offset points", annotation_clip=False, **font)
+
+
+def _shades(cells: Any, low: float, high: float) -> Any:
+    """From 0 at the least to 1 at the greatest. Where a few elements dwarf the rest, the scale is like a logarithm."""
+    sizes = np.abs(cells[np.isfinite(cells) & (cells != 0)])
+    typical = float(np.median(sizes)) if sizes.size else 1.0
+    is_skewed = max(-low, high) / _LOG_FROM > typical
+
+    def scaled(values: Any) -> Any:
+        return np.sign(values) * (np.log(np.abs(values) + typical) - np.log(typical)) if is_skewed else values / 2
+
+    return (scaled(cells) - scaled(low)) / (scaled(high) - scaled(low)) if low < high else cells * 0 + 0.5

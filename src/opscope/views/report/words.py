@@ -1,0 +1,67 @@
+"""How a report writes numbers, shapes and places."""
+
+import math
+import re
+import time
+
+from opscope.analysis.overview.results import Stop
+from opscope.analysis.wording import file_name
+from opscope.recording.printable import printable
+from opscope.recording.records import Frame, Site
+
+_GUTTER_DECADES = (-4, math.log10(65504))
+
+
+def clipped(text: str, most: int = 2000) -> str:
+    """The middle goes, since a long name or path says most at its ends."""
+    return printable(text if len(text) <= most else f"{text[: most // 2]}…{text[-most // 2 :]}")
+
+
+def figure(value: float | None) -> str:
+    if value is None:
+        return ""
+    if not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "Inf" if value > 0 else "-Inf"
+    if 100 <= abs(value) < 100_000:
+        return f"{value:.0f}"
+    return (
+        f"{value:.3g}" if 1e-3 <= abs(value) < 100 or not value else re.sub(r"(\.0)?e\+?(-?)0*", r"e\2", f"{value:.1e}")
+    )
+
+
+def span(low: float | None, high: float | None) -> str:
+    return figure(low) if low == high else f"{figure(low)} to {figure(high)}"
+
+
+def tensor_type(dtype: str | None, shape: list[int] | None) -> str:
+    lengths = ("?" if length is None or length < 0 else str(length) for length in shape or ())
+    return (dtype or "") + ("" if shape is None else f"[{', '.join(lengths)}]")
+
+
+def bad_counts(counts: tuple[int | None, int | None, int | None]) -> str:
+    return ", ".join(f"{count:,} {word}" for count, word in zip(counts, ("NaN", "+Inf", "-Inf"), strict=True) if count)
+
+
+def place(at: Site | Frame | None) -> str:
+    return f"{file_name(at.file)}:{at.line}" if at and at.file else "no source line"
+
+
+def heading(stop: Stop) -> tuple[str, int, int]:
+    """Consecutive stops with the same heading are drawn in one box."""
+    return place(stop.site), stop.site.step, stop.site.rank
+
+
+def sentences(summary: str) -> tuple[str, str]:
+    """The first, and the rest."""
+    first, _, rest = summary.partition(". ")
+    return first.rstrip(".:"), re.sub(":$", ".", rest)
+
+
+def gutter_level(magnitude: float) -> int:
+    """From 1 to 20, on a log scale that ends at the largest float16."""
+    low, high = _GUTTER_DECADES
+    return min(max(round(20 * (math.log10(magnitude) - low) / (high - low)), 1), 20) if magnitude else 1
+
+
+def moment(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(seconds))
