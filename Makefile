@@ -20,8 +20,6 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/overhead.py
-	$(BIN)/python benchmarks/tf_overhead.py
-	$(BIN)/python benchmarks/jax_overhead.py
 	$(BIN)/python benchmarks/tfdbg.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/reading.py

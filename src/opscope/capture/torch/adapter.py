@@ -34,17 +34,14 @@ _READ_OUTS = {
 
 class TorchAdapter:
     def __init__(self, session: Session) -> None:
-        modules = Modules()
         self._session = session
-        self._locator = Locator(session, modules)
-        self._recorder = Recorder(session, modules, self._locator)
-        self._mode = RecordingMode(session, self._locator, self._recorder)
+        hooks = self._assemble(Modules())
         self._thread = self._locator.thread
         self._has_children = False
         session.sources.framework_folders.append(os.path.join(os.path.dirname(torch.__file__), ""))
         session.facts["versions"]["torch"] = str(torch.__version__)
         undo = self._undo = ExitStack()
-        TrainingHooks(session, modules, self._locator, self._recorder, self.step_marked).install(undo)
+        hooks.install(undo)
         exactness.keep_decompositions_whole(undo)
         patch(undo, torch, "save", self._save)
         patch(undo, threading.Thread, "_bootstrap_inner", self._run_thread)
@@ -54,6 +51,13 @@ class TorchAdapter:
         _keep_freed_memory_at_hand()
         self._thread.is_ours = True
         self._switch_mode()
+
+    def _assemble(self, modules: Modules) -> TrainingHooks:
+        session = self._session
+        self._locator = Locator(session, modules)
+        self._recorder = Recorder(session, modules, self._locator)
+        self._mode: private.DispatchMode = RecordingMode(session, self._locator, self._recorder)
+        return TrainingHooks(session, modules, self._locator, self._recorder, self.step_marked)
 
     def step_began(self) -> None:
         with private.unobserved():
@@ -109,10 +113,17 @@ class TorchAdapter:
             "deterministic": torch.are_deterministic_algorithms_enabled(),
             "default_dtype": dtype_name(torch.get_default_dtype()),
             "threads": torch.get_num_threads(),
+            "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+            "mkldnn": torch.backends.mkldnn.enabled,
+            "mkldnn_matmul_precision": torch.backends.mkldnn.matmul.fp32_precision,  # type: ignore[attr-defined]
+            "cuda_matmul_precision": torch.backends.cuda.matmul.fp32_precision,
+            "cudnn_conv_precision": torch.backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
+            "cudnn_benchmark": torch.backends.cudnn.benchmark,
+            "cudnn_deterministic": torch.backends.cudnn.deterministic,
         }
 
     def _read_out(self, op: Op, read: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        thread, recorder = self._thread, self._recorder
+        thread = self._thread
         if torch.compiler.is_compiling() or thread.is_hidden or not (thread.is_ours and self._session.is_in_window):
             return read(tensor, *args, **kwargs)
         thread.is_hidden = True  # printing calls tolist
@@ -120,6 +131,12 @@ class TorchAdapter:
             result = read(tensor, *args, **kwargs)
         finally:
             thread.is_hidden = False
+        self._was_read(op, tensor)
+        self._session.attend()
+        return result
+
+    def _was_read(self, op: Op, tensor: Tensor) -> None:
+        recorder = self._recorder
         with self._session.bookkeeping("a read-out"), private.unobserved():
             if call := recorder.observe(op, [tensor], sys._getframe()):
                 recorder.harm.read_out(call)
@@ -127,8 +144,6 @@ class TorchAdapter:
                     recorder.exposed(call)
                     for memory in filter(None, (operand.memory for operand in call.operands)):
                         memory.is_foreign = True
-        self._session.attend()
-        return result
 
     def _save(self, save: Function, /, *args: Any, **kwargs: Any) -> Any:
         with self._session.bookkeeping("a saved tensor"), private.unobserved():

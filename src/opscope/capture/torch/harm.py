@@ -49,6 +49,7 @@ class HarmChecks:
             tracker,
             mark,
         )
+        self.report = session.harm  # a replay reports only what the program's own values confirm
         self._state: dict[int, tuple[Memory, str]] = {}
         self._indexed_at: int | None = None
         self._discarded: Flow | None = None
@@ -64,7 +65,7 @@ class HarmChecks:
             return
         self._check_indices(call)
         if op.chooses and (flow := _nan_in(call)) and not flow.is_scaled and flow.strand.cause != Cause.ALLOWED:
-            self._session.harm(Harm.CHOICE, flow, *self._mark(call), stops=True, target=op.type.op)
+            self.report(Harm.CHOICE, flow, *self._mark(call), stops=True, target=op.type.op)
         elif op.base == "amp_foreach_non_finite_check_and_unscale":
             self._discarded = min(_flows(call), key=by_blame, default=self._discarded)
 
@@ -91,7 +92,7 @@ class HarmChecks:
         if any(operand.given.numel() > 1 for operand in call.operands):
             flows = [flow for flow in flows if not flow.strand.is_deliberate]  # the seed gradient may leave a mask out
         if flows:
-            self._session.harm(Harm.LOSS, flows[0], *self._mark(call), stops=not is_scaled)
+            self.report(Harm.LOSS, flows[0], *self._mark(call), stops=not is_scaled)
 
     def read_out(self, call: Call, event: Event | None = None) -> None:
         self._check_indices(call)
@@ -103,7 +104,7 @@ class HarmChecks:
             self._tracker.returns.was_read(flows[0], self._session.steps.current, call.operands[0].given.numel())
         if flows := [flow for flow in flows if not flow.is_scaled]:
             name = call.op.type.op
-            self._session.harm(Harm.READ_OUT, flows[0], *(event or self._mark(call)), stops=False, target=name)
+            self.report(Harm.READ_OUT, flows[0], *(event or self._mark(call)), stops=False, target=name)
 
     def scale_updating(self, call: Call) -> None:
         scale, _, found_inf = call.args[:3]
@@ -113,7 +114,7 @@ class HarmChecks:
         if is_skipped:
             self._session.facts["skipped_updates"] += 1
             if flow is not None and scale.item() <= 1:
-                self._session.harm(Harm.SCALER, flow, *self._mark(call), stops=True)
+                self.report(Harm.SCALER, flow, *self._mark(call), stops=True)
 
     def written(self, call: Call, output: Output, flows: list[Flow]) -> None:
         """An op wrote `flows` into a tensor that was there before."""
@@ -123,7 +124,7 @@ class HarmChecks:
             was = old.get(flow.strand.key)
             is_new = was is None or (flow.summary.nan and not was.summary.nan)
             if is_new and self._spoils_state(call, flow) and (name := self._state_name(output)):
-                self._session.harm(Harm.STATE, flow, output.seq, output.site, stops=True, target=name)
+                self.report(Harm.STATE, flow, output.seq, output.site, stops=True, target=name)
                 return
 
     def sweep(self, *, is_unused: bool = False) -> None:
@@ -146,7 +147,7 @@ class HarmChecks:
             for flow in sorted(flows, key=by_blame):
                 flow.strand.is_initial |= is_initial
                 if _spoils_when_assigned(flow):
-                    self._session.harm(Harm.STATE, flow, flow.seq, flow.site, stops=True, target=description)
+                    self.report(Harm.STATE, flow, flow.seq, flow.site, stops=True, target=description)
                     return
 
     def program_ended(self, failure: BaseException | None) -> None:
@@ -155,11 +156,11 @@ class HarmChecks:
         self.sweep(is_unused=not session.steps.has_begun)
         if failure and self._refused and session.op_count - self._refused.op_count <= _OPS_AFTER_A_REFUSAL:
             flow, (seq, site), _ = self._refused
-            session.harm(Harm.ERROR, flow, seq, site, stops=True, target=site.place.type.op)
+            self.report(Harm.ERROR, flow, seq, site, stops=True, target=site.place.type.op)
         elif self._found and self._found[1] == session.steps.current:
             finding = self._found[0]
             if _ended_program(finding, failure) and not finding.flow.strand.was_harmless:
-                session.harm(Harm.ERROR, finding.flow, *finding.event, stops=True)
+                self.report(Harm.ERROR, finding.flow, *finding.event, stops=True)
         if self._last_discarded and not session.harm_count:
             session.lineage.write(self._last_discarded.birth)
 
@@ -169,7 +170,7 @@ class HarmChecks:
     def _check_indices(self, call: Call) -> None:
         for operand in call.operands:
             if operand.taint and (flow := operand.taint.choice):
-                self._session.harm(Harm.CHOICE, flow, flow.seq, flow.site, stops=True, target=flow.site.place.type.op)
+                self.report(Harm.CHOICE, flow, flow.seq, flow.site, stops=True, target=flow.site.place.type.op)
 
     def _spoils_state(self, call: Call, flow: Flow) -> bool:
         if call.op.copies:

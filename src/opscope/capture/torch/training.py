@@ -18,16 +18,15 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from opscope.capture.patches import patch
 from opscope.capture.session import Session
 from opscope.capture.stacks import is_constructing
-from opscope.capture.torch import exactness, private
+from opscope.capture.torch import private
+from opscope.capture.torch.backward import traced_backward
 from opscope.capture.torch.locator import OUTSIDE, Locator, Scope
 from opscope.capture.torch.modules import Modules
-from opscope.capture.torch.ops import pseudo_op
 from opscope.capture.torch.recorder import Recorder
-from opscope.recording.vocabulary import Kind, Phase
+from opscope.recording.vocabulary import Phase
 
 Function = Callable[..., Any]
 
-_BACKWARD = pseudo_op("backward", Kind.READ)
 _MOST_FEEDS = 16
 
 
@@ -36,7 +35,10 @@ class _Updates(threading.local):
 
 
 class TrainingHooks:
-    """`step_marked` is called whenever the program calls its model or differentiates it."""
+    """`step_marked` is called whenever the program calls its model or differentiates it.
+
+    Guard mode counts steps in the same way, and overrides what is done with the tensors.
+    """
 
     def __init__(
         self, session: Session, modules: Modules, locator: Locator, recorder: Recorder, step_marked: Callable[[], None]
@@ -69,7 +71,7 @@ class TrainingHooks:
             register_optimizer_step_post_hook(self._update_ended),
         ):
             undo.callback(handle.remove)
-        wrapt.register_post_import_hook(guarded(self._keep_eager, undo), private.COMPILER_MODULE)
+        wrapt.register_post_import_hook(guarded(self._compiler_loaded, undo), private.COMPILER_MODULE)
 
     def _state_assigned(self, role: str, module: Module, name: str, tensor: Tensor | None) -> None:
         self._modules.noticed(module)
@@ -91,10 +93,13 @@ class TrainingHooks:
                 if outer.module is None:
                     self._model_called(id(module), module, args, kwargs)
                 thread.scope = self._locator.scope(label, label, Phase.FORWARD)
-            self._session.attend(stop_again=outer.module is None)
-            return call(module, *args, **kwargs)
+            return self._forward(call, module, args, kwargs, is_root=outer.module is None)
         finally:
             thread.scope = outer
+
+    def _forward(self, call: Function, module: Module, args: Any, kwargs: Any, *, is_root: bool) -> Any:
+        self._session.attend(stop_again=is_root)
+        return call(module, *args, **kwargs)
 
     def _model_called(self, key: int, module: Module | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         steps, stack = self._session.steps, self._session.stacks.here()
@@ -111,10 +116,13 @@ class TrainingHooks:
         self._step_marked()
         if self._session.is_in_window and not private.is_tracing():
             named = {f"input{position}": value for position, value in enumerate(args)} | kwargs
-            with private.unobserved():
-                self._recorder.fed(_tensors_within(named), sys._getframe())
+            self._fed(dict(_tensors_within(named)))
 
-    def _keep_eager(self, undo: ExitStack, compiler: Any) -> None:
+    def _fed(self, tensors: dict[str, Tensor]) -> None:
+        with private.unobserved():
+            self._recorder.fed(tensors.items(), sys._getframe())
+
+    def _compiler_loaded(self, undo: ExitStack, compiler: Any) -> None:
         # PyTorch would not compile under a dispatch mode anyway, but with fullgraph=True it would raise.
         undo.enter_context(compiler.set_stance("force_eager"))
         patch(undo, *private.compiled_call(compiler), self._call_compiled)
@@ -125,49 +133,43 @@ class TrainingHooks:
         with self._session.bookkeeping("a compiled function"):
             text = "torch.compile was run eagerly, so a fault that only its compiled kernels have will not show"
             self._session.gap(text, hides_harm=False, warns=True)
-            is_outermost = not private.is_nested_compiled_call(self._session.stacks.here())
-            if is_outermost and self._locator.thread.scope is OUTSIDE:
-                self._model_called(id(compile_with), None, (), {})
+            self._compiled_called(compile_with)
+
+    def _compiled_called(self, compile_with: Any) -> None:
+        is_outermost = not private.is_nested_compiled_call(self._session.stacks.here())
+        if is_outermost and self._locator.thread.scope is OUTSIDE:
+            self._model_called(id(compile_with), None, (), {})
 
     def _run_backward(self, run: Function, roots: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_nested = private.current_node() is not None  # as in checkpointing
         if private.is_tracing() or self._locator.thread.is_hidden:
             return run(roots, *args, **kwargs)
-        tensors = [root for root in roots if isinstance(root, Tensor)]
-        if not self._locator.kernels.isdisjoint(exactness.KERNELS_WITH_TWO_GRADIENTS):
-            run = exactness.plain_gradients(self._session, tensors)(run)
-        if is_nested:
-            return run(roots, *args, **kwargs)
-        is_scaled, self._next_backward_is_scaled = self._next_backward_is_scaled, False
-        with self._session.bookkeeping("the loss"):
-            self._backward_begins(tensors, is_scaled=is_scaled, accumulates=kwargs.get("accumulate_grad", True))
-        try:
-            self._session.attend(stop_again=True)
-            return run(roots, *args, **kwargs)
-        finally:
-            self._recorder.tracker.is_scaling = self._recorder.tracker.is_scaling_by_hand = False
+        is_scaled = is_logged = False
+        if private.current_node() is None:  # else it is nested, as in checkpointing
+            is_scaled, self._next_backward_is_scaled = self._next_backward_is_scaled, False
+            with self._session.bookkeeping("the loss"):
+                is_logged = self._backward_begins(accumulates=kwargs.get("accumulate_grad", True))
+        return self._differentiate(run, roots, args, kwargs, is_scaled=is_scaled, is_logged=is_logged)
 
-    def _backward_begins(self, roots: list[Tensor], *, is_scaled: bool, accumulates: bool) -> None:
-        session = self._session
-        stack = self._locator.backward_stack = session.stacks.here()
+    def _backward_begins(self, *, accumulates: bool) -> bool:
+        """Counts the step, and tells whether this is its first loss."""
+        steps = self._session.steps
         # Beside backward() or an optimizer, torch.autograd.grad is a part of the step, such as a gradient penalty.
         self._accumulates |= accumulates
         if accumulates or not (self._accumulates or self._modules.optimizers):
-            session.steps.backward_began(stack)
+            steps.backward_began(self._session.stacks.here())
         self._step_marked()
-        with private.unobserved():
-            if (call := self._recorder.observe(_BACKWARD, roots, sys._getframe())) is None:
-                return
-            self._recorder.harm.loss(call, is_scaled=is_scaled)
-            factor = private.constant_factor(roots[0]) if roots else None
-            tracker = self._recorder.tracker
-            tracker.is_scaling = is_scaled
-            tracker.is_scaling_by_hand = factor is not None and factor > 1
-            loss = call.operands[0].elements if call.operands else None
-            is_first_loss = self._logged_step != session.steps.current and (accumulates or not self._accumulates)
-            if is_first_loss and loss is not None and loss.numel() == 1:
-                self._logged_step = session.steps.current
-                session.log_step(None if loss.is_complex() else loss.item() / ((is_scaled and factor) or 1))
+        if self._logged_step == steps.current or (self._accumulates and not accumulates):
+            return False
+        self._logged_step = steps.current
+        return True
+
+    def _differentiate(
+        self, run: Function, roots: Any, args: Any, kwargs: Any, *, is_scaled: bool, is_logged: bool
+    ) -> Any:
+        with traced_backward(self._session, self._locator, self._recorder, roots, is_scaled, is_logged):
+            if private.current_node() is None:
+                self._session.attend(stop_again=True)
+            return run(roots, *args, **kwargs)
 
     def _scale(self, scale: Function, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
         tracker = self._recorder.tracker
@@ -191,12 +193,17 @@ class TrainingHooks:
         self._updates.outer_scopes += (thread.scope,)
         thread.scope = self._locator.scope(type(optimizer).__name__, None, Phase.OPTIMIZER)
         if callable(kwargs.get("closure")):
-            kwargs = {**kwargs, "closure": self._as_forward(kwargs["closure"])}
+            kwargs = {**kwargs, "closure": self._as_forward(optimizer, kwargs["closure"])}
         elif len(args) == 2 and callable(args[1]) and not isinstance(args[1], Module):
-            args = (args[0], self._as_forward(args[1]))
+            args = (args[0], self._as_forward(optimizer, args[1]))
+        else:
+            self._gradients_ready(optimizer)
         return args, kwargs
 
-    def _as_forward(self, closure: Function) -> Any:
+    def _gradients_ready(self, optimizer: Optimizer) -> None:
+        """The update's own ops come next."""
+
+    def _as_forward(self, optimizer: Optimizer, closure: Function) -> Any:
         steps, thread = self._session.steps, self._locator.thread
         calls = 0
 
@@ -209,6 +216,7 @@ class TrainingHooks:
             finally:
                 thread.scope, steps.held = scope, False
             steps.held = True
+            self._gradients_ready(optimizer)
             return result
 
         return wrapt.FunctionWrapper(closure, run_closure)
@@ -222,9 +230,12 @@ class TrainingHooks:
                 # Its gradients came from torch.autograd.grad or torch.func, so the update marks the step.
                 steps.backward_began(self._session.stacks.here())
                 self._step_marked()
-            with private.unobserved():
-                self._recorder.harm.sweep()
+        self._updated()
         self._session.attend()
+
+    def _updated(self) -> None:
+        with self._session.bookkeeping("the optimizer"), private.unobserved():
+            self._recorder.harm.sweep()
 
 
 def _tensors_within(named: Mapping[Any, Any], prefix: str = "", depth: int = 2) -> Iterator[tuple[str, Tensor]]:
