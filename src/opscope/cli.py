@@ -19,10 +19,13 @@ from opscope.views.command_table import (
     unknown_command,
 )
 
-_EXIT_STATUS = "Exit status: 0 nothing wrong, 3 a fault was found, 4 cannot tell, 2 bad usage or unreadable input."
+_EXIT_STATUS = (
+    "Exit status: 0 nothing wrong, 3 a fault or a divergence was found, 4 cannot tell, 2 bad usage or unreadable input."
+)
 
 
-def _parser() -> Parser:
+def _parser(*, whole: bool = False) -> Parser:
+    """Only the `whole` parser has the arguments of the commands that the command table parses."""
     parser = Parser(
         prog="opscope", description="Names the line where a NaN was born, and says why.", epilog=_EXIT_STATUS
     )
@@ -62,7 +65,7 @@ def _parser() -> Parser:
         help="pause at a prompt when FILTER first passes: fault, has_inf_or_nan, step=N, or one that you registered",
     )
     run.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
-    run.add_argument("program", nargs="?", help=argparse.SUPPRESS)
+    run.add_argument("program", nargs="?", metavar="SCRIPT", help="the script, or with -m the module")
 
     text = "look around in a full-screen UI; with no terminal, read commands from stdin"
     inspect = commands.add_parser("inspect", help=text, description=text)
@@ -70,10 +73,17 @@ def _parser() -> Parser:
     inspect.add_argument("--filters", action="append", metavar="FILE", help=FILTERS_HELP)
     inspect.add_argument("--paused", help=argparse.SUPPRESS)
 
-    # Listed here, and parsed by the command table.
+    text = "print the script with which a shell completes commands, options and paths"
+    example = 'For example, in ~/.bashrc: eval "$(opscope completion bash)"'
+    completion = commands.add_parser("completion", help=text, description=text, epilog=example)
+    completion.add_argument("shell", choices=("bash", "zsh", "fish"), help="the shell that will read it")
+
     for command in COMMANDS:
         if not command.prompt_only:
-            commands.add_parser(command.name, aliases=command.aliases, help=command.summary)
+            parents = [command.parser(one_shot=True)] if whole else []
+            commands.add_parser(
+                command.name, aliases=command.aliases, help=command.summary, parents=parents, add_help=False
+            )
     return parser
 
 
@@ -107,6 +117,13 @@ def _inspect(arguments: argparse.Namespace) -> int:
     for path in arguments.filters or ():
         load_filters(path)
     return inspect(arguments.recording, arguments.paused)
+
+
+def _complete(shell: str) -> int:
+    from opscope.views.completion import completion_script
+
+    print(completion_script(_parser(whole=True), shell))
+    return 0
 
 
 def _read(name: str, words: list[str]) -> int:
@@ -146,8 +163,10 @@ def _dispatch(words: list[str]) -> int:
             return _dispatch([topic, "--help"])
         case [name, *rest] if name in BY_NAME:
             return _quietly(lambda: _read(name, rest))
+        case ["completion", *_]:
+            return _quietly(lambda: _complete(_parser().parse_args(words).shell))
         case [name, *_] if name != "inspect" and not name.startswith("-"):
-            raise unknown_command(name, ["inspect"])
+            raise unknown_command(name, ["inspect", "completion"])
     arguments = _parser().parse_args(words)
     return _quietly(lambda: _inspect(arguments))
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from opscope.views.about import about
 from opscope.views.command_table import Request
 from opscope.views.page import Page, print_lines, text_of
 from opscope.views.pause import Pause, leave
+from opscope.views.progress import progress
 from opscope.views.prompt_line import parse_line
 from opscope.views.text import plain
 
@@ -23,13 +25,15 @@ _WIDTH_OF_A_PIPE = 120
 
 
 def run_once(request: Request) -> int:
-    page = _commands(request.options["recording"]).run(request) if request.command.reads else about(request)
+    with _progress(request):
+        page = _commands(request.options["recording"]).run(request) if request.command.reads else about(request)
     _show(page, request)
     return page.status
 
 
 def inspect(path: str, paused: str | None) -> int:
-    commands = _commands(path)
+    with progress(f"opscope: opening {path}"):
+        commands = _commands(path)
     pause = None if paused is None else Pause.read(Path(paused))
     if os.isatty(0) and sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
         from opscope.views.ui.app import run_app
@@ -46,8 +50,10 @@ def inspect(path: str, paused: str | None) -> int:
             if request.command.prompt_only:
                 leave(request, pause)
                 return 0
-            commands.recording.update()
-            _show(commands.run(request), request)
+            with _progress(request):
+                commands.recording.update()
+                page = commands.run(request)
+            _show(page, request)
         except OpscopeError as error:
             _say(str(error))
     if pause is not None:
@@ -63,6 +69,10 @@ def _commands(path: str) -> "Commands":
     if recording.path != Path(path):
         _say(f"reading the newest recording, {recording.path}")
     return Commands(recording, shutil.get_terminal_size((_WIDTH_OF_A_PIPE, 0)).columns, wraps=Console().is_terminal)
+
+
+def _progress(request: Request) -> AbstractContextManager[None]:
+    return progress(f"opscope {request.command.name}: reading", is_wanted=not request.options.get("json"))
 
 
 def _show(page: Page, request: Request) -> None:

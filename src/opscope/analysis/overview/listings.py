@@ -12,9 +12,9 @@ from opscope.analysis.overview.measures import Measure
 from opscope.analysis.overview.results import Line, Listing, Op
 from opscope.analysis.overview.stacks import StackTable, frames_of
 from opscope.recording.records import Site
-from opscope.recording.vocabulary import Owner
+from opscope.recording.vocabulary import Kind, Owner
 
-_MOST_FILES, _MOST_LINES_WITH_OPS, _MOST_OPS, _OPS_PER_LINE = 40, 1000, 6000, 40
+_MOST_FILES, _MOST_LINES_WITH_OPS, _MOST_OPS, _OPS_PER_LINE = 40, 1000, 6000, 24
 _WHOLE_FILE, _WHOLE_FILES, _CONTEXT = 300, 4, 2
 
 _Place = tuple[int, int]  # a file's id, and a line
@@ -50,7 +50,8 @@ def list_source(
     lines: defaultdict[int, dict[int, Line]] = defaultdict(dict)
     for place in places:
         chosen = sorted(credits[place], key=lambda m: (m.site["name"] in names, m.bad_runs > 0, m.peak or (-1,)))
-        ops = [numbers.setdefault(key, len(numbers)) for key in sorted(m.site["id"] for m in chosen[-per_line:])]
+        shown = sorted(chosen[-per_line:], key=lambda m: (not m.bad_runs, m.site["kind"] == Kind.VIEW, m.site["id"]))
+        ops = [numbers.setdefault(measure.site["id"], len(numbers)) for measure in shown]
         omitted = len(chosen) - len(ops)
         lines[place[0]][place[1]] = Line(place[1], ops, omitted, healths[place], peaks[place], marks.get(place))
     if any(line.omitted for file in lines.values() for line in file.values()):

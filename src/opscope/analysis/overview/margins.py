@@ -57,6 +57,7 @@ def _by_line(process: Process, found: list[_Candidate], stacks: StackTable) -> l
             frames = process.inner_frames(site["id"])
             call = stacks.call(process, frames[-1]) if frames else None
             text = call.text if call else None
-            margin = Margin(call, text, site["name"], site["dtype"], step, magnitude, room, room_in_float16)
+            figures = step, magnitude, room, room_in_float16, measure.bad_runs
+            margin = Margin(call, text, site["name"], site["dtype"], *figures)
             margins.setdefault((call.file, call.line) if call else site["name"], margin)
     return list(margins.values())

@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from opscope.analysis.catalog import MissingRow, among
 from opscope.analysis.inspection.events import load_events
 from opscope.analysis.inspection.index import Index, Process
 from opscope.analysis.overview.allowance import Allowance
-from opscope.analysis.overview.results import Stop
+from opscope.analysis.overview.results import Role, Stop
 from opscope.analysis.overview.stacks import StackTable
 from opscope.analysis.results import PathSite
 from opscope.recording.records import Site
+from opscope.recording.vocabulary import Kind
 
-_MOST_INPUTS = 4
+_MOST_INPUTS, _MOST_VIEWS = 4, 8
 _MOST_STOPS = 48
 
 
@@ -26,7 +26,7 @@ def path_stops(
     kept = sorted(allowance.first(by_interest, _MOST_STOPS, "ops in the middle of the path"))
     stops = [_stop(index, site, "input", stacks) for site in _inputs(index, origin)] if origin else []
     for at in kept:
-        role = "origin" if origin and at == 0 else "harm" if at == len(path) - 1 else "between"
+        role: Role = "origin" if origin and at == 0 else "harm" if at == len(path) - 1 else "between"
         stop = _stop(index, path[at], role, stacks)
         stops.append(replace(stop, after_break=True) if at and at - 1 not in kept else stop)
     return stops
@@ -37,13 +37,20 @@ def _note(site: Site) -> str | None:
 
 
 def _inputs(index: Index, origin: Site) -> list[Site]:
+    """A view says little, and has no range, so the op that it is a view of stands for it."""
     process = index.of(origin.attempt, origin.rank)
-    read = [seq for event in load_events(process, [origin.seq]).values() for seq in event.inputs[:_MOST_INPUTS]]
-    events = load_events(process, read)
-    return [events[seq] for seq in dict.fromkeys(read) if seq in events]
+    found: dict[int, Site] = {}
+    for seq in ((process.event(origin.seq) or {}).get("inputs") or [])[:_MOST_INPUTS]:
+        with suppress(MissingRow):
+            event = process.row("events", seq)
+            for _ in range(_MOST_VIEWS):
+                is_view = process.row("sites", event["site"])["kind"] == Kind.VIEW and len(event["inputs"] or ()) == 1
+                event = (is_view and process.event(event["inputs"][0])) or event
+            found[event["seq"]] = process.site(event)
+    return list(found.values())
 
 
-def _stop(index: Index, site: Site, role: Any, stacks: StackTable) -> Stop:
+def _stop(index: Index, site: Site, role: Role, stacks: StackTable) -> Stop:
     process = index.of(site.attempt, site.rank)
     links = (site.forward_op, site.note, site.after_break) if isinstance(site, PathSite) else (None, None, False)
     bare = Site(**{name: getattr(site, name) for name in Site.__dataclass_fields__})

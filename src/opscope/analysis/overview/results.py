@@ -8,6 +8,8 @@ from opscope.analysis.inspection.results import Health
 from opscope.analysis.results import RunInfo, Why
 from opscope.recording.records import Frame, Site
 
+Role = Literal["input", "origin", "between", "harm"]
+
 
 @dataclass(frozen=True)
 class Call(Frame):
@@ -22,7 +24,7 @@ class Stop:
     """A node of the path graph. `stack` is an index into `Overview.stacks`, and `bad` counts NaN, +Inf and -Inf."""
 
     site: Site
-    role: Literal["input", "origin", "between", "harm"]
+    role: Role
     forward_op: str | None
     note: str | None
     after_break: bool
@@ -119,6 +121,7 @@ class Margin:
     magnitude: float
     room: float
     room_in_float16: float
+    bad_runs: int
 
 
 @dataclass(frozen=True)

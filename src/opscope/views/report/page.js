@@ -16,23 +16,24 @@ function make(tag, className, ...children) {
 const counted = (amount, noun) => `${amount.toLocaleString("en")} ${noun}${amount === 1 ? "" : "s"}`;
 const runOf = (element) => runs[element.closest("[data-run]").dataset.run];
 
-// Outermost call first, as in a traceback. Each stretch of the framework's own frames is folded.
+// Outermost call first, as in a traceback. The framework's own frames are hidden, unless there are no others.
 function drawStack(run, number) {
-  const stack = make("div", "stack");
-  let fold = null;
-  for (const [file, line, name, owner, text] of run.stacks[number].map((call) => run.calls[call])) {
+  const calls = run.stacks[number].map((call) => {
+    const [file, line, name, owner, text] = run.calls[call];
     const where = make("span", "", line ? `${run.files[file]}:${line} in ${name}` : name);
-    const call = make("p", `call ${owner === "user" ? "own" : ""}`, where, make("code", "", text));
-    if (owner === "user" || owner === "library") {
-      stack.append(call);
-      fold = null;
-    } else {
-      fold ??= stack.appendChild(make("details", "", make("summary", "")));
-      fold.append(call);
-      fold.firstChild.textContent = counted(fold.children.length - 1, "framework frame");
-    }
+    return make("p", owner === "user" ? "call own" : owner === "library" ? "call" : "call inner", where, make("code", "", text));
+  });
+  const stack = make("div", "stack", ...(calls.length ? calls : ["No stack was recorded."]));
+  const inner = all(".inner", stack);
+  if (inner.length && inner.length < calls.length) {
+    const button = stack.appendChild(make("button", ""));
+    const toggle = () => {
+      for (const call of inner) call.hidden = !call.hidden;
+      button.textContent = `${inner[0].hidden ? "Show" : "Hide"} ${counted(inner.length, "framework frame")}`;
+    };
+    button.addEventListener("click", toggle);
+    toggle();
   }
-  if (!stack.firstChild) stack.append(make("p", "muted", "No stack was recorded."));
   return stack;
 }
 

@@ -24,12 +24,13 @@ from opscope.views.report.words import figure as written
 # Stand-ins, which become the page's CSS variables so that a drawing follows light and dark.
 _FIRST, _SECOND, _BAD, _LIMIT, _MUTED, _RULE, _PAPER, _INK = (f"#0a0b0{at}" for at in range(8))
 _VARIABLES = ("first", "second", "bad", "limit", "muted", "rule", "paper", "ink")
-_HEAT = colors.LinearSegmentedColormap.from_list("heat", ["#3b82d614", "#3b82d6ff"])
+_SHADES = [(0, "#c98a2bff"), (0.5, "#c98a2b0a"), (0.5, "#3b82d60a"), (1, "#3b82d6ff")]  # as .scale in page.css
+_HEAT = colors.LinearSegmentedColormap.from_list("heat", _SHADES)
 _STYLE: dict[str, Any] = {"svg.fonttype": "none", "font.family": "DejaVu Sans", "font.size": 11, "text.color": _MUTED}
 _NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 _LOG_FROM = 100
 _DECADES_TO_A_LIMIT = 8  # a dtype's limit that is farther from the data is named at the edge, off the scale
-_FEW_POINTS = 24
+_FEW_POINTS, _FEW_MARKS = 24, 3
 
 
 class Plotter:
@@ -76,17 +77,18 @@ class Plotter:
         if bad := chart.bad_steps:
             above: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False}
             axes.plot(bad, [1 + 10 / (height - 42)] * len(bad), "x", color=_BAD, markersize=6, mew=1.75, **above)
-            axes.plot([bad[0]] * 2, [0, 1], color=_BAD, linewidth=1, alpha=0.5, **above)
+            for step in bad if len(bad) <= _FEW_MARKS else bad[:1]:
+                axes.plot([step, step], [0, 1], color=_BAD, linewidth=1, alpha=0.4, **above)
         return self._svg(width, height)
 
     def heat_map(self, grid: HeatMap, width: int) -> Markup:
         rows, columns = grid.nan.shape
         height = 22 + min(rows * 28, 256)
-        spare = max(width - 38 - columns * 72, 0)
+        spare = max(width - 38 - columns * 134, 0)
         axes = self._begin(width, height, left=36, right=2 + spare, top=20, bottom=2)
         if grid.cells is not None and grid.min is not None and grid.max is not None:
             shades = _shades(grid.cells, grid.min, grid.max)
-            axes.imshow(shades, cmap=_HEAT, vmin=0, vmax=1, aspect="auto", interpolation="none")
+            axes.imshow(shades, cmap=_HEAT, vmin=-1, vmax=1, aspect="auto", interpolation="none")
         bad = grid.nan | grid.pos_inf | grid.neg_inf
         for row in np.flatnonzero(bad.any(axis=1)):
             edges = np.flatnonzero(np.diff(np.pad(bad[row], 1))).reshape(-1, 2)
@@ -178,7 +180,10 @@ def _label(axes: Axes, at: tuple[float, float], text: str, offset: tuple[int, in
 
 
 def _shades(cells: Any, low: float, high: float) -> Any:
-    """From 0 at the least to 1 at the greatest. Where a few elements dwarf the rest, the scale is like a logarithm."""
+    """From -1 to 1 about zero if there are both signs, and otherwise from 0 at the least to 1 at the greatest.
+
+    Where a few elements dwarf the rest, the scale is like a logarithm.
+    """
     sizes = np.abs(cells[np.isfinite(cells) & (cells != 0)])
     typical = float(np.median(sizes)) if sizes.size else 1.0
     is_skewed = max(-low, high) / _LOG_FROM > typical
@@ -186,4 +191,6 @@ def _shades(cells: Any, low: float, high: float) -> Any:
     def scaled(values: Any) -> Any:
         return np.sign(values) * (np.log(np.abs(values) + typical) - np.log(typical)) if is_skewed else values / 2
 
+    if low < 0 < high:
+        return scaled(cells) / scaled(max(-low, high))
     return (scaled(cells) - scaled(low)) / (scaled(high) - scaled(low)) if low < high else cells * 0 + 0.5
