@@ -40,7 +40,9 @@ from opscope.recording.schema import TABLES
 if TYPE_CHECKING:
     import pyarrow
 
+    from opscope.analysis.diff.results import Diff
     from opscope.analysis.locate import Location
+    from opscope.analysis.overview.results import Overview
     from opscope.formats.debug_info import DebugInfo
     from opscope.formats.tfdbg.export import Exported
 
@@ -75,6 +77,26 @@ class Recording:
     def why(self) -> Why:
         """Where the fault was born, how, and its path to the symptom."""
         return self._index.why
+
+    def diff(
+        self,
+        other: "Recording | str | os.PathLike[str]",
+        *,
+        rtol: float | None = None,
+        atol: float | None = None,
+        steps: range | None = None,
+        rank_a: int | None = None,
+        rank_b: int | None = None,
+    ) -> "Diff":
+        """The first op at which this run, A, and the `other`, B, part. Without a tolerance it compares bit for bit."""
+        from opscope.analysis.diff.distance import Tolerance
+        from opscope.analysis.diff.runs import Run, diff
+
+        if steps is not None and (not steps or steps.step != 1):
+            raise OpscopeError(f"steps must be a range of consecutive steps, not {steps!r}")
+        tolerance = None if rtol is None and atol is None else Tolerance(rtol or 0.0, atol or 0.0)
+        other = other if isinstance(other, Recording) else Recording(other)
+        return diff(Run(self._reader, rank_a), Run(other._reader, rank_b), tolerance, steps)
 
     def run_info(self) -> RunInfo:
         """What ran, and how much of it was recorded."""
@@ -245,6 +267,14 @@ class Recording:
         if not (processes := self._index.processes(rank, attempt)):
             raise OpscopeError("there is nothing to export: no process has written to the recording")
         return export(self._reader, processes[0].part, Path(directory), steps)
+
+    def overview(
+        self, *, rank: int | None = None, values: bool = True, along: Sequence[Site] | None = None, share: float = 1.0
+    ) -> "Overview":
+        """What a report draws. The ops `along` replace the fault's path, and `share` scales the limits on its size."""
+        from opscope.analysis.overview.survey import overview
+
+        return overview(self._index, rank, along, values, share)
 
     def sql(self, query: str, *, limit: int | None = None) -> "pyarrow.Table":
         """The result of one DuckDB query. It can read the recording's tables, and can write nothing."""

@@ -163,6 +163,24 @@ _EXPORT = [
     _option("--steps", "A:B", "only steps A to B-1 (either may be left out)", type=types.steps),
     *(*_AT[1:], _JSON),
 ]
+_NO_VALUES = _flag("--no-values", "leave tensor values, ranges and losses out of the page; source code stays")
+_REPORT = [
+    _option("-o", "FILE", "the page to write", dest="output", required=True),
+    _NO_VALUES,
+    _option("--rank", "N", "whose source and charts to show (default: the origin's)", type=types.natural),
+    _JSON,
+]
+_DIFF = [
+    _option("other", "REC_B", "the run to compare with; leave it out to compare two ranks of one run", nargs="?"),
+    _option("--rtol", "X", "accept this relative error, and report where the error jumps", type=float),
+    _option("--atol", "X", "accept this absolute error as well", type=float),
+    _option("--steps", "A:B", "only steps A to B-1 (either may be left out)", type=types.steps),
+    _option("--rank", "N", "only this process of each job", type=types.natural),
+    _option("--rank-a", "N", "only this process of the first", type=types.natural),
+    _option("--rank-b", "N", "only this process of the second", type=types.natural),
+    _option("-o", "FILE", "also write the answer as an HTML page", dest="output"),
+    *(_NO_VALUES, _JSON),
+]
 _SETTING = _option("words", "show | set NAME VALUE", "graph_recursion_depth (20) or mouse_mode (true)", nargs="*")
 _TOPIC = _option("topic", "COMMAND", "the command to explain", nargs="?")
 _RUN = [
@@ -203,6 +221,8 @@ COMMANDS = [
         "dense/MatMul",
         verbatim=True,
     ),
+    Command("diff", [], "find the first op at which two runs part", _DIFF, "REC_B --rtol 0.05"),
+    Command("report", [], "write one self-contained HTML page", _REPORT, "-o report.html"),
     Command("export", [], "write one process as a dump for TensorBoard", _EXPORT, "--to tfdbg2 -o dump"),
     Command("config", ["cfg"], "show or change settings", [_SETTING, _JSON], "set mouse_mode false", reads=False),
     Command("help", ["h"], "list the commands, or explain one", [_TOPIC], reads=False),

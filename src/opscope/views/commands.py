@@ -30,7 +30,7 @@ from opscope.views.why import draw_why
 
 Item = TypeVar("Item")
 
-_STATUS = {"healthy": 0, "fault": 3, "unknown": 4}
+_STATUS = {"healthy": 0, "fault": 3, "same": 0, "diverged": 3, "unknown": 4}
 _SCOPE = ("step", "rank", "phase", "module", "name", "exclude", "op", "device")
 _ROWS = 100
 _NEIGHBOURS = 20
@@ -178,6 +178,35 @@ class Commands:
         places = self.recording.locate(options.code)
         notes = [] if all(place.file for place in places) else self.recording.run_info().gaps[1:]
         return Page(places, draw_locations(places), [f"Note: {gap}." for gap in notes])
+
+    def _diff(self, options: Options) -> Page:
+        from opscope.views.diff import draw_diff
+
+        rank_a, rank_b = (options.rank if rank is None else rank for rank in (options.rank_a, options.rank_b))
+        if options.other is None and (None in (rank_a, rank_b) or rank_a == rank_b):
+            raise OpscopeError("diff needs a second recording, or two ranks of this one: --rank-a N --rank-b M")
+        if options.no_values and options.output is None:
+            raise OpscopeError("--no-values is for the page that -o FILE writes")
+        other = self.recording if options.other is None else Recording(os.path.expanduser(options.other))
+        answer = self.recording.diff(
+            other, rtol=options.rtol, atol=options.atol, steps=options.steps, rank_a=rank_a, rank_b=rank_b
+        )
+        notes = []
+        if options.output is not None:
+            from opscope.views.report.pages import diff_page, draw_report
+
+            page = diff_page(answer, self.recording, other, values=not options.no_values)
+            notes = [draw_report(page.write(options.output)).plain]
+        lines = draw_diff(answer, self.width if self._wraps else None)
+        return Page(
+            answer, lines, notes, _STATUS[answer.verdict], answer.first.a if answer.first else None, is_prose=True
+        )
+
+    def _report(self, options: Options) -> Page:
+        from opscope.views.report.pages import draw_report, report_page
+
+        done = report_page(self.recording, values=not options.no_values, rank=options.rank).write(options.output)
+        return Page(done, [draw_report(done)], is_prose=True)
 
     def _export(self, options: Options) -> Page:
         where = {"steps": options.steps, "rank": options.rank, "attempt": options.attempt}

@@ -1,0 +1,229 @@
+"""Works out what differs at a pair of ops whose results do, though no earlier pair accounts for it."""
+
+import math
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opscope.analysis.diff.events import NONE
+from opscope.analysis.diff.matching import Matching, State, is_same_op
+from opscope.analysis.diff.relevance import Relevance
+from opscope.analysis.diff.results import Cause, Change
+from opscope.recording.vocabulary import Kind, Phase
+
+# These say where a result lives or what its types are, which is compared apart, or only name it.
+_INCIDENTAL = re.compile(
+    "device|layout|pin_memory|memory_format|non_blocking|shared_name|debug_name|weak_type|half_to_float|grad_[abxy]"
+    "|T[a-z]*|(Src|Dst)T|U|Index|(.*_)?d?type"
+)
+_EXTENTS = {"size", "shape", "new_sizes"}
+_LONGEST_KEY = 4
+_NEARER = 3.0
+_MOST_VISITED = 2000
+_MOST_INPUTS = 64
+
+
+class Root(NamedTuple):
+    """`a` or `b` is NONE for an op that only the other run has. `shown` is the event of A whose pair first differs.
+
+    `strays` are the unmatched ops that lead to it.
+    """
+
+    a: int
+    b: int
+    cause: Cause
+    shown: int
+    strays: tuple[int, ...] = ()
+
+
+class _Inputs(NamedTuple):
+    """The inputs of two ops: those that agree, and those of each that the other lacks."""
+
+    pairs: list[tuple[int, int]]
+    only_a: list[int]
+    only_b: list[int]
+    are_in_order: bool
+
+
+class Roots:
+    def __init__(self, matching: Matching, relevance: Relevance) -> None:
+        self._matching, self._events, self._relevance = matching, matching.events, relevance
+
+    def at(self, shown: int) -> Root:
+        a, b = shown, int(self._matching.partner[shown])
+        inputs = self._inputs(a, b)
+        if self.has_own_reason(a):
+            return Root(a, b, self._cause(a, b, inputs), shown)
+        strays_a, strays_b = self._strays(inputs.only_a), self._strays(inputs.only_b)
+        if not (strays_a or strays_b):
+            if reshaped := self._where_shapes_part(a, b, inputs):
+                return Root(*reshaped, Cause.SHAPE, shown)
+            return Root(a, b, self._cause(a, b, inputs), shown)
+        strays = (*strays_a, *strays_b)
+        if strays_a and strays_b:
+            a, b = self._junction(strays_a), self._junction(strays_b)
+        elif is_same_op(self._events.facts(a), self._events.facts(b)):
+            a, b = (self._junction(found) if found else NONE for found in (strays_a, strays_b))
+            return Root(a, b, self._cause_of_stray(max(a, b)), shown, strays)
+        return Root(a, b, self._cause(a, b, self._inputs(a, b)), shown, strays)
+
+    def has_own_reason(self, a: int) -> bool:
+        """Whether a real number that it was given differs, which no difference in its inputs would explain."""
+        b = int(self._matching.partner[a])
+        changes = self.changed_attributes(a, b) if is_same_op(self._events.facts(a), self._events.facts(b)) else []
+        return any(isinstance(change.a, float) and isinstance(change.b, float) for change in changes)
+
+    def have_same_inputs(self, a: int, b: int) -> bool:
+        inputs = self._inputs(a, b)
+        return not (inputs.only_a or inputs.only_b)
+
+    def changed_attributes(self, a: int, b: int) -> list[Change]:
+        one, other = self._events.attributes(a), self._events.attributes(b)
+        # A number that was rounded to the op's dtype is no other number.
+        slack = 2 * max(self._events.roundoff[[a, b]]) if self._matching.tolerance else 0.0
+        return [
+            Change(name, one.get(name), other.get(name))
+            for name in one | other
+            if not _INCIDENTAL.fullmatch(name) and not _is_close(one.get(name), other.get(name), slack)
+        ]
+
+    def unlike_inputs(self, a: int, b: int) -> tuple[list[int], list[int]]:
+        inputs = self._inputs(a, b)
+        return inputs.only_a, inputs.only_b
+
+    def _cause(self, a: int, b: int, inputs: _Inputs) -> Cause:
+        events, is_exact = self._events, self._matching.tolerance is None
+        one, other = events.facts(a), events.facts(b)
+        changed = {change.name for change in self.changed_attributes(a, b)}
+        if one.is_collective:
+            return Cause.COLLECTIVE
+        if not is_same_op(one, other):
+            return Cause.OP
+        if one.dtype != other.dtype and (is_exact or not (one.roundoff and other.roundoff)):
+            return Cause.DTYPE
+        if events.shape[a] != events.shape[b] and changed <= _EXTENTS and not (inputs.only_a or inputs.only_b):
+            return Cause.SHAPE
+        if one.kind == Kind.INPUT:
+            return self._cause_of_entry(a)
+        seeds = (
+            one.draws and (one.kind in (Kind.VIEW, Kind.CAST, Kind.FILL) or not one.roundoff) and events.size[a] <= 4
+        )
+        if changed and not seeds and not all("seed" in name for name in changed):
+            return Cause.ATTRIBUTE
+        if events.lacks_input[a] or events.lacks_input[b]:
+            return Cause.EARLIER
+        if one.draws and not (
+            inputs.only_a and inputs.only_b and one.roundoff and events.facts(inputs.only_a[0]).roundoff
+        ):
+            return Cause.WEIGHT if self._is_weight(a) else Cause.RANDOM
+        if inputs.only_a or inputs.only_b or not inputs.are_in_order:
+            return Cause.OPERANDS
+        if one.dtype != other.dtype:
+            return Cause.DTYPE if math.isinf(self._matching.error[a]) else Cause.AMPLIFIED
+        is_rounded = any(events.fingerprint[left] != events.fingerprint[right] for left, right in inputs.pairs)
+        return Cause.AMPLIFIED if is_rounded else Cause.KERNEL
+
+    def _cause_of_entry(self, event: int) -> Cause:
+        events = self._events
+        first_step = events.step[events.count_a if events.in_b[event] else 0]
+        catalog = events.catalog(event)
+        is_fed = catalog.select("feeds", f"seq = {events.seq[event]}", columns="seq")
+        if first_step and events.step[event] == first_step and not is_fed:
+            return Cause.EARLIER
+        return Cause.WEIGHT if self._is_weight(event) else Cause.INPUT
+
+    def _cause_of_stray(self, event: int) -> Cause:
+        facts, given = self._events.facts(event), self._events.inputs(event)
+        is_cast = facts.kind == Kind.CAST and given and self._events.facts(given[0]).dtype != facts.dtype
+        return Cause.DTYPE if is_cast else Cause.EXTRA_OP
+
+    def _is_weight(self, event: int) -> bool:
+        """Whether it is made with the model, or goes whole into something that is, or that an optimizer updates."""
+        events, waiting = self._events, [event]
+        for found in waiting:
+            facts = events.facts(found)
+            if facts.builds or facts.phase == Phase.OPTIMIZER or facts.op == "AssignVariableOp":
+                return True
+            if len(waiting) < _MOST_INPUTS and (found == event or self._only_scales(found)):
+                readers = events.readers(found)
+                waiting += readers[events.size[readers] == events.size[event]][:_MOST_INPUTS].tolist()
+        return False
+
+    def _only_scales(self, event: int) -> bool:
+        facts = self._events.facts(event)
+        return (
+            not facts.trains and len(self._events.inputs(event)) == 1 and (facts.only_moves or facts.kind == Kind.MUL)
+        )
+
+    def _inputs(self, a: int, b: int) -> _Inputs:
+        """With a tolerance, two inputs agree if they are much nearer than the results."""
+        events, matching = self._events, self._matching
+        left, right = self._measured_inputs(a), self._measured_inputs(b)
+        apart = matching.between(np.repeat(left, len(right)), np.tile(right, len(left)))
+        if matching.tolerance:
+            agrees = apart.error * _NEARER <= min(matching.between([a], [b]).error[0], 1)
+        else:  # a cast that loses nothing counts only if the result has another dtype too
+            dtypes = [events.facts(one).dtype != events.facts(other).dtype for one in left for other in right]
+            is_lossless = np.array(dtypes, bool) & (apart.error == 0) & (events.facts(a).dtype == events.facts(b).dtype)
+            agrees = apart.agrees | is_lossless
+        table = agrees.reshape(len(left), len(right))
+        are_in_order = len(left) != len(right) or bool(table.diagonal().all())
+        if are_in_order and len(left) == len(right):
+            return _Inputs(list(zip(left, right, strict=True)), [], [], True)
+        pairs = [(one, right[row.argmax()]) for one, row in zip(left, table, strict=True) if row.any()]
+        only_a = [one for one, row in zip(left, table, strict=True) if not row.any()]
+        only_b = [other for other, column in zip(right, table.T, strict=True) if not column.any()]
+        return _Inputs(pairs, only_a, only_b, are_in_order)
+
+    def _measured_inputs(self, event: int) -> list[int]:
+        """An input with no value to compare stands for its own inputs."""
+        found: list[int] = []
+        waiting = self._events.inputs(event)[::-1]
+        for _ in range(_MOST_VISITED):
+            if not waiting or len(found) == _MOST_INPUTS:
+                break
+            if self._matching.state[source := waiting.pop()] == State.BLANK:
+                waiting += self._events.inputs(source)[::-1]
+            else:
+                found.append(source)
+        return found
+
+    def _strays(self, inputs: list[int]) -> list[int]:
+        """The ops behind these inputs that only their own run has, in order."""
+        state, seen, waiting = self._matching.state, set[int](), list(inputs)
+        while waiting and len(seen) < _MOST_VISITED:
+            if (event := waiting.pop()) not in seen and not self._matching.is_compared[event]:
+                seen.add(event)
+                waiting += self._events.inputs(event)
+        return sorted(event for event in seen if state[event] == State.ALONE)
+
+    def _junction(self, strays: list[int]) -> int:
+        """The first that takes in the largest tensor that the runs share, and not a key or a shape."""
+        events, own = self._events, set(strays)
+
+        def shared(event: int) -> int:
+            sources = [source for source in self._measured_inputs(event) if source not in own]
+            return max((events.size[source] for source in sources if events.roundoff[source]), default=0)
+
+        return max(strays, key=shared) if any(map(shared, strays)) else strays[-1]
+
+    def _where_shapes_part(self, a: int, b: int, inputs: _Inputs) -> tuple[int, int] | None:
+        """The ops that first gave the same elements different shapes, if these two were handed such."""
+        events, found = self._events, None
+        pairs = inputs.pairs
+        for _ in range(_MOST_VISITED):
+            unlike = [(one, other) for one, other in pairs if events.shape[one] != events.shape[other]]
+            if not unlike:
+                break
+            found = unlike[0]
+            left, right = (events.inputs(event)[:1] for event in found)
+            are_same = left and right and self._matching.between(left, right).agrees[0]
+            pairs = [(left[0], right[0])] if are_same else []
+        return found
+
+
+def _is_close(one: Any, other: Any, slack: float) -> bool:
+    if isinstance(one, float) and isinstance(other, float):
+        return math.isclose(one, other, rel_tol=slack)
+    return bool(one == other)

@@ -1,0 +1,153 @@
+"""The events of two processes as columns: those of run A, then those of run B. An event is its position in them."""
+
+import json
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opscope.analysis.catalog import Catalog
+from opscope.analysis.diff.sites import SiteFacts, Sites, read_sites
+from opscope.recording.records import Site
+from opscope.recording.sketch import SKETCH_SIZE
+from opscope.recording.vocabulary import Kind
+
+Array = NDArray[Any]
+
+NONE = -1
+
+# Null is NONE in a column of whole numbers, and NaN in one of floats.
+_VALUES = {
+    "shape": "(hash(shape) >> 1)::BIGINT",
+    "size": "CASE WHEN len(shape) = 0 THEN 1 ELSE coalesce(list_product(shape), -1) END::BIGINT",
+    "fingerprint": "coalesce(fingerprint, -1)",
+    **{name: f"coalesce({name}::DOUBLE, 'NaN')" for name in ("nan", "pos_inf", "neg_inf", "min", "max", "norm")},
+    **{f"sketch{at}": f"coalesce(sketch[{at + 1}], 'NaN')" for at in range(SKETCH_SIZE)},
+}
+_COLUMNS = {"seq": "seq", "step": "coalesce(step, 0)", "site": "site", "in_loop": "iteration IS NOT NULL", **_VALUES}
+
+
+class Events:
+    """An edge goes from `source[k]` to the later `reader[k]`. Edges are in the order of their readers and arguments."""
+
+    def __init__(self, a: Catalog, b: Catalog, steps: range) -> None:
+        self.catalogs, self.sites = (a, b), Sites()
+        self._where = [f"{catalog.own} AND step >= {steps.start} AND step < {steps.stop}" for catalog in (a, b)]
+        first = self._read(0, 0)
+        self.count_a = len(first["seq"])
+        second = self._read(1, self.count_a)
+        columns = self._columns = {name: np.concatenate([first.pop(name), second.pop(name)]) for name in list(first)}
+        self.source, self.reader = columns["source"], columns["reader"]
+        self.seq, self.step, self.site = columns["seq"], columns["step"], columns["site"]
+        self.in_loop, self.lacks_input = columns["in_loop"], columns["lacks_input"]
+        self.shape, self.size, self.fingerprint = columns["shape"], columns["size"], columns["fingerprint"]
+        self.min, self.max, self.norm = columns["min"], columns["max"], columns["norm"]
+        self.non_finite = [columns[name] for name in ("nan", "pos_inf", "neg_inf")]
+        self.sketch = [columns[f"sketch{at}"] for at in range(SKETCH_SIZE)]
+        self.count = len(self.seq)
+        self._first_edge = np.concatenate([[0], np.cumsum(np.bincount(self.reader, minlength=self.count))])
+        self.has_input = np.diff(self._first_edge) > 0
+        self.has_reader = np.bincount(self.source, minlength=self.count) > 0
+        self.in_b = np.arange(self.count) >= self.count_a
+        self.is_read_out = self.are(lambda site: site.kind == Kind.READ and site.dtype is None) & self.has_input
+        # A read-out has no result, so it stands for the value that it reads.
+        read_outs = np.flatnonzero(self.is_read_out)
+        for name in _VALUES:
+            columns[name][read_outs] = columns[name][self.first_input(read_outs)]
+        self.is_measured = (self.fingerprint != NONE) | ~np.isnan(self.min) | (sum(self.non_finite) > 0)
+        self.roundoff = self.sites.column(lambda site: site.roundoff, float)[self.site]
+
+    def are(self, test: Callable[[SiteFacts], object]) -> Array:
+        return np.take(self.sites.column(lambda site: bool(test(site))), self.site)
+
+    def facts(self, event: int) -> SiteFacts:
+        return self.sites[int(self.site[event])]
+
+    def inputs(self, event: int) -> list[int]:
+        return list(self.source[self._first_edge[event] : self._first_edge[event + 1]].tolist())
+
+    def first_input(self, events: Array) -> Array:
+        """Of events that have one."""
+        return np.take(self.source, self._first_edge[events])
+
+    def readers(self, event: int) -> Array:
+        order, sources = self._by_source
+        return np.take(self.reader, order[np.searchsorted(sources, event) : np.searchsorted(sources, event, "right")])
+
+    def catalog(self, event: int) -> Catalog:
+        return self.catalogs[bool(event >= self.count_a)]
+
+    def record(self, event: int) -> Site:
+        row = {"site": self.facts(event).id, "step": int(self.step[event]), "seq": int(self.seq[event])}
+        return self.catalog(event).site(row)
+
+    def attributes(self, event: int) -> dict[str, Any]:
+        own = self._own_attributes[bool(event >= self.count_a)].get(int(self.seq[event]))
+        return dict(json.loads(own or self.facts(event).attributes or "{}"))
+
+    def dimensions(self, event: int) -> list[int] | None:
+        return self._shapes.get(int(self.shape[event]))
+
+    def spread(self, values: Array, along: Array, *, backwards: bool = False) -> Array:
+        """Each event's value, or a larger one that reaches it over the edges that `along` selects."""
+        origins, targets = self.source[along], self.reader[along]
+        if backwards:
+            origins, targets = targets[::-1], origins[::-1]
+        if not len(origins) or not values.any():
+            return values
+        found = values.tolist()
+        for origin, target in zip(origins.tolist(), targets.tolist(), strict=True):
+            if found[origin] > found[target]:
+                found[target] = found[origin]
+        return np.array(found, values.dtype)
+
+    def largest_input(self, values: Array) -> Array:
+        """For each event, the largest of its inputs' values, or 0."""
+        largest = np.zeros(self.count, values.dtype)
+        np.maximum.at(largest, self.reader, values[self.source])
+        return largest
+
+    @cached_property
+    def _by_source(self) -> tuple[Array, Array]:
+        order = np.argsort(self.source, kind="stable")
+        return order, self.source[order]
+
+    @cached_property
+    def _own_attributes(self) -> list[dict[int, str]]:
+        found = [self._select(side, "seq, attributes", "attributes IS NOT NULL") for side in (0, 1)]
+        return [dict(zip(rows["seq"].tolist(), rows["attributes"], strict=True)) for rows in found]
+
+    @cached_property
+    def _shapes(self) -> dict[int, list[int]]:
+        found = [self._select(side, f"DISTINCT {_VALUES['shape']} AS key, shape", "shape NOT NULL") for side in (0, 1)]
+        return {int(key): shape.tolist() for rows in found for key, shape in zip(*rows.values(), strict=True)}
+
+    def _select(self, side: int, columns: str, where: str = "true") -> dict[str, Any]:
+        return self.catalogs[side].reader.columns(f"SELECT {columns} FROM events WHERE {self._where[side]} AND {where}")
+
+    def _read(self, side: int, offset: int) -> dict[str, Array]:
+        sites = read_sites(self.catalogs[side])
+        columns = self._select(side, ", ".join(f'{sql} AS "{name}"' for name, sql in _COLUMNS.items()))
+        site = _positions(np.array([site.id for site in sites], np.int64), columns["site"])
+        columns["site"] = site + len(self.sites)
+        self.sites += sites
+        order = np.argsort(columns["seq"], kind="stable")
+        order = order[site[order] != NONE]  # a site is lost with its segment
+        columns = {name: np.asarray(columns.pop(name))[order] for name in list(columns)}
+        edges = self._select(side, "seq, unnest(inputs) AS input")
+        order = np.argsort(edges["seq"], kind="stable")
+        reader, source = (_positions(columns["seq"], np.asarray(edges[name])[order]) for name in ("seq", "input"))
+        columns["lacks_input"] = np.zeros(len(columns["seq"]), bool)
+        columns["lacks_input"][reader[(source == NONE) & (reader != NONE)]] = True
+        kept = (source != NONE) & (source < reader)  # not the edge by which a compiled loop comes round
+        return columns | {"source": source[kept] + offset, "reader": reader[kept] + offset}
+
+
+def _positions(ordered: Array, wanted: Array) -> Array:
+    """Where each of `wanted` is in `ordered`, or NONE."""
+    if not len(ordered):
+        return np.full(len(wanted), NONE)
+    at = np.searchsorted(ordered, wanted).clip(max=len(ordered) - 1)
+    return np.where(ordered[at] == wanted, at, NONE)

@@ -1,0 +1,161 @@
+"""Finds each event's counterpart in the other run, and whether the two agree."""
+
+from enum import IntEnum
+
+import numpy as np
+
+from opscope.analysis.diff.alignment import Labels, align, combined, doubtful
+from opscope.analysis.diff.distance import Distance, Tolerance, distance
+from opscope.analysis.diff.events import NONE, Array, Events
+from opscope.analysis.diff.results import Counts
+from opscope.analysis.diff.sites import SiteFacts
+from opscope.recording.vocabulary import Kind
+
+_NEIGHBOURS = (0, -1, 1, -2, 2, -3)
+# A mask is at least this far below zero, and in one of the runs as far as no score ever is.
+_MASK, _SURE_MASK = -1e4, -1e9
+
+
+class State(IntEnum):
+    AGREES = 0
+    DIFFERS = 1
+    ALONE = 2  # the other run has neither the op nor its value
+    PASSES = 3  # alone, but it hands on its input unchanged
+    BLANK = 4  # there is no value to compare
+
+
+class Matching:
+    """`partner` is mutual, except where one value stands for several equal ones in the other run."""
+
+    def __init__(self, events: Events, tolerance: Tolerance | None) -> None:
+        self.events, self.tolerance = events, tolerance
+        self.in_both = np.isin(events.step, np.intersect1d(events.step[~events.in_b], events.step[events.in_b]))
+        self._family = events.sites.labels(lambda site: (site.family, site.slot))[events.site]
+        self._passes = self._hand_on_their_input()
+        self.partner = align(events.step, events.count_a, self._labels())
+        self.state = np.full(events.count, State.ALONE, np.int8)
+        self.error = np.zeros(events.count)
+        self._compare()
+        self._correct_by_value()
+        self.state[(self.state == State.ALONE) & self._passes] = State.PASSES
+        self.state[~events.is_measured] = State.BLANK
+        self.agrees, self.differs = self.state == State.AGREES, self.state == State.DIFFERS
+        self.is_compared = self.agrees | self.differs
+
+    def between(self, a: Array | list[int], b: Array | list[int]) -> Distance:
+        return distance(self.events, np.asarray(a, np.int64), np.asarray(b, np.int64), self.tolerance)
+
+    def counts(self) -> Counts:
+        events, in_a = self.events, ~self.events.in_b
+        unmatched = np.flatnonzero((self.partner == NONE) & self.in_both)
+        return Counts(
+            matched=int((in_a & (self.partner != NONE)).sum()),
+            compared=int((in_a & self.is_compared).sum()),
+            differing=int((in_a & self.differs).sum()),
+            unmatched_a=int(in_a[unmatched].sum()),
+            unmatched_b=int(events.in_b[unmatched].sum()),
+            doubtful=doubtful(events.step, events.count_a, self._family, unmatched),
+        )
+
+    def _labels(self) -> Labels:
+        """No label holds a line or a file name. The module comes second, as inserting a layer renumbers the rest."""
+        events = self.events
+
+        def label(*names: str, shape: bool = False) -> Array:
+            numbers = events.sites.labels(lambda site: tuple(getattr(site, name) for name in names))[events.site]
+            return combined(numbers, events.shape) if shape else numbers
+
+        op = ("phase", "family", "slot", "forward_op")
+        sure = [label(*op, "texts", shape=True), label(*op, "module", "inner_texts")]
+        likely = [label(*op, "module", shape=True), label(*op, "inner_texts"), label(*op, shape=True), label(*op)]
+        computes = events.is_measured & ~self._passes & ~events.is_read_out
+        has_kind = computes & events.are(lambda site: site.kind != Kind.OTHER)
+        likely.append(np.where(has_kind, label("kind", "slot", "trains", shape=True), NONE))
+        return Labels(sure, likely, np.where(computes, label("trains", shape=True), NONE))
+
+    def _hand_on_their_input(self) -> Array:
+        events = self.events
+        moving = np.flatnonzero(events.has_input & events.are(lambda site: site.only_moves))
+        given = events.first_input(moving)
+        apart = self.between(moving, given)
+        # With a tolerance, a cast is rounding however small the tolerance is.
+        rounding = 2 * events.roundoff[moving] * (events.roundoff[moving] > events.roundoff[given])
+        passes = np.zeros(events.count, bool)
+        passes[moving] = apart.agrees | (bool(self.tolerance) & apart.is_known & (apart.error <= rounding))
+        return passes
+
+    def _compare(self) -> None:
+        events = self.events
+        a = np.flatnonzero(self.partner[: events.count_a] != NONE)
+        b = self.partner[a]
+        apart = self.between(a, b)
+        # Equal elements in another shape matter only to the ops that read them, unless nothing does.
+        is_result = (~events.has_reader[a] & ~events.has_reader[b]) & (events.size[a] > 1)
+        agrees = apart.agrees & ~(is_result & (events.shape[a] != events.shape[b]))
+        is_blank = ~apart.is_known | (~agrees & (self._are_masks(a, b) | self._show_unwritten_memory(a)))
+        self.state[a] = self.state[b] = np.select([is_blank, agrees], [State.BLANK, State.AGREES], State.DIFFERS)
+        self.error[a] = self.error[b] = np.where(is_blank, 0, apart.error)
+
+    def _are_masks(self, a: Array, b: Array) -> Array:
+        """The lowest number of one dtype is far from that of another, and masks just the same."""
+        events = self.events
+        low_a, low_b = (np.where(events.non_finite[2][side] > 0, -np.inf, events.min[side]) for side in (a, b))
+        is_deep = np.fmin(events.min[a], events.min[b]) <= _SURE_MASK
+        are_low = (low_a <= _MASK) & (low_b <= _MASK) & ~(np.fmax(events.max[a], events.max[b]) > -_MASK)
+        return np.asarray(bool(self.tolerance) & is_deep & are_low & (low_a != low_b))
+
+    def _show_unwritten_memory(self, chosen: Array) -> Array:
+        events = self.events
+        is_view = events.are(lambda site: site.kind == Kind.VIEW)
+        return np.take(events.spread(events.are(lambda site: site.kind == Kind.EMPTY), is_view[events.reader]), chosen)
+
+    def _correct_by_value(self) -> None:
+        """A result that the other run has elsewhere in the step was paired wrongly, or is computed in another way."""
+        events = self.events
+        is_open = self.in_both & events.is_measured & (events.fingerprint != NONE) & ~events.is_read_out
+        is_loose = is_open & (self.state != State.AGREES) & (self.state != State.BLANK)
+        # A constant, or a number within a tolerance, is too easily met by chance.
+        is_telling = (events.min != events.max) | ((events.size == 1) & (self.tolerance is None))
+        loose, twins = self._twins(is_loose & is_telling, is_loose, self._family)
+        abandoned = self.partner[loose]
+        abandoned = abandoned[abandoned != NONE]
+        self.partner[abandoned], self.state[abandoned], self.error[abandoned] = NONE, State.ALONE, 0
+        self._adopt(loose, twins)
+        is_alone = is_open & (self.state == State.ALONE) & ~self._passes
+        self._adopt(*self._twins(is_alone & is_telling, is_open, np.zeros(events.count, np.int64)))
+
+    def _adopt(self, chosen: Array, twins: Array) -> None:
+        self.partner[chosen], self.state[chosen] = twins, State.AGREES
+        self.error[chosen] = self.between(chosen, twins).error
+
+    def _twins(self, seeks: Array, is_offered: Array, label: Array) -> tuple[Array, Array]:
+        """The events that found one of the other run with the same step, label and value, and those that they found."""
+        events = self.events
+        seekers, offered = np.flatnonzero(seeks), np.flatnonzero(is_offered)
+        if not len(seekers):
+            return seekers, seekers
+
+        def keys(chosen: Array, side: Array) -> tuple[Array, Array]:
+            group = combined(combined(2 * events.step[chosen] + side, label[chosen]), events.size[chosen]) >> 32
+            if self.tolerance is None:
+                return group, group << 32 | events.fingerprint[chosen]
+            with np.errstate(over="ignore"):  # positive floats are in the order of their bits
+                return group, group << 32 | np.abs(events.norm[chosen]).astype(np.float32).view(np.uint32)
+
+        groups, ordered = keys(offered, events.in_b[offered])
+        order = np.argsort(ordered)
+        offered, groups, ordered = offered[order], groups[order], ordered[order]
+        group, key = keys(seekers, ~events.in_b[seekers])
+        near, twins = np.searchsorted(ordered, key), np.full(len(seekers), NONE)
+        for offset in _NEIGHBOURS if self.tolerance else _NEIGHBOURS[:1]:
+            at = (near + offset).clip(0, len(offered) - 1)
+            is_near = groups[at] == group if self.tolerance else ordered[at] == key
+            tried = np.flatnonzero(is_near & (twins == NONE))
+            one, other = seekers[tried], offered[at[tried]]
+            is_twin = self.between(one, other).agrees & (events.in_b[one] != events.in_b[other])
+            twins[tried[is_twin]] = other[is_twin]
+        return seekers[twins != NONE], twins[twins != NONE]
+
+
+def is_same_op(a: SiteFacts, b: SiteFacts) -> bool:
+    return a.family == b.family or (a.kind == b.kind and a.kind in (Kind.INPUT, Kind.VIEW, Kind.READ))

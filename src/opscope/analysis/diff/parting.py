@@ -1,0 +1,166 @@
+"""Puts into words what differs at the op where two runs part."""
+
+import json
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from opscope.analysis.diff.causes import Root, Roots
+from opscope.analysis.diff.events import NONE
+from opscope.analysis.diff.matching import Matching, is_same_op
+from opscope.analysis.diff.relevance import JUMP, Relevance
+from opscope.analysis.diff.results import Cause, Change, Parting
+from opscope.analysis.results import Excerpt
+from opscope.analysis.wording import op_and_line
+
+_MOST_NAMED = 6
+_MODES = {"training", "train", "is_training", "use_input_stats", "dropout_p"}
+_MODE_HINT = "One run is in training mode here and the other is not: look for a missing eval() or training=False."
+_FIGURES = ("min", "max", "mean", "norm", "zeros", "nan", "pos_inf", "neg_inf")
+_PLAIN = {
+    Cause.RANDOM: "The runs draw different random numbers here.",
+    Cause.INPUT: "The input differs as it enters the program.",
+    Cause.WEIGHT: "An initial weight differs.",
+    Cause.COLLECTIVE: "The runs receive different values from other processes.",
+    Cause.EARLIER: "Its input comes from before the compared steps, so the runs may have parted earlier.",
+    Cause.KERNEL: "The op, its inputs and its recorded arguments are the same, so it was computed in another way: by "
+    "another kernel, device or order of summation, or with an argument that is not recorded.",
+    Cause.AMPLIFIED: "The op is the same in both runs. It magnifies the small error of its inputs, as cancellation, "
+    "underflow or a comparison of near ties does.",
+    Cause.DRIFT: "No op makes the error jump. It builds up from rounding, and passes the tolerance here.",
+}
+
+
+def percent(error: float) -> str:
+    return f"{error:.2g}" if error < 0.001 else f"{100 * error:.3g}%"
+
+
+class Narrator:
+    def __init__(self, matching: Matching, relevance: Relevance) -> None:
+        self._matching, self._events, self._relevance = matching, matching.events, relevance
+        self._roots = Roots(matching, relevance)
+
+    def parting(self, root: Root) -> Parting:
+        events, matching = self._events, self._matching
+        shown = root.shown, int(matching.partner[root.shown])
+        changes = self._changes(root.a, root.b) if NONE not in (root.a, root.b) else []
+        return Parting(
+            a=None if root.a == NONE else events.record(root.a),
+            b=None if root.b == NONE else events.record(root.b),
+            cause=root.cause,
+            explanation=self._explanation(root, changes),
+            details=self._details(root, changes),
+            changes=changes,
+            figures=self._figures(*shown),
+            error=float(matching.error[root.shown]),
+            input_error=float(self._relevance.input_error[root.shown]) if matching.tolerance else None,
+            source_a=self._source(shown[0] if root.a == NONE else root.a),
+            source_b=self._source(shown[1] if root.b == NONE else root.b),
+        )
+
+    def place(self, event: int) -> str:
+        return op_and_line(self._events.catalog(event), self._events.facts(event).id)
+
+    def _explanation(self, root: Root, changes: list[Change]) -> str:
+        events = self._events
+        if root.cause in _PLAIN:
+            return _PLAIN[root.cause]
+        if NONE in (root.a, root.b):
+            event, run = max(root.a, root.b), "A" if root.b == NONE else "B"
+            if root.cause == Cause.DTYPE:
+                return f"Only {run} casts to {events.facts(event).dtype} here."
+            return f"Only {run} runs {self._ops(root.strays)} here."
+        if root.cause == Cause.OP:
+            sides = [
+                [event for event in {*root.strays, root.a, root.b} if events.in_b[event] == side] for side in (0, 1)
+            ]
+            return f"A runs {self._ops(sorted(sides[0]))} where B runs {self._ops(sorted(sides[1]))}."
+        if root.cause == Cause.OPERANDS:
+            return self._operands(root.a, root.b)
+        if root.cause == Cause.ATTRIBUTE:
+            return " ".join(map(_sentence, self._roots.changed_attributes(root.a, root.b)))
+        return " ".join(f"The {_sentence(change)}" for change in changes if change.name == root.cause)
+
+    def _ops(self, chosen: Iterable[int]) -> str:
+        names = list(dict.fromkeys(self._events.facts(event).op for event in chosen))
+        return ", ".join(names[:_MOST_NAMED]) + (" and more" if names[_MOST_NAMED:] else "")
+
+    def _operands(self, a: int, b: int) -> str:
+        only_a, only_b = self._roots.unlike_inputs(a, b)
+        if not (only_a or only_b):
+            return "It is given the same tensors in another order."
+        reads = [
+            f"{run} reads the result of {self.place(events[0])}"
+            for run, events in (("A", only_a), ("B", only_b))
+            if events
+        ]
+        return f"It is given different tensors: {'only ' * (len(reads) == 1)}{'; '.join(reads)}."
+
+    def _details(self, root: Root, changes: list[Change]) -> list[str]:
+        events, matching = self._events, self._matching
+        event, error = max(root.a, root.b), matching.error[root.shown]
+        details = []
+        drawers = {events.in_b[stray] for stray in root.strays if events.facts(stray).draws}
+        drops = len(drawers) == 1 and root.cause in (Cause.EXTRA_OP, Cause.OP) and not events.facts(event).builds
+        if drops or _MODES & {change.name for change in changes}:
+            details.append(_MODE_HINT)
+        if root.cause in (Cause.RANDOM, Cause.WEIGHT) and events.facts(event).draws:
+            details += self._extra_draw(root)
+        if root.cause in (Cause.KERNEL, Cause.AMPLIFIED) and events.in_loop[events.inputs(event)].any():
+            details.append("It ends a compiled loop, of which only the first iteration is compared. Look inside it.")
+        if NONE not in (root.a, root.b) and self._is_permutation(root.shown):
+            details.append("The results seem to hold the same elements in another order.")
+        if math.isinf(error) and events.size[root.shown] == events.size[matching.partner[root.shown]]:
+            details.append("The results have different numbers of NaN or Inf.")
+        rounding = JUMP * max(events.roundoff[[root.shown, matching.partner[root.shown]]])
+        if matching.tolerance is None and error <= rounding and root.cause not in (Cause.ATTRIBUTE, Cause.SHAPE):
+            details.append("The results differ only by rounding. To look past that, compare with --rtol.")
+        return details
+
+    def _extra_draw(self, root: Root) -> list[str]:
+        """A draw that only one run makes shifts every later one."""
+        events = self._events
+        is_earlier = np.arange(events.count) < np.where(events.in_b, root.b, root.a)
+        extra = np.flatnonzero(is_earlier & (self._matching.partner == NONE) & events.are(lambda site: site.draws))
+        return [
+            f"Only {'AB'[bool(events.in_b[event])]} drew before this at {self.place(event)}, which shifts later draws."
+            for event in extra[:1]
+        ]
+
+    def _is_permutation(self, a: int) -> bool:
+        events, b = self._events, self._matching.partner[a]
+        has_same_ends = events.min[a] == events.min[b] and events.max[a] == events.max[b]
+        is_far = JUMP * events.roundoff[a] < self._matching.error[a] < math.inf
+        return bool(has_same_ends and is_far and math.isclose(events.norm[a], events.norm[b], rel_tol=1e-12))
+
+    def _changes(self, a: int, b: int) -> list[Change]:
+        events = self._events
+        one, other = events.facts(a), events.facts(b)
+        changes = self._roots.changed_attributes(a, b) if is_same_op(one, other) else [Change("op", one.op, other.op)]
+        changes = [change for change in changes if change.name != "shape"]
+        changes += [Change("dtype", one.dtype, other.dtype), Change("device", one.device, other.device)]
+        changes.append(Change("shape", events.dimensions(a), events.dimensions(b)))
+        return [change for change in changes if change.a != change.b]
+
+    def _figures(self, a: int, b: int) -> list[Change]:
+        events = self._events
+        read = [events.inputs(event)[0] if events.is_read_out[event] else event for event in (a, b)]
+        one, other = (events.catalog(event).event(int(events.seq[event])) or {} for event in read)
+        figures = [Change(name, one.get(name), other.get(name)) for name in _FIGURES]
+        return [figure for figure in figures if figure.a or figure.b]
+
+    def _source(self, event: int) -> list[Excerpt]:
+        catalog = self._events.catalog(event)
+        return [catalog.excerpt(frame) for frame in catalog.inner_frames(self._events.facts(event).id)]
+
+
+def _sentence(change: Change) -> str:
+    return f"{change.name} is {_shown(change.a)} in A and {_shown(change.b)} in B."
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, float):
+        is_single = math.isfinite(value) and abs(value) < 1e38 and float(np.float32(value)) == value
+        return str(np.float32(value) if is_single else value)  # 1e-05, and not 9.999999747378752e-06
+    return "not given" if value is None else value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,173 @@
+"""Which differences matter. A refactored program has many that do not: layouts, masks, scratch space and logging."""
+
+from functools import cached_property
+
+import numpy as np
+
+from opscope.analysis.diff.events import Array
+from opscope.analysis.diff.matching import Matching, State
+from opscope.recording.vocabulary import Kind, Phase
+
+# An error jumps where it is this many times that of the op's inputs, and of its own rounding.
+JUMP = 8.0
+_DROP = 30.0
+_ADDITIVE = (Kind.ADD, Kind.SUB, Kind.ADDCDIV)
+_ACTIVATIONS = (Kind.MATMUL, Kind.SOFTMAX, Kind.ATTENTION, Kind.NORMALIZE)
+_TOUCHED = 0.5
+
+
+class Relevance:
+    """Each property has a value for each event."""
+
+    def __init__(self, matching: Matching) -> None:
+        self._matching, self._events = matching, matching.events
+        self.has_training = any(site.trains for site in self._events.sites)
+
+    @cached_property
+    def is_harmless(self) -> Array:
+        """It differs, but nothing uses it, or all of it goes into a result on which the runs agree again."""
+        events, mended = self._events, self._mended
+        is_constant = events.are(lambda site: site.kind == Kind.FILL)
+        harmless = (mended >= events.size.clip(1)) | (events.are(lambda site: site.only_moves) & self.fades)
+        harmless |= (is_constant | self._is_scratch) & ((mended > 0) | ~events.has_reader)
+        return self._on_both_sides(harmless | self._is_discarded)
+
+    @cached_property
+    def fades(self) -> Array:
+        """The runs agree again on a tensor computed from it, though that may be too small to prove much."""
+        return np.asarray(self._mended > 1)
+
+    @cached_property
+    def is_aside(self) -> Array:
+        """It is no part of the model or its training, as a logged statistic is not."""
+        events = self._events
+        central = events.are(
+            lambda site: site.trains or site.has_gradient or site.writes or site.kind in _ACTIVATIONS or site.builds
+        )
+        return ~events.spread(central, ~central[events.source], backwards=True)
+
+    @cached_property
+    def from_gradient(self) -> Array:
+        """It is a gradient, or was computed from one of its step."""
+        events = self._events
+        trains = events.are(lambda site: site.trains)
+        return events.spread(
+            trains, ~trains[events.reader] & (events.step[events.source] == events.step[events.reader])
+        )
+
+    @cached_property
+    def is_outcome(self) -> Array:
+        """An activation or a result of the forward pass, as opposed to a small term or a gradient."""
+        events = self._events
+        is_final = ~events.has_reader & events.are(lambda site: site.slot == 0 and not site.builds)
+        is_activation = events.are(lambda site: site.kind in _ACTIVATIONS and site.slot == 0)
+        return np.asarray((is_final | is_activation | events.is_read_out) & ~self.from_gradient)
+
+    @cached_property
+    def carried_error(self) -> Array:
+        """Its error, which is never below its rounding. An op with no counterpart has that of its inputs."""
+        events, matching = self._events, self._matching
+        own = np.maximum(matching.error.clip(max=1), events.roundoff)
+        return events.spread(own, ~matching.is_compared[events.reader])
+
+    @cached_property
+    def input_error(self) -> Array:
+        """The largest among the inputs of an op and of its counterpart."""
+        largest = self._events.largest_input(self.carried_error)
+        return np.asarray(np.maximum(largest, largest[self._matching.partner]))
+
+    @cached_property
+    def jump(self) -> Array:
+        """How many times its error is what its inputs and its rounding would account for."""
+        matching, roundoff = self._matching, self._events.roundoff
+        expected = np.maximum.reduce([self.input_error, roundoff, roundoff[matching.partner]]).clip(2**-53)
+        return np.where(np.isinf(matching.error) & (expected < 1), np.inf, matching.error.clip(max=1) / expected)
+
+    @cached_property
+    def shows(self) -> Array:
+        """It is beyond the tolerance, and so is everything on a path from it to an outcome."""
+        events, matching = self._events, self._matching
+        shown = matching.differs & self.is_outcome & ~self.is_harmless
+        return self._on_both_sides(events.spread(shown, ~matching.agrees[events.source], backwards=True))
+
+    def unaccounted(self) -> Array:
+        """The events that only one run has, that change a whole tensor, and on which nothing comparable depends."""
+        events, matching = self._events, self._matching
+        is_last = (matching.state == State.ALONE) & matching.in_both & ~events.is_read_out
+        handed_on = (matching.state == State.PASSES)[events.reader]
+        is_used = events.spread(self._reads(~handed_on), handed_on, backwards=True)
+        is_whole = events.size >= events.largest_input(events.size).clip(2)
+        counts = events.are(
+            lambda site: (
+                site.slot == 0
+                and not site.builds
+                and site.kind != Kind.VIEW
+                and (site.writes or site.module or site.phase == Phase.OPTIMIZER or not self.has_training)
+            )
+        )
+        return np.flatnonzero(is_last & ~is_used & is_whole & counts & events.has_input)
+
+    def _reads(self, along: Array) -> Array:
+        return np.bincount(self._events.source[along], minlength=self._events.count) > 0
+
+    def _on_both_sides(self, flags: Array) -> Array:
+        return np.asarray(flags | (flags[self._matching.partner] & self._matching.differs))
+
+    @cached_property
+    def _mended(self) -> Array:
+        """The size of the largest agreeing tensor that a difference in it would have to show in, and does not."""
+        events, matching = self._events, self._matching
+        is_open = ~matching.agrees[events.source]
+        ends = is_open & matching.agrees[events.reader]
+        source, reader = events.source[ends], events.reader[ends]
+        is_telling = (events.roundoff > 0) & ((events.min != events.max) | (events.size == 1))
+        is_telling &= ~self._beside_a_difference
+        trains = events.are(lambda site: site.trains)
+        mends = is_telling[reader] & (trains[source] | ~trains[reader])  # a saved value need not affect the gradient
+        if matching.tolerance:
+            error = matching.error[reader]
+            mends &= (error * _DROP <= self._unbounded_error[source]) | (error <= 2 * events.roundoff[reader])
+            # A sum hides the error of a small term, as a weight does that of its update.
+            adds = events.are(lambda site: site.kind in _ADDITIVE or site.phase == Phase.OPTIMIZER)[reader]
+            mends &= ~adds | (~self.from_gradient[source] & (error <= JUMP * self._coarser_roundoff[reader]))
+        sizes = np.zeros(events.count)
+        np.maximum.at(sizes, source, np.where(mends, events.size[reader], _TOUCHED))
+        return events.spread(sizes, is_open & ~ends, backwards=True)
+
+    @property
+    def _unbounded_error(self) -> Array:
+        return np.where(self._matching.is_compared, self._matching.error, self.carried_error)
+
+    @property
+    def _coarser_roundoff(self) -> Array:
+        return np.asarray(np.maximum(self._events.roundoff, self._events.roundoff[self._matching.partner]))
+
+    @cached_property
+    def _op(self) -> Array:
+        """The first event of its op."""
+        is_first = ~self._events.are(lambda site: site.slot)
+        return np.maximum.accumulate(np.where(is_first, np.arange(self._events.count), 0))
+
+    @property
+    def _beside_a_difference(self) -> Array:
+        differing = self._op[self._matching.differs & ~self._is_scratch]
+        return np.take(np.bincount(differing, minlength=self._events.count) > 0, self._op)
+
+    @cached_property
+    def _is_scratch(self) -> Array:
+        """A further result of an op that is in every other way the same, such as a workspace that is partly unused."""
+        events, matching = self._events, self._matching
+        attributes = events.sites.labels(lambda site: site.attributes)[events.site]
+        is_further = events.are(lambda site: site.slot and not site.trains and site.kind != Kind.VIEW)
+        is_same = matching.agrees[self._op] & (attributes == attributes[matching.partner])
+        return np.asarray(is_further & is_same & ~events.largest_input(matching.differs))
+
+    @property
+    def _is_discarded(self) -> Array:
+        """An initial value that is overwritten, as by a checkpoint, or belongs to a layer that never runs."""
+        events = self._events
+        builds = events.are(lambda site: site.builds or (site.kind == Kind.VIEW and not site.module))
+        if not events.are(lambda site: site.kind in _ACTIVATIONS).any():
+            return np.zeros(events.count, bool)  # the program does nothing but build
+        is_used = events.spread(~builds, builds[events.source], backwards=True)
+        return np.asarray(~(is_used | is_used[self._matching.partner]) & events.are(lambda site: site.builds))
