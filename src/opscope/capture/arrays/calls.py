@@ -79,23 +79,29 @@ class Call:
         self, position: int, array: Array | None, iteration: int | None = None, *, is_uninitialised: bool = False
     ) -> None:
         """A value that was asked for. Where a watched op runs again in a loop, each run is an event of its own."""
-        node, seen = self._graph.nodes[position], list[Seen]()
+        node, events = self._graph.nodes[position], self._events
         summary, shape = (UNMEASURED, None) if array is None else (summarize(array), array.shape)
         if not node.site.wants:
             self.measure(position, array, summary, iteration)
         elif position in self._shown:
             edges = tuple(seq for seq in map(self._seq_of, node.inputs) if seq is not None)
-            self._events.add(node.site, edges, shape, array, summary, seen, call=self.seq, iteration=iteration)
-            self._shown[position] += seen
+            seen = self._shown[position]
+            events.add(node.site, edges, shape, array, summary, seen, call=self.seq, iteration=iteration)
         else:
             self._measured.pop(position, None)
             self.measure(position, array, summary, iteration)
             summary = Summary(*(self._measured[position][name] for name in Summary._fields))
-            seq = self.seq + position
-            self._events.show(node.site, seq, shape, array, summary, seen, is_uninitialised=is_uninitialised)
-            self._shown[position] = seen
+            seq, seen = self.seq + position, self._shown.setdefault(position, [])
+            events.ledger.do(events.show, node.site, seq, self.step, shape, array, summary, seen, is_uninitialised)
 
     def write(self, duration: int | None = None) -> None:
+        """Guard mode knows too little of a call that was not replayed to give it a row."""
+        session, graph = self._session, self._graph
+        session.op_count += sum(itertools.compress(graph.is_first_output, self.ran)) if self.ran else graph.op_count
+        if self._measured or not session.options.guards:
+            self._events.ledger.do(self._write, duration)
+
+    def _write(self, duration: int | None) -> None:
         session, graph, size = self._session, self._graph, len(self._graph.nodes)
         columns: dict[str, Any] = {"finite": self.finite, "ran": self.ran, "shapes": self.shapes}
         for name in {name for figures in self._measured.values() for name in figures}:
@@ -104,7 +110,6 @@ class Call:
                 cells[position] = figures.get(name)
         where = {"seq": self.seq, "graph": graph.id, "step": self.step, "time": self._time, "duration": duration}
         session.writer.add("calls", **where, arguments=self._arguments, **columns)
-        session.op_count += sum(itertools.compress(graph.is_first_output, self.ran)) if self.ran else graph.op_count
         if session.observers:
             self._tell(columns["finite"], columns["shapes"])
 
@@ -135,4 +140,4 @@ class Call:
 
     def _tell_op(self, seen: list[Seen], repeats: list[Seen]) -> None:
         for outputs in (seen, *([repeat] for repeat in repeats)):
-            self._events.tell(outputs)
+            self._events.tell_now(outputs)

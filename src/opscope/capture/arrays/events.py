@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 from opscope.capture.arrays import values
+from opscope.capture.arrays.ledger import Ledger
 from opscope.capture.arrays.values import Array
 from opscope.capture.observers import Seen, tensor_info
 from opscope.capture.session import Session
@@ -14,6 +15,7 @@ from opscope.recording.summary import Summary
 
 class Events:
     def __init__(self, session: Session) -> None:
+        self.ledger = Ledger(session)
         self._session = session
 
     def measured(self, site: Site, array: Array | None, summary: Summary) -> tuple[Summary, dict[str, Any]]:
@@ -31,39 +33,48 @@ class Events:
         **columns: Any,
     ) -> int:
         """Returns the event's `seq`. `seen` gathers the outputs of one op, for `tell`."""
-        session = self._session
-        if site.wants_statistics:
-            summary, statistics = self.measured(site, array, summary)
-            columns |= statistics
-        time = columns.pop("time", None) or session.now()
-        seq = session.writer.add_event(site.id, session.steps.current, time, None, edges, shape, summary, columns)
-        if site.wants or session.observers:
-            self.show(site, seq, shape, array, summary, seen)
+        session, ledger = self._session, self.ledger
+        step, time = session.steps.current, columns.pop("time", None) or session.now()
+        if not (site.wants or site.wants_statistics or session.observers):
+            return ledger.add_event(site.id, step, time, None, edges, shape, summary, columns)
+        seq = session.writer.reserve(1)
+
+        def write() -> None:
+            measured, statistics = self.measured(site, array, summary)
+            ledger.add_event_at(seq, site.id, step, time, None, edges, shape, measured, columns | statistics)
+            if site.wants or session.observers:
+                self.show(site, seq, step, shape, array, measured, seen)
+
+        ledger.do(write)
         return seq
+
+    def add_feed(self, seq: int | None, name: str) -> None:
+        row = {"step": self._session.steps.current, "seq": seq, "name": name}
+        self.ledger.do(functools.partial(self._session.writer.add, "feeds", **row))
 
     def show(
         self,
         site: Site,
         seq: int,
+        step: int,
         shape: tuple[int, ...] | None,
         array: Array | None,
         summary: Summary,
         seen: list[Seen],
-        *,
         is_uninitialised: bool = False,
     ) -> None:
         """Keep the value of an event if it is watched, and add it to the news."""
         session = self._session
         if site.wants and is_uninitialised:
-            session.writer.add("tensors", seq=seq, step=session.steps.current, dtype=site.dtype, shape=None, data=None)
+            session.writer.add("tensors", seq=seq, step=step, dtype=site.dtype, shape=None, data=None)
         elif site.keeps_value and site.dtype is not None:
             is_plain = array is not None and values.is_number(site.dtype)
             if array is not None and is_plain:
-                session.keep(site, seq, array.shape, array.nbytes, functools.partial(values.raw_bytes, array))
+                session.keep(site, seq, array.shape, array.nbytes, functools.partial(values.raw_bytes, array), step)
             elif values.is_number(site.dtype) or any(watch.node == site.node for watch in session.options.watch):
                 session.not_kept(site, "has no plain values")
         if session.observers:
-            key, step = (session.attempt, session.rank, seq), session.steps.current
+            key = session.attempt, session.rank, seq
             info = tensor_info(site, key, step, shape, summary, is_uninitialised=is_uninitialised)
             # A watched array is copied now, as the framework may reuse its memory before the observers are called.
             given = values.for_user(array) if site.keeps_value else array
@@ -77,5 +88,9 @@ class Events:
         return Seen(dataclasses.replace(info, finite=finite), site.dtype is not None, frozenset(), lambda: None)
 
     def tell(self, seen: list[Seen]) -> None:
+        if self._session.observers:
+            self.ledger.do(self.tell_now, seen)
+
+    def tell_now(self, seen: list[Seen]) -> None:
         for observer in self._session.observers if seen else ():
             self._session.tell(functools.partial(observer.op_ran, seen))

@@ -6,6 +6,7 @@ from opscope.capture.arrays import evidence
 from opscope.capture.arrays.elements import Share, share_out
 from opscope.capture.arrays.expectations import is_expected, note_discarded, note_expectations
 from opscope.capture.arrays.harm import HarmChecks
+from opscope.capture.arrays.ledger import Ledger
 from opscope.capture.arrays.returns import Returns
 from opscope.capture.arrays.runs import Held, Result, Run, Taint, Traits
 from opscope.capture.arrays.values import Array, as_real, holds_floats, non_finite, summarize
@@ -23,10 +24,10 @@ _MOST_CONTENTS = 8
 class Follower:
     """Callers hold the session's lock."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, ledger: Ledger) -> None:
         self.is_scaling = False  # the program has a loss scaler, which will check its gradients
         self.returns = Returns()
-        self.harm = HarmChecks(session, self.returns)
+        self.harm = HarmChecks(session, self.returns, ledger)
         self._session = session
 
     def follow(self, run: Run) -> list[Taint | None]:

@@ -2,21 +2,33 @@
 
 import numpy as np
 
+from opscope.capture.alarms import raise_alarm
 from opscope.capture.arrays.elements import elements_of
+from opscope.capture.arrays.ledger import Ledger
 from opscope.capture.arrays.returns import Returns
 from opscope.capture.arrays.runs import Event, Finding, Run, Taint
 from opscope.capture.arrays.values import Array, as_real
 from opscope.capture.endings import is_unintended, was_deliberate
 from opscope.capture.lineage import Flow, by_blame
 from opscope.capture.session import Session
+from opscope.capture.sites import Site
 from opscope.capture.stacks import is_constructing
 from opscope.recording.vocabulary import Cause, Harm, Kind, Phase
 
 
 class HarmChecks:
-    def __init__(self, session: Session, returns: Returns) -> None:
-        self._session, self._returns = session, returns
+    def __init__(self, session: Session, returns: Returns, ledger: Ledger) -> None:
+        self._session, self._returns, self._ledger = session, returns, ledger
         self._found: tuple[Finding, int] | None = None  # and the step
+
+    def report(self, kind: Harm, flow: Flow, seq: int, site: Site, *, stops: bool, target: str | None = None) -> None:
+        """Record harm. In guard mode that brings out its step's rows, and if its birth is in doubt, an alarm."""
+        session, count = self._session, self._session.harm_count
+        session.harm(kind, flow, seq, site, stops=stops, target=target)
+        if session.options.guards and session.harm_count > count:
+            self._ledger.release(flow.birth.step)
+            if doubt := flow.birth.doubt:
+                raise_alarm(session, "A non-finite value did harm", doubt, stops=False, born_since=flow.birth.step)
 
     def op_ran(self, run: Run) -> Flow | None:
         """Returns the NaN that the op picked indices among, which is harm once they are used."""
@@ -32,7 +44,7 @@ class HarmChecks:
         if flow is None or flow.is_scaled or flow.strand.cause == Cause.ALLOWED:
             return None
         if traits.chooses:
-            self._session.harm(Harm.CHOICE, flow, *run.event, stops=True, target=op.op)
+            self.report(Harm.CHOICE, flow, *run.event, stops=True, target=op.op)
         return flow if traits.picks and not flow.strand.is_deliberate else None
 
     def loss(self, taint: Taint, size: int, event: Event, *, is_scaled: bool = False) -> None:
@@ -40,7 +52,7 @@ class HarmChecks:
         if size > 1:
             flows = [flow for flow in flows if not flow.strand.is_deliberate]  # the seed gradient may leave a mask out
         if flows:
-            self._session.harm(Harm.LOSS, flows[0], *event, stops=not is_scaled)
+            self.report(Harm.LOSS, flows[0], *event, stops=not is_scaled)
 
     def state(self, taint: Taint, before: Taint | None, event: Event, target: str, *, is_copy: bool) -> None:
         """`taint` was written into a parameter or other state, by assignment (`is_copy`) or by arithmetic."""
@@ -49,7 +61,7 @@ class HarmChecks:
             was = old.get(flow.strand.key)
             is_new = was is None or (flow.summary.nan and not was.summary.nan)
             if is_new and self._spoils_state(flow, event, is_copy=is_copy):
-                self._session.harm(Harm.STATE, flow, *event, stops=True, target=target)
+                self.report(Harm.STATE, flow, *event, stops=True, target=target)
                 return
 
     def read_out(self, taint: Taint, array: Array, event: Event, name: str) -> None:
@@ -62,12 +74,12 @@ class HarmChecks:
         if flows:
             self._returns.left(flows[0], array, step)
         if flows := [flow for flow in flows if not flow.is_scaled]:
-            self._session.harm(Harm.READ_OUT, flows[0], *event, stops=False, target=name)
+            self.report(Harm.READ_OUT, flows[0], *event, stops=False, target=name)
 
     def refused(self, taint: Taint, event: Event) -> None:
         """The program ended in an error of an op that would not take this value."""
         if flow := next(filter(is_unintended, taint.flows), None):
-            self._session.harm(Harm.ERROR, flow, *event, stops=True, target=event[1].place.type.op)
+            self.report(Harm.ERROR, flow, *event, stops=True, target=event[1].place.type.op)
 
     def program_ended(self, failure: BaseException | None) -> None:
         """A program that ends on a non-finite value, which it found and did nothing about, ended because of it."""
@@ -76,11 +88,11 @@ class HarmChecks:
         flow, event, is_scalar = self._found[0]
         left_its_loop = is_scalar and not flow.is_scaled and not flow.strand.is_deliberate
         if (left_its_loop if failure is None else was_deliberate(failure)) and not flow.strand.was_harmless:
-            self._session.harm(Harm.ERROR, flow, *event, stops=True)
+            self.report(Harm.ERROR, flow, *event, stops=True)
 
     def _check_indices(self, taint: Taint) -> None:
         if flow := taint.choice:
-            self._session.harm(Harm.CHOICE, flow, flow.seq, flow.site, stops=True, target=flow.site.place.type.op)
+            self.report(Harm.CHOICE, flow, flow.seq, flow.site, stops=True, target=flow.site.place.type.op)
 
     def _spoils_state(self, flow: Flow, event: Event, *, is_copy: bool) -> bool:
         """Initial values are not harm. Nor is a copy of only -inf: that is how masks and log-zeros are stored."""

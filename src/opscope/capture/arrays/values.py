@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opscope.recording.arrays import decode
+from opscope.recording.sketch import sketch
 from opscope.recording.summary import FINITE, Summary
 
 Array = NDArray[Any]
@@ -86,6 +87,7 @@ def statistics(array: Array, summary: Summary) -> tuple[Summary, dict[str, Any]]
     wide = (np.abs(array) if array.dtype.kind == "c" else array).astype(np.float64).ravel()
     zeros = wide.size - int(np.count_nonzero(wide))
     columns: dict[str, Any] = {"fingerprint": zlib.crc32(raw_bytes(array)[1]), "zeros": zeros, "norm": 0.0}
+    columns["sketch"] = sketch(array)
     if summary.bad:
         wide = wide[np.isfinite(wide)]
     elif summary.min is None:

@@ -1,5 +1,6 @@
 """Attaches to JAX: leads every call to the dispatcher, and watches the ways by which values come and go."""
 
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
@@ -60,7 +61,8 @@ class JaxAdapter:
         harm.program_ended(failure)
         if self._session.facts["framework"] == "jax":
             names = ("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl")
-            self._session.facts["settings"] = {name: getattr(jax.config, name) for name in names}
+            flags = {name: getattr(jax.config, name) for name in (*names, "jax_threefry_partitionable")}
+            self._session.facts["settings"] = flags | {"XLA_FLAGS": os.environ.get("XLA_FLAGS")}
 
     def detach(self) -> None:
         self._undo.close()

@@ -4,7 +4,7 @@ import itertools
 import operator
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ from opscope.capture.arrays.runs import Taint
 from opscope.capture.arrays.triage import Triage
 from opscope.capture.jax import primitives, private
 from opscope.capture.jax.graphs import graph_of
-from opscope.capture.jax.inquiry import Inquiry
+from opscope.capture.jax.inquiry import Inquiry, is_suspect
 from opscope.capture.jax.instrument import Taps
 from opscope.capture.jax.locator import Spot
 from opscope.capture.jax.notes import Marks, Note
@@ -25,6 +25,7 @@ from opscope.recording.vocabulary import Kind, Owner
 
 _MOST_FEEDS = 32
 _MOST_PATHS = 64
+_TRIPS_BEFORE_TRACING = 2  # from then on, one traced call costs less than a guarded one and its repeat
 _TAINT = operator.attrgetter("taint")
 
 
@@ -37,6 +38,7 @@ class Caller:
     triage: Triage
     constants: list[Note]
     ran: dict[bytes, list[bool] | None] = field(default_factory=dict)  # by which blocks ran
+    trips: int = 0  # of guard mode's check, in the latest calls
 
 
 class CompiledFunction:
@@ -84,26 +86,55 @@ class CompiledFunction:
             self._callers[spot] = Caller(graph, Taps(always, once), Triage(session), constants)
         return self._callers[spot]
 
+    def executable(self, caller: Caller) -> Callable[[Sequence[Any]], Ran]:
+        plan = self.plan
+        if self._recorder.session.options.guards and plan.can_repeat and caller.trips < _TRIPS_BEFORE_TRACING:
+            return plan.executable(plan.guard_probes, Taps(), False)
+        return plan.executable(plan.probes, caller.taps, False)
+
     def record(self, spot: Spot, caller: Caller, arguments: Sequence[Any], ran: Ran, started: int) -> None:
-        recorder, session, plan = self._recorder, self._recorder.session, self.plan
+        recorder, session = self._recorder, self._recorder.session
         duration, find = time.perf_counter_ns() - started, recorder.notes.find
         notes = [find(value) or self._entered(value, at, spot) for at, value in enumerate(arguments)]
         notes += caller.constants
         call = Call(session, recorder.events, caller.graph, [note.seq for note in notes], caller.graph.all_finite)
-        call.ran = self._which_ran(caller, ran)
         self._note_arguments(spot, notes)
-        kept = self._hand_out(call, ran)
-        taints, passes = dict[int, Taint](), 1
-        if not np.isfinite(ran.vector).all() or any(map(_TAINT, notes)):
-            inputs = [*arguments, *plan.program.constants]
-            taints, passes = self._inquiry.hold(caller.graph, caller.triage, call, inputs, notes, ran, kept)
+        taints, passes = self._look_into(caller, call, arguments, notes, ran)
         call.write(duration)
-        for _ in range(passes, plan.passes(ran.vector)):
+        session.check_count += 1
+        for _ in range(passes, ran.probes.passes(ran.vector)):
             recorder.pass_ended()
         self._log_loss(ran)
         recorder.notes.keep_all(ran.results, call.seq, self._marks)
         for slot, taint in taints.items():
             recorder.notes.spoil(ran.results[slot], taint)
+
+    def _look_into(
+        self, caller: Caller, call: Call, arguments: Sequence[Any], notes: list[Note], ran: Ran
+    ) -> tuple[dict[int, Taint], int]:
+        """Returns what `Inquiry.hold` does. A call that trips guard mode's check is made again, with every probe."""
+        plan, unsure, is_finite = self.plan, set[int](), np.isfinite(ran.vector).all()
+        given, inputs = [*filter(None, map(_TAINT, notes))], [*arguments, *plan.program.constants]
+        has_suspect = any(map(is_suspect, given))
+        if ran.probes.only_for_harm:
+            if is_finite and not has_suspect:
+                caller.trips = 0
+                if given:
+                    self._inquiry.note_harmless(caller.graph, call, inputs, notes, {})
+                return {}, 1
+            vouched_for = ran.probes.finite(ran.vector, ())
+            unsure = {position for position in plan.program.body.results if not vouched_for[position]}
+            again = plan.executable(plan.probes, caller.taps, plan.has_effects)(arguments)
+            vector = plan.probes.corrected(again.vector, ran.probes, ran.vector)
+            ran = again._replace(results=ran.results, vector=vector)
+        call.ran = self._which_ran(caller, ran)
+        kept = self._hand_out(call, ran)
+        taints, passes = dict[int, Taint](), 1
+        if not is_finite or given:
+            taints, passes = self._inquiry.hold(caller.graph, caller.triage, call, inputs, notes, ran, kept, unsure)
+            has_suspect |= plan.probes.met_a_check(ran.vector)
+        caller.trips = caller.trips + 1 if taints or has_suspect else 0
+        return taints, passes
 
     def _entered(self, value: Any, at: int, spot: Spot) -> Note:
         return self._recorder.notes.enter(value, spot, f"{self._name}/{self.plan.program.argument_names[at]}")
@@ -118,13 +149,13 @@ class CompiledFunction:
         return caller.ran[path]
 
     def _note_arguments(self, spot: Spot, notes: list[Note]) -> None:
-        session, names = self._recorder.session, self.plan.program.argument_names
+        events, names = self._recorder.events, self.plan.program.argument_names
         for at in self._parameters:
             notes[at].parameter = notes[at].parameter or names[at]
         if self._is_model and not spot.where.is_transposed:
             for at in [at for at in self._feeds if not notes[at].parameter][:_MOST_FEEDS]:
                 if notes[at].seq is not None:
-                    session.writer.add("feeds", step=session.steps.current, seq=notes[at].seq, name=names[at])
+                    events.add_feed(notes[at].seq, names[at])
 
     def _hand_out(self, call: Call, ran: Ran) -> dict[int, deque[Any]]:
         """Give the call the values that were asked for. Returns those that a replay would need."""
@@ -140,7 +171,7 @@ class CompiledFunction:
         roles, avals = self.plan.roles, self.plan.program.avals
         if roles.has_gradient:
             plain = (op for op in roles.losses if op.block.parent is None and not avals[op.outputs[0]].shape)
-            self._recorder.log_loss(next((self.plan.probes.first_input(op, ran.vector) for op in plain), None))
+            self._recorder.log_loss(next((ran.probes.first_input(op, ran.vector) for op in plain), None))
 
 
 def _marks_of(plan: Plan) -> list[Marks]:

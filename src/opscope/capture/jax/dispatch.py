@@ -137,7 +137,7 @@ class Dispatcher:
     ) -> Sequence[Any]:
         with self._session.lock:
             caller = compiled.caller(spot)
-        run = compiled.plan.executable(caller.taps)
+        run = compiled.executable(caller)
         started = time.perf_counter_ns()
         ran = run(arguments)
         function.has_run = True

@@ -17,6 +17,7 @@ from opscope.capture.sites import Attributes, OpType, Site
 from opscope.recording.summary import FINITE, UNMEASURED, Summary
 from opscope.recording.vocabulary import Cause, Kind, Phase
 
+_AXES = ("axes", "axis", "dimension", "permutation")
 _DERIVATIVE = OpType("derivative", "derivative", Kind.OTHER)
 
 
@@ -33,10 +34,12 @@ class EagerOp:
         function: str | None = None,
         primal_count: int | None = None,
         settings: Attributes = (),
+        static: Attributes = (),
         doubt: str | None = None,
     ) -> None:
         self._recorder, self._traits, self._names, self._rerun = recorder, traits, names, rerun
         self._function, self._primal_count, self._settings, self._doubt = function, primal_count, settings, doubt
+        self._static = static
         self._is_in_optimizer: dict[Spot, bool] = {}
 
     def record(self, spot: Spot, arguments: Sequence[Any], outputs: Sequence[Any]) -> None:
@@ -81,7 +84,8 @@ class EagerOp:
 
     def _numbers(self, arguments: Sequence[Any], notes: list[Note | None]) -> Attributes:
         given = zip(self._names, arguments, notes, strict=True)
-        return (*self._settings, *((name, np.asarray(value).item()) for name, value, note in given if note is None))
+        numbers = ((name, np.asarray(value).item()) for name, value, note in given if note is None)
+        return (*self._settings, *self._static, *numbers)
 
     def _phase(
         self, spot: Spot, notes: list[Note | None], arguments: Sequence[Any], outputs: Sequence[Any]
@@ -181,7 +185,16 @@ def library_op(recorder: Recorder, params: private.Params, rerun: private.Execut
     elif private.is_one_primitive(jaxpr) and any(map(primitives.hides_code, jaxpr.eqns)):
         doubt = f"it arose inside {name}, which opscope cannot enter"
     rerun = None if any(map(primitives.runs_once, jaxpr.eqns)) else rerun
-    return EagerOp(recorder, traits, names, rerun, function=name, primal_count=count, settings=settings, doubt=doubt)
+    static = _axes_in(own)
+    return EagerOp(
+        recorder, traits, names, rerun, function=name, primal_count=count, settings=settings, static=static, doubt=doubt
+    )
+
+
+def _axes_in(jaxpr: Any) -> Attributes:
+    """Static arguments are gone from a traced function, but its equations still say along which axes it works."""
+    found = {key: part.params[key] for part in primitives.leaves(jaxpr) for key in _AXES if key in part.params}
+    return tuple((key, value) for key, value in found.items() if value is not None)
 
 
 def _dtype(output: Any) -> str | None:

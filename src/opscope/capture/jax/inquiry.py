@@ -5,7 +5,7 @@ is reported with no origin.
 """
 
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -47,21 +47,27 @@ class Inquiry:
         notes: Sequence[Note],
         ran: Ran,
         kept: dict[int, deque[Array]],
+        unsure: Collection[int],
     ) -> tuple[dict[int, Taint], int]:
-        """Returns the taints of the results by slot, and how many passes of a training loop have begun."""
+        """Returns the taints of the results by slot, and how many passes of a training loop have begun.
+
+        The probes do not vouch for the nodes that are `unsure`, having come from a repeat of the call.
+        """
         plan, follower, taints = self._plan, self._recorder.follower, [note.taint for note in notes]
         pattern = pattern_of(ran.vector, taints)
         call.finite = self._what_is_certain(pattern, ran.vector, taints)
+        if unsure:
+            call.finite = [None if at in unsure and finite else finite for at, finite in enumerate(call.finite)]
         spoiled = self._spoiled_results(graph, call, ran)
         outcome = triage.recall(pattern)
         if outcome and _fits(outcome, spoiled) and not any(taint and taint.choice for taint in taints):
             call.finite = outcome.finite
             leaving = {slot: follower.carried(outcome.leaving[slot], result) for slot, result in spoiled.items()}
-            self._note_harmless(graph, call, inputs, notes, leaving)
+            self.note_harmless(graph, call, inputs, notes, leaving)
             return leaving, 1
-        is_due = bool(spoiled) or plan.probes.met_a_check(ran.vector) or any(map(_is_suspect, taints))
+        is_due = bool(spoiled) or plan.probes.met_a_check(ran.vector) or any(map(is_suspect, taints))
         if not is_due and not triage.is_curious(plan.op_runs(ran.vector)):
-            self._note_harmless(graph, call, inputs, notes, {})
+            self.note_harmless(graph, call, inputs, notes, {})
             return {}, 1
 
         replay = Replay(self._recorder, plan, graph, call, ran.vector, kept)
@@ -76,7 +82,7 @@ class Inquiry:
         self._check_losses(graph, call, replay, ran.vector, leaving)
         for slot, taint in leaving.items():
             self._check_state(slot, ran.results[slot], taint, notes)
-        triage.remember(pattern, Outcome(replay.finite, dict(leaving.items()), any(map(_is_suspect, answers.values()))))
+        triage.remember(pattern, Outcome(replay.finite, dict(leaving.items()), any(map(is_suspect, answers.values()))))
         return answers | leaving, replay.passes
 
     def _what_is_certain(self, pattern: Hashable, vector: Array, taints: list[Taint | None]) -> list[bool | None]:
@@ -96,7 +102,7 @@ class Inquiry:
                     spoiled[slot] = Result(array, call.seq + position, graph.nodes[position].site, summary)
         return spoiled
 
-    def _note_harmless(
+    def note_harmless(
         self, graph: Graph, call: Call, inputs: Sequence[Any], notes: Sequence[Note], leaving: dict[int, Taint]
     ) -> None:
         """With no replay to say how, a call that gave only finite results has still dealt with what it was given."""
@@ -137,7 +143,9 @@ class Inquiry:
         ]
         if not groups:
             return {}
-        again = plan.executable(Taps(frozenset().union(*groups)))(inputs[: len(program.argument_names)])
+        again = plan.executable(plan.probes, Taps(frozenset().union(*groups)), False)(
+            inputs[: len(program.argument_names)]
+        )
         real = again.tapped[0].values
         # The others only passed on what they were given.
         births = [group for group in groups if not any(summarize(real[at]).bad for at in group[1:])]
@@ -167,7 +175,8 @@ class Inquiry:
             if primitives.traits_of(op.primitive).chooses and probes.met_nan(op, vector) and not op.where.is_allowed:
                 seq, site = call.seq + op.outputs[0], graph.nodes[op.outputs[0]].site
                 flow = self._unexplained(seq, site, Summary(1, 0, 0)).flows[0]
-                self._recorder.session.harm(Harm.CHOICE, flow, seq, site, stops=True, target=site.place.type.op)
+                harm, target = self._recorder.follower.harm, site.place.type.op
+                harm.report(Harm.CHOICE, flow, seq, site, stops=True, target=target)
 
     def _check_losses(self, graph: Graph, call: Call, replay: Replay, vector: Array, leaving: dict[int, Taint]) -> None:
         plan, harm = self._plan, self._recorder.follower.harm
@@ -211,7 +220,7 @@ class Inquiry:
             recorder.follower.harm.state(taint, None, event, name, is_copy=True)
 
 
-def _is_suspect(taint: Taint | None) -> bool:
+def is_suspect(taint: Taint | None) -> bool:
     if taint is None:
         return False
     flows = [*taint.flows, *(finding.flow for finding in taint.findings)]

@@ -36,12 +36,12 @@ class Taps(NamedTuple):
 
 
 class Instrumenter:
-    """With no `sink` it leaves out whatever must not run twice, as a replay needs."""
+    """A call that `is_repeat` leaves out whatever must not run twice."""
 
     def __init__(
-        self, program: Program, probes: Probes, taps: Taps, sink: Callable[[Tapped], None] | None = None
+        self, program: Program, probes: Probes, taps: Taps, sink: Callable[[Tapped], None] | None, *, is_repeat: bool
     ) -> None:
-        self._program, self._probes, self._taps, self._sink = program, probes, taps, sink
+        self._program, self._probes, self._taps, self._sink, self._is_repeat = program, probes, taps, sink, is_repeat
         self.returned = self._within(program.body, taps.always | taps.once)  # the others go to the sink
 
     def whole(self, closed: Any) -> Any:
@@ -82,7 +82,7 @@ class Instrumenter:
         return jnp.concatenate([jnp.stack([np.float32(1), *own]), *inner])
 
     def _op(self, op: Op, values: Values) -> None:
-        if op.evaluate is not None and (self._sink is not None or not op.runs_once):
+        if op.evaluate is not None and not (self._is_repeat and op.runs_once):
             operands = [source.value if isinstance(source, Constant) else values[source] for source in op.inputs]
             values.update(zip(op.outputs, op.evaluate(*operands), strict=False))
 

@@ -23,6 +23,7 @@ class Ran(NamedTuple):
     """One real call. `tapped` has the values that came out, in the order in which each block gave them."""
 
     results: Sequence[Any]
+    probes: Probes
     vector: Array
     tapped: list[Tapped]
 
@@ -44,6 +45,7 @@ class Plan:
         once = [op for op in program.ops if op.runs_once and op in self.roles.live]
         self.has_effects = bool(once)
         self.kept = frozenset(at for op in once for at in op.outputs if program.dtype(at))  # for a replay
+        self.can_repeat = not any(op.runs_once and program.dtype(op.outputs[0]) for op in program.ops)
         self._params = params
         # Worked out only for the blocks that a replay comes to.
         self.ops_within = functools.cache(self._ops_within)
@@ -53,9 +55,9 @@ class Plan:
         self.shards: Callable[[Block], Shards] = functools.cache(lambda block: Shards(block.shard_map))
         self.executable = functools.cache(self._executable)
 
-    def passes(self, vector: Array) -> int:
-        """How many steps of training the call made in a loop of its own."""
-        return self.probes.runs_of(self.roles.training_loop, vector) if self.roles.training_loop else 0
+    @functools.cached_property
+    def guard_probes(self) -> Probes:
+        return Probes(self.program, self.roles, only_for_harm=True)
 
     def op_runs(self, vector: Array) -> int:
         return sum(len(block.items) * self.probes.runs_of(block, vector) for block in self.probes.spans)
@@ -71,9 +73,9 @@ class Plan:
             return None
         return loop.params["length"] - 1 - runs_before[-1] if loop.params.get("reverse") else runs_before[-1]
 
-    def _executable(self, taps: Taps) -> Callable[[Sequence[Any]], Ran]:
+    def _executable(self, probes: Probes, taps: Taps, is_repeat: bool) -> Callable[[Sequence[Any]], Ran]:
         received: list[Tapped] = []
-        instrumenter = Instrumenter(self.program, self.probes, taps, received.append)
+        instrumenter = Instrumenter(self.program, probes, taps, received.append, is_repeat=is_repeat)
         with private.eval_context():
             jaxpr = instrumenter.whole(self._params["jaxpr"])
         execute = private.executable(private.with_more_results(self._params, jaxpr))
@@ -84,7 +86,7 @@ class Plan:
             at_top = (
                 [Tapped((), dict(zip(returned, map(np.asarray, outputs[count:]), strict=True)))] if returned else []
             )
-            return Ran(outputs[:count], np.asarray(bits).view(np.float32), at_top)
+            return Ran(outputs[:count], probes, np.asarray(bits).view(np.float32), at_top)
 
         if len(returned) == len(taps.always | taps.once):
             return run
@@ -144,7 +146,7 @@ class Plan:
             at for op in ops for at in op.outputs if op.block is not body or op.primitive not in ("carry", "xs")
         }
         inputs = sorted(set(body.results).union(*map(self._reads, body.items)) - computed)
-        instrumenter = Instrumenter(program, self.probes, Taps())
+        instrumenter = Instrumenter(program, self.probes, Taps(), None, is_repeat=True)
 
         def iterate(*given: Any) -> list[Any]:
             values = dict(zip(inputs, given, strict=True))

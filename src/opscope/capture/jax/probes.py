@@ -15,11 +15,12 @@ class Probes:
     """A call returns one vector. For each block it has the number of runs, the block's probes, then its children's.
 
     Only an op that can make a non-finite value needs a probe, and one that can only overflow needs none if its result
-    flows on to another probe through ops that would keep an infinity.
+    flows on to another probe through ops that would keep an infinity. Those of guard mode are `only_for_harm`: they
+    cover the checks and the results, and nothing in between.
     """
 
-    def __init__(self, program: Program, roles: Roles) -> None:
-        self._program, self._roles = program, roles
+    def __init__(self, program: Program, roles: Roles, *, only_for_harm: bool = False) -> None:
+        self._program, self._roles, self.only_for_harm = program, roles, only_for_harm
         self.sums: dict[Block, list[int]] = {block: [] for block in program.body.and_descendants()}
         self.choices: dict[Block, list[Op]] = {block: [] for block in self.sums}  # their probes tell only of NaN
         self.spans: dict[Block, slice] = {}
@@ -39,6 +40,10 @@ class Probes:
     def runs_of(self, block: Block, vector: Array, within: Block | None = None) -> int:
         """`within` is the block whose vector it is, if not the whole program's."""
         return round(float(vector[self.spans[block].start - (self.spans[within].start if within else 0)]))
+
+    def passes(self, vector: Array) -> int:
+        """How many steps of training the call made in a loop of its own."""
+        return self.runs_of(self._roles.training_loop, vector) if self._roles.training_loop else 0
 
     def ran(self, vector: Array, wanted: Iterable[int]) -> list[bool] | None:
         """An op that nothing needs does not run, unless it is `wanted`."""
@@ -77,13 +82,26 @@ class Probes:
         """The nodes whose own probes are not finite, in order."""
         return sorted(position for position, at in self._sum_at.items() if not np.isfinite(vector[at]))
 
+    def corrected(self, vector: Array, real: "Probes", real_vector: Array) -> Array:
+        """The vector of a call that was made again, with what the real call showed of the same values."""
+        vector = vector.copy()
+        for position in self._sum_at.keys() & real._sum_at.keys():
+            vector[self._sum_at[position]] = real_vector[real._sum_at[position]]
+        for op, at in self._choice_at.items():
+            vector[at] = real_vector[real._choice_at[op]]
+        return vector
+
     def _choose(self) -> None:
-        program, roles = self._program, self._roles
+        program, roles, results = self._program, self._roles, set(self._program.body.results)
         for op in reversed(program.ops):
             if op not in roles.live:
                 continue
             floats = [at for at in op.inputs if isinstance(at, int) and program.holds_floats(at)]
-            if self._can_give_birth(op):
+            if self.only_for_harm:
+                for position in filter(program.holds_floats, op.outputs):
+                    if position in results and position not in self._witnesses:
+                        self._probe(position)
+            elif self._can_give_birth(op):
                 for position in filter(program.holds_floats, op.outputs):
                     if position not in self._witnesses or op.primitive not in primitives.OVERFLOWS:
                         self._probe(position)

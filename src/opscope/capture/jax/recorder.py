@@ -23,7 +23,8 @@ class Recorder:
     def __init__(self, session: Session, on_first_taint: Callable[[], None]) -> None:
         self.session = session
         self.thread = _ThreadState()
-        self.events, self.follower, self.locator = Events(session), Follower(session), Locator(session)
+        self.events, self.locator = Events(session), Locator(session)
+        self.follower = Follower(session, self.events.ledger)
         self.notes = Notes(session, self.events, self.follower, self.locator, self._tainted)
         self.updates = PendingUpdates(self.follower.harm)
         self.has_optimizer = False

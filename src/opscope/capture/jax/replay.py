@@ -264,7 +264,7 @@ class Replay:
         return training is not None and body in training.and_ancestors()
 
     def _end_passes(self, count: int) -> None:
-        for _ in range(min(count, self._plan.passes(self._vector) - self.passes)):
+        for _ in range(min(count, self._plan.probes.passes(self._vector) - self.passes)):
             self._recorder.pass_ended()
             self.passes += 1
 

@@ -42,8 +42,8 @@ def assign_cells(body: Body, first: int) -> int:
     for value in body.values() if body.is_probed else ():
         if value.is_probed:
             value.cell, cell = cell, cell + 1
-    for value in body.values() if body.is_probed and not body.is_repeated else ():
-        if value.is_probed and value.shape is not None and value.shape.count(None) == 1 and 0 not in value.shape:
+    for value in body.values() if body.is_probed and not body.is_repeated and not body.is_guarded else ():
+        if value.is_sized and value.shape is not None and value.shape.count(None) == 1 and 0 not in value.shape:
             value.size_cell, cell = cell, cell + 1
     for child in body.children():
         cell = assign_cells(child, cell)

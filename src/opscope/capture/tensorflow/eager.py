@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from opscope.capture.arrays.runs import Event, Operand, Result, Run, Taint, Traits, flows_in
 from opscope.capture.arrays.values import is_float, is_number, summarize
 from opscope.capture.observers import Seen
-from opscope.capture.sites import Place, Site
+from opscope.capture.sites import Attributes, Place, Site
 from opscope.capture.stacks import Stack
 from opscope.capture.tensorflow import ops, private
 from opscope.capture.tensorflow.kernels import rerun_op
@@ -41,6 +41,7 @@ class EagerOps:
         self._session, self._locator, self._events = kit.session, kit.locator, kit.events
         self._follower, self._tensors, self._tracker = kit.follower, kit.tensors, kit.tracker
         self._thread = kit.locator.thread
+        self._add_event = (kit.events.ledger if kit.session.options.guards else kit.session.writer).add_event
         self._gradient_places: dict[tuple[Note, str], Place] = {}
         self._refused: tuple[int, Taint, Event] | None = None
 
@@ -126,7 +127,7 @@ class EagerOps:
             summary = summarize(private.array_of(tensor))
             if summary.nan or summary.pos_inf or summary.neg_inf:
                 return None
-        seq = session.writer.add_event(site.id, session.steps.current, session.now(), None, edges, shape, summary, None)
+        seq = self._add_event(site.id, session.steps.current, session.now(), None, edges, shape, summary, None)
         if variable is None:
             self._tensors.set(tensor, seq)
         else:
@@ -145,7 +146,9 @@ class EagerOps:
             is_read = _needs_a_look(op, dtype, shape, edges) or (is_wanted and is_number(dtype))
             array = private.array_of(tensor) if is_read else None
             summary = summarize(array) if array is not None else FINITE if is_number(dtype) else UNMEASURED
-            seq = self._events.add(site, edges, shape, array, summary, seen, time=time, iteration=iteration)
+            numbers = _numbers_given(call) if site.wants_statistics else ()
+            columns = {"attributes": site.attributes + numbers} if numbers else {}
+            seq = self._events.add(site, edges, shape, array, summary, seen, time=time, iteration=iteration, **columns)
             results.append(Result(array, seq, site, summary))
         event = results[0][1:3] if results else self._without_output(place, node, edges, attributes, seen)
         self._events.tell(seen)
@@ -275,3 +278,13 @@ def _needs_a_look(op: ops.EagerOp, dtype: str, shape: tuple[int, ...], edges: tu
 
 def _read(handle: Any, known: Known) -> Any:
     return private.run_op("ReadVariableOp", 1, [handle], ("dtype", known.dtype))[0]
+
+
+def _numbers_given(call: _Call) -> Attributes:
+    """The scalars and axes among an op's inputs, which are no events."""
+    names = [argument.name for argument in getattr(private.op_def(call.op.name), "input_arg", ())]
+    return tuple(
+        (names[at] if len(names) == len(call.inputs) else f"input {at}", private.array_of(tensor).tolist())
+        for at, (tensor, known) in enumerate(zip(call.inputs, call.given, strict=True))
+        if known.seq is None and is_number(private.dtype_of(tensor))
+    )

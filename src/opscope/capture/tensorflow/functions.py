@@ -108,7 +108,7 @@ class Functions:
         if not thread.is_backward and thread.module is None:
             for argument, value, given in zip(program.feeds, program.plan.top.own_arguments, known, strict=False):
                 if given.seq is not None and value.is_plain:
-                    session.writer.add("feeds", step=session.steps.current, seq=given.seq, name=argument)
+                    self._kit.events.add_feed(given.seq, argument)
         ran = Ran(Report(None, {}), inputs, known, [], variables)
         for value in program.plan.watched_variables:
             assert value.variable is not None

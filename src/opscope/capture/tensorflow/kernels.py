@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from opscope.capture.arrays.values import Array, as_real, summarize
+from opscope.capture.arrays.values import Array, as_real, non_finite, summarize
 from opscope.capture.tensorflow import ops, private
 from opscope.capture.tensorflow.editing import Editor
 from opscope.capture.tensorflow.tensors import numbers_in
+
+# Where the incoming gradient is zero, TensorFlow's kernels give zero. XLA's multiply it by the derivative, even by Inf.
+SPARE_ZERO_GRADIENTS = ("SqrtGrad", "RsqrtGrad", "ReciprocalGrad", "InvGrad")
 
 _numbers = itertools.count()
 
@@ -31,6 +34,15 @@ def run_node(node: Any, count: int, inputs: list[Any], *, with_xla: bool) -> lis
         return private.run_op(name, count, inputs, None)
     finally:
         private.eager_context().remove_function(name)
+
+
+def as_in_xla(node: Any, inputs: list[Any], result: Any) -> Any:
+    """The result of one of those, for a replay with no probe to say whether the two differed."""
+    gradient = private.array_of(inputs[1])
+    (derivative,) = run_node(node, 1, [inputs[0], private.tensor_of(np.ones_like(gradient))], with_xla=False)
+    is_lost = (gradient == 0) & non_finite(private.array_of(derivative))
+    array = private.array_of(result)
+    return private.tensor_of(np.where(is_lost, np.array(np.nan, array.dtype), array)) if is_lost.any() else result
 
 
 def rerun_op(op_type: str, attributes: Any, count: int, arrays: list[Array | None]) -> list[Array | None]:

@@ -19,7 +19,7 @@ class Kit:
         self.session = session
         self.locator = Locator(session)
         self.events = Events(session)
-        self.follower = Follower(session)
+        self.follower = Follower(session, self.events.ledger)
         self.tensors = Tensors(session, self.locator, self.events, self.follower)
         self.inbox = Inbox(session)
         self.tracker = Tracker(session, self.follower, self.inbox)

@@ -64,8 +64,6 @@ def eager_op(op_type: str | bytes) -> EagerOp | None:
         return None
     traits = traits_of(name, Kind.INPUT if name == "OptionalGetValue" else None)  # which is how Keras takes a batch
     kind, reads = traits.type.kind, name in VARIABLE_READS
-    moves = kind == Kind.MOVE and not name.startswith(("TensorList", "TensorArray", "ScatterNd"))
-    stays_finite = moves or kind in (Kind.WHERE, Kind.CLAMP) or name in _BOUNDED
     return EagerOp(
         name,
         traits,
@@ -73,7 +71,7 @@ def eager_op(op_type: str | bytes) -> EagerOp | None:
         is_assignment(name),
         reads,
         kind == Kind.VIEW,
-        stays_finite,
+        stays_finite(name),
         kind == Kind.INPUT,
     )
 
@@ -91,6 +89,14 @@ def traits_of(op_type: str, kind: Kind | None = None) -> Traits:
         chooses=kind == Kind.CHOICE and name != "TopK",
         picks=name == "TopK",  # which is also how TensorFlow sorts
     )
+
+
+@functools.cache
+def stays_finite(op_type: str) -> bool:
+    """Whether the op gives finite results whenever its inputs are finite."""
+    kind = kind_of(op_type)
+    moves = kind == Kind.MOVE and not op_type.startswith(("TensorList", "TensorArray", "ScatterNd"))
+    return moves or kind in (Kind.WHERE, Kind.CLAMP) or op_type in _BOUNDED
 
 
 @functools.cache

@@ -54,7 +54,9 @@ class Value:
     is_replayed: bool = False  # the real call cannot, so a watch gets it from a replay
     is_in_v1_flow: bool = False  # inside a version 1 cond or loop, where it cannot be fetched
     cell: int | None = None  # where its probe is
-    size_cell: int | None = None  # where its size is, which gives the one dimension that can vary
+    witness: "Value | None" = None  # a probed value that is finite only if this one is
+    is_sized: bool = False  # the real call tells its size, which gives the one dimension that can vary
+    size_cell: int | None = None
     losses: list["Value"] = field(default_factory=list)  # the marks of the backward passes that start from it
 
     @property
@@ -71,8 +73,13 @@ class Value:
         return self.dtype_name not in (None, "resource", "variant")
 
     @property
-    def is_wanted(self) -> bool:
+    def is_asked_for(self) -> bool:
         return is_number(self.dtype_name) and bool(self.site.wants or self.site.wants_statistics)
+
+    @property
+    def is_wanted(self) -> bool:
+        """From every call. Guard mode gets what is asked for from a replay."""
+        return self.is_asked_for and not self.body.is_guarded
 
     @property
     def full_shape(self) -> Shape:
@@ -112,6 +119,7 @@ class Body:
     is_xla: bool
     is_hidden: bool  # its values cannot be handed out, as in a loop under XLA
     is_repeated: bool
+    is_guarded: bool  # only what can be harm, or can leave it, has a probe
     arguments: list[Value | None] = field(default_factory=list)
     own_arguments: list[Value] = field(default_factory=list)  # the others stand for values of the caller
     ops: list[Op] = field(default_factory=list)

@@ -15,6 +15,7 @@ from opscope.capture.tensorflow.listings import Key, Library, Listing
 from opscope.capture.tensorflow.locator import Locator, Note, is_in_dataset
 from opscope.capture.tensorflow.plan import Body, Op, Plan, Role, Value, Variable, Write
 from opscope.capture.tensorflow.training import LOSS
+from opscope.capture.tensorflow.witnesses import thin_probes
 from opscope.recording.errors import OpscopeError
 from opscope.recording.vocabulary import Kind, Phase
 
@@ -50,7 +51,8 @@ class Planner:
 
     def plan(self, listing: Listing, device: str, *, reports: bool = False) -> Plan:
         self._device = device
-        top = Body(listing, _must_compile(listing.definition), is_hidden=False, is_repeated=False, reports=reports)
+        guards, is_xla = self._session.options.guards, _must_compile(listing.definition)
+        top = Body(listing, is_xla, is_hidden=False, is_repeated=False, is_guarded=guards, reports=reports)
         for at, argument in enumerate(listing.arguments):
             value = self._argument(top, at, self._caller, "", [-1 - at], self._variable_at(at))
             if value.variable:
@@ -61,6 +63,7 @@ class Planner:
         for result in top.results if reports else ():
             if result and result.is_float:
                 result.is_kept = True
+        thin_probes(top)
         assign_cells(top, 0)
         nodes = [
             Node(value.site, edges, self._control_edges.get(value.position, ()), value.full_shape)
@@ -75,7 +78,7 @@ class Planner:
             ):
                 graph.all_finite[value.position] = None
         handles = [*top.own_arguments, *(op.first for op in top.ops if op.node.op in ops.VARIABLES)]
-        watched = [value for value in handles if value.variable and value.site.wants]
+        watched = [value for value in handles if value.variable and value.site.wants and not guards]
         return Plan(top, graph, self._values, self._variables, passes, loss, self._has_bad_constant, watched)
 
     def _fill(self, body: Body, results: Iterable[int], caller: Note, prefix: str) -> None:
@@ -169,9 +172,8 @@ class Planner:
             listing = self._library.function(name)
             is_xla = body.is_xla or _must_compile(node) or _must_compile(listing.definition)
             is_in_session = body.listing.definition is None
-            inner = Body(
-                listing, is_xla, body.is_hidden or is_in_session or (is_xla and role is Role.LOOP), body.is_repeated
-            )
+            is_hidden = body.is_hidden or is_in_session or (is_xla and role is Role.LOOP)
+            inner = Body(listing, is_xla, is_hidden, body.is_repeated, body.is_guarded)
             inner.is_conditional = body.is_conditional or role is not Role.CALL
             inner.is_probed = body.is_probed and not is_in_session
             bodies.append(inner)

@@ -1,5 +1,6 @@
 """Every private name of TensorFlow's and Keras's that capture relies on."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -225,7 +226,12 @@ def given_count(graph: Any) -> int | None:
 
 
 def settings() -> dict[str, Any]:
-    return {"seed": context.global_seed(), "deterministic": config.is_op_determinism_enabled()}
+    return {
+        "seed": context.global_seed(),
+        "deterministic": config.is_op_determinism_enabled(),
+        "tf32": config.tensor_float_32_execution_enabled(),
+        **{name: os.environ.get(name) for name in ("TF_ENABLE_ONEDNN_OPTS", "TF_XLA_FLAGS", "XLA_FLAGS")},
+    }
 
 
 def eager_mode() -> Any:

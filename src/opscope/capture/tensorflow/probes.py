@@ -9,8 +9,10 @@ import numpy as np
 from opscope.capture.arrays.calls import Shape
 from opscope.capture.arrays.values import Array
 from opscope.capture.tensorflow.plan import Plan, Value, Variable
+from opscope.capture.tensorflow.witnesses import stays_finite
 
 _MOST_REMEMBERED = 256
+_MOST_HEALTHS = 8
 
 
 class Probes:
@@ -23,6 +25,7 @@ class Probes:
         self._ran = functools.lru_cache(_MOST_REMEMBERED)(self._find_ran)
         self._last_writes = functools.lru_cache(_MOST_REMEMBERED)(self._find_last_writes)
         self._shapes = functools.lru_cache(_MOST_REMEMBERED)(self._find_shapes)
+        self._health = functools.lru_cache(_MOST_HEALTHS)(self._find_health)
 
     def ran(self, probes: Array) -> list[bool] | None:
         return self._ran((probes[self._counters] > 0).tobytes())
@@ -47,11 +50,18 @@ class Probes:
 
     def health(self, probes: Array) -> list[bool | None]:
         """By position, without a replay. A finite sum proves its elements finite, and a bad one proves nothing."""
-        is_finite = np.isfinite(probes)
-        return [
-            finite and (not value.is_float or (value.cell is not None and bool(is_finite[value.cell])) or None)
-            for value, finite in zip(self._plan.values, self._plan.graph.all_finite, strict=True)
-        ]
+        return self._health(np.isfinite(probes).tobytes())
+
+    def _find_health(self, is_finite: bytes) -> list[bool | None]:
+        health = list(self._plan.graph.all_finite)
+        for value in (value for value in self._plan.values if value.is_float):
+            cell = (value.witness or value).cell
+            health[value.position] = health[value.position] and ((cell is not None and is_finite[cell] > 0) or None)
+        for op in (op for body in self._bodies for op in body.ops if stays_finite(op)):
+            if all(given and health[given.position] for given in op.inputs):
+                for value in op.outputs:
+                    health[value.position] = self._plan.graph.all_finite[value.position]
+        return health
 
     def _find_ran(self, counters: bytes) -> list[bool] | None:
         if all(counters):

@@ -17,7 +17,14 @@ from opscope.capture.arrays.runs import Held, Operand, Result, Run, Taint
 from opscope.capture.arrays.values import Array, holds_floats, non_finite, summarize
 from opscope.capture.session import allowance
 from opscope.capture.tensorflow import ops, private
-from opscope.capture.tensorflow.kernels import made_finite, rerun_node, run_node, scratch_variable
+from opscope.capture.tensorflow.kernels import (
+    SPARE_ZERO_GRADIENTS,
+    as_in_xla,
+    made_finite,
+    rerun_node,
+    run_node,
+    scratch_variable,
+)
 from opscope.capture.tensorflow.kit import Kit
 from opscope.capture.tensorflow.passes import Passes
 from opscope.capture.tensorflow.plan import Body, Op, Plan, Role, Value, Variable, Write
@@ -245,7 +252,9 @@ class Replay:
             if not body.is_xla or op.writes:
                 raise
             return run_node(op.node, len(op.outputs), inputs, with_xla=True)  # which clamps an index, say
-        if body.is_xla and not op.writes and self._is_missing_something(op, tensors):
+        if body.is_xla and op.first.cell is None and op.node.op in SPARE_ZERO_GRADIENTS:
+            tensors = [as_in_xla(op.node, inputs, tensors[0])]
+        elif body.is_xla and not op.writes and self._is_missing_something(op, tensors):
             self._xla_checks_left -= 1
             tensors = run_node(op.node, len(op.outputs), inputs, with_xla=True)
         return [self._as_probed(value, tensor) for value, tensor in zip(op.outputs, tensors, strict=True)]
@@ -264,7 +273,8 @@ class Replay:
         return made_finite(tensor) if self._was_finite(value) else tensor
 
     def _was_finite(self, value: Value) -> bool:
-        return value.cell is not None and self._report.probes is not None and math.isfinite(self._probe(value.cell))
+        cell = (value.witness or value).cell
+        return cell is not None and self._report.probes is not None and math.isfinite(self._probe(cell))
 
     def _result(self, value: Value, tensor: Any) -> Result:
         array = numbers_in(tensor)
@@ -278,7 +288,7 @@ class Replay:
         self._cells[value] = Cell(cell.tensor, cell.taint, seq)
         if summary.bad:
             self.explained.add(value)
-        if array is not None and value.is_wanted and value.is_replayed:
+        if array is not None and value.is_asked_for and (value.is_replayed or value.body.is_guarded):
             self._passes.call.watched(value.position, array, self._iteration)
         elif array is not None:
             self._passes.call.measure(value.position, array, summary, self._iteration)

@@ -52,6 +52,7 @@ class Reviewer:
         assert probes is not None
         taints = [known.taint for known in ran.known] + [known.taint for _, known in ran.variables.values()]
         leaving: dict[Hashable, Taint] = {}
+        self._kit.session.check_count += 1
         is_plain = not (any(taints) or plan.has_bad_constant or self.replays_always or ran.is_suspect)
         if is_plain and np.isfinite(probes).all():
             passes = self._open(ran, probes, plan.graph.all_finite)
@@ -107,18 +108,22 @@ class Reviewer:
         """A result whose sum overflowed last time looks the same to the probes once its elements do."""
         if self._must_replay(ran):
             return False
-        arrays = (numbers_in(tensor) for at, tensor in enumerate(ran.results) if at not in outcome.leaving)
-        return self._plan.top.reports or not any(array is not None and summarize(array).bad for array in arrays)
+        return self._plan.top.reports or all(at in outcome.leaving for at in self._spoiled_results(ran))
 
     def _may_matter(self, ran: Ran, probes: Array) -> bool:
         """Whether something that is not finite may have met a check for harm, or left the call."""
         if self._must_replay(ran) or any(value.is_checked for value in self._probes.bad(probes)):
             return True
-        for value, tensor in zip(self._plan.top.results, ran.results, strict=True):
-            array = numbers_in(tensor)
-            if value and (value.dtype_name == "variant" if array is None else summarize(array).bad):
-                return True
+        if self._spoiled_results(ran) or any(own and own.dtype_name == "variant" for own in self._plan.top.results):
+            return True
         return any(known.taint for variable, (_, known) in ran.variables.items() if variable.is_written)
+
+    def _spoiled_results(self, ran: Ran) -> list[int]:
+        """Only a result whose sum is bad has to be fetched."""
+        assert ran.report.probes is not None
+        health, results = self._probes.health(ran.report.probes), zip(self._plan.top.results, ran.results, strict=True)
+        unsure = ((at, own) for at, (value, own) in enumerate(results) if value and not health[value.position])
+        return [at for at, own in unsure if (array := numbers_in(own)) is not None and summarize(array).bad]
 
     def _leavers(self, ran: Ran) -> list[tuple[Hashable, Value, Array | None]]:
         results = zip(self._plan.top.results, ran.results, strict=True)

@@ -1,5 +1,6 @@
 """Turns what one `Session.run` brought back into a call of its plan."""
 
+import functools
 import weakref
 from typing import Any
 
@@ -101,17 +102,17 @@ class RunRecords:
         self, signature: Signature, known: list[Known], reviewed: list[Any], results: list[Any]
     ) -> None:
         session, top, first = self._session, signature.plan.top, signature.reviewer.last_seq
-        step = session.steps.current
+        events = self._kit.events
+        add_fetch = functools.partial(session.writer.add, "fetches", step=session.steps.current)
         for value, given in zip(top.own_arguments, known, strict=True):
-            seq = first + value.position if given.seq is None else given.seq
-            session.writer.add("feeds", step=step, seq=seq, name=value.site.name)
+            events.add_feed(first + value.position if given.seq is None else given.seq, value.site.name)
         for result, (seq, taint), array in zip(top.results, reviewed, results, strict=True):
             assert result is not None
-            session.writer.add("fetches", step=step, seq=seq, name=result.site.name)
+            events.ledger.do(functools.partial(add_fetch, seq=seq, name=result.site.name))
             if taint:
                 self._kit.follower.harm.read_out(taint, np.asarray(array), (seq, result.site), "a fetch")
         for op in (op for op in top.ops if op.node.name in signature.target_names):
-            session.writer.add("fetches", step=step, seq=first + op.first.position, name=op.node.name)
+            events.ledger.do(functools.partial(add_fetch, seq=first + op.first.position, name=op.node.name))
 
     def _state(self, owner: Any, variable: Variable, array: Array | None, stack: Stack) -> Known:
         tensors = self._kit.tensors

@@ -155,6 +155,7 @@ class TrainingHooks:
                 if type(target) is not private.EagerTensor or (array := numbers_in(target)) is None:
                     continue
                 known = self._tensors.get(target, stack)
+                session.check_count += 1
                 event = self._eager.mark(LOSS, () if known.seq is None else (known.seq,), stack)
                 if array.size == 1 and array.dtype.kind != "c":
                     session.log_step(float(array.item()))
@@ -188,8 +189,7 @@ class TrainingHooks:
             )
             for name, leaf in leaves if session.is_in_window else ():
                 if type(leaf) is private.EagerTensor:
-                    seq = self._tensors.get(leaf, stack, is_feed=True).seq
-                    session.writer.add("feeds", step=session.steps.current, seq=seq, name=name)
+                    self._kit.events.add_feed(self._tensors.get(leaf, stack, is_feed=True).seq, name)
         self._on_step()
         session.attend(stop_again=True)
 
