@@ -48,7 +48,7 @@ def _events(process: Process, rows: list[Row]) -> list[Event]:
         except MissingRow:  # lost with a damaged segment, which is one of the recording's gaps
             continue
         fields = fields | {name: row[name] for name in _COPIED}
-        health = None if fields["slot"] is None else _health(row)
+        health = None if fields["slot"] is None else health_of(row)
         size = _size(fields["dtype"], row["shape"])
         fields["uninitialised"] = row["seq"] in kept and kept[row["seq"]]["uninitialised"]
         is_kept = row["seq"] in kept and not fields["uninitialised"]
@@ -87,7 +87,7 @@ def _constant_fields(process: Process, event: Row) -> Row:
     return vars(process.site(event)) | {"node": node} | {name: site[name] for name in ("slot", "dtype", "device")}
 
 
-def _health(event: Row) -> Health:
+def health_of(event: Row) -> Health:
     if event["finite"] is None:
         return "unmeasured"
     return "finite" if event["finite"] else "inf" if event["nan"] == 0 else "nan"

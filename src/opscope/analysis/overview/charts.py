@@ -29,6 +29,14 @@ def origin_chart(process: Process, measures: dict[int, Measure], name: str, inpu
     return replace(chart, dtype=_narrowest(own or given))
 
 
+def whole_chart(process: Process, measures: dict[int, Measure]) -> Chart | None:
+    curves: dict[str, list[Measure]] = {"values": [], "gradients": []}
+    for measure in measures.values():
+        if measure.peak:
+            curves[_curve_of(measure)].append(measure)
+    return _charts(process, [("all ops", curves)], _POINTS, set())[0] if any(curves.values()) else None
+
+
 def module_charts(
     process: Process, measures: dict[int, Measure], on_path: Sequence[str], allowance: Allowance
 ) -> list[Chart]:
@@ -39,7 +47,7 @@ def module_charts(
             phase = measure.site["phase"]
             title = measure.site["module"] or ("(optimizer)" if phase == Phase.OPTIMIZER else "(outside modules)")
             curves = plans.setdefault(title, {"values": [], "gradients": []})
-            curves["gradients" if phase == Phase.BACKWARD else "values"].append(measure)
+            curves[_curve_of(measure)].append(measure)
 
     def interest(title: str) -> tuple[bool, float]:
         members = [measure for curve in plans[title].values() for measure in curve]
@@ -92,6 +100,10 @@ def _charts(process: Process, plans: list[_Plan], most_points: int, on_path: set
         )
         for title, curves in plans
     ]
+
+
+def _curve_of(measure: Measure) -> str:
+    return "gradients" if measure.site["phase"] == Phase.BACKWARD else "values"
 
 
 def _narrowest(measures: list[Measure]) -> str:

@@ -22,8 +22,7 @@ def compare(diff: Diff, a: "Recording", b: "Recording", values: bool, share: flo
     def side(recording: "Recording", letter: str) -> Overview:
         sites: list[Site | None] = [getattr(op, letter) for op in (diff.first, *diff.path) if op]
         along = list({site.seq: site for site in sites if site}.values())
-        found = recording.overview(along=along, values=values, share=share / 2)
-        return replace(found, left_out=[text.removesuffix("; --rank N shows another") for text in found.left_out])
+        return recording.overview(along=along, values=values, share=share / 2)
 
     left, right = side(a, "a"), side(b, "b")
     others = {chart.title: chart for chart in right.modules}

@@ -54,7 +54,7 @@ def list_source(
         ops = [numbers.setdefault(measure.site["id"], len(numbers)) for measure in shown]
         omitted = len(chosen) - len(ops)
         lines[place[0]][place[1]] = Line(place[1], ops, omitted, healths[place], peaks[place], marks.get(place))
-    if any(line.omitted for file in lines.values() for line in file.values()):
+    if per_line < _OPS_PER_LINE and any(line.omitted for file in lines.values() for line in file.values()):
         allowance.left_out.append(f"on each source line, all but the {per_line} ops that are non-finite or largest")
     listings = [
         _listing(process, file, lines[file], stacks, may_be_whole=at < _WHOLE_FILES * allowance.share)
@@ -65,10 +65,14 @@ def list_source(
 
 def _credits(process: Process, measures: Iterable[Measure]) -> dict[_Place, list[Measure]]:
     tensors = [measure for measure in measures if measure.site["slot"] is not None]
+    stacks = frames_of(process, (measure.site["stack"] for measure in tensors))
+    # A library's file that only passes calls on, as a decorator does, makes no op of its own.
+    innermost = {process.row("stacks", stack)["library_frame"] for stack in stacks} - {None}
+    files = {process.row("frames", frame)["file"] for frame in innermost}
     places_of: dict[int, set[_Place]] = {}
-    for stack, frames in frames_of(process, (measure.site["stack"] for measure in tensors)).items():
+    for stack, frames in stacks.items():
         rows = [process.row("frames", frame) for frame in frames]
-        rows = [row for row in rows if process.row("files", row["file"])["owner"] in (Owner.USER, Owner.LIBRARY)]
+        rows = [row for row in rows if row["file"] in files or process.row("files", row["file"])["owner"] == Owner.USER]
         places_of[stack] = {(row["file"], row["line"]) for row in rows if row["line"]}
     credits = defaultdict(list)
     for measure in tensors:

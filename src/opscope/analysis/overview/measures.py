@@ -1,5 +1,6 @@
 """Sums up each site of a process over all its runs, in one scan."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from opscope.analysis.birth import LIMITS
@@ -20,6 +21,7 @@ class Measure:
     site: Row
     runs: int = 0
     bad_runs: int = 0
+    runs_without_range: int = 0
     badness: int | None = None
     first_seq: int | None = None
     min: float | None = None
@@ -57,10 +59,17 @@ def ranges(process: Process) -> str:
         UNION ALL SELECT site, NULL, last_step, {ends}, 0, false FROM trends WHERE {process.own})"""
 
 
+def lacks_ranges(measures: Collection[Measure]) -> bool:
+    """As in compiled code, unless it was recorded with --detail stats."""
+    floats = [measure for measure in measures if measure.is_computed_float]
+    return 4 * sum(measure.runs_without_range for measure in floats) >= sum(measure.runs for measure in floats)
+
+
 def measure_sites(process: Process) -> dict[int, Measure]:
     """By site, in order of first use."""
     rows = process.reader.query(f"""
         SELECT site, count(seq) AS runs, count(*) FILTER (bad) AS bad_runs, max(badness) AS badness,
+            count(*) FILTER (min IS NULL AND NOT bad) AS runs_without_range,
             min(seq) AS first_seq, min(min) AS min, arg_min(step, min) AS min_step, max(max) AS max,
             arg_max(step, max) AS max_step, min(peak) AS least, arg_min(step, peak) AS least_step
         FROM (SELECT *, nullif(greatest(abs(min), abs(max)), 0) AS peak FROM {ranges(process)}) GROUP BY site""")

@@ -52,6 +52,7 @@ def without_values(whole: Overview, errors: Iterable[str]) -> Overview:
         path=[replace(stop, min=None, max=None) for stop in whole.path],
         heat_maps=[replace(grid, cells=None, min=None, max=None) for grid in whole.heat_maps if any(grid.bad)],
         origin=None,
+        whole=None,
         loss=None,
         modules=[],
         overflow=[],

@@ -28,13 +28,13 @@ class Stop:
     forward_op: str | None
     note: str | None
     after_break: bool
-    dtype: str | None
-    shape: list[int] | None
-    health: Health | None
-    bad: tuple[int | None, int | None, int | None]
-    min: float | None
-    max: float | None
-    stack: int | None
+    dtype: str | None = None
+    shape: list[int] | None = None
+    health: Health | None = None
+    bad: tuple[int | None, int | None, int | None] = (None, None, None)
+    min: float | None = None
+    max: float | None = None
+    stack: int | None = None
 
 
 @dataclass(frozen=True)
@@ -167,7 +167,10 @@ class Rank:
 
 @dataclass(frozen=True)
 class Overview:
-    """Source, charts and margins are those of the one process that `is_shown`. `left_out` says what did not fit."""
+    """Source, charts and margins are those of the one process that `is_shown`. `left_out` says what did not fit.
+
+    The chart of the `whole` program stands in where the origin has none. `lacks_ranges` says that many ops have no range.
+    """
 
     why: Why
     info: RunInfo
@@ -175,7 +178,9 @@ class Overview:
     has_values: bool = True
     heat_maps: list[HeatMap] = field(default_factory=list)
     origin: Chart | None = None
+    whole: Chart | None = None
     loss: Chart | None = None
+    lacks_ranges: bool = False
     modules: list[Chart] = field(default_factory=list)
     overflow: list[Margin] = field(default_factory=list)
     underflow: list[Margin] = field(default_factory=list)

@@ -9,7 +9,7 @@ from opscope.analysis.overview import charts, heat, margins
 from opscope.analysis.overview.allowance import Allowance
 from opscope.analysis.overview.listings import list_source
 from opscope.analysis.overview.masks import mark_masks
-from opscope.analysis.overview.measures import measure_sites
+from opscope.analysis.overview.measures import lacks_ranges, measure_sites
 from opscope.analysis.overview.path import path_stops
 from opscope.analysis.overview.ranks import list_ranks
 from opscope.analysis.overview.redaction import without_values
@@ -35,8 +35,9 @@ def overview(index: Index, rank: int | None, along: Sequence[Site] | None, value
         found = _with_process(found, process, origin, path, stacks, allowance)
         found = replace(found, ranks=list_ranks(index, process, allowance))
         if found.ranks:
-            others = f"all processes but rank {process.part.rank}"
-            allowance.left_out.append(f"the source, charts and limits of {others}; --rank N shows another")
+            shown = f"rank {process.part.rank}" if info.ranks[1:] else f"attempt {process.part.attempt}"
+            hint = "; --rank N shows another" if info.ranks[1:] and along is None else ""
+            allowance.left_out.append(f"the source, charts and limits of every process but {shown}{hint}")
     found = replace(found, stacks=stacks.stacks, calls=stacks.calls, left_out=allowance.left_out)
     errors = [error for part in index.reader.parts if (error := part.facts.get("error"))]
     return found if values else without_values(found, errors)
@@ -49,10 +50,13 @@ def _with_process(
     mark_masks(process, measures)
     listings, ops = list_source(process, measures, path, origin, stacks, allowance)
     inputs = {stop.site.name for stop in found.path if stop.role == "input"}
+    chart = charts.origin_chart(process, measures, origin.name, inputs) if origin else None
     return replace(
         found,
         heat_maps=found.heat_maps + heat.watched_maps(process, {grid.name for grid in found.heat_maps}, allowance),
-        origin=charts.origin_chart(process, measures, origin.name, inputs) if origin else None,
+        origin=chart,
+        whole=None if chart else charts.whole_chart(process, measures),
+        lacks_ranges=lacks_ranges(measures.values()),
         loss=charts.loss_chart(process),
         modules=charts.module_charts(process, measures, [site.name for site in path], allowance),
         overflow=margins.nearest_overflow(process, measures.values(), stacks),

@@ -26,7 +26,7 @@ from opscope.recording.version import __version__
 from opscope.views import cells
 from opscope.views.report import highlight, words
 from opscope.views.report.plots import plotting
-from opscope.views.text import plain, short_path
+from opscope.views.text import plain
 
 MOST_BYTES = 5_000_000
 _SHARES = (1, 1 / 2, 1 / 4, 1 / 16, 1 / 64)
@@ -101,12 +101,14 @@ def _render(template: str, runs: list[Overview], **context: Any) -> str:
         "style-src-attr 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'"
     )
     context |= {"style": Markup(style), "script": Markup(script), "policy": policy, "version": __version__}
-    context |= {"data": list(map(_for_script, runs)), "has_values": runs[0].has_values}
+    shorten = words.path_shortener(runs)
+    context |= {"data": [_for_script(run, shorten) for run in runs], "shorten": shorten}
+    context |= {"has_values": runs[0].has_values}
     with plotting() as plotter:
         return _templates().get_template(template).render(context, plotter=plotter)
 
 
-def _for_script(run: Overview) -> dict[str, Any]:
+def _for_script(run: Overview, shorten: Callable[[str], str]) -> dict[str, Any]:
     """What a click opens, as rows of text."""
     short = functools.partial(words.clipped, most=_LONGEST_NAME)
     files = {file: at for at, file in enumerate(dict.fromkeys(call.file for call in run.calls))}
@@ -120,7 +122,7 @@ def _for_script(run: Overview) -> dict[str, Any]:
             [files[call.file], call.line, short(call.function or ""), call.owner, short(call.text or "")]
             for call in run.calls
         ],
-        "files": [short(short_path(file)) for file in files],
+        "files": [short(shorten(file)) for file in files],
     }
 
 
@@ -146,6 +148,6 @@ def _templates() -> jinja2.Environment:
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     templates.globals |= {"words": words, "highlight": highlight, "count": wording.count, "groupby": itertools.groupby}
-    templates.filters |= {"figure": words.figure, "place": words.place, "short_path": short_path}
+    templates.filters |= {"figure": words.figure, "place": words.place}
     templates.filters |= {"file_name": wording.file_name, "command": shlex.join, "clipped": words.clipped}
     return templates

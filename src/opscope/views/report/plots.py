@@ -61,7 +61,7 @@ class Plotter:
         levels = [at for value in values if not math.isnan(at := level(value))]
         low, high = _mark_limits(axes, levels, chart.dtype, height) if chart.dtype else _padded(levels)
         axes.set_ylim(low, high)
-        rules = _ticks(low, high, height // 40, integer=is_log)
+        rules = _ticks(low, high, height // 36, integer=is_log)
         for tick in rules:
             text = written(tick) if not is_log else f"{10**tick:g}" if abs(tick) < 3 else f"1e{tick:.0f}"
             _label(axes, (0, tick), text, (-7, -4), ("axes fraction", "data"), ha="right")

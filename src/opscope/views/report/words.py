@@ -1,13 +1,17 @@
 """How a report writes numbers, shapes and places."""
 
 import math
+import os
 import re
 import time
+from collections.abc import Callable, Iterable
 
-from opscope.analysis.overview.results import Stop
+from opscope.analysis.overview.results import Overview, Stop
 from opscope.analysis.wording import file_name
 from opscope.recording.printable import printable
 from opscope.recording.records import Frame, Site
+from opscope.recording.vocabulary import Owner
+from opscope.views.text import short_path
 
 _GUTTER_DECADES = (-4, math.log10(65504))
 
@@ -29,6 +33,10 @@ def figure(value: float | None) -> str:
     )
 
 
+def factor(room: float) -> str:
+    return f"{figure(min(room, 1e308))}\N{MULTIPLICATION SIGN}"
+
+
 def span(low: float | None, high: float | None) -> str:
     return figure(low) if low == high else f"{figure(low)} to {figure(high)}"
 
@@ -44,6 +52,14 @@ def bad_counts(counts: tuple[int | None, int | None, int | None]) -> str:
 
 def place(at: Site | Frame | None) -> str:
     return f"{file_name(at.file)}:{at.line}" if at and at.file else "no source line"
+
+
+def path_shortener(runs: Iterable[Overview]) -> Callable[[str], str]:
+    """Writes the user's files from the folder that they share, and a package's from the package on."""
+    files = {call.file for run in runs for call in run.calls if call.owner == Owner.USER}
+    own = {file for file in files if file_name(file) != file}  # not such as <string>
+    shared = re.sub(r"[^/\\]*$", "", os.path.commonprefix(list(own)))
+    return lambda path: path.removeprefix(shared) if path in own else short_path(path)
 
 
 def heading(stop: Stop) -> tuple[str, int, int]:
