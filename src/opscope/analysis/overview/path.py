@@ -26,11 +26,8 @@ def path_stops(
     by_interest = sorted(range(len(path)), key=lambda at: 0.5 if _note(path[at]) else min(at, len(path) - 1 - at))
     kept = sorted(allowance.first(by_interest, _MOST_STOPS, "ops in the middle of the path"))
     flows = _flows(index, path)
-    stops = (
-        [_stop(index, site, "input", None, stacks) for site in _inputs(index, origin, flows[0])]
-        if origin and path
-        else []
-    )
+    inputs = _inputs(index, origin, flows[0]) if origin and path else []
+    stops = [_stop(index, site, "input", None, stacks) for site in inputs]
     for at in kept:
         role: Role = "origin" if origin and at == 0 else "harm" if at == len(path) - 1 else "between"
         stop = _stop(index, path[at], role, flows[at], stacks)
@@ -91,11 +88,7 @@ def _stop(index: Index, site: Site, role: Role, flow: Row | None, stacks: StackT
         known = process.row("sites", row["site"])
         stop = replace(stop, stack=stacks.number(process, known["stack"]))
         if known["slot"] is not None:
-            figures = {
-                "bad": (row["nan"], row["pos_inf"], row["neg_inf"]),
-                "min": row.get("min"),
-                "max": row.get("max"),
-            }
-            health = health_of({"finite": False} | row)
-            return replace(stop, dtype=known["dtype"], shape=event and event["shape"], health=health, **figures)
+            stop = replace(stop, dtype=known["dtype"], shape=event["shape"] if event else None)
+            stop = replace(stop, health=health_of({"finite": False} | row), min=row.get("min"), max=row.get("max"))
+            stop = replace(stop, bad=(row["nan"], row["pos_inf"], row["neg_inf"]))
     return stop

@@ -169,7 +169,7 @@ class Rank:
 class Overview:
     """Source, charts and margins are those of the one process that `is_shown`. `left_out` says what did not fit.
 
-    The chart of the `whole` program stands in where the origin has none. `lacks_ranges` says that many ops have no range.
+    The chart of the `whole` program stands in where the origin has none.
     """
 
     why: Why

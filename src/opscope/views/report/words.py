@@ -58,7 +58,7 @@ def path_shortener(runs: Iterable[Overview]) -> Callable[[str], str]:
     """Writes the user's files from the folder that they share, and a package's from the package on."""
     files = {call.file for run in runs for call in run.calls if call.owner == Owner.USER}
     own = {file for file in files if file_name(file) != file}  # not such as <string>
-    shared = re.sub(r"[^/\\]*$", "", os.path.commonprefix(list(own)))
+    shared = re.sub(r"[^/\\]*$", "", os.path.commonprefix(list(own)))  # noqa: RUF071 (either slash will do)
     return lambda path: path.removeprefix(shared) if path in own else short_path(path)
 
 
