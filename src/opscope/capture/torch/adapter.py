@@ -35,7 +35,7 @@ _READ_OUTS = {
 class TorchAdapter:
     def __init__(self, session: Session) -> None:
         self._session = session
-        hooks = self._assemble(Modules())
+        hooks = self._assemble()
         self._thread = self._locator.thread
         self._has_children = False
         session.sources.framework_folders.append(os.path.join(os.path.dirname(torch.__file__), ""))
@@ -45,6 +45,9 @@ class TorchAdapter:
         exactness.keep_decompositions_whole(undo)
         patch(undo, torch, "save", self._save)
         patch(undo, threading.Thread, "_bootstrap_inner", self._run_thread)
+        patch(undo, *private.FUTURE_THEN, self._add_callback)
+        if private.WORK_WAIT:
+            patch(undo, *private.WORK_WAIT, self._wait)
         patch(undo, multiprocessing.process.BaseProcess, "start", self._start_process)
         for (owner, name), op in _READ_OUTS.items():
             patch(undo, owner, name, functools.partial(self._read_out, op))
@@ -52,8 +55,8 @@ class TorchAdapter:
         self._thread.is_ours = True
         self._switch_mode()
 
-    def _assemble(self, modules: Modules) -> TrainingHooks:
-        session = self._session
+    def _assemble(self) -> TrainingHooks:
+        session, modules = self._session, Modules()
         self._locator = Locator(session, modules)
         self._recorder = Recorder(session, modules, self._locator)
         self._mode: private.DispatchMode = RecordingMode(session, self._locator, self._recorder)
@@ -150,13 +153,31 @@ class TorchAdapter:
             self._recorder.tracker.returns.may_be_saved(list(self._recorder.memories.tainted.values()))
         return save(*args, **kwargs)
 
-    def _run_thread(self, run: Function, thread: threading.Thread) -> None:
+    def _run_thread(self, run: Function, argument: Any) -> Any:
         self._thread.is_ours = True
         self._switch_mode()
         try:
-            run(thread)
+            return run(argument)
         finally:
             private.pop_mode_if_on_top(self._mode)
+
+    def _add_callback(self, then: Function, future: Any, callback: Function) -> Any:
+        """What follows a collective, as in a DDP comm hook, may run on a thread of the backend's own."""
+
+        def recorded(done: Any) -> Any:
+            if self._thread.is_ours:
+                return callback(done)
+            try:
+                return self._run_thread(callback, done)
+            finally:
+                self._thread.is_ours = False
+
+        return then(future, recorded)
+
+    def _wait(self, wait: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """gloo ends a reduce-scatter with ops of its own, which belong to the collective and not to the program."""
+        with private.unobserved():
+            return wait(*args, **kwargs)
 
     def _start_process(self, start: Function, process: Any) -> None:
         with self._session.bookkeeping("a new process"):

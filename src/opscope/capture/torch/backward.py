@@ -30,11 +30,13 @@ def traced_backward(
             undo.callback(_stop_scaling, recorder)
             with session.bookkeeping("the loss"), private.unobserved():
                 program = sys._getframe(2)  # beyond the frames of this context manager
-                locator.backward_stack = session.stacks.at(program)
+                locator.backward_stack = locator.stack_at(program)
                 if call := recorder.observe(_BACKWARD, tensors, program):
                     recorder.harm.loss(call, is_scaled=is_scaled)
                     factor = private.constant_factor(tensors[0]) if tensors else None
                     recorder.tracker.is_scaling = is_scaled
+                    if is_scaled:
+                        recorder.tracker.scaled_step = session.steps.current
                     recorder.tracker.is_scaling_by_hand = factor is not None and factor > 1
                     loss = call.operands[0].elements if call.operands else None
                     if is_logged and loss is not None and loss.numel() == 1:

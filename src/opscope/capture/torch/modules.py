@@ -68,6 +68,9 @@ class Modules:
             for _, _, tensor in private.own_state(member):
                 self._parameter_owners[id(tensor)] = weakref.ref(member)
 
+    def with_id(self, wanted: int | None) -> Module | None:
+        return next((module for module in list(self._parents) if id(module) == wanted), None)
+
     def owner_of(self, parameter: Tensor) -> tuple[str, str] | None:
         """The label of the module that has this parameter, and the parameter's full name."""
         known = self._parameter_owners.get(id(parameter))
