@@ -21,7 +21,7 @@ def compare(diff: Diff, a: "Recording", b: "Recording", values: bool, share: flo
 
     def side(recording: "Recording", letter: str) -> Overview:
         sites: list[Site | None] = [getattr(op, letter) for op in (diff.first, *diff.path) if op]
-        along = list({site.seq: site for site in sites if site}.values())
+        along = list({site.seq: site for site in sites if site and sites[0]}.values())
         return recording.overview(along=along, values=values, share=share / 2)
 
     left, right = side(a, "a"), side(b, "b")

@@ -22,8 +22,8 @@ from opscope.analysis.overview.results import Chart, HeatMap
 from opscope.views.report.words import figure as written
 
 # Stand-ins, which become the page's CSS variables so that a drawing follows light and dark.
-_FIRST, _SECOND, _BAD, _LIMIT, _MUTED, _RULE, _PAPER, _INK = (f"#0a0b0{at}" for at in range(8))
-_VARIABLES = ("first", "second", "bad", "limit", "muted", "rule", "paper", "ink")
+_FIRST, _SECOND, _BAD, _MUTED, _RULE, _PAPER, _INK = (f"#0a0b0{at}" for at in range(7))
+_VARIABLES = ("first", "second", "bad", "muted", "rule", "paper", "ink")
 _SHADES = [(0, "#c98a2bff"), (0.5, "#c98a2b0a"), (0.5, "#3b82d60a"), (1, "#3b82d6ff")]  # as .scale in page.css
 _HEAT = colors.LinearSegmentedColormap.from_list("heat", _SHADES)
 _STYLE: dict[str, Any] = {"svg.fonttype": "none", "font.family": "DejaVu Sans", "font.size": 11, "text.color": _MUTED}
@@ -63,8 +63,9 @@ class Plotter:
         axes.set_ylim(low, high)
         rules = _ticks(low, high, height // 36, integer=is_log)
         for tick in rules:
-            text = written(tick) if not is_log else f"{10**tick:g}" if abs(tick) < 3 else f"1e{tick:.0f}"
-            _label(axes, (0, tick), text, (-7, -4), ("axes fraction", "data"), ha="right")
+            _label(
+                axes, (0, tick), _tick_text(tick, high - low, is_log), (-7, -4), ("axes fraction", "data"), ha="right"
+            )
         _rules(axes, rules, color=_RULE, zorder=0)
         for curve, color, dashes in zip(chart.curves, (_FIRST, _SECOND), ("solid", (0, (2.5, 1.5))), strict=False):
             steps, heights = [p.step for p in curve.points], np.array([level(p.value) for p in curve.points])
@@ -146,16 +147,16 @@ def _mark_limits(axes: Axes, levels: list[float], dtype: str, height: int) -> tu
         if is_near or half["min"] < value < half["max"]:
             drawn |= {} if value == half[end] else {(end, dtype): value}
         elif end == "max" and value != half[end]:
-            _label(axes, (0, 1), f"↑ {dtype} max {written(value)}", (0, 7), "axes fraction", color=_LIMIT)
+            _label(axes, (0, 1), f"↑ {dtype} max {written(value)}", (0, 7), "axes fraction")
     low, high = _padded([*levels, *map(math.log10, drawn.values())], 14 / (height - 42 - 28))
     for (end, name), value in drawn.items():
         level = math.log10(value)
-        _rules(axes, [level], color=_LIMIT, linestyle=(0, (1, 2)) if name == "float16" else "solid")
+        _rules(axes, [level], color=_INK, alpha=0.7, linestyle=(0, (1, 2)) if name == "float16" else "solid")
         # The two dtypes' labels take opposite sides, since their lines can be close.
         x, side = (0, "left") if name == "float16" else (1, "right")
         text = f"{name} {'max' if end == 'max' else 'min normal'} {written(value)}"
         offset = (0, 4 if end == "max" else -12)
-        _label(axes, (x, level), text, offset, ("axes fraction", "data"), color=_LIMIT, ha=side)
+        _label(axes, (x, level), text, offset, ("axes fraction", "data"), ha=side)
     return low, high
 
 
@@ -168,6 +169,12 @@ def _padded(levels: list[float], margin: float = 0.06) -> tuple[float, float]:
 def _ticks(low: float, high: float, most: int, *, integer: bool) -> list[float]:
     locator = ticker.MaxNLocator(max(most, 2), steps=[1, 2, 4, 5, 10], integer=integer)
     return [low] if low == high else [tick + 0.0 for tick in locator.tick_values(low, high) if low <= tick <= high]
+
+
+def _tick_text(tick: float, extent: float, is_log: bool) -> str:
+    if is_log:
+        return f"{10**tick:g}" if abs(tick) < 3 else f"1e{tick:.0f}"
+    return re.sub(r"e\+?(-?)0*", r"e\1", f"{tick if abs(tick) > extent * 1e-9 else 0:.5g}")
 
 
 def _rules(axes: Axes, levels: list[float], **line: Any) -> None:

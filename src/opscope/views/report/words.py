@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from opscope.analysis.overview.results import Overview, Stop
+from opscope.analysis.results import Excerpt
 from opscope.analysis.wording import file_name
 from opscope.recording.printable import printable
 from opscope.recording.records import Frame, Site
@@ -65,6 +66,12 @@ def path_shortener(runs: Iterable[Overview]) -> Callable[[str], str]:
 def heading(stop: Stop) -> tuple[str, int, int]:
     """Consecutive stops with the same heading are drawn in one box."""
     return place(stop.site), stop.site.step, stop.site.rank
+
+
+def look_alike(a: list[Excerpt], b: list[Excerpt]) -> bool:
+    """Whether two runs' source would be drawn the same, though their folders may differ."""
+    one, other = ([(place(item.frame), item.lines, item.start, item.end) for item in side] for side in (a, b))
+    return one == other
 
 
 def sentences(summary: str) -> tuple[str, str]:
