@@ -33,9 +33,18 @@ def among(column: str, keys: Iterable[int]) -> str:
 
 class Catalog:
     def __init__(self, reader: Reader, part: Part) -> None:
-        self.reader, self.part = reader, part
+        self.reader, self.part = reader.within(part), part
         self.own = f"attempt = {part.attempt} AND rank = {part.rank}"
         self._cache: dict[tuple[str, int], Row] = {}
+        self._siblings = {(part.attempt, part.rank): self}
+
+    def of(self, row: Row) -> "Catalog":
+        """The catalog of the process that wrote `row`, which along a history need not be this one."""
+        if (key := (row["attempt"], row["rank"])) not in self._siblings:
+            part = next(part for part in self.reader.parts if (part.attempt, part.rank) == key)
+            self._siblings[key] = sibling = Catalog(self.reader, part)
+            sibling._siblings = self._siblings
+        return self._siblings[key]
 
     def select(self, table: str, where: str = "true", *parameters: Any, columns: str = "*") -> list[Row]:
         return self.reader.query(f"SELECT {columns} FROM {table} WHERE {self.own} AND {where}", parameters)
@@ -59,6 +68,10 @@ class Catalog:
         self.load("stacks", stacks)
         rows = [self._cache["stacks", key] for key in stacks if ("stacks", key) in self._cache]
         self.load("frames", (row[column] for row in rows for column in ("user_frame", "library_frame")))
+
+    def site_row(self, flow: Row) -> Row:
+        """Of a flow of any process."""
+        return self.of(flow).row("sites", flow["site"])
 
     def event(self, seq: int) -> Row | None:
         """None if it was dropped for the disk budget, or lost."""

@@ -52,8 +52,8 @@ class LinkedSite(PathSite):
     inferred: bool = False
 
 
-def why_in_dump(reader: Reader) -> Why:
-    answer = why(reader)
+def why_in_dump(reader: Reader, attempt: int | None = None) -> Why:
+    answer = why(reader, attempt)
     if answer.harm is None or answer.harm.site is None:
         return replace(answer, details=answer.details + [_NO_END] * (answer.verdict == "healthy"))
     part = next(part for part in reader.parts if part.attempt == answer.harm.site.attempt)
@@ -65,7 +65,7 @@ def why_in_dump(reader: Reader) -> Why:
     answer = replace(
         answer,
         harm=done,
-        summary=summary.replace(" on rank 0", f" in attempt {part.attempt}") if reader.parts[1:] else summary,
+        summary=summary,
         other_harms=[_reworded(catalog, other, harms) for other in answer.other_harms],
         path=[_linked(answer.path, at, inferred) for at in range(len(answer.path))],
     )

@@ -9,12 +9,15 @@ def run_info(reader: Reader) -> RunInfo:
     parts = reader.parts
     facts = parts[0].facts if parts else {}
     started, updated = facts.get("started"), facts.get("updated")
+    is_whole = all(coverage.is_finished(part) and not part.damage for part in parts) and not coverage.missing_ranks(
+        parts
+    )
     return RunInfo(
         framework=facts.get("framework"),
         ops=sum(part.facts.get("ops", 0) for part in parts),
         steps=max((part.facts.get("steps", 0) for part in parts), default=0),
         ranks=sorted({part.rank for part in parts}),
-        complete=bool(parts) and all(coverage.is_finished(part) and not part.damage for part in parts),
+        complete=bool(parts) and is_whole,
         gaps=[gap.text for gap in coverage.gaps(reader)],
         recording=str(reader.path),
         command=facts.get("command", []),

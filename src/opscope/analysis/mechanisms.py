@@ -29,6 +29,8 @@ def explain(birth: Birth, origin: Origin) -> Explanation:
         return _uninitialised(birth, origin)
     if origin.cause in (Cause.DATA, Cause.EARLIER):
         return _bad_data(birth, origin)
+    if origin.cause == Cause.RECEIVED:
+        return _overflow_in_exchange(birth)
     if origin.cause == Cause.SCALAR:
         text = f"a non-finite scalar was used in {birth.op}: {birth.equation(birth.arguments)}."
         return Explanation("scalar", text, "Look at how that number is computed, outside the tensor code.")
@@ -56,9 +58,19 @@ def _bad_data(birth: Birth, origin: Origin) -> Explanation:
     return Explanation("bad_data", text, remedy, _first_use(birth.catalog, origin, "It spread to other values in"))
 
 
+def _overflow_in_exchange(birth: Birth) -> Explanation:
+    senders = wording.ranks(birth.flow["sources"])
+    text = f"overflow in a collective: {senders} sent finite values, and combined they do not fit in {birth.dtype}"
+    remedy = "Divide by the number of ranks before the collective rather than after it, or reduce in a wider dtype."
+    return Explanation("collective_overflow", f"{text} ({birth.share()}).", remedy)
+
+
 def _first_use(catalog: Catalog, origin: Origin, lead: str) -> list[str]:
     use = next((flow for flow in origin.history[1:] if flow["cause"]), None)
-    return [f"{lead} {op_and_line(catalog, use['site'])}, at step {use['step']}."] if use else []
+    if use is None:
+        return []
+    rank = "" if use["rank"] == origin.root["rank"] else f" on rank {use['rank']}"
+    return [f"{lead} {op_and_line(catalog.of(use), use['site'])}, at step {use['step']}{rank}."]
 
 
 def _masked_row(birth: Birth, origin: Origin) -> Explanation | None:
@@ -113,7 +125,8 @@ def _escaped(birth: Birth, origin: Origin) -> Explanation:
 
 def _deliberate_source(catalog: Catalog, origin: Origin) -> str:
     root = origin.root
-    word, line = wording.non_finite_word(root), line_of(catalog, root["site"])
+    rank, catalog = "" if root["rank"] == catalog.part.rank else f" on rank {root['rank']}", catalog.of(root)
+    word, line = wording.non_finite_word(root), line_of(catalog, root["site"]) + rank
     if root["cause"] in (Cause.LITERAL, Cause.ALLOWED):
         return f"The {word} was written as a constant at {line}."
     masked = "" if root["masked_by"] is None else f", and the program masks it at {line_of(catalog, root['masked_by'])}"
@@ -125,7 +138,7 @@ def _through_unselected_branch(birth: Birth, origin: Origin, found: Explanation)
     catalog, masked_by = birth.catalog, birth.flow["masked_by"]
 
     def is_gradient(flow: Row) -> bool:
-        return bool(catalog.row("sites", flow["site"])["phase"] == Phase.BACKWARD)
+        return bool(catalog.site_row(flow)["phase"] == Phase.BACKWARD)
 
     returned = next(filter(is_gradient, origin.history), None)
     if masked_by is None or returned is None or is_gradient(birth.flow):

@@ -7,15 +7,33 @@ from dataclasses import replace
 from opscope.analysis import coverage, guarded, wording
 from opscope.analysis.birth import Birth
 from opscope.analysis.catalog import Catalog, MissingRow
-from opscope.analysis.info import run_info
 from opscope.analysis.mechanisms import UNDEFINED_FORMS, explain
-from opscope.analysis.origin import Origin, find_origin
+from opscope.analysis.origin import Origin, find_origin, is_arrival, local_history
 from opscope.analysis.results import Excerpt, HarmDone, PathSite, Why
+from opscope.recording.errors import OpscopeError
+from opscope.recording.parts import Part
 from opscope.recording.reader import Reader, Row
 from opscope.recording.records import Site
-from opscope.recording.vocabulary import DELIBERATE, Cause, Ending, Harm, Phase
+from opscope.recording.vocabulary import DELIBERATE, Cause, Ending, Harm, Kind, Phase
 
 _MOST_OTHERS = 4
+_MOST_EXPLAINED = 6  # of the processes that met harm, which after an all-reduce is all of them
+# Each process's first harm. One whose history is all its own tells the story most directly.
+_FIRST_HARMS = """
+    SELECT DISTINCT ON (attempt, rank) attempt, rank, stops, step,
+        (attempt, rank) IN (SELECT (attempt, rank) FROM flows WHERE channel IS NOT NULL) AS has_received
+    FROM harms ORDER BY attempt, stops DESC, step, has_received, rank, id
+"""
+_BORN_ALIKE = """
+    SELECT DISTINCT f.rank FROM flows f JOIN sites s ON (s.attempt, s.rank, s.id) = (f.attempt, f.rank, f.site)
+    WHERE f.attempt = ? AND f.rank != ? AND f.step = ? AND s.name = ? AND f.cause != 'received'
+"""
+# A process also writes the history of whatever it sends, which is for the receiver to deal with.
+_LOOSE_ENDS = """
+    cause = 'computed' AND nan > 0 AND masked_by IS NULL AND absorbed_by IS NULL
+    AND id NOT IN (SELECT birth FROM flows WHERE id IN (SELECT flow FROM sends))
+"""
+_SECOND_HAND = (Cause.RECEIVED, Cause.CONVERTED, Cause.SPREAD, Cause.GRADIENT, Cause.SCALAR)
 _HARMS: dict[str, str] = {
     Harm.LOSS: "{value} reached the loss",
     Harm.STATE: "{value} was written into {target}",
@@ -31,91 +49,154 @@ _PHASES: dict[str, str] = {
 }
 
 
-def why(reader: Reader) -> Why:
-    gaps = coverage.gaps(reader)
-    answers = [answer for part in reader.parts if (answer := _answer(Catalog(reader, part)))]
-    answers += [answer for part in reader.parts if (answer := guarded.unexplained(part))]
-    if answers:
-        found = min(answers, key=lambda answer: (answer.origin is None, answer.origin.step if answer.origin else 0))
+def why(reader: Reader, attempt: int | None = None) -> Why:
+    """Of several attempts, the first fault is told: a restart may only have inherited it from a checkpoint."""
+    parts = [part for part in reader.parts if attempt in (None, part.attempt)]
+    if attempt is not None and not parts:
+        raise OpscopeError(f"the recording has no attempt {attempt}")
+    found = _best_answer(reader, parts)
+    details = [] if found else _worth_a_look(reader, parts)
+    gaps = coverage.gaps(reader, attempt)  # only now, as reading a large recording is what finds damage in it
+    if found:
         return replace(found, gaps=found.gaps + [gap.text for gap in gaps])
-    errors = [part.facts.get("error") for part in reader.parts if part.facts.get("ending") == Ending.EXCEPTION]
-    gaps = [coverage.Gap(f"the program ended in an exception ({error})", True) for error in errors[:1]] + gaps
+    # Among ranks, an exception may be no more than the echo of a peer that was killed.
+    is_job = any(part.rank for part in parts)
+    gaps = gaps + _bad_endings(parts) if is_job else _bad_endings(parts) + gaps
     texts = [gap.text for gap in gaps]
-    details = [text for part in reader.parts for text in _worth_a_look(Catalog(reader, part))]
     if reason := next((gap.text for gap in gaps if gap.hides_harm), None):
-        return Why(
-            "unknown", gaps=texts, summary=f"No harm was seen, but cannot tell, because {reason}.", details=details
-        )
-    info = run_info(reader)
-    extent = "guard mode" if info.options.get("mode") == "guard" else wording.count(info.ops, "op")
-    summary = f"Healthy: no NaN or Inf did harm in {wording.count(info.steps, 'step')} ({extent})."
+        because = "because of" if reason.startswith(("rank", "attempt")) else "because"
+        summary = f"No harm was seen, but cannot tell, {because} {reason}."
+        return Why("unknown", gaps=texts, summary=summary, details=details)
+    steps, ops = max(part.facts.get("steps", 0) for part in parts), sum(part.facts.get("ops", 0) for part in parts)
+    extent = "guard mode" if parts[0].facts.get("options", {}).get("mode") == "guard" else wording.count(ops, "op")
+    ranks = f" on {wording.count(len({part.rank for part in parts}), 'rank')}" if is_job else ""
+    summary = f"Healthy: no NaN or Inf did harm in {wording.count(steps, 'step')}{ranks} ({extent})."
     return Why("healthy", gaps=texts, summary=summary, details=details)
 
 
-def _worth_a_look(catalog: Catalog) -> list[str]:
+def _bad_endings(parts: list[Part]) -> list[coverage.Gap]:
+    if failed := next((part for part in parts if part.facts.get("ending") == Ending.EXCEPTION), None):
+        text = f"the program ended in an exception ({failed.facts.get('error')})"
+        return [coverage.Gap(coverage.label(parts, failed.attempt, {failed.rank}) + text, True)]
+    if cut := [part for part in parts if part.facts.get("ending") == Ending.CUT_OFF]:
+        ranks = {part.rank for part in cut if part.attempt == cut[0].attempt}
+        return [coverage.Gap(coverage.label(parts, cut[0].attempt, ranks) + "the program was ended from outside", True)]
+    return []
+
+
+def _worth_a_look(reader: Reader, parts: list[Part]) -> list[str]:
     """What falls short of harm, but that someone who is hunting a NaN would want to know."""
     texts = []
-    if skipped := catalog.part.facts.get("skipped_updates"):
+    if skipped := max((part.facts.get("skipped_updates", 0) for part in parts), default=0):
         texts.append(f"The loss scaler skipped {wording.count(skipped, 'update')} with non-finite gradients.")
-    with suppress(MissingRow):
-        for flow in catalog.select("flows", f"cause IS NOT NULL ORDER BY id LIMIT {_MOST_OTHERS}"):
-            born = f"{wording.non_finite_word(flow)} from {wording.op_and_line(catalog, flow['site'])}"
-            texts.append(
-                f"Worth a look: {born} at step {flow['step']} was never masked, though it met no check for harm."
-            )
-    return texts
+    for part in [part for part in parts if part.has_rows("flows")][:_MOST_OTHERS]:
+        catalog = Catalog(reader, part)
+        with suppress(MissingRow):
+            where = _LOOSE_ENDS if part.facts.get("exchanges") else "cause IS NOT NULL"
+            for flow in catalog.select("flows", f"{where} ORDER BY id LIMIT {_MOST_OTHERS}"):
+                born = f"{wording.non_finite_word(flow)} from {wording.op_and_line(catalog, flow['site'])}"
+                texts.append(
+                    f"Worth a look: {born} at step {flow['step']} was never masked, though it met no check for harm."
+                )
+    return list(dict.fromkeys(texts))
+
+
+def _best_answer(reader: Reader, parts: list[Part]) -> Why | None:
+    """What stops a run comes before what is only reported, and an answer that names an origin before any other."""
+    by_key = {(part.attempt, part.rank): part for part in parts}
+    harmed = reader.query(_FIRST_HARMS) if any(part.has_rows("harms") for part in parts) else []
+    harmed = [row for row in harmed if (row["attempt"], row["rank"]) in by_key]
+    answers: list[tuple[tuple[int, ...], Why]] = []
+    catalog = None
+    for first in harmed:
+        catalog = catalog.of(first) if catalog else Catalog(reader, by_key[first["attempt"], first["rank"]])
+        if answer := _answer(catalog):
+            born = answer.origin.step if answer.origin else first["step"]
+            answers.append(((answer.origin is None, first["attempt"], not first["stops"], born), answer))
+        if len(answers) == _MOST_EXPLAINED:
+            break
+    for part in parts:
+        if answer := guarded.unexplained(part):
+            answers.append(((True, part.attempt, 2), answer))
+    if not answers:
+        return None
+    best = min(answers, key=lambda answer: answer[0])[1]
+    return replace(best, details=best.details + _same_elsewhere(reader, best.origin)) if best.origin else best
+
+
+def _same_elsewhere(reader: Reader, origin: Site) -> list[str]:
+    """Whether one rank alone went wrong says whether to suspect its data or the model that they share."""
+    if not any(part.rank for part in reader.parts):
+        return []
+    rows = reader.query(_BORN_ALIKE, [origin.attempt, origin.rank, origin.step, origin.name])
+    others = {row["rank"] for row in rows}
+    return [f"The same op went wrong in that step on {wording.ranks(others)} too."] if others else []
 
 
 def _answer(catalog: Catalog) -> Why | None:
-    """The answer for one process, if it met harm. What stops a run comes before what is only reported."""
+    """The answer for one process, if it met harm."""
     harms = catalog.select("harms", "true ORDER BY stops DESC, id")
-    if not harms:
-        return None
-    try:
-        return _explained(catalog, harms[0], harms[1:])
-    except MissingRow as error:
-        reason = f"its history is damaged: {error}"
-        summary = (
-            f"A non-finite value did harm at step {harms[0]['step']}. Cannot tell where it was born, because {reason}."
-        )
-        return Why("unknown", gaps=[reason], summary=summary)
+    for at, harm in enumerate(harms):
+        try:
+            origin = find_origin(catalog, harm)
+            if not _is_peers_intent(origin, harm):
+                return _explained(catalog, origin, harm, harms[at + 1 :])
+        except MissingRow as error:
+            reason = f"its history is damaged: {error}"
+            lead = f"A non-finite value did harm at step {harm['step']}"
+            return Why("unknown", gaps=[reason], summary=f"{lead}. Cannot tell where it was born, because {reason}.")
+    return None
 
 
-def _explained(catalog: Catalog, harm: Row, later_harms: list[Row]) -> Why:
-    origin, done = find_origin(catalog, harm), _harm_done(catalog, harm)
+def _is_peers_intent(origin: Origin, harm: Row) -> bool:
+    """To read out a deliberate value is no harm, but the process that read this one could not know what it was."""
+    causes = [flow["cause"] for flow in origin.history if flow["cause"]]
+    return harm["kind"] == Harm.READ_OUT and origin.has_crossed and bool(causes) and causes[-1] in DELIBERATE
+
+
+def _explained(catalog: Catalog, origin: Origin, harm: Row, later_harms: list[Row]) -> Why:
+    done = _harm_done(catalog, harm)
     path = _path(catalog, origin, harm)
     if reason := _reason_to_doubt(catalog, origin):
         summary = f"{done.text}. Cannot tell where it was born, because {reason}."
-        return Why("unknown", path=path, gaps=[reason], summary=summary, harm=done)
+        alarm = guarded.unexplained(catalog.part)  # which has the command that traces it
+        return Why("unknown", path=path, gaps=[reason], summary=summary, harm=done, remedy=alarm.remedy if alarm else None)
 
     blamed = origin.history[origin.at] if origin.at < len(origin.history) else harm
-    birth, site = Birth(catalog, blamed), catalog.site(blamed)
+    home = catalog.of(blamed)
+    birth, site = Birth(home, blamed), home.site(blamed)
     explanation, iteration = explain(birth, origin), blamed.get("iteration")
     details = explanation.details[:]
     if returned := next((flow for flow in origin.history[origin.at :] if flow["inferred"]), None):
-        where = wording.op_and_line(catalog, returned["site"])
+        where = wording.op_and_line(catalog.of(returned), returned["site"])
         details.append(f"The value was read out, and is taken to be the one that came back in {where}.")
-    births = dict.fromkeys(key for flow in origin.history[origin.at :] for key in flow["others"])
-    own = {flow["id"] for flow in origin.history}
-    others = [catalog.row("flows", key) for key in births if key not in own]
-    others = [flow for flow in others if flow["cause"] not in DELIBERATE or flow["cause"] == Cause.DATA]
     return Why(
         "fault",
         origin=site,
         mechanism=explanation.text,
         path=path,
-        summary=f"{done.text}. {_birthplace(site, iteration, origin, harm, len(catalog.reader.parts))}",
+        summary=f"{done.text}. {_birthplace(site, iteration, origin, harm, catalog.reader.parts)}",
         iteration=iteration,
         harm=done,
         mechanism_id=explanation.id,
         details=details,
         remedy=wording.in_words_of(catalog.part.facts.get("framework"), explanation.remedy),
-        source=[_heading_only(catalog.excerpt(frame)) for frame in catalog.inner_frames(blamed["site"])],
+        source=[_heading_only(home.excerpt(frame)) for frame in home.inner_frames(blamed["site"])],
         elements=birth.elements(),
         trend=explanation.trend,
-        other_sources=[catalog.site(flow) for flow in others[:_MOST_OTHERS]],
+        other_sources=_other_sources(catalog, origin),
         other_harms=_unrelated_harms(catalog, origin, later_harms),
     )
+
+
+def _other_sources(catalog: Catalog, origin: Origin) -> list[Site]:
+    own = {(catalog.of(flow), flow["id"]) for flow in origin.history}
+    births = dict.fromkeys((catalog.of(flow), key) for flow in origin.history[origin.at :] for key in flow["others"])
+    others = [home.row("flows", key) for home, key in births if (home, key) not in own]
+    others = [flow for flow in others if flow["cause"] not in DELIBERATE or flow["cause"] == Cause.DATA]
+    # What was received, or made of something received, is most likely this very value by another way.
+    others = [flow for flow in others if flow["cause"] not in _SECOND_HAND or not catalog.part.facts.get("exchanges")]
+    return [catalog.of(flow).site(flow) for flow in others[:_MOST_OTHERS]]
 
 
 def _heading_only(excerpt: Excerpt) -> Excerpt:
@@ -132,7 +213,9 @@ def _reason_to_doubt(catalog: Catalog, origin: Origin) -> str | None:
         return str(doubt)
     if origin.cause not in (Cause.OUTSIDE, Cause.EARLIER):
         return None
-    seen = f"it was first seen in {wording.op_and_line(catalog, origin.root['site'])} at step {origin.root['step']}"
+    root, home = origin.root, catalog.of(origin.root)
+    seen = f"it was first seen in {wording.op_and_line(home, root['site'])} at step {root['step']}"
+    seen += _on_rank(home.part.rank, catalog.reader.parts)
     if origin.cause == Cause.EARLIER:
         return f"it is older than the first recorded step ({seen}); begin recording earlier"
     return f"no recorded op wrote it ({seen}); an extension, another process or an unrecorded op did"
@@ -141,12 +224,18 @@ def _reason_to_doubt(catalog: Catalog, origin: Origin) -> str | None:
 def _harm_done(catalog: Catalog, harm: Row) -> HarmDone:
     value = wording.non_finite_word(catalog.row("flows", harm["flow"]))
     text = _HARMS.get(harm["kind"], "{value} did harm").format(value=value, target=harm["target"])
-    return HarmDone(harm["kind"], f"{text} at step {harm['step']}", catalog.site(harm))
+    rank = _on_rank(catalog.part.rank, catalog.reader.parts)
+    return HarmDone(harm["kind"], f"{text} at step {harm['step']}{rank}", catalog.site(harm))
 
 
-def _birthplace(site: Site, iteration: int | None, origin: Origin, harm: Row, processes: int) -> str:
+def _on_rank(rank: int, parts: list[Part]) -> str:
+    return f" on rank {rank}" if any(part.rank or part.facts.get("world_size") for part in parts) else ""
+
+
+def _birthplace(site: Site, iteration: int | None, origin: Origin, harm: Row, parts: list[Part]) -> str:
     when = f" at step {site.step}" if site.step != harm["step"] else ""
-    when += f" on rank {site.rank}" if processes > 1 else ""
+    when += _on_rank(site.rank, parts)
+    when += f" in attempt {site.attempt}" if any(part.attempt != site.attempt for part in parts) else ""
     if site.phase == Phase.INPUT:
         return f"It came in with the data{when}:"
     if origin.cause == Cause.UNINITIALISED:
@@ -159,20 +248,21 @@ def _birthplace(site: Site, iteration: int | None, origin: Origin, harm: Row, pr
 
 def _path(catalog: Catalog, origin: Origin, harm: Row) -> list[PathSite]:
     path: list[PathSite] = []
+    # A value that this process made and was harmed by itself may have gone to the others on the way.
+    is_shared = catalog.part.facts.get("world_size") and not origin.has_crossed
+    sent = {row["flow"] for row in catalog.select("sends", columns="flow")} if is_shared else set()
     for at, flow in list(enumerate(origin.history))[origin.at :]:
-        before, note = origin.history[at - 1], None
-        if (
-            at > origin.at
-            and flow["nan"]
-            and not before["nan"]
-            and catalog.row("sites", before["site"])["kind"] != "empty"
-        ):
-            form = UNDEFINED_FORMS.get(catalog.row("sites", flow["site"])["kind"])
-            note = f"{wording.non_finite_word(before).lower()} becomes NaN" + (f": {form}" if form else "")
-        forward = catalog.row("sites", flow["site"])["forward_site"]
-        forward_op = None if forward is None else catalog.row("sites", forward)["op"]
-        after_break = bool(path) and flow["skipped"]
-        path.append(PathSite(**vars(catalog.site(flow)), forward_op=forward_op, note=note, after_break=after_break))
+        before, home, site, notes = origin.history[at - 1], catalog.of(flow), catalog.site_row(flow), []
+        if flow["id"] in sent:
+            notes, sent = ["shared with other ranks"], set()
+        if at > origin.at and is_arrival(flow) and flow["rank"] != before["rank"]:
+            notes.append(f"on rank {flow['rank']}, from rank {before['rank']}")
+        if at > origin.at and flow["nan"] and not before["nan"] and catalog.site_row(before)["kind"] != "empty":
+            form = UNDEFINED_FORMS.get(Kind.ADD if is_arrival(flow) else site["kind"])
+            notes.append(f"{wording.non_finite_word(before).lower()} becomes NaN" + (f": {form}" if form else ""))
+        forward_op = None if site["forward_site"] is None else home.row("sites", site["forward_site"])["op"]
+        note, after_break = "; ".join(notes) or None, bool(path) and flow["skipped"]
+        path.append(PathSite(**vars(home.site(flow)), forward_op=forward_op, note=note, after_break=after_break))
     if not path or path[-1].seq != harm["seq"]:
         path.append(PathSite(**vars(catalog.site(harm))))
     return path
@@ -180,9 +270,13 @@ def _path(catalog: Catalog, origin: Origin, harm: Row) -> list[PathSite]:
 
 def _unrelated_harms(catalog: Catalog, origin: Origin, harms: list[Row]) -> list[HarmDone]:
     """Harm from other lines, which mending this one will not cure."""
-    stacks = {catalog.row("sites", flow["site"])["stack"] for flow in origin.history if flow["cause"]}
+    stacks = {
+        catalog.site_row(flow)["stack"] for flow in origin.history if flow["cause"] and catalog.of(flow) is catalog
+    }
     found: list[HarmDone] = []
     for harm in harms:
+        if catalog.part.facts.get("exchanges") and is_arrival(local_history(catalog, harm["flow"])[0]):
+            continue
         birth = catalog.row("flows", catalog.row("flows", harm["flow"])["birth"])
         stack = catalog.row("sites", birth["site"])["stack"]
         if stack not in stacks and len(found) < _MOST_OTHERS:

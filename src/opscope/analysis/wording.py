@@ -1,7 +1,8 @@
 """How explanations write numbers, elements and places."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import PureWindowsPath
 
 from opscope.analysis.catalog import Catalog
@@ -40,6 +41,14 @@ def element(name: str, index: Sequence[int]) -> str:
 
 def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}" + ("" if amount == 1 else "s")
+
+
+def ranks(numbers: Iterable[int]) -> str:
+    """Such as `rank 2`, or `ranks 0, 1, 3-255`."""
+    ordered = sorted(set(numbers))
+    runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ordered), lambda at: at[1] - at[0])]
+    spans = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    return f"{'rank' if len(ordered) == 1 else 'ranks'} {', '.join(spans)}"
 
 
 def non_finite_word(counts: Row) -> str:

@@ -54,6 +54,14 @@ def write_json(path: Path, document: dict[str, Any]) -> None:
     write_atomically(path, json.dumps(document, indent=1).encode())
 
 
+def read_json(path: Path) -> dict[str, Any] | None:
+    try:
+        document = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+    return document if isinstance(document, dict) else None
+
+
 def new_default_folder(label: str) -> Path:
     stem = Path("opscope-runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{label}").absolute()
     for count in itertools.count():

@@ -1,6 +1,5 @@
 """Finds a recording, and the sound segments of each process in it."""
 
-import json
 import os
 import zlib
 from collections.abc import Callable
@@ -9,52 +8,52 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from opscope.recording.errors import OpscopeError
-from opscope.recording.layout import MANIFEST, PART_NAME, PROCESS, Segment, covering_segments
+from opscope.recording.layout import MANIFEST, PART_NAME, PROCESS, covering_segments, read_json
 from opscope.recording.schema import TABLES
 from opscope.recording.version import FORMAT_VERSION, __version__
 
 _FACT_TYPES = {
-    **dict.fromkeys(("ops", "steps", "skipped_updates"), int),
-    **dict.fromkeys(("rows", "versions", "settings", "options"), dict),
+    **dict.fromkeys(("ops", "steps", "skipped_updates", "member", "world_size"), int),
+    **dict.fromkeys(("rows", "versions", "settings", "options", "exchanges"), dict),
     **dict.fromkeys(("gaps", "alarms", "command"), list),
 }
 
 
-def find_recording(path: Path) -> Path:
-    """`path` itself if it is a recording, else the newest recording directly inside it."""
+def find_recording(path: Path, shown: str | None = None) -> Path:
+    """`path` itself if it is a recording, else the newest recording directly inside it. Errors call it `shown`."""
+    shown = shown or str(path)
     try:
         if not path.exists():
-            raise OpscopeError(f"{path} does not exist")
+            raise OpscopeError(f"{shown} does not exist")
         if not path.is_dir():
-            raise OpscopeError(f"{path} is a file; a recording is a folder, and a graph ends in .pb or .pbtxt")
+            raise OpscopeError(f"{shown} is a file; a recording is a folder, and a graph ends in .pb or .pbtxt")
         manifests = [path / MANIFEST] if (path / MANIFEST).exists() else list(path.glob(f"*/{MANIFEST}"))
         if not manifests:
-            raise OpscopeError(f"{path} is not an opscope recording, and holds none")
+            raise OpscopeError(f"{shown} is not an opscope recording, and holds none")
         newest = max(manifests, key=_creation_time)
     except OSError as error:
-        raise OpscopeError(f"cannot read {path}: {error.strerror}") from None
-    manifest = _read_json(newest) or {}
+        raise OpscopeError(f"cannot read {shown}: {error.strerror}") from None
+    manifest = read_json(newest) or {}
+    shown = shown if newest.parent == path else os.path.join(shown, newest.parent.name)
     if manifest.get("format") != "opscope" or not isinstance(manifest.get("version"), int):
-        raise OpscopeError(f"{newest} is damaged, or is not the manifest of an opscope recording")
+        raise OpscopeError(
+            f"{os.path.join(shown, MANIFEST)} is damaged, or is not the manifest of an opscope recording"
+        )
     if manifest["version"] > FORMAT_VERSION:
         raise OpscopeError(
-            f"{newest.parent} has format version {manifest['version']}, newer than the {FORMAT_VERSION} that "
+            f"{shown} has format version {manifest['version']}, newer than the {FORMAT_VERSION} that "
             f"opscope {__version__} reads; upgrade opscope"
         )
     return newest.parent
 
 
 def _creation_time(manifest: Path) -> float:
-    created = (_read_json(manifest) or {}).get("created")
+    created = (read_json(manifest) or {}).get("created")
     return created if isinstance(created, int | float) else manifest.stat().st_mtime
 
 
-def _read_json(path: Path) -> dict[str, Any] | None:
-    try:
-        document = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return None
-    return document if isinstance(document, dict) else None
+def local_names(folder: Path) -> list[str]:
+    return os.listdir(folder) if folder.is_dir() else []
 
 
 @dataclass
@@ -78,36 +77,56 @@ class Part:
     def is_foreign(self) -> bool:
         return bool(self.tables)
 
+    @property
+    def only_launched(self) -> bool:
+        """It started the ranks of a job, and itself ran no model and met no harm."""
+        return bool(self.facts.get("only_launched"))
+
+    @property
+    def member(self) -> int:
+        """Its rank as the framework numbers it."""
+        return int(self.facts.get("member", self.rank))
+
     def has_rows(self, table: str) -> bool:
         return bool(self.segments.get(table) or len(self.tables.get(table, ())))
 
-    def scan(self) -> None:
-        """List the files again. Raises FileNotFoundError if a live writer merged one away meanwhile."""
+    def scan(self, names: Callable[[Path], list[str]]) -> None:
+        """List the files again. They are taken to be sound until `check` has read them."""
         # The description first: the writer replaces it last, so every row that it counts is already listed.
-        facts = _read_json(self.folder / PROCESS)
+        facts = read_json(self.folder / PROCESS)
         facts = facts if facts and _is_description(facts) else None
         self.facts = facts or {}
         self.damage = [] if facts else [f"{self.folder.name}/{PROCESS} is missing or damaged"]
-        self.segments = {table: self._scan_table(table) for table in TABLES}
+        self.segments = {table: self._scan_table(table, names(self.folder / table)) for table in TABLES}
+        for table in TABLES:
+            self._leave_out_unsound(table)
 
-    def _scan_table(self, table: str) -> list[Path]:
-        folder, label = self.folder / table, f"{self.folder.name}/{table}"
-        expected = self.facts.get("rows", {}).get(table, 0)
-        sound, end = [], 0
-        for segment in covering_segments(os.listdir(folder) if folder.is_dir() else ()):
+    def unchecked(self, table: str) -> list[Path]:
+        return [path for path in self.segments.get(table, ()) if path not in self._soundness]
+
+    def check(self, table: str) -> None:
+        """Raises FileNotFoundError if a live writer has merged a segment away."""
+        if paths := self.unchecked(table):
+            self._soundness |= {path: _is_sound(path, table) for path in paths}
+            self._leave_out_unsound(table)
+
+    def _leave_out_unsound(self, table: str) -> None:
+        if unsound := [path for path in self.segments[table] if self._soundness.get(path) is False]:
+            label = f"{self.folder.name}/{table}"
+            self.damage += [f"{label}/{path.name} is cut or corrupt, and was left out" for path in unsound]
+            self.segments[table] = [path for path in self.segments[table] if path not in unsound]
+
+    def _scan_table(self, table: str, names: list[str]) -> list[Path]:
+        label, expected = f"{self.folder.name}/{table}", self.facts.get("rows", {}).get(table, 0)
+        paths, end = [], 0
+        for segment in covering_segments(names):
             if segment.start > end:
                 self.damage.append(f"rows {end} to {segment.start - 1} of {label} are missing")
             end = segment.end
-            path = folder / segment.name
-            if path not in self._soundness:
-                self._soundness[path] = _is_sound(path, segment, table)
-            if self._soundness[path]:
-                sound.append(path)
-            else:
-                self.damage.append(f"{label}/{segment.name} is cut or corrupt, and was left out")
+            paths.append(self.folder / table / segment.name)
         if end < expected:
             self.damage.append(f"rows {end} to {expected - 1} of {label} are missing")
-        return sound
+        return paths
 
 
 class Source(Protocol):
@@ -126,8 +145,8 @@ def _is_description(facts: dict[str, Any]) -> bool:
     return are_gaps and all(isinstance(count, int) for count in facts.get("rows", {}).values())
 
 
-def _is_sound(path: Path, segment: Segment, table: str) -> bool:
-    data = path.read_bytes()
+def _is_sound(path: Path, table: str) -> bool:
+    data, (segment,) = path.read_bytes(), covering_segments([path.name])
     if zlib.crc32(data) == segment.crc:
         return True
     # Not the writer's bytes. Another tool may have rewritten the rows whole, say with a column added.
@@ -142,7 +161,7 @@ def _is_sound(path: Path, segment: Segment, table: str) -> bool:
         return False
 
 
-def list_parts(recording: Path) -> list[Part]:
-    matches = filter(None, map(PART_NAME.fullmatch, os.listdir(recording)))
+def list_parts(recording: Path, names: list[str]) -> list[Part]:
+    matches = filter(None, map(PART_NAME.fullmatch, names))
     parts = [Part(recording / match[0], int(match[1]), int(match[2])) for match in matches]
     return sorted(parts, key=lambda part: (part.attempt, part.rank))

@@ -1,7 +1,9 @@
 """SQL over the tables of a recording, which may be damaged or still growing."""
 
+import copy
 import glob
 import os
+import re
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,7 +12,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import duckdb
 
 from opscope.recording.errors import OpscopeError
-from opscope.recording.parts import Part, Source, find_recording, list_parts
+from opscope.recording.layout import PART_NAME
+from opscope.recording.parts import Part, Source, find_recording, list_parts, local_names
+from opscope.recording.remote import Remote
 from opscope.recording.schema import TABLES
 from opscope.recording.summary import Summary
 
@@ -21,6 +25,13 @@ Row = dict[str, Any]
 Result = TypeVar("Result")
 
 _TRIES = 8
+_MOST_CHECKED_AT_ONCE = 8  # with more processes, reading every file for its checksum would take too long
+_MOST_BRANCHES = 8
+_GRAPHS = ("calls", "nodes")
+_PART_OF_FILE = ", ".join(
+    f"regexp_extract(filename, '.*{PART_NAME.pattern}', {group})::INTEGER AS {name}"
+    for group, name in enumerate(("attempt", "rank"), 1)
+)
 
 # What a dump adds to the tables of a recording.
 FOREIGN_TABLES = {
@@ -44,29 +55,41 @@ _COMPILED_EVENTS = """
 
 
 class Reader:
-    """Each table is a view over all processes, with the columns `attempt` and `rank` added. Threads may share it."""
+    """Each table is a view over all processes, with the columns `attempt` and `rank` added. Threads may share it.
+
+    A view is made, and its segments are fetched and checked, when a query first names it.
+    """
 
     def __init__(self, path: str | os.PathLike[str], source: Source | None = None) -> None:
-        self.path = source.path if source else find_recording(Path(path))
+        self._remote = Remote(path) if isinstance(path, str) and "://" in path and not source else None
+        self.path: Path | str = (
+            source.path if source else self._remote.url if self._remote else find_recording(Path(path))
+        )
         self.source = source
         self.parts: list[Part] = []
-        self._folder = self.path.absolute()
+        self._only: Part | None = None
+        self._folder = self._remote.folder if self._remote else Path(self.path).absolute()
+        self._tables = TABLES | FOREIGN_TABLES if source else TABLES
         self._database = _connect()
-        self._views: dict[str, str] = {}
-        self._refreshing = threading.Lock()
+        self._views: dict[tuple[str, str], str] = {}  # by schema and table
+        self._current: set[tuple[str, str]] = set()
+        self._refreshing = threading.RLock()
         self._per_thread = threading.local()
         self.refresh()
+
+    def within(self, part: Part | None) -> "Reader":
+        """A reader whose tables hold only the rows of `part`, so that its queries touch no other's files; or all."""
+        narrowed = copy.copy(self)
+        narrowed._only = None if self.source or len(self.parts) == 1 else part
+        return narrowed
 
     def refresh(self) -> None:
         """Take in what was written since the last look. Segments that were checked before are not read again."""
         with self._refreshing:
             for tries_left in reversed(range(_TRIES)):
                 try:
-                    self.parts = self._foreign_parts(self.source) if self.source else self._own_parts()
-                    for table in reversed(TABLES | FOREIGN_TABLES if self.source else TABLES):
-                        if (view := self._view(table)) != self._views.get(table):
-                            self._cursor().execute(view)
-                            self._views[table] = view
+                    self.parts[:] = self._foreign_parts(self.source) if self.source else self._own_parts()
+                    self._current.clear()
                 except (OSError, duckdb.Error) as error:
                     if not tries_left:
                         raise self._unreadable(error) from None
@@ -74,11 +97,16 @@ class Reader:
                     return
 
     def _own_parts(self) -> list[Part]:
+        if self._remote:
+            self._remote.look()
+        names = self._remote.names if self._remote else local_names
         known = {part.folder: part for part in self.parts}
-        parts = [known.get(part.folder, part) for part in list_parts(self._folder)]
+        parts = [known.get(part.folder, part) for part in list_parts(self._folder, names(self._folder))]
         for part in parts:
-            part.scan()
-        return parts
+            part.scan(names)
+            for table in TABLES if len(parts) <= _MOST_CHECKED_AT_ONCE and not self._remote else ():
+                part.check(table)
+        return [part for part in parts if not part.only_launched] or parts
 
     def _foreign_parts(self, source: Source) -> list[Part]:
         parts = source.parts()
@@ -87,7 +115,7 @@ class Reader:
 
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
         def fetch() -> list[Row]:
-            cursor = self._cursor().execute(sql, parameters)
+            cursor = self._ready_for(sql).execute(sql, parameters)
             names = [column[0] for column in cursor.description]
             return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
 
@@ -95,14 +123,14 @@ class Reader:
 
     def columns(self, sql: str) -> dict[str, Any]:
         """The result as NumPy arrays, for more rows than Python objects would suit."""
-        return self._retrying(lambda: self._cursor().execute(sql).fetchnumpy())
+        return self._retrying(lambda: self._ready_for(sql).execute(sql).fetchnumpy())
 
     def users_query(self, sql: str, limit: int | None = None) -> "pyarrow.Table":
         """Run a query that a user wrote, in a database that can reach no file but the segments, and only read."""
         sql = sql.encode(errors="backslashreplace").decode()
 
         def fetch() -> "pyarrow.Table":
-            with self._confined_database() as database:
+            with self._confined_database(sql) as database:
                 try:
                     statements = database.extract_statements(sql)
                     if [statement.type for statement in statements] != [duckdb.StatementType.SELECT]:
@@ -116,11 +144,14 @@ class Reader:
 
         return self._retrying(fetch)
 
-    def _confined_database(self) -> duckdb.DuckDBPyConnection:
-        database = _connect()
+    def _confined_database(self, sql: str) -> duckdb.DuckDBPyConnection:
+        database, named = _connect(), self._tables_in(sql)
         _hold(database, [part for part in self.parts if part.is_foreign])
-        for view in self._views.values():
-            database.execute(view)
+        with self._refreshing:
+            for table in reversed(self._tables):
+                # The files of a large or distant recording are read only for the tables that the query spells out.
+                is_wanted = table in named or not any(part.unchecked(table) for part in self.parts)
+                database.execute(self._view(table, self.parts if is_wanted else []))
         paths = [str(path) for part in self.parts for paths in part.segments.values() for path in paths]
         allowed = ", ".join(map(_literal, {*paths, *map(glob.escape, paths)}))
         database.execute(f"SET allowed_paths = [{allowed}]")
@@ -131,7 +162,7 @@ class Reader:
         for tries_left in reversed(range(_TRIES)):
             try:
                 return fetch()
-            except duckdb.IOException as error:
+            except (duckdb.IOException, OSError) as error:
                 if not tries_left:
                     raise self._unreadable(error) from None
                 self.refresh()  # a live writer merged a segment away
@@ -146,20 +177,50 @@ class Reader:
         cursor: duckdb.DuckDBPyConnection = self._per_thread.cursor
         return cursor
 
-    def _view(self, table: str) -> str:
-        columns = {"attempt": "INTEGER", "rank": "INTEGER", **(TABLES | FOREIGN_TABLES)[table]}
+    def _tables_in(self, sql: str) -> list[str]:
+        """Those that `sql` may read, each after any that its view reads in turn."""
+        words = set(re.findall(r"\w+", sql.lower()))
+        return [table for table in reversed(self._tables) if table in words or (table in _GRAPHS and "events" in words)]
+
+    def _ready_for(self, sql: str) -> duckdb.DuckDBPyConnection:
+        only, cursor = self._only, self._cursor()
+        schema = f"part_{only.attempt}_{only.rank}" if only else "main"
+        with self._refreshing:
+            if getattr(self._per_thread, "schema", "main") != schema:
+                cursor.execute(f"CREATE SCHEMA IF NOT EXISTS {schema}; USE {schema}")
+                self._per_thread.schema = schema
+            for table in self._tables_in(sql):
+                if (key := (schema, table)) not in self._current:
+                    if (view := self._view(table, [only] if only else self.parts)) != self._views.get(key):
+                        cursor.execute(view)
+                    self._views[key] = view
+                    self._current.add(key)
+        return cursor
+
+    def _view(self, table: str, parts: list[Part]) -> str:
+        if self._remote:
+            self._remote.fetch([path for part in parts for path in part.unchecked(table)])
+        for part in parts:
+            part.check(table)
+        columns = {"attempt": "INTEGER", "rank": "INTEGER", **self._tables[table]}
         # The empty first branch supplies any column that an older writer did not know.
         branches = ["SELECT " + ", ".join(f'NULL::{sql} AS "{name}"' for name, sql in columns.items()) + " WHERE false"]
-        for part in self.parts:
-            if part.has_rows(table):
-                files = ", ".join(_literal(glob.escape(str(path))) for path in part.segments.get(table, ()))
-                source = f"read_parquet([{files}], hive_partitioning = false, union_by_name = true)"
-                source = _held_name(part, table) if part.is_foreign else source
+        filled = [part for part in parts if part.has_rows(table)]
+        if len(filled) > _MOST_BRANCHES and not self.source:
+            branches.append(f"SELECT {_PART_OF_FILE}, * FROM {_scan(filled, table, 'filename = true')}")
+        else:
+            for part in filled:
+                source = _held_name(part, table) if part.is_foreign else _scan([part], table)
                 branches.append(f"SELECT {part.attempt} AS attempt, {part.rank} AS rank, * FROM {source}")
-        if table == "events" and any(part.has_rows("calls") for part in self.parts):
+        if table == "events" and any(part.has_rows("calls") for part in parts):
             branches.append(_COMPILED_EVENTS)
         names = ", ".join(f'"{name}"' for name in columns)
         return f"CREATE OR REPLACE VIEW {table} AS SELECT {names} FROM ({' UNION ALL BY NAME '.join(branches)})"
+
+
+def _scan(parts: list[Part], table: str, *options: str) -> str:
+    files = ", ".join(_literal(glob.escape(str(path))) for part in parts for path in part.segments[table])
+    return f"read_parquet([{files}], {', '.join(['hive_partitioning = false', 'union_by_name = true', *options])})"
 
 
 def _connect() -> duckdb.DuckDBPyConnection:

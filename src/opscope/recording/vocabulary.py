@@ -105,3 +105,4 @@ class Ending(StrEnum):
     FINISHED = "finished"
     STOPPED = "stopped"  # by opscope, on harm
     EXCEPTION = "exception"
+    CUT_OFF = "cut_off"  # another rank failed, or SIGTERM came

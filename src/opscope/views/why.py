@@ -3,20 +3,17 @@
 import itertools
 import math
 import re
-import textwrap
 from collections.abc import Iterator
 
-from rich.cells import cell_len
-from rich.console import Console
 from rich.text import Text
 
-from opscope.analysis.results import Element, Excerpt, PathSite, TrendPoint, Why
+from opscope.analysis.results import Element, PathSite, TrendPoint, Why
 from opscope.analysis.wording import element, file_name, number
 from opscope.recording.records import Site
-from opscope.views.text import plain, short_path
+from opscope.views.prose import draw_excerpt, wrapped
+from opscope.views.text import plain
 
 _VERDICT_STYLES = {"fault": "bold red", "healthy": "bold green", "unknown": "bold yellow"}
-_MOST_SOURCE_LINES = 6
 _PATH_ENDS = 5
 _BAR_WIDTH = 30
 
@@ -25,15 +22,13 @@ def draw_why(answer: Why, width: int | None = None) -> Iterator[Text]:
     """Given a `width`, sentences are wrapped to it. Source lines never are."""
 
     def sentence(text: Text, indent: str = "  ") -> Iterator[Text]:
-        for line in text.wrap(Console(), max(width - len(indent), 20)) if width else [text]:
-            line.rstrip()
-            yield Text(indent) + line
+        return wrapped(text, width, indent)
 
     yield from sentence(plain(answer.summary, _VERDICT_STYLES[answer.verdict]), "")
     if answer.source:
         yield Text()
     for excerpt in answer.source:
-        yield from _excerpt(excerpt)
+        yield from draw_excerpt(excerpt)
     body = [(answer.mechanism, "bold"), *((detail, "") for detail in answer.details)]
     body += [(_more_elements(answer.elements), "dim"), (answer.remedy, "green")]
     for text, style in body:
@@ -65,24 +60,6 @@ def _more_elements(elements: list[Element]) -> str | None:
         by_inputs.setdefault(", ".join(f"{name} = {number(value)}" for name, value in item.inputs.items()), item)
     more = [f"{element('', item.index)} from {inputs}" for inputs, item in list(by_inputs.items())[1:]]
     return f"Likewise {'; '.join(more)}." if more else None
-
-
-def _excerpt(excerpt: Excerpt) -> Iterator[Text]:
-    frame = excerpt.frame
-    yield Text.assemble(
-        "  ",
-        plain(f"{short_path(frame.file)}:{frame.line}", "cyan"),
-        plain(f" in {frame.function}" if frame.function else ""),
-    )
-    lines = excerpt.lines[:_MOST_SOURCE_LINES]
-    margin = len(lines[0]) - len(textwrap.dedent("\n".join(lines)).split("\n")[0]) if lines else 0
-    for at, line in enumerate(lines):
-        yield Text.assemble((f"  {(frame.line or 0) + at:>5} │ ", "dim"), plain(line[margin:].expandtabs(4)))
-        if excerpt.start is not None and excerpt.end is not None:
-            start = excerpt.start if at == 0 else len(line) - len(line.lstrip())
-            end = excerpt.end if at == len(excerpt.lines) - 1 else len(line.rstrip())
-            left, right = (cell_len(plain(line[margin:stop].expandtabs(4)).plain) for stop in (start, end))
-            yield Text.assemble(("        │ ", "dim"), " " * left, ("^" * (right - left), "bold red"))
 
 
 def _trend(points: list[TrendPoint]) -> Iterator[Text]:

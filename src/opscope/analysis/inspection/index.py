@@ -107,7 +107,10 @@ class Index:
 
     @cached_property
     def why(self) -> Why:
-        return why_in_dump(self.reader) if self.reader.source else why(self.reader)
+        return self.why_in(None)
+
+    def why_in(self, attempt: int | None) -> Why:
+        return (why_in_dump if self.reader.source else why)(self.reader, attempt)
 
     @cached_property
     def fault(self) -> list[Site]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from rich.text import Text
@@ -70,7 +71,7 @@ class Content:
             *[count(len(info.ranks), "rank")][: len(info.ranks) - 1],
         ]
         facts += ["following"] if info.ending is None else [count(len(info.gaps), "gap")] if info.gaps else []
-        name = plain(f" {self._recording.path.resolve().name}  ", "bold")
+        name = plain(f" {Path(self._recording.path).resolve().name}  ", "bold")
         return Text.assemble(
             (f" {verdict.upper()} ", f"{_VERDICTS[verdict]} reverse"), name, (" · ".join(facts), "dim")
         )
