@@ -22,6 +22,10 @@ def _attach(session: Session, framework: str, _module: ModuleType) -> None:
 
 
 def _make_adapter(framework: str, session: Session) -> Adapter:
+    if framework == "torch" and session.options.guards:  # the others guard with the adapter that traces
+        from opscope.capture.torch.guard.adapter import TorchGuard
+
+        return TorchGuard(session)
     module = importlib.import_module(f"opscope.capture.{framework}.adapter")
     adapter: Adapter = getattr(module, _ADAPTERS[framework])(session)
     return adapter

@@ -8,6 +8,7 @@ leaving that loop.
 import dis
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import NamedTuple
@@ -63,6 +64,8 @@ class Steps:
         self.anchor: _Anchor | None = None
         self.held = False  # within one update, as when L-BFGS calls its closure again
         self.lap = 0  # op names are numbered afresh in each lap
+        # A thread that another waits for, such as a strategy's first replica, counts as that one.
+        self.acts_for: weakref.WeakKeyDictionary[threading.Thread, threading.Thread] = weakref.WeakKeyDictionary()
         self._outer_frames, self._on_step = outer_frames, on_step
         self._by_hand = False
         self._is_empty = True
@@ -101,7 +104,7 @@ class Steps:
         goes_round = self._goes_round.get((anchor.stack, stack))
         if goes_round is None:
             goes_round = self._goes_round[anchor.stack, stack] = _precedes(stack, anchor.stack)
-        if goes_round and anchor.thread is threading.current_thread():
+        if goes_round and anchor.thread is self._thread():
             self._advance()
 
     def model_called(self, stack: Stack, model: int, *, expects_backward: bool, will_train: bool) -> None:
@@ -129,11 +132,11 @@ class Steps:
         self.has_begun, self._is_empty = True, False
         # A pass is anchored here too, in case it skips its backward.
         if (is_training_pass or not (expects_backward or is_aside)) and not (self.anchor and self.anchor.loop):
-            self.anchor = _Anchor(stack, loop, threading.current_thread(), False)
+            self.anchor = _Anchor(stack, loop, self._thread(), False)
 
     def backward_began(self, stack: Stack) -> None:
         self.has_trained = True
-        if self.anchor and not self.anchor.is_backward and self.anchor.thread is not threading.current_thread():
+        if self.anchor and not self.anchor.is_backward and self.anchor.thread is not self._thread():
             self.anchor = None
         if not self._is_counting():
             return
@@ -144,7 +147,7 @@ class Steps:
         belongs = anchor is not None and anchor.is_backward and anchor.loop is not None and anchor.loop.holds(stack)
         if not belongs or self._backwards > _MOST_BACKWARDS:
             self._training_loops = list(self._loops_around(stack))
-            self.anchor = _Anchor(stack, next(iter(self._training_loops), None), threading.current_thread(), True)
+            self.anchor = _Anchor(stack, next(iter(self._training_loops), None), self._thread(), True)
 
     def training_call_began(self, stack: Stack) -> None:
         """One call holds a whole pass. Outside the loop of the last one, it begins a step."""
@@ -153,6 +156,10 @@ class Steps:
             self._advance()
         self.backward_began(stack)
 
+    def _thread(self) -> threading.Thread:
+        thread = threading.current_thread()
+        return self.acts_for.get(thread, thread)
+
     def _is_counting(self) -> bool:
         if self._by_hand:
             self._is_empty = False
@@ -160,10 +167,10 @@ class Steps:
         if self.anchor is None:
             return True
         thread = self.anchor.thread
-        if thread is not threading.current_thread() and not thread.is_alive():
+        if thread is not self._thread() and not thread.is_alive():
             self._advance()
             return True
-        return not self.held and thread is threading.current_thread()
+        return not self.held and thread is self._thread()
 
     def _arrive(self, stack: Stack) -> None:
         if self.anchor and self.anchor.stack is stack:

@@ -116,6 +116,9 @@ class HarmChecks:
             if flow is not None and scale.item() <= 1:
                 self.report(Harm.SCALER, flow, *self._mark(call), stops=True)
 
+    def update_taken(self) -> None:
+        self._last_discarded = None
+
     def written(self, call: Call, output: Output, flows: list[Flow]) -> None:
         """An op wrote `flows` into a tensor that was there before."""
         assert output.target is not None

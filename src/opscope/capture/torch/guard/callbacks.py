@@ -1,0 +1,137 @@
+"""Custom autograd functions and tensor hooks. Their ops are taped, so that a replay calls none of their Python."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import wrapt
+from torch import Tensor
+from torch.autograd import Function
+
+from opscope.capture.patches import patch
+from opscope.capture.torch import private
+from opscope.capture.torch.guard import private as guard_private
+from opscope.capture.torch.guard.tape import Entry, Slot, Tape
+from opscope.capture.torch.guard.taper import Taper
+
+
+@dataclass(eq=False, slots=True)
+class Callback:
+    """One call from the autograd engine: the slots of the gradients it was given, its ops, and what it returned."""
+
+    given: Any = None
+    entries: list[Entry] = field(default_factory=list)
+    returned: Any = None
+
+
+@dataclass(eq=False, slots=True)
+class Custom:
+    """The action of an entry. `outputs` are those of the function's `forward`."""
+
+    entries: list[Entry] = field(default_factory=list)
+    outputs: Any = None
+    backward: list[Callback] = field(default_factory=list)
+
+
+class Callbacks:
+    def __init__(self, taper: Taper) -> None:
+        self._taper = taper
+
+    def install(self, undo: ExitStack) -> None:
+        original = vars(Function)["apply"]
+
+        def apply(kind: type[Function], /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or guard_private.compiler_callback():
+                return original.__func__(kind, *args, **kwargs)
+            return self._apply(original.__get__(None, kind), args, kwargs)
+
+        Function.apply = classmethod(apply)  # type: ignore[method-assign, assignment]
+        undo.callback(setattr, Function, "apply", original)
+        patch(undo, *guard_private.CUSTOM_BACKWARD, self._backward)
+        patch(undo, Tensor, "register_hook", self._register_hook)
+        guard_private.leave_uncompiled(apply.__code__)
+        for method in (self._backward, self._register_hook):
+            private.hide_from_compiler(method.__code__)
+
+    def _is_taping(self, values: Any) -> bool:
+        taper = self._taper
+        if taper.thread.is_hidden or not private.has_mode(taper.mode) or private.is_tracing():
+            return False
+        is_plain = all(private.is_ordinary(value) for value in values if isinstance(value, Tensor))
+        return is_plain and guard_private.transform_in_progress() is None
+
+    def _apply(self, apply: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        taper, custom, opened = self._taper, Custom(), None
+        try:
+            if not kwargs and self._is_taping(args) and (opened := taper.arrive(custom, sys._getframe())):
+                with private.unobserved():
+                    taper.given(opened, [value if isinstance(value, Tensor) else None for value in args])
+        except Exception as error:
+            opened = taper.failed(error)  # type: ignore[func-returns-value]
+        if not opened:
+            return apply(*args, **kwargs)
+        try:
+            with taper.within(custom.entries):
+                result = apply(*args)
+        except BaseException:
+            opened.into.extend(custom.entries)
+            raise
+        try:
+            tape, _, entry = opened
+            outputs = [value if isinstance(value, Tensor) else None for value in _listed(result)]
+            custom.outputs = tape.encode(outputs, custom.entries, entry)
+            for node in (value.grad_fn for value in outputs if value is not None):
+                if isinstance(node, guard_private.CUSTOM_BACKWARD[0]):
+                    tape.functions[node] = custom
+            entry.nodes = private.next_node_number()
+            taper.close(opened, outputs)
+        except Exception as error:
+            taper.failed(error)
+        return result
+
+    def _backward(self, apply: Callable[..., Any], context: Any, /, *gradients: Any) -> Any:
+        tape = self._taper.tape
+        if (custom := tape.functions.get(context)) is None:
+            return apply(context, *gradients)
+        return self._called_back(tape, custom.backward, lambda: apply(context, *gradients), gradients)
+
+    def _register_hook(self, register: Callable[..., Any], tensor: Tensor, hook: Callable[..., Any]) -> Any:
+        if torch.compiler.is_compiling() or not callable(hook) or not self._is_taping([tensor]):
+            return register(tensor, hook)
+        # A parameter outlives the tape. Anything else may be gone by the time its hook runs.
+        key, leaf = object(), id(tensor) if tensor.is_leaf else None
+        made = None if leaf else self._taper.tape.slots.get(id(tensor))
+
+        def run_hook(call: Callable[..., Any], _instance: Any, args: Any, kwargs: Any) -> Any:
+            tape = self._taper.tape
+            slot: Slot | None = tape.slots.get(leaf) if leaf else made
+            if slot is None or private.is_tracing():
+                return call(*args, **kwargs)
+            slot.hooks = slot.hooks or {}
+            return self._called_back(tape, slot.hooks.setdefault(key, []), lambda: call(*args, **kwargs), args)
+
+        return register(tensor, wrapt.FunctionWrapper(hook, run_hook))
+
+    def _called_back(self, tape: Tape, calls: list[Callback], run: Callable[[], Any], gradients: Any) -> Any:
+        taper, callback, backward = self._taper, Callback(), tape.backward_in_progress
+        if backward is None:
+            return run()
+        try:
+            callback.given = tape.produced(gradients, backward)
+            calls.append(callback)
+        except Exception as error:
+            taper.failed(error)
+        with taper.within(callback.entries):
+            result = run()
+        try:
+            callback.returned = tape.encode(_listed(result), callback.entries, backward)
+        except Exception as error:
+            taper.failed(error)
+        return result
+
+
+def _listed(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, tuple) else [result]

@@ -1,0 +1,239 @@
+"""The check of a step: which of its values are non-finite, and whether they call for a replay."""
+
+import threading
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from opscope.capture.alarms import raise_alarm
+from opscope.capture.lineage import Flow, by_blame
+from opscope.capture.torch import private
+from opscope.capture.torch.guard.player import Backward, Tracer
+from opscope.capture.torch.guard.ranges import Range, ranges
+from opscope.capture.torch.guard.replay import Doubt, Doubts, Replay, flat
+from opscope.capture.torch.guard.slices import connected_to
+from opscope.capture.torch.guard.taints import forget, give
+from opscope.capture.torch.guard.tape import Block, Entry, Probe, Tape
+from opscope.capture.torch.guard.taper import Taper
+from opscope.capture.torch.memory import Taint
+from opscope.recording.vocabulary import Harm
+
+_LARGEST_SCANNED = 2**30  # a larger one is likely mapped from disk
+_REPLAYS_OF_A_HARMLESS_USE = 4
+_SEEN = {
+    Harm.LOSS: "{} reached the loss",
+    Harm.CHOICE: "{} reached a choice",
+    Harm.READ_OUT: "{} was read out",
+    Harm.SCALER: "Non-finite gradients made the loss scaler skip an update even at a scale of 1 or less",
+    Harm.ERROR: "{} was given to an op that failed",
+}
+
+
+class Leftover(NamedTuple):
+    """Non-finite values that outlive the tape. `state` names the parameter, buffer or optimizer state they are in."""
+
+    block: Block
+    range: Range
+    state: str | None
+
+    @property
+    def key(self) -> Hashable:
+        assert self.block.maker is not None
+        return self.block.maker.stack, self.range.word
+
+
+class Checks:
+    def __init__(self, tracer: Tracer, taper: Taper) -> None:
+        self.is_state_tainted = False
+        self._tracer, self._session, self._taper = tracer, tracer.session, taper
+        self._doubts = Doubts()
+        self._replays: Counter[Hashable] = Counter()  # of what proved harmless
+        self._as_before: dict[Hashable, Flow] = {}
+        self._lock = threading.RLock()
+
+    def check(self, gradients: Sequence[Tensor] = (), *, ends_tape: bool, is_last: bool = False) -> float:
+        """Returns the largest magnitude in `gradients`. A replay always ends the tape."""
+        with self._lock, private.unobserved():
+            try:
+                return self._check(self._taper.tape, gradients, ends_tape, is_last)
+            except Exception as error:
+                self._session.failed("a check of guard mode", error)
+                self.end_tape()
+                return float("inf")
+
+    def end_tape(self) -> None:
+        tape, memories = self._taper.tape, self._tracer.recorder.memories
+        self._taper.tape = Tape(self._session.steps.current)
+        for key in list(memories.tainted):
+            block, memory = tape.blocks.get(key), memories.tainted.get(key)
+            if block and block.undo is not None and memory and memory.taint:
+                memory.taint.is_fresh = False
+                if block.is_saved_whole:
+                    forget(memories, block.held)
+        for block in tape.blocks.values():
+            block.slots.clear()  # or only the garbage collector would free what the tape holds
+
+    def _check(self, tape: Tape, gradients: Sequence[Tensor], ends_tape: bool, is_last: bool) -> float:
+        session = self._session
+        session.check_count += bool(tape.entries)
+        probes, tape.probes = tape.probes, []
+        if is_last and tape.refusal:
+            probes.append(Probe(Harm.ERROR, *tape.refusal))
+        live = list(_live_values(tape))
+        checked = {id(gradient) for gradient in gradients}
+        others = [tensor for _, tensors in live for tensor in tensors if id(tensor) not in checked]
+        groups = [[tensor] for probe in probes for tensor in probe.tensors]
+        of_gradients, of_others, *found = ranges([gradients, others, *groups])
+        tripped = list(self._tripped(probes, iter(found)))
+        leftovers = self._leftovers(live) if of_gradients.is_bad or of_others.is_bad else []
+        is_news = any(self._is_news(leftover, gradients) for leftover in leftovers)
+        if tripped or is_news or (is_last and leftovers):
+            self._replay(tape, tripped, leftovers)
+        elif ends_tape:
+            self.end_tape()
+            for leftover in leftovers:
+                self._take_as_before(leftover)
+        return of_gradients.peak
+
+    def _tripped(self, probes: list[Probe], found: Iterator[Range]) -> Iterator[tuple[Probe, Range]]:
+        session = self._session
+        for probe in probes:
+            own = [next(found) for _ in probe.tensors]
+            worst = max(own, key=lambda range_: (range_.has_nan, range_.is_bad), default=Range())
+            if probe.is_logged:
+                with session.lock:
+                    session.writer.add("steps", step=probe.entry.step, time=session.now(), loss=own[0].low)
+            if probe.kind is Harm.SCALER:
+                scale, found_inf = own
+                session.facts["skipped_updates"] += bool(found_inf.high)
+                if not found_inf.high:
+                    self._tracer.recorder.harm.update_taken()
+                if found_inf.high and scale.high <= 1:
+                    yield probe, worst
+            elif worst.has_nan if probe.kind is Harm.CHOICE else worst.is_bad:
+                is_single_loss = probe.kind is Harm.LOSS and probe.tensors[0].numel() == 1
+                is_harm = is_single_loss and not (probe.entry.action.is_scaled or probe.entry.is_allowed)
+                if is_harm or probe.entry.may_fail or self._has_patience((probe.entry.stack, probe.kind, worst.word)):
+                    yield probe, worst
+
+    def _has_patience(self, key: Hashable) -> bool:
+        """Whether to replay for a use that has been harmless, or already reported, each time so far."""
+        self._replays[key] += 1
+        if self._replays[key] <= _REPLAYS_OF_A_HARMLESS_USE:
+            return True
+        text = f"guard mode replays at most {_REPLAYS_OF_A_HARMLESS_USE} times for a non-finite value at one line"
+        self._session.gap(f"{text}, and takes later ones there to be of the same kind", hides_harm=False)
+        return False
+
+    def _leftovers(self, live: list[tuple[Block, list[Tensor]]]) -> list[Leftover]:
+        state = {
+            id(inner.untyped_storage()): description
+            for description, tensor in self._tracer.modules.holders()
+            for inner in private.unwrapped(tensor)
+            if inner.layout is torch.strided and not torch.nn.parameter.is_lazy(inner)
+        }
+        for slot, leaf in self._taper.tape.leaves.items():
+            if slot.block is not None:
+                state.setdefault(id(slot.block.storage()), f"a parameter of shape {list(leaf.shape)}")
+        found = zip(live, ranges([tensors for _, tensors in live]), strict=True)
+        return [Leftover(block, own, state.get(id(block.storage()))) for (block, _), own in found if own.is_bad]
+
+    def _is_news(self, leftover: Leftover, gradients: Sequence[Tensor]) -> bool:
+        maker = leftover.block.maker
+        if leftover.state and (leftover.range.has_nan or self._has_patience((leftover.key, leftover.state))):
+            return True
+        is_gradient = maker is not None and isinstance(maker.action, Backward) and not maker.action.is_scaled
+        return (is_gradient and bool(gradients)) or leftover.key not in self._as_before
+
+    def _replay(self, tape: Tape, tripped: list[tuple[Probe, Range]], leftovers: list[Leftover]) -> None:
+        session, recorder = self._session, self._tracer.recorder
+        memories = recorder.memories
+        confirmed = {probe.kind for probe, _ in tripped} | {Harm.STATE for leftover in leftovers if leftover.state}
+        replay = Replay(self._tracer, tape, self._doubts, confirmed, {probe.entry for probe, _ in tripped})
+        known = [(memory(), memory.writer, memory.taint) for memory in memories.tainted.values()]
+        is_whole = bool(tripped) or any(entry.has_begun for entry in tape.entries)
+        replay.run(
+            list(enumerate(tape.entries)) if is_whole else connected_to([item.block for item in leftovers], tape)
+        )
+        histories = [replay.history_of(leftover.block) for leftover in leftovers]
+        reason = replay.why_not_recurred()
+
+        with session.lock:
+            memories.clear()
+            for storage, writer, taint in known:
+                if storage is not None and taint is not None:
+                    give(memories, storage, writer, taint)
+            self.end_tape()
+            for leftover, history in zip(leftovers, histories, strict=True):
+                self._remember(leftover, history, reason)
+            recorder.harm.sweep()
+            for probe, range_ in tripped:
+                if not session.has_fault and (replay.failure or not replay.has_recurred(probe.entry)):
+                    self._unexplained(probe, range_, reason, has_recurred=replay.has_recurred(probe.entry))
+            for leftover, history in zip(leftovers, histories, strict=True):
+                if leftover.state and history is None and leftover.range.has_nan and not session.has_fault:
+                    assert leftover.block.maker is not None
+                    with self._at(leftover.block.maker):
+                        seen = f"NaN was written into {leftover.state}"
+                        raise_alarm(session, seen, reason, stops=leftover.block.maker.has_begun)
+        self.is_state_tainted |= any(leftover.state and leftover.range.has_nan for leftover in leftovers)
+        self._taper.is_resting = session.has_fault or any(alarm["stops"] for alarm in session.facts["alarms"])
+
+    def _unexplained(self, probe: Probe, range_: Range, reason: str, *, has_recurred: bool) -> None:
+        entry = probe.entry
+        if entry.is_allowed or (probe.kind is Harm.SCALER and has_recurred) or probe.kind is Harm.ERROR:
+            return
+        is_certain = probe.kind is Harm.LOSS and probe.tensors[0].numel() == 1 and not entry.action.is_scaled
+        with self._at(entry):
+            raise_alarm(self._session, _SEEN[probe.kind].format(range_.word), reason, stops=is_certain)
+
+    def _remember(self, leftover: Leftover, history: tuple[int, Taint] | None, reason: str) -> None:
+        """From now on the program's own storage has the history that the replay found for its twin."""
+        memories, maker = self._tracer.recorder.memories, leftover.block.maker
+        if (storage := leftover.block.storage()) is None or maker is None:
+            return
+        if history is None:
+            self._doubts[storage] = Doubt(reason, maker.step)
+            forget(memories, storage)
+        else:
+            self._doubts.pop(storage, None)
+            give(memories, storage, *history)
+            self._as_before[leftover.key] = max(history[1].flows, key=by_blame)
+
+    def _take_as_before(self, leftover: Leftover) -> None:
+        """Good enough to tell that a mask is a mask again, but never to name an origin."""
+        session, maker = self._session, leftover.block.maker
+        if (earlier := self._as_before.get(leftover.key)) and maker and (storage := leftover.block.storage()):
+            with session.lock:
+                flow = session.lineage.carry(earlier, earlier.seq, earlier.site, earlier.step, earlier.summary)
+                flow.doubt = f"it is left from step {maker.step}, which guard mode did not replay"
+                give(self._tracer.recorder.memories, storage, flow.seq, Taint([flow], is_fresh=False))
+
+    @contextmanager
+    def _at(self, entry: Entry) -> Iterator[None]:
+        steps = self._session.steps
+        now, steps.current = steps.current, entry.step
+        try:
+            yield
+        finally:
+            steps.current = now
+
+
+def _live_values(tape: Tape) -> Iterator[tuple[Block, list[Tensor]]]:
+    """What the taped ops made or wrote, and that is still there."""
+    for block in list(tape.blocks.values()):
+        if block.maker is None or (storage := block.storage()) is None or not 0 < storage.nbytes() <= _LARGEST_SCANNED:
+            continue
+        if not (block.dtype.is_floating_point or block.dtype.is_complex):
+            continue
+        if block.held is not None:
+            layouts = (layout for layout in block.unchecked or () if storage.nbytes() >= block.size)
+            yield block, [layout.over(storage) for layout in layouts]
+        else:
+            tensor = block.slots[0].tensor() if block.slots and block.slots[0].block else None
+            is_whole = tensor is not None and tensor.nbytes == storage.nbytes() and tensor.untyped_storage() is storage
+            yield block, [tensor if tensor is not None and is_whole else flat(storage, block.dtype)]

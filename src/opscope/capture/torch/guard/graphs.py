@@ -1,0 +1,106 @@
+"""What `torch.compile` makes runs as it is, as one entry. A replay interprets the graph that it was made from."""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from torch import Tensor, fx
+
+from opscope.capture.patches import patch
+from opscope.capture.session import Session
+from opscope.capture.sources import OWN_FOLDER
+from opscope.capture.stacks import Frame
+from opscope.capture.torch.guard import private
+from opscope.capture.torch.guard.taper import Autocasts, Open, Taper, autocasts, note_draws
+
+_KEEPS_STATISTICS = ("batch_norm", "instance_norm")  # which write without counting a version
+
+
+class Source(NamedTuple):
+    """Where in the compiled function a node comes from, and the id of the innermost module there."""
+
+    frames: tuple[Frame, ...]
+    module: int | None
+
+
+class Graph(NamedTuple):
+    owner: fx.GraphModule
+    nodes: fx.Graph
+    written: list[int]  # the positions of the inputs that it changes
+
+
+class GraphCall:
+    """The action of an entry."""
+
+    __slots__ = ("autocasts", "graph")
+    graph: Graph
+    autocasts: Autocasts
+
+
+class Graphs:
+    def __init__(self, session: Session, taper: Taper) -> None:
+        self.sources: weakref.WeakKeyDictionary[fx.Node, Source] = weakref.WeakKeyDictionary()
+        self._session, self._taper = session, taper
+
+    def install(self, undo: ExitStack, compiler: Any) -> None:
+        patch(undo, *private.node_creation(compiler), self._create_node)
+        patch(undo, *private.backend_call(compiler), self._compile)
+        # What was compiled before would run out of sight, and what is compiled now must not outlive the recording.
+        compiler.reset_code_caches()
+        undo.callback(compiler.reset_code_caches)
+
+    def _create_node(self, create: Callable[..., fx.Node], tracer: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
+        node = create(tracer, *args, **kwargs)
+        if node.op.startswith("call_"):
+            with self._session.bookkeeping("a compiled function"):
+                calls = [
+                    call for call in private.frames_being_compiled(tracer) if OWN_FOLDER not in call[0].co_filename
+                ]
+                frames = tuple(self._session.stacks.frame_in(*call) for call in reversed(calls))
+                self.sources[node] = Source(frames, next(reversed(private.modules_being_compiled(tracer)), None))
+        return node
+
+    def _compile(self, compile_: Callable[..., Any], output: Any, module: fx.GraphModule, inputs: Any) -> Any:
+        graph = None
+        with self._session.bookkeeping("a compiled function"):
+            graph = None if output.export else self._copied(module)  # as the backend may change it
+        compiled = compile_(output, module, inputs)
+        if graph is None:
+            return compiled
+
+        def run(*args: Any) -> Any:
+            prepare = functools.partial(_note, graph, args)
+            return self._taper.run_whole(GraphCall(), sys._getframe(), (args, {}), prepare, lambda: compiled(*args))
+
+        return run
+
+    def _copied(self, module: fx.GraphModule) -> Graph:
+        nodes, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+        nodes.output(nodes.graph_copy(module.graph, copies))
+        for original, copy in copies.items():
+            if source := self.sources.get(original):
+                self.sources[copy] = source
+        inputs = module.graph.find_nodes(op="placeholder")
+        return Graph(module, nodes, [position for position, node in enumerate(inputs) if _is_written(node)])
+
+
+def _is_written(placeholder: fx.Node) -> bool:
+    example = placeholder.meta.get("example_value")
+    if not isinstance(example, Tensor):
+        return False
+    may_be_statistic = example.dim() == 1 and not example.requires_grad
+    users = [getattr(user.target, "__name__", str(user.target)) for user in placeholder.users]
+    is_nested = any(private.takes_subgraphs(user.target) for user in placeholder.users)
+    keeps_statistics = is_nested or any(word in user for user in users for word in _KEEPS_STATISTICS)
+    return bool(private.version(example)) or (may_be_statistic and keeps_statistics)
+
+
+def _note(graph: Graph, args: Any, opened: Open) -> None:
+    tape, _, entry = opened
+    entry.action.graph, entry.action.autocasts, tape.has_graphs = graph, autocasts(), True
+    note_draws(opened, args)
+    for position in graph.written:
+        tape.will_write(args[position], entry)

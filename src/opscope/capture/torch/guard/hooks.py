@@ -1,0 +1,233 @@
+"""What guard mode does at each point of a training step, and when it checks."""
+
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from opscope.capture.patches import patch
+from opscope.capture.torch import private
+from opscope.capture.torch.guard import layers, updates
+from opscope.capture.torch.guard import private as guard_private
+from opscope.capture.torch.guard.callbacks import Callbacks
+from opscope.capture.torch.guard.checks import Checks
+from opscope.capture.torch.guard.graphs import Graphs
+from opscope.capture.torch.guard.player import Backward, Feeding, Tracer
+from opscope.capture.torch.guard.tape import Probe
+from opscope.capture.torch.guard.taper import Open, Taper
+from opscope.capture.torch.training import Function, TrainingHooks
+from opscope.recording.vocabulary import Harm
+
+_MOST_ACCUMULATED_STEPS = 64
+
+
+class GuardHooks(TrainingHooks):
+    def __init__(self, tracer: Tracer, taper: Taper, graphs: Graphs, step_marked: Callable[[], None]) -> None:
+        super().__init__(tracer.session, tracer.modules, tracer.locator, tracer.recorder, step_marked)
+        self.checks = Checks(tracer, taper)
+        self._taper, self._graphs = taper, graphs
+        self._polled_step, self._updated_step = 0, -1
+        self._is_set_up = self._was_resting = False
+        self._feeds: dict[str, Tensor] = {}
+        self._unscaled: Tensor | None = None
+        taper.poll, taper.check_now = self.poll, functools.partial(self.checks.check, ends_tape=False)
+
+    def install(self, undo: ExitStack) -> None:
+        super().install(undo)
+        Callbacks(self._taper).install(undo)
+        patch(undo, torch.utils, "swap_tensors", self._swap)
+        patch(undo, torch.cuda.CUDAGraph, "capture_begin", self._capture_begins)
+        patch(undo, torch.cuda.CUDAGraph, "capture_end", self._capture_ended)
+        # Between its graphs a compiled function runs these, and the compiler would take them for the program's.
+        guard_private.leave_uncompiled(getattr(*private.MODULE_CALL).__code__)
+        guard_private.leave_uncompiled(self._call_module.__code__)
+        for method in (self._run_backward, self._scale, self._update_begins, self._update_ended, self._make_optimizer):
+            private.hide_from_compiler(method.__code__)
+
+    def poll(self) -> None:
+        """Check a step that ended without an update, and a tape that has grown too long."""
+        taper, steps = self._taper, self._session.steps
+        tape, has_ended = taper.tape, steps.current > self._polled_step
+        is_unchecked = has_ended and self._updated_step < self._polled_step
+        taper.is_due, self._polled_step = False, steps.current
+        if tape.entries and (is_unchecked or tape.is_overfull or (has_ended and tape.is_full)):
+            may_accumulate = bool(tape.leaves and self._modules.optimizers) and not tape.is_full
+            self.checks.check(
+                ends_tape=not may_accumulate or steps.current - tape.first_step >= _MOST_ACCUMULATED_STEPS
+            )
+
+    def _call_module(self, call: Function, module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or self._taper.thread.is_hidden or guard_private.compiler_callback():
+            return call(module, *args, **kwargs)
+        return super()._call_module(call, module, *args, **kwargs)
+
+    def _forward(self, call: Function, module: Module, args: Any, kwargs: Any, *, is_root: bool) -> Any:
+        if is_root and private.current_node() is None:
+            self._model_begins()
+        self._session.attend(stop_again=is_root)
+        is_whole = layers.is_pure(module) and private.mode_count() == 1 and guard_private.modules_run_plainly()
+        if not (is_whole and all(type(value) is Tensor or not isinstance(value, Tensor) for value in args)):
+            return call(module, *args, **kwargs)
+        note, run = functools.partial(layers.note, module, args), functools.partial(call, module, *args, **kwargs)
+        return self._taper.run_whole(layers.Layers(), sys._getframe(), (args, kwargs), note, run)
+
+    def _model_begins(self) -> None:
+        """A quiet moment at which to be done with the setting up, or with a long validation."""
+        taper = self._taper
+        if taper.own.is_updating:  # the update ended in an exception, which no hook reports
+            self._updated()
+        if taper.is_due and not taper.is_resting:
+            self.poll()
+        if (not self._is_set_up or taper.tape.is_full) and taper.is_on:
+            self._is_set_up = True
+            with private.unobserved():
+                is_quiet = not taper.tape.has_open_graph()
+            if is_quiet:
+                self.checks.check(ends_tape=True)
+        feeds, self._feeds = self._feeds, {}
+        if feeds and all(map(private.is_ordinary, feeds.values())):
+            taper.run_whole(Feeding(), sys._getframe(), ((), feeds), _nothing, _nothing)
+
+    def _fed(self, tensors: dict[str, Tensor]) -> None:
+        self._feeds = tensors  # taped in a moment, when the lock is free
+
+    def _state_assigned(self, role: str, module: Module, name: str, tensor: Tensor | None) -> None:
+        self._modules.noticed(module)
+
+    def _compiler_loaded(self, undo: ExitStack, compiler: Any) -> None:
+        self._graphs.install(undo, compiler)
+        patch(undo, *private.compiled_call(compiler), self._call_compiled)
+
+    def _call_compiled(self, choose: Function, compile_with: Any) -> Any:
+        if compile_with not in (None, False) and not self._taper.thread.is_hidden:
+            with self._session.bookkeeping("a compiled function"):
+                self._compiled_called(compile_with)
+            if private.current_node() is None and self._taper.thread.scope.module is None:
+                self._model_begins()
+        return choose(compile_with)
+
+    def _scale(self, scale: Function, scaler: Any, outputs: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._taper.is_scaling = self._next_backward_is_scaled = scaler.is_enabled()
+        self._unscaled = outputs if isinstance(outputs, Tensor) else None
+        try:
+            return scale(scaler, outputs, *args, **kwargs)
+        finally:
+            self._taper.is_scaling = False
+
+    def _differentiate(
+        self, run: Function, roots: Any, args: Any, kwargs: Any, *, is_scaled: bool, is_logged: bool
+    ) -> Any:
+        taper, is_outermost = self._taper, private.current_node() is None
+        unscaled, self._unscaled = self._unscaled if is_scaled else None, None
+        if is_outermost:
+            self._session.attend(stop_again=True)
+        backward, taped = Backward(run, is_scaled, {}, {}), list[Open]()
+
+        def note(opened: Open) -> None:
+            tape, into, entry = opened
+            taped.append(opened)
+            if kwargs.get("accumulate_grad", True):
+                for slot, leaf in list(tape.leaves.items()):
+                    backward.leaves[slot] = None if (gradient := leaf.grad) is None else tape.use(gradient, into, entry)
+                    if gradient is not None:
+                        tape.will_write(gradient, entry)
+            if is_outermost:
+                tape.backward_in_progress = entry
+                losses = [root.detach() for root in ([unscaled] if unscaled is not None else roots)]
+                tape.probes.append(Probe(Harm.LOSS, entry, losses, is_logged and losses[0].numel() == 1))
+
+        def differentiate() -> Any:
+            result = run(roots, *args, **kwargs)
+            for tape, _, entry in taped:
+                tape.backward_in_progress = None if is_outermost else tape.backward_in_progress
+                with self._session.bookkeeping("the gradients"):
+                    for slot in list(tape.leaves) if kwargs.get("accumulate_grad", True) else ():
+                        if (gradient := tape.leaves[slot].grad) is not None:
+                            backward.gradients[slot] = tape.produced(gradient, entry)
+            return result
+
+        is_plain = all(isinstance(root, Tensor) and private.is_ordinary(root) for root in roots)
+        if is_plain and roots and guard_private.transform_in_progress() is None and guard_private.is_on_top(taper.mode):
+            return taper.run_whole(backward, sys._getframe(), ((roots, *args), kwargs), note, differentiate)
+        return self._differentiate_op_by_op(run, roots, args, kwargs, backward if is_outermost else None)
+
+    def _differentiate_op_by_op(self, run: Function, roots: Any, args: Any, kwargs: Any, loss: Backward | None) -> Any:
+        """The graph is not one that a replay can build: it belongs to a transform, or to a tensor subclass."""
+        taper = self._taper
+        if not (private.has_mode(taper.mode) and taper.is_on):
+            return run(roots, *args, **kwargs)
+        with private.unobserved():
+            tensors = [inner for root in roots if isinstance(root, Tensor) for inner in private.unwrapped(root)]
+            if loss and (opened := taper.arrive(Backward(_nothing, loss.is_scaled, {}, {}), sys._getframe())):
+                taper.given(opened, [[tensor.detach() for tensor in tensors]])
+                taper.close(opened, None)
+                opened.tape.probes.append(Probe(Harm.LOSS, opened.entry, [tensor.detach() for tensor in tensors]))
+        was_scaling = taper.is_scaling
+        taper.is_scaling |= bool(loss and loss.is_scaled)
+        try:
+            return run(roots, *args, **kwargs)
+        finally:
+            taper.is_scaling = was_scaling
+
+    def _update_begins(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or self._taper.thread.is_hidden:
+            return None
+        return super()._update_begins(optimizer, args, kwargs)
+
+    def _update_ended(self, *given: Any) -> None:
+        if not (torch.compiler.is_compiling() or self._taper.thread.is_hidden):
+            super()._update_ended(*given)
+
+    def _gradients_ready(self, optimizer: Optimizer) -> None:
+        taper, session = self._taper, self._session
+        if not taper.is_on or taper.own.nested is not None or not guard_private.take_off(taper.mode):
+            return
+        is_tame, self._updated_step = False, session.steps.current
+        try:
+            with session.bookkeeping("the optimizer"):
+                gradients, is_tame = updates.gradients_of(optimizer)
+                is_compiled = guard_private.is_within_compiled_call(session.stacks.here())
+            is_tame = is_tame and not (is_compiled or self.checks.is_state_tainted)
+            is_tame &= self.checks.check(gradients, ends_tape=is_tame) < updates.LARGEST_TAME_GRADIENT
+            session.attend()
+        except BaseException:
+            is_tame = False
+            raise
+        finally:
+            taper.own.is_updating = is_tame
+            if not is_tame:
+                private.push_mode(taper.mode)
+
+    def _updated(self) -> None:
+        taper = self._taper
+        if taper.own.is_updating:
+            taper.own.is_updating = False
+            private.push_mode(taper.mode)
+        elif taper.is_on and taper.own.nested is None and not self._updates.outer_scopes:
+            self.checks.check(ends_tape=True)
+
+    def _swap(self, swap: Function, first: Tensor, second: Tensor) -> None:
+        self._taper.tape.forget(first)
+        self._taper.tape.forget(second)
+        swap(first, second)
+
+    def _capture_begins(self, begin: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._taper.thread.is_hidden:  # else torch.compile is at work, and its graph is an entry
+            self._session.gap("guard mode cannot see what a CUDA graph does when it is replayed", hides_harm=True)
+            self._was_resting, self._taper.is_resting = self._taper.is_resting, True
+        return begin(*args, **kwargs)
+
+    def _capture_ended(self, end: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._taper.thread.is_hidden:
+            self._taper.is_resting = self._was_resting
+        return end(*args, **kwargs)
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    pass

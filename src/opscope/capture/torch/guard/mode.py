@@ -1,0 +1,143 @@
+"""The dispatch mode that tapes single ops. It looks at no value, so it never waits for a device."""
+
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opscope.capture.session import Session
+from opscope.capture.torch import private
+from opscope.capture.torch.exactness import run_as_without_mode
+from opscope.capture.torch.guard import draws
+from opscope.capture.torch.guard.tape import Probe
+from opscope.capture.torch.guard.taper import Open, Taper
+from opscope.capture.torch.ops import Op, Role, describe
+from opscope.capture.torch.values import NATIVE_FLOATS, elements_of
+from opscope.recording.vocabulary import Harm, Kind
+
+_NO_KWARGS: dict[str, Any] = {}
+_JUST_TENSOR = (Tensor,)
+_RUNNING_STATISTICS = ("running_mean", "running_var")
+_FATAL_ON_NAN = ("multinomial", "poisson")  # on a GPU these end in a device-side assertion
+
+
+class Taped(NamedTuple):
+    """The action of an op's entry."""
+
+    op: Op
+    draws: bool
+    is_simple: bool
+
+
+class TapingMode(private.DispatchMode):
+    """Whatever goes wrong in taping an op, the op itself runs exactly once and its result is returned."""
+
+    def __init__(self, session: Session, taper: Taper) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._session, self._taper = session, taper
+        self._known: dict[int, Taped] = {}
+        self._kept_alive: list[Any] = []
+        private.hide_from_compiler(self.__torch_dispatch__.__code__)
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # so torch.compile goes on compiling
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or _NO_KWARGS
+        session, taper = self._session, self._taper
+        if not session.is_open or (private.mode_count() and private.is_tracing()):
+            return func(*args, **kwargs)
+        if types and types != _JUST_TENSOR and any(map(private.is_wrapper_subclass, types)):
+            return NotImplemented  # the subclass runs it as ops on plain tensors, which come back here
+        action = opened = None
+        try:
+            action = self._known.get(id(func)) or self._learn(func)
+            if action.op.is_recorded and (opened := taper.arrive(action, sys._getframe().f_back)):
+                taper.given(opened, args, kwargs)
+                if not action.is_simple:
+                    self._prepare(opened, action, args, kwargs)
+        except Exception as error:
+            opened = taper.failed(error)  # type: ignore[func-returns-value]
+        if session.needs_attention:
+            session.attend()
+        if action is None:
+            return func(*args, **kwargs)
+        try:
+            result = run_as_without_mode(action.op, args, kwargs)
+        except Exception:
+            if opened:
+                taper.refused(opened, [*args, *kwargs.values()])
+            raise
+        try:
+            if opened and action.is_simple:
+                taper.close(opened, result)
+            elif opened:
+                self._conclude(opened, action.op, args, result)
+        except Exception as error:
+            taper.failed(error)
+        return result
+
+    def _learn(self, func: Any) -> Taped:
+        op = describe(func)
+        is_random = (
+            op.is_opaque or torch.Tag.nondeterministic_seeded in func.tags or not op.type.kernel.startswith("aten")
+        )
+        writes = op.updates or op.overwrites or op.training_flag is not None
+        is_special = op.chooses or op.picks or op.is_collective or op.kind in (Kind.INPUT, Kind.READ)
+        self._kept_alive.append(func)
+        return self._known.setdefault(id(func), Taped(op, is_random, not (is_random or writes or is_special)))
+
+    def _prepare(self, opened: Open, action: Taped, args: Any, kwargs: dict[str, Any]) -> None:
+        (tape, into, entry), op = opened, action.op
+        if action.draws:
+            entry.draws = draws.before([*args, *kwargs.values()])
+        read, written = operands(op, args, kwargs)
+        with self._session.lock:
+            for tensor in written:
+                tape.will_write(tensor, entry)
+        if op.base == "amp_update_scale":
+            tape.probes.append(Probe(Harm.SCALER, entry, [args[0].clone(), args[2].clone()]))
+        elif op.chooses or op.picks:
+            found = (elements_of(tensor) for tensor in read if tensor.dtype in NATIVE_FLOATS)
+            if peaks := [values.amax() for values in found if values is not None and values.numel()]:
+                tape.probes.append(Probe(Harm.CHOICE, entry, peaks))
+            if op.base in _FATAL_ON_NAN and into is tape.entries and any(peak.isnan() for peak in peaks):
+                entry.may_fail = True
+                into.append(entry)
+                self._taper.check_now()
+
+    def _conclude(self, opened: Open, op: Op, args: Any, result: Any) -> None:
+        tape, _, entry = opened
+        self._taper.close(opened, None if op.is_collective else result)
+        if op.is_collective:
+            for tensor in tensors_in([*args, result]):
+                tape.exchanged(tensor)
+        elif op.kind is Kind.INPUT:
+            tape.entered(result, entry)
+        elif op.kind is Kind.READ and isinstance(result, float | complex) and not math.isfinite(abs(result)):
+            tape.probes.append(Probe(Harm.READ_OUT, entry, [args[0].clone()]))
+
+
+def operands(op: Op, args: Any, kwargs: dict[str, Any]) -> tuple[list[Tensor], list[Tensor]]:
+    """The tensors that the op only reads, and those that it writes."""
+    read: list[Tensor] = []
+    written: list[Tensor] = []
+    keeps_statistics = op.training_flag is not None and args[op.training_flag]
+    named = [(op.arguments[op.positions[name]], value) for name, value in kwargs.items() if name in op.positions]
+    for (name, role), value in (*zip(op.arguments, args, strict=False), *named):
+        if role is not Role.ATTRIBUTE:
+            is_written = role in (Role.UPDATED, Role.OVERWRITTEN) or (keeps_statistics and name in _RUNNING_STATISTICS)
+            (written if is_written or op.is_collective else read).extend(tensors_in([value]))
+    return read, written
+
+
+def tensors_in(values: Any) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from tensors_in(value)

@@ -1,0 +1,299 @@
+"""Runs a tape's entries again, on twins."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage, fx
+from torch.nn import Module
+
+from opscope.capture.lineage import Flow, by_blame
+from opscope.capture.session import Session, allowance
+from opscope.capture.sites import Place, Site
+from opscope.capture.torch import private
+from opscope.capture.torch.backward import traced_backward
+from opscope.capture.torch.guard import draws, layers
+from opscope.capture.torch.guard import private as guard_private
+from opscope.capture.torch.guard.callbacks import Callback, Custom
+from opscope.capture.torch.guard.graphs import GraphCall
+from opscope.capture.torch.guard.mode import Taped, tensors_in
+from opscope.capture.torch.guard.ranges import ranges
+from opscope.capture.torch.guard.taints import copied, forget, give
+from opscope.capture.torch.guard.tape import Block, Entry, Layout, Refill, Slot, Tape
+from opscope.capture.torch.guard.taper import Autocasts
+from opscope.capture.torch.guard.tracer import ReplayLocator, ReplayRecorder, TwinModules, as_program
+from opscope.capture.torch.guard.twins import Twins, Unreplayable, offstage
+from opscope.capture.torch.locator import Scope
+from opscope.capture.torch.memory import Taint
+from opscope.capture.torch.ops import Op
+from opscope.recording.vocabulary import Kind, Phase
+
+
+@dataclass(eq=False, slots=True)
+class Backward:
+    """The action of an entry. `leaves` holds each leaf's gradient before it, and `gradients` its slot afterwards."""
+
+    run: Callable[..., Any]
+    is_scaled: bool
+    leaves: dict[Slot, Any]
+    gradients: dict[Slot, Any]
+
+
+class Feeding(NamedTuple):
+    """The action of an entry whose `kwargs` were given to the model."""
+
+
+class Reading(NamedTuple):
+    """The action of an entry for a read-out that is no op."""
+
+    op: Op
+
+
+class Tracer(NamedTuple):
+    session: Session
+    modules: TwinModules
+    locator: ReplayLocator
+    recorder: ReplayRecorder
+    mode: Any
+    sources: Any
+
+
+class Player:
+    """`recurred` fills with those of the `watched` entries whose arguments are non-finite in the replay too."""
+
+    def __init__(self, tracer: Tracer, tape: Tape, watched: set[Entry]) -> None:
+        self.twins = Twins(tape, self._twin_made, self._hook)
+        self.recurred: set[Entry] = set()
+        self.from_others: set[int] = set()  # the ids of storages that a collective filled
+        self.originals: dict[int, UntypedStorage] = {}  # by the id of the copy
+        self._tracer, self._tape, self._watched = tracer, tape, watched
+        self._places: dict[Entry, Place] = {}
+        self._sent: list[Flow] = []
+        self._calls_made: dict[int, int] = {}
+
+    def play_all(self, entries: list[tuple[int, Entry]]) -> None:
+        steps = self._tracer.session.steps
+        for index, entry in entries:
+            steps.lap += entry.step != steps.current
+            steps.current, steps.has_begun = entry.step, entry.has_begun
+            self._play(entry)
+            self.twins.release(index)
+            if entry.forward is None and (place := self._tracer.locator.last_place):
+                self._places[entry] = place
+
+    def _behind(self, forward: Entry) -> Site | Scope:
+        if (place := self._places.get(forward)) and place.sites:
+            return next(reversed(place.sites.values()))
+        return self._tracer.locator.scope("backward/grad", None, Phase.BACKWARD)
+
+    def _play(self, entry: Entry) -> None:
+        twins = self.twins
+        args, kwargs = (
+            twins.decode(list(entry.args)),
+            {name: twins.decode(use) for name, use in (entry.kwargs or {}).items()},
+        )
+        if entry in self._watched:
+            with offstage():
+                if ranges([list(tensors_in(args[:1] if isinstance(entry.action, Backward) else args))])[0].is_bad:
+                    self.recurred.add(entry)
+        self._tracer.recorder.harm.state_changed()
+        try:
+            with self._circumstances(entry):
+                twins.bind(entry.results, self._act(entry, args, kwargs))
+        except (RuntimeError, ValueError, IndexError, TypeError):
+            if not entry.may_fail:
+                raise
+
+    @contextmanager
+    def _circumstances(self, entry: Entry) -> Iterator[None]:
+        locator, tracker = self._tracer.locator, self._tracer.recorder.tracker
+        thread = locator.thread
+        outer = locator.taped, thread.scope, thread.is_hidden, allowance.depth, tracker.is_scaling
+        locator.taped, thread.scope, thread.is_hidden = entry.stack, entry.scope, True
+        locator.behind = self._behind(entry.forward) if entry.forward else None
+        allowance.depth = int(entry.is_allowed)
+        tracker.is_scaling |= entry.is_scaling
+        try:
+            with ExitStack() as settings:
+                if entry.is_inference != torch.is_inference_mode_enabled():
+                    settings.enter_context(torch.inference_mode(entry.is_inference))
+                settings.enter_context(torch.set_grad_enabled(entry.has_grad))
+                settings.enter_context(draws.repeated(entry.draws))
+                yield
+        finally:
+            locator.taped, thread.scope, thread.is_hidden, allowance.depth, tracker.is_scaling = outer
+
+    def _act(self, entry: Entry, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        match action := entry.action:
+            case Taped():
+                return self._op(entry, action.op, args, kwargs)
+            case layers.Layers():
+                module = layers.rebuilt(action.root, self.twins, self._in_scope)
+                with _autocast(action.autocasts):
+                    return as_program(getattr(module, private.MODULE_CALL[1]), *args, **kwargs)
+            case GraphCall():
+                return self._graph(action, args)
+            case Custom():
+                return _CustomTwin.apply(self, action, *args)  # type: ignore[no-untyped-call]
+            case Backward():
+                return self._backward(action, args, kwargs)
+            case Refill():
+                return self._refill(action)
+        session, recorder = self._tracer.session, self._tracer.recorder
+        with session.lock, private.unobserved():
+            if isinstance(action, Feeding):
+                recorder.fed(kwargs.items(), None)
+            elif call := recorder.observe(action.op, args, None):
+                recorder.harm.read_out(call)
+        return None
+
+    def _op(self, entry: Entry, op: Op, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if op.is_collective:
+            found = (self._tracer.recorder.memories.find(tensor) for tensor in tensors_in(args))
+            self._sent = [
+                flow for memory in found if memory and memory.taint for flow in memory.taint.flows
+            ] or self._sent
+            return None
+        is_builtin = op.type.kernel.startswith("aten.")
+        if not entry.results and not (op.updates or op.overwrites) and (not is_builtin or op.base == "print"):
+            return None  # it can only be there for a side effect
+        result = as_program(op.func, *args, **kwargs)
+        if op.kind is Kind.EMPTY and not op.updates:
+            _fill_as_found(result, entry.results)
+        return result
+
+    def _graph(self, call: GraphCall, args: list[Any]) -> Any:
+        locator = self._tracer.locator
+        interpreter = fx.Interpreter(call.graph.owner, graph=call.graph.nodes)
+        interpreter.extra_traceback, locator.sources = False, self._tracer.sources
+        try:
+            with _autocast(call.autocasts):
+                return as_program(interpreter.run, *args)
+        finally:
+            locator.sources = None
+
+    def _backward(self, backward: Backward, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        session, _, locator, recorder, *_ = self._tracer
+        leaves = {slot: twin for slot in backward.leaves if (twin := self.twins.tensors.get(slot)) is not None}
+        for slot, twin in leaves.items():
+            gradient = self.twins.decode(backward.leaves[slot])
+            with offstage():
+                twin.grad = gradient
+        roots, *others = (tuple(value) if isinstance(value, list) else value for value in args)
+        kwargs = {name: tuple(value) if isinstance(value, list) else value for name, value in kwargs.items()}
+        with traced_backward(session, locator, recorder, roots, backward.is_scaled, False):
+            self._tracer.mode.attend()
+            result = as_program(backward.run, roots, *others, **kwargs)
+        for slot, gradient in backward.gradients.items():
+            twin, real = self.twins.tensors.get(slot), gradient.tensor()
+            if twin is not None and twin.grad is not None:
+                self.twins.bind(gradient, twin.grad)
+            elif real is not None and gradient not in self.twins.tensors:  # by a way that the replay did not take
+                with offstage():
+                    self.twins.bind(gradient, torch.zeros_like(real))
+        return result
+
+    def _in_scope(self, module: Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+        _, modules, locator, *_ = self._tracer
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            outer = locator.thread.scope
+            label = modules.label(module, outer.module)
+            locator.thread.scope = locator.scope(label, label, Phase.FORWARD)
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                locator.thread.scope = outer
+
+        return run
+
+    def play_nested(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            self._play(entry)
+
+    def call_back(self, calls: list[Callback], gradients: tuple[Tensor, ...]) -> Any:
+        """Does what the program's callback did when the engine called it for the same time."""
+        count = self._calls_made[id(calls)] = self._calls_made.get(id(calls), 0) + 1
+        if count > len(calls):
+            raise Unreplayable("the replay's backward pass took another way than the program's")
+        self.twins.bind(calls[count - 1].given, gradients)
+        self.play_nested(calls[count - 1].entries)
+        return self.twins.decode(calls[count - 1].returned)
+
+    def _hook(self, slot: Slot, twin: Tensor) -> None:
+        def run(calls: list[Callback], gradient: Tensor) -> Any:
+            has_more = self._calls_made.get(id(calls), 0) < len(calls)
+            return (self.call_back(calls, (gradient,)) or [None])[0] if has_more else None
+
+        for calls in (slot.hooks or {}).values():
+            twin.register_hook(functools.partial(run, calls))
+
+    def _twin_made(self, block: Block, storage: UntypedStorage) -> None:
+        memories = self._tracer.recorder.memories
+        assert block.held is not None
+        self.originals[id(storage)] = block.held
+        if storage is not block.held and (known := memories.by_storage.get(id(block.held))) and known.taint:
+            give(memories, storage, known.writer, copied(known.taint))
+        elif block.undo is None and id(block.held) in self._tape.received:
+            self._arrived(storage)
+
+    def _refill(self, refill: Refill) -> None:
+        block, contents = refill
+        storage = self.twins.storages.get(block) if block.held is None else self.twins.storage(block)
+        if storage is not None and id(storage) not in self.twins.borrowed:
+            with offstage():
+                Layout(torch.uint8, 0, (contents.nbytes(),), (1,)).over(storage)  # which makes room
+                if storage.nbytes() == contents.nbytes():
+                    storage.copy_(contents)
+            self._arrived(storage)
+
+    def _arrived(self, storage: UntypedStorage) -> None:
+        """What a collective brought is this rank's own doing if this rank sent something non-finite."""
+        memories = self._tracer.recorder.memories
+        known = memories.by_storage.get(id(storage))
+        flows = [flow for flow in (known.taint.flows if known and known.taint else self._sent) if flow.summary.bad]
+        if flows := sorted(flows, key=by_blame)[:1]:
+            memories.set_taint(known or memories.add(storage, flows[0].seq, True), Taint(flows, is_fresh=False))
+        else:
+            self.from_others.add(id(storage))
+            forget(memories, storage)
+
+
+class _CustomTwin(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, player: Player, custom: Custom, *given: Tensor | None) -> Any:
+        context.player, context.custom = player, custom
+        versions = list(map(guard_private.version, given))
+        player.play_nested(custom.entries)
+        outputs = [None if use is None else player.twins.of(use[0]) for use in custom.outputs]
+        changed = [tensor for tensor, was in zip(given, versions, strict=True) if guard_private.version(tensor) != was]
+        context.mark_dirty(*(tensor for tensor in changed if any(tensor is output for output in outputs)))
+        context.mark_non_differentiable(
+            *(output for output, use in zip(outputs, custom.outputs, strict=True) if use and not use[1])
+        )
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Any:
+        return None, None, *context.player.call_back(context.custom.backward, gradients)
+
+
+@contextmanager
+def _autocast(autocasts: Autocasts) -> Iterator[None]:
+    with ExitStack() as entered:
+        for device, dtype in autocasts:
+            entered.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+        yield
+
+
+def _fill_as_found(twin: Tensor, slot: Slot | None) -> None:
+    """New memory holds what it happens to. Only what the program's own memory still holds may count against it."""
+    real = slot.block.storage() if slot and slot.block else None
+    with private.unobserved():
+        if real is not None and real.nbytes() == twin.untyped_storage().nbytes() and not twin.is_meta:
+            twin.untyped_storage().copy_(real)
+        elif twin.layout is torch.strided and not torch.are_deterministic_algorithms_enabled():
+            twin.zero_()

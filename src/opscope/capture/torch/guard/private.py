@@ -1,0 +1,112 @@
+"""The PyTorch names that are not public and that only guard mode uses."""
+
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules import module as _module
+
+from opscope.capture.torch import private
+from opscope.capture.torch.private import _need, _patch_point
+
+flatten: Callable[[list[Tensor]], Tensor] = _need("_C._nn.flatten_dense_tensors")
+fetch: Callable[[Tensor], list[float]] = _need("_C.TensorBase.tolist")  # which no patch of a read-out reaches
+transform_in_progress: Callable[[], Any] = _need("_C._functorch.peek_interpreter_stack")
+compiler_callback: Callable[[], Any] = _need("_C._dynamo.eval_frame.get_eval_frame_callback")
+any_autocast: Callable[[], bool] = _need("_C._is_any_autocast_enabled")
+_pop_mode = _need("_C._pop_torch_dispatch_stack")
+_mode_at = _need("_C._get_dispatch_stack_at")
+_frames = _need("_C._dynamo.eval_frame")
+_HigherOrderOperator = _need("_ops.HigherOrderOperator")
+_forward_ad = _need("autograd.forward_ad")
+
+CUSTOM_BACKWARD = _patch_point("autograd.function.BackwardCFunction", "apply")
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = [getattr(_module, f"_global{name}") for name in _HOOKS]
+
+
+def is_on_top(mode: Any) -> bool:
+    count = private.mode_count()
+    return bool(count) and _mode_at(count - 1) is mode
+
+
+def take_off(mode: Any) -> bool:
+    """Pops the mode, unless another lies on top of it."""
+    return is_on_top(mode) and _pop_mode(None) is mode
+
+
+def is_leaf(tensor: Tensor) -> bool:
+    """Of a tensor that requires a gradient. Asking a view would make PyTorch rebuild its history, or raise."""
+    base = tensor._base
+    return (base is None or not base.requires_grad) and tensor.is_leaf
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def version(tensor: Tensor | None) -> int | None:
+    return None if tensor is None or tensor.is_inference() else tensor._version
+
+
+def takes_subgraphs(target: Any) -> bool:
+    return isinstance(target, _HigherOrderOperator)
+
+
+def has_hooks(fields: dict[str, Any]) -> bool:
+    """Given a module's `__dict__`."""
+    return bool(
+        fields["_forward_hooks"]
+        or fields["_forward_pre_hooks"]
+        or fields["_backward_hooks"]
+        or fields["_backward_pre_hooks"]
+        or "_compiled_call_impl" in fields
+    )
+
+
+def modules_run_plainly() -> bool:
+    """No global hook, transform or forward-mode derivative has a say in what a call of a module does."""
+    return not any(_GLOBAL_HOOKS) and transform_in_progress() is None and _forward_ad._current_level < 0
+
+
+def leave_uncompiled(code: CodeType) -> None:
+    """The compiler passes over these frames, and still compiles what they call."""
+    _frames.set_code_exec_strategy(
+        code, _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
+    )
+
+
+def backend_call(compiler: Any) -> tuple[Any, str]:
+    """The method that hands a captured graph to the backend, and returns what will run in its place."""
+    return compiler.output_graph.OutputGraph, "call_user_compiler"
+
+
+def node_creation(compiler: Any) -> tuple[Any, str]:
+    return compiler.output_graph.SubgraphTracer, "create_node"
+
+
+def frames_being_compiled(tracer: Any) -> Iterator[tuple[CodeType, int, dict[str, Any]]]:
+    """The code, offset and globals of each function that the compiler is inside, innermost first."""
+    translator = tracer.output_graph.current_tx
+    while translator is not None:
+        yield translator.f_code, translator.current_instruction.offset or 0, translator.f_globals
+        translator = getattr(translator, "parent", None)
+
+
+def modules_being_compiled(tracer: Any) -> list[int]:
+    """The ids of the modules that the compiler is inside, outermost first."""
+    keys = (key.partition("@")[0] for key in tracer.output_graph.current_tx.nn_module_stack or ())
+    return [int(key) for key in keys if key.isdecimal()]
+
+
+def is_within_compiled_call(stack: Any) -> bool:
+    return any(frame.code.co_name == "compile_wrapper" for frame in stack.frames)
+
+
+def bare_module(kind: type[Module], fields: dict[str, Any]) -> Module:
+    module = object.__new__(kind)
+    vars(module).update(fields, **{name: {} for name in _HOOKS})
+    return module

@@ -1,0 +1,70 @@
+"""The one fused check: the range of each of some groups of tensors, with one wait for each device."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from opscope.capture.torch.guard import private
+from opscope.capture.torch.values import NATIVE_FLOATS, as_real, can_be_non_finite, elements_of
+
+_LARGEST_JOINED = 2**15  # elements. Below this, copying costs less than a reduction of its own
+_STRIDED = torch.strided
+
+
+class Range(NamedTuple):
+    """Both ends are NaN if any element is."""
+
+    low: float = 0.0
+    high: float = 0.0
+
+    @property
+    def peak(self) -> float:
+        return math.inf if self.has_nan else max(-self.low, self.high)
+
+    @property
+    def has_nan(self) -> bool:
+        return math.isnan(self.low)
+
+    @property
+    def is_bad(self) -> bool:
+        return self.peak == math.inf
+
+    @property
+    def word(self) -> str:
+        return "NaN" if self.has_nan else "Inf" if self.high == math.inf else "-Inf"
+
+
+def ranges(groups: Sequence[Sequence[Tensor]]) -> list[Range]:
+    ends: defaultdict[torch.device, list[Tensor]] = defaultdict(list)
+    owners: defaultdict[torch.device, list[int]] = defaultdict(list)
+    for index, group in enumerate(groups):
+        for tensor in _joined(group):
+            ends[tensor.device] += torch.aminmax(tensor)
+            owners[tensor.device].append(index)
+    found: list[Range | None] = [None] * len(groups)
+    for device, scalars in ends.items():
+        numbers = private.fetch(torch.stack(scalars))
+        for index, low, high in zip(owners[device], numbers[::2], numbers[1::2], strict=True):
+            so_far = found[index] or Range(low, high)
+            is_nan = so_far.has_nan or math.isnan(low) or math.isnan(high)
+            found[index] = Range(math.nan, math.nan) if is_nan else Range(min(low, so_far.low), max(high, so_far.high))
+    return [range_ or Range() for range_ in found]
+
+
+def _joined(group: Sequence[Tensor]) -> list[Tensor]:
+    large: list[Tensor] = []
+    small: defaultdict[tuple[torch.dtype, torch.device], list[Tensor]] = defaultdict(list)
+    for tensor in group:
+        if tensor.dtype not in NATIVE_FLOATS or tensor.layout is not _STRIDED or tensor.is_nested or tensor.is_meta:
+            if not can_be_non_finite(tensor) or (elements := elements_of(tensor)) is None:
+                continue
+            tensor = as_real(elements)
+        if (size := tensor.numel()) > _LARGEST_JOINED:
+            large.append(tensor)
+        elif size:
+            small[tensor.dtype, tensor.device].append(tensor)
+    return large + [tensors[0] if len(tensors) == 1 else private.flatten(tensors) for tensors in small.values()]

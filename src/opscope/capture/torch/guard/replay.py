@@ -1,0 +1,174 @@
+"""One replay: traces a tape in a thread of its own, and passes what it learnt on to the program's tensors."""
+
+import _thread
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from opscope.capture.alarms import raise_alarm
+from opscope.capture.lineage import Flow
+from opscope.capture.sites import Site
+from opscope.capture.torch import private
+from opscope.capture.torch.guard.player import Player, Tracer
+from opscope.capture.torch.guard.ranges import ranges
+from opscope.capture.torch.guard.taints import copied
+from opscope.capture.torch.guard.tape import Block, Entry, Layout, Tape
+from opscope.capture.torch.guard.taper import describe
+from opscope.capture.torch.guard.tracer import Enough
+from opscope.capture.torch.guard.twins import Unreplayable, offstage
+from opscope.capture.torch.memory import Taint
+from opscope.capture.torch.values import elements_of
+from opscope.recording.vocabulary import Cause, Harm
+
+FROM_OTHERS = "it did not recur when this rank replayed the step alone, so it came from another rank"
+
+
+class Doubt(NamedTuple):
+    """Why a storage's non-finite values have no history, and the step from which tracing would give them one."""
+
+    reason: str
+    since: int
+
+
+Doubts = weakref.WeakKeyDictionary[UntypedStorage, Doubt]
+
+
+class Replay:
+    """Only harm of the `confirmed` kinds is reported: eager kernels may overflow where the compiled ones did not."""
+
+    def __init__(self, tracer: Tracer, tape: Tape, doubts: Doubts, confirmed: set[Harm], watched: set[Entry]) -> None:
+        self.failure = tape.flaw
+        self._tracer, self._tape, self._doubts, self._confirmed = tracer, tape, doubts, confirmed
+        self._player = Player(tracer, tape, watched)
+        self._since: dict[str, int] = {}  # for the reason of each doubt that it met
+
+    def run(self, entries: list[tuple[int, Entry]]) -> None:
+        if self.failure:
+            return
+        session, modules, _, recorder, mode, _ = self._tracer
+        steps, player = session.steps, self._player
+        before = steps.current, steps.has_begun, steps.held, session.facts["skipped_updates"]
+        steps.held, steps.lap = True, steps.lap + 1
+        modules.twin_of, modules.original_of = self._twin_of, self._original_of
+        recorder.doubt_about, recorder.harm.report, mode.borrowed = (
+            self._doubt_about,
+            self._report,
+            player.twins.borrowed,
+        )
+        try:
+            _in_new_thread(lambda: self._trace(entries))
+        finally:
+            steps.current, steps.has_begun, steps.held, session.facts["skipped_updates"] = before
+            del modules.twin_of, modules.original_of, recorder.doubt_about
+            recorder.harm.report = session.harm
+            recorder.harm.state_changed()
+
+    def has_recurred(self, entry: Entry) -> bool:
+        return entry in self._player.recurred
+
+    def history_of(self, block: Block) -> tuple[int, Taint] | None:
+        """The event that last wrote the block's twin, and the strands in it, if it is non-finite too."""
+        twins, memories = self._player.twins, self._tracer.recorder.memories
+        whole = twins.storages.get(block)
+        with offstage():
+            parts = [elements_of(twin) for slot in block.slots if (twin := twins.tensors.get(slot)) is not None]
+            storages = [part.untyped_storage() for part in parts if part is not None]
+            for storage in storages if whole is None else [whole, *storages]:
+                memory = memories.by_storage.get(id(storage))
+                if memory and memory.taint and memory.taint.flows and ranges([[flat(storage, block.dtype)]])[0].is_bad:
+                    is_alike = storage.nbytes() == block.size
+                    return memory.writer, copied(memory.taint) if is_alike else Taint(
+                        memory.taint.flows[:1], None, False
+                    )
+        return None
+
+    def why_not_recurred(self) -> str:
+        tape, has_lost_graph = self._tape, self._player.twins.has_lost_graph
+        if self.failure:
+            return f"the step could not be replayed: {self.failure}"
+        if has_lost_graph:
+            return "it did not recur in the replay, which had to leave out a part of the backward pass"
+        is_one_of_many = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if is_one_of_many and torch.distributed.get_world_size() > 1:
+            return FROM_OTHERS + (", or happens only when compiled" if tape.has_graphs else "")
+        if tape.has_graphs:
+            return "it did not recur without torch.compile, so it happens only when compiled, or only sometimes"
+        return (
+            "it did not recur in the replay, so it happens only sometimes, as with a nondeterministic kernel, "
+            "uninitialised memory or a write from outside PyTorch"
+        )
+
+    def _trace(self, entries: list[tuple[int, Entry]]) -> None:
+        locator, mode = self._tracer.locator, self._tracer.mode
+        locator.taped = entries[0][1].stack
+        locator.begin_counting_nodes()
+        private.push_mode(mode)
+        try:
+            self._player.play_all(entries)
+        except Enough:
+            pass
+        except Exception as error:
+            self.failure = str(error) if isinstance(error, Unreplayable) else describe(error)
+        finally:
+            private.pop_mode_if_on_top(mode)
+
+    def _report(self, kind: Harm, flow: Flow, seq: int, site: Site, *, stops: bool, target: str | None = None) -> None:
+        if kind not in self._confirmed:
+            return
+        session, count = self._tracer.session, self._tracer.session.harm_count
+        session.harm(kind, flow, seq, site, stops=stops, target=target)
+        *_, root = history = list(flow.history())
+        doubt = next((link.doubt for link in history if link.doubt), None)
+        if session.harm_count > count and (doubt or root.strand.cause in (Cause.EARLIER, Cause.OUTSIDE)):
+            reason = doubt or "it is older than the step that was replayed"  # the answer then has a command to give
+            raise_alarm(
+                session, "A non-finite value did harm", reason, stops=stops, born_since=self._since.get(reason, 0)
+            )
+
+    def _doubt_about(self, tensor: Tensor) -> str | None:
+        key = id(tensor.untyped_storage())
+        if key in self._player.from_others:
+            return "it arrived from another rank"
+        original = self._player.originals.get(key)
+        if original is not None and (doubt := self._doubts.get(original)):
+            self._since[doubt.reason] = doubt.since
+            return doubt.reason
+        return None
+
+    def _twin_of(self, tensor: Tensor) -> Tensor:
+        if not private.is_ordinary(tensor) or tensor.layout is not torch.strided or torch.nn.parameter.is_lazy(tensor):
+            return tensor
+        block = self._tape.blocks.get(id(tensor.untyped_storage()))
+        if block is None or block.storage() is None or (storage := self._player.twins.storages.get(block)) is None:
+            return tensor
+        return Layout.of(tensor).over(storage) if storage.nbytes() == tensor.untyped_storage().nbytes() else tensor
+
+    def _original_of(self, twin: Tensor) -> Tensor:
+        twins = self._player.twins.tensors
+        return next((leaf for slot, leaf in self._tape.leaves.items() if twins.get(slot) is twin), twin)
+
+
+def flat(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:
+    return Layout(dtype, 0, (storage.nbytes() // dtype.itemsize,), (1,)).over(storage)
+
+
+def _in_new_thread(work: Callable[[], None]) -> None:
+    """There it is free of the program's modes, autocast, transforms and hooks, and of the op that is running."""
+    done = _thread.allocate_lock()
+    done.acquire()
+    is_accelerated = torch.accelerator.is_available() and torch.get_device_module().is_initialized()
+    stream = torch.accelerator.current_stream() if is_accelerated else None
+
+    def run() -> None:
+        try:
+            if stream is not None:
+                torch.accelerator.set_stream(stream)
+            work()
+        finally:
+            done.release()
+
+    _thread.start_new_thread(run, ())
+    done.acquire()

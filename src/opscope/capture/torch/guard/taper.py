@@ -1,0 +1,173 @@
+"""Adds entries to the tape, and switches the taping of a thread off for what is taped as a whole."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opscope.capture.session import Session, allowance
+from opscope.capture.torch import private
+from opscope.capture.torch.guard import draws
+from opscope.capture.torch.guard import private as guard_private
+from opscope.capture.torch.guard.tape import Entry, Tape
+from opscope.capture.torch.locator import Locator
+
+_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
+
+Autocasts = list[tuple[str, torch.dtype]]
+
+
+class _Thread(threading.local):
+    nested: list[Entry] | None = None  # the entries of the custom function or hook that it is in
+    is_updating = False  # it is in an update that runs untaped
+
+
+class Open(NamedTuple):
+    """An entry whose action is running."""
+
+    tape: Tape
+    into: list[Entry]
+    entry: Entry
+
+
+class Taper:
+    """`poll` is called between entries whenever `is_due` is set, and may begin a new tape."""
+
+    mode: Any
+    poll: Callable[[], None]
+    check_now: Callable[[], object]
+
+    def __init__(self, session: Session, locator: Locator) -> None:
+        self.tape = Tape(0)
+        self.thread, self.own = locator.thread, _Thread()
+        self.is_due = False
+        self.is_scaling = False
+        self.is_resting = False  # a CUDA graph is being captured, or the fault was found and the program goes on
+        self._session = session
+
+    @property
+    def is_on(self) -> bool:
+        return self._session.is_in_window and not self.is_resting
+
+    def arrive(self, action: Any, frame: FrameType | None) -> Open | None:
+        """The program is about to do `action`. None if that is not to be taped."""
+        session, steps, nested = self._session, self._session.steps, self.own.nested
+        with session.lock:
+            stack, node = session.stacks.at(frame), private.current_node()
+            if node is None:
+                steps.visit(stack)
+        if self.is_due and nested is None and node is None and not self.is_resting:
+            self.poll()
+        if self.is_resting or not session.is_in_window:
+            return None
+        entry = Entry(
+            action,
+            stack,
+            self.thread.scope,
+            steps.current,
+            steps.has_begun,
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            allowance.depth > 0,
+            self.is_scaling,
+            private.next_node_number(),
+        )
+        tape = self.tape
+        if node is not None and nested is None:
+            entry.forward = tape.maker_of(node) or entry
+        return tuple.__new__(Open, (tape, tape.entries if nested is None else nested, entry))
+
+    def given(self, opened: Open, args: Iterable[Any], kwargs: dict[str, Any] | None = None) -> None:
+        tape, into, entry = opened
+        with self._session.lock:
+            entry.args = [tape.encode(value, into, entry) for value in args]
+            if kwargs:
+                entry.kwargs = {name: tape.encode(value, into, entry) for name, value in kwargs.items()}
+
+    def close(self, opened: Open, result: Any) -> None:
+        tape, into, entry = opened
+        with self._session.lock:
+            entry.results = tape.produced(result, entry)
+            into.append(entry)
+        self.is_due |= tape.is_overfull
+
+    def failed(self, error: Exception) -> None:
+        """A failure of ours. The checks go on, but no replay of this tape can be trusted."""
+        self.tape.flaw = self.tape.flaw or f"the step could not be taped ({describe(error)})"
+
+    def run_whole(
+        self,
+        action: Any,
+        frame: FrameType | None,
+        arguments: tuple[Any, dict[str, Any]],
+        prepare: Callable[[Open], None],
+        run: Callable[[], Any],
+    ) -> Any:
+        """Runs something at full speed, as one entry. `prepare` adds what a replay needs besides the arguments."""
+        if self.thread.is_hidden or not guard_private.take_off(self.mode):
+            return run()
+        self.thread.is_hidden, opened = True, None
+        try:
+            try:
+                if opened := self.arrive(action, frame):
+                    self.given(opened, *arguments)
+                    with self._session.lock:
+                        prepare(opened)
+            except Exception as error:
+                opened = self.failed(error)  # type: ignore[func-returns-value]
+            self._session.attend()
+            try:
+                result = run()
+            except Exception:
+                if opened:
+                    self.refused(opened, [*arguments[0], *arguments[1].values()])
+                raise
+            try:
+                if opened:
+                    opened.entry.nodes = private.next_node_number()
+                    self.close(opened, result)
+            except Exception as error:
+                self.failed(error)
+            return result
+        finally:
+            self.thread.is_hidden = False
+            private.push_mode(self.mode)
+
+    def refused(self, opened: Open, arguments: list[Any]) -> None:
+        """The action raised. If that ends the program, a non-finite argument may be the reason."""
+        tape, into, entry = opened
+        entry.may_fail = True
+        into.append(entry)
+        tape.refusal = entry, [value for value in arguments if isinstance(value, Tensor)]
+
+    @contextmanager
+    def within(self, entries: list[Entry]) -> Iterator[None]:
+        """Tapes into `entries`, even where the autograd engine has called back with the mode off."""
+        was_nested, was_hidden, was_on = self.own.nested, self.thread.is_hidden, private.has_mode(self.mode)
+        self.own.nested, self.thread.is_hidden = entries, False
+        if not was_on:
+            private.push_mode(self.mode)
+        try:
+            yield
+        finally:
+            self.own.nested, self.thread.is_hidden = was_nested, was_hidden
+            if not was_on:
+                private.pop_mode_if_on_top(self.mode)
+
+
+def note_draws(opened: Open, arguments: Iterable[Any]) -> None:
+    opened.entry.draws = draws.before(arguments)
+
+
+def autocasts() -> Autocasts:
+    if not guard_private.any_autocast():
+        return []
+    return [(kind, torch.get_autocast_dtype(kind)) for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)]
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"

@@ -1,0 +1,134 @@
+"""Trace mode's recorder, set up to trace a replay as if it were the program."""
+
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from opscope.capture.session import Session
+from opscope.capture.sites import Place, Site
+from opscope.capture.sources import OWN_FOLDER
+from opscope.capture.stacks import Stack
+from opscope.capture.torch import private
+from opscope.capture.torch.calls import Call, Output
+from opscope.capture.torch.guard.graphs import Source
+from opscope.capture.torch.guard.mode import operands
+from opscope.capture.torch.guard.twins import Unreplayable
+from opscope.capture.torch.locator import Locator, Scope
+from opscope.capture.torch.mode import RecordingMode
+from opscope.capture.torch.modules import Holder, Modules
+from opscope.capture.torch.ops import Op, describe
+from opscope.capture.torch.recorder import Recorder
+from opscope.recording.vocabulary import Cause, Phase
+
+_RUN_NODE = fx.Interpreter.run_node.__code__
+
+
+class Enough(BaseException):
+    """The replay has reached harm that stops the program."""
+
+
+def as_program(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The frames beyond this one are shown on top of the taped stack."""
+    return function(*args, **kwargs)
+
+
+class TwinModules(Modules):
+    """During a replay, the state of a module is its twin."""
+
+    twin_of: Callable[[Tensor], Tensor] = staticmethod(lambda tensor: tensor)
+    original_of: Callable[[Tensor], Tensor] = staticmethod(lambda tensor: tensor)
+
+    def holders(self) -> Iterator[Holder]:
+        return (Holder(description, self.twin_of(tensor)) for description, tensor in super().holders())
+
+    def owner_of(self, parameter: Tensor) -> tuple[str, str] | None:
+        return super().owner_of(self.original_of(parameter))
+
+
+class ReplayLocator(Locator):
+    """`taped` is the stack of the entry being replayed, and `sources` are set while that is a compiled graph."""
+
+    taped: Stack
+    sources: Any = None
+    behind: Site | Scope | None = None  # set while that is a gradient op
+    last_place: Place | None = None
+
+    def place(self, op: Op, frame: FrameType | None) -> Place:
+        if self.behind is None:
+            self.last_place = super().place(op, frame)
+            return self.last_place
+        key = self.taped, op, self.thread.scope, self.behind
+        if key not in self._places:
+            self._places[key] = self._new_place(op, self.taped, self.thread.scope, self.behind)
+        return self._places[key]
+
+    def stack_at(self, frame: FrameType | None) -> Stack:
+        stacks, inner = self._session.stacks, []
+        while frame is not None and frame.f_code is not as_program.__code__:
+            if self.sources is None:
+                inner.append(frame)
+            elif frame.f_code is _RUN_NODE and (source := self.sources.get(frame.f_locals["n"])):
+                return self._in_graph(source)
+            frame = frame.f_back
+        if frame is None and private.current_node() is None:
+            return self.taped
+        shown = (frame for frame in reversed(inner) if not frame.f_code.co_filename.startswith(OWN_FOLDER))
+        frames = tuple(stacks.frame_in(frame.f_code, frame.f_lasti, frame.f_globals) for frame in shown)
+        return stacks.of(self.taped.frames + frames)
+
+    def _in_graph(self, source: Source) -> Stack:
+        if module := self._modules.with_id(source.module):
+            label = self._modules.label(module)
+            self.thread.scope = self.scope(label, label, Phase.FORWARD)
+        # The taped stack ends in the code that the compiler put in the place of the function.
+        names = [frame.code.co_name for frame in self.taped.frames]
+        wanted = source.frames[0].code.co_name if source.frames else None
+        end = len(names) - 1 - names[::-1].index(wanted) if wanted in names else len(names)
+        return self._session.stacks.of(self.taped.frames[:end] + source.frames)
+
+
+class ReplayRecorder(Recorder):
+    """`doubt_about` tells why a non-finite value that no replayed op made cannot be taken for data."""
+
+    doubt_about: Callable[[Tensor], str | None] = staticmethod(lambda tensor: None)
+
+    def _cause_of_stranger(self, tensor: Tensor) -> Cause:
+        """Under `opscope run` all data enters by a taped op, or is written by NumPy into memory that it shares."""
+        is_shared = tensor.layout is torch.strided and not tensor.untyped_storage().resizable()
+        if is_shared or not self._session.is_launcher or self._session.options.first_step:
+            return super()._cause_of_stranger(tensor)
+        return Cause.EARLIER
+
+    def _enter(self, call: Call, elements: Tensor, cause: Cause) -> Output:
+        doubt = self.doubt_about(elements)
+        output = super()._enter(call, elements, Cause.EARLIER if doubt else cause)
+        for flow in output.memory.taint.flows if output.memory.taint and doubt else ():
+            flow.doubt = flow.doubt or doubt
+        return output
+
+
+class ReplayMode(RecordingMode):
+    """Refuses any op that would write to the program's own memory, or talk to another process."""
+
+    def __init__(self, session: Session, locator: Locator, recorder: Recorder) -> None:
+        super().__init__(session, locator, recorder)
+        self.borrowed: set[int] = set()
+        self._described: dict[Any, Any] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op = self._described.get(func) or self._described.setdefault(func, describe(func))
+        if op.is_collective:
+            raise Unreplayable("compiled code exchanges values with other ranks, which one rank cannot replay alone")
+        if (op.updates or op.overwrites or op.training_flag is not None) and op.base != "set":
+            written = operands(op, args, kwargs or {})[1]
+            if any(not tensor.is_sparse and id(tensor.untyped_storage()) in self.borrowed for tensor in written):
+                raise Unreplayable(f"{op.type.op} wrote to a tensor whose old contents were not kept")
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+    def attend(self) -> None:
+        """Observers and the stop wait for the program's own thread."""
+        if self._session.is_stopping:
+            raise Enough

@@ -1,0 +1,121 @@
+"""The tensors of a replay. Each is the twin of one of the program's, and none lets the replay change that one."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from opscope.capture.torch import private
+from opscope.capture.torch.guard.tape import Block, Slot, Tape
+
+
+class Unreplayable(Exception):
+    """The message says why."""
+
+
+@contextmanager
+def offstage() -> Iterator[None]:
+    """For making twins, which the recording must not show."""
+    with torch.inference_mode(False), private.unobserved():
+        yield
+
+
+class Twins:
+    """`made` is told of each older storage's twin, and `hook` of each twin whose original had hooks."""
+
+    def __init__(
+        self, tape: Tape, made: Callable[[Block, UntypedStorage], None], hook: Callable[[Slot, Tensor], None]
+    ) -> None:
+        self.tensors: dict[Slot, Tensor] = {}
+        self.storages: dict[Block, UntypedStorage] = {}
+        self.borrowed: set[int] = set()  # the ids of the program's own storages, which the replay only reads
+        self.has_lost_graph = False
+        self._tape, self._made, self._hook = tape, made, hook
+        self._hooked: set[Slot] = set()
+        self._expiring: defaultdict[int, list[Slot | Block]] = defaultdict(list)
+
+    def decode(self, value: Any) -> Any:
+        if type(value) is tuple:
+            return self._tensor(*value)
+        if type(value) is list:
+            return [self.decode(item) for item in value]
+        return self.storage(value) if type(value) is Block else value
+
+    def bind(self, slots: Any, value: Any) -> None:
+        """The replay has made `value` where the program made `slots`."""
+        if type(slots) is list and isinstance(value, list | tuple):
+            for slot, item in zip(slots, value, strict=False):
+                self.bind(slot, item)
+        elif type(slots) is Slot and isinstance(value, Tensor):
+            self._keep(slots, value)
+            if (block := slots.block) is not None and block.held is None and block not in self.storages:
+                with offstage():
+                    self.storages[block] = value.untyped_storage()
+                self._expiring[block.last_use].append(block)
+
+    def of(self, slot: Slot) -> Tensor:
+        if slot not in self.tensors:
+            with offstage():
+                self._keep(slot, self._new(slot))
+        return self.tensors[slot]
+
+    def storage(self, block: Block) -> UntypedStorage:
+        if block not in self.storages:
+            if block.held is None:
+                raise Unreplayable("the replay did not make a tensor that the step had made")
+            if block.undo is None:
+                self.borrowed.add(id(block.held))
+            self.storages[block] = block.held if block.undo is None else _rewound(block, block.held)
+            self._made(block, self.storages[block])
+        return self.storages[block]
+
+    def release(self, index: int) -> None:
+        """Entry `index` is done. A twin goes once no later entry uses it, unless its original is still alive."""
+        for due in [due for due in self._expiring if due <= index]:
+            for item in self._expiring.pop(due):
+                if isinstance(item, Block):
+                    if item.storage() is None:
+                        self.storages.pop(item, None)
+                elif item.tensor() is None and item not in self._tape.leaves:
+                    self.tensors.pop(item, None)
+
+    def _keep(self, slot: Slot, twin: Tensor) -> None:
+        self.tensors[slot] = twin
+        self._expiring[slot.last_use].append(slot)
+
+    def _tensor(self, slot: Slot, requires_grad: bool) -> Tensor:
+        twin = self.of(slot)
+        if twin.requires_grad == requires_grad and not slot.hooks:
+            return twin
+        with offstage():
+            if twin.requires_grad and not requires_grad:
+                return twin.detach()
+            if requires_grad and not twin.requires_grad and not twin.is_inference():
+                self.has_lost_graph |= slot not in self._tape.leaves
+                twin.requires_grad_()
+            if requires_grad and slot.hooks and slot not in self._hooked:
+                self._hooked.add(slot)
+                self._hook(slot, twin)
+        return twin
+
+    def _new(self, slot: Slot) -> Tensor:
+        if slot.held is not None:
+            return slot.held.detach()
+        if slot.layout is None or slot.block is None:
+            raise Unreplayable("the replay did not make a tensor that the step had made")
+        storage = self.storage(slot.block)
+        is_copy = slot.block.undo is not None
+        if not is_copy and storage.nbytes() != slot.block.size:
+            raise Unreplayable("memory that the step used has been resized since")
+        return slot.layout.over(storage)
+
+
+def _rewound(block: Block, storage: UntypedStorage) -> UntypedStorage:
+    with offstage():
+        copy: UntypedStorage = storage.clone()
+        for layout, old in reversed(block.undo or ()):
+            layout.over(copy).copy_(old)
+    return copy

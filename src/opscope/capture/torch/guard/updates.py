@@ -1,0 +1,45 @@
+"""Tells when an optimizer's update cannot make a non-finite value, so that it needs neither a tape nor a check."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from opscope.capture.torch import private
+from opscope.capture.torch.guard.private import has_step_hooks
+
+# Each divides only by a root plus `eps`, and squares a gradient at most.
+_BOUNDED = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop)
+_WIDE_FLOATS = {torch.float32, torch.float64, torch.bfloat16}
+LARGEST_TAME_GRADIENT = 1e12
+_LIMITS = {
+    "lr": (0, 1e3),
+    "eps": (1e-16, 1e3),
+    "lr_decay": (0, 1e3),
+    "weight_decay": (0, 1e3),
+    "momentum": (0, 1),
+    "dampening": (0, 1),
+    "alpha": (0, 1),
+    "initial_accumulator_value": (0, 1e3),
+}
+
+
+def gradients_of(optimizer: optim.Optimizer) -> tuple[list[Tensor], bool]:
+    """The gradients, and whether the update is tame provided that none of them is huge."""
+    gradients: list[Tensor] = []
+    is_tame = type(optimizer) in _BOUNDED and not has_step_hooks(optimizer)
+    for group in optimizer.param_groups:
+        gradients += [gradient for parameter in group["params"] if (gradient := parameter.grad) is not None]
+        is_tame = is_tame and _has_tame_settings(group)
+    if any(type(gradient) is not Tensor for gradient in gradients):
+        gradients = [inner for gradient in gradients for inner in private.unwrapped(gradient)]
+    return gradients, is_tame and _WIDE_FLOATS.issuperset([gradient.dtype for gradient in gradients])
+
+
+def _has_tame_settings(group: dict[str, Any]) -> bool:
+    for name, (least, most) in _LIMITS.items():
+        if name in group and not (isinstance(group[name], int | float) and least <= group[name] <= most):
+            return False
+    are_betas_tame = all(isinstance(beta, int | float) and 0 <= beta < 1 for beta in group.get("betas", ()))
+    shrinks = group["lr"] * group.get("weight_decay", 0) <= 1
+    return are_betas_tame and shrinks and not (group.get("centered") or group.get("differentiable"))
