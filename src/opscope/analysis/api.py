@@ -63,7 +63,8 @@ class Recording:
         self._seen = self._state()
 
     @property
-    def path(self) -> Path:
+    def path(self) -> Path | str:
+        """The folder, or its URL."""
         return self._reader.path
 
     def update(self) -> bool:
@@ -74,9 +75,9 @@ class Recording:
         self._seen, self._index = state, Index(self._reader)
         return True
 
-    def why(self) -> Why:
-        """Where the fault was born, how, and its path to the symptom."""
-        return self._index.why
+    def why(self, *, attempt: int | None = None) -> Why:
+        """Where the fault was born, how, and its path to the symptom. By default, in the first attempt that has one."""
+        return self._index.why if attempt is None else self._index.why_in(attempt)
 
     def diff(
         self,

@@ -90,7 +90,8 @@ _STEP = _option("--step", "N", "default: the fault's step, else the last that ha
 _NUMBER = _option(
     "-n --number", "I", "which run, from 0, if the name ran more than once in the step", type=types.natural
 )
-_AT = [_STEP, _RANK, _option("--attempt", "N", "which start of a restarted job", type=types.natural)]
+_ATTEMPT = _option("--attempt", "N", "which start of a restarted job", type=types.natural)
+_AT = [_STEP, _RANK, _ATTEMPT]
 _LIMIT = [
     _option("--limit", "N", "show at most N rows; 0 shows all", type=types.natural),
     _flag("--all", "the same as --limit 0"),
@@ -189,7 +190,7 @@ _RUN = [
 ]
 
 COMMANDS = [
-    Command("why", [], "where the fault was born, how, and its path to the symptom", [_JSON]),
+    Command("why", [], "where the fault was born, how, and its path to the symptom", [_ATTEMPT, _JSON]),
     Command("lt", ["list_tensors"], "list tensors", _LT, "-f has_inf_or_nan --phase forward"),
     Command(
         "pt", ["print_tensor"], "print a tensor", [_TENSOR, *_VALUES, _NUMBER, *_AT, _JSON], "'fc/addmm:0[-1, :4]' -s"

@@ -55,7 +55,7 @@ class Commands:
         return handler(Options(**request.options))
 
     def _why(self, options: Options) -> Page:
-        answer = self.recording.why()
+        answer = self.recording.why(attempt=options.attempt)
         subject = answer.origin or (answer.harm.site if answer.harm else None)
         lines = draw_why(answer, self.width if self._wraps else None)
         return Page(answer, lines, status=_STATUS[answer.verdict], subject=subject, is_prose=True)

@@ -64,8 +64,7 @@ class Roots:
         if strays_a and strays_b:
             a, b = self._junction(strays_a), self._junction(strays_b)
         elif is_same_op(self._events.facts(a), self._events.facts(b)):
-            a, b = (self._junction(found) if found else NONE for found in (strays_a, strays_b))
-            return Root(a, b, self._cause_of_stray(max(a, b)), shown, strays)
+            return self._one_sided(shown, strays, inputs.only_b if strays_a else inputs.only_a)
         return Root(a, b, self._cause(a, b, self._inputs(a, b)), shown, strays)
 
     def has_own_reason(self, a: int) -> bool:
@@ -74,12 +73,10 @@ class Roots:
         changes = self.changed_attributes(a, b) if is_same_op(self._events.facts(a), self._events.facts(b)) else []
         return any(isinstance(change.a, float) and isinstance(change.b, float) for change in changes)
 
-    def have_same_inputs(self, a: int, b: int) -> bool:
-        inputs = self._inputs(a, b)
-        return not (inputs.only_a or inputs.only_b)
-
     def changed_attributes(self, a: int, b: int) -> list[Change]:
         one, other = self._events.attributes(a), self._events.attributes(b)
+        if self._events.facts(a).op != self._events.facts(b).op and len(one) == len(other):
+            other = dict(zip(one, other.values(), strict=True))  # the form for lists has other names for them
         # A number that was rounded to the op's dtype is no other number.
         slack = 2 * max(self._events.roundoff[[a, b]]) if self._matching.tolerance else 0.0
         return [
@@ -106,16 +103,12 @@ class Roots:
             return Cause.SHAPE
         if one.kind == Kind.INPUT:
             return self._cause_of_entry(a)
-        seeds = (
-            one.draws and (one.kind in (Kind.VIEW, Kind.CAST, Kind.FILL) or not one.roundoff) and events.size[a] <= 4
-        )
-        if changed and not seeds and not all("seed" in name for name in changed):
+        makes_key = one.draws and not one.roundoff and events.size[a] <= _LONGEST_KEY
+        if changed and not makes_key and not all("seed" in name for name in changed):
             return Cause.ATTRIBUTE
         if events.lacks_input[a] or events.lacks_input[b]:
             return Cause.EARLIER
-        if one.draws and not (
-            inputs.only_a and inputs.only_b and one.roundoff and events.facts(inputs.only_a[0]).roundoff
-        ):
+        if one.draws and not events.roundoff[inputs.only_a].any():
             return Cause.WEIGHT if self._is_weight(a) else Cause.RANDOM
         if inputs.only_a or inputs.only_b or not inputs.are_in_order:
             return Cause.OPERANDS
@@ -133,10 +126,21 @@ class Roots:
             return Cause.EARLIER
         return Cause.WEIGHT if self._is_weight(event) else Cause.INPUT
 
-    def _cause_of_stray(self, event: int) -> Cause:
-        facts, given = self._events.facts(event), self._events.inputs(event)
-        is_cast = facts.kind == Kind.CAST and given and self._events.facts(given[0]).dtype != facts.dtype
-        return Cause.DTYPE if is_cast else Cause.EXTRA_OP
+    def _one_sided(self, shown: int, strays: tuple[int, ...], instead: list[int]) -> Root:
+        """Only one run has the `strays`. The other goes on with the inputs `instead`."""
+        events, stray = self._events, self._junction(list(strays))
+        facts, given = events.facts(stray), events.inputs(stray)
+        other, cause = NONE, Cause.EXTRA_OP
+        if facts.kind == Kind.CAST and given and events.facts(given[0]).dtype != facts.dtype:
+            cause = Cause.DTYPE
+        elif facts.only_moves and instead and self._rearranges(instead[0]):
+            other, cause = instead[0], Cause.OP
+        return Root(*((other, stray) if events.in_b[stray] else (stray, other)), cause, shown, strays)
+
+    def _rearranges(self, event: int) -> bool:
+        events = self._events
+        is_reshaped = any(events.shape[source] != events.shape[event] for source in events.inputs(event)[:1])
+        return events.facts(event).only_moves and is_reshaped
 
     def _is_weight(self, event: int) -> bool:
         """Whether it is made with the model, or goes whole into something that is, or that an optimizer updates."""
@@ -152,9 +156,8 @@ class Roots:
 
     def _only_scales(self, event: int) -> bool:
         facts = self._events.facts(event)
-        return (
-            not facts.trains and len(self._events.inputs(event)) == 1 and (facts.only_moves or facts.kind == Kind.MUL)
-        )
+        is_unary = len(self._events.inputs(event)) == 1
+        return is_unary and not facts.trains and (facts.only_moves or facts.kind == Kind.MUL)
 
     def _inputs(self, a: int, b: int) -> _Inputs:
         """With a tolerance, two inputs agree if they are much nearer than the results."""
@@ -200,11 +203,16 @@ class Roots:
 
     def _junction(self, strays: list[int]) -> int:
         """The first that takes in the largest tensor that the runs share, and not a key or a shape."""
-        events, own = self._events, set(strays)
+        events, state = self._events, self._matching.state
 
         def shared(event: int) -> int:
-            sources = [source for source in self._measured_inputs(event) if source not in own]
-            return max((events.size[source] for source in sources if events.roundoff[source]), default=0)
+            sizes = [0]
+            for source in self._measured_inputs(event):
+                while state[source] == State.PASSES:
+                    source = events.inputs(source)[0]
+                if self._matching.is_compared[source] and events.roundoff[source]:
+                    sizes.append(events.size[source])
+            return max(sizes)
 
         return max(strays, key=shared) if any(map(shared, strays)) else strays[-1]
 

@@ -85,7 +85,11 @@ class Events:
 
     def attributes(self, event: int) -> dict[str, Any]:
         own = self._own_attributes[bool(event >= self.count_a)].get(int(self.seq[event]))
-        return dict(json.loads(own or self.facts(event).attributes or "{}"))
+        found, item = json.loads(own or self.facts(event).attributes or "{}"), self.facts(event).item
+        return {
+            name: value[item] if item is not None and isinstance(value, list) and item < len(value) else value
+            for name, value in found.items()
+        }
 
     def dimensions(self, event: int) -> list[int] | None:
         return self._shapes.get(int(self.shape[event]))

@@ -14,9 +14,8 @@ def path_from(matching: Matching, relevance: Relevance, start: int) -> list[Stag
     """Some ops on a long way from the event `start` of run A to the end of its pass."""
     events = matching.events
     is_passed = (events.step == events.step[start]) & ~events.in_b & (np.arange(events.count) >= start)
-    is_passed &= (relevance.from_gradient == relevance.from_gradient[start]) & ~(
-        matching.agrees & (matching.error == 0)
-    )
+    is_passed &= relevance.from_gradient == relevance.from_gradient[start]
+    is_passed &= ~matching.agrees | (matching.error > 0)
     along = is_passed[events.source] & is_passed[events.reader]
     came_from, length = {start: start}, {start: 0}
     for source, reader in zip(events.source[along].tolist(), events.reader[along].tolist(), strict=True):
@@ -47,10 +46,7 @@ def over_steps(matching: Matching, first: int) -> list[StepGrowth]:
     steps, starts = np.unique(events.step[compared], return_index=True)
     ends = [*starts[1:], len(compared)]
     spaced = np.linspace(0, len(steps) - 1, _MOST_STEPS).round().astype(int)
-    losses_a, losses_b = (
-        {row["step"]: row["loss"] for row in catalog.select("steps", columns="step, loss")}
-        for catalog in events.catalogs
-    )
+    losses_a, losses_b = ({row["step"]: row["loss"] for row in catalog.select("steps")} for catalog in events.catalogs)
     found = []
     for at in np.union1d(spaced, np.arange(min(_FIRST_STEPS, len(steps)))):
         step, chosen = int(steps[at]), compared[starts[at] : ends[at]]

@@ -32,6 +32,7 @@ class Matching:
         self.in_both = np.isin(events.step, np.intersect1d(events.step[~events.in_b], events.step[events.in_b]))
         self._family = events.sites.labels(lambda site: (site.family, site.slot))[events.site]
         self._passes = self._hand_on_their_input()
+        self._is_masked = self._find_masked()
         self.partner = align(events.step, events.count_a, self._labels())
         self.state = np.full(events.count, State.ALONE, np.int8)
         self.error = np.zeros(events.count)
@@ -67,7 +68,8 @@ class Matching:
 
         op = ("phase", "family", "slot", "forward_op")
         sure = [label(*op, "texts", shape=True), label(*op, "module", "inner_texts")]
-        likely = [label(*op, "module", shape=True), label(*op, "inner_texts"), label(*op, shape=True), label(*op)]
+        likely = [label(*op, "module", shape=True), label(*op, "inner_texts"), label(*op, shape=True)]
+        likely.append(np.where(self._passes, NONE, label(*op)))
         computes = events.is_measured & ~self._passes & ~events.is_read_out
         has_kind = computes & events.are(lambda site: site.kind != Kind.OTHER)
         likely.append(np.where(has_kind, label("kind", "slot", "trains", shape=True), NONE))
@@ -92,17 +94,20 @@ class Matching:
         # Equal elements in another shape matter only to the ops that read them, unless nothing does.
         is_result = (~events.has_reader[a] & ~events.has_reader[b]) & (events.size[a] > 1)
         agrees = apart.agrees & ~(is_result & (events.shape[a] != events.shape[b]))
-        is_blank = ~apart.is_known | (~agrees & (self._are_masks(a, b) | self._show_unwritten_memory(a)))
+        is_blank = ~apart.is_known | self._are_masks_alike(a, b, agrees) | (~agrees & self._show_unwritten_memory(a))
         self.state[a] = self.state[b] = np.select([is_blank, agrees], [State.BLANK, State.AGREES], State.DIFFERS)
         self.error[a] = self.error[b] = np.where(is_blank, 0, apart.error)
 
-    def _are_masks(self, a: Array, b: Array) -> Array:
-        """The lowest number of one dtype is far from that of another, and masks just the same."""
+    def _find_masked(self) -> Array:
+        """Within a tolerance, the lowest numbers of a mask drown the other elements, and vary with the dtype."""
         events = self.events
-        low_a, low_b = (np.where(events.non_finite[2][side] > 0, -np.inf, events.min[side]) for side in (a, b))
-        is_deep = np.fmin(events.min[a], events.min[b]) <= _SURE_MASK
-        are_low = (low_a <= _MASK) & (low_b <= _MASK) & ~(np.fmax(events.max[a], events.max[b]) > -_MASK)
-        return np.asarray(bool(self.tolerance) & is_deep & are_low & (low_a != low_b))
+        is_low = (events.min <= _MASK) | (events.non_finite[2] > 0)
+        return np.asarray(bool(self.tolerance) & is_low & ~(events.max > -_MASK))
+
+    def _are_masks_alike(self, a: Array, b: Array, agrees: Array) -> Array:
+        low_a, low_b = self.events.min[a], self.events.min[b]
+        is_deep = np.fmin(low_a, low_b) <= _SURE_MASK
+        return np.asarray(self._is_masked[a] & self._is_masked[b] & is_deep & (agrees | (low_a != low_b)))
 
     def _show_unwritten_memory(self, chosen: Array) -> Array:
         events = self.events
@@ -113,18 +118,23 @@ class Matching:
         """A result that the other run has elsewhere in the step was paired wrongly, or is computed in another way."""
         events = self.events
         is_open = self.in_both & events.is_measured & (events.fingerprint != NONE) & ~events.is_read_out
-        is_loose = is_open & (self.state != State.AGREES) & (self.state != State.BLANK)
+        is_open &= ~(self._is_masked & (events.min <= _SURE_MASK))
         # A constant, or a number within a tolerance, is too easily met by chance.
         is_telling = (events.min != events.max) | ((events.size == 1) & (self.tolerance is None))
-        loose, twins = self._twins(is_loose & is_telling, is_loose, self._family)
-        abandoned = self.partner[loose]
-        abandoned = abandoned[abandoned != NONE]
-        self.partner[abandoned], self.state[abandoned], self.error[abandoned] = NONE, State.ALONE, 0
-        self._adopt(loose, twins)
+        trains = events.are(lambda site: site.trains)
+        label = np.where(events.are(lambda site: site.only_moves), NONE - trains, self._family)
+        is_loose = is_open & (self.state != State.AGREES) & (self.state != State.BLANK)
+        self._adopt(*self._twins(is_loose & is_telling & ~self._passes, is_loose, label))
+        # A view is no nearer to the other run than what it shows.
+        differs = (self.state == State.DIFFERS) & ~self._passes
+        shows_difference = events.spread(differs, self._passes[events.reader])
+        self._adopt(*self._twins(is_loose & is_telling & self._passes & ~shows_difference, is_loose, label))
         is_alone = is_open & (self.state == State.ALONE) & ~self._passes
         self._adopt(*self._twins(is_alone & is_telling, is_open, np.zeros(events.count, np.int64)))
 
     def _adopt(self, chosen: Array, twins: Array) -> None:
+        abandoned = self.partner[chosen[self.state[chosen] == State.DIFFERS]]
+        self.partner[abandoned], self.state[abandoned], self.error[abandoned] = NONE, State.ALONE, 0
         self.partner[chosen], self.state[chosen] = twins, State.AGREES
         self.error[chosen] = self.between(chosen, twins).error
 
@@ -140,11 +150,11 @@ class Matching:
             if self.tolerance is None:
                 return group, group << 32 | events.fingerprint[chosen]
             with np.errstate(over="ignore"):  # positive floats are in the order of their bits
-                return group, group << 32 | np.abs(events.norm[chosen]).astype(np.float32).view(np.uint32)
+                return group, group << 32 | np.abs(events.sketch[0][chosen]).astype(np.float32).view(np.uint32)
 
         groups, ordered = keys(offered, events.in_b[offered])
-        order = np.argsort(ordered)
-        offered, groups, ordered = offered[order], groups[order], ordered[order]
+        ordered, firsts = np.unique(ordered, return_index=True)
+        offered, groups = offered[firsts], groups[firsts]
         group, key = keys(seekers, ~events.in_b[seekers])
         near, twins = np.searchsorted(ordered, key), np.full(len(seekers), NONE)
         for offset in _NEIGHBOURS if self.tolerance else _NEIGHBOURS[:1]:
@@ -158,4 +168,4 @@ class Matching:
 
 
 def is_same_op(a: SiteFacts, b: SiteFacts) -> bool:
-    return a.family == b.family or (a.kind == b.kind and a.kind in (Kind.INPUT, Kind.VIEW, Kind.READ))
+    return a.family == b.family or (a.kind == b.kind and a.kind in (Kind.INPUT, Kind.READ))

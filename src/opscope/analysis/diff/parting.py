@@ -13,6 +13,7 @@ from opscope.analysis.diff.relevance import JUMP, Relevance
 from opscope.analysis.diff.results import Cause, Change, Parting
 from opscope.analysis.results import Excerpt
 from opscope.analysis.wording import op_and_line
+from opscope.recording.vocabulary import Kind
 
 _MOST_NAMED = 6
 _MODES = {"training", "train", "is_training", "use_input_stats", "dropout_p"}
@@ -72,10 +73,8 @@ class Narrator:
                 return f"Only {run} casts to {events.facts(event).dtype} here."
             return f"Only {run} runs {self._ops(root.strays)} here."
         if root.cause == Cause.OP:
-            sides = [
-                [event for event in {*root.strays, root.a, root.b} if events.in_b[event] == side] for side in (0, 1)
-            ]
-            return f"A runs {self._ops(sorted(sides[0]))} where B runs {self._ops(sorted(sides[1]))}."
+            ops = np.unique([*root.strays, root.a, root.b])
+            return f"A runs {self._ops(ops[~events.in_b[ops]])} where B runs {self._ops(ops[events.in_b[ops]])}."
         if root.cause == Cause.OPERANDS:
             return self._operands(root.a, root.b)
         if root.cause == Cause.ATTRIBUTE:
@@ -83,18 +82,16 @@ class Narrator:
         return " ".join(f"The {_sentence(change)}" for change in changes if change.name == root.cause)
 
     def _ops(self, chosen: Iterable[int]) -> str:
-        names = list(dict.fromkeys(self._events.facts(event).op for event in chosen))
+        facts = [self._events.facts(event) for event in chosen]
+        names = list(dict.fromkeys(site.op for site in [site for site in facts if site.kind != Kind.FILL] or facts))
         return ", ".join(names[:_MOST_NAMED]) + (" and more" if names[_MOST_NAMED:] else "")
 
     def _operands(self, a: int, b: int) -> str:
         only_a, only_b = self._roots.unlike_inputs(a, b)
         if not (only_a or only_b):
             return "It is given the same tensors in another order."
-        reads = [
-            f"{run} reads the result of {self.place(events[0])}"
-            for run, events in (("A", only_a), ("B", only_b))
-            if events
-        ]
+        sides = ("A", only_a), ("B", only_b)
+        reads = [f"{run} reads the result of {self.place(own[0])}" for run, own in sides if own]
         return f"It is given different tensors: {'only ' * (len(reads) == 1)}{'; '.join(reads)}."
 
     def _details(self, root: Root, changes: list[Change]) -> list[str]:
@@ -113,10 +110,19 @@ class Narrator:
             details.append("The results seem to hold the same elements in another order.")
         if math.isinf(error) and events.size[root.shown] == events.size[matching.partner[root.shown]]:
             details.append("The results have different numbers of NaN or Inf.")
-        rounding = JUMP * max(events.roundoff[[root.shown, matching.partner[root.shown]]])
-        if matching.tolerance is None and error <= rounding and root.cause not in (Cause.ATTRIBUTE, Cause.SHAPE):
-            details.append("The results differ only by rounding. To look past that, compare with --rtol.")
+        if matching.tolerance is None and root.cause != Cause.ATTRIBUTE and self._comes_to_rounding(root.shown):
+            details.append("In this step it comes to no more than rounding. To look past that, compare with --rtol.")
         return details
+
+    def _comes_to_rounding(self, shown: int) -> bool:
+        """Judged by the later half of what differs in its step, since a regrouped sum has unlike terms."""
+        events, matching = self._events, self._matching
+        later = np.flatnonzero(matching.differs & ~events.in_b & (events.step == events.step[shown]))
+        later = later[later >= shown]
+        later = later[len(later) // 2 :]
+        rounding = np.maximum(events.roundoff[later], events.roundoff[matching.partner[later]]).max()
+        is_rounded = matching.error[shown] <= JUMP * rounding or events.facts(shown).kind not in (Kind.INPUT, Kind.FILL)
+        return bool(is_rounded and np.mean(matching.error[later] <= JUMP * rounding) > 0.5)
 
     def _extra_draw(self, root: Root) -> list[str]:
         """A draw that only one run makes shifts every later one."""

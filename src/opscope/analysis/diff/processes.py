@@ -62,13 +62,16 @@ def spans(numbers: list[int], noun: str) -> str:
 
 
 def _distinct(search: Search, events: Events) -> list[Root]:
-    """One for each expression, and one for all the draws, say, that follow from a single seed."""
+    """One for each line, and one for all the draws, say, that follow from a single seed."""
     found: dict[object, Root] = {}
     for root in search.roots():
-        facts = events.facts(max(root.a, root.b))
-        is_echo = found and (facts.phase == Phase.BACKWARD or root.cause == Cause.EARLIER)
-        if not is_echo:
-            found.setdefault(root.cause if root.cause in _INHERITED else facts.inner_texts, root)
+        event = max(root.a, root.b)
+        facts, site = events.facts(event), events.record(event)
+        # Once values have parted, they no longer correct a pair whose source was rewritten.
+        is_unsure = root.cause in (Cause.OPERANDS, Cause.OP) and facts.inner_texts != events.facts(root.a).inner_texts
+        if not (found and (is_unsure or facts.phase == Phase.BACKWARD or root.cause == Cause.EARLIER)):
+            place = site.file, site.line, site.library_frame
+            found.setdefault(root.cause if root.cause in _INHERITED else place, root)
         if len(found) == _MOST_PARTINGS:
             break
     return list(found.values())

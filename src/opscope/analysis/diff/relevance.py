@@ -11,7 +11,8 @@ from opscope.recording.vocabulary import Kind, Phase
 # An error jumps where it is this many times that of the op's inputs, and of its own rounding.
 JUMP = 8.0
 _DROP = 30.0
-_ADDITIVE = (Kind.ADD, Kind.SUB, Kind.ADDCDIV)
+_UNRELATED = 0.1
+_DILUTING = (Kind.ADD, Kind.SUB, Kind.ADDCDIV, Kind.SOFTMAX, Kind.MEAN, Kind.NORM, Kind.VARIANCE, Kind.EXTREMUM)
 _ACTIVATIONS = (Kind.MATMUL, Kind.SOFTMAX, Kind.ATTENTION, Kind.NORMALIZE)
 _TOUCHED = 0.5
 
@@ -28,9 +29,15 @@ class Relevance:
         """It differs, but nothing uses it, or all of it goes into a result on which the runs agree again."""
         events, mended = self._events, self._mended
         is_constant = events.are(lambda site: site.kind == Kind.FILL)
-        harmless = (mended >= events.size.clip(1)) | (events.are(lambda site: site.only_moves) & self.fades)
+        moves = events.are(lambda site: site.only_moves)
+        if self._matching.tolerance:
+            harmless = self.fades & (self._error_left <= JUMP * np.maximum(self.input_error, events.roundoff.max()))
+        else:
+            harmless = (mended >= events.size.clip(1)) | (self.fades & moves)
         harmless |= (is_constant | self._is_scratch) & ((mended > 0) | ~events.has_reader)
-        return self._on_both_sides(harmless | self._is_discarded)
+        harmless = self._on_both_sides(harmless | self._is_discarded)
+        is_saved = moves & events.has_reader & (np.bincount(events.reader, minlength=events.count) == 1)
+        return events.spread(harmless, is_saved[events.reader] & ~self._matching.agrees[events.source])
 
     @cached_property
     def fades(self) -> Array:
@@ -44,16 +51,17 @@ class Relevance:
         central = events.are(
             lambda site: site.trains or site.has_gradient or site.writes or site.kind in _ACTIVATIONS or site.builds
         )
-        return ~events.spread(central, ~central[events.source], backwards=True)
+        central = events.spread(central, ~central[events.source], backwards=True)
+        # An evaluation runs the model's lines too, with no gradient to show for it.
+        expression = events.sites.labels(lambda site: site.inner_texts)[events.site]
+        return ~np.isin(expression, expression[central])
 
     @cached_property
     def from_gradient(self) -> Array:
         """It is a gradient, or was computed from one of its step."""
         events = self._events
         trains = events.are(lambda site: site.trains)
-        return events.spread(
-            trains, ~trains[events.reader] & (events.step[events.source] == events.step[events.reader])
-        )
+        return events.spread(trains, ~trains[events.reader] & self._in_one_step)
 
     @cached_property
     def is_outcome(self) -> Array:
@@ -116,31 +124,53 @@ class Relevance:
     @cached_property
     def _mended(self) -> Array:
         """The size of the largest agreeing tensor that a difference in it would have to show in, and does not."""
+        events = self._events
+        return self._from_agreement(np.where(self._mends, events.size[events.reader], _TOUCHED))
+
+    @property
+    def _error_left(self) -> Array:
+        """The least error among those tensors."""
+        error = self._matching.error[self._events.reader].clip(2**-53)
+        return np.asarray(1 / self._from_agreement(self._mends / error).clip(1))
+
+    def _from_agreement(self, by_edge: Array) -> Array:
+        """For each event, the largest value among the edges by which it leads back into agreement."""
+        events, agrees = self._events, self._matching.agrees
+        is_open, ends = ~agrees[events.source], agrees[events.reader]
+        found = np.zeros(events.count)
+        np.maximum.at(found, events.source[is_open & ends], by_edge[is_open & ends])
+        return events.spread(found, is_open & ~ends & self._in_one_pass, backwards=True)
+
+    @cached_property
+    def _mends(self) -> Array:
+        """For each edge, whether agreement at its end would show that a difference at its start is gone."""
         events, matching = self._events, self._matching
-        is_open = ~matching.agrees[events.source]
-        ends = is_open & matching.agrees[events.reader]
-        source, reader = events.source[ends], events.reader[ends]
+        source, reader = events.source, events.reader
         is_telling = (events.roundoff > 0) & ((events.min != events.max) | (events.size == 1))
-        is_telling &= ~self._beside_a_difference
+        mends = (is_telling & ~self._beside_a_difference)[reader] & self._in_one_pass
+        if not matching.tolerance:
+            return np.asarray(mends)
+        before = np.where(matching.is_compared, matching.error, self.carried_error)[source]
+        after = matching.error[reader]
+        rounding = np.maximum(events.roundoff, events.roundoff[matching.partner])[reader]
+        # These shrink a relative error that is still there: a sum that of a small term, a weight that of its update.
+        dilutes = events.are(lambda site: site.kind in _DILUTING)[reader]
+        updates = self.from_gradient[source] & ~events.are(lambda site: site.phase == Phase.BACKWARD)[reader]
+        updates &= dilutes | events.are(lambda site: site.phase == Phase.OPTIMIZER)[reader]
+        is_gone = (after <= JUMP * rounding) | (~dilutes & (before >= _UNRELATED))
+        return np.asarray(mends & ~updates & is_gone & (after * _DROP <= before))
+
+    @cached_property
+    def _in_one_pass(self) -> Array:
+        """For each edge. Later agreement shows little: a saved value need not affect a gradient."""
+        events = self._events
         trains = events.are(lambda site: site.trains)
-        mends = is_telling[reader] & (trains[source] | ~trains[reader])  # a saved value need not affect the gradient
-        if matching.tolerance:
-            error = matching.error[reader]
-            mends &= (error * _DROP <= self._unbounded_error[source]) | (error <= 2 * events.roundoff[reader])
-            # A sum hides the error of a small term, as a weight does that of its update.
-            adds = events.are(lambda site: site.kind in _ADDITIVE or site.phase == Phase.OPTIMIZER)[reader]
-            mends &= ~adds | (~self.from_gradient[source] & (error <= JUMP * self._coarser_roundoff[reader]))
-        sizes = np.zeros(events.count)
-        np.maximum.at(sizes, source, np.where(mends, events.size[reader], _TOUCHED))
-        return events.spread(sizes, is_open & ~ends, backwards=True)
+        return np.asarray(self._in_one_step & (trains[events.source] | ~trains[events.reader]))
 
-    @property
-    def _unbounded_error(self) -> Array:
-        return np.where(self._matching.is_compared, self._matching.error, self.carried_error)
-
-    @property
-    def _coarser_roundoff(self) -> Array:
-        return np.asarray(np.maximum(self._events.roundoff, self._events.roundoff[self._matching.partner]))
+    @cached_property
+    def _in_one_step(self) -> Array:
+        """For each edge."""
+        return np.asarray(self._events.step[self._events.source] == self._events.step[self._events.reader])
 
     @cached_property
     def _op(self) -> Array:

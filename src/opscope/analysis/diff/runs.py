@@ -30,9 +30,8 @@ class Run(NamedTuple):
         parts = [part for part in self.reader.parts if self.rank in (None, part.rank)]
         if not parts and self.rank is not None:
             ranks = sorted({part.rank for part in self.reader.parts})
-            raise OpscopeError(
-                f"{self.reader.path} has no rank {self.rank}" + (f", only {spans(ranks, 'rank')}" if ranks else "")
-            )
+            others = f", only {spans(ranks, 'rank')}" if ranks else ""
+            raise OpscopeError(f"{self.reader.path} has no rank {self.rank}{others}")
         return {(part.attempt, part.rank if self.rank is None else 0): part for part in parts}
 
     def gaps(self, name: str) -> list[coverage.Gap]:
@@ -56,11 +55,7 @@ def diff(a: Run, b: Run, tolerance: Tolerance | None, steps: range | None) -> Di
     for (one, other), each in zip(pairs, outcomes, strict=True):
         prefix = f"rank {one.rank}: " if len(pairs) > 1 else ""
         doubts += [prefix + doubt for doubt in (*each.doubts, *_endings(one, other))]
-    gaps = [
-        gap._replace(text=f"in {name}, {gap.text}")
-        for name, run in (("A", a), ("B", b))
-        for gap in coverage.gaps(run.reader)
-    ]
+    gaps = [*a.gaps("A"), *b.gaps("B")]
     doubts += [gap.text for gap in gaps if gap.hides_harm]
     counts = Counts(*map(sum, zip(*(astuple(each.counts) for each in outcomes), strict=True)))
     first = outcome.partings[0] if parted else None
@@ -121,12 +116,8 @@ def _settings(a: Part, b: Part) -> list[Change]:
     def described(part: Part) -> dict[str, Any]:
         facts = part.facts
         own = {"framework": facts.get("framework"), "host": facts.get("host")}
-        return {
-            **facts.get("settings", {}),
-            **facts.get("versions", {}),
-            **own,
-            "arguments": facts.get("command", [])[1:],
-        }
+        own["arguments"] = facts.get("command", [])[1:]
+        return {**facts.get("settings", {}), **facts.get("versions", {}), **own}
 
     one, other = described(a), described(b)
     return [Change(name, one[name], other[name]) for name in one if name in other and one[name] != other[name]]

@@ -8,7 +8,7 @@ import numpy as np
 from opscope.analysis.diff.alignment import combined
 from opscope.analysis.diff.causes import Root, Roots
 from opscope.analysis.diff.events import Array
-from opscope.analysis.diff.matching import Matching, is_same_op
+from opscope.analysis.diff.matching import Matching, State, is_same_op
 from opscope.analysis.diff.relevance import JUMP, Relevance
 from opscope.analysis.diff.results import Cause
 
@@ -90,7 +90,10 @@ class Search:
         one, other = self._events.facts(a), self._events.facts(b)
         if one.inner_texts == other.inner_texts or not (self._relevance.is_aside[a] and self._relevance.is_aside[b]):
             return False
-        return not (is_same_op(one, other) and self._roots.have_same_inputs(a, b))
+        only_a, only_b = self._roots.unlike_inputs(a, b)
+        if self._events.size[a] > 1 and (self._matching.state[only_a + only_b] == State.ALONE).any():
+            return False
+        return bool(only_a or only_b) or not is_same_op(one, other)
 
     def _earliest_ancestor(self, event: int) -> int:
         """Of the differing results that it was computed from, in either run."""

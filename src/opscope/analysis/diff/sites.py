@@ -39,6 +39,7 @@ class SiteFacts:
     op: str
     family: str  # the op, whether or not it works in place or on a list
     slot: int | None  # 0 for each result of an op on lists
+    item: int | None  # its place in those lists
     kind: str
     phase: str
     module: str | None
@@ -89,13 +90,14 @@ def read_sites(catalog: Catalog) -> list[SiteFacts]:
     found = []
     for row in rows:
         stack, op = stacks.get(row["stack"], nowhere), row["op"] or ""
-        family = op.removeprefix("foreach_").rstrip("_")
+        family, on_lists = op.removeprefix("foreach_").rstrip("_"), op.startswith(("foreach_", "fused_"))
         found.append(
             SiteFacts(
                 **{key: row[key] for key in ("id", "kind", "phase", "module", "dtype", "device", "attributes")},
                 op=op,
                 family=family,
-                slot=0 if op.startswith(("foreach_", "fused_")) else row["slot"],
+                slot=0 if on_lists else row["slot"],
+                item=row["slot"] if on_lists else None,
                 forward_op=ops.get(row["forward_site"]),
                 texts=stack.texts,
                 inner_texts=stack.inner_texts,
