@@ -34,9 +34,9 @@ class Why(results.Why):
 class Recording(api.Recording):
     __doc__ = api.Recording.__doc__
 
-    def why(self) -> Why:
-        """Where the fault was born, how, and its path to the symptom."""
-        answer = Why(**vars(super().why()))
+    def why(self, *, attempt: int | None = None) -> Why:
+        """Where the fault was born, how, and its path to the symptom. By default, in the first attempt that has one."""
+        answer = Why(**vars(super().why(attempt=attempt)))
         object.__setattr__(answer, "_recording", self)
         return answer
 

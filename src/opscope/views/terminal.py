@@ -66,7 +66,7 @@ def _commands(path: str) -> "Commands":
     from opscope.views.commands import Commands
 
     recording = Recording(path)
-    if recording.path != Path(path):
+    if Path(recording.path) != Path(path):
         _say(f"reading the newest recording, {recording.path}")
     return Commands(recording, shutil.get_terminal_size((_WIDTH_OF_A_PIPE, 0)).columns, wraps=Console().is_terminal)
 
