@@ -160,7 +160,9 @@ def _explained(catalog: Catalog, origin: Origin, harm: Row, later_harms: list[Ro
     if reason := _reason_to_doubt(catalog, origin):
         summary = f"{done.text}. Cannot tell where it was born, because {reason}."
         alarm = guarded.unexplained(catalog.part)  # which has the command that traces it
-        return Why("unknown", path=path, gaps=[reason], summary=summary, harm=done, remedy=alarm.remedy if alarm else None)
+        return Why(
+            "unknown", path=path, gaps=[reason], summary=summary, harm=done, remedy=alarm.remedy if alarm else None
+        )
 
     blamed = origin.history[origin.at] if origin.at < len(origin.history) else harm
     home = catalog.of(blamed)

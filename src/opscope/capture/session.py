@@ -18,6 +18,7 @@ from typing import Any, Protocol
 
 from opscope.capture.exchanges import Exchanges
 from opscope.capture.lineage import Flow, Lineage, Strand
+from opscope.capture.membership import Membership, membership
 from opscope.capture.observers import Observer
 from opscope.capture.options import Options
 from opscope.capture.sites import Site, Sites
@@ -87,18 +88,23 @@ class Session:
         caller: FrameType,
         *,
         is_launcher: bool,
+        member: Membership | None = None,
     ) -> None:
         self.options, self.is_launcher = options, is_launcher
-        self.folder, self._part = _claim(folder, label)
+        member = member or membership(os.environ)
+        self.folder, self.part = _claim(folder, label, member)
         self.adapters: list[Adapter] = []
         self.observers: list[Observer] = []
         # Entered with `opscope.allow()`, for an adapter that must find the block again in code that runs later.
         self.allowance_marks: list[Callable[[], AbstractContextManager[object]]] = []
-        self.attempt, self.rank = map(int, PART_NAME.findall(self._part.name)[0])
+        self.attempt, self.rank = map(int, PART_NAME.findall(self.part.name)[0])
         self.is_open = True
         self.needs_attention = False
         self.is_in_window = options.covers(0)
         self.is_stopping = False
+        self.when_stopping: Callable[[], None] = lambda: None
+        self.outside_ending: Ending | None = None  # the rest of its job has decided how it ends
+        self.has_ranks = False  # it has started processes that record themselves
         self.harm_count = 0
         self.op_count = 0
         self.check_count = 0  # of guard mode, which records ops only in a replay
@@ -120,6 +126,7 @@ class Session:
             "alarms": [],
             "ending": None,
             "error": None,
+            **({"world_size": member.world_size} if member else {}),
         }
         self._gaps: dict[Hashable, dict[str, Any]] = {}
         self._harms_seen: set[tuple[Harm, Hashable, bool]] = set()
@@ -127,7 +134,7 @@ class Session:
         self._stop_is_due = False
         self._stops_left = _STOP_ATTEMPTS + 1
         self._news: deque[Callable[[], object]] = deque()
-        self.writer = Writer(self._part, options.max_disk, self._describe, self._pins, warn)
+        self.writer = Writer(self.part, options.max_disk, self._describe, self._pins, warn)
         self.lock = self.writer.lock
         self.sources = Sources(self.writer, self._note_edit)
         self.stacks = Stacks(self.writer, self.sources, caller if is_launcher else None)
@@ -207,7 +214,23 @@ class Session:
         if takers := [observer for observer in self.observers if observer.takes_fault()]:
             self.tell(takers[0].fault_found)
         elif not self.options.keep_going:
-            self.is_stopping = self._stop_is_due = self.needs_attention = True
+            self.stop()
+
+    def stop(self) -> None:
+        """Unwind the program at the next `attend`."""
+        self.is_stopping = self._stop_is_due = self.needs_attention = True
+        self.when_stopping()
+
+    def rest(self, ending: Ending) -> None:
+        """Write all that there is, as the process may be ended without another chance. Any thread may call this."""
+        with self.lock:
+            self.exchanges.write_held()
+            self.facts["ending"] = self.facts["ending"] or ending
+        self.writer.flush()
+
+    def note_launch(self, *, failed_by_itself: bool = False) -> None:
+        self.has_ranks = True
+        self.facts["only_launched"] = not (self.steps.has_begun or self.has_harm or failed_by_itself)
 
     @property
     def has_harm(self) -> bool:
@@ -275,7 +298,7 @@ class Session:
     def quit(self, reason: str) -> None:
         """Stop the program at the next `attend`, though no harm calls for it."""
         self.gap(reason, hides_harm=True)
-        self.is_stopping = self._stop_is_due = self.needs_attention = True
+        self.stop()
 
     def _call_observers(self) -> None:
         if self._news:
@@ -290,17 +313,19 @@ class Session:
         if not self.is_open:
             return
         is_clean_exit = isinstance(failure, SystemExit) and failure.code in (0, None)
-        was_stopped = self.is_stopping
+        imposed = Ending.STOPPED if self.is_stopping else self.outside_ending
         for adapter in self.adapters:
             with self.bookkeeping("the last checks"):
-                adapter.finish(None if is_clean_exit or was_stopped else failure)
+                adapter.finish(None if is_clean_exit or imposed else failure)
         if not self.harm_count:
             self.lineage.write_loose_ends()
-        self.exchanges.write_held()
+        with self.lock:
+            self.exchanges.write_held()
         self._detach()
         self._note_what_was_left_out()
-        if was_stopped:
-            self.facts["ending"] = Ending.STOPPED
+        self.facts["only_launched"] = self.facts.get("only_launched", False) and not self.has_harm
+        if imposed:
+            self.facts["ending"] = imposed
         elif failure is None or isinstance(failure, SystemExit):
             self.facts["ending"] = Ending.FINISHED
         else:
@@ -325,7 +350,7 @@ class Session:
         if options.first_step or (options.end_step is not None and count > options.end_step):
             window = f"{options.first_step or ''}:{options.end_step or ''}"
             self.gap(f"steps outside --steps {window} were not checked", hides_harm=True)
-        elif not (self.op_count or self.check_count):
+        elif not (self.op_count or self.check_count or self.has_ranks):
             self.gap("no PyTorch, TensorFlow or JAX op ran in this process, so nothing was checked", hides_harm=True)
         for watch in self.sites.unmatched_watches:
             warn(matched_nothing(watch, self.sites.names))
@@ -348,15 +373,14 @@ class Session:
         return self.lineage.pinned_seqs(), self._fault_steps
 
 
-def _claim(folder: str | os.PathLike[str] | None, label: str) -> tuple[Path, Path]:
+def _claim(folder: str | os.PathLike[str] | None, label: str, member: Membership | None) -> tuple[Path, Path]:
     """The recording's folder, and this process's part of it."""
-    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    joins = rank.isdecimal() and world_size.isdecimal() and int(world_size) > 1
-    if joins and folder is None:
+    if member and folder is None:
         raise OpscopeError("the ranks of one job need -o DIR, so that they record into one folder")
     try:
         path = new_default_folder(label) if folder is None else Path(folder).absolute()
-        return path, claim_part(path, int(rank) if joins else 0, joins=joins)
+        rank, _, first_attempt = member or (0, 1, 0)
+        return path, claim_part(path, rank, joins=member is not None, first_attempt=first_attempt)
     except OSError as error:
         raise OpscopeError(f"cannot record into {folder or 'opscope-runs'}: {error.strerror}") from None
 

@@ -6,6 +6,7 @@ import os
 import re
 import time
 from collections.abc import Iterable
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +29,23 @@ class Segment(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.start:012}-{self.end:012}.{self.crc:08x}.parquet"
+
+
+class Mark(StrEnum):
+    """A hidden file by which the ranks of one attempt end it together. Readers ignore it."""
+
+    STOP = "stop"  # opscope has stopped a rank
+    HALT = "halt"  # a rank has stopped or failed, and the one that made this file will give the answer
+    OVER = "over"  # it has done so
+
+    def path(self, recording: Path, attempt: int) -> Path:
+        return recording / f".attempt-{attempt}.{self}"
+
+
+def parts_in(recording: Path) -> list[tuple[int, int, Path]]:
+    """The attempt, rank and folder of each process so far."""
+    matches = (PART_NAME.fullmatch(part.name) for part in recording.glob("attempt-*"))
+    return sorted((int(match[1]), int(match[2]), recording / match[0]) for match in matches if match)
 
 
 def covering_segments(names: Iterable[str]) -> list[Segment]:
@@ -76,10 +94,10 @@ def new_default_folder(label: str) -> Path:
     raise AssertionError
 
 
-def claim_part(folder: Path, rank: int, *, joins: bool) -> Path:
+def claim_part(folder: Path, rank: int, *, joins: bool, first_attempt: int = 0) -> Path:
     """Make `folder` a recording and return this process's own new subfolder in it.
 
-    With `joins`, the process is one rank of a job, and takes the first attempt that its rank has not used.
+    With `joins`, the process is one rank of a job, and joins the latest attempt unless that is over or has its rank.
     """
     folder.mkdir(parents=True, exist_ok=True)
     present = {entry.name for entry in folder.iterdir() if not entry.name.startswith(".")}
@@ -91,7 +109,8 @@ def claim_part(folder: Path, rank: int, *, joins: bool) -> Path:
     if not present:
         manifest = {"format": "opscope", "version": FORMAT_VERSION, "written_by": __version__, "created": time.time()}
         write_json(folder / MANIFEST, manifest)
-    for attempt in itertools.count():
+    latest = max([first_attempt, *(attempt for attempt, _, _ in parts_in(folder) if joins)])
+    for attempt in itertools.count(latest + Mark.OVER.path(folder, latest).exists()):
         part = folder / f"attempt-{attempt}.rank-{rank}"
         try:
             part.mkdir()

@@ -10,29 +10,43 @@ import opscope
 
 FAULT, UNKNOWN = 3, 4
 
-# The program may have changed its folder or its environment, so the way to this very package is spelled out.
-_START = "import sys; sys.path.append(sys.argv.pop(1)); from opscope.cli import main; sys.exit(main())"
-
 
 class Answer(NamedTuple):
     status: int
     text: str
 
 
+def python_running(module: str) -> list[str]:
+    """Python's arguments to run `main` of one of our modules.
+
+    The program may have changed its folder or its environment, so the way to this very package is spelled out.
+    """
+    code = f"import sys; sys.path.append(sys.argv.pop(1)); from {module} import main; sys.exit(main())"
+    return ["-c", code, str(Path(opscope.__file__).parent.parent)]
+
+
 def start_opscope(arguments: list[str], **options: Any) -> "subprocess.Popen[bytes]":
-    package_root = str(Path(opscope.__file__).parent.parent)
-    return subprocess.Popen([sys.executable, "-P", "-c", _START, package_root, *arguments], **options)
+    return subprocess.Popen([sys.executable, "-P", *python_running("opscope.cli"), *arguments], **options)
 
 
-def ask_why(folder: Path, *, for_terminal: bool) -> Answer:
-    """The text comes back through a pipe, so that it can be shown in one piece, or raised."""
+def why_words(folder: Path | str, attempt: int | None) -> list[str]:
+    return ["why", str(folder), *(["--attempt", str(attempt)] if attempt else [])]
+
+
+def ask_why(folder: Path, attempt: int | None, *, for_terminal: bool) -> Answer:
+    """The text comes back through a pipe, so that it can be shown in one piece, or raised.
+
+    A rank gives its `attempt`. Its launcher may be signalling its whole process group, which `why` therefore leaves.
+    """
     environment = {**os.environ, "PYTHONIOENCODING": "utf-8"}
     environment.pop("FORCE_COLOR", None)
     if for_terminal:
         environment.update(FORCE_COLOR="1", COLUMNS=str(os.get_terminal_size(2).columns or 80))
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     try:
-        with start_opscope(["why", str(folder)], env=environment, **streams) as why:
+        with start_opscope(
+            why_words(folder, attempt), env=environment, start_new_session=attempt is not None, **streams
+        ) as why:
             text = why.communicate()[0].decode(errors="replace")
     except OSError as error:
         return Answer(UNKNOWN, f"opscope: could not start `opscope why`: {error}\n")

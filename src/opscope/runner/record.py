@@ -14,7 +14,7 @@ from opscope.capture.session import Session, Stop, allowance, warn
 from opscope.capture.watches import Watches
 from opscope.recording.records import OpInfo, TensorInfo
 from opscope.runner.answer import ask_why
-from opscope.runner.start import start
+from opscope.runner.start import Supervisor
 from opscope.runner.tracebacks import hide_own_frames
 
 
@@ -79,21 +79,28 @@ class record:
         self.path, self.rewritten_graphs = self._session.folder, self._session.rewritten_graphs
         if any(vars(self._callbacks).values()):
             self._session.observers.append(self._callbacks)
-        start(self._session)
+        self._answer = ""
+        self._supervisor = Supervisor(self._session, self._keep_answer)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         session, self._session = self._session, None
         if session is None or not session.is_open:
             return
-        session.close(error)
+        failure = self._supervisor.program_ended(error)
+        self._supervisor.close(failure)
         hide_own_frames(error)
-        if not session.has_harm:
-            return
-        answer = ask_why(session.folder, for_terminal=False).text
-        if session.is_stopping and (error is None or isinstance(error, Stop | KeyboardInterrupt)):
-            raise Fault(answer.rstrip(), session.folder) from None
-        print(answer, end="", file=sys.stderr)
+        was_stopped = session.is_stopping or isinstance(failure, Stop)
+        if "world_size" in session.facts and was_stopped and not self._answer:
+            self._answer = f"the job was stopped, and another rank says why. See: opscope why {session.folder}"
+        if self._answer and was_stopped and (failure is None or isinstance(failure, Stop | KeyboardInterrupt)):
+            raise Fault(self._answer.rstrip(), session.folder) from None
+        if self._answer:
+            print(self._answer, end="", file=sys.stderr)
+
+    def _keep_answer(self, attempt: int | None, has_harm: bool) -> None:
+        if has_harm and (answer := ask_why(self.path, attempt, for_terminal=False)).status:
+            self._answer = answer.text
 
 
 def step() -> None:

@@ -1,31 +1,41 @@
 """`opscope run`: the user's program, in this process, under capture."""
 
 import atexit
+import functools
 import os
 import shlex
 import signal
 import sys
 import threading
 from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
+from opscope.capture.membership import Membership
 from opscope.capture.options import Options
 from opscope.capture.session import Session, Stop
 from opscope.capture.watchdog import interrupt_if_still
 from opscope.recording.errors import OpscopeError
 from opscope.recording.printable import printable
-from opscope.runner.answer import FAULT, UNKNOWN, ask_why
+from opscope.runner.answer import FAULT, UNKNOWN, ask_why, why_words
 from opscope.runner.script import Program
-from opscope.runner.start import start
+from opscope.runner.start import Supervisor
 from opscope.runner.tracebacks import hide_own_frames, hide_own_frames_in_threads
 
 
-def run(program: Program, folder: str | None, options: Options) -> NoReturn:
+def run(
+    program: Program,
+    folder: Path | str | None,
+    options: Options,
+    member: Membership | None = None,
+    *,
+    speaks: bool = True,
+) -> NoReturn:
     program.check()
     pid = os.getpid()
     label = program.target if program.is_module else os.path.splitext(os.path.basename(program.target))[0]
-    session = Session(folder, options, program.command, label, sys._getframe(), is_launcher=True)
-    start(session)
+    session = Session(folder, options, program.command, label, sys._getframe(), is_launcher=True, member=member)
+    supervisor = Supervisor(session, functools.partial(_speak, session) if speaks else None)
     hide_own_frames_in_threads()
     failure: BaseException | None = None
     is_loaded = False
@@ -43,11 +53,13 @@ def run(program: Program, folder: str | None, options: Options) -> NoReturn:
 
     if session.is_stopping and isinstance(failure, KeyboardInterrupt):
         failure = Stop(1)  # the program was waiting for a thread that had been stopped
-    status = _report(failure)
-    if os.getpid() == pid:  # not a forked child that ran on to the end of the script
-        _wind_down(was_stopped=session.is_stopping)
-        session.close(failure)
-        status = _conclude(session, status)
+    if os.getpid() != pid:  # a forked child that ran on to the end of the script
+        status = _report(failure)
+    else:
+        failure = supervisor.program_ended(failure)
+        status = _report(failure)
+        _wind_down(was_stopped=session.is_stopping or isinstance(failure, Stop))
+        status = supervisor.close(failure) or status
     if isinstance(failure, KeyboardInterrupt) and status == 1:
         # Python ends itself with SIGINT when this reaches the top, which tells a shell script to stop too.
         sys.excepthook = lambda *_: None
@@ -85,14 +97,17 @@ def _wind_down(*, was_stopped: bool) -> None:
             stream.flush()
 
 
-def _conclude(session: Session, status: int) -> int:
-    answer = ask_why(session.folder, for_terminal=os.isatty(2))
-    again = printable(shlex.quote(str(session.folder).removeprefix(os.path.join(session.facts["directory"], ""))))
-    stopped = "stopped the program. " if session.facts["ending"] == "stopped" else ""
-    text = f"\n{answer.text}\nopscope: {stopped}To see this again: opscope why {again}\n"
-    if not session.has_harm:
-        text = f"opscope: {answer.text}opscope: recorded in {again}\n"
+def _speak(session: Session, attempt: int | None, has_harm: bool) -> int | None:
+    answer = ask_why(session.folder, attempt, for_terminal=os.isatty(2))
+    folder = str(session.folder).removeprefix(os.path.join(session.facts["directory"], ""))
+    stopped = f"stopped the {'job' if attempt is not None or session.has_ranks else 'program'}. "
+    stopped *= session.facts["ending"] == "stopped"
+    again = printable(shlex.join(why_words(folder, attempt)))
+    text = f"\n{answer.text}\nopscope: {stopped}To see this again: opscope {again}\n"
+    # What a rank took for harm may have been a peer's deliberate value.
+    if not (has_harm := has_harm and answer.status != 0):
+        text = f"opscope: {answer.text}opscope: recorded in {printable(shlex.quote(folder))}\n"
     # To the real stderr, which the program may have replaced or closed in `sys`.
     with suppress(OSError), open(2, "w", errors="replace", closefd=False) as stderr:
         stderr.write(text)
-    return status if not session.has_harm else FAULT if answer.status == FAULT else UNKNOWN
+    return None if not has_harm else FAULT if answer.status == FAULT else UNKNOWN
