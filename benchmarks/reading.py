@@ -132,7 +132,7 @@ def measure(words):
     child = subprocess.Popen([*OPSCOPE, *words], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(child.pid, 0)
     child.returncode = os.waitstatus_to_exitcode(status)
-    assert child.returncode == (3 if words[0] == "why" else 0), words
+    assert child.returncode == (3 if words[0] in ("why", "diff") else 0), words
     megabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
     return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, megabytes
 

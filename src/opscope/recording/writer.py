@@ -99,8 +99,17 @@ class Writer:
         return seq
 
     def reserve(self, count: int) -> int:
-        """Set aside the next values of `seq` for a compiled call, and return the first."""
+        """Set aside the next values of `seq` for a compiled call or for rows that come later, and return the first."""
         return self._events.reserve(count)
+
+    def add_reserved_event(self, seq: int, *row: Any) -> None:
+        """Like `add_event`, under a `seq` that was set aside."""
+        behind = self.reserve(0) - seq
+        self.reserve(-behind)
+        try:
+            self.add_event(*row)
+        finally:
+            self.reserve(behind - 1)
 
     def flush(self) -> None:
         with self.lock:

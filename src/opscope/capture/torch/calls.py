@@ -43,6 +43,7 @@ class Call:
     attributes: Attributes = ()
     written: list[Operand] | None = None
     is_tainted: bool = False
+    is_deferred: bool = False  # its values will be looked at with the backlog
     is_regular: bool = True  # every tensor is strided, so their elements line up as their shapes say
     by_index: dict[int | None, list[Operand]] | None = None
     seen: list[Seen] | None = None
@@ -53,6 +54,31 @@ class Call:
 
     def name_of(self, position: int) -> str:
         return self.op.arguments[position].name if position < len(self.op.arguments) else f"argument {position}"
+
+    def results(self, result: Any) -> list[tuple[Tensor, Operand | None, int | None]]:
+        """Each tensor that the op returned or wrote, with the argument that it was written into and its list index."""
+        found: list[tuple[Tensor, Operand | None, int | None]] = []
+        written = list(self.written or ())
+        for index, item in enumerate(result if isinstance(result, (list, tuple)) else (result,)):
+            for tensor in item if isinstance(item, (list, tuple)) else (item,):
+                if isinstance(tensor, Tensor):
+                    target = next((operand for operand in written if operand.given is tensor), None)
+                    found.append((tensor, target, index))
+                    if target is not None:
+                        written.remove(target)
+        return found + [(operand.given, operand, operand.index) for operand in written]
+
+    def inputs_of(self, index: int | None) -> list[Operand]:
+        """The operands that output `index` was computed from."""
+        if not self.op.by_index:
+            return [operand for operand in self.operands if operand.role is not Role.OVERWRITTEN]
+        if self.by_index is None:
+            self.by_index = {}
+            for operand in self.operands:
+                if operand.role is not Role.OVERWRITTEN:
+                    self.by_index.setdefault(operand.index, []).append(operand)
+        shared = self.by_index.get(None, [])
+        return shared if index is None else self.by_index.get(index, []) + shared
 
     def scalars(self, index: int | None) -> Iterator[tuple[str, float]]:
         """The Python numbers that went into output `index`."""

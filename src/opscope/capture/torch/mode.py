@@ -27,7 +27,7 @@ class RecordingMode(private.DispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._session, self._locator, self._recorder = session, locator, recorder
         self._shortcut = Shortcut(session, recorder.memories, locator)
-        self._is_health_enough = session.options.detail == "health"
+        self._backlog, self._wants_statistics = recorder.backlog, session.options.detail == "stats"
         self._ops: dict[int, Op] = {}  # by id, since hashing an op is slow
         self._kept_alive: list[Any] = []
         private.hide_from_compiler(self.__torch_dispatch__.__code__)
@@ -45,10 +45,10 @@ class RecordingMode(private.DispatchMode):
                 op = self._ops.get(id(func)) or self._learn(func)
                 if op.is_recorded:
                     place = self._locator.place(op, sys._getframe().f_back)
-                    if not session.is_in_window:
+                    if not session.is_in_window or self._backlog.is_capturing:
                         self._locator.begin_counting_nodes()
                     else:
-                        if (op.is_ordinary or op.base == "item") and self._is_health_enough and not session.observers:
+                        if not (session.observers or self._wants_statistics or self._backlog.has_met_device):
                             inputs = self._shortcut.inputs(op, place, args, kwargs)
                         if inputs is None:
                             call = self._recorder.begin(op, place, args, kwargs)

@@ -46,6 +46,8 @@ _infra_mode = _need("_C._get_dispatch_mode")
 _INFRA_KEYS = list(_need("_C._TorchDispatchModeKey").__members__.values())
 _functorch = _need("_C._functorch")
 _GUARDS = [_need(f"_C.{name}") for name in ("_DisableTorchDispatch", "DisableTorchFunction", "_DisableFuncTorch")]
+_no_autocast = _need("_C._DisableAutocast")
+_JIT_TRACER = _need("_C._parse_dispatch_key")("Tracer")
 _NO_DISPATCH = _need("_C._disabled_torch_dispatch_impl")
 
 MODULE_CALL = _patch_point("nn.Module", "_call_impl")
@@ -100,6 +102,13 @@ def is_tracing() -> bool:
 def unobserved() -> Iterator[None]:
     """For our own ops: no mode, subclass, transform or graph sees them."""
     with _GUARDS[0](), _GUARDS[1](), _GUARDS[2](), torch.no_grad():
+        yield
+
+
+@contextmanager
+def as_within_an_op() -> Iterator[None]:
+    """`unobserved`, and also out of reach of autocast and `torch.jit.trace`, as code in a dispatch mode is."""
+    with unobserved(), _no_autocast(), torch._C._SetExcludeDispatchKeyGuard(_JIT_TRACER, True):
         yield
 
 

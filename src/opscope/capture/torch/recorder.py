@@ -15,10 +15,11 @@ from torch import Tensor
 from opscope.capture.session import Session
 from opscope.capture.sites import Place
 from opscope.capture.torch import private
+from opscope.capture.torch.backlog import Backlog
 from opscope.capture.torch.calls import Call, Operand, Output
 from opscope.capture.torch.collectives import Collectives
 from opscope.capture.torch.elements import is_unwritten
-from opscope.capture.torch.events import Event, Events
+from opscope.capture.torch.events import DUE, DUE_IF_TAINTED, Event, Events
 from opscope.capture.torch.expectations import Expectations
 from opscope.capture.torch.harm import HarmChecks
 from opscope.capture.torch.locator import Locator
@@ -27,12 +28,12 @@ from opscope.capture.torch.modules import Modules
 from opscope.capture.torch.ops import Argument, Op, Role, pseudo_op
 from opscope.capture.torch.tracker import Tracker
 from opscope.capture.torch.values import can_be_non_finite, elements_of, summarize
-from opscope.recording.summary import FINITE, UNMEASURED
+from opscope.recording.summary import FINITE, UNMEASURED, Summary
 from opscope.recording.vocabulary import Cause, Kind, Phase
 
 _READ, _UPDATED, _OVERWRITTEN = Role.READ, Role.UPDATED, Role.OVERWRITTEN
 _ATTRIBUTE, _IGNORED = Role.ATTRIBUTE, Role.IGNORED
-_EMPTY, _ENTRY, _FORWARD = Kind.EMPTY, Kind.INPUT, Phase.FORWARD
+_CAST, _EMPTY, _ENTRY, _FORWARD = Kind.CAST, Kind.EMPTY, Kind.INPUT, Phase.FORWARD
 _INPUT = pseudo_op("input", Kind.INPUT)
 _UNNAMED = Argument("", Role.READ)
 _RUNNING_STATISTICS = ("running_mean", "running_var")
@@ -42,19 +43,41 @@ _LARGEST_INPUT_SCANNED = 2**30  # a larger one is likely mapped from disk; its s
 
 
 class Recorder:
-    """Callers hold the session's lock."""
+    """Callers hold the session's lock. What they are given of its state accounts for every op that has run."""
 
     def __init__(self, session: Session, modules: Modules, locator: Locator) -> None:
-        self.memories = Memories()
-        self.tracker = Tracker(session, self.memories)
-        self.harm = HarmChecks(session, self.memories, modules, self.tracker, self.mark)
         self.has_missed_ops = False
-        self._expectations = Expectations(self.memories)
         self._session, self._locator, self._events = session, locator, Events(session)
+        self._memories = Memories()
+        self._tracker = Tracker(session, self._memories)
+        self._harm = HarmChecks(session, self._memories, modules, self._tracker, self.mark)
+        self._expectations = Expectations(self._memories)
         self._collectives = Collectives(session, self, locator, self._events)
+        self.backlog = Backlog(session, self._tracker, self._events, self._conclude)
+
+    @property
+    def memories(self) -> Memories:
+        self.drain()
+        return self._memories
+
+    @property
+    def tracker(self) -> Tracker:
+        self.drain()
+        return self._tracker
+
+    @property
+    def harm(self) -> HarmChecks:
+        self.drain()
+        return self._harm
+
+    def drain(self) -> None:
+        self.backlog.drain()
 
     def begin(self, op: Op, place: Place, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         call = Call(op, place, args, kwargs, [], private.next_node_number())
+        backlog = self.backlog
+        if backlog.has_met_device and not backlog.may_take(op, args):
+            backlog.drain()
         given: Iterable[tuple[int, Any]] = enumerate(args)
         if kwargs:
             given = [*given, *[(op.positions.get(name, len(args)), value) for name, value in kwargs.items()]]
@@ -75,13 +98,17 @@ class Recorder:
                         self._add_operand(call, position, index, role, item)
             elif name and isinstance(value, (float, int, complex)):
                 call.attributes += ((name, value),)
-        if op.transfer:
+        if any(backlog.is_behind(operand.given) for operand in call.operands) and backlog.may_take(op, args):
+            call.is_deferred = True
+            if call.written and not op.reshapes:
+                self._prepare_write(call)
+        elif op.transfer:
             self._collectives.before(call)
         elif call.is_tainted and op.func is not None:
             with private.unobserved():
-                self.harm.before_op(call)
+                self._harm.before_op(call)
         if op.base == "amp_update_scale":
-            self.harm.scale_updating(call)
+            self._harm.scale_updating(call)
         return call
 
     def end(self, call: Call, result: Any) -> None:
@@ -91,23 +118,25 @@ class Recorder:
         self._events.name(call)
         session.op_count += 1
         followed: list[Output] = []
+        if not call.is_deferred and isinstance(result, Tensor) and self.backlog.is_behind(result):
+            call.is_deferred = self.backlog.may_take(op, call.args)
+        if self.backlog.has_met_device and op.kind is _CAST and isinstance(result, Tensor) and result.is_cpu:
+            self.backlog.await_copy(call)
         if isinstance(result, Tensor) and (
             call.written is None or (len(call.written) == 1 and call.written[0].given is result)
         ):
             first = self._record(call, 0, result, call.written[0] if call.written else None, None, followed)
         else:
-            events = [self._record(call, slot, *found, followed) for slot, found in enumerate(_results(call, result))]
+            events = [self._record(call, slot, *found, followed) for slot, found in enumerate(call.results(result))]
             first = events[0] if events else self._events.add_without_output(call)
         given, written = (operand.given for operand in call.operands), [operand.given for operand in call.written or ()]
         self._locator.claim_nodes(op, first[1], call.node_number, given, written)
         if op.is_opaque:
             session.gap(f"the ops inside {op.type.op} are recorded as that one op", hides_harm=False)
-        if call.is_tainted and op.kind != Kind.VIEW:
-            with private.unobserved():
-                self.harm.after_op(call, first, followed)
-                self._expectations.op_ran(call, first, followed)
-            if op.is_collective:
-                self.exposed(call)
+        if call.is_deferred:
+            self.backlog.add(call, first, followed)
+        elif call.is_tainted:
+            self._after_tainted_op(call, first, followed)
 
     def mark(self, call: Call) -> Event:
         """Record a call as an event with no output."""
@@ -118,7 +147,7 @@ class Recorder:
     def observe(self, op: Op, tensors: Iterable[Tensor], frame: FrameType | None) -> Call | None:
         """A use of tensors that is no op to PyTorch. Their values are looked at afresh, whoever wrote them."""
         place = self._locator.place(op, frame)
-        if not self._session.is_in_window:
+        if not self._session.is_in_window or self.backlog.is_capturing:
             return None
         call = self.begin(op, place, ([inner for tensor in tensors for inner in private.unwrapped(tensor)],), {})
         self._look_for_unseen_writes(call, call.operands)
@@ -133,7 +162,8 @@ class Recorder:
     def fed(self, tensors: Iterable[tuple[str, Tensor]], frame: FrameType | None) -> None:
         """Note which events hold the arguments of a call of the model."""
         call = Call(_INPUT, self._locator.place(_INPUT, frame))
-        for name, tensor in tensors:
+        self.drain()  # or a row here would refer to an event that has yet to be written
+        for name, tensor in () if self.backlog.is_capturing else tensors:
             for inner in private.unwrapped(tensor):
                 self._add_operand(call, 0, None, _READ, inner)
                 for seq in call.operands[-1].producers[:1]:
@@ -144,11 +174,11 @@ class Recorder:
         for operand in call.operands:
             flows = operand.taint.flows if operand.taint else []
             if operand.memory and flows and all(flow.strand.cause == Cause.UNINITIALISED for flow in flows):
-                self.memories.set_taint(operand.memory, None)
+                self._memories.set_taint(operand.memory, None)
 
     def _add_operand(self, call: Call, position: int, index: int | None, role: Role, tensor: Tensor) -> None:
         elements = elements_of(tensor)
-        memory = None if elements is None else self.memories.by_storage.get(id(elements.untyped_storage()))
+        memory = None if elements is None else self._memories.by_storage.get(id(elements.untyped_storage()))
         if elements is not tensor:
             call.is_regular = False
         elif self._collectives.awaited and memory is not None:
@@ -162,21 +192,27 @@ class Recorder:
             operand = Operand(position, index, role, tensor, elements, memory, memory.producers(elements), taint)
             if taint is not None:
                 call.is_tainted = True
-            if role is _UPDATED:
-                is_cheap = call.place.phase is _FORWARD and elements.nbytes <= _LARGEST_PRECAUTION
-                if (taint is not None or is_cheap) and not call.op.reshapes and can_be_non_finite(elements):
-                    operand.elements, operand.is_copy = elements.clone(), True
+            if role is _UPDATED and _is_worth_copying(call, operand):
+                operand.elements, operand.is_copy = elements.clone(), True
         call.operands.append(operand)
         if role is not _READ:
             if call.written is None:
                 call.written = []
             call.written.append(operand)
 
+    def _prepare_write(self, call: Call) -> None:
+        if not self.backlog.keep_from(call):
+            self.drain()
+            self._catch_up(call)
+            for operand in call.written or ():
+                if operand.elements is not None and not operand.is_copy and _is_worth_copying(call, operand):
+                    operand.elements, operand.is_copy = operand.elements.clone(), True
+
     def _record(
         self, call: Call, slot: int, tensor: Tensor, target: Operand | None, index: int | None, followed: list[Output]
     ) -> Event:
         op = call.op
-        inputs = _inputs(call, index) if op.overwrites or op.by_index else call.operands
+        inputs = call.inputs_of(index) if op.overwrites or op.by_index else call.operands
         elements = elements_of(tensor)
         if elements is not tensor:
             call.is_regular = False
@@ -184,73 +220,126 @@ class Recorder:
             self._note_unreadable(tensor)
             return self._events.add(call, slot, tensor, None, UNMEASURED, inputs)
         storage = elements.untyped_storage()
-        memory = self.memories.by_storage.get(id(storage))
+        memory = self._memories.by_storage.get(id(storage))
         is_alias = memory is not None and (target is None or op.reshapes)
         if op.kind is _EMPTY:
             summary = UNMEASURED if can_be_non_finite(elements) else FINITE
         elif is_alias and memory is not None and (memory.holds_floats or not can_be_non_finite(elements)):
-            return self._record_view(call, slot, tensor, elements, memory, inputs)
+            return self._record_view(call, slot, tensor, elements, memory, inputs, followed)
         elif is_alias or op.kind is _ENTRY:
             output = self._enter(call, elements, Cause.DATA)
             return output.seq, output.site
         else:
-            summary = summarize(elements)
-        is_bad = summary.nan or summary.pos_inf or summary.neg_inf
-        if is_bad:
+            summary = DUE if call.is_deferred else summarize(elements)
+        if summary.nan or summary.pos_inf or summary.neg_inf:
             self._look_for_unseen_writes(call, inputs)
         readable = None if op.kind is _EMPTY else elements
         if memory is None:
             event = self._events.add(call, slot, tensor, readable, summary, inputs)
-            memory = self.memories.add(storage, event[0], can_be_non_finite(elements))
+            memory = self._memories.add(storage, event[0], can_be_non_finite(elements))
         else:
             is_whole = elements.nbytes == storage.nbytes()
             event = self._events.add(
                 call, slot, tensor, readable, summary, inputs, () if is_whole else memory.crowded_writers()
             )
             memory.written(elements, event[0], is_whole=is_whole)
-        if is_bad or call.is_tainted or memory.taint or op.kind is _EMPTY or op.base == "copy":
+        if call.is_deferred or _needs_following(call, memory, summary):
             followed.append(Output(elements, memory, *event, summary, inputs, index, target))
-            self._follow(call, followed[-1])
+            if not call.is_deferred:
+                self._follow(call, followed[-1])
         return event
+
+    def _conclude(self, call: Call, first: Event, outputs: list[Output], fetched: dict[int, Summary]) -> None:
+        """What `begin` and `end` left undone for an op in the backlog. Every op before it has been concluded."""
+        self._catch_up(call)
+        if call.is_tainted:
+            self._harm.before_op(call)
+        followed = []
+        for output in outputs:
+            summary, is_view = output.summary, output.summary is DUE_IF_TAINTED
+            if is_view:
+                summary = self._summary_of_view(output.memory)
+            if summary is DUE:
+                summary = fetched.get(output.seq) or summarize(output.elements)
+            self._events.measured(output.seq, summary)
+            if not is_view and _needs_following(call, output.memory, summary):
+                if summary.bad:
+                    self._look_for_unseen_writes(call, output.inputs)
+                followed.append(output._replace(summary=summary))
+                self._follow(call, followed[-1])
+        if call.is_tainted:
+            self._after_tainted_op(call, first, followed)
+
+    def _catch_up(self, call: Call) -> None:
+        """Take the taints of its operands anew, now that the ops before it have been looked at."""
+        call.is_tainted = False
+        for operand in call.operands:
+            operand.taint = operand.memory.taint if operand.memory else None
+            operand.is_copy = operand.is_copy and _is_worth_copying(call, operand)
+            call.is_tainted |= operand.taint is not None and operand.role is not _OVERWRITTEN
+
+    def _after_tainted_op(self, call: Call, first: Event, followed: list[Output]) -> None:
+        if call.op.kind != Kind.VIEW:
+            with private.unobserved():
+                self._harm.after_op(call, first, followed)
+                self._expectations.op_ran(call, first, followed)
+            if call.op.is_collective:
+                self.exposed(call)
 
     def _follow(self, call: Call, output: Output) -> None:
         if call.op.kind is _EMPTY:
             if can_be_non_finite(output.elements):
-                self.tracker.allocated(output)
+                self._tracker.allocated(output)
         elif output.summary.bad or output.memory.taint:
             with private.unobserved():
-                flows = self.tracker.produced(call, output)
+                flows = self._tracker.produced(call, output)
                 if flows and output.target is not None:
-                    self.harm.written(call, output, flows)
+                    self._harm.written(call, output, flows)
         if call.op.base == "copy" and output.elements.dtype == torch.uint8 and output.inputs:
             source = output.inputs[0]
             if source.given.dtype == torch.uint8 and source.memory is not None and source.memory.holds_floats:
                 output.memory.holds_floats = True
-                self.tracker.copied_bytes(source, output)
+                self._tracker.copied_bytes(source, output)
 
     def _record_view(
-        self, call: Call, slot: int, tensor: Tensor, elements: Tensor, memory: Memory, inputs: list[Operand]
+        self,
+        call: Call,
+        slot: int,
+        tensor: Tensor,
+        elements: Tensor,
+        memory: Memory,
+        inputs: list[Operand],
+        followed: list[Output],
     ) -> Event:
-        taint, summary = memory.taint, FINITE
-        if memory.key in self._collectives.awaited or (taint is not None and is_unwritten(taint)):
+        if memory.key in self._collectives.awaited:
             summary = UNMEASURED
-        elif taint is not None or self._events.wants_statistics:
+        elif call.is_deferred:
+            summary = DUE_IF_TAINTED
+        elif (summary := self._summary_of_view(memory)) is DUE:
             summary = summarize(elements)
         readable = None if summary is UNMEASURED else elements
         if memory.pieces or not inputs:  # it depends only on the writes that it overlaps
-            return self._events.add(call, slot, tensor, readable, summary, [], memory.producers(elements))
-        event = self._events.add(call, slot, tensor, readable, summary, inputs)
-        memory.viewed(private.identity(elements), elements.shape, event[0])
+            event = self._events.add(call, slot, tensor, readable, summary, [], memory.producers(elements))
+        else:
+            event = self._events.add(call, slot, tensor, readable, summary, inputs)
+            memory.viewed(private.identity(elements), elements.shape, event[0])
+        if summary is DUE_IF_TAINTED:
+            followed.append(Output(elements, memory, *event, summary, inputs, None, None))
         return event
+
+    def _summary_of_view(self, memory: Memory) -> Summary:
+        if memory.taint is not None and is_unwritten(memory.taint):
+            return UNMEASURED
+        return DUE if memory.taint is not None or self._events.wants_statistics else FINITE
 
     def _enter(self, call: Call, elements: Tensor, cause: Cause) -> Output:
         """Record a tensor whose values come from outside the recorded ops."""
         readable = elements if elements.nbytes <= _LARGEST_INPUT_SCANNED else None
         summary = UNMEASURED if readable is None else summarize(readable)
         seq, site = self._events.add(call, 0, elements, readable, summary, [])
-        memory = self.memories.find(elements)
+        memory = self._memories.find(elements)
         if memory is None:
-            memory = self.memories.add(elements.untyped_storage(), seq, False)
+            memory = self._memories.add(elements.untyped_storage(), seq, False)
         else:
             memory.written(elements, seq, is_whole=covers_storage(elements))
         memory.is_foreign |= cause != Cause.OUTSIDE
@@ -295,28 +384,12 @@ class Recorder:
             self._session.gap(f"the values of {kind} tensors cannot be read", hides_harm=True)
 
 
-def _results(call: Call, result: Any) -> list[tuple[Tensor, Operand | None, int | None]]:
-    """Each tensor that the op returned or wrote, with the argument that it was written into and its list index."""
-    found: list[tuple[Tensor, Operand | None, int | None]] = []
-    written = list(call.written or ())
-    for index, item in enumerate(result if isinstance(result, (list, tuple)) else (result,)):
-        for tensor in item if isinstance(item, (list, tuple)) else (item,):
-            if isinstance(tensor, Tensor):
-                target = next((operand for operand in written if operand.given is tensor), None)
-                found.append((tensor, target, index))
-                if target is not None:
-                    written.remove(target)
-    return found + [(operand.given, operand, operand.index) for operand in written]
+def _is_worth_copying(call: Call, operand: Operand) -> bool:
+    elements = operand.elements
+    if operand.role is not _UPDATED or elements is None or call.op.reshapes or not can_be_non_finite(elements):
+        return False
+    return operand.taint is not None or (call.place.phase is _FORWARD and elements.nbytes <= _LARGEST_PRECAUTION)
 
 
-def _inputs(call: Call, index: int | None) -> list[Operand]:
-    """The operands that output `index` was computed from."""
-    if not call.op.by_index:
-        return [operand for operand in call.operands if operand.role is not _OVERWRITTEN]
-    if call.by_index is None:
-        call.by_index = {}
-        for operand in call.operands:
-            if operand.role is not _OVERWRITTEN:
-                call.by_index.setdefault(operand.index, []).append(operand)
-    shared = call.by_index.get(None, [])
-    return shared if index is None else call.by_index.get(index, []) + shared
+def _needs_following(call: Call, memory: Memory, summary: Summary) -> bool:
+    return bool(call.is_tainted or memory.taint or summary.bad or call.op.kind is _EMPTY or call.op.base == "copy")

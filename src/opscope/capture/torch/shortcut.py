@@ -38,7 +38,9 @@ class Shortcut:
         self._gauge = Gauge()
 
     def inputs(self, op: Op, place: Place, args: Any, kwargs: dict[str, Any] | None) -> Inputs | None:
-        """The edges and attributes of an ordinary op, if nothing needs doing before it runs."""
+        """The op's edges and attributes, if nothing needs doing before it runs."""
+        if not (op.is_ordinary or op.base == "item"):
+            return None
         if op.updates and (place.phase is _FORWARD or torch.is_grad_enabled()):
             return None
         edges: tuple[int, ...] = ()

@@ -52,7 +52,7 @@ def summarize(tensor: Tensor) -> Summary:
         low = high = tensor.item()
     else:
         if not tensor.is_contiguous():
-            tensor = _in_memory_order(tensor)
+            tensor = in_memory_order(tensor)
         lowest, highest = torch.aminmax(tensor)
         low, high = lowest.item(), highest.item()
     if low > -_INF and high < _INF:
@@ -80,12 +80,12 @@ class Gauge:
         if size == 1:
             low = high = tensor.item()
         else:
-            torch.aminmax(tensor if tensor.is_contiguous() else _in_memory_order(tensor), out=cells[0])
+            torch.aminmax(tensor if tensor.is_contiguous() else in_memory_order(tensor), out=cells[0])
             low, high = cells[1]
         return (0, 0, 0, low, high) if low > -_INF and high < _INF else None
 
 
-def _in_memory_order(tensor: Tensor) -> Tensor:
+def in_memory_order(tensor: Tensor) -> Tensor:
     """The same elements, without repeats from broadcasting, arranged so that a reduction need not copy them."""
     dims = sorted(((stride, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if stride))[::-1]
     return tensor.as_strided([size for _, size in dims], [stride for stride, _ in dims])
