@@ -3,15 +3,17 @@
 A dialect file gives the framework's own functions under common names, so the lines here are the user's lines.
 """
 
-import contextlib
 import importlib
 import json
+import os
 import sys
 from pathlib import Path
 
 import numpy as np
 
 import opscope
+from opscope.capture.arrays.values import summarize
+from opscope.capture.session import Session, Stop
 
 sys.path.insert(0, str(Path(__file__).parent))
 xp, MODE = importlib.import_module(f"{sys.argv[1]}_dialect"), sys.argv[2]
@@ -117,7 +119,34 @@ def healthy():
     return train(log_loss, batches())
 
 
-PROGRAMS = {
+def long_loss(w, x):
+    for _ in range(20):
+        x = xp.sqrt(x * 2.0)
+    return xp.mean(x * w)
+
+
+def count_looks():
+    """How often TensorFlow's or JAX's adapter has a value on the host, which on an accelerator takes a wait."""
+    looks = []
+    sys.setprofile(lambda frame, event, _: event == "call" and frame.f_code is summarize.__code__ and looks.append(1))
+    try:
+        train(long_loss, batches())
+    finally:
+        sys.setprofile(None)
+    return len(looks)
+
+
+def record(name, program, options):
+    with opscope.record(name, **options):
+        failure = None
+        try:
+            NOTES[name] = program()
+        except Stop as stop:
+            failure = stop
+        Session.active.close(failure)  # or leaving the block would start a process to print the answer
+
+
+IN_EVERY_WAY = {
     "healthy": (healthy, {}),
     "log_of_zero": (lambda: train(log_loss, batches(0)), {}),
     "keep_going": (lambda: train(log_loss, batches(0)), {"keep_going": True}),
@@ -133,6 +162,12 @@ PROGRAMS = {
     "sum_overflows_first": (grow, {}),
     "allowed": (allowed, {}),
     "window": (healthy, {"steps": "1:3"}),
+}
+GUARDED = {
+    "watch": (lambda: train(log_loss, batches(0)), {"watch": opscope.Watch(op="(?i)log$"), "detail": "stats"}),
+    "fault_outside_window": (lambda: train(log_loss, batches(0, at=3)), {"steps": ":3"}),
+}
+TRACED = {
     "stats": (healthy, {"detail": "stats"}),
     "watch": (healthy, {"watch": opscope.Watch(op="(?i)log$"), "on_value": heard("watched")}),
     "summary": (healthy, {"watch": opscope.Watch(op="(?i)log$", keep="summary"), "on_value": heard("summarised")}),
@@ -147,7 +182,13 @@ PROGRAMS = {
 }
 
 NOTES["plain"] = healthy()
-for name, (program, options) in PROGRAMS.items():
-    with contextlib.suppress(opscope.Fault), opscope.record(name, **options):
-        NOTES[name] = program()
+for name, (program, options) in (IN_EVERY_WAY | TRACED).items():
+    record(name, program, options)
+for name, (program, options) in (IN_EVERY_WAY | GUARDED).items():
+    record(f"guard-{name}", program, options | {"mode": "guard"})
+if MODE == "eager":
+    record("looks", count_looks, {})
+    os.environ["OPSCOPE_CPU_AS_ACCELERATOR"] = "1"
+    for name, (program, options) in (IN_EVERY_WAY | {"looks": (count_looks, {})}).items():
+        record(f"batched-{name}", program, options)
 Path("notes.json").write_text(json.dumps(NOTES))

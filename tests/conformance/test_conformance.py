@@ -21,7 +21,10 @@ def ran(request, tmp_path_factory):
     framework, mode = request.param.split("-")
     folder = once(tmp_path_factory, framework, PROGRAMS, framework, mode)
     notes = json.loads((folder / "notes.json").read_text())
-    return SimpleNamespace(framework=framework, mode=mode, notes=notes, open=lambda name: opscope.open(folder / name))
+    ways = ["", "guard-", "batched-"] if mode == "eager" else ["", "guard-"]
+    return SimpleNamespace(
+        framework=framework, mode=mode, notes=notes, ways=ways, open=lambda name: opscope.open(folder / name)
+    )
 
 
 def logs_in(recording, **scope):
@@ -41,20 +44,24 @@ def logs_in(recording, **scope):
     ],
 )
 def test_a_fault_is_named_at_its_line(ran, program, marker, step, phase, mechanism):
-    why = ran.open(program).why()
-    assert (why.verdict, why.origin.file, why.origin.line) == ("fault", str(PROGRAMS), line_of(PROGRAMS, marker))
-    assert (why.origin.step, why.origin.phase, why.mechanism_id) == (step, phase, mechanism)
+    for way in ran.ways:
+        why = ran.open(way + program).why()
+        assert why.verdict == "fault", (way, why.summary)
+        assert (why.origin.file, why.origin.line) == (str(PROGRAMS), line_of(PROGRAMS, marker)), way
+        assert (why.origin.step, why.origin.phase, why.mechanism_id) == (step, phase, mechanism), way
 
 
 def test_an_overflow_is_caught_at_its_step_though_the_sum_of_the_elements_overflowed_earlier(ran):
-    origin = ran.open("sum_overflows_first").why().origin
-    assert (origin.line, origin.step) == (line_of(PROGRAMS, "# growth"), 3)
+    for way in ran.ways:
+        origin = ran.open(f"{way}sum_overflows_first").why().origin
+        assert (origin.line, origin.step) == (line_of(PROGRAMS, "# growth"), 3), way
 
 
 @pytest.mark.parametrize("program", ["healthy", "mask", "lowest_mask", "missing_data", "allowed"])
 def test_intended_values_raise_no_alarm(ran, program):
-    assert ran.open(program).why().verdict == "healthy"
-    assert program in ran.notes
+    for way in ran.ways:
+        assert ran.open(way + program).why().verdict == "healthy", way
+        assert way + program in ran.notes
 
 
 def test_the_answer_underlines_the_expression_and_gives_the_elements(ran):
@@ -66,10 +73,43 @@ def test_the_answer_underlines_the_expression_and_gives_the_elements(ran):
 
 
 def test_harm_stops_the_program_unless_it_is_only_read_or_told_to_go_on(ran):
-    assert "log_of_zero" not in ran.notes
-    assert ran.notes["read_out"] == {"went_on": "nan"}
-    assert len(ran.notes["keep_going"]["losses"]) == 4
-    assert ran.open("keep_going").why().origin.step == 2
+    for way in ran.ways:
+        assert f"{way}log_of_zero" not in ran.notes
+        assert ran.notes[f"{way}read_out"] == {"went_on": "nan"}
+        assert len(ran.notes[f"{way}keep_going"]["losses"]) == 4
+        assert ran.open(f"{way}keep_going").why().origin.step == 2
+
+
+def test_guard_mode_gives_the_bits_of_the_plain_run(ran):
+    assert ran.notes["guard-healthy"] == ran.notes["plain"]
+
+
+@pytest.mark.parametrize("program", ["healthy", "mask", "missing_data"])
+def test_a_healthy_guarded_run_records_its_losses_and_no_op(ran, program):
+    recording = ran.open(f"guard-{program}")
+    losses = recording.sql("SELECT loss FROM steps ORDER BY step")["loss"].to_pylist()
+    assert losses == pytest.approx(ran.notes[f"guard-{program}"]["losses"])
+    assert (recording.run_info().steps, list(recording.tensors())) == (4, [])
+
+
+def test_in_guard_mode_watches_and_statistics_are_of_the_step_that_failed(ran):
+    recording = ran.open("guard-watch")
+    (tensor,) = logs_in(recording)
+    assert (tensor.step, tensor.neg_inf, tensor.mean) == (2, 1, pytest.approx(LOGS[2].ravel()[:5].mean(), rel=1e-5))
+    np.testing.assert_allclose(recording.value(tensor).ravel(), [*LOGS[2].ravel()[:5], -np.inf], atol=1e-6)
+
+
+def test_guard_mode_checks_only_the_steps_asked_for(ran):
+    assert len(ran.notes["guard-fault_outside_window"]["losses"]) == 4
+    assert ran.open("guard-fault_outside_window").why().verdict == "unknown"
+
+
+@pytest.mark.parametrize("ran", ["tensorflow-eager", "jax-eager"], indirect=True)
+def test_on_an_accelerator_only_the_inputs_of_a_healthy_step_come_to_the_host(ran):
+    assert ran.notes["batched-looks"] <= 10
+    assert ran.notes["looks"] > 200
+    eager, batched = (ran.open(name).tensors() for name in ("looks", "batched-looks"))
+    assert [(own.name, own.step, own.finite) for own in batched] == [(own.name, own.step, True) for own in eager]
 
 
 @pytest.mark.parametrize("program", ["healthy", "stats", "watch", "window", "callbacks"])

@@ -130,7 +130,7 @@ def _inherited(run: Run, result: Result, group: list[_Source], mask: Array, othe
     assert array is not None
     carried, cause = Share(flow, None, mask, others), flow.strand.cause
     given = [(source.operand.array, source.mask) for source in group if source.operand.array is not None]
-    if traits.copies or not flow.strand.is_deliberate or not given:
+    if traits.copies or not flow.strand.may_be_deliberate or not given:
         return [carried]
     if cause == Cause.UNINITIALISED:
         return [carried._replace(cause=Cause.USED)]

@@ -43,6 +43,7 @@ class JaxAdapter:
         private.forget_cached_calls()
 
     def step_began(self) -> None:
+        self._recorder.backlog.settle()
         self._recorder.updates.settle()
 
     def step_marked(self) -> None:
@@ -53,6 +54,7 @@ class JaxAdapter:
 
     def finish(self, failure: BaseException | None) -> None:
         recorder, harm = self._recorder, self._recorder.follower.harm
+        recorder.backlog.settle()
         recorder.updates.settle(is_last=True)
         if isinstance(failure, FloatingPointError):
             for note in filter(None, map(recorder.notes.find, self._dispatcher.refused)):

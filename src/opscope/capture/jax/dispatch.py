@@ -136,6 +136,7 @@ class Dispatcher:
         self, function: _Function, compiled: CompiledFunction, spot: Spot, arguments: Sequence[Any]
     ) -> Sequence[Any]:
         with self._session.lock:
+            self._recorder.backlog.settle()
             caller = compiled.caller(spot)
         run = compiled.executable(caller)
         started = time.perf_counter_ns()

@@ -43,8 +43,21 @@ class EagerOp:
         self._is_in_optimizer: dict[Spot, bool] = {}
 
     def record(self, spot: Spot, arguments: Sequence[Any], outputs: Sequence[Any]) -> None:
-        recorder, session = self._recorder, self._recorder.session
-        arrays = [to_host(output) if is_float(_dtype(output)) else None for output in outputs]  # waits, so no lock yet
+        recorder = self._recorder
+        if not recorder.backlog.is_needed:
+            return self._record(spot, arguments, outputs)
+        given = [value.copy() if isinstance(value, np.ndarray) else value for value in arguments]  # which may be reused
+        with recorder.session.lock:
+            recorder.watch_read_outs()
+            for output in (output for output in outputs if not any(output is value for value in arguments)):
+                recorder.notes.mark_pending(output)
+            floats = [output for output in outputs if is_float(_dtype(output))]
+            recorder.backlog.add(functools.partial(self._record, spot, given, outputs), floats)
+
+    def _record(self, spot: Spot, arguments: Sequence[Any], outputs: Sequence[Any]) -> None:
+        recorder, session, finite = self._recorder, self._recorder.session, self._recorder.backlog.finite
+        # This waits, so no lock yet.
+        arrays = [to_host(own) if is_float(_dtype(own)) and id(own) not in finite else None for own in outputs]
         with session.lock:
             notes = [recorder.notes.find(value) or self._entered(value, spot) for value in arguments]
             edges = tuple(note.seq for note in notes if note and note.seq is not None)
@@ -52,7 +65,7 @@ class EagerOp:
             numbers, is_tainted = self._numbers(arguments, notes), any(note and note.taint for note in notes)
             results, seen, sites = [], list[Seen](), self._sites(spot, phase, outputs, numbers)
             for (site, iteration), output, array in zip(sites, outputs, arrays, strict=True):
-                summary = self._summary(site, array)
+                summary = FINITE if id(output) in finite else self._summary(site, array)
                 if array is None and (is_tainted or site.wants or site.wants_statistics or session.observers):
                     array = to_host(output)
                 columns: dict[str, Any] = {} if iteration is None else {"iteration": iteration}

@@ -13,8 +13,7 @@ from opscope.capture.arrays.values import Array
 from opscope.capture.jax import private
 from opscope.capture.jax.probes import Probes
 from opscope.capture.jax.program import Block, Branches, Constant, Loop, Op, Program, Sharded
-
-_SCALE = 2.0**-40  # or a mask of the lowest finite number would make its sum overflow
+from opscope.capture.jax.sums import sum_of
 
 Values = dict[int, Any]  # by position
 Iterations = tuple[Any, ...]  # of each loop around a block, counted in the order of running
@@ -77,7 +76,7 @@ class Instrumenter:
             inner.append(vector)
         if block.parent is not None and self._sink is not None:
             self._tap(block, values, iterations)
-        own = [_sum(values[position]) for position in self._probes.sums[block]]
+        own = [sum_of(values[position]) for position in self._probes.sums[block]]
         own += [_nan_if_any(values[op.inputs[0]]) for op in self._probes.choices[block]]  # type: ignore[index]
         return jnp.concatenate([jnp.stack([np.float32(1), *own]), *inner])
 
@@ -159,18 +158,6 @@ class Instrumenter:
     def _zeros(self, block: Block) -> Any:
         span = self._probes.spans[block]
         return jnp.zeros(span.stop - span.start, np.float32)
-
-
-def _sum(value: Any) -> Any:
-    """Not a minimum or a maximum, since XLA's can drop a NaN."""
-    if jnp.iscomplexobj(value):
-        return _sum(lax.real(value)) + _sum(lax.imag(value))
-    wide = lax.convert_element_type(value, np.float64 if value.dtype == np.float64 else np.float32)
-    if wide.size > 1:
-        # This rounding changes nothing, but keeps XLA from folding the scale into a factor and hiding its overflow.
-        bits = np.finfo(wide.dtype)
-        wide = lax.reduce_precision(wide, bits.nexp, bits.nmant) * wide.dtype.type(_SCALE)
-    return lax.convert_element_type(lax.reduce_sum(wide, range(wide.ndim)), np.float32)
 
 
 def _nan_if_any(value: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opscope.capture.arrays.backlog import Backlog
 from opscope.capture.arrays.events import Events
 from opscope.capture.arrays.follower import Follower
 from opscope.capture.arrays.runs import Result, Taint
@@ -58,17 +59,31 @@ class Notes:
     """Callers hold the session's lock. `on_taint` hears of each taint that an array is given."""
 
     def __init__(
-        self, session: Session, events: Events, follower: Follower, locator: Locator, on_taint: Callable[[Taint], None]
+        self,
+        session: Session,
+        events: Events,
+        follower: Follower,
+        locator: Locator,
+        backlog: Backlog,
+        on_taint: Callable[[Taint], None],
     ) -> None:
         self._session, self._events, self._follower, self._locator = session, events, follower, locator
-        self._on_taint = on_taint
+        self._backlog, self._on_taint, self._pending = backlog, on_taint, Note(None, None)
         self._owner = object()  # an array can outlive a recording, and meet the next
 
     def find(self, value: Any) -> Note | None:
         note: Note | None = getattr(
             value if type(value) is ArrayImpl else private.storage(value), "_opscope_note", None
         )
+        if note is self._pending:
+            self._backlog.settle()
+            note = private.storage(value)._opscope_note
         return note if note is not None and note.owner is self._owner else None
+
+    def mark_pending(self, value: Any) -> None:
+        """Its op is in the backlog."""
+        if type(value := private.storage(value)) is ArrayImpl:
+            value._opscope_note = self._pending
 
     def keep(self, value: Any, seq: int | None, taint: Taint | None = None) -> Note:
         note = Note(self._owner, seq, taint)

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from opscope.capture.arrays.backlog import Backlog
 from opscope.capture.arrays.events import Events
 from opscope.capture.arrays.follower import Follower
 from opscope.capture.arrays.runs import Taint
@@ -11,6 +12,7 @@ from opscope.capture.jax import private
 from opscope.capture.jax.locator import Locator, Spot
 from opscope.capture.jax.notes import Notes
 from opscope.capture.jax.state import PendingUpdates
+from opscope.capture.jax.sums import DeviceSums
 from opscope.capture.session import Session
 
 
@@ -25,7 +27,8 @@ class Recorder:
         self.thread = _ThreadState()
         self.events, self.locator = Events(session), Locator(session)
         self.follower = Follower(session, self.events.ledger)
-        self.notes = Notes(session, self.events, self.follower, self.locator, self._tainted)
+        self.backlog = Backlog(session, DeviceSums(), self.hidden)
+        self.notes = Notes(session, self.events, self.follower, self.locator, self.backlog, self._tainted)
         self.updates = PendingUpdates(self.follower.harm)
         self.has_optimizer = False
         self._on_first_taint: Callable[[], None] | None = on_first_taint
@@ -73,8 +76,12 @@ class Recorder:
             self.session.uses("jax")
             self.session.sources.read_imported()
 
-    def _tainted(self, taint: Taint) -> None:
-        self.updates.note_tests(taint)
+    def watch_read_outs(self) -> None:
+        """From now on, an array may have a non-finite history."""
         if self._on_first_taint:
             tell, self._on_first_taint = self._on_first_taint, None
             tell()
+
+    def _tainted(self, taint: Taint) -> None:
+        self.updates.note_tests(taint)
+        self.watch_read_outs()

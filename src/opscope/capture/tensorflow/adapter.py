@@ -16,6 +16,7 @@ from opscope.capture.tensorflow.eager import EagerOps
 from opscope.capture.tensorflow.functions import Functions
 from opscope.capture.tensorflow.kit import Kit
 from opscope.capture.tensorflow.read_outs import ReadOuts
+from opscope.capture.tensorflow.replicas import Replicas
 from opscope.capture.tensorflow.saved_models import SavedModels
 from opscope.capture.tensorflow.sessions import SessionRuns
 from opscope.capture.tensorflow.training import TrainingHooks
@@ -35,6 +36,7 @@ class TensorFlowAdapter:
             self._functions.install(undo)
             ReadOuts(kit, eager).install(undo)
             SessionRuns(kit).install(undo)
+            Replicas(kit).install(undo)
             SavedModels(kit).install(undo)
             patch(undo, *private.CONVERT_TO_TENSOR, eager.converted)
             patch(undo, *private.COPY_TENSOR, eager.copied)
@@ -47,7 +49,7 @@ class TensorFlowAdapter:
         kit.locator.thread.is_ours = True
 
     def step_began(self) -> None:
-        pass
+        self._kit.backlog.settle()
 
     def step_marked(self) -> None:
         self._kit.model_ran()
@@ -56,6 +58,7 @@ class TensorFlowAdapter:
         return self._kit.hidden()
 
     def finish(self, failure: BaseException | None) -> None:
+        self._kit.backlog.settle()
         if self._kit.locator.has_places and not self._session.steps.has_begun:
             self._session.uses("tensorflow")
         if self._session.facts["framework"] == "tensorflow":

@@ -30,7 +30,7 @@ def choose_outputs(body: Body, op: Op, needed: frozenset[int]) -> None:
         if value.is_in_v1_flow or op.node.op in ops.VARIABLES:
             value.is_kept = value.is_probed = value.is_checked = False
     is_scalers = op.traits.is_test and is_within(op.first.site, private.SCALER_CHECK_FRAME)
-    if op.traits.chooses or op.traits.picks or kind == Kind.READ or is_scalers:
+    if op.traits.chooses or op.traits.picks or kind == Kind.READ or is_scalers or ops.is_collective(op.node.op):
         for given in op.inputs:
             if given and given.is_float and not given.is_in_v1_flow and not given.variable:
                 given.is_probed = given.is_checked = True

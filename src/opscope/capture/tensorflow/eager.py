@@ -40,7 +40,7 @@ class EagerOps:
     def __init__(self, kit: Kit) -> None:
         self._session, self._locator, self._events = kit.session, kit.locator, kit.events
         self._follower, self._tensors, self._tracker = kit.follower, kit.tensors, kit.tracker
-        self._thread = kit.locator.thread
+        self._thread, self._backlog = kit.locator.thread, kit.backlog
         self._add_event = (kit.events.ledger if kit.session.options.guards else kit.session.writer).add_event
         self._gradient_places: dict[tuple[Note, str], Place] = {}
         self._refused: tuple[int, Taint, Event] | None = None
@@ -67,7 +67,9 @@ class EagerOps:
                     if forward and forward.site and place.forward:
                         self._gradient_places[forward, op.name] = place
                 if session.is_in_window:
-                    self._record(op, inputs, attributes, outputs or (), place, caller)
+                    updated = self._new_values(inputs) if op.writes and not op.is_assignment else ()
+                    record = self._postpone if self._backlog.is_needed else self._record
+                    record(op, inputs, attributes, outputs or (), updated, place, caller, not private.has_no_tape())
         except Exception as error:
             session.failed(f"the op {op.name}", error)
         if session.needs_attention and session.is_open and not thread.is_backward:
@@ -75,10 +77,37 @@ class EagerOps:
 
     def arrive(self, frame: FrameType | None, *, is_batch: bool = False) -> Stack:
         """Setting up the next epoch's iterator, or finding that it has ended, begins no step."""
-        stack = self._session.stacks.at(frame)
+        stack = self._locator.at(frame)
         if not self._thread.is_backward and (is_batch or not is_in_dataset(stack)):
             self._session.steps.visit(stack)
         return stack
+
+    def _new_values(self, inputs: Sequence[Any]) -> list[Any]:
+        """Of the variables that an op has updated."""
+        tensors = self._tensors
+        handles = [own for own in inputs if type(own) is private.EagerTensor and private.dtype_of(own) == "resource"]
+        given = [(handle, tensors.find(handle) or tensors.resource(handle)) for handle in handles]
+        return [
+            private.run_op("ReadVariableOp", 1, [own], ("dtype", known.dtype))[0]
+            for own, known in given
+            if known.variable
+        ]
+
+    def _postpone(
+        self,
+        op: ops.EagerOp,
+        inputs: Sequence[Any],
+        attributes: Any,
+        outputs: Sequence[Any],
+        updated: Sequence[Any],
+        *rest: Any,
+    ) -> None:
+        given = [own for own in inputs if type(own) is private.EagerTensor]
+        numbers = [own for own in given if self._tensors.is_new(own) and not private.shape_of(own)]
+        others = given[1:] if op.is_assignment else [*updated, *numbers]
+        results = [own for own in outputs if private.dtype_of(own) != "resource"]
+        record = functools.partial(self._record, op, inputs, attributes, outputs, updated, *rest)
+        self._tensors.postpone(record, results, others)
 
     def _record(
         self,
@@ -86,8 +115,10 @@ class EagerOps:
         inputs: Sequence[Any],
         attributes: Any,
         outputs: Sequence[Any],
+        updated: Sequence[Any],
         place: Place,
         caller: FrameType | None,
+        is_taped: bool,
     ) -> None:
         session, given = self._session, self._tensors.find_all(inputs)
         if given is None or (op.reads_variable and given[0].seq is None):
@@ -106,12 +137,14 @@ class EagerOps:
             if len(outputs) == 1 and not op.writes:
                 site = self._record_healthy(op, place, node, edges, outputs[0], None)
             elif op.name in _UPDATES:
-                site = self._record_healthy(op, place, node, edges, _read(inputs[0], given[0]), given[0])
+                site = self._record_healthy(op, place, node, edges, updated[0], given[0])
         if site is None:
             site = self._record_any(
-                _Call(op, inputs, given, attributes, place, node, iteration, edges, is_tainted), outputs
+                _Call(op, inputs, given, attributes, place, node, iteration, edges, is_tainted), outputs, updated
             )
-        if not private.has_no_tape():
+        if op.is_collective:
+            self._tracker.collectives.op_checked(op.name, inputs)
+        if is_taped:
             self._locator.forward_ops.add(attributes, site)
 
     def _record_healthy(
@@ -123,7 +156,7 @@ class EagerOps:
         if site is None or site.wants or site.wants_statistics or not is_number(dtype):
             return None
         shape, summary = private.shape_of(tensor), FINITE
-        if _needs_a_look(op, dtype, shape, edges):
+        if _needs_a_look(op, dtype, shape, edges) and id(tensor) not in self._backlog.finite:
             summary = summarize(private.array_of(tensor))
             if summary.nan or summary.pos_inf or summary.neg_inf:
                 return None
@@ -134,16 +167,17 @@ class EagerOps:
             variable.seq = seq
         return site
 
-    def _record_any(self, call: "_Call", outputs: Sequence[Any]) -> Site:
+    def _record_any(self, call: "_Call", outputs: Sequence[Any], updated: Sequence[Any]) -> Site:
         session, (op, inputs, given, attributes, place, node, iteration, edges, is_tainted) = self._session, call
         written = [(tensor, known) for tensor, known in zip(inputs, given, strict=True) if op.writes and known.variable]
-        updated = [inputs[1] if op.is_assignment else _read(handle, known) for handle, known in written]
+        updated = [inputs[1]] * len(written) if op.is_assignment else updated
         results, seen, time = list[Result](), list[Seen](), session.now()
         for slot, tensor in enumerate([*outputs, *updated]):
             dtype, shape = private.dtype_of(tensor), private.shape_of(tensor)
             site = place.sites.get((node, slot, dtype)) or self._site(place, node, slot, tensor, attributes)
             is_wanted = is_tainted or site.wants or site.wants_statistics or session.observers
-            is_read = _needs_a_look(op, dtype, shape, edges) or (is_wanted and is_number(dtype))
+            is_unsure = _needs_a_look(op, dtype, shape, edges) and id(tensor) not in self._backlog.finite
+            is_read = is_unsure or (is_wanted and is_number(dtype))
             array = private.array_of(tensor) if is_read else None
             summary = summarize(array) if array is not None else FINITE if is_number(dtype) else UNMEASURED
             numbers = _numbers_given(call) if site.wants_statistics else ()
@@ -188,7 +222,9 @@ class EagerOps:
         stack = self.arrive(sys._getframe())
         if self._session.is_in_window:
             op = ops.EagerOp(name, ops.traits_of(name))
-            self._record(op, inputs, None, outputs, self._locator.eager_place(op.traits.type, stack), None)
+            place = self._locator.eager_place(op.traits.type, stack)
+            self._backlog.settle()
+            self._record(op, inputs, None, outputs, (), place, None, False)
         for known in filter(None, map(self._tensors.find, outputs)):
             for flow in known.taint.flows if known.taint else ():
                 if flow.birth is flow:
@@ -205,7 +241,7 @@ class EagerOps:
             known = next((known for known in map(self._tensors.find, tensors) if known and known.taint), None)
             if known and known.taint and ops.validates(traits) and not self._thread.is_hidden:
                 with self._session.bookkeeping("an op that failed"):
-                    event = self.mark(traits, () if known.seq is None else (known.seq,), self._session.stacks.here())
+                    event = self.mark(traits, () if known.seq is None else (known.seq,), self._locator.here())
                     self._refused = self._session.op_count, known.taint, event
             raise
 
@@ -227,7 +263,8 @@ class EagerOps:
             with self._session.bookkeeping("an input"):
                 stack = self.arrive(sys._getframe())
                 if self._session.is_in_window and type(tensor) is private.EagerTensor:
-                    self._tensors.get(tensor, stack)
+                    enter = functools.partial(self._tensors.get, tensor, stack)
+                    self._tensors.postpone(enter, [tensor]) if self._backlog.is_needed else enter()
         return tensor
 
     def copied(self, copy: Callable[..., Any], source: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -274,10 +311,6 @@ def _needs_a_look(op: ops.EagerOp, dtype: str, shape: tuple[int, ...], edges: tu
     return is_float(dtype) and not (
         edges and (op.is_view or (op.stays_finite and math.prod(shape) > _LARGEST_MEASURED_ANYWAY))
     )
-
-
-def _read(handle: Any, known: Known) -> Any:
-    return private.run_op("ReadVariableOp", 1, [handle], ("dtype", known.dtype))[0]
 
 
 def _numbers_given(call: _Call) -> Attributes:

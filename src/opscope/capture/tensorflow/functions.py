@@ -93,8 +93,9 @@ class Functions:
         return outputs[:count] or None
 
     def _begin(self, program: Program, inputs: list[Any]) -> Ran | None:
-        session, thread = self._session, self._thread
-        stack = session.stacks.here()
+        kit, session, thread = self._kit, self._session, self._thread
+        stack = kit.locator.here()
+        kit.backlog.settle()
         if not thread.is_backward:
             self._count_step(program, stack)
         if not session.is_in_window:
@@ -137,6 +138,8 @@ class Functions:
             ran.watched += wanted_values(top, ran.report) + program.reports.watched
         with self._kit.hidden():
             reviewed = program.reviewer.review(ran)
+            for group, at in program.last_keys:
+                self._kit.tracker.collectives.checked(group, private.array_of(ran.arguments[at]))
         for value, tensor, (seq, taint) in zip(top.results, results, reviewed, strict=True):
             if value is not None and value.dtype_name != "resource":
                 tensors.set(tensor, seq, taint)
@@ -183,7 +186,7 @@ class Functions:
                         f"{text}; it is one op, as rewriting it would restart its stream", hides_harm=True, warns=True
                     )
                     return
-                caller = kit.locator.note("", "PartitionedCall", session.stacks.here())
+                caller = kit.locator.note("", "PartitionedCall", kit.locator.here())
                 device = next((tensor.device for tensor in inputs), "")
                 variables = variables_among(kit, inputs)
                 self._programs[name] = program = Program(
@@ -212,7 +215,7 @@ class Functions:
                 function = private.atomic_function_of(arguments["f"])
                 library, name, captured = self._library(function), function.name.decode(), arguments["other_arguments"]
                 variables = variables_among(kit, captured, len(library.function(name).arguments) - len(captured))
-                caller = kit.locator.note("", "MapDataset", session.stacks.here())
+                caller = kit.locator.note("", "MapDataset", kit.locator.here())
                 source = kit.tensors.find(arguments["input_dataset"])
                 if program := DatasetProgram.make(
                     kit, library, name, variables, caller, source.taint if source else None

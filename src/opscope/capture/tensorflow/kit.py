@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from opscope.capture.arrays.backlog import Backlog
 from opscope.capture.arrays.events import Events
 from opscope.capture.arrays.follower import Follower
 from opscope.capture.session import Session
@@ -10,6 +11,7 @@ from opscope.capture.stacks import Stack
 from opscope.capture.tensorflow import private
 from opscope.capture.tensorflow.inbox import Inbox
 from opscope.capture.tensorflow.locator import Locator
+from opscope.capture.tensorflow.sums import DeviceSums
 from opscope.capture.tensorflow.tensors import Tensors
 from opscope.capture.tensorflow.tracker import Tracker
 
@@ -20,7 +22,8 @@ class Kit:
         self.locator = Locator(session)
         self.events = Events(session)
         self.follower = Follower(session, self.events.ledger)
-        self.tensors = Tensors(session, self.locator, self.events, self.follower)
+        self.backlog = Backlog(session, DeviceSums(), self.hidden)
+        self.tensors = Tensors(session, self.locator, self.events, self.follower, self.backlog)
         self.inbox = Inbox(session)
         self.tracker = Tracker(session, self.follower, self.inbox)
         self.has_optimizer = False

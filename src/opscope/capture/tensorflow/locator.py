@@ -2,11 +2,13 @@
 
 import functools
 import re
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from types import FrameType
 from typing import Any
 
 from opscope.capture.session import Session, allowance
@@ -78,6 +80,8 @@ class _ThreadState(threading.local):
     is_backward = False
     forward: Note | None = None
     vectorized: Note | None = None  # the op that `vectorized_map` is making a batched version of
+    waiting: Stack | None = None  # that of the thread which this one works for, under a strategy
+    replica: int | None = None  # among those of this process, if it has several
     is_ours = False  # it began within the recording, so it has the op callback
     is_hidden = False
 
@@ -88,10 +92,18 @@ class Locator:
         self.forward_ops = ForwardOps()
         self._session = session
         self._places: dict[tuple[Any, ...], Place] = {}
+        self._grafted = functools.cache(self._graft)
 
     @property
     def has_places(self) -> bool:
         return bool(self._places)
+
+    def here(self) -> Stack:
+        return self.at(sys._getframe(1))
+
+    def at(self, innermost: FrameType | None) -> Stack:
+        stack, waiting = self._session.stacks.at(innermost), self.thread.waiting
+        return stack if waiting is None else self._grafted(waiting, stack)
 
     def in_gradient(self, forward: Note | None, differentiate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `differentiate`, whose ops are the gradient of `forward`."""
@@ -102,12 +114,30 @@ class Locator:
         finally:
             thread.is_backward, thread.forward = before
 
+    def as_of_now(self, work: Callable[[], object]) -> Callable[[], None]:
+        """`work` for later, when the thread that does it may be in another layer or phase."""
+        state = self.thread.module, self.thread.replica, self.thread.is_backward, self.thread.forward
+
+        def later() -> None:
+            thread = self.thread
+            before = thread.module, thread.replica, thread.is_backward, thread.forward
+            thread.module, thread.replica, thread.is_backward, thread.forward = state
+            try:
+                work()
+            finally:
+                thread.module, thread.replica, thread.is_backward, thread.forward = before
+
+        return later
+
     def note(self, name: str, op_type: str, run_stack: Stack) -> Note:
         """Of an op that this thread is making now."""
         thread = self.thread
         if thread.vectorized and _is_in(run_stack, (private.VECTORIZER_FRAME,)):
             return replace(thread.vectorized, name=name, op_type=op_type, run_stack=run_stack, site=None)
-        note = Note(name, op_type, run_stack, run_stack, thread.module, is_allowed=allowance.depth > 0)
+        module = thread.module
+        if thread.replica is not None:
+            module = f"replica_{thread.replica}/{module or ''}".rstrip("/")
+        note = Note(name, op_type, run_stack, run_stack, module, is_allowed=allowance.depth > 0)
         if not thread.is_backward:
             note.phase = Phase.OPTIMIZER if _is_in(run_stack, private.OPTIMIZER_FRAMES) else Phase.FORWARD
             return note
@@ -122,7 +152,7 @@ class Locator:
     def eager_place(self, op_type: OpType, stack: Stack) -> Place:
         thread = self.thread
         behind = thread.forward and (thread.forward.site or thread.forward.stack)
-        key = stack, op_type.op, thread.module, thread.is_backward, behind
+        key = stack, op_type.op, thread.module, thread.replica, thread.is_backward, behind
         place = self._places.get(key)
         if place is None:
             place = self._places[key] = self.place(op_type, self.note("", op_type.op, stack))
@@ -179,6 +209,9 @@ class Locator:
         elif caller:
             note.module, note.phase, note.doubt = caller.module, caller.phase, caller.doubt
         return note
+
+    def _graft(self, waiting: Stack, stack: Stack) -> Stack:
+        return self._session.stacks.of(waiting.frames + _frames_within(stack, (private.STRATEGY_FRAME,)))
 
     def _site_of(self, note: Note) -> Site:
         """A forward op that never runs, because nothing needs its value, still has a gradient."""

@@ -55,6 +55,7 @@ class EagerOp:
     is_view: bool = False
     stays_finite: bool = False  # if its inputs are
     gives_batch: bool = False
+    is_collective: bool = False
 
 
 @functools.lru_cache(maxsize=4096)
@@ -73,6 +74,7 @@ def eager_op(op_type: str | bytes) -> EagerOp | None:
         kind == Kind.VIEW,
         stays_finite(name),
         kind == Kind.INPUT,
+        is_collective(name),
     )
 
 
@@ -108,6 +110,11 @@ def writes_variables(op_type: str) -> bool:
 def validates(traits: Traits) -> bool:
     """Whether the op raises on a non-finite input, or on the answer of a test for one."""
     return traits.type.op.startswith(("CheckNumerics", "Assert")) or traits.type.kind == Kind.LINALG
+
+
+def is_collective(op_type: str) -> bool:
+    """Whether the op gives values that other replicas sent. A broadcast's are taken as data."""
+    return op_type.startswith(("CollectiveReduce", "CollectiveGather", "CollectiveAllToAll", "NcclAllReduce"))
 
 
 def is_assignment(op_type: str) -> bool:

@@ -10,7 +10,7 @@ from opscope.capture.arrays.calls import Graph, Shape
 from opscope.capture.arrays.runs import Traits
 from opscope.capture.arrays.values import is_float, is_number
 from opscope.capture.sites import Site
-from opscope.capture.tensorflow import private
+from opscope.capture.tensorflow import ops, private
 from opscope.capture.tensorflow.listings import Key, Listing
 from opscope.capture.tensorflow.locator import Note
 
@@ -163,6 +163,10 @@ class Plan:
     def last_writes(self) -> dict[Variable, Value]:
         writes = (write for body in self.top.walk() for op in body.ops for write in op.writes)
         return {write.variable: write.value for write in sorted(writes, key=lambda write: write.value.position)}
+
+    @functools.cached_property
+    def collectives(self) -> list[Op]:
+        return [op for body in self.top.walk() for op in body.ops if ops.is_collective(op.node.op)]
 
     def passes_within(self, body: Body) -> list[Body]:
         return [own for own in self.passes if own.cells.start in body.cells]

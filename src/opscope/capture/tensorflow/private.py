@@ -19,6 +19,7 @@ try:
     from tensorflow.python import pywrap_tfe
     from tensorflow.python.client import pywrap_tf_session as tf_session
     from tensorflow.python.client import session
+    from tensorflow.python.distribute import mirrored_run
     from tensorflow.python.eager import backprop, context, execute, imperative_grad, record
     from tensorflow.python.eager.polymorphic_function import atomic_function
     from tensorflow.python.framework import config, constant_op, dtypes, op_def_registry, ops
@@ -67,6 +68,8 @@ SESSION_RAW_CALLABLE = session.BaseSession, "_make_callable_from_options"
 LOAD_MODEL = load.Loader, "__init__"
 LOAD_FUNCTIONS = function_deserialization, "load_function_def_library"
 VECTORIZE_OP = pfor._PforInput, "__init__"
+START_REPLICA = mirrored_run._MirroredReplicaThread, "start"
+MERGE_REPLICAS = mirrored_run._MirroredReplicaContext, "_merge_call"
 KERAS_OPTIMIZER = "keras.src.optimizers.base_optimizer", "BaseOptimizer", "__init__"
 KERAS_LAYER = "keras.src.layers.layer", "Layer", "__call__"
 KERAS_SCALER = "keras.src.optimizers.loss_scale_optimizer", "LossScaleOptimizer", "scale_loss"
@@ -80,6 +83,8 @@ OPTIMIZER_FRAMES = (
     ("optimizer_v2.py", "apply_gradients"),
 )
 VECTORIZER_FRAME = "parallel_for/pfor.py", None
+SESSION_FRAME = "client/session.py", None
+STRATEGY_FRAME = "distribute/mirrored_run.py", None
 KERAS_TRAINER_FRAME = "tensorflow/trainer.py", None
 # These parts of Keras only pass a call on, so a layer's or a loss's own line says more.
 KERAS_PLUMBING = ("backend", "ops", "trainers", "utils")
@@ -130,9 +135,13 @@ def op_def(op_type: str) -> Any:
     return op_def_registry.get(op_type)
 
 
-def run_op(op_type: str, outputs: int, inputs: Sequence[Any], attributes: tuple[Any, ...] | None) -> list[Any]:
+def run_op(
+    op_type: str, outputs: int, inputs: Sequence[Any], attributes: tuple[Any, ...] | None, device: str | None = None
+) -> list[Any]:
     """Runs an op or a function unseen by callbacks and tapes."""
-    return list(execute.quick_execute(op_type, outputs, list(inputs), attributes, context.context()) or ())
+    if device is None:
+        return list(execute.quick_execute(op_type, outputs, list(inputs), attributes, context.context()) or ())
+    return list(pywrap_tfe.TFE_Py_Execute(context.context()._handle, device, op_type, inputs, attributes, outputs))
 
 
 @contextmanager
@@ -232,6 +241,17 @@ def settings() -> dict[str, Any]:
         "tf32": config.tensor_float_32_execution_enabled(),
         **{name: os.environ.get(name) for name in ("TF_ENABLE_ONEDNN_OPTS", "TF_XLA_FLAGS", "XLA_FLAGS")},
     }
+
+
+def replica_number(thread: Any) -> tuple[int, int]:
+    """Which of this process's replicas a strategy's thread runs, and how many there are."""
+    return thread.replica_id, len(thread.devices)
+
+
+def worker_count() -> int:
+    """How many processes take part in collectives."""
+    server = context.context()._collective_ops_server_def
+    return sum(len(job.tasks) for job in server.cluster.job if job.name in ("chief", "worker")) if server else 1
 
 
 def eager_mode() -> Any:

@@ -12,6 +12,7 @@ from opscope.capture.arrays.calls import Call
 from opscope.capture.arrays.runs import Taint
 from opscope.capture.arrays.values import summarize
 from opscope.capture.tensorflow import private
+from opscope.capture.tensorflow.collectives import last_keys
 from opscope.capture.tensorflow.editing import PREFIX
 from opscope.capture.tensorflow.kit import Kit
 from opscope.capture.tensorflow.listings import Library
@@ -64,6 +65,7 @@ class Program:
             private.eager_context().add_function_def(function)
         self.trains: bool = bool(self.plan.passes) or any(dataset.trains for dataset in self.datasets)
         self.has_run = False
+        self.last_keys = last_keys(self.plan)
         self.computes = library.computes_floats(name)
         self.feeds = [argument.name for argument in top.listing.arguments[: private.given_count(top.listing.graph)]]
         kit.session.rewritten_graphs[name] = _as_graph(self.rewritten.functions)
@@ -74,6 +76,8 @@ class Program:
 
     def may_have_caused(self, error: Any) -> bool:
         """Whether an error names a node of ours, or came before any op of the first call had an effect."""
+        if self.has_run and self.plan.collectives:
+            return False  # the other workers would not make the call again
         was_refused = self.plan.top.is_xla or not re.search(r"\{\{node |Graph execution error", error.message)
         return bool(_OUR_NODE.search(error.message)) or (
             was_refused and not self.has_run and isinstance(error, _REFUSALS)

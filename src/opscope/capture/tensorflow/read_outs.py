@@ -41,7 +41,7 @@ class ReadOuts:
         if known is None or known.taint is None or kit.locator.thread.is_hidden or not session.is_in_window:
             return False
         with session.bookkeeping("a read-out"):
-            stack, array = session.stacks.here(), numbers_in(tensor)
+            stack, array = kit.locator.here(), numbers_in(tensor)
             is_internal = any(frame.file.path.endswith(private.READS_FOR_ITSELF) for frame in stack.frames[-3:])
             if array is not None and is_internal:
                 for flow in [flow for flow in known.taint.flows if not flow.strand.is_deliberate][:1]:

@@ -34,7 +34,7 @@ class Ran:
     variables: dict[Variable, tuple[Any, Known]]
     watched: list[Watched] = field(default_factory=list)
     duration: int | None = None
-    is_suspect: bool = False  # something that has no probe is not finite
+    is_suspect: bool = False  # it needs a replay, whatever came of others with such probes
 
 
 class Reviewer:
@@ -44,6 +44,7 @@ class Reviewer:
         self._kit, self._plan, self._probes, self._triage = kit, plan, Probes(plan), Triage(kit.session)
         self.last_seq = 0  # of the latest call's first position
         self.replays_always = any(value.is_wanted and value.is_replayed for value in plan.values)
+        self._sent = [given.cell for op in plan.collectives if (given := op.inputs[0]) and given.cell is not None]
         self._wanted_arguments = [(at, value) for at, value in enumerate(plan.top.own_arguments) if value.is_wanted]
 
     def review(self, ran: Ran) -> list[tuple[int | None, Taint | None]]:
@@ -53,6 +54,8 @@ class Reviewer:
         taints = [known.taint for known in ran.known] + [known.taint for _, known in ran.variables.values()]
         leaving: dict[Hashable, Taint] = {}
         self._kit.session.check_count += 1
+        if self._sent and not np.isfinite(probes[self._sent]).all():
+            ran.is_suspect = True  # only a replay notes what was sent, which another worker may need
         is_plain = not (any(taints) or plan.has_bad_constant or self.replays_always or ran.is_suspect)
         if is_plain and np.isfinite(probes).all():
             passes = self._open(ran, probes, plan.graph.all_finite)

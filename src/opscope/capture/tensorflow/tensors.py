@@ -1,16 +1,18 @@
 """What is known of each live tensor and variable: the event that made it, and its non-finite history."""
 
 import cmath
+import math
 import re
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from opscope.capture.arrays.backlog import Backlog
 from opscope.capture.arrays.events import Events
 from opscope.capture.arrays.follower import Follower
 from opscope.capture.arrays.runs import Result, Taint
-from opscope.capture.arrays.values import Array, is_number, summarize
+from opscope.capture.arrays.values import Array, is_float, is_number, summarize
 from opscope.capture.observers import Seen
 from opscope.capture.session import Session
 from opscope.capture.sites import Place, Site
@@ -28,7 +30,7 @@ _LONGEST_SETTING = 8
 class Known:
     """Of one tensor. All the handles of a variable share one, which describes its latest value."""
 
-    owner: "Tensors"
+    owner: "Tensors | None"
     seq: int | None
     taint: Taint | None = None
     variable: str | None = None  # its name
@@ -38,14 +40,31 @@ class Known:
 class Tensors:
     """Callers hold the session's lock. A tensor carries its own record, so that the two go together."""
 
-    def __init__(self, session: Session, locator: Locator, events: Events, follower: Follower) -> None:
+    def __init__(
+        self, session: Session, locator: Locator, events: Events, follower: Follower, backlog: Backlog
+    ) -> None:
         self._session, self._locator, self._events, self._follower = session, locator, events, follower
+        self._backlog, self._pending = backlog, Known(None, None)
         self.on_first_suspect: Callable[[], None] | None = None
         self._resources: weakref.WeakValueDictionary[str, Known] = weakref.WeakValueDictionary()
 
     def find(self, tensor: Any) -> Known | None:
         known: Known | None = getattr(tensor, "_opscope", None)
+        if known is self._pending:
+            self._backlog.settle()
+            known = tensor._opscope
         return known if known is not None and known.owner is self else None
+
+    def is_new(self, tensor: Any) -> bool:
+        """Whether no op that is recorded, or in the backlog, has met it."""
+        return not hasattr(tensor, "_opscope")
+
+    def postpone(self, record: Callable[[], object], results: Sequence[Any], others: Sequence[Any] = ()) -> None:
+        """Have the backlog call `record`, which will want to know whether these tensors are finite."""
+        for tensor in results:
+            tensor._opscope = self._pending
+        self._watch_buffers()
+        self._backlog.add(self._locator.as_of_now(record), [*results, *others])
 
     def find_all(self, tensors: Sequence[Any]) -> list[Known] | None:
         """None unless each is known. Every eager op asks."""
@@ -59,9 +78,8 @@ class Tensors:
 
     def set(self, tensor: Any, seq: int | None, taint: Taint | None = None) -> Known:
         known = tensor._opscope = Known(self, seq, taint)
-        if taint and self.on_first_suspect and not taint.is_deliberate:
-            notify, self.on_first_suspect = self.on_first_suspect, None
-            notify()
+        if taint and not taint.is_deliberate:
+            self._watch_buffers()
         return known
 
     def copied(self, source: Any, copy: Any) -> None:
@@ -77,12 +95,11 @@ class Tensors:
             return self.resource(tensor)
         if not is_number(dtype):
             return self.set(tensor, None)
-        array = private.array_of(tensor)
-        is_setting = array.size <= _LONGEST_SETTING if array.dtype.kind in "biu" else not array.ndim
-        if is_setting and not is_feed and (array.dtype.kind in "biu" or cmath.isfinite(array.item())):
+        shape = private.shape_of(tensor)
+        if not is_feed and self._is_setting(tensor, dtype, shape):
             return Known(self, None)
-        cause = Cause.EARLIER if self._session.options.first_step and array.ndim else None
-        return self.set(tensor, *self.enter(array, stack, tensor.device, cause))
+        cause = Cause.EARLIER if self._session.options.first_step and shape else None
+        return self.set(tensor, *self.enter(private.array_of(tensor), stack, tensor.device, cause))
 
     def resource(self, handle: Any) -> Known:
         text = private.handle_text(handle)
@@ -113,6 +130,16 @@ class Tensors:
         seq = self._events.add(site, (), array.shape, array, summary, seen, iteration=iteration)
         self._events.tell(seen)
         return Result(array, seq, site, summary)
+
+    def _is_setting(self, tensor: Any, dtype: str, shape: tuple[int, ...]) -> bool:
+        if not is_float(dtype):
+            return math.prod(shape) <= _LONGEST_SETTING
+        return not shape and (id(tensor) in self._backlog.finite or cmath.isfinite(private.array_of(tensor).item()))
+
+    def _watch_buffers(self) -> None:
+        if notify := self.on_first_suspect:
+            self.on_first_suspect = None
+            notify()
 
     def _site(self, place: Place, node: str, slot: int | None, dtype: str | None, device: str | None) -> Site:
         if (node, slot, dtype) not in place.sites:

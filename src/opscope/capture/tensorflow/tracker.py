@@ -10,6 +10,7 @@ from opscope.capture.arrays.values import Array, holds_floats
 from opscope.capture.lineage import Flow
 from opscope.capture.session import Session
 from opscope.capture.tensorflow import ops, private
+from opscope.capture.tensorflow.collectives import Collectives
 from opscope.capture.tensorflow.inbox import Inbox
 from opscope.capture.tensorflow.locator import is_within
 from opscope.capture.tensorflow.tensors import read_variable
@@ -21,6 +22,7 @@ class Tracker:
 
     def __init__(self, session: Session, follower: Follower, inbox: Inbox) -> None:
         self.scalers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.collectives = Collectives(session, follower)
         self._session, self._follower, self._inbox = session, follower, inbox
         self._piped: Flow | None = None  # the latest to come out of a tf.data function
         self._skipped_step: int | None = None
@@ -29,6 +31,8 @@ class Tracker:
         site = run.event[1]
         if (same := _unchanged(run)) is not None:
             return [same]
+        if ops.is_collective(run.traits.type.op):
+            return self.collectives.follow(run)
         if run.traits.is_test and is_within(site, private.SCALER_CHECK_FRAME):
             self._scaler_found(run, is_replay=is_replay)
         if _brings_values_in(run):

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -75,7 +74,7 @@ class TrainingHooks:
         with self._session.bookkeeping("an optimizer"):
             frames = [
                 frame
-                for frame in self._session.stacks.here().frames
+                for frame in self._locator.here().frames
                 if frame.code.co_name != "__init__" or frame.file.owner == Owner.USER
             ]
             self._kit.has_optimizer |= bool(frames) and frames[-1].file.owner == Owner.USER
@@ -84,7 +83,7 @@ class TrainingHooks:
     def _create_graph_op(self, create: Function, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
         op = create(graph, *args, **kwargs)
         with self._session.bookkeeping("a graph's op"):
-            note = self._locator.note(op.name, op.type, self._session.stacks.here())
+            note = self._locator.note(op.name, op.type, self._locator.here())
             notes = self._locator.notes_of(graph)
             notes.by_op[op.name] = note
             notes.is_new |= graph.version == 1
@@ -131,6 +130,7 @@ class TrainingHooks:
         return record(op_type, outputs, inputs, differentiate, *rest, **options)
 
     def _tape_gradient(self, differentiate: Function, tape: Any, targets: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._kit.backlog.settle()  # a gradient op needs the site of its forward op
         if not self._thread.is_backward and not self._thread.is_hidden:
             self._differentiating(targets)
         gradients = self._locator.in_gradient(None, differentiate, tape, targets, *args, **kwargs)
@@ -146,7 +146,7 @@ class TrainingHooks:
     def _differentiating(self, targets: list[Any]) -> None:
         session, is_eager = self._session, tf.executing_eagerly()
         with session.bookkeeping("a loss"):
-            stack = session.stacks.here()
+            stack = self._locator.here()
             for target in filter(tf.is_symbolic_tensor, targets):
                 self._locator.notes_of(target.graph).losses[target.name] = self._here(LOSS.type.op)
             if is_eager:
@@ -157,7 +157,7 @@ class TrainingHooks:
                 known = self._tensors.get(target, stack)
                 session.check_count += 1
                 event = self._eager.mark(LOSS, () if known.seq is None else (known.seq,), stack)
-                if array.size == 1 and array.dtype.kind != "c":
+                if array.size == 1 and array.dtype.kind != "c" and not self._thread.replica:
                     session.log_step(float(array.item()))
                 if known.taint:
                     self._follower.harm.loss(known.taint, array.size, event, is_scaled=self._follower.is_scaling)
@@ -183,7 +183,7 @@ class TrainingHooks:
         if any(type(leaf).__name__ == "KerasTensor" for _, leaf in leaves):
             return  # the model is only being put together
         with session.bookkeeping("a call of a model"):
-            stack = session.stacks.at(sys._getframe())
+            stack = self._locator.here()
             session.steps.model_called(
                 stack, id(layer), expects_backward=private.is_taping(), will_train=self._kit.will_train(stack)
             )
@@ -199,4 +199,4 @@ class TrainingHooks:
         return scale(scaler, loss)
 
     def _here(self, op_type: str) -> Note:
-        return self._locator.note("", op_type, self._session.stacks.here())
+        return self._locator.note("", op_type, self._locator.here())

@@ -1,0 +1,50 @@
+"""The sum that shows whether an array is finite, in compiled code or on the device of an eager result."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from opscope.capture.jax import private
+
+_SCALE = 2.0**-40  # or a mask of the lowest finite number would make its sum overflow
+_SMALL = 2**13
+
+
+def sum_of(value: Any) -> Any:
+    """Not a minimum or a maximum, since XLA's can drop a NaN."""
+    if jnp.iscomplexobj(value):
+        return sum_of(lax.real(value)) + sum_of(lax.imag(value))
+    wide = lax.convert_element_type(value, np.float64 if value.dtype == np.float64 else np.float32)
+    is_matrix = wide.size > _SMALL and 1 < wide.shape[-1] < wide.size
+    if is_matrix and private.platform() == "cpu" and jax.typeof(wide).sharding.mesh.empty:
+        # There XLA would store the scaled elements before it summed them. A product with a vector takes one pass.
+        wide = jnp.matmul(wide, jnp.full(wide.shape[-1], _SCALE, wide.dtype), precision=lax.Precision.HIGHEST)
+    elif wide.size > 1:
+        # This rounding changes nothing, but keeps XLA from folding the scale into a factor and hiding its overflow.
+        bits = np.finfo(wide.dtype)
+        wide = lax.reduce_precision(wide, bits.nexp, bits.nmant) * wide.dtype.type(_SCALE)
+    return lax.convert_element_type(lax.reduce_sum(wide, range(wide.ndim)), np.float32)
+
+
+class DeviceSums:
+    def __init__(self) -> None:
+        self._sum = jax.jit(sum_of)
+
+    def has_accelerator(self) -> bool:
+        return private.platform() != "cpu"
+
+    def start(self, array: Any) -> Any:
+        """Not of an array that spans several processes, whose sum would be a collective."""
+        if type(array) is not private.ArrayImpl or not array.is_fully_addressable:
+            return None
+        with private.eval_context():
+            total = self._sum(array)
+        total.copy_to_host_async()
+        return total
+
+    def fetch(self, sums: Sequence[Any]) -> Sequence[float]:
+        return [float(total) for total in jax.device_get(sums)]
