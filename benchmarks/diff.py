@@ -2,22 +2,23 @@
 
     python benchmarks/diff.py [--ops N] [--folder DIR]
 
-It trains a Transformer three times under `--detail stats`, which takes some minutes: as it is, and refactored with an
-epsilon that changes in the last steps or in the first. Recordings already in DIR are used as they are.
+It records six steps of a Transformer three times: as it is, and refactored with an epsilon that changes at the start
+or near the end. Each run is then lengthened by repeating one step, with other values each time. Recordings already in
+DIR are used as they are.
 """
 
 import argparse
 import json
-import math
+import multiprocessing
+import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from reading import OPSCOPE, REPEATS, measure
+from reading import EVENTS_PER_FLUSH, OPSCOPE, REPEATED_STEP, REPEATS, measure
 
 MOST_SECONDS = 10
-TRIAL_STEPS = 20
 
 PROGRAM = """\
 import sys
@@ -29,8 +30,8 @@ torch.manual_seed(0)
 layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
 model = nn.Sequential(nn.TransformerEncoder(layer, 6), nn.Linear(16, 1))
 optimizer = torch.optim.AdamW(model.parameters())
-for step in range(int(sys.argv[1])):
-    if str(step) in sys.argv[2:]:
+for step in range(6):
+    if str(step) in sys.argv[1:]:
         model[0].layers[3].norm1.eps = 0.1
     batch = torch.randn(4, 8, 16)
     loss = nn.functional.mse_loss(model(batch), torch.rand(4, 8, 1))
@@ -38,11 +39,10 @@ for step in range(int(sys.argv[1])):
     loss.backward()
     optimizer.step()
 """
-REFACTORED = "# Moved down.\n" + PROGRAM.replace(
-    "model(batch)", "model(batch.clone()).flatten(1)[..., None]"
-)
+REFACTORED = "# Moved down.\n" + PROGRAM.replace("model(batch)", "model(batch.clone()).flatten(1)[..., None]")
 REFACTORED += "    print([parameter.grad.norm().item() for parameter in model[1].parameters()])\n"
 
+RUNS = {"original": (PROGRAM, []), "late": (REFACTORED, ["4"]), "early": (REFACTORED, ["0"])}
 COMPARISONS = [(name, options) for options in ([], ["--rtol", "1e-3"]) for name in ("late", "early")]
 
 
@@ -50,24 +50,50 @@ def run_info(recording):
     return json.loads(subprocess.check_output([*OPSCOPE, "ri", recording, "--json"]))
 
 
-def record(folder, name, program, *arguments):
-    (folder / f"{name}.py").write_text(program)
-    command = [*OPSCOPE, "run", "--detail", "stats", "-o", name, f"{name}.py", *map(str, arguments)]
-    subprocess.run(command, cwd=folder, capture_output=True, check=True)
-
-
 def build(folder, ops):
     folder.mkdir(parents=True)
-    record(folder, "trial", PROGRAM, TRIAL_STEPS)
-    # Setting up adds to the ops of the trial, so this allows for a step of it.
-    steps = math.ceil(ops * (TRIAL_STEPS + 1) / run_info(folder / "trial")["ops"])
-    record(folder, "original", PROGRAM, steps)
-    record(folder, "late", REFACTORED, steps, steps - 2)
-    record(folder, "early", REFACTORED, steps, 0)
+    for name, (program, arguments) in RUNS.items():
+        (folder / f"{name}.py").write_text(program)
+        command = [*OPSCOPE, "run", "--detail", "stats", "-o", name, f"{name}.py", *arguments]
+        subprocess.run(command, cwd=folder, capture_output=True, check=True)
+    copies = lengthen(folder / "original", ops)
+    for name in ("late", "early"):
+        lengthen(folder / name, ops, copies)
+
+
+def lengthen(folder, least_ops, copies=None):
+    """Returns the number of copies of the step."""
+    import opscope
+    from opscope.recording.layout import PROCESS
+    from opscope.recording.segments import TableFiles
+
+    recording, (part,) = opscope.open(folder), folder.glob("attempt-*")
+    repeated = f"SELECT min(seq), count(*), count(duration) FROM events WHERE step = {REPEATED_STEP}"
+    first, length, ops = recording.sql(repeated).to_pylist()[0].values()
+    copies = copies or least_ops // ops
+    scaled = ", ".join(f"{name} * scale AS {name}" for name in ("min", "max", "mean", "norm"))
+    # What was made before the previous step is a constant, and stays where it is.
+    events = recording.sql(f"""
+        SELECT * EXCLUDE (attempt, rank, copy, scale) REPLACE (
+            seq + copy * {length} AS seq, step + copy AS step, {scaled}, [x * scale FOR x IN sketch] AS sketch,
+            [CASE WHEN i >= {first - length} THEN i + copy * {length} ELSE i END FOR i IN inputs] AS inputs,
+            (hash(fingerprint, copy) >> 32)::BIGINT + 0 * fingerprint AS fingerprint)
+        FROM events, (SELECT range AS copy, 1 + sin(range) / 8 AS scale FROM range({copies + 1}))
+        WHERE step = {REPEATED_STEP} OR copy = CASE WHEN step < {REPEATED_STEP} THEN 0 ELSE {copies} END ORDER BY seq
+    """)
+    shutil.rmtree(part / "events")
+    files = TableFiles(part, "events")
+    for start in range(0, len(events), EVENTS_PER_FLUSH):
+        files.append(events.slice(start, EVENTS_PER_FLUSH).cast(files.schema), start)
+    facts = json.loads((part / PROCESS).read_text())
+    facts |= {"ops": facts["ops"] + copies * ops, "steps": facts["steps"] + copies}
+    facts["rows"]["events"] = len(events)
+    (part / PROCESS).write_text(json.dumps(facts))
+    return copies
 
 
 def report(folder):
-    for name in ("original", "late", "early"):
+    for name in RUNS:
         info = run_info(folder / name)
         print(f"{name}: {info['ops']:,} ops in {info['steps']:,} steps")
     print(f"the median of {REPEATS} runs\n\n{'':24}  wall s   CPU s  peak MB")
@@ -89,7 +115,11 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.folder or Path(scratch, "long")
         if not folder.exists():
-            build(folder, arguments.ops)
+            # Apart, since a child's peak memory starts from that of its parent.
+            builder = multiprocessing.Process(target=build, args=(folder, arguments.ops))
+            builder.start()
+            builder.join()
+            assert builder.exitcode == 0
         return report(folder)
 
 

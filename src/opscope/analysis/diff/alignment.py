@@ -76,10 +76,12 @@ class _Pairing:
         a, b = self.candidates(label, self.gap, same_count=same_count)
         if not len(a):
             return 0
-        order = np.argsort(self._place[a])
-        kept = order[_longest_rise(self._place[b[order]])]
-        self.join(a[kept], b[kept])
-        self._is_anchor[a[kept]] = self._is_anchor[b[kept]] = True
+        wanted = np.full(len(label), NONE)
+        wanted[a] = b
+        a = self._order[wanted[self._order] != NONE]
+        kept = a[_longest_rise(self._place[wanted[a]])]
+        self.join(kept, wanted[kept])
+        self._is_anchor[kept] = self._is_anchor[wanted[kept]] = True
         passed = np.cumsum(self._is_anchor[self._order])
         passed[self._count_a :] -= passed[self._count_a - 1]
         self.gap = combined(self._group, passed[self._place])
@@ -90,9 +92,11 @@ class _Pairing:
     ) -> tuple[Array, Array]:
         """The k-th unpaired item with a label on one side, and the k-th on the other."""
         free = np.flatnonzero((self.partner == NONE) & (label != NONE))
-        keys = within[free] if alone else combined(within[free], label[free])
-        order = np.argsort(keys, kind="stable")
-        items, keys = free[order], keys[order]
+        keys = combined(within[free], np.zeros_like(free) if alone else label[free])
+        # Sorting hashes with the items in their low bits is ten times faster than argsort.
+        bits = len(label).bit_length()
+        packed = np.sort(keys >> bits << bits | free)
+        items, keys = packed & (1 << bits) - 1, packed >> bits
         is_first = np.concatenate([[True], keys[1:] != keys[:-1]])[: len(keys)]
         run, starts = np.cumsum(is_first) - 1, np.flatnonzero(is_first)
         in_a = np.bincount(run[items < self._count_a], minlength=len(starts))
@@ -102,7 +106,8 @@ class _Pairing:
             paired[paired > 1] = 0
         at = np.flatnonzero(np.arange(len(items)) - starts[run] < paired[run])
         a, b = items[at], items[at + in_a[run[at]]]
-        return a[label[a] == label[b]], b[label[a] == label[b]]
+        are_alike = (label[a] == label[b]) & (within[a] == within[b])
+        return a[are_alike], b[are_alike]
 
 
 def _longest_rise(values: Array) -> Array:

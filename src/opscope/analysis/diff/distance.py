@@ -9,6 +9,8 @@ import numpy as np
 from opscope.analysis.diff.events import NONE, Array, Events
 from opscope.recording.errors import OpscopeError
 
+_BATCH = 2**14  # few enough for the temporaries to stay in the cache
+
 
 @dataclass(frozen=True)
 class Tolerance:
@@ -36,9 +38,20 @@ def distance(events: Events, a: Array, b: Array, tolerance: Tolerance | None) ->
     agrees = has_fingerprints & (events.fingerprint[a] == events.fingerprint[b]) & (events.size[a] == events.size[b])
     error = np.zeros(len(a))
     rest = np.flatnonzero(is_known & ~agrees)
-    error[rest], is_close = _measure(events, a[rest], b[rest], tolerance or Tolerance(0, 0))
-    agrees[rest] = is_close if tolerance else is_close & ~has_fingerprints[rest]
+    for batch in np.array_split(rest, len(rest) // _BATCH + 1):
+        error[batch], is_close = _measure(events, a[batch], b[batch], tolerance or Tolerance(0, 0))
+        agrees[batch] = is_close if tolerance else is_close & ~has_fingerprints[batch]
     return Distance(is_known, agrees, error)
+
+
+@np.errstate(all="ignore")
+def may_agree(events: Events, a: Array, b: Array, tolerance: Tolerance | None) -> Array:
+    """A quick test that rules out most pairs of unrelated tensors."""
+    if tolerance is None:
+        return np.ones(len(a), bool)
+    norm_a, norm_b = events.norm[a], events.norm[b]
+    allowed = tolerance.atol * np.sqrt(events.size[a].clip(0)) + tolerance.rtol * np.maximum(norm_a, norm_b)
+    return np.asarray(abs(events.sketch[1][a] - events.sketch[1][b]) <= allowed)
 
 
 @np.errstate(all="ignore")

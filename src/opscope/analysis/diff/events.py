@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from opscope.analysis.catalog import Catalog
 from opscope.analysis.diff.sites import SiteFacts, Sites, read_sites
+from opscope.recording.reader import Row
 from opscope.recording.records import Site
 from opscope.recording.sketch import SKETCH_SIZE
 from opscope.recording.vocabulary import Kind
@@ -17,13 +18,15 @@ from opscope.recording.vocabulary import Kind
 Array = NDArray[Any]
 
 NONE = -1
+_BLOCK = 2**16
 
 # Null is NONE in a column of whole numbers, and NaN in one of floats.
 _VALUES = {
     "shape": "(hash(shape) >> 1)::BIGINT",
     "size": "CASE WHEN len(shape) = 0 THEN 1 ELSE coalesce(list_product(shape), -1) END::BIGINT",
     "fingerprint": "coalesce(fingerprint, -1)",
-    **{name: f"coalesce({name}::DOUBLE, 'NaN')" for name in ("nan", "pos_inf", "neg_inf", "min", "max", "norm")},
+    **{name: f"coalesce({name}::FLOAT, 'NaN')" for name in ("nan", "pos_inf", "neg_inf")},
+    **{name: f"coalesce({name}, 'NaN')" for name in ("min", "max", "norm")},
     **{f"sketch{at}": f"coalesce(sketch[{at + 1}], 'NaN')" for at in range(SKETCH_SIZE)},
 }
 _COLUMNS = {"seq": "seq", "step": "coalesce(step, 0)", "site": "site", "in_loop": "iteration IS NOT NULL", **_VALUES}
@@ -35,10 +38,11 @@ class Events:
     def __init__(self, a: Catalog, b: Catalog, steps: range) -> None:
         self.catalogs, self.sites = (a, b), Sites()
         self._where = [f"{catalog.own} AND step >= {steps.start} AND step < {steps.stop}" for catalog in (a, b)]
+        self._attributes: dict[tuple[int, int], dict[int, str]] = {}
         first = self._read(0, 0)
         self.count_a = len(first["seq"])
         second = self._read(1, self.count_a)
-        columns = self._columns = {name: np.concatenate([first.pop(name), second.pop(name)]) for name in list(first)}
+        columns = {name: np.concatenate([first.pop(name), second.pop(name)]) for name in list(first)}
         self.source, self.reader = columns["source"], columns["reader"]
         self.seq, self.step, self.site = columns["seq"], columns["step"], columns["site"]
         self.in_loop, self.lacks_input = columns["in_loop"], columns["lacks_input"]
@@ -84,15 +88,18 @@ class Events:
         return self.catalog(event).site(row)
 
     def attributes(self, event: int) -> dict[str, Any]:
-        own = self._own_attributes[bool(event >= self.count_a)].get(int(self.seq[event]))
+        seq = int(self.seq[event])
+        own = self._own_attributes(int(self.in_b[event]), seq // _BLOCK).get(seq)
         found, item = json.loads(own or self.facts(event).attributes or "{}"), self.facts(event).item
         return {
             name: value[item] if item is not None and isinstance(value, list) and item < len(value) else value
             for name, value in found.items()
         }
 
-    def dimensions(self, event: int) -> list[int] | None:
-        return self._shapes.get(int(self.shape[event]))
+    def row(self, event: int) -> Row:
+        """All its columns, or those of the value that it reads out."""
+        shown = self.inputs(event)[0] if self.is_read_out[event] else event
+        return self.catalog(event).event(int(self.seq[shown])) or {}
 
     def spread(self, values: Array, along: Array, *, backwards: bool = False) -> Array:
         """Each event's value, or a larger one that reaches it over the edges that `along` selects."""
@@ -101,11 +108,12 @@ class Events:
             origins, targets = targets[::-1], origins[::-1]
         if not len(origins) or not values.any():
             return values
-        found = values.tolist()
-        for origin, target in zip(origins.tolist(), targets.tolist(), strict=True):
+        spread = values.copy()
+        found = spread.data  # Python indexes a memoryview as fast as a list, and an array several times slower
+        for origin, target in zip(origins.data, targets.data, strict=True):
             if found[origin] > found[target]:
                 found[target] = found[origin]
-        return np.array(found, values.dtype)
+        return spread
 
     def largest_input(self, values: Array) -> Array:
         """For each event, the largest of its inputs' values, or 0."""
@@ -118,15 +126,12 @@ class Events:
         order = np.argsort(self.source, kind="stable")
         return order, self.source[order]
 
-    @cached_property
-    def _own_attributes(self) -> list[dict[int, str]]:
-        found = [self._select(side, "seq, attributes", "attributes IS NOT NULL") for side in (0, 1)]
-        return [dict(zip(rows["seq"].tolist(), rows["attributes"], strict=True)) for rows in found]
-
-    @cached_property
-    def _shapes(self) -> dict[int, list[int]]:
-        found = [self._select(side, f"DISTINCT {_VALUES['shape']} AS key, shape", "shape NOT NULL") for side in (0, 1)]
-        return {int(key): shape.tolist() for rows in found for key, shape in zip(*rows.values(), strict=True)}
+    def _own_attributes(self, side: int, block: int) -> dict[int, str]:
+        if (side, block) not in self._attributes:
+            within = f"seq >= {block * _BLOCK} AND seq < {(block + 1) * _BLOCK} AND attributes IS NOT NULL"
+            rows = self._select(side, "seq, attributes", within)
+            self._attributes[side, block] = dict(zip(rows["seq"].tolist(), rows["attributes"], strict=True))
+        return self._attributes[side, block]
 
     def _select(self, side: int, columns: str, where: str = "true") -> dict[str, Any]:
         return self.catalogs[side].reader.columns(f"SELECT {columns} FROM events WHERE {self._where[side]} AND {where}")
@@ -139,7 +144,8 @@ class Events:
         self.sites += sites
         order = np.argsort(columns["seq"], kind="stable")
         order = order[site[order] != NONE]  # a site is lost with its segment
-        columns = {name: np.asarray(columns.pop(name))[order] for name in list(columns)}
+        if not np.array_equal(order, np.arange(len(site))):
+            columns = {name: columns.pop(name)[order] for name in list(columns)}
         edges = self._select(side, "seq, unnest(inputs) AS input")
         order = np.argsort(edges["seq"], kind="stable")
         reader, source = (_positions(columns["seq"], np.asarray(edges[name])[order]) for name in ("seq", "input"))
@@ -153,5 +159,7 @@ def _positions(ordered: Array, wanted: Array) -> Array:
     """Where each of `wanted` is in `ordered`, or NONE."""
     if not len(ordered):
         return np.full(len(wanted), NONE)
+    if ordered[-1] - ordered[0] == len(ordered) - 1:
+        return np.where((wanted >= ordered[0]) & (wanted <= ordered[-1]), wanted - ordered[0], NONE)
     at = np.searchsorted(ordered, wanted).clip(max=len(ordered) - 1)
     return np.where(ordered[at] == wanted, at, NONE)

@@ -1,16 +1,18 @@
 """Finds each event's counterpart in the other run, and whether the two agree."""
 
 from enum import IntEnum
+from operator import attrgetter
 
 import numpy as np
 
 from opscope.analysis.diff.alignment import Labels, align, combined, doubtful
-from opscope.analysis.diff.distance import Distance, Tolerance, distance
+from opscope.analysis.diff.distance import Distance, Tolerance, distance, may_agree
 from opscope.analysis.diff.events import NONE, Array, Events
 from opscope.analysis.diff.results import Counts
 from opscope.analysis.diff.sites import SiteFacts
-from opscope.recording.vocabulary import Kind
+from opscope.recording.vocabulary import Kind, Phase
 
+_STEPS_APART = 4
 _NEIGHBOURS = (0, -1, 1, -2, 2, -3)
 # A mask is at least this far below zero, and in one of the runs as far as no score ever is.
 _MASK, _SURE_MASK = -1e4, -1e9
@@ -63,7 +65,7 @@ class Matching:
         events = self.events
 
         def label(*names: str, shape: bool = False) -> Array:
-            numbers = events.sites.labels(lambda site: tuple(getattr(site, name) for name in names))[events.site]
+            numbers = events.sites.labels(attrgetter(*names))[events.site]
             return combined(numbers, events.shape) if shape else numbers
 
         op = ("phase", "family", "slot", "forward_op")
@@ -118,7 +120,7 @@ class Matching:
         """A result that the other run has elsewhere in the step was paired wrongly, or is computed in another way."""
         events = self.events
         is_open = self.in_both & events.is_measured & (events.fingerprint != NONE) & ~events.is_read_out
-        is_open &= ~(self._is_masked & (events.min <= _SURE_MASK))
+        is_open &= ~(self._is_masked & (events.min <= _SURE_MASK)) & ~self._are_long_apart()
         # A constant, or a number within a tolerance, is too easily met by chance.
         is_telling = (events.min != events.max) | ((events.size == 1) & (self.tolerance is None))
         trains = events.are(lambda site: site.trains)
@@ -131,6 +133,17 @@ class Matching:
         self._adopt(*self._twins(is_loose & is_telling & self._passes & ~shows_difference, is_loose, label))
         is_alone = is_open & (self.state == State.ALONE) & ~self._passes
         self._adopt(*self._twins(is_alone & is_telling, is_open, np.zeros(events.count, np.int64)))
+
+    def _are_long_apart(self) -> Array:
+        """In a step where most results differ, updates too, after several such. Looking for twins there is wasted."""
+        events, differs = self.events, self.state == State.DIFFERS
+        is_apart = np.ones(events.step.max(initial=0) + 1, bool)
+        for chosen in (events.are(lambda site: site.writes or site.phase == Phase.OPTIMIZER), events.is_measured):
+            differing, total = (
+                np.bincount(events.step[among], minlength=len(is_apart)) for among in (chosen & differs, chosen)
+            )
+            is_apart &= 2 * differing > total
+        return np.take(is_apart & (np.cumsum(is_apart) > _STEPS_APART), events.step)
 
     def _adopt(self, chosen: Array, twins: Array) -> None:
         abandoned = self.partner[chosen[self.state[chosen] == State.DIFFERS]]
@@ -145,22 +158,26 @@ class Matching:
         if not len(seekers):
             return seekers, seekers
 
-        def keys(chosen: Array, side: Array) -> tuple[Array, Array]:
-            group = combined(combined(2 * events.step[chosen] + side, label[chosen]), events.size[chosen]) >> 32
-            if self.tolerance is None:
-                return group, group << 32 | events.fingerprint[chosen]
-            with np.errstate(over="ignore"):  # positive floats are in the order of their bits
-                return group, group << 32 | np.abs(events.sketch[0][chosen]).astype(np.float32).view(np.uint32)
+        # One projection puts near values next to each other, and positive floats are in the order of their bits.
+        with np.errstate(over="ignore"):
+            value = np.abs(events.sketch[0], dtype=np.float32).view(np.uint32) if self.tolerance else events.fingerprint
 
-        groups, ordered = keys(offered, events.in_b[offered])
-        ordered, firsts = np.unique(ordered, return_index=True)
-        offered, groups = offered[firsts], groups[firsts]
-        group, key = keys(seekers, ~events.in_b[seekers])
-        near, twins = np.searchsorted(ordered, key), np.full(len(seekers), NONE)
+        def keys(chosen: Array, side: Array) -> Array:
+            group = combined(combined(2 * events.step[chosen] + side, label[chosen]), events.size[chosen])
+            return np.asarray(group >> 32 << 32 | value[chosen])
+
+        ordered = keys(offered, events.in_b[offered])
+        order = np.argsort(ordered)
+        order = order[np.diff(ordered[order], prepend=-1) != 0]
+        offered, ordered = offered[order], ordered[order]
+        wanted = keys(seekers, ~events.in_b[seekers])
+        order = np.argsort(wanted)
+        seekers, wanted = seekers[order], wanted[order]
+        near, twins = np.searchsorted(ordered, wanted), np.full(len(seekers), NONE)
         for offset in _NEIGHBOURS if self.tolerance else _NEIGHBOURS[:1]:
             at = (near + offset).clip(0, len(offered) - 1)
-            is_near = groups[at] == group if self.tolerance else ordered[at] == key
-            tried = np.flatnonzero(is_near & (twins == NONE))
+            tried = np.flatnonzero(((ordered[at] ^ wanted) >> (32 if self.tolerance else 0) == 0) & (twins == NONE))
+            tried = tried[may_agree(events, seekers[tried], offered[at[tried]], self.tolerance)]
             one, other = seekers[tried], offered[at[tried]]
             is_twin = self.between(one, other).agrees & (events.in_b[one] != events.in_b[other])
             twins[tried[is_twin]] = other[is_twin]

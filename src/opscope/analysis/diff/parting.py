@@ -146,13 +146,11 @@ class Narrator:
         changes = self._roots.changed_attributes(a, b) if is_same_op(one, other) else [Change("op", one.op, other.op)]
         changes = [change for change in changes if change.name != "shape"]
         changes += [Change("dtype", one.dtype, other.dtype), Change("device", one.device, other.device)]
-        changes.append(Change("shape", events.dimensions(a), events.dimensions(b)))
+        changes.append(Change("shape", events.row(a).get("shape"), events.row(b).get("shape")))
         return [change for change in changes if change.a != change.b]
 
     def _figures(self, a: int, b: int) -> list[Change]:
-        events = self._events
-        read = [events.inputs(event)[0] if events.is_read_out[event] else event for event in (a, b)]
-        one, other = (events.catalog(event).event(int(events.seq[event])) or {} for event in read)
+        one, other = self._events.row(a), self._events.row(b)
         figures = [Change(name, one.get(name), other.get(name)) for name in _FIGURES]
         return [figure for figure in figures if figure.a or figure.b]
 

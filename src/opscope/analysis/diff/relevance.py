@@ -31,7 +31,7 @@ class Relevance:
         is_constant = events.are(lambda site: site.kind == Kind.FILL)
         moves = events.are(lambda site: site.only_moves)
         if self._matching.tolerance:
-            harmless = self.fades & (self._error_left <= JUMP * np.maximum(self.input_error, events.roundoff.max()))
+            harmless = self.fades & (mended * JUMP * np.maximum(self.input_error, events.roundoff.max()) >= 1)
         else:
             harmless = (mended >= events.size.clip(1)) | (self.fades & moves)
         harmless |= (is_constant | self._is_scratch) & ((mended > 0) | ~events.has_reader)
@@ -123,25 +123,21 @@ class Relevance:
 
     @cached_property
     def _mended(self) -> Array:
-        """The size of the largest agreeing tensor that a difference in it would have to show in, and does not."""
-        events = self._events
-        return self._from_agreement(np.where(self._mends, events.size[events.reader], _TOUCHED))
+        """How firmly it leads back into agreement: by the size of that tensor, or the reciprocal of its error.
 
-    @property
-    def _error_left(self) -> Array:
-        """The least error among those tensors."""
-        error = self._matching.error[self._events.reader].clip(2**-53)
-        return np.asarray(1 / self._from_agreement(self._mends / error).clip(1))
-
-    def _from_agreement(self, by_edge: Array) -> Array:
-        """For each event, the largest value among the edges by which it leads back into agreement."""
+        It is below 1 for agreement that shows little, and 0 for none.
+        """
         events, agrees = self._events, self._matching.agrees
+        strength = events.size.astype(float)
+        if self._matching.tolerance:
+            strength = np.where(events.size > 1, 1 / self._matching.error.clip(2**-53), _TOUCHED)
+        by_edge = np.where(self._mends, strength[events.reader], _TOUCHED)
         is_open, ends = ~agrees[events.source], agrees[events.reader]
         found = np.zeros(events.count)
         np.maximum.at(found, events.source[is_open & ends], by_edge[is_open & ends])
         return events.spread(found, is_open & ~ends & self._in_one_pass, backwards=True)
 
-    @cached_property
+    @property
     def _mends(self) -> Array:
         """For each edge, whether agreement at its end would show that a difference at its start is gone."""
         events, matching = self._events, self._matching
