@@ -6,6 +6,7 @@ from harness import run_script, write_script
 from hypothesis import settings
 
 import opscope
+from opscope.runner.answer import FAULT, Answer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -24,7 +25,13 @@ def run(tmp_path):
 
 
 @pytest.fixture
-def record(tmp_path):
+def answer_unasked(monkeypatch):
+    """Spares a fault the process that words its message, for a test that opens the recording itself."""
+    monkeypatch.setattr("opscope.runner.record.ask_why", lambda *_, **__: Answer(FAULT, "a fault"))
+
+
+@pytest.fixture
+def record(tmp_path, answer_unasked):
     """Records a function in this process, which saves importing PyTorch again, and opens the recording."""
     import torch
 

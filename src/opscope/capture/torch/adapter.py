@@ -42,6 +42,7 @@ class TorchAdapter:
         session.facts["versions"]["torch"] = str(torch.__version__)
         undo = self._undo = ExitStack()
         hooks.install(undo)
+        self._recorder.backlog.install(undo)
         exactness.keep_decompositions_whole(undo)
         patch(undo, torch, "save", self._save)
         patch(undo, threading.Thread, "_bootstrap_inner", self._run_thread)
@@ -91,7 +92,7 @@ class TorchAdapter:
         self._note_settings()
         with private.unobserved():
             self._recorder.harm.program_ended(failure)
-        if self._has_children:
+        if self._has_children and not self._session.has_ranks:
             text = "the program started other processes, and their ops were not recorded"
             self._session.gap(text, hides_harm=not self._session.steps.has_trained)
 
@@ -151,6 +152,7 @@ class TorchAdapter:
     def _save(self, save: Function, /, *args: Any, **kwargs: Any) -> Any:
         with self._session.bookkeeping("a saved tensor"), private.unobserved():
             self._recorder.tracker.returns.may_be_saved(list(self._recorder.memories.tainted.values()))
+        self._session.attend()  # harm that has only now come to light must not overwrite a checkpoint
         return save(*args, **kwargs)
 
     def _run_thread(self, run: Function, argument: Any) -> Any:

@@ -1,6 +1,5 @@
 """Attaches guard mode to PyTorch."""
 
-import sys
 from typing import Any
 
 from torch import Tensor
@@ -72,12 +71,7 @@ class TorchGuard(TorchAdapter):
 
     def _was_read(self, op: Op, tensor: Tensor) -> None:
         taper = self._taper
-        with private.unobserved():
-            try:
-                parts = [inner.detach() for inner in private.unwrapped(tensor)]
-                if ranges([parts])[0].is_bad and (opened := taper.arrive(Reading(op), sys._getframe())):
-                    taper.given(opened, list(private.unwrapped(tensor)))
-                    taper.close(opened, None)
-                    opened.tape.probes.append(Probe(Harm.READ_OUT, opened.entry, [part.clone() for part in parts]))
-            except Exception as error:
-                self._session.failed("a read-out", error)
+        with self._session.bookkeeping("a read-out"), private.unobserved():
+            parts = list(private.unwrapped(tensor))
+            if taper.is_on and ranges([parts])[0].is_bad and (opened := taper.mark(Reading(op), parts, {})):
+                opened.tape.probes.append(Probe(Harm.READ_OUT, opened.entry, [part.clone() for part in parts]))

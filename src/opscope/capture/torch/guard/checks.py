@@ -37,13 +37,13 @@ class Leftover(NamedTuple):
     """Non-finite values that outlive the tape. `state` names the parameter, buffer or optimizer state they are in."""
 
     block: Block
+    maker: Entry
     range: Range
     state: str | None
 
     @property
     def key(self) -> Hashable:
-        assert self.block.maker is not None
-        return self.block.maker.stack, self.range.word
+        return self.maker.stack, self.range.word
 
 
 class Checks:
@@ -67,15 +67,13 @@ class Checks:
 
     def end_tape(self) -> None:
         tape, memories = self._taper.tape, self._tracer.recorder.memories
-        self._taper.tape = Tape(self._session.steps.current)
+        self._taper.tape = tape.successor(self._session.steps.current)
         for key in list(memories.tainted):
             block, memory = tape.blocks.get(key), memories.tainted.get(key)
             if block and block.undo is not None and memory and memory.taint:
                 memory.taint.is_fresh = False
                 if block.is_saved_whole:
                     forget(memories, block.held)
-        for block in tape.blocks.values():
-            block.slots.clear()  # or only the garbage collector would free what the tape holds
 
     def _check(self, tape: Tape, gradients: Sequence[Tensor], ends_tape: bool, is_last: bool) -> float:
         session = self._session
@@ -136,17 +134,21 @@ class Checks:
             for inner in private.unwrapped(tensor)
             if inner.layout is torch.strided and not torch.nn.parameter.is_lazy(inner)
         }
-        for slot, leaf in self._taper.tape.leaves.items():
-            if slot.block is not None:
+        for slot in self._taper.tape.leaves:
+            if slot.block is not None and (leaf := slot.tensor()) is not None:
                 state.setdefault(id(slot.block.storage()), f"a parameter of shape {list(leaf.shape)}")
         found = zip(live, ranges([tensors for _, tensors in live]), strict=True)
-        return [Leftover(block, own, state.get(id(block.storage()))) for (block, _), own in found if own.is_bad]
+        return [
+            Leftover(block, block.maker, own, state.get(id(block.storage())))
+            for (block, _), own in found
+            if own.is_bad and block.maker
+        ]
 
     def _is_news(self, leftover: Leftover, gradients: Sequence[Tensor]) -> bool:
-        maker = leftover.block.maker
+        maker = leftover.maker
         if leftover.state and (leftover.range.has_nan or self._has_patience((leftover.key, leftover.state))):
             return True
-        is_gradient = maker is not None and isinstance(maker.action, Backward) and not maker.action.is_scaled
+        is_gradient = isinstance(maker.action, Backward) and not maker.action.is_scaled
         return (is_gradient and bool(gradients)) or leftover.key not in self._as_before
 
     def _replay(self, tape: Tape, tripped: list[tuple[Probe, Range]], leftovers: list[Leftover]) -> None:
@@ -176,10 +178,9 @@ class Checks:
                     self._unexplained(probe, range_, reason, has_recurred=replay.has_recurred(probe.entry))
             for leftover, history in zip(leftovers, histories, strict=True):
                 if leftover.state and history is None and leftover.range.has_nan and not session.has_fault:
-                    assert leftover.block.maker is not None
-                    with self._at(leftover.block.maker):
+                    with self._at(leftover.maker):
                         seen = f"NaN was written into {leftover.state}"
-                        raise_alarm(session, seen, reason, stops=leftover.block.maker.has_begun)
+                        raise_alarm(session, seen, reason, stops=leftover.maker.has_begun)
         self.is_state_tainted |= any(leftover.state and leftover.range.has_nan for leftover in leftovers)
         self._taper.is_resting = session.has_fault or any(alarm["stops"] for alarm in session.facts["alarms"])
 
@@ -193,8 +194,8 @@ class Checks:
 
     def _remember(self, leftover: Leftover, history: tuple[int, Taint] | None, reason: str) -> None:
         """From now on the program's own storage has the history that the replay found for its twin."""
-        memories, maker = self._tracer.recorder.memories, leftover.block.maker
-        if (storage := leftover.block.storage()) is None or maker is None:
+        memories, maker = self._tracer.recorder.memories, leftover.maker
+        if (storage := leftover.block.storage()) is None:
             return
         if history is None:
             self._doubts[storage] = Doubt(reason, maker.step)
@@ -206,8 +207,8 @@ class Checks:
 
     def _take_as_before(self, leftover: Leftover) -> None:
         """Good enough to tell that a mask is a mask again, but never to name an origin."""
-        session, maker = self._session, leftover.block.maker
-        if (earlier := self._as_before.get(leftover.key)) and maker and (storage := leftover.block.storage()):
+        session, maker = self._session, leftover.maker
+        if (earlier := self._as_before.get(leftover.key)) and (storage := leftover.block.storage()):
             with session.lock:
                 flow = session.lineage.carry(earlier, earlier.seq, earlier.site, earlier.step, earlier.summary)
                 flow.doubt = f"it is left from step {maker.step}, which guard mode did not replay"

@@ -41,13 +41,21 @@ class GuardHooks(TrainingHooks):
     def install(self, undo: ExitStack) -> None:
         super().install(undo)
         Callbacks(self._taper).install(undo)
+        patch(undo, *guard_private.MODULE_CONVERSION, self._convert)
         patch(undo, torch.utils, "swap_tensors", self._swap)
         patch(undo, torch.cuda.CUDAGraph, "capture_begin", self._capture_begins)
         patch(undo, torch.cuda.CUDAGraph, "capture_end", self._capture_ended)
         # Between its graphs a compiled function runs these, and the compiler would take them for the program's.
         guard_private.leave_uncompiled(getattr(*private.MODULE_CALL).__code__)
         guard_private.leave_uncompiled(self._call_module.__code__)
-        for method in (self._run_backward, self._scale, self._update_begins, self._update_ended, self._make_optimizer):
+        for method in (
+            self._run_backward,
+            self._scale,
+            self._update_begins,
+            self._update_ended,
+            self._make_optimizer,
+            self._convert,
+        ):
             private.hide_from_compiler(method.__code__)
 
     def poll(self) -> None:
@@ -71,10 +79,11 @@ class GuardHooks(TrainingHooks):
         if is_root and private.current_node() is None:
             self._model_begins()
         self._session.attend(stop_again=is_root)
-        is_whole = layers.is_pure(module) and private.mode_count() == 1 and guard_private.modules_run_plainly()
+        members: list[Module] = []
+        is_whole = layers.is_pure(module, members) and private.mode_count() == 1 and guard_private.modules_run_plainly()
         if not (is_whole and all(type(value) is Tensor or not isinstance(value, Tensor) for value in args)):
             return call(module, *args, **kwargs)
-        note, run = functools.partial(layers.note, module, args), functools.partial(call, module, *args, **kwargs)
+        note, run = functools.partial(layers.note, members, args), functools.partial(call, module, *args, **kwargs)
         return self._taper.run_whole(layers.Layers(), sys._getframe(), (args, kwargs), note, run)
 
     def _model_begins(self) -> None:
@@ -84,15 +93,10 @@ class GuardHooks(TrainingHooks):
             self._updated()
         if taper.is_due and not taper.is_resting:
             self.poll()
-        if (not self._is_set_up or taper.tape.is_full) and taper.is_on:
-            self._is_set_up = True
-            with private.unobserved():
-                is_quiet = not taper.tape.has_open_graph()
-            if is_quiet:
-                self.checks.check(ends_tape=True)
-        feeds, self._feeds = self._feeds, {}
+        self._end_if_full(anyway=not self._is_set_up)
+        feeds, self._feeds, self._is_set_up = self._feeds, {}, True
         if feeds and all(map(private.is_ordinary, feeds.values())):
-            taper.run_whole(Feeding(), sys._getframe(), ((), feeds), _nothing, _nothing)
+            taper.mark(Feeding(), (), feeds)
 
     def _fed(self, tensors: dict[str, Tensor]) -> None:
         self._feeds = tensors  # taped in a moment, when the lock is free
@@ -133,10 +137,10 @@ class GuardHooks(TrainingHooks):
             tape, into, entry = opened
             taped.append(opened)
             if kwargs.get("accumulate_grad", True):
-                for slot, leaf in list(tape.leaves.items()):
-                    backward.leaves[slot] = None if (gradient := leaf.grad) is None else tape.use(gradient, into, entry)
-                    if gradient is not None:
-                        tape.will_write(gradient, entry)
+                backward.leaves = dict(tape.leaves)
+                for slot, gradient in tape.gradients():
+                    backward.leaves[slot] = tape.use(gradient, into, entry)
+                    tape.will_write(gradient, entry)
             if is_outermost:
                 tape.backward_in_progress = entry
                 losses = [root.detach() for root in ([unscaled] if unscaled is not None else roots)]
@@ -146,10 +150,9 @@ class GuardHooks(TrainingHooks):
             result = run(roots, *args, **kwargs)
             for tape, _, entry in taped:
                 tape.backward_in_progress = None if is_outermost else tape.backward_in_progress
-                with self._session.bookkeeping("the gradients"):
-                    for slot in list(tape.leaves) if kwargs.get("accumulate_grad", True) else ():
-                        if (gradient := tape.leaves[slot].grad) is not None:
-                            backward.gradients[slot] = tape.produced(gradient, entry)
+                if kwargs.get("accumulate_grad", True):
+                    with self._session.bookkeeping("the gradients"):
+                        backward.gradients = {slot: tape.produced(found, entry) for slot, found in tape.gradients()}
             return result
 
         is_plain = all(isinstance(root, Tensor) and private.is_ordinary(root) for root in roots)
@@ -164,10 +167,9 @@ class GuardHooks(TrainingHooks):
             return run(roots, *args, **kwargs)
         with private.unobserved():
             tensors = [inner for root in roots if isinstance(root, Tensor) for inner in private.unwrapped(root)]
-            if loss and (opened := taper.arrive(Backward(_nothing, loss.is_scaled, {}, {}), sys._getframe())):
-                taper.given(opened, [[tensor.detach() for tensor in tensors]])
-                taper.close(opened, None)
-                opened.tape.probes.append(Probe(Harm.LOSS, opened.entry, [tensor.detach() for tensor in tensors]))
+            losses = [tensor.detach() for tensor in tensors]
+            if loss and (opened := taper.mark(Backward(_nothing, loss.is_scaled, {}, {}), [losses], {})):
+                opened.tape.probes.append(Probe(Harm.LOSS, opened.entry, losses))
         was_scaling = taper.is_scaling
         taper.is_scaling |= bool(loss and loss.is_scaled)
         try:
@@ -211,6 +213,20 @@ class GuardHooks(TrainingHooks):
             private.push_mode(taper.mode)
         elif taper.is_on and taper.own.nested is None and not self._updates.outer_scopes:
             self.checks.check(ends_tape=True)
+
+    def _convert(self, convert: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """A model that moves to another device or dtype must not stay where it was, on our account."""
+        result = convert(*args, **kwargs)
+        if not torch.compiler.is_compiling() and not self._taper.thread.is_hidden:
+            self._end_if_full()
+        return result
+
+    def _end_if_full(self, *, anyway: bool = False) -> None:
+        taper = self._taper
+        if taper.is_on and taper.own.nested is None and private.current_node() is None:
+            taper.tape.count_orphans()
+            if (anyway or taper.tape.is_full) and not taper.tape.has_open_graph():
+                self.checks.check(ends_tape=True)
 
     def _swap(self, swap: Function, first: Tensor, second: Tensor) -> None:
         self._taper.tape.forget(first)

@@ -1,8 +1,9 @@
 """PyTorch's own layers run at full speed, as one entry, since calling them again can have no side effect."""
 
 import functools
+import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import Module
@@ -20,76 +21,66 @@ _PURE_TYPES = {
     for name, kind in vars(nn).items()
     if isinstance(kind, type) and kind.__module__.rpartition(".")[2] in _HOMES.split() and "Lazy" not in name
 } - {nn.SyncBatchNorm, nn.TripletMarginWithDistanceLoss} | {nn.Sequential}
-_RANDOM = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout, nn.RReLU)
-_RANDOM_TOO = (nn.MultiheadAttention, nn.FractionalMaxPool2d, nn.FractionalMaxPool3d)
-_REPLACED = frozenset(("forward", "weight", "bias"))  # in a layer's `__dict__`, these are someone else's doing
-
-
-class Layer(NamedTuple):
-    """A module as it was when it was called."""
-
-    module: Module
-    fields: dict[str, Any]
-    parameters: dict[str, Any]
-    buffers: dict[str, Any]
-    children: dict[str, "Layer"]
+_RANDOM = {kind for kind in _PURE_TYPES if re.search("Dropout|RReLU|Attention|Fractional", kind.__name__)}
 
 
 class Layers:
-    """The action of an entry."""
+    """The action of an entry. `members` has each module's `__dict__` as it was, and the uses of its state."""
 
-    __slots__ = ("autocasts", "root")
-    root: Layer
+    __slots__ = ("autocasts", "members", "root")
+    root: Module
+    members: dict[int, tuple[dict[str, Any], list[Any]]]
     autocasts: Autocasts
 
 
-def is_pure(module: Module) -> bool:
-    fields = module.__dict__
-    if type(module) not in _PURE_TYPES or private.has_hooks(fields) or not _REPLACED.isdisjoint(fields):
+def is_pure(module: Module, members: list[Module]) -> bool:
+    """It and all within it, which are added to `members`."""
+    if type(module) not in _PURE_TYPES:
         return False
+    fields = module.__dict__
+    if private.has_hooks(fields) or "forward" in fields or "weight" in fields or fields.get("max_norm"):
+        return False  # something was put in the place of what the class defines, or the layer changes its weight
+    members.append(module)
     for parameter in fields[private.PARAMETERS].values():
         if parameter is not None and type(parameter) not in PLAIN_TYPES:
             return False
-    children = fields[private.CHILDREN]
-    return all(map(is_pure, children.values())) if children else fields.get("max_norm") is None
+    return not (children := fields[private.CHILDREN]) or all(is_pure(child, members) for child in children.values())
 
 
-def note(module: Module, args: Any, opened: Open) -> None:
+def note(members: list[Module], args: Any, opened: Open) -> None:
     tape, into, entry = opened
-    members: list[Module] = []
-
-    def uses(tensors: dict[str, Tensor | None]) -> dict[str, Any]:
-        return {name: None if tensor is None else tape.use(tensor, into, entry) for name, tensor in tensors.items()}
-
-    def snapshot(member: Module) -> Layer:
-        fields = member.__dict__.copy()
-        members.append(member)
-        parameters, buffers, children = fields[private.PARAMETERS], fields[private.BUFFERS], fields[private.CHILDREN]
-        parameters = uses(parameters) if parameters else {}
-        if buffers:
-            real, buffers = buffers, uses(buffers)
-            for buffer in real.values() if member.training and "momentum" in fields else ():
-                if buffer is not None:
-                    tape.will_write(buffer, entry)
-        children = {name: snapshot(child) for name, child in children.items()} if children else {}
-        return tuple.__new__(Layer, (member, fields, parameters, buffers or {}, children))
-
-    entry.action.root, entry.action.autocasts = snapshot(module), autocasts()
-    if any(isinstance(member, _RANDOM + _RANDOM_TOO) for member in members):
-        note_draws(opened, args)
-    if args and isinstance(args[0], Tensor) and any(member.__dict__.get("inplace") for member in members):
-        tape.will_write(args[0], entry)
+    layers: Layers = entry.action
+    layers.root, layers.members, layers.autocasts = members[0], {}, autocasts()
+    for member in members:
+        fields, uses = member.__dict__, []
+        for tensor in fields[private.PARAMETERS].values():
+            uses.append(None if tensor is None else tape.use(tensor, into, entry))
+        for tensor in fields[private.BUFFERS].values():
+            uses.append(None if tensor is None else tape.use(tensor, into, entry))
+            if tensor is not None and member.training and "momentum" in fields:  # running statistics
+                tape.will_write(tensor, entry)
+        layers.members[id(member)] = fields.copy(), uses
+        if type(member) in _RANDOM and not entry.draws:
+            note_draws(opened, args)
+        if fields.get("inplace") and args:
+            tape.will_write(args[0], entry)
 
 
-def rebuilt(layer: Layer, twins: Twins, in_scope: Callable[[Module, Callable[..., Any]], Any]) -> Module:
+def rebuilt(layers: Layers, member: Module, twins: Twins, in_scope: Callable[[Module, Any], Any]) -> Module:
     """A module like the one that was called, on the replay's tensors. `in_scope` wraps its `forward`."""
-    if any(isinstance(value, Tensor) for value in layer.fields.values()):
-        raise Unreplayable(f"a {type(layer.module).__name__} holds a tensor that is no parameter or buffer")
-    fields = layer.fields | {
-        private.PARAMETERS: {name: twins.decode(use) for name, use in layer.parameters.items()},
-        private.BUFFERS: {name: twins.decode(use) for name, use in layer.buffers.items()},
-        private.CHILDREN: {name: rebuilt(child, twins, in_scope) for name, child in layer.children.items()},
+    if id(member) not in layers.members:
+        raise Unreplayable(f"a {type(member).__name__} was added to the model during the step")
+    fields, uses = layers.members[id(member)]
+    if any(isinstance(value, Tensor) for value in fields.values()):
+        raise Unreplayable(f"a {type(member).__name__} holds a tensor that is no parameter or buffer")
+    state = iter(twins.decode(uses))
+    fields = fields | {
+        private.PARAMETERS: {name: next(state) for name in fields[private.PARAMETERS]},
+        private.BUFFERS: {name: next(state) for name in fields[private.BUFFERS]},
+        private.CHILDREN: {
+            name: rebuilt(layers, child, twins, in_scope) for name, child in fields[private.CHILDREN].items()
+        },
     }
-    module = private.bare_module(type(layer.module), fields)
-    vars(module)["forward"] = in_scope(layer.module, functools.partial(type(module).forward, module))
+    module = private.bare_module(type(member), fields)
+    vars(module)["forward"] = in_scope(member, functools.partial(type(module).forward, module))
     return module

@@ -129,7 +129,7 @@ def operands(op: Op, args: Any, kwargs: dict[str, Any]) -> tuple[list[Tensor], l
     keeps_statistics = op.training_flag is not None and args[op.training_flag]
     named = [(op.arguments[op.positions[name]], value) for name, value in kwargs.items() if name in op.positions]
     for (name, role), value in (*zip(op.arguments, args, strict=False), *named):
-        if role is not Role.ATTRIBUTE:
+        if role is not Role.ATTRIBUTE and role is not Role.IGNORED:
             is_written = role in (Role.UPDATED, Role.OVERWRITTEN) or (keeps_statistics and name in _RUNNING_STATISTICS)
             (written if is_written or op.is_collective else read).extend(tensors_in([value]))
     return read, written

@@ -131,7 +131,7 @@ class Player:
             case Taped():
                 return self._op(entry, action.op, args, kwargs)
             case layers.Layers():
-                module = layers.rebuilt(action.root, self.twins, self._in_scope)
+                module = layers.rebuilt(action, action.root, self.twins, self._in_scope)
                 with _autocast(action.autocasts):
                     return as_program(getattr(module, private.MODULE_CALL[1]), *args, **kwargs)
             case GraphCall():
@@ -162,13 +162,25 @@ class Player:
             return None  # it can only be there for a side effect
         result = as_program(op.func, *args, **kwargs)
         if op.kind is Kind.EMPTY and not op.updates:
-            _fill_as_found(result, entry.results)
+            self._fill_as_found(result, entry.results)
         return result
+
+    def _fill_as_found(self, twin: Tensor, slot: Slot | None) -> None:
+        """New memory holds what it happens to. Only what the program's own memory still holds may count."""
+        real = slot.block.storage() if slot and slot.block else None
+        with private.unobserved():
+            if twin.is_meta or twin.layout is not torch.strided or not twin.numel():
+                return
+            if real is not None and real.nbytes() == twin.untyped_storage().nbytes():
+                twin.untyped_storage().copy_(real)
+            else:
+                self._tracer.mode.unknown.add(twin.zero_().untyped_storage())
 
     def _graph(self, call: GraphCall, args: list[Any]) -> Any:
         locator = self._tracer.locator
         interpreter = fx.Interpreter(call.graph.owner, graph=call.graph.nodes)
-        interpreter.extra_traceback, locator.sources = False, self._tracer.sources
+        interpreter.extra_traceback = False
+        locator.sources, locator.graph_scope = self._tracer.sources, locator.thread.scope
         try:
             with _autocast(call.autocasts):
                 return as_program(interpreter.run, *args)
@@ -287,13 +299,3 @@ def _autocast(autocasts: Autocasts) -> Iterator[None]:
         for device, dtype in autocasts:
             entered.enter_context(torch.autocast(device, dtype, cache_enabled=False))
         yield
-
-
-def _fill_as_found(twin: Tensor, slot: Slot | None) -> None:
-    """New memory holds what it happens to. Only what the program's own memory still holds may count against it."""
-    real = slot.block.storage() if slot and slot.block else None
-    with private.unobserved():
-        if real is not None and real.nbytes() == twin.untyped_storage().nbytes() and not twin.is_meta:
-            twin.untyped_storage().copy_(real)
-        elif twin.layout is torch.strided and not torch.are_deterministic_algorithms_enabled():
-            twin.zero_()

@@ -20,9 +20,11 @@ _pop_mode = _need("_C._pop_torch_dispatch_stack")
 _mode_at = _need("_C._get_dispatch_stack_at")
 _frames = _need("_C._dynamo.eval_frame")
 _HigherOrderOperator = _need("_ops.HigherOrderOperator")
+_storage_users = _need("_C._storage_Use_Count")
 _forward_ad = _need("autograd.forward_ad")
 
 CUSTOM_BACKWARD = _patch_point("autograd.function.BackwardCFunction", "apply")
+MODULE_CONVERSION = _patch_point("nn.Module", "_apply")
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = [getattr(_module, f"_global{name}") for name in _HOOKS]
@@ -42,6 +44,11 @@ def is_leaf(tensor: Tensor) -> bool:
     """Of a tensor that requires a gradient. Asking a view would make PyTorch rebuild its history, or raise."""
     base = tensor._base
     return (base is None or not base.requires_grad) and tensor.is_leaf
+
+
+def is_orphan(storage: Any) -> bool:
+    """Whether no tensor lies in it any more."""
+    return bool(_storage_users(storage._cdata) <= 1)
 
 
 def has_step_hooks(optimizer: Any) -> bool:

@@ -74,7 +74,7 @@ class Replay:
         twins, memories = self._player.twins, self._tracer.recorder.memories
         whole = twins.storages.get(block)
         with offstage():
-            parts = [elements_of(twin) for slot in block.slots if (twin := twins.tensors.get(slot)) is not None]
+            parts = [elements_of(twin) for slot in block.slots or () if (twin := twins.tensors.get(slot)) is not None]
             storages = [part.untyped_storage() for part in parts if part is not None]
             for storage in storages if whole is None else [whole, *storages]:
                 memory = memories.by_storage.get(id(storage))
@@ -148,7 +148,8 @@ class Replay:
 
     def _original_of(self, twin: Tensor) -> Tensor:
         twins = self._player.twins.tensors
-        return next((leaf for slot, leaf in self._tape.leaves.items() if twins.get(slot) is twin), twin)
+        leaves = (slot.tensor() for slot in self._tape.leaves if twins.get(slot) is twin)
+        return next((leaf for leaf in leaves if leaf is not None), twin)
 
 
 def flat(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:

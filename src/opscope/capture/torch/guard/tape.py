@@ -15,13 +15,14 @@ from torch import Tensor, UntypedStorage
 
 from opscope.capture.stacks import Stack
 from opscope.capture.torch import private
-from opscope.capture.torch.guard.private import is_leaf
+from opscope.capture.torch.guard.private import is_leaf, is_orphan
 from opscope.capture.torch.locator import Scope
 from opscope.capture.torch.values import PLAIN_TYPES, elements_of
 from opscope.recording.vocabulary import Harm
 
 _STRIDED = torch.strided
 _ENTRIES, _HELD_BYTES = 20_000, 96 * 2**20
+_SMALL_BYTES = 2**16
 _MOST_RECEIVED_BYTES = 256 * 2**20
 
 
@@ -70,7 +71,7 @@ class Block:
     def __init__(self, storage: UntypedStorage, dtype: torch.dtype, maker: Entry | None) -> None:
         self.storage, self.size, self.dtype, self.maker = weakref.ref(storage), storage.nbytes(), dtype, maker
         self.held = None if maker else storage
-        self.slots: list[Slot] = []
+        self.slots: list[Slot] | None = [] if maker else None
         self.undo: list[tuple[Layout, Tensor]] | None = None
         self.unchecked: list[Layout] | None = None
         self.is_stale = False  # another process may have written to it since its last use
@@ -119,11 +120,12 @@ class Tape:
     entries: list[Entry] = field(default_factory=list)
     slots: dict[int, Slot] = field(default_factory=dict)
     blocks: dict[int, Block] = field(default_factory=dict)
-    leaves: dict[Slot, Tensor] = field(default_factory=dict)
+    leaves: dict[Slot, None] = field(default_factory=dict)
     probes: list[Probe] = field(default_factory=list)
     functions: weakref.WeakKeyDictionary[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
     received: set[int] = field(default_factory=set)
-    held_bytes: int = 0
+    saved_bytes: int = 0  # of old contents, beyond one copy of each storage
+    orphaned_bytes: int = 0  # of the storages that only the tape keeps alive, when last counted
     received_bytes: int = 0
     flaw: str | None = None  # why it cannot be replayed
     has_graphs: bool = False
@@ -133,12 +135,28 @@ class Tape:
     @property
     def is_full(self) -> bool:
         """It should end at the next quiet moment."""
-        return len(self.entries) > _ENTRIES or self.held_bytes > _HELD_BYTES
+        return len(self.entries) > _ENTRIES or self.saved_bytes + self.orphaned_bytes > _HELD_BYTES
 
     @property
     def is_overfull(self) -> bool:
         """It must end now, even in the middle of a forward pass."""
-        return len(self.entries) > 8 * _ENTRIES or self.held_bytes > 8 * _HELD_BYTES
+        return len(self.entries) > 8 * _ENTRIES or self.saved_bytes + self.orphaned_bytes > 8 * _HELD_BYTES
+
+    def count_orphans(self) -> None:
+        large = [block for block in list(self.blocks.values()) if block.size > _SMALL_BYTES and block.held is not None]
+        self.orphaned_bytes = sum(block.size for block in large if is_orphan(block.held))
+
+    def successor(self, step: int) -> "Tape":
+        """Lets go of everything but the parameters, which the next tape would only have to meet again."""
+        tape = Tape(step)
+        for slot in self.leaves:
+            block, tensor = slot.block, slot.tensor()
+            if slot.layout and block and block.maker is None and tensor is not None and not block.is_stale:
+                tape.slots[id(tensor)], tape.blocks[id(block.held)] = slot, block
+            slot.hooks = None
+        for block in self.blocks.values():
+            block.maker = block.slots = None  # cycles, which only the garbage collector would free
+        return tape
 
     def encode(self, value: Any, into: list[Entry], entry: Entry) -> Any:
         if isinstance(value, Tensor):
@@ -152,33 +170,33 @@ class Tape:
     def use(self, tensor: Tensor, into: list[Entry], entry: Entry) -> Use:
         """`entry` is about to read the tensor, and will be the next of the entries `into`."""
         slot = self.slots.get(id(tensor))
-        is_known = slot is not None and slot.tensor() is tensor
-        # `.data =` gives a tensor another storage.
-        if slot is None or not is_known or (slot.block and slot.block.storage() is not tensor.untyped_storage()):
+        if slot is None or slot.tensor() is not tensor:
             slot = self._meet(tensor)
-        if slot.block is not None and slot.block.is_stale:
-            self._refill(slot.block, into, entry)
+        if (block := slot.block) is not None:
+            if block.storage() is not tensor.untyped_storage():  # as after `.data =`
+                slot = self._meet(tensor)
+            elif block.is_stale:
+                self._refill(block, into, entry)
         slot.last_use = len(self.entries)
         if not tensor.requires_grad:
             return slot, False
         if is_leaf(tensor):
-            self.leaves[slot] = tensor
+            self.leaves[slot] = None
         return slot, True
 
     def produced(self, value: Any, entry: Entry) -> Any:
         """The slots of what `entry` returned."""
-        if isinstance(value, (list, tuple)):
-            return [self.produced(item, entry) for item in value]
         if not isinstance(value, Tensor):
-            return None
-        block = self._block(value.untyped_storage(), value.dtype, entry) if _has_storage(value) else None
+            return [self.produced(item, entry) for item in value] if isinstance(value, (list, tuple)) else None
+        elements = value if has_storage(value) else elements_of(value)
+        holder = None if elements is None else self._block(elements.untyped_storage(), elements.dtype, entry)
+        block = holder if elements is value else None
         slot = self.slots.get(id(value))
-        if slot is None or slot.tensor() is not value or slot.block is not block:
+        is_new = slot is None or slot.tensor() is not value or slot.block is not block
+        if slot is None or is_new:
             slot = self.slots[id(value)] = Slot(value, block)
-            if block is not None and block.held is None:
-                block.slots.append(slot)
-        if block is None and (elements := elements_of(value)) is not None:
-            self._block(elements.untyped_storage(), elements.dtype, entry).slots.append(slot)
+        if holder is not None and holder.slots is not None and (is_new or block is None):
+            holder.slots.append(slot)
         slot.last_use = len(self.entries)
         return slot
 
@@ -194,17 +212,21 @@ class Tape:
             block.undo = []
         if not (self.flaw or block.is_saved_whole) and block.held.nbytes():
             block.undo.append((Layout.of(tensor), tensor.detach().clone()))
-            self.held_bytes += 0 if len(block.undo) == 1 else tensor.nbytes
+            self.saved_bytes += 0 if len(block.undo) == 1 else tensor.nbytes
 
     def entered(self, tensor: Tensor, entry: Entry) -> None:
-        """`entry` brought this tensor in from outside PyTorch. The tape may be all that keeps it alive."""
+        """`entry` brought this tensor in from outside PyTorch."""
         if (block := self.slots[id(tensor)].block) and block.held is not None:
-            self.held_bytes += 0 if block.unchecked else block.size
             _unchecked(block, tensor, entry)
+
+    def gradients(self) -> list[tuple[Slot, Tensor]]:
+        """Of the leaves that have one."""
+        leaves = [(slot, leaf) for slot in self.leaves if (leaf := slot.tensor()) is not None and leaf.is_leaf]
+        return [(slot, gradient) for slot, leaf in leaves if (gradient := leaf.grad) is not None]
 
     def exchanged(self, tensor: Tensor) -> None:
         """A collective has been given this tensor, or has returned it."""
-        if _has_storage(tensor):
+        if has_storage(tensor):
             storage = tensor.untyped_storage()
             self.received.add(id(storage))
             if (block := self.blocks.get(id(storage))) and block.storage() is storage:
@@ -231,7 +253,7 @@ class Tape:
     def _meet(self, tensor: Tensor) -> Slot:
         if type(tensor) not in PLAIN_TYPES and private.has_own_dispatch(type(tensor)):
             self.flaw = self.flaw or f"{type(tensor).__name__} tensors cannot be replayed"
-        if _has_storage(tensor):
+        if has_storage(tensor):
             block = self._block(tensor.untyped_storage(), tensor.dtype, None)
             slot, block.last_use = Slot(tensor, block, Layout.of(tensor)), len(self.entries)
         else:
@@ -261,7 +283,7 @@ class Tape:
             into.append(dataclasses.replace(user, action=action, args=(), kwargs=None, draws=()))
 
 
-def _has_storage(tensor: Tensor) -> bool:
+def has_storage(tensor: Tensor) -> bool:
     is_plain = type(tensor) in PLAIN_TYPES or not private.has_own_dispatch(type(tensor))
     return is_plain and tensor.layout is _STRIDED and not tensor.is_nested
 

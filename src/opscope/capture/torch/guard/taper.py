@@ -1,5 +1,6 @@
 """Adds entries to the tape, and switches the taping of a thread off for what is taped as a whole."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from opscope.capture.torch.guard import private as guard_private
 from opscope.capture.torch.guard.tape import Entry, Tape
 from opscope.capture.torch.locator import Locator
 
+_ENTRIES_BETWEEN_COUNTS = 256
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 
 Autocasts = list[tuple[str, torch.dtype]]
@@ -53,14 +55,24 @@ class Taper:
     def is_on(self) -> bool:
         return self._session.is_in_window and not self.is_resting
 
-    def arrive(self, action: Any, frame: FrameType | None) -> Open | None:
+    def mark(self, action: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> Open | None:
+        """Tapes a use of tensors that is no op. It makes no check, so the caller may hold the session's lock."""
+        try:
+            if opened := self.arrive(action, sys._getframe(1), may_check=False):
+                self.given(opened, args, kwargs)
+                self.close(opened, None)
+        except Exception as error:
+            return self.failed(error)  # type: ignore[func-returns-value]
+        return opened
+
+    def arrive(self, action: Any, frame: FrameType | None, *, may_check: bool = True) -> Open | None:
         """The program is about to do `action`. None if that is not to be taped."""
         session, steps, nested = self._session, self._session.steps, self.own.nested
         with session.lock:
             stack, node = session.stacks.at(frame), private.current_node()
             if node is None:
                 steps.visit(stack)
-        if self.is_due and nested is None and node is None and not self.is_resting:
+        if self.is_due and may_check and nested is None and node is None and not self.is_resting:
             self.poll()
         if self.is_resting or not session.is_in_window:
             return None
@@ -93,7 +105,9 @@ class Taper:
         with self._session.lock:
             entry.results = tape.produced(result, entry)
             into.append(entry)
-        self.is_due |= tape.is_overfull
+        if not len(into) % _ENTRIES_BETWEEN_COUNTS:
+            tape.count_orphans()
+            self.is_due |= tape.is_overfull
 
     def failed(self, error: Exception) -> None:
         """A failure of ours. The checks go on, but no replay of this tape can be trusted."""

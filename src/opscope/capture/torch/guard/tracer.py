@@ -1,11 +1,12 @@
 """Trace mode's recorder, set up to trace a replay as if it were the program."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, UntypedStorage, fx
 
 from opscope.capture.session import Session
 from opscope.capture.sites import Place, Site
@@ -15,13 +16,14 @@ from opscope.capture.torch import private
 from opscope.capture.torch.calls import Call, Output
 from opscope.capture.torch.guard.graphs import Source
 from opscope.capture.torch.guard.mode import operands
+from opscope.capture.torch.guard.tape import has_storage
 from opscope.capture.torch.guard.twins import Unreplayable
 from opscope.capture.torch.locator import Locator, Scope
 from opscope.capture.torch.mode import RecordingMode
 from opscope.capture.torch.modules import Holder, Modules
 from opscope.capture.torch.ops import Op, describe
 from opscope.capture.torch.recorder import Recorder
-from opscope.recording.vocabulary import Cause, Phase
+from opscope.recording.vocabulary import Cause, Kind, Phase
 
 _RUN_NODE = fx.Interpreter.run_node.__code__
 
@@ -53,6 +55,7 @@ class ReplayLocator(Locator):
 
     taped: Stack
     sources: Any = None
+    graph_scope: Scope
     behind: Site | Scope | None = None  # set while that is a gradient op
     last_place: Place | None = None
 
@@ -80,9 +83,9 @@ class ReplayLocator(Locator):
         return stacks.of(self.taped.frames + frames)
 
     def _in_graph(self, source: Source) -> Stack:
-        if module := self._modules.with_id(source.module):
-            label = self._modules.label(module)
-            self.thread.scope = self.scope(label, label, Phase.FORWARD)
+        module = self._modules.with_id(source.module)
+        label = None if module is None else self._modules.label(module)
+        self.thread.scope = self.scope(label, label, Phase.FORWARD) if label else self.graph_scope
         # The taped stack ends in the code that the compiler put in the place of the function.
         names = [frame.code.co_name for frame in self.taped.frames]
         wanted = source.frames[0].code.co_name if source.frames else None
@@ -116,16 +119,22 @@ class ReplayMode(RecordingMode):
     def __init__(self, session: Session, locator: Locator, recorder: Recorder) -> None:
         super().__init__(session, locator, recorder)
         self.borrowed: set[int] = set()
+        self.unknown: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()  # allocated, and not yet written
         self._described: dict[Any, Any] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op = self._described.get(func) or self._described.setdefault(func, describe(func))
         if op.is_collective:
             raise Unreplayable("compiled code exchanges values with other ranks, which one rank cannot replay alone")
-        if (op.updates or op.overwrites or op.training_flag is not None) and op.base != "set":
-            written = operands(op, args, kwargs or {})[1]
-            if any(not tensor.is_sparse and id(tensor.untyped_storage()) in self.borrowed for tensor in written):
-                raise Unreplayable(f"{op.type.op} wrote to a tensor whose old contents were not kept")
+        read, written = (
+            [tensor.untyped_storage() for tensor in tensors if has_storage(tensor)]
+            for tensors in operands(op, args, kwargs or {})
+        )
+        if op.base != "set" and any(id(storage) in self.borrowed for storage in written):
+            raise Unreplayable(f"{op.type.op} wrote to a tensor whose old contents were not kept")
+        self.unknown -= set(written)
+        if op.kind is not Kind.VIEW and not self.unknown.isdisjoint(read):
+            raise Unreplayable("it read memory that no op had written, such as the result of a Triton or C++ kernel")
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def attend(self) -> None:

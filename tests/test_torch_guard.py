@@ -1,0 +1,396 @@
+"""Guard mode in PyTorch: the answer of trace mode, from a replay that the program cannot notice."""
+
+import gc
+import inspect
+import itertools
+import math
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import line_of, run_preloaded, write_script
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import opscope
+
+
+def marked_line(function):
+    lines, first = inspect.getsourcelines(function)
+    (offset,) = [at for at, line in enumerate(lines) if line.rstrip().endswith("# born")]
+    return first + offset
+
+
+def gist(why):
+    origin = why.origin and (why.origin.line, why.origin.step, why.origin.phase, why.origin.module, why.origin.op)
+    return why.verdict, origin, why.mechanism, why.harm and why.harm.text
+
+
+def train(model, loss_of, *, steps=5, optimizer=torch.optim.Adam, accumulate=1, **settings):
+    updates = optimizer(model.parameters(), **{"lr": 0.01} | settings)
+    for step in range(steps):
+        loss_of(torch.randn(6, 4), step).backward()
+        if step % accumulate == accumulate - 1:
+            updates.step()
+            updates.zero_grad()
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(inplace=True), nn.Dropout(0.3), nn.Linear(8, 4))
+
+
+def dropout_decides():
+    model = mlp()
+
+    def loss_of(x, step):
+        kept = F.dropout(model(x).exp(), 0.02 * step)
+        return kept.log().mean()  # born
+
+    train(model, loss_of, steps=30)
+
+
+def own_generator():
+    model, generator = mlp(), torch.Generator().manual_seed(3)
+
+    def loss_of(x, step):
+        return (model(x) / torch.randint(0, 40, (4,), generator=generator)).sum()  # born
+
+    train(model, loss_of, steps=200)
+
+
+def accumulated():
+    model = mlp()
+
+    def loss_of(x, step):
+        return (model(x).abs() * (step != 5)).sqrt().sum()  # born
+
+    train(model, loss_of, steps=9, accumulate=4)
+
+
+def within_a_layer():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Tanh(), nn.Linear(4, 4), nn.LayerNorm(4, eps=0.0)))
+    nn.init.zeros_(model[1][1].weight), nn.init.zeros_(model[1][1].bias)
+    train(model, lambda x, step: model(x).sum())  # born
+
+
+def staging_buffer():
+    model, staging = mlp(), torch.zeros(6, 4)
+
+    def loss_of(x, step):
+        staging.copy_(x.abs() - int(step == 3))
+        loss = (model(x) * staging.log()).mean()  # born
+        staging.fill_(1)
+        return loss
+
+    train(model, loss_of)
+
+
+def left_from_an_earlier_step():
+    model, history = mlp(), []
+
+    def loss_of(x, step):
+        history.append(x.sum() / (step - 1))  # born
+        return model(x).sum() * history[max(step - 2, 0)]
+
+    train(model, loss_of)
+
+
+def checkpointed(use_reentrant):
+    first, second = nn.Linear(4, 4), mlp()
+
+    def block(x, keep):
+        return (second(x).abs() * keep).sqrt()  # born
+
+    train(
+        nn.ModuleList([first, second]),
+        lambda x, n: checkpoint(block, first(x), n != 2, use_reentrant=use_reentrant).sum(),
+    )
+
+
+def gradient_hook():
+    model = mlp()
+
+    def loss_of(x, step):
+        y = model(x)
+        y.register_hook(lambda gradient: gradient / (step - 2))  # born
+        return y.sum()
+
+    train(model, loss_of)
+
+
+def gradient_penalty():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+
+    def loss_of(x, step):
+        (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum() * (step != 3), x, create_graph=True)
+        return slope.square().sum().sqrt()  # born
+
+    train(model, loss_of)
+
+
+def functional_gradient():
+    weights = torch.ones(3)
+
+    def loss(weights, x):
+        return (weights * x).abs().sqrt().sum()  # born
+
+    for step in range(4):
+        weights = weights - 0.1 * torch.func.grad(loss)(weights, torch.tensor([1.0, 2.0 - step, 3.0]))
+    print(weights)
+
+
+def update_without_epsilon():
+    model = nn.Embedding(9, 4)
+    updates = torch.optim.Adam(model.parameters(), eps=0.0)
+    model(torch.tensor([1, 2])).sum().backward()
+    updates.step()  # born
+
+
+def huge_gradient():
+    model = nn.Linear(4, 4)
+    updates = torch.optim.Adam(model.parameters())
+    for scale in (1.0, 1.0, 1e25):
+        (model(torch.ones(4)) * scale).sum().backward()
+        updates.step()  # born
+
+
+def closure():
+    model = nn.Linear(4, 1)
+    updates = torch.optim.AdamW(model.parameters())
+    for step in range(4):
+
+        def evaluate(step=step):
+            loss = (model(torch.ones(4)).abs() * (step != 2)).log()  # born
+            loss.backward()
+            return loss
+
+        updates.step(evaluate)
+
+
+def sampling():
+    model = mlp().eval()
+    with torch.inference_mode():
+        for step in range(4):
+            logits = model(torch.randn(1, 4)) / (2 - step)  # born
+            torch.multinomial(logits.softmax(-1), 1)
+
+
+FAULTS = [dropout_decides, own_generator, accumulated, within_a_layer, staging_buffer, left_from_an_earlier_step]
+FAULTS += [
+    gradient_hook,
+    gradient_penalty,
+    functional_gradient,
+    update_without_epsilon,
+    huge_gradient,
+    closure,
+    sampling,
+]
+
+
+@pytest.mark.parametrize(
+    ("program", "arguments"), [(fault, ()) for fault in FAULTS] + [(checkpointed, (True,)), (checkpointed, (False,))]
+)
+def test_the_answer_is_that_of_trace_mode(record, program, arguments):
+    guarded, traced = (record(lambda: program(*arguments), mode=mode).why() for mode in ("guard", "trace"))
+    assert guarded.verdict == "fault", guarded.summary
+    assert guarded.origin.line == marked_line(program)
+    assert gist(guarded) == gist(traced)
+
+
+STAGES = {
+    "tanh": torch.tanh,
+    "layer": None,
+    "dropout": lambda x: F.dropout(x, 0.2),
+    "view": lambda x: x.t().contiguous().t(),
+    "in place": lambda x: x.clone()[:, :].mul_(0.5),
+    "slice write": lambda x: torch.cat([x[:1] * 0 + 1, x[1:]]),
+    "mask": lambda x: x.masked_fill(torch.eye(6, 4, dtype=torch.bool), -math.inf).softmax(-1),
+    "log": lambda x: x.relu().log(),
+    "sqrt": lambda x: x.relu().sqrt(),
+    "guarded": lambda x: torch.where(x > 0, x.sqrt(), x),
+    "half": lambda x: (x * 3e4).half().float() / 3e4,
+}
+
+
+@settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.sampled_from(sorted(STAGES)), min_size=1, max_size=4), st.integers(0, 2), st.integers(1, 2))
+def test_any_program_gets_the_answer_of_trace_mode(record, stages, begins, accumulate):
+    def program():
+        first, middle = nn.Linear(4, 4), mlp()
+
+        def loss_of(x, step):
+            x = first(x)
+            for name in stages if step >= begins else ():
+                x = (STAGES[name] or middle)(x)
+            return x.square().mean()
+
+        train(nn.ModuleList([first, middle]), loss_of, steps=4, accumulate=accumulate)
+
+    assert gist(record(program, mode="guard").why()) == gist(record(program).why())
+
+
+class Noisy(nn.Module):
+    """Has every kind of side effect."""
+
+    def __init__(self, log):
+        super().__init__()
+        self.layers, self.calls, self.log = mlp(), 0, log
+        self.register_buffer("seen", torch.zeros(4))
+        self.layers[0].register_forward_hook(lambda *_: log.append("hook"))
+
+    def forward(self, x):
+        log = self.log
+
+        class Logged(torch.autograd.Function):
+            @staticmethod
+            def forward(context, x):
+                log.append("function")
+                return x * 2
+
+            @staticmethod
+            def backward(context, gradient):
+                log.append("backward")
+                return gradient * 2
+
+        self.calls += 1
+        self.seen += x.mean(0)
+        print("forward", self.calls)
+        return checkpoint(self.layers, Logged.apply(x.requires_grad_()), use_reentrant=True)
+
+
+def test_a_replay_leaves_no_trace_in_the_program(record, capsys):
+    def program():
+        log = []
+        model = Noisy(log)
+        updates = torch.optim.AdamW(model.parameters())
+        for step in range(5):
+            loss = (model(torch.randn(6, 4)) / (step - 2)).sum()
+            updates.zero_grad()
+            loss.backward()
+            if loss.isfinite():
+                updates.step()
+        gradients = [parameter.grad for parameter in model.parameters()]
+        outcomes.append(
+            (log, [*model.state_dict().values(), *gradients, torch.get_rng_state()], capsys.readouterr().out)
+        )
+
+    outcomes = []
+    torch.manual_seed(0)
+    program()
+    assert record(program, mode="guard", keep_going=True).why().origin.step == 2
+    (plain_log, plain_state, plain_output), (log, state, output) = outcomes
+    assert (log, output) == (plain_log, plain_output)
+    assert all(itertools.starmap(torch.equal, zip(state, plain_state, strict=True)))
+
+
+def test_a_healthy_run_records_its_losses_and_no_op(record):
+    model = mlp()
+    recording = record(lambda: train(model, lambda x, step: model(x).sum() * 0 + step, steps=3), mode="guard")
+    assert recording.why().summary == "Healthy: no NaN or Inf did harm in 3 steps (guard mode)."
+    assert recording.run_info().ops == 0
+    assert recording.sql("SELECT loss FROM steps ORDER BY step")["loss"].to_pylist() == [0, 1, 2]
+
+
+def test_a_step_waits_for_the_device_once(record, monkeypatch):
+    from opscope.capture.torch.guard import private
+
+    fetches, fetch = [], private.fetch
+    monkeypatch.setattr(private, "fetch", lambda tensor: fetches.append(1) or fetch(tensor))
+    model = nn.TransformerEncoderLayer(4, 2, 8)
+    record(lambda: train(model, lambda x, step: model(x).sum(), steps=10), mode="guard")
+    assert 10 <= len(fetches) <= 13  # and at the start and the end
+
+
+def test_a_mask_that_outlives_each_step_is_replayed_once(record):
+    model, kept = mlp(), []
+
+    def loss_of(x, step):
+        kept[:] = [model(x).masked_fill(torch.eye(6, 4, dtype=torch.bool), -math.inf)]
+        return kept[0].softmax(-1).square().sum()
+
+    recording = record(lambda: train(model, loss_of, steps=6), mode="guard")
+    assert recording.why().verdict == "healthy"
+    assert recording.sql("SELECT DISTINCT step FROM events")["step"].to_pylist() == [0]
+
+
+def test_the_tape_keeps_neither_activations_nor_old_batches(record):
+    model, references = mlp(), []
+
+    def loss_of(x, step):
+        batch = torch.from_numpy(x.numpy().copy())
+        hidden = model(batch).tanh() + 1
+        references.extend(weakref.ref(tensor.untyped_storage()) for tensor in (batch, hidden))
+        alive.append(sum(reference() is not None for reference in references))
+        return hidden.sum()
+
+    alive = []
+    gc.disable()
+    try:
+        record(lambda: train(model, loss_of, steps=6), mode="guard")
+    finally:
+        gc.enable()
+    assert alive == [2] * 6
+
+
+def test_a_kernel_that_pytorch_does_not_see_gives_no_line(record):
+    model = mlp()
+
+    def loss_of(x, step):
+        weights = torch.empty(4)
+        weights.numpy()[:] = 1  # as a Triton kernel would. Replayed as zeros, the division would be blamed
+        return (model(x) / weights).sum() * (math.inf if step == 2 else 1)
+
+    why = record(lambda: train(model, loss_of), mode="guard").why()
+    assert why.verdict == "unknown"
+    assert "no op had written" in why.summary
+    assert why.remedy == 'To trace it: opscope.record(steps="2:3")'
+
+
+COMPILED = """
+    import torch
+    from torch import nn
+
+    def backend(graph, inputs):
+        def run(*args):
+            runs.append(1)
+            loss, *rest = graph(*args)
+            return loss * (float("nan") if SPOILS and len(runs) == 3 else 1), *rest
+        return run
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.head = nn.BatchNorm1d(4), nn.Linear(4, 1)
+
+        def forward(self, x, scale):
+            calls.append(1)
+            return (self.head(self.norm(x)).abs() * scale).log().mean()  # born
+
+    runs, calls, model = [], [], Model()
+    compiled, updates = torch.compile(model, backend=backend, fullgraph=True), torch.optim.Adam(model.parameters())
+    for step in range(4):
+        compiled(torch.randn(8, 4), torch.tensor(float(SPOILS or step != 2))).backward()
+        updates.step()
+    print(len(runs), len(calls), int(model.norm.num_batches_tracked))
+"""
+
+
+def test_compiled_code_stays_compiled_and_is_replayed_from_its_graph(tmp_path):
+    script = write_script(tmp_path, COMPILED.replace("SPOILS", "False"))
+    run = run_preloaded(script, tmp_path / "recording", "--mode", "guard", "--keep-going")
+    assert (run.status, run.stdout) == (3, "4 4 4\n")
+    origin = opscope.open(run.recording).why().origin
+    assert (origin.line, origin.step, origin.op, origin.module) == (line_of(script, "# born"), 2, "log", "Model")
+
+
+def test_a_fault_of_the_compiler_is_unknown_with_the_command_that_traces_it(tmp_path):
+    script = write_script(tmp_path, COMPILED.replace("SPOILS", "True"), "my train.py")
+    run = run_preloaded(script, tmp_path / "recording", "--mode", "guard")
+    why = opscope.open(run.recording).why()
+    assert (run.status, why.verdict, why.origin) == (4, "unknown", None)
+    assert why.summary.startswith("NaN reached the loss at step 2.")
+    assert "only when compiled" in why.summary
+    assert why.remedy == f"To trace it: opscope run --steps 2:3 '{script}'"
