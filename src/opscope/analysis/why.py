@@ -136,16 +136,20 @@ def _same_elsewhere(reader: Reader, origin: Site) -> list[str]:
 def _answer(catalog: Catalog) -> Why | None:
     """The answer for one process, if it met harm."""
     harms = catalog.select("harms", "true ORDER BY stops DESC, id")
-    for at, harm in enumerate(harms):
-        try:
-            origin = find_origin(catalog, harm)
-            if not _is_peers_intent(origin, harm):
-                return _explained(catalog, origin, harm, harms[at + 1 :])
-        except MissingRow as error:
-            reason = f"its history is damaged: {error}"
-            lead = f"A non-finite value did harm at step {harm['step']}"
-            return Why("unknown", gaps=[reason], summary=f"{lead}. Cannot tell where it was born, because {reason}.")
-    return None
+    return next(filter(None, (explain_harm(catalog, harm, harms[at + 1 :]) for at, harm in enumerate(harms))), None)
+
+
+def explain_harm(catalog: Catalog, harm: Row, later_harms: list[Row]) -> Why | None:
+    """None if it proves to be no harm."""
+    try:
+        origin = find_origin(catalog, harm)
+        return None if _is_peers_intent(origin, harm) else _explained(catalog, origin, harm, later_harms)
+    except MissingRow as error:
+        reason = f"its history is damaged: {error}"
+        summary = (
+            f"A non-finite value did harm at step {harm['step']}. Cannot tell where it was born, because {reason}."
+        )
+        return Why("unknown", gaps=[reason], summary=summary)
 
 
 def _is_peers_intent(origin: Origin, harm: Row) -> bool:

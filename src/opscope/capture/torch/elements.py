@@ -12,7 +12,7 @@ from opscope.capture.stacks import CALLERS, names_constant
 from opscope.capture.torch.calls import Call, Operand, Output
 from opscope.capture.torch.memory import Taint, covers_storage
 from opscope.capture.torch.ops import Role
-from opscope.capture.torch.values import as_real, can_be_non_finite, non_finite, summarize
+from opscope.capture.torch.values import as_real, can_be_non_finite, in_memory_order, non_finite, summarize
 from opscope.recording.vocabulary import Cause, Kind, Phase
 
 _MOST_RERUNS = 6
@@ -88,6 +88,8 @@ def share_out(call: Call, output: Output) -> list[Share]:
         keys = {flow.strand.key for flow in flows} | ({Cause.LITERAL} if scalar is not None else set())
         if len(keys) == 1 and all(taint.is_fresh or len(tainted) == 1 for _, taint in tainted):
             return [Share(None, Cause.LITERAL, None, (flows[0],)) if scalar is not None else Share(flows[0], None)]
+    if scalar is None and len(tainted) == len(flows) == 1 and _adds_mask(call, output, *tainted[0]):
+        return [Share(flows[0], None)]
     groups = _sources_by_strand(call, tainted)
     if not groups:
         return _newborn(call, output, scalar, None)
@@ -112,6 +114,16 @@ def share_out(call: Call, output: Output) -> list[Share]:
         else:  # it took several strands together
             shares += _inherited(call, output, groups[0], unexplained, tuple(group[0].flow for group in groups[1:]))
     return shares
+
+
+def _adds_mask(call: Call, output: Output, operand: Operand, taint: Taint) -> bool:
+    """Each infinity of a mask gives one in the sum. So where the counts agree, the sum has no others."""
+    flow, values, is_sum = taint.flows[0], operand.before, call.op.base == "add" and call.is_regular
+    if not is_sum or values is None or call.place.phase != Phase.FORWARD or output.summary.nan:
+        return False
+    mask = in_memory_order(values)
+    is_whole = taint.is_fresh and flow.strand.cause == Cause.LITERAL and mask.is_contiguous() and covers_storage(mask)
+    return is_whole and output.summary.bad * mask.numel() == flow.summary.bad * output.elements.numel()
 
 
 def _sources_by_strand(call: Call, tainted: list[tuple[Operand, Taint]]) -> list[list[_Source]]:
