@@ -36,6 +36,9 @@ def test_an_installed_copy_finds_the_demo_bug(source, tmp_path):
     run = execute(opscope, "run", "-o", "recording", ROOT / "examples/detector.py", cwd=tmp_path)
     (packages / "borrowed.pth").unlink()
     why = execute(opscope, "why", "recording", cwd=tmp_path)
+    if source == "wheel":  # which must hold the templates, the style and the script
+        succeed(opscope, "report", "recording", "-o", "report.html", cwd=tmp_path)
+        assert "<mark>torch.log(extent / ANCHOR)</mark>" in (tmp_path / "report.html").read_text("utf-8")
 
     assert execute(python, "-c", "import torch").returncode == 1
     assert (run.returncode, why.returncode) == (3, 3), run.stderr

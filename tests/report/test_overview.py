@@ -30,11 +30,8 @@ SECRETS = re.compile(r"731|6\.59")  # the secret, and its logarithm
 
 def without_source(page):
     """The program itself spells the secret out, and a digest or an id may hold any digits."""
-    return re.sub(
-        r'SECRET = <i class="n">731.25|sha256-[^&]*|(id|href|data-(ops|stack))="[^"]*"|#\w+|<div><dt>(Started|Command|Settings|Options).*',
-        "",
-        page,
-    )
+    noise = r'sha256-[^&]*|(id|href|data-(ops|stack))="[^"]*"|#\w+|<div><dt>(Started|Command|Settings|Options).*'
+    return re.sub(f'SECRET = <i class="n">731.25|{noise}', "", page)
 
 
 def test_masks_and_zeros_are_not_near_a_limit(runs):
@@ -98,6 +95,12 @@ def test_highlighting_changes_no_text(lines):
     drawn = highlight.highlighted(lines, range(1, len(lines) + 1)).values()
     expected = [line.replace("\x0c", "\\x0c").replace("\r", "\\r") for line in lines]
     assert [html.unescape(re.sub("<[^>]*>", "", str(line))) for line in drawn] == expected
+
+
+def test_a_line_shown_alone_is_known_to_be_in_a_string():
+    text = ["x = 1"] * 300 + ["def f():", '    """', "    if 2", '    """', "    if 2: pass"]
+    drawn = highlight.highlighted(text, [1, 303, 305])
+    assert drawn[303] == '<i class="s">    if 2</i>' and drawn[305].startswith('    <i class="k">if</i>')
 
 
 def test_a_job_with_a_killed_rank_and_a_lost_segment(runs, tmp_path):

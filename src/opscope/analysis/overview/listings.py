@@ -50,7 +50,7 @@ def list_source(
     lines: defaultdict[int, dict[int, Line]] = defaultdict(dict)
     for place in places:
         chosen = sorted(credits[place], key=lambda m: (m.site["name"] in names, m.bad_runs > 0, m.peak or (-1,)))
-        shown = sorted(chosen[-per_line:], key=lambda m: (not m.bad_runs, m.site["kind"] == Kind.VIEW, m.site["id"]))
+        shown = sorted(chosen[-per_line:], key=lambda measure: _reading_order(measure, names))
         ops = [numbers.setdefault(measure.site["id"], len(numbers)) for measure in shown]
         omitted = len(chosen) - len(ops)
         lines[place[0]][place[1]] = Line(place[1], ops, omitted, healths[place], peaks[place], marks.get(place))
@@ -61,6 +61,11 @@ def list_source(
         for at, file in enumerate(file for file in files if file in lines)
     ]
     return listings, [_op(process, measures[key], stacks) for key in numbers]
+
+
+def _reading_order(measure: Measure, on_path: set[str]) -> tuple[bool, bool, bool, int]:
+    site = measure.site
+    return site["name"] not in on_path, not measure.bad_runs, site["kind"] == Kind.VIEW, site["id"]
 
 
 def _credits(process: Process, measures: Iterable[Measure]) -> dict[_Place, list[Measure]]:

@@ -19,6 +19,7 @@ _NUMBERS = re.compile(
     ) | [-+]?\d(?:[\d,]*\d)?(?:\.\d+)?(?:e[-+]?\d+)?""",
     re.VERBOSE,
 )
+_FRACTIONS = re.compile(r"(?<![\w.])-?\d+(?:\.\d+(?:e[-+]?\d+)?|e[-+]?\d+)(?!\.?\w)")
 
 
 def without_numbers(text: str) -> str:
@@ -26,13 +27,13 @@ def without_numbers(text: str) -> str:
 
 
 def without_values(whole: Overview, errors: Iterable[str]) -> Overview:
-    """An exception's message can quote a tensor, so only its type stays."""
+    """An exception's message can quote a tensor, so only its type stays. Gaps count rows and steps in whole numbers."""
     errors = sorted(set(errors), key=len, reverse=True)
 
     def without_errors(text: str) -> str:
         for error in errors:
             text = text.replace(error, re.split(r"[^\w.]", error)[0])
-        return text
+        return _FRACTIONS.sub(_HIDDEN, text)
 
     why = replace(
         whole.why,

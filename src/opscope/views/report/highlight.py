@@ -1,6 +1,7 @@
 """Source text as HTML, coloured by Pygments."""
 
 import html
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,7 +14,8 @@ from opscope.recording.printable import printable
 
 _WIDEST = 240
 _MOST_EXCERPT_LINES = 12
-_MOST_LEXED = 200_000  # characters; in a longer file each line is lexed by itself
+_WIDEST_LEXED = 2000
+_DEFINITION, _FARTHEST_DEFINITION = re.compile(r"\s*def \w+\("), 200
 _CLASSES = {
     Token.Comment: "c",
     Token.Keyword: "k",
@@ -29,13 +31,21 @@ _Tokens = list[tuple[str, str]]  # a CSS class, and text
 
 
 def highlighted(text: Sequence[str], numbers: Iterable[int]) -> dict[int, Markup]:
-    """The lines with these numbers, from 1."""
-    wanted = [number for number in numbers if 0 < number <= len(text)]
-    text = text[: max(wanted, default=0)]
-    if sum(map(len, text)) > _MOST_LEXED:
-        return {number: _markup(_lexed([text[number - 1][: _WIDEST + 1]])[0]) for number in wanted}
-    lines = _lexed(text)
-    return {number: _markup(lines[number - 1]) for number in wanted}
+    """The lines with these numbers, from 1. Lexing is slow, so it skips ahead to the nearest `def` above each."""
+    wanted = sorted(number for number in numbers if 0 < number <= len(text))
+    spans: list[list[int]] = []
+    for number in wanted:
+        done = spans[-1][1] if spans else 0
+        before = range(number - 1, max(done, number - _FARTHEST_DEFINITION), -1)
+        start = next((at for at in before if _DEFINITION.match(text[at])), before.stop)
+        if spans and start == done:
+            spans[-1][1] = number
+        else:
+            spans.append([start, number])
+    lines: dict[int, _Tokens] = {}
+    for start, end in spans:
+        lines |= zip(range(start + 1, end + 1), _lexed(text[start:end]), strict=False)
+    return {number: _markup(lines[number]) for number in wanted}
 
 
 def underlined(excerpt: Excerpt) -> Iterator[tuple[int, Markup]]:
@@ -54,7 +64,7 @@ def underlined(excerpt: Excerpt) -> Iterator[tuple[int, Markup]]:
 def _lexed(text: Sequence[str]) -> list[_Tokens]:
     lines: list[_Tokens] = [[]]
     kind: Any
-    for _, kind, value in _LEXER.get_tokens_unprocessed("\n".join(text) + "\n"):
+    for _, kind, value in _LEXER.get_tokens_unprocessed("".join(f"{line[:_WIDEST_LEXED]}\n" for line in text)):
         name = next((name for parent, name in _CLASSES.items() if kind in parent), "")
         first, *rest = value.split("\n")
         if lines[-1] and lines[-1][-1][0] == name:

@@ -145,6 +145,7 @@ for (const section of all("section")) {
   section.tabIndex = -1;
   document.querySelector("nav")?.append(linkTo(section, section.dataset.title));
 }
+for (const row of all(".tall tr.origin")) row.closest(".tall").scrollTop = row.offsetTop - 3 * row.offsetHeight;
 all("[data-keys]").forEach(addKeys);
 all("[data-file]").forEach(linkPlace);
 all(".hop .node").slice(0, 1).forEach(chooseStop);

@@ -67,7 +67,7 @@ class Plotter:
                 axes, (0, tick), _tick_text(tick, high - low, is_log), (-7, -4), ("axes fraction", "data"), ha="right"
             )
         _rules(axes, rules, color=_RULE, zorder=0)
-        for curve, color, dashes in zip(chart.curves, (_FIRST, _SECOND), ("solid", (0, (2.5, 1.5))), strict=False):
+        for curve, color, dashes in zip(chart.curves, (_FIRST, _SECOND), ("solid", (0, (3, 2.5))), strict=False):
             steps, heights = [p.step for p in curve.points], np.array([level(p.value) for p in curve.points])
             line: dict[str, Any] = {"color": color, "linestyle": dashes, "linewidth": 1.75, "clip_on": False}
             # A point with no neighbour would draw no line.

@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Callable, Iterable
 
-from opscope.analysis.overview.results import Overview, Stop
+from opscope.analysis.overview.results import Chart, Overview, Stop
 from opscope.analysis.results import Excerpt
 from opscope.analysis.wording import file_name
 from opscope.recording.printable import printable
@@ -72,6 +72,12 @@ def look_alike(a: list[Excerpt], b: list[Excerpt]) -> bool:
     """Whether two runs' source would be drawn the same, though their folders may differ."""
     one, other = ([(place(item.frame), item.lines, item.start, item.end) for item in side] for side in (a, b))
     return one == other
+
+
+def only_step(charts: list[Chart]) -> int | None:
+    """The step that the charts are all of, if it is just one, as after guard mode. A table then says it better."""
+    steps = {point.step for chart in charts for curve in chart.curves for point in curve.points}
+    return steps.pop() if len(steps) == 1 else None
 
 
 def sentences(summary: str) -> tuple[str, str]:
