@@ -1,7 +1,12 @@
-"""Events on their way to disk, held flat: a tuple for each would keep the user's garbage collector busy."""
+"""Events on their way to disk, packed as they come.
+
+An object for each would keep the user's garbage collector busy, and the writer's thread would hold the interpreter lock
+to convert them.
+"""
 
 import json
 import math
+import struct
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,6 +14,8 @@ from typing import Any
 from opscope.recording.summary import Summary
 
 CELLS = ("site", "step", "time", "duration", "input_count", "dimensions", *Summary._fields)
+# All are floats, with NaN for null. No count or time comes near 2**53, up to which a float is exact.
+_pack, _NULL = struct.Struct(f"{len(CELLS)}d").pack, math.nan
 
 Figures = tuple[int | None, int | None, int | None, float | None, float | None]  # a Summary, or just its fields
 
@@ -17,7 +24,7 @@ class EventBuffer:
     def __init__(self, first_seq: int) -> None:
         self.offset = first_seq  # the `seq` of the next row, less its position
         self.offsets = {0: first_seq}  # by the first row that has each
-        self.cells: list[Any] = []
+        self.cells = bytearray()
         self.inputs: list[int] = []
         self.shapes: list[int] = []
         self.rare: defaultdict[str, dict[int, Any]] = defaultdict(dict)  # by column, then by row
@@ -45,11 +52,23 @@ class EventBuffer:
     ) -> int:
         """Returns the row's position. `extra` holds the columns that are mostly null."""
         row = self.count
-        cells = site, step, time, duration, len(inputs), -1 if shape is None else len(shape)
+        nan, pos_inf, neg_inf, low, high = summary
+        cells = _pack(
+            site,
+            step,
+            time,
+            _NULL if duration is None else duration,
+            len(inputs),
+            -1 if shape is None else len(shape),
+            _NULL if nan is None else nan,
+            _NULL if pos_inf is None else pos_inf,
+            _NULL if neg_inf is None else neg_inf,
+            _NULL if low is None else low,
+            _NULL if high is None else high,
+        )
         # With no call between them, Ctrl-C cannot part these.
         self.count += 1
         self.cells += cells
-        self.cells += summary
         self.inputs += inputs
         self.shapes += shape or ()
         if extra:

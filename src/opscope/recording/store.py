@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from opscope.recording.buffer import CELLS, EventBuffer, attributes_json
 from opscope.recording.retention import Pins, Retention
@@ -13,7 +14,6 @@ from opscope.recording.segments import TableFiles, encode
 from opscope.recording.summary import UNMEASURED
 
 _LARGEST_MERGE = 4 * 2**20
-_COUNTS = ("nan", "pos_inf", "neg_inf")
 
 
 class Store:
@@ -41,26 +41,30 @@ class Store:
 
     def _events(self, rows: EventBuffer) -> pa.Table:
         count, schema = len(rows), self.tables["events"].schema
-        columns: dict[str, Any] = {name: rows.cells[at :: len(CELLS)] for at, name in enumerate(CELLS)}
+        cells = dict(zip(CELLS, np.frombuffer(rows.cells).reshape(count, len(CELLS)).T, strict=True))
+        columns = {name: _column(cells[name], schema.field(name).type) for name in CELLS if name in schema.names}
         columns["seq"] = np.arange(count) + np.repeat(list(rows.offsets.values()), np.diff([*rows.offsets, count]))
-        columns["inputs"] = _lists(rows.inputs, columns["input_count"])
-        columns["shape"] = _lists(rows.shapes, columns["dimensions"])
-        for name in _COUNTS:
-            columns[name] = pa.array(columns[name], pa.int64())
-        bad = sum(columns[name].fill_null(0).to_numpy() for name in _COUNTS)
-        columns["finite"] = pa.array(bad == 0, mask=columns["nan"].is_null().to_numpy(zero_copy_only=False))
-        for name, cells in rows.rare.items():
-            columns[name] = list(map(cells.get, range(count)))
+        columns["inputs"] = _lists(rows.inputs, cells["input_count"])
+        columns["shape"] = _lists(rows.shapes, cells["dimensions"])
+        is_bad = (cells["nan"] > 0) | (cells["pos_inf"] > 0) | (cells["neg_inf"] > 0)
+        columns["finite"] = pa.array(~is_bad, mask=np.isnan(cells["nan"]))
+        for name, by_row in rows.rare.items():
+            columns[name] = list(map(by_row.get, range(count)))
         for field in schema:
             columns.setdefault(field.name, pa.nulls(count, field.type))
         return pa.table({name: columns[name] for name in schema.names}, schema=schema)
 
 
-def _lists(items: list[int], lengths: list[int]) -> pa.ListArray:
+def _column(numbers: NDArray[np.float64], kind: pa.DataType) -> Any:
+    is_null = np.isnan(numbers)
+    return pa.array(np.where(is_null, 0, numbers), mask=is_null).cast(kind, safe=False)
+
+
+def _lists(items: list[int], lengths: NDArray[np.float64]) -> pa.ListArray:
     """A length of -1 stands for null."""
-    sizes = np.array(lengths, np.int32)
+    sizes = lengths.astype(np.int32)
     offsets = np.r_[0, sizes.clip(0).cumsum()].astype(np.int32)
-    return pa.ListArray.from_arrays(offsets, pa.array(items, pa.int64()), mask=pa.array(sizes < 0))
+    return pa.ListArray.from_arrays(offsets, pa.array(np.array(items, np.int64)), mask=pa.array(sizes < 0))
 
 
 def _storable(row: dict[str, Any]) -> dict[str, Any]:

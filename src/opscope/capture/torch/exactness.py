@@ -41,7 +41,7 @@ def run_as_without_mode(op: Op, args: Any, kwargs: Any) -> Any:
     if op.base == "trilinear" and private.caller_has_cpu_autocast():  # which casts its inner products
         keys += ("AutocastCPU",)
     if not keys:
-        return op.func(*args, **kwargs)
+        return op.func(*args, **kwargs) if kwargs else op.func(*args)
     with ExitStack() as turned_on:
         for key in keys:
             turned_on.enter_context(private.with_key(key))

@@ -1,0 +1,199 @@
+"""The path for accelerators, forced on for the CPU: it waits seldom, and gives what the immediate path gives."""
+
+import gc
+import json
+import runpy
+import sys
+import weakref
+
+import pytest
+import torch
+from harness import CASES
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import opscope
+from opscope.capture.torch import backlog, batches, values
+from opscope.runner import record as recording_block
+from opscope.runner.answer import Answer
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+SWITCH = "OPSCOPE_CPU_AS_ACCELERATOR"
+READS = ("Tensor.item", "Tensor.any", "Tensor.argmax", "ndarray.tobytes")
+SCRIPTS = [CASES / "basic" / name for name in json.loads((CASES / "basic" / "expected.json").read_text())]
+SCRIPTS.remove(CASES / "basic" / "torch_compile_acos.py")  # it is slow to start, and runs eagerly
+
+
+@pytest.fixture
+def both(record, monkeypatch):
+    """Records a program on each path, holds the two to the same rows and answer, and returns that answer."""
+
+    # `record` would start a process to word each fault, which takes longer than all the rest.
+    monkeypatch.setattr(recording_block, "ask_why", lambda *_, **__: Answer(3, ""))
+
+    def compare(program, **options):
+        recordings = []
+        for switch in ("", "1"):
+            monkeypatch.setenv(SWITCH, switch)
+            recordings.append(record(program, **options))
+        for table in ("sites", "events", "flows", "operands", "harms"):
+            immediate, batched = (rows(recording, table) for recording in recordings)
+            assert batched[: len(immediate)] == immediate  # a stop comes some ops later
+        immediate, batched = (recording.why() for recording in recordings)
+        assert (batched.verdict, batched.origin, batched.mechanism, batched.path, batched.gaps) == (
+            immediate.verdict, immediate.origin, immediate.mechanism, immediate.path, immediate.gaps,
+        )  # fmt: skip
+        return batched
+
+    return compare
+
+
+def rows(recording, name):
+    table = recording.table(name)
+    return list(map(repr, table.drop_columns({"time", "duration"} & set(table.column_names)).to_pylist()))
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
+def test_a_case_has_the_same_answer(script, both):
+    expected = json.loads((script.parent / "expected.json").read_text())[script.name]
+
+    answer = both(lambda: runpy.run_path(str(script), run_name="__main__"))
+
+    assert answer.verdict == expected["verdict"]
+    assert answer.verdict == "healthy" or answer.origin.line in expected["lines"]
+
+
+@pytest.mark.parametrize("budget", [2**27, 100], ids=["copies", "drains"])
+def test_values_that_are_overwritten_before_the_fetch_still_explain_the_birth(budget, both, monkeypatch):
+    monkeypatch.setattr(backlog, "_LEAST_BUDGET", budget)
+
+    def program():
+        weight, sizes = torch.ones(4, requires_grad=True), torch.arange(8.0)
+        logs = sizes.log()
+        total = logs[:4] * 2
+        sizes.add_(5)
+        logs[:2] = 1
+        torch._foreach_zero_([logs, sizes])
+        total.mul_(0).unsqueeze_(0)
+        (total * weight).sum().backward()
+
+    answer = both(program)
+
+    assert answer.origin.op == "log"
+    assert "input[0] = 0.0 gave -inf" in answer.mechanism
+
+
+def test_an_allowance_and_a_step_are_those_of_the_time_that_the_op_ran(both):
+    def program():
+        with opscope.allow():
+            intended = torch.zeros(3).log()
+        unintended = torch.zeros(3).reciprocal()
+        opscope.step()
+        intended.tolist()
+        unintended.tolist()
+
+    answer = both(program)
+
+    assert (answer.origin.op, answer.origin.step) == ("reciprocal", 0)
+
+
+def test_a_storage_may_be_freed_under_the_backlog(both):
+    def program():
+        sizes = torch.zeros(1000)
+        logs = sizes.log()
+        sizes.untyped_storage().resize_(0)
+        logs.tolist()
+
+    assert "input[0] = 0.0" in both(program).mechanism
+
+
+def test_spoiled_weights_are_not_saved(both, tmp_path):
+    def program():
+        model = nn.Linear(2, 2)
+        model(torch.ones(2))
+        model.weight.data.mul_(0).div_(0)
+        torch.save(model.state_dict(), tmp_path / "weights")
+
+    assert both(program).verdict == "fault"
+    assert not (tmp_path / "weights").exists()
+
+
+class Attention(nn.Module):
+    def __init__(self, adds_mask):
+        super().__init__()
+        self.adds_mask, self.project = adds_mask, nn.Linear(8, 8)
+
+    def forward(self, x):
+        future = torch.ones(4, 4, dtype=torch.bool).triu(1)
+        scores = self.project(x) @ x.mT
+        if self.adds_mask:
+            scores = scores + torch.zeros(4, 4).masked_fill(future, -torch.inf).expand(3, 4, 4)
+        else:
+            scores = scores.masked_fill(future, -torch.inf).view(3, 4, 4)
+        return (scores.softmax(-1) @ x).relu_()
+
+
+@pytest.mark.parametrize("adds_mask", [False, True], ids=["filled mask", "added mask"])
+def test_the_waits_of_a_step_do_not_grow_with_its_ops(adds_mask, record, monkeypatch):
+    monkeypatch.setenv(SWITCH, "1")
+
+    def waits_in_last_step(layers):
+        waits = []
+
+        def notice(frame, event, function):
+            """Counts where opscope's own code brings a value to Python. It always goes on to test an `any`."""
+            is_ours = frame.f_globals["__name__"].startswith("opscope.capture")
+            if event == "c_call" and is_ours and function.__qualname__ in READS:
+                waits.append(function.__name__)
+
+        def program():
+            model = nn.Sequential(*(Attention(adds_mask) for _ in range(layers)))
+            optimizer = torch.optim.Adam(model.parameters())
+            for step in range(2):
+                sys.setprofile(notice if step else None)
+                model(torch.randn(3, 4, 8)).sum().backward()
+                optimizer.step()
+            sys.setprofile(None)
+
+        recording = record(program)
+        assert recording.why().verdict == "healthy"
+        return len(waits), recording.run_info().ops
+
+    (few, _), (many, ops) = waits_in_last_step(1), waits_in_last_step(6)
+
+    assert 0 < few == many < 10
+    assert ops > 800
+
+
+def test_the_backlog_keeps_a_bounded_amount_alive(record, monkeypatch):
+    monkeypatch.setenv(SWITCH, "1")
+    monkeypatch.setattr(backlog, "_LEAST_BUDGET", 10 * 4000)
+    alive = []
+
+    def program():
+        storages, x = weakref.WeakSet(), torch.ones(1000)
+        for _ in range(100):
+            x = x + 1
+            storages.add(x.untyped_storage())
+            alive.append(len(storages))
+
+    gc.disable()
+    try:
+        record(program)
+    finally:
+        gc.enable()
+
+    assert 5 < max(alive) <= 11
+
+
+@given(st.lists(st.lists(st.floats(width=16), min_size=1, max_size=6), min_size=1, max_size=4), st.data())
+def test_a_batch_gives_the_summaries_that_each_tensor_gives(lists, data):
+    dtypes = st.sampled_from(sorted(values.NATIVE_FLOATS, key=str))
+    tensors = [torch.tensor(numbers, dtype=data.draw(dtypes)).expand(2, -1) for numbers in lists]
+    expected = list(map(values.summarize, tensors))
+
+    assert batches.counted_summaries(tensors) == expected
+    assert batches.finite_summaries(list(map(batches.start_range, tensors))) == [
+        None if summary.bad else summary for summary in expected
+    ]
