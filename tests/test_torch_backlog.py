@@ -30,7 +30,7 @@ def both(record, monkeypatch):
     """Records a program on each path, holds the two to the same rows and answer, and returns that answer."""
 
     # `record` would start a process to word each fault, which takes longer than all the rest.
-    monkeypatch.setattr(recording_block, "ask_why", lambda *_, **__: Answer(3, ""))
+    monkeypatch.setattr(recording_block, "ask_why", lambda *_, **__: Answer(3, "a fault"))
 
     def compare(program, **options):
         recordings = []
