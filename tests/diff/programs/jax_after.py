@@ -30,5 +30,7 @@ def main(bug=None, wrap=jax.jit):
         gradient = gradient_of(weights, source.normal(size=(4, 5)).astype("float32"), jax.random.key(number))
         print(jnp.abs(gradient).mean())
         weights = weights - 0.1 * gradient
+    if bug not in (None, "eval"):
+        return  # which saves compiling once more
     key = jax.random.key(9) if bug == "eval" else None
     print(wrap(loss)(weights, source.normal(size=(4, 5)).astype("float32"), key))

@@ -143,11 +143,11 @@ class Roots:
         return events.facts(event).only_moves and is_reshaped
 
     def _is_weight(self, event: int) -> bool:
-        """Whether it is made with the model, or goes whole into something that is, or that an optimizer updates."""
+        """Whether it initialises a model, or goes whole into an op that does, into a variable or into an update."""
         events, waiting = self._events, [event]
         for found in waiting:
             facts = events.facts(found)
-            if facts.builds or facts.phase == Phase.OPTIMIZER or facts.op == "AssignVariableOp":
+            if facts.initialises or facts.phase == Phase.OPTIMIZER or facts.op == "AssignVariableOp":
                 return True
             if len(waiting) < _MOST_INPUTS and (found == event or self._only_scales(found)):
                 readers = events.readers(found)

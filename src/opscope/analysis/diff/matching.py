@@ -13,6 +13,7 @@ from opscope.analysis.diff.sites import SiteFacts
 from opscope.recording.vocabulary import Kind, Phase
 
 _STEPS_APART = 4
+_SPREAD = 8
 _NEIGHBOURS = (0, -1, 1, -2, 2, -3)
 # A mask is at least this far below zero, and in one of the runs as far as no score ever is.
 _MASK, _SURE_MASK = -1e4, -1e9
@@ -39,7 +40,13 @@ class Matching:
         self.state = np.full(events.count, State.ALONE, np.int8)
         self.error = np.zeros(events.count)
         self._compare()
+        # Within a wide tolerance many tensors are near, so a twin must be about as near as most pairs are.
+        errors = self.error[(self.state == State.AGREES) & (self.error > 0)]
+        self._usual_error = _SPREAD * max(
+            np.quantile(errors, 0.9) if len(errors) else 0, events.roundoff.max(initial=0)
+        )
         self._correct_by_value()
+        self._part_unrelated_views()
         self.state[(self.state == State.ALONE) & self._passes] = State.PASSES
         self.state[~events.is_measured] = State.BLANK
         self.agrees, self.differs = self.state == State.AGREES, self.state == State.DIFFERS
@@ -121,8 +128,7 @@ class Matching:
         events = self.events
         is_open = self.in_both & events.is_measured & (events.fingerprint != NONE) & ~events.is_read_out
         is_open &= ~(self._is_masked & (events.min <= _SURE_MASK)) & ~self._are_long_apart()
-        # A constant, or a number within a tolerance, is too easily met by chance.
-        is_telling = (events.min != events.max) | ((events.size == 1) & (self.tolerance is None))
+        is_telling = (events.min != events.max) | (events.size == 1)  # a constant is too easily met by chance
         trains = events.are(lambda site: site.trains)
         label = np.where(events.are(lambda site: site.only_moves), NONE - trains, self._family)
         is_loose = is_open & (self.state != State.AGREES) & (self.state != State.BLANK)
@@ -145,9 +151,20 @@ class Matching:
             is_apart &= 2 * differing > total
         return np.take(is_apart & (np.cumsum(is_apart) > _STEPS_APART), events.step)
 
+    def _part_unrelated_views(self) -> None:
+        """Two views that differ are no pair if what they show belongs to other pairs."""
+        events = self.events
+        views = np.flatnonzero((self.state == State.DIFFERS) & self._passes & self._passes[self.partner])
+        mine, theirs = (self.partner[events.first_input(side)] for side in (views, self.partner[views]))
+        shown = events.first_input(self.partner[views])
+        unrelated = views[(mine != NONE) & (theirs != NONE) & (mine != shown) & (self.error[views] > 0)]
+        self._leave_alone(np.concatenate([unrelated, self.partner[unrelated]]))
+
+    def _leave_alone(self, chosen: Array) -> None:
+        self.partner[chosen], self.state[chosen], self.error[chosen] = NONE, State.ALONE, 0
+
     def _adopt(self, chosen: Array, twins: Array) -> None:
-        abandoned = self.partner[chosen[self.state[chosen] == State.DIFFERS]]
-        self.partner[abandoned], self.state[abandoned], self.error[abandoned] = NONE, State.ALONE, 0
+        self._leave_alone(self.partner[chosen[self.state[chosen] == State.DIFFERS]])
         self.partner[chosen], self.state[chosen] = twins, State.AGREES
         self.error[chosen] = self.between(chosen, twins).error
 
@@ -179,7 +196,8 @@ class Matching:
             tried = np.flatnonzero(((ordered[at] ^ wanted) >> (32 if self.tolerance else 0) == 0) & (twins == NONE))
             tried = tried[may_agree(events, seekers[tried], offered[at[tried]], self.tolerance)]
             one, other = seekers[tried], offered[at[tried]]
-            is_twin = self.between(one, other).agrees & (events.in_b[one] != events.in_b[other])
+            apart = self.between(one, other)
+            is_twin = apart.agrees & (apart.error <= self._usual_error) & (events.in_b[one] != events.in_b[other])
             twins[tried[is_twin]] = other[is_twin]
         return seekers[twins != NONE], twins[twins != NONE]
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -17,6 +18,7 @@ from opscope.recording.vocabulary import Kind
 
 _MOST_NAMED = 6
 _MODES = {"training", "train", "is_training", "use_input_stats", "dropout_p"}
+_MODAL_LAYER = re.compile("dropout|batch_norm")
 _MODE_HINT = "One run is in training mode here and the other is not: look for a missing eval() or training=False."
 _FIGURES = ("min", "max", "mean", "norm", "zeros", "nan", "pos_inf", "neg_inf")
 _PLAIN = {
@@ -99,11 +101,18 @@ class Narrator:
         event, error = max(root.a, root.b), matching.error[root.shown]
         details = []
         drawers = {events.in_b[stray] for stray in root.strays if events.facts(stray).draws}
-        drops = len(drawers) == 1 and root.cause in (Cause.EXTRA_OP, Cause.OP) and not events.facts(event).builds
+        in_modal_layer = _MODAL_LAYER.search(" ".join(excerpt.frame.file for excerpt in self._source(event)[1:]))
+        drops = (
+            (len(drawers) == 1 or in_modal_layer)
+            and root.cause in (Cause.EXTRA_OP, Cause.OP)
+            and not events.facts(event).builds
+        )
         if drops or _MODES & {change.name for change in changes}:
             details.append(_MODE_HINT)
         if root.cause in (Cause.RANDOM, Cause.WEIGHT) and events.facts(event).draws:
             details += self._extra_draw(root)
+            if any(change.name == "dtype" for change in changes):
+                details.append("One seed gives other numbers in another dtype. Draw in float32, and cast afterwards.")
         if root.cause in (Cause.KERNEL, Cause.AMPLIFIED) and events.in_loop[events.inputs(event)].any():
             details.append("It ends a compiled loop, of which only the first iteration is compared. Look inside it.")
         if NONE not in (root.a, root.b) and self._is_permutation(root.shown):

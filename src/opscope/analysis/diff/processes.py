@@ -19,7 +19,7 @@ from opscope.recording.vocabulary import Phase
 
 _MOST_PARTINGS = 4
 _MOST_SPANS = 4
-_INHERITED = (Cause.RANDOM, Cause.WEIGHT, Cause.INPUT, Cause.COLLECTIVE, Cause.EARLIER, Cause.KERNEL)
+_INHERITED = (Cause.DTYPE, Cause.RANDOM, Cause.WEIGHT, Cause.INPUT, Cause.COLLECTIVE, Cause.EARLIER, Cause.KERNEL)
 
 
 @dataclass
@@ -67,8 +67,9 @@ def _distinct(search: Search, events: Events) -> list[Root]:
     for root in search.roots():
         event = max(root.a, root.b)
         facts, site = events.facts(event), events.record(event)
-        # Once values have parted, they no longer correct a pair whose source was rewritten.
-        is_unsure = root.cause in (Cause.OPERANDS, Cause.OP) and facts.inner_texts != events.facts(root.a).inner_texts
+        # Once values have parted, they no longer correct a wrong pair.
+        is_rewritten = root.cause == Cause.OP and facts.inner_texts != events.facts(root.a).inner_texts
+        is_unsure = is_rewritten or root.cause == Cause.OPERANDS
         if not (found and (is_unsure or facts.phase == Phase.BACKWARD or root.cause == Cause.EARLIER)):
             place = site.file, site.line, site.library_frame
             found.setdefault(root.cause if root.cause in _INHERITED else place, root)

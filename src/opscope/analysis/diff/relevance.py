@@ -34,7 +34,8 @@ class Relevance:
             harmless = self.fades & (mended * JUMP * np.maximum(self.input_error, events.roundoff.max()) >= 1)
         else:
             harmless = (mended >= events.size.clip(1)) | (self.fades & moves)
-        harmless |= (is_constant | self._is_scratch) & ((mended > 0) | ~events.has_reader)
+        is_idle = is_constant & ~self._reads(self._matching.differs[events.reader])
+        harmless |= (is_idle | self._is_scratch) & ((mended > 0) | ~events.has_reader)
         harmless = self._on_both_sides(harmless | self._is_discarded)
         is_saved = moves & events.has_reader & (np.bincount(events.reader, minlength=events.count) == 1)
         return events.spread(harmless, is_saved[events.reader] & ~self._matching.agrees[events.source])
@@ -61,7 +62,8 @@ class Relevance:
         """It is a gradient, or was computed from one of its step."""
         events = self._events
         trains = events.are(lambda site: site.trains)
-        return events.spread(trains, ~trains[events.reader] & self._in_one_step)
+        goes_on = ~trains & ~events.are(lambda site: site.kind in _ACTIVATIONS)  # an evaluation follows the update
+        return events.spread(trains, goes_on[events.reader] & self._in_one_step)
 
     @cached_property
     def is_outcome(self) -> Array:

@@ -127,7 +127,8 @@ def _where(first: Parting, has_ranks: bool) -> str:
     site = _site(first)
     ranks = dict.fromkeys(str(each.rank) for each in (first.a, first.b) if each)
     on = f" on rank{'s' * (len(ranks) > 1)} {' and '.join(ranks)}" if has_ranks else ""
-    within = " of ".join(filter(None, [_PASSES.get(Phase(site.phase)) if site.phase in _PASSES else None, site.module]))
+    parts = [text for phase, text in _PASSES.items() if phase == site.phase]
+    within = " of ".join([*parts, f"module {site.module}"] if site.module else parts)
     return f"The runs part at step {site.step}{on}, at {site.op}{f' in {within}' if within else ''}."
 
 

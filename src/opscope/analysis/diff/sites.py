@@ -17,7 +17,7 @@ _DRAWS = re.compile(
 )
 _DRAWING_FILE = re.compile(r"[/\\](keras[/\\]src|jax[/\\]_src|ops)[/\\].*(random|prng)")
 _COLLECTIVE = re.compile("c10d|^Collective|^Nccl")
-_CONSTRUCTORS = {"__init__", "build", "reset_parameters", "init", "load_state_dict", "load_weights", "from_pretrained"}
+_INITIALISERS = {"build", "reset_parameters", "init", "load_state_dict", "load_weights", "from_pretrained"}
 _INITIALISER_FILE = re.compile(r"[/\\]nn[/\\]init\.py$|[/\\]initializers")
 _UNIT_ROUNDOFF = {"float64": 2**-53, "complex128": 2**-53, "float32": 2**-24, "complex64": 2**-24}
 _UNIT_ROUNDOFF |= {"float16": 2**-11, "bfloat16": 2**-8}
@@ -28,6 +28,7 @@ class _Stack(NamedTuple):
     texts: tuple[str, ...]
     inner_texts: tuple[str, ...]
     builds: bool
+    initialises: bool
     draws: bool
 
 
@@ -49,7 +50,8 @@ class SiteFacts:
     forward_op: str | None
     texts: tuple[str, ...]
     inner_texts: tuple[str, ...]
-    builds: bool  # it runs while a model is constructed, initialised or loaded
+    builds: bool  # it initialises, or runs in any constructor
+    initialises: bool  # it runs while a model's weights are drawn or loaded
     draws: bool
     is_collective: bool
     has_gradient: bool
@@ -86,7 +88,7 @@ def read_sites(catalog: Catalog) -> list[SiteFacts]:
     """In order of id."""
     rows = catalog.select("sites", "true ORDER BY id")
     ops, differentiated = {row["id"]: row["op"] for row in rows}, {row["forward_site"] for row in rows}
-    stacks, nowhere = _read_stacks(catalog), _Stack((), (), False, False)
+    stacks, nowhere = _read_stacks(catalog), _Stack((), (), False, False, False)
     found = []
     for row in rows:
         stack, op = stacks.get(row["stack"], nowhere), row["op"] or ""
@@ -102,6 +104,7 @@ def read_sites(catalog: Catalog) -> list[SiteFacts]:
                 texts=stack.texts,
                 inner_texts=stack.inner_texts,
                 builds=stack.builds,
+                initialises=stack.initialises,
                 draws=row["phase"] != Phase.BACKWARD and (stack.draws or bool(_DRAWS.search(family.lower()))),
                 is_collective=bool(_COLLECTIVE.search(row["kernel"] or "")),
                 has_gradient=row["id"] in differentiated,
@@ -118,7 +121,8 @@ def _read_stacks(catalog: Catalog) -> dict[int, _Stack]:
     own = {key for key, frame in frames.items() if files[frame["file"]]["owner"] == Owner.USER}
     initialisers = {key for key, file in files.items() if _INITIALISER_FILE.search(file["path"])}
     generators = {key for key, file in files.items() if _DRAWING_FILE.search(file["path"])}
-    builders = {key for key, row in frames.items() if row["function"] in _CONSTRUCTORS or row["file"] in initialisers}
+    setters = {key for key, row in frames.items() if row["function"] in _INITIALISERS or row["file"] in initialisers}
+    builders = setters | {key for key, frame in frames.items() if frame["function"] == "__init__"}
     drawers = {key for key, frame in frames.items() if frame["file"] in generators} - own
 
     @cache
@@ -137,6 +141,7 @@ def _read_stacks(catalog: Catalog) -> dict[int, _Stack]:
             texts([*(key for key in row["frames"] if key in own), row["library_frame"]]),
             texts([row["user_frame"], row["library_frame"]]),
             not builders.isdisjoint(row["frames"]),
+            not setters.isdisjoint(row["frames"]),
             not drawers.isdisjoint(row["frames"]),
         )
         for row in catalog.select("stacks")
