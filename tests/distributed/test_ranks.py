@@ -17,6 +17,7 @@ from opscope.recording.reader import Reader
 
 PROGRAMS = Path(__file__).with_name("programs")
 TRAIN = PROGRAMS / "train.py"
+CLUSTER = {"worker": ["a", "b"], "chief": ["c"]}
 
 
 def environment(folder, **settings):
@@ -141,12 +142,7 @@ def test_every_kind_of_collective_leads_back_to_the_rank_that_made_the_value(tmp
         ({"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}, (1, 2)),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}, None),  # a batch script, outside srun
         ({"OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "3"}, (2, 3)),
-        (
-            {
-                "TF_CONFIG": '{"cluster": {"worker": ["a", "b"], "chief": ["c"]}, "task": {"type": "worker", "index": 1}}'
-            },
-            (2, 3),
-        ),
+        ({"TF_CONFIG": json.dumps({"cluster": CLUSTER, "task": {"type": "worker", "index": 1}})}, (2, 3)),
         ({"TF_CONFIG": "{}"}, None),
     ],
 )

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from opscope.analysis import wording
 from opscope.analysis.catalog import Catalog
-from opscope.recording.reader import Row
+from opscope.recording.reader import Reader, Row
 from opscope.recording.vocabulary import DELIBERATE, Cause
 
 _SENT = """
@@ -13,8 +13,9 @@ _SENT = """
     FROM sends s
     LEFT JOIN flows f ON (f.attempt, f.rank, f.id) = (s.attempt, s.rank, s.flow)
     LEFT JOIN flows b ON (b.attempt, b.rank, b.id) = (f.attempt, f.rank, f.birth)
-    WHERE s.attempt = ? AND s.channel = ? AND s.number = ?
 """
+_IN_EXCHANGE = "WHERE s.attempt = ? AND s.channel = ? AND s.number = ?"
+_MOST_READ_APART = 8
 
 
 class Crossing(NamedTuple):
@@ -28,7 +29,7 @@ def cross(catalog: Catalog, arrival: Row) -> Crossing:
     """`arrival` is a flow of `catalog` whose cause is `received`."""
     me, sources = catalog.part, set(arrival["sources"] or ())
     peers = {part.rank: part for part in catalog.reader.parts if part.attempt == me.attempt and part.member in sources}
-    rows = catalog.reader.within(None).query(_SENT, [me.attempt, arrival["channel"], arrival["number"]])
+    rows = _sent_in(catalog.reader.within(None), [me.attempt, arrival["channel"], arrival["number"]])
     rows = [row for row in rows if row["rank"] in peers and (row["targets"] is None or me.member in row["targets"])]
     kept = [row for row in rows if row["cause"] is not None]
 
@@ -60,6 +61,14 @@ def cross(catalog: Catalog, arrival: Row) -> Crossing:
     if best is None and not arrival["adds"]:
         return Crossing(doubt=f"{lead}, though no rank was seen to send it")
     return Crossing(best)
+
+
+def _sent_in(reader: Reader, exchange: list[object]) -> list[Row]:
+    """Mostly one rank among many has sent anything, and only its flows need be read."""
+    ranks = {row["rank"] for row in reader.query(f"SELECT rank FROM sends s {_IN_EXCHANGE}", exchange)}
+    senders = [part for part in reader.parts if part.attempt == exchange[0] and part.rank in ranks]
+    readers = [reader] if len(senders) > _MOST_READ_APART else map(reader.within, senders)
+    return [row for own in readers for row in own.query(_SENT + _IN_EXCHANGE, exchange)]
 
 
 def _could_give(sent: list[Row], arrival: Row) -> list[Row]:

@@ -135,7 +135,27 @@ class Index:
         return [self._processes[key] for key in sorted(keys, key=lambda key: (key not in faulty, -key[0], key[1]))]
 
     def names(self) -> list[str]:
-        return list(dict.fromkeys(site["name"] for process in self._processes.values() for site in process.sites))
+        rows = self.reader.query("SELECT name FROM sites GROUP BY name ORDER BY min((attempt, rank, id))")
+        return [row["name"] for row in rows]
+
+    def tensors_in(self, scope: Scope) -> tuple[Reader, str]:
+        """A reader, and in its SQL the events in `scope` that are tensors."""
+        processes = self.processes(scope.rank)
+        if len(processes) == 1:
+            (only,) = processes
+            silent = among("site", (row["id"] for row in only.select("sites", "slot IS NULL", columns="id")))
+            return only.reader, f"{only.condition(scope)} AND NOT ({silent})"
+        # The ranks of a job have much the same sites, so each kind of site is judged once.
+        chosen, kind = "slot IS NOT NULL", "hash(name, slot, op, phase, module, device)"
+        if not scope.has_all_sites:
+            columns = f"name, {NODE} AS node, op, phase, module, device, {kind} AS key"
+            keys = ",".join(
+                str(site["key"]) for site in scope.choose(self.reader.query(f"SELECT DISTINCT {columns} FROM sites"))
+            )
+            chosen += f" AND {kind} IN (SELECT unnest(string_split('{keys}', ','))::UBIGINT)" if keys else " AND false"
+        own = "true" if scope.rank is None else f"rank = {int(scope.rank)}"
+        sites = f"SELECT attempt, rank, id FROM sites WHERE {own} AND {chosen}"
+        return self.reader, f"{own} AND {scope.in_step} AND (attempt, rank, site) IN ({sites})"
 
 
 def matcher(pattern: str | None, *, default: bool = True) -> Callable[[str | None], bool]:

@@ -1,5 +1,6 @@
 """Decides which event a name means: that of the step asked for, else of the fault's step, else the last."""
 
+import itertools
 from collections.abc import Iterator
 
 from opscope.analysis.catalog import among
@@ -24,17 +25,17 @@ def by_name(
     index: Index, name: str, step: int | None, rank: int | None, attempt: int | None, number: int | None
 ) -> Event:
     """The name of an op stands for its first output."""
-    named = [(process, sites) for process in index.processes(rank, attempt) if (sites := sites_named(process, name))]
-    if not named:
+    named = ((process, sites) for process in index.processes(rank, attempt) if (sites := sites_named(process, name)))
+    if (first := next(named, None)) is None:
         raise OpscopeError(f"no tensor or op is named {name!r}; {suggestion(name, index.names(), 'lt lists them')}")
     likely = [site.step for site in index.fault] if step is None else [step]
-    for process, sites in named:
+    for process, sites in itertools.chain([first], named):
         own = among("site", (site["id"] for site in sites if site["slot"] == sites[0]["slot"]))
         for candidate in _steps_to_try(process, own, likely, or_last=step is None):
             if runs := process.select("events", f"{own} AND step = {candidate} ORDER BY seq", columns="seq, finite"):
                 seq = _choose_run(index, process, runs, number, f"{name} ran at step {candidate}")
                 return by_seq(index, seq, process.part.rank, process.part.attempt)
-    process, sites = named[0]
+    process, sites = first
     if unrun := _never_run(process, name, sites):
         return unrun
     own = among("site", (site["id"] for site in sites))

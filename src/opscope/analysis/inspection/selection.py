@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import overload
 
-from opscope.analysis.catalog import among
 from opscope.analysis.inspection.events import SIZE, load_events, load_values
 from opscope.analysis.inspection.index import Index, Scope
 from opscope.analysis.inspection.results import Event
 from opscope.recording.errors import OpscopeError
 from opscope.recording.filters import HAS_INF_OR_NAN, TensorFilter, tensor_filter
+from opscope.recording.reader import Reader
 from opscope.recording.records import Site
 
 Key = tuple[int, int, int]  # attempt, rank, seq
@@ -24,8 +24,11 @@ _SORT_KEYS = {"timestamp": None, "dump_size": SIZE, "op_type": "op", "tensor_nam
 class Selection(Sequence[Event]):
     """A sequence of events. Its length is counted in SQL, a slice loads only itself, and iteration goes in batches."""
 
-    def __init__(self, index: Index, source: str, order: Sequence[str], test: TensorFilter | None = None) -> None:
-        self._index, self._source, self._order, self._test = index, source, ", ".join(order), test
+    def __init__(
+        self, index: Index, reader: Reader, source: str, order: Sequence[str], test: TensorFilter | None = None
+    ) -> None:
+        self._index, self._reader = index, reader
+        self._source, self._order, self._test = source, ", ".join(order), test
 
     def __len__(self) -> int:
         return len(self._passing) if self._test else self._count
@@ -69,7 +72,7 @@ class Selection(Sequence[Event]):
 
     @cached_property
     def _count(self) -> int:
-        return int(self._index.reader.query(f"SELECT count(*) AS count FROM {self._source}")[0]["count"])
+        return int(self._reader.query(f"SELECT count(*) AS count FROM {self._source}")[0]["count"])
 
     @cached_property
     def _passing(self) -> list[Key]:
@@ -77,7 +80,7 @@ class Selection(Sequence[Event]):
 
     def _keys(self, window: str = "") -> Iterator[Key]:
         sql = f"SELECT attempt, rank, seq FROM {self._source} ORDER BY {self._order} {window}"
-        columns = self._index.reader.columns(sql)
+        columns = self._reader.columns(sql)
         for start in range(0, len(columns["seq"]), _BATCH):
             yield from zip(*(column[start : start + _BATCH].tolist() for column in columns.values()), strict=True)
 
@@ -122,23 +125,19 @@ def select_tensors(
 ) -> Selection:
     if sort_by not in _SORT_KEYS:
         raise OpscopeError(f"cannot sort by {sort_by!r}; choose from {', '.join(_SORT_KEYS)}")
-    conditions = []
-    for process in index.processes(scope.rank):
-        silent = among("site", (row["id"] for row in process.select("sites", "slot IS NULL", columns="id")))
-        conditions.append(f"({process.condition(scope)} AND NOT ({silent}))")
-    where = f"({' OR '.join(conditions) or 'false'}) AND {scope.in_step}"
+    reader, where = index.tensors_in(scope)
     if test == HAS_INF_OR_NAN:
         where, test = f"{where} AND finite = false", None
     source = f"(SELECT attempt, rank, step, seq, site, shape FROM events WHERE {where})"
-    order = list(_IN_TIME) if len(conditions) > 1 else ["seq"]
+    order = list(_IN_TIME) if len(index.processes(scope.rank)) > 1 else ["seq"]
     if key := _SORT_KEYS[sort_by]:
         source += " JOIN (SELECT attempt, rank, id AS site, name, op, dtype FROM sites) USING (attempt, rank, site)"
         order.insert(0, key)
     order = [f"{column} DESC" if reverse else column for column in order]
-    return Selection(index, source, order, tensor_filter(test) if isinstance(test, str) else test)
+    return Selection(index, reader, source, order, tensor_filter(test) if isinstance(test, str) else test)
 
 
 def select_range(index: Index, begin: int, end: int | None, rank: int | None, attempt: int | None) -> Selection:
-    own = next((process.own for process in index.processes(rank, attempt)), "false")
+    reader, own = next(((one.reader, one.own) for one in index.processes(rank, attempt)), (index.reader, "false"))
     below = "true" if end is None else f"seq < {int(end)}"
-    return Selection(index, f"events WHERE {own} AND seq >= {int(begin)} AND {below}", ["seq"])
+    return Selection(index, reader, f"events WHERE {own} AND seq >= {int(begin)} AND {below}", ["seq"])
