@@ -29,6 +29,7 @@ _HEAT = colors.LinearSegmentedColormap.from_list("heat", _SHADES)
 _STYLE: dict[str, Any] = {"svg.fonttype": "none", "font.family": "DejaVu Sans", "font.size": 11, "text.color": _MUTED}
 _NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 _LOG_FROM = 100
+_FARTHEST = 1e300  # beyond it, the arithmetic of a linear axis overflows
 _DECADES_TO_A_LIMIT = 8  # a dtype's limit that is farther from the data is named at the edge, off the scale
 _FEW_POINTS, _FEW_MARKS = 24, 3
 
@@ -50,13 +51,16 @@ class Plotter:
         values = [point.value for point in points if point.value is not None]
         is_log = chart.dtype is not None or 0 < min(values, default=0) * _LOG_FROM < max(values, default=0)
         first, last = min((point.step for point in points), default=0), max((point.step for point in points), default=0)
+        first = 0 if first < last / 50 else first  # a point stands at the end of its span of steps
         axes.set_xlim((first, last) if first < last else (first - 1, last + 1))
         for step in _ticks(first, last, width // 90, integer=True):
             _label(axes, (step, 0), f"{step:,.0f}", (0, -16), ("data", "axes fraction"), ha="center")
         _label(axes, (0, 0), "step", (-44, -16), "axes fraction")
 
         def level(value: float | None) -> float:
-            return math.nan if value is None or (is_log and value <= 0) else math.log10(value) if is_log else value
+            if value is None or (is_log and value <= 0):
+                return math.nan
+            return math.log10(value) if is_log else min(max(value, -_FARTHEST), _FARTHEST)
 
         levels = [at for value in values if not math.isnan(at := level(value))]
         low, high = _mark_limits(axes, levels, chart.dtype, height) if chart.dtype else _padded(levels)
@@ -161,7 +165,7 @@ def _mark_limits(axes: Axes, levels: list[float], dtype: str, height: int) -> tu
 
 
 def _padded(levels: list[float], margin: float = 0.06) -> tuple[float, float]:
-    low, high = (float(np.clip(end(levels, default=0.0), -1e300, 1e300)) for end in (min, max))
+    low, high = min(levels, default=0.0), max(levels, default=0.0)
     pad = (high - low) * margin or abs(high) / 2 or 1
     return low - pad, high + pad
 
