@@ -22,6 +22,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import opscope
+from opscope.capture.jax.sums import sum_of
 from opscope.capture.session import Session, Stop
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -681,6 +682,29 @@ def own_errors():
         except (TypeError, RuntimeError) as error:
             messages.append(str(error))
     return messages
+
+
+@program("guard", mode="guard")
+def printed_once():
+    @jax.jit
+    def noisy_step(w, x):
+        jax.debug.print("step", ordered=True)
+        return sgd_step(w, x)
+
+    with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(Stop):
+        train(noisy_step, with_zero(ROWS, 2))
+    return printed.getvalue()
+
+
+@program("guard", mode="guard")
+def overflow_in_each_shape():
+    """XLA can fold a probe's scale into a factor, and so hide an overflow. Whether it does depends on the shape."""
+    grow = jax.jit(lambda x: sum_of(x * 1e20))
+    return [str(grow(jnp.full(shape, 1e20))) for shape in [(9,), (9000,), (9000, 1), (1, 9000), (90, 100)]]
+
+
+for guarded in (masks_each_step, loop_of_steps, donated_fault, refused_by_checkify, callbacks, fused_in_a_loop):
+    program("guard", mode="guard")(guarded)
 
 
 def main(group):

@@ -71,6 +71,12 @@ def at(recording, marker, **scope):
         ("effects/refused_by_checkify", "# checked root", 0, "forward", None, "error"),
         ("effects/in_a_thread", "# log loss", 1, "forward", None, "loss"),
         ("effects/cached_before", "# cached log", 0, "forward", None, "read_out"),
+        ("guard/masks_each_step", "# closed row", 4, "forward", None, "read_out"),
+        ("guard/loop_of_steps", "# log loss", 9, "forward", 1, "loss"),
+        ("guard/donated_fault", "# log loss", 2, "forward", None, "loss"),
+        ("guard/printed_once", "# log loss", 2, "forward", None, "loss"),
+        ("guard/callbacks", "# after callbacks", 0, "forward", 0, "read_out"),
+        ("guard/refused_by_checkify", "# checked root", 0, "forward", None, "error"),
     ],
 )
 def test_a_fault_is_named_at_its_line(ran, program, marker, step, phase, iteration, harm):
@@ -156,6 +162,22 @@ def test_a_nan_that_only_fused_arithmetic_makes_is_named_or_left_open(ran):
         pytest.skip("this processor does not fuse a multiplication and an addition")
     assert (plain.why.origin.line, plain.why.mechanism_id) == (line_of(PROGRAMS, "# fused root"), "domain")
     assert looped.why.verdict == ("unknown" if looped.returned else "healthy")
+
+
+def test_guard_mode_repeats_no_side_effect(ran):
+    assert ran("guard/printed_once").returned == "step\n" * 3
+    assert ran("guard/callbacks").returned == ran("effects/callbacks").returned
+
+
+def test_guard_mode_gives_the_command_that_traces_a_fault_which_did_not_recur(ran):
+    looped = ran("guard/fused_in_a_loop")
+    if not looped.returned:
+        pytest.skip("this processor does not fuse a multiplication and an addition")
+    assert (looped.why.verdict, looped.why.remedy) == ("unknown", 'To trace it: opscope.record(steps=":1")')
+
+
+def test_a_probe_hides_no_overflow(ran):
+    assert ran("guard/overflow_in_each_shape").returned == ["inf"] * 5
 
 
 def test_a_replay_treats_the_smallest_numbers_as_the_compiler_does(ran):

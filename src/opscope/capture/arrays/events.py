@@ -41,7 +41,8 @@ class Events:
 
         def write() -> None:
             measured, statistics = self.measured(site, array, summary)
-            ledger.add_event_at(seq, site.id, step, time, None, edges, shape, measured, columns | statistics)
+            row = site.id, step, time, None, edges, shape, measured, columns | statistics
+            session.writer.add_reserved_event(seq, *row)
             if site.wants or session.observers:
                 self.show(site, seq, step, shape, array, measured, seen)
 

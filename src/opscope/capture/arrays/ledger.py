@@ -38,15 +38,8 @@ class Ledger:
         if not self.is_holding:
             return self._writer.add_event(*row)
         seq = self._writer.reserve(1)
-        self.do(self.add_event_at, seq, *row)
+        self.do(self._writer.add_reserved_event, seq, *row)
         return seq
-
-    def add_event_at(self, seq: int, *row: Any) -> None:
-        """Under a `seq` that was reserved for it."""
-        ahead = self._writer.reserve(0) - seq
-        self._writer.reserve(-ahead)
-        self._writer.add_event(*row)
-        self._writer.reserve(ahead - 1)
 
     def release(self, born_in: int) -> None:
         """Harm was done. Write what is held from that step on, and the rest of this step as it comes."""

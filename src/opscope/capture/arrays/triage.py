@@ -43,7 +43,7 @@ class Triage:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._outcomes: dict[Hashable, Outcome] = {}
-        self._curious_replays = 0 if session.options.guards else _CURIOUS_REPLAYS
+        self._curious_replays = _CURIOUS_REPLAYS
 
     def remember(self, pattern: Hashable, outcome: Outcome) -> None:
         self._outcomes.pop(pattern, None)

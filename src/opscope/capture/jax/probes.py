@@ -92,14 +92,15 @@ class Probes:
         return vector
 
     def _choose(self) -> None:
-        program, roles, results = self._program, self._roles, set(self._program.body.results)
+        program, roles = self._program, self._roles
+        leaving = {*program.body.results, *_tested_for_the_caller(program)} if self.only_for_harm else set()
         for op in reversed(program.ops):
             if op not in roles.live:
                 continue
             floats = [at for at in op.inputs if isinstance(at, int) and program.holds_floats(at)]
             if self.only_for_harm:
                 for position in filter(program.holds_floats, op.outputs):
-                    if position in results and position not in self._witnesses:
+                    if position in leaving and position not in self._witnesses:
                         self._probe(position)
             elif self._can_give_birth(op):
                 for position in filter(program.holds_floats, op.outputs):
@@ -150,6 +151,17 @@ def _undefined(program: Program) -> set[int]:
             if is_undefined and program.holds_floats(position) and position not in op.block.results:
                 found.add(position)
     return found
+
+
+def _tested_for_the_caller(program: Program) -> set[int]:
+    """The floats behind a result that says yes or no, such as whether all is finite."""
+    asked = {at for at in program.body.results if program.dtype(at) == "bool" and not program.shape(at)}
+    tested = set[int]()
+    for op in (op for op in reversed(program.ops) if not asked.isdisjoint(op.outputs)):
+        inputs, traits = [at for at in op.inputs if isinstance(at, int)], primitives.traits_of(op.primitive)
+        asked.update(at for at in inputs if program.dtype(at) == "bool")
+        tested.update(inputs if traits.is_test or traits.is_comparison else ())
+    return tested
 
 
 def _reads_out(op: Op) -> bool:

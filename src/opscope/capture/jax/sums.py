@@ -24,9 +24,8 @@ def sum_of(value: Any) -> Any:
         # There XLA would store the scaled elements before it summed them. A product with a vector takes one pass.
         wide = jnp.matmul(wide, jnp.full(wide.shape[-1], _SCALE, wide.dtype), precision=lax.Precision.HIGHEST)
     elif wide.size > 1:
-        # This rounding changes nothing, but keeps XLA from folding the scale into a factor and hiding its overflow.
-        bits = np.finfo(wide.dtype)
-        wide = lax.reduce_precision(wide, bits.nexp, bits.nmant) * wide.dtype.type(_SCALE)
+        # XLA may fold the scale into a factor of the value, which would hide the overflow of their product.
+        wide = lax.select(lax.is_finite(wide), wide * wide.dtype.type(_SCALE), wide)
     return lax.convert_element_type(lax.reduce_sum(wide, range(wide.ndim)), np.float32)
 
 

@@ -62,7 +62,7 @@ class Reviewer:
         elif (outcome := self._triage.recall(pattern := pattern_of(probes, taints))) and self._fits(outcome, ran):
             passes = self._open(ran, probes, outcome.finite)
             leaving = self._carried(ran, passes, outcome)
-        elif self._may_matter(ran, probes) or self._triage.is_curious(self._probes.op_count(probes)):
+        elif self._may_matter(ran, probes) or self._is_curious(probes):
             passes, outcome = self._replayed(ran, probes)
             self._triage.remember(pattern, outcome)
             leaving = outcome.leaving
@@ -120,6 +120,10 @@ class Reviewer:
         if self._spoiled_results(ran) or any(own and own.dtype_name == "variant" for own in self._plan.top.results):
             return True
         return any(known.taint for variable, (_, known) in ran.variables.items() if variable.is_written)
+
+    def _is_curious(self, probes: Array) -> bool:
+        has_no_lead = self._plan.top.is_guarded and np.isfinite(probes).all()
+        return not has_no_lead and self._triage.is_curious(self._probes.op_count(probes))
 
     def _spoiled_results(self, ran: Ran) -> list[int]:
         """Only a result whose sum is bad has to be fetched."""

@@ -60,7 +60,7 @@ def _pass_witness_back(body: Body, op: Op) -> None:
 
 
 def _leaving(top: Body) -> set[Value]:
-    """The values that a replay cannot follow further, and those that it cannot follow back."""
+    """The values that a replay cannot follow further or back, and those that the program itself tests."""
     found: list[Value | None] = []
     for body in (body for body in top.walk() if body.is_probed):
         if body is top or body.reports:
@@ -71,6 +71,6 @@ def _leaving(top: Body) -> set[Value]:
                 found += (value for value in op.outputs if value.is_probed)
             elif not op.bodies and not op.writes and not all(value.is_plain for value in op.outputs):
                 found += op.inputs  # into a list or a dataset
-            elif op.role is Role.TAPED and not op.writes:
+            elif (op.role is Role.TAPED and not op.writes) or op.traits.is_test:
                 found += op.inputs
     return {value for value in found if value and value.is_float and not value.is_in_v1_flow and not value.variable}

@@ -1,0 +1,87 @@
+"""What is particular to guard mode in TensorFlow. The conformance suite has what all frameworks share."""
+
+import json
+
+import pytest
+import tensorflow as tf
+from harness import CASES, line_of, run_preloaded
+
+import opscope
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "tensorflow_own/tf_fit_dropout_share.py",
+        "tensorflow_own/tf_fit_loss_scale.py",
+        "tensorflow_own/tf_tensorarray_tank.py",
+        "tensorflow_own/tf_v1_softmax_log.py",
+    ],
+)
+def test_a_whole_program_gets_the_answer_of_trace_mode(case, tmp_path):
+    script = CASES / case
+    expected = json.loads(script.with_name("expected.json").read_text())[script.name]
+    run = run_preloaded(script, tmp_path / "recording", "--mode", "guard", framework="tensorflow")
+    why = opscope.open(run.recording).why()
+    assert why.verdict == expected["verdict"], run.stderr
+    assert why.origin.line in expected["lines"] if expected["lines"] else run.status == 0
+
+
+def test_a_replay_leaves_variables_and_random_numbers_as_they_were(record):
+    def program():
+        tf.random.set_seed(0)
+        calls, total = tf.Variable(0), tf.Variable(0.0)
+
+        @tf.function
+        def function(x):
+            calls.assign_add(1)
+            total.assign_add(draw := tf.random.uniform([]))
+            return tf.math.log(x * draw)  # log of a draw
+
+        return [str(float(function(tf.constant(x)))) for x in (1.0, 0.0, 1.0)], int(calls), float(total)
+
+    recording = record(program, mode="guard")
+    assert recording.result == program()
+    assert (recording.why().origin.line, recording.why().origin.step) == (line_of(__file__, "# log of" + " a draw"), 1)
+
+
+def test_a_gradient_that_is_nan_only_under_xla_is_named_without_a_probe_of_its_own(record):
+    weight = tf.Variable([0.0, 1.0])
+
+    @tf.function(jit_compile=True)
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.square(tf.sqrt(weight)))
+        weight.assign_sub(tape.gradient(loss, weight))
+
+    origin = record(step, mode="guard").why().origin
+    assert (origin.op, origin.phase) == ("SqrtGrad", "backward")
+
+
+def test_a_fault_that_cannot_be_replayed_comes_with_the_command_that_traces_it(record):
+    @tf.function(jit_compile=True)
+    def function(x):
+        for _ in tf.range(3):
+            x = tf.sqrt(x - tf.random.uniform([]))
+        return x
+
+    why = record(lambda: [float(function(tf.constant(x))) for x in (1e9, 1e9, -1.0)], mode="guard").why()
+    assert (why.verdict, why.origin, why.remedy) == ("unknown", None, 'To trace it: opscope.record(steps="2:3")')
+
+
+def test_a_function_sums_only_its_loss_state_and_results(record):
+    weight = tf.Variable(tf.ones((3, 3)))
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            for _ in range(10):
+                x = tf.exp(-x @ weight)
+            loss = tf.reduce_mean(x)
+        weight.assign_sub(tape.gradient(loss, weight))
+        return x, loss
+
+    def sums(mode):
+        (graph,) = record(lambda: tf.function(step)(tf.ones((2, 3))), mode=mode).rewritten.values()
+        return sum(node.name.startswith("opscope/Sum") for node in graph.library.function[0].node_def)
+
+    assert (sums("guard"), sums("trace") >= 20) == (3, True)
