@@ -103,6 +103,14 @@ def test_initial_weights_that_a_checkpoint_overwrites_do_not_count(diff):
     assert "went unused" in answer.notes[0]
 
 
+def test_a_run_inside_a_constructor_counts(diff):
+    class Experiment:
+        def __init__(self, eps=1e-5):
+            train(eps=eps)
+
+    assert diff(Experiment, eps=0.3).first.cause == "attribute"
+
+
 @pytest.mark.parametrize(
     ("precision", "rtol"),
     [({"amp": torch.bfloat16}, 0.05), ({"amp": torch.float16}, 0.01), ({"dtype": torch.float64}, 1e-4)],

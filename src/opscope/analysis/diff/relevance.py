@@ -194,8 +194,11 @@ class Relevance:
     def _is_discarded(self) -> Array:
         """An initial value that is overwritten, as by a checkpoint, or belongs to a layer that never runs."""
         events = self._events
+        computes = events.are(lambda site: site.kind in _ACTIVATIONS or site.trains)
+        if not computes.any():
+            return computes  # the program does nothing but build
         builds = events.are(lambda site: site.builds or (site.kind == Kind.VIEW and not site.module))
-        if not events.are(lambda site: site.kind in _ACTIVATIONS).any():
-            return np.zeros(events.count, bool)  # the program does nothing but build
-        is_used = events.spread(~builds, builds[events.source], backwards=True)
+        # A constructor may also hold the whole of a training run.
+        uses = events.spread(computes, builds[events.reader] & self._in_one_step) | ~builds | events.is_read_out
+        is_used = events.spread(uses, ~uses[events.source], backwards=True)
         return np.asarray(~(is_used | is_used[self._matching.partner]) & events.are(lambda site: site.builds))

@@ -16,7 +16,7 @@ _DRAWS = re.compile(
     "rand|bernoulli|dropout|multinomial|categorical|gumbel|poisson|threefry|^(truncated_?)?normal$|^uniform$|^exponential$"
 )
 _DRAWING_FILE = re.compile(r"[/\\](keras[/\\]src|jax[/\\]_src|ops)[/\\].*(random|prng)")
-_COLLECTIVE = re.compile("c10d|^Collective|^Nccl")
+_COLLECTIVE = re.compile("c10d|^received$|^Collective|^Nccl")
 _INITIALISERS = {"build", "reset_parameters", "init", "load_state_dict", "load_weights", "from_pretrained"}
 _INITIALISER_FILE = re.compile(r"[/\\]nn[/\\]init\.py$|[/\\]initializers")
 _UNIT_ROUNDOFF = {"float64": 2**-53, "complex128": 2**-53, "float32": 2**-24, "complex64": 2**-24}
