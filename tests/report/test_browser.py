@@ -14,7 +14,9 @@ import json, sys
 import opscope
 from IPython.core.interactiveshell import InteractiveShell
 
-format = InteractiveShell.instance().display_formatter.format
+shell = InteractiveShell.instance()
+shell.config.IPKernelApp.name = "kernel"  # by which DuckDB knows that it is in a notebook
+format = shell.display_formatter.format
 recording = opscope.open(sys.argv[1])
 print(json.dumps([format(shown)[0] for shown in (recording.why(), opscope.open(sys.argv[2]))]))
 """

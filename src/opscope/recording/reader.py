@@ -6,6 +6,7 @@ import os
 import re
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -173,7 +174,7 @@ class Reader:
 
     def _cursor(self) -> duckdb.DuckDBPyConnection:
         if not hasattr(self._per_thread, "cursor"):
-            self._per_thread.cursor = self._database.cursor().execute("SET enable_progress_bar = false")
+            self._per_thread.cursor = _quiet(self._database.cursor())
         cursor: duckdb.DuckDBPyConnection = self._per_thread.cursor
         return cursor
 
@@ -228,9 +229,14 @@ def _connect() -> duckdb.DuckDBPyConnection:
         config={"autoinstall_known_extensions": False, "autoload_known_extensions": False, "temp_directory": ""}
     )
     # Without the last setting, a table name in a query could be taken for a Python variable.
-    return database.execute(
-        "SET enable_progress_bar = false; SET parquet_metadata_cache = true; SET python_enable_replacements = false"
-    )
+    return _quiet(database).execute("SET parquet_metadata_cache = true; SET python_enable_replacements = false")
+
+
+def _quiet(connection: duckdb.DuckDBPyConnection) -> duckdb.DuckDBPyConnection:
+    # In a notebook without ipywidgets DuckDB has no progress bar, and refuses even to turn it off.
+    with suppress(duckdb.InvalidInputException):
+        connection.execute("SET enable_progress_bar = false")
+    return connection
 
 
 def _hold(database: duckdb.DuckDBPyConnection, parts: list[Part]) -> None:
