@@ -4,7 +4,6 @@ Such an op gets its name and edges at once, and the reduction of each result is 
 together, in their order, on the tensors as they were when each ran.
 """
 
-import functools
 import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -23,7 +22,6 @@ from opscope.capture.torch.elements import is_unwritten
 from opscope.capture.torch.events import DUE, DUE_IF_TAINTED, Event, Events
 from opscope.capture.torch.ops import Op, Role
 from opscope.capture.torch.tracker import Tracker
-from opscope.capture.torch.values import elements_of
 from opscope.recording.summary import Summary
 from opscope.recording.vocabulary import Kind
 
@@ -100,9 +98,8 @@ class Backlog:
 
     def is_behind(self, tensor: Tensor) -> bool:
         """Whether an op on this tensor belongs here. Behind one op, all do: their arguments may come from it."""
-        return bool(self._entries) or self._takes_cpu or self.is_on_device(tensor)
-
-    def is_on_device(self, tensor: Tensor) -> bool:
+        if self._entries or self._takes_cpu:
+            return True
         is_on_device = not (tensor.is_cpu or tensor.is_meta)
         self.has_met_device |= is_on_device
         return is_on_device
@@ -112,36 +109,39 @@ class Backlog:
         written = [operand for operand in call.written or () if operand.memory and operand.memory.key in self._held]
         at_risk = {key: self._held[key] for key in (operand.memory.key for operand in written if operand.memory)}
         size = sum(held.storage.nbytes() for held in at_risk.values() if held.views)
+        size += sum(operand.given.nbytes for operand in call.written or () if operand.is_copy and call.is_regular)
         if self._bytes + size > self._budget:
             return False
         self._bytes += size
         for operand in written:
             if operand.role is Role.UPDATED and not operand.is_copy and operand.elements is not None:
                 operand.elements, operand.is_copy = self._hold(operand.elements), True  # it may prove to be tainted
-        with private.unobserved():
-            for held in at_risk.values():
-                if held.views:
-                    copy = held.storage.clone()
-                    for view in held.views:
-                        view.set_(copy, view.storage_offset(), view.shape, view.stride())
-                    held.views = []
+        for held in at_risk.values():
+            if held.views:
+                copy = held.storage.clone()
+                for view in held.views:
+                    view.set_(copy, view.storage_offset(), view.shape, view.stride())
+                held.views = []
         return True
 
     def add(self, call: Call, first: Event, outputs: list[Output]) -> None:
         """Take over an op that has just run, and let go of the program's own tensors."""
-        views: dict[int, tuple[Tensor, Tensor]] = {}
-        ours = functools.partial(self._ours, views)
+        tensors = [each.given if each.is_copy and call.is_regular else each.elements for each in call.operands]
+        tensors += [output.elements for output in outputs]
+        distinct = {id(tensor): tensor for tensor in tensors if tensor is not None}
+        views = {key: self._hold(tensor) for key, tensor in distinct.items()}
         for operand in call.operands:
-            if not operand.is_copy:
-                operand.elements = ours(operand.elements)
-            if not (operand.given.requires_grad or isinstance(operand.given, Parameter)):  # else it may name some state
-                operand.given = ours(operand.given)
-        call.args, call.kwargs = tuple(ours(call.args)), {name: ours(value) for name, value in call.kwargs.items()}
-        outputs = [output._replace(elements=ours(output.elements)) for output in outputs]
+            operand.elements = views.get(id(operand.elements), operand.elements)
+            if not (operand.given.requires_grad or type(operand.given) is Parameter):  # else it may name some state
+                operand.given = views.get(id(operand.given), operand.given)
+        call.args = tuple(_among(views, call.args))
+        if call.kwargs:
+            call.kwargs = dict(zip(call.kwargs, _among(views, call.kwargs.values()), strict=True))
+        outputs = [Output(views[id(output.elements)], *output[1:]) for output in outputs]
         for output in outputs:
             if output.summary is DUE and batches.has_range(output.elements):
                 self._ranges[output.seq] = batches.start_range(output.elements)
-        self._streams.update(_streams_of(tensor for tensor, _ in views.values()))
+        self._streams.update(_streams_of(distinct.values()))
         self._entries.append(_Entry(call, first, outputs, self._now()))
         if len(self._entries) >= _MOST_OPS or self._bytes > self._budget or _is_urgent(call):
             self.drain()
@@ -167,8 +167,10 @@ class Backlog:
                     summaries = self._fetch(entries)
                 for call, first, outputs, moment in entries:
                     self._go_to(moment)
-                    with session.bookkeeping(call.op.type.kernel):
+                    try:
                         self._conclude(call, first, outputs, summaries)
+                    except Exception as error:
+                        session.failed(call.op.type.kernel, error)
             finally:
                 self._go_to(now)
                 self._is_draining, self._bytes = False, 0
@@ -195,21 +197,11 @@ class Backlog:
         counted = zip(to_count, batches.counted_summaries(list(to_count.values())), strict=True)
         return {seq: summary for seq, summary in found.items() if summary} | dict(counted)
 
-    def _ours(self, views: dict[int, tuple[Tensor, Tensor]], value: Any) -> Any:
-        """An argument or result with our views in the place of its tensors. `views` has those made so far, by id."""
-        if isinstance(value, list | tuple):
-            return [self._ours(views, item) for item in value]
-        if not isinstance(value, Tensor) or elements_of(value) is not value:
-            return value
-        if id(value) not in views:
-            views[id(value)] = value, self._hold(value)
-        return views[id(value)][1]
-
     def _hold(self, tensor: Tensor) -> Tensor:
         view, storage = tensor.detach(), tensor.untyped_storage()
         if (held := self._held.get(id(storage))) is None:
             held = self._held[id(storage)] = _Held(storage)
-            self._bytes += 0 if isinstance(tensor, Parameter) else storage.nbytes()  # which would live on anyway
+            self._bytes += 0 if type(tensor) is Parameter else storage.nbytes()  # which would live on anyway
         held.views.append(view)
         return view
 
@@ -235,6 +227,11 @@ class Backlog:
     def _end_capture(self, end: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         self.is_capturing = False
         end(*args, **kwargs)
+
+
+def _among(views: dict[int, Tensor], values: Iterable[Any]) -> list[Any]:
+    """Arguments, with our views in the place of their tensors."""
+    return [_among(views, value) if type(value) is list else views.get(id(value), value) for value in values]
 
 
 def _streams_of(tensors: Iterable[Tensor]) -> list[torch.Stream]:
