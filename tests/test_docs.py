@@ -50,7 +50,8 @@ def test_a_session_prints_what_the_page_shows(page, tmp_path):
     for language, block in blocks(page):
         if language == "diff":
             name, old, new = re.fullmatch(r"--- (.*)\n-(.*)\n\+(.*)\n", block).groups()
-            assert old in (text := (tmp_path / name).read_text())
+            text = (tmp_path / name).read_text()
+            assert old in text
             (tmp_path / name).write_text(text.replace(old, new))
         for words, shown in commands(block) if language == "console" else ():
             printed = execute(words, tmp_path)

@@ -46,11 +46,11 @@ class Modules:
 
     def label(self, module: Module, caller: str | None = None) -> str:
         """Its path from its outermost ancestor, or that ancestor's class. A shared module goes by its caller."""
-        if module not in self._paths:
+        if (paths := self._paths.get(module)) is None:
             self._name_members(self._root(module))
-        if module not in self._paths:  # its parent has dropped it
-            self._name_members(module)
-        paths = self._paths[module]
+            if module not in self._paths:  # its parent has dropped it
+                self._name_members(module)
+            paths = self._paths[module]
         path = (
             paths[0] if len(paths) == 1 else next((path for path in paths if path.startswith(f"{caller}.")), paths[0])
         )

@@ -88,18 +88,22 @@ class TrainingHooks:
             return call(module, *args, **kwargs)
         outer = thread.scope
         try:
-            with self._session.bookkeeping("the program's modules"):
-                label = self._modules.label(module, outer.module)
-                if outer.module is None:
-                    self._model_called(id(module), module, args, kwargs)
-                thread.scope = self._locator.scope(label, label, Phase.FORWARD)
-            return self._forward(call, module, args, kwargs, is_root=outer.module is None)
+            self._enter(module, args, kwargs)
+            self._session.attend(stop_again=outer.module is None)
+            return call(module, *args, **kwargs)
         finally:
             thread.scope = outer
 
-    def _forward(self, call: Function, module: Module, args: Any, kwargs: Any, *, is_root: bool) -> Any:
-        self._session.attend(stop_again=is_root)
-        return call(module, *args, **kwargs)
+    def _enter(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        thread, caller = self._locator.thread, self._locator.thread.scope.module
+        try:
+            with self._session.lock:
+                label = self._modules.label(module, caller)
+                if caller is None:
+                    self._model_called(id(module), module, args, kwargs)
+                thread.scope = self._locator.scope(label, label, Phase.FORWARD)
+        except Exception as error:
+            self._session.failed("the program's modules", error)
 
     def _model_called(self, key: int, module: Module | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         steps, stack = self._session.steps, self._session.stacks.here()

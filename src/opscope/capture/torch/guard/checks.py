@@ -14,7 +14,7 @@ from opscope.capture.lineage import Flow, by_blame
 from opscope.capture.torch import private
 from opscope.capture.torch.guard.player import Backward, Tracer
 from opscope.capture.torch.guard.ranges import Range, ranges
-from opscope.capture.torch.guard.replay import Doubt, Doubts, Replay, flat
+from opscope.capture.torch.guard.replay import FROM_OTHERS, Doubt, Doubts, Replay, flat
 from opscope.capture.torch.guard.slices import connected_to
 from opscope.capture.torch.guard.taints import forget, give
 from opscope.capture.torch.guard.tape import Block, Entry, Probe, Tape
@@ -81,17 +81,15 @@ class Checks:
         probes, tape.probes = tape.probes, []
         if is_last and tape.refusal:
             probes.append(Probe(Harm.ERROR, *tape.refusal))
-        live = list(_live_values(tape))
-        checked = {id(gradient) for gradient in gradients}
-        others = [tensor for _, tensors in live for tensor in tensors if id(tensor) not in checked]
+        others = [tensor for _, tensors in _live_values(tape, set(map(id, gradients))) for tensor in tensors]
         groups = [[tensor] for probe in probes for tensor in probe.tensors]
         of_gradients, of_others, *found = ranges([gradients, others, *groups])
         tripped = list(self._tripped(probes, iter(found)))
-        leftovers = self._leftovers(live) if of_gradients.is_bad or of_others.is_bad else []
+        leftovers = self._leftovers(list(_live_values(tape, set()))) if of_gradients.is_bad or of_others.is_bad else []
         is_news = any(self._is_news(leftover, gradients) for leftover in leftovers)
         if tripped or is_news or (is_last and leftovers):
             self._replay(tape, tripped, leftovers)
-        elif ends_tape:
+        elif ends_tape and (leftovers or not of_gradients.is_bad):  # else no taped op made them, as under FSDP
             self.end_tape()
             for leftover in leftovers:
                 self._take_as_before(leftover)
@@ -188,6 +186,9 @@ class Checks:
         entry = probe.entry
         if entry.is_allowed or (probe.kind is Harm.SCALER and has_recurred) or probe.kind is Harm.ERROR:
             return
+        is_after_scaled = self._tracer.recorder.tracker.scaled_step == entry.step
+        if probe.kind is Harm.READ_OUT and is_after_scaled and reason.startswith(FROM_OTHERS):
+            return  # such as the norm of gradients that overflowed on another rank, and that the scaler will discard
         is_certain = probe.kind is Harm.LOSS and probe.tensors[0].numel() == 1 and not entry.action.is_scaled
         with self._at(entry):
             raise_alarm(self._session, _SEEN[probe.kind].format(range_.word), reason, stops=is_certain)
@@ -224,10 +225,12 @@ class Checks:
             steps.current = now
 
 
-def _live_values(tape: Tape) -> Iterator[tuple[Block, list[Tensor]]]:
-    """What the taped ops made or wrote, and that is still there."""
+def _live_values(tape: Tape, left_out: set[int]) -> Iterator[tuple[Block, list[Tensor]]]:
+    """What the taped ops made or wrote, and that is still there. `left_out` are the ids of tensors."""
     for block in list(tape.blocks.values()):
-        if block.maker is None or (storage := block.storage()) is None or not 0 < storage.nbytes() <= _LARGEST_SCANNED:
+        if block.maker is None or (block.slots and id(block.slots[0].tensor()) in left_out):
+            continue
+        if (storage := block.storage()) is None or not 0 < storage.nbytes() <= _LARGEST_SCANNED:
             continue
         if not (block.dtype.is_floating_point or block.dtype.is_complex):
             continue

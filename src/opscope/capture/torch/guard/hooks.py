@@ -71,20 +71,28 @@ class GuardHooks(TrainingHooks):
             )
 
     def _call_module(self, call: Function, module: Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or self._taper.thread.is_hidden or guard_private.compiler_callback():
+        if torch.compiler.is_compiling():
             return call(module, *args, **kwargs)
-        return super()._call_module(call, module, *args, **kwargs)
-
-    def _forward(self, call: Function, module: Module, args: Any, kwargs: Any, *, is_root: bool) -> Any:
-        if is_root and private.current_node() is None:
-            self._model_begins()
-        self._session.attend(stop_again=is_root)
-        members: list[Module] = []
-        is_whole = layers.is_pure(module, members) and private.mode_count() == 1 and guard_private.modules_run_plainly()
-        if not (is_whole and all(type(value) is Tensor or not isinstance(value, Tensor) for value in args)):
+        taper, thread, own = self._taper, self._taper.thread, self._taper.own
+        if thread.is_hidden or guard_private.compiler_callback():
             return call(module, *args, **kwargs)
-        note, run = functools.partial(layers.note, members, args), functools.partial(call, module, *args, **kwargs)
-        return self._taper.run_whole(layers.Layers(), sys._getframe(), (args, kwargs), note, run)
+        outer, caller, frame = thread.scope, own.caller, sys._getframe()
+        try:
+            self._enter(module, args, kwargs)
+            if outer.module is None:
+                if private.current_node() is None:
+                    self._model_begins()
+                self._session.attend(stop_again=True)
+            members: list[Module] = []
+            if layers.is_pure(module, members) and layers.takes_plainly(args):
+                note, run = functools.partial(layers.note, members, args), lambda: call(module, *args, **kwargs)
+                return taper.run_whole(layers.Layers(), frame, (args, kwargs), note, run)
+            with self._session.lock:
+                own.caller = frame, taper.stack_at(frame)
+            return call(module, *args, **kwargs)
+        finally:
+            thread.scope, own.caller = outer, caller
+            del frame  # which would hold itself, and so the arguments
 
     def _model_begins(self) -> None:
         """A quiet moment at which to be done with the setting up, or with a long validation."""

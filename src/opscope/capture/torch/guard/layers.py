@@ -47,6 +47,12 @@ def is_pure(module: Module, members: list[Module]) -> bool:
     return not (children := fields[private.CHILDREN]) or all(is_pure(child, members) for child in children.values())
 
 
+def takes_plainly(args: Any) -> bool:
+    """Whether nothing but the layer has a say in what a call with these arguments does."""
+    is_plain = all(type(value) is Tensor or not isinstance(value, Tensor) for value in args)
+    return is_plain and private.modules_run_plainly()
+
+
 def note(members: list[Module], args: Any, opened: Open) -> None:
     tape, into, entry = opened
     layers: Layers = entry.action

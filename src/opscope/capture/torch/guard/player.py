@@ -72,6 +72,7 @@ class Player:
         self._tracer, self._tape, self._watched = tracer, tape, watched
         self._places: dict[Entry, Place] = {}
         self._sent: list[Flow] = []
+        self._sharded = _sharded_gradients(tracer.modules)
         self._calls_made: dict[int, int] = {}
 
     def play_all(self, entries: list[tuple[int, Entry]]) -> None:
@@ -152,10 +153,7 @@ class Player:
 
     def _op(self, entry: Entry, op: Op, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if op.is_collective:
-            found = (self._tracer.recorder.memories.find(tensor) for tensor in tensors_in(args))
-            self._sent = [
-                flow for memory in found if memory and memory.taint for flow in memory.taint.flows
-            ] or self._sent
+            self._note_sent(args)
             return None
         is_builtin = op.type.kernel.startswith("aten.")
         if not entry.results and not (op.updates or op.overwrites) and (not is_builtin or op.base == "print"):
@@ -175,6 +173,10 @@ class Player:
                 twin.untyped_storage().copy_(real)
             else:
                 self._tracer.mode.unknown.add(twin.zero_().untyped_storage())
+
+    def _note_sent(self, values: Any) -> None:
+        found = (self._tracer.recorder.memories.find(tensor) for tensor in tensors_in(values))
+        self._sent = [flow for memory in found if memory and memory.taint for flow in memory.taint.flows] or self._sent
 
     def _graph(self, call: GraphCall, args: list[Any]) -> Any:
         locator = self._tracer.locator
@@ -199,6 +201,8 @@ class Player:
         with traced_backward(session, locator, recorder, roots, backward.is_scaled, False):
             self._tracer.mode.attend()
             result = as_program(backward.run, roots, *others, **kwargs)
+        if self._sharded:
+            self._note_sent(twin.grad for twin in leaves.values())
         for slot, gradient in backward.gradients.items():
             twin, real = self.twins.tensors.get(slot), gradient.tensor()
             if twin is not None and twin.grad is not None:
@@ -249,7 +253,7 @@ class Player:
         self.originals[id(storage)] = block.held
         if storage is not block.held and (known := memories.by_storage.get(id(block.held))) and known.taint:
             give(memories, storage, known.writer, copied(known.taint))
-        elif block.undo is None and id(block.held) in self._tape.received:
+        elif id(block.held) in self._sharded or (block.undo is None and id(block.held) in self._tape.received):
             self._arrived(storage)
 
     def _refill(self, refill: Refill) -> None:
@@ -291,6 +295,15 @@ class _CustomTwin(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Any:
         return None, None, *context.player.call_back(context.custom.backward, gradients)
+
+
+def _sharded_gradients(modules: TwinModules) -> set[int]:
+    """The ids of their storages. FSDP fills them from all ranks' gradients within a backward pass, untaped."""
+    with private.unobserved():
+        groups = (group for optimizer in modules.optimizers for group in optimizer.param_groups)
+        gradients = (parameter.grad for group in groups for parameter in group["params"])
+        sharded = (gradient for gradient in gradients if private.is_wrapper_subclass(type(gradient)))
+        return {id(inner.untyped_storage()) for gradient in sharded for inner in private.unwrapped(gradient)}
 
 
 @contextmanager

@@ -75,8 +75,13 @@ def has_hooks(fields: dict[str, Any]) -> bool:
 
 
 def modules_run_plainly() -> bool:
-    """No global hook, transform or forward-mode derivative has a say in what a call of a module does."""
-    return not any(_GLOBAL_HOOKS) and transform_in_progress() is None and _forward_ad._current_level < 0
+    """No other mode, global hook, transform or forward-mode derivative is active."""
+    return (
+        private.mode_count() == 1
+        and not any(_GLOBAL_HOOKS)
+        and transform_in_progress() is None
+        and _forward_ad._current_level < 0
+    )
 
 
 def leave_uncompiled(code: CodeType) -> None:

@@ -43,8 +43,9 @@ def ranges(groups: Sequence[Sequence[Tensor]]) -> list[Range]:
     owners: defaultdict[torch.device, list[int]] = defaultdict(list)
     for index, group in enumerate(groups):
         for tensor in _joined(group):
-            ends[tensor.device] += torch.aminmax(tensor)
-            owners[tensor.device].append(index)
+            if not tensor.is_meta:
+                ends[tensor.device] += torch.aminmax(tensor)
+                owners[tensor.device].append(index)
     found: list[Range | None] = [None] * len(groups)
     for device, scalars in ends.items():
         numbers = private.fetch(torch.stack(scalars))
@@ -59,7 +60,7 @@ def _joined(group: Sequence[Tensor]) -> list[Tensor]:
     large: list[Tensor] = []
     small: defaultdict[tuple[torch.dtype, torch.device], list[Tensor]] = defaultdict(list)
     for tensor in group:
-        if tensor.dtype not in NATIVE_FLOATS or tensor.layout is not _STRIDED or tensor.is_nested or tensor.is_meta:
+        if tensor.dtype not in NATIVE_FLOATS or tensor.layout is not _STRIDED or tensor.is_nested:
             if not can_be_non_finite(tensor) or (elements := elements_of(tensor)) is None:
                 continue
             tensor = as_real(elements)

@@ -22,6 +22,7 @@ from opscope.recording.vocabulary import Harm
 
 _STRIDED = torch.strided
 _ENTRIES, _HELD_BYTES = 20_000, 96 * 2**20
+_SCALARS = (int, float, bool, type(None))
 _SMALL_BYTES = 2**16
 _MOST_RECEIVED_BYTES = 256 * 2**20
 
@@ -159,10 +160,16 @@ class Tape:
         return tape
 
     def encode(self, value: Any, into: list[Entry], entry: Entry) -> Any:
+        if isinstance(value, (list, tuple)):
+            encoded = list(value)
+            for index, item in enumerate(encoded):
+                if isinstance(item, Tensor):
+                    encoded[index] = self.use(item, into, entry)
+                elif type(item) not in _SCALARS:
+                    encoded[index] = self.encode(item, into, entry)
+            return encoded
         if isinstance(value, Tensor):
             return self.use(value, into, entry)
-        if isinstance(value, (list, tuple)):
-            return [item if type(item) is int else self.encode(item, into, entry) for item in value]
         if type(value) is UntypedStorage:
             return self._block(value, torch.uint8, None)
         return value
@@ -180,7 +187,7 @@ class Tape:
         slot.last_use = len(self.entries)
         if not tensor.requires_grad:
             return slot, False
-        if is_leaf(tensor):
+        if slot not in self.leaves and is_leaf(tensor):
             self.leaves[slot] = None
         return slot, True
 
@@ -188,15 +195,16 @@ class Tape:
         """The slots of what `entry` returned."""
         if not isinstance(value, Tensor):
             return [self.produced(item, entry) for item in value] if isinstance(value, (list, tuple)) else None
-        elements = value if has_storage(value) else elements_of(value)
-        holder = None if elements is None else self._block(elements.untyped_storage(), elements.dtype, entry)
-        block = holder if elements is value else None
-        slot = self.slots.get(id(value))
-        is_new = slot is None or slot.tensor() is not value or slot.block is not block
-        if slot is None or is_new:
+        slot, block = self.slots.get(id(value)), None
+        if has_storage(value):
+            block = self._block(value.untyped_storage(), value.dtype, entry)
+        if slot is None or slot.tensor() is not value or slot.block is not block:
             slot = self.slots[id(value)] = Slot(value, block)
-        if holder is not None and holder.slots is not None and (is_new or block is None):
-            holder.slots.append(slot)
+            if block is not None and block.slots is not None:
+                block.slots.append(slot)
+        if block is None and (elements := elements_of(value)) is not None:
+            holder = self._block(elements.untyped_storage(), elements.dtype, entry)
+            holder.slots = None if holder.slots is None else [*holder.slots, slot]
         slot.last_use = len(self.entries)
         return slot
 
@@ -221,8 +229,11 @@ class Tape:
 
     def gradients(self) -> list[tuple[Slot, Tensor]]:
         """Of the leaves that have one."""
-        leaves = [(slot, leaf) for slot in self.leaves if (leaf := slot.tensor()) is not None and leaf.is_leaf]
-        return [(slot, gradient) for slot, leaf in leaves if (gradient := leaf.grad) is not None]
+        return [
+            (slot, gradient)
+            for slot in self.leaves
+            if (leaf := slot.tensor()) is not None and leaf.is_leaf and (gradient := leaf.grad) is not None
+        ]
 
     def exchanged(self, tensor: Tensor) -> None:
         """A collective has been given this tensor, or has returned it."""

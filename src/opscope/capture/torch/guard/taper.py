@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from opscope.capture.session import Session, allowance
+from opscope.capture.stacks import Stack
 from opscope.capture.torch import private
 from opscope.capture.torch.guard import draws
 from opscope.capture.torch.guard import private as guard_private
@@ -25,6 +26,7 @@ Autocasts = list[tuple[str, torch.dtype]]
 
 class _Thread(threading.local):
     nested: list[Entry] | None = None  # the entries of the custom function or hook that it is in
+    caller: tuple[FrameType, Stack] | None = None  # where the module that it is in was called
     is_updating = False  # it is in an update that runs untaped
 
 
@@ -50,12 +52,26 @@ class Taper:
         self.is_scaling = False
         self.is_resting = False  # a CUDA graph is being captured, or the fault was found and the program goes on
         self._session = session
+        self._stacks: dict[tuple[Any, ...], Stack] = {}
 
     @property
     def is_on(self) -> bool:
         return self._session.is_in_window and not self.is_resting
 
-    def mark(self, action: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> Open | None:
+    def stack_at(self, innermost: FrameType | None) -> Stack:
+        """Walks only as far as the call of the module, since a model may lie a hundred frames deep."""
+        if (caller := self.own.caller) is None:
+            return self._session.stacks.at(innermost)
+        frame, end = innermost, caller[0]
+        walk: list[Any] = [caller[1]]
+        while frame is not end and frame is not None:
+            walk += id(frame.f_code), frame.f_lasti
+            frame = frame.f_back
+        if (stack := self._stacks.get(key := tuple(walk))) is None:
+            stack = self._stacks[key] = self._session.stacks.at(innermost)
+        return stack
+
+    def mark(self, action: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Open | None:
         """Tapes a use of tensors that is no op. It makes no check, so the caller may hold the session's lock."""
         try:
             if opened := self.arrive(action, sys._getframe(1), may_check=False):
@@ -69,7 +85,7 @@ class Taper:
         """The program is about to do `action`. None if that is not to be taped."""
         session, steps, nested = self._session, self._session.steps, self.own.nested
         with session.lock:
-            stack, node = session.stacks.at(frame), private.current_node()
+            stack, node = self.stack_at(frame), private.current_node()
             if node is None:
                 steps.visit(stack)
         if self.is_due and may_check and nested is None and node is None and not self.is_resting:
@@ -93,10 +109,10 @@ class Taper:
             entry.forward = tape.maker_of(node) or entry
         return tuple.__new__(Open, (tape, tape.entries if nested is None else nested, entry))
 
-    def given(self, opened: Open, args: Iterable[Any], kwargs: dict[str, Any] | None = None) -> None:
+    def given(self, opened: Open, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> None:
         tape, into, entry = opened
         with self._session.lock:
-            entry.args = [tape.encode(value, into, entry) for value in args]
+            entry.args = tape.encode(args, into, entry)
             if kwargs:
                 entry.kwargs = {name: tape.encode(value, into, entry) for name, value in kwargs.items()}
 

@@ -110,6 +110,7 @@ class ReplayRecorder(Recorder):
         output = super()._enter(call, elements, Cause.EARLIER if doubt else cause)
         for flow in output.memory.taint.flows if output.memory.taint and doubt else ():
             flow.doubt = flow.doubt or doubt
+            flow.is_scaled |= self.tracker.may_be_scaled(elements)
         return output
 
 
