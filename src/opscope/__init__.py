@@ -11,8 +11,8 @@ from opscope.recording.version import __version__
 if TYPE_CHECKING:
     from opscope.capture.watches import Watch
     from opscope.formats.debug_info import DebugInfo
+    from opscope.formats.graph_drawings import graph_to_dot
     from opscope.formats.graph_dumps import dump_graph, set_graph_dumper
-    from opscope.formats.sketches import graph_to_dot
     from opscope.runner.record import Fault, allow, record, step
     from opscope.runner.rewrite import rewrite_graph
     from opscope.views.notebook import Recording
@@ -24,7 +24,7 @@ __all__ += ["DebugInfo", "dump_graph", "graph_to_dot", "set_graph_dumper"]
 # Loaded on first use: a training process must not import the reader's libraries, nor a reader the capture.
 _HOMES = {"Recording": "views.notebook"} | dict.fromkeys(("Fault", "allow", "record", "step"), "runner.record")
 _HOMES |= {"Watch": "capture.watches", "rewrite_graph": "runner.rewrite"}
-_HOMES |= {"DebugInfo": "formats.debug_info", "graph_to_dot": "formats.sketches"}
+_HOMES |= {"DebugInfo": "formats.debug_info", "graph_to_dot": "formats.graph_drawings"}
 _HOMES |= dict.fromkeys(("dump_graph", "set_graph_dumper"), "formats.graph_dumps")
 
 

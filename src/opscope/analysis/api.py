@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from opscope.analysis.info import run_info
 from opscope.analysis.inspection import edges, lookup, ops, selection, source, tallies, values
 from opscope.analysis.inspection.events import load_values, watch_for
-from opscope.analysis.inspection.index import Index, Process, Scope, suggestion
+from opscope.analysis.inspection.index import Index, Process, Scope
 from opscope.analysis.inspection.results import (
     AnnotatedSource,
     Evaluation,
@@ -33,6 +33,7 @@ from opscope.analysis.results import RunInfo, Why
 from opscope.formats.opening import foreign_source
 from opscope.recording.errors import OpscopeError
 from opscope.recording.filters import TensorFilter
+from opscope.recording.phrases import suggestion
 from opscope.recording.reader import Reader
 from opscope.recording.records import Site
 from opscope.recording.schema import TABLES

@@ -2,30 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from opscope.analysis import wording
 from opscope.analysis.catalog import Catalog
+from opscope.analysis.dtypes import LIMITS
 from opscope.analysis.results import Element
+from opscope.recording.phrases import count
 from opscope.recording.reader import Row
 from opscope.recording.schema import RESULT, TABLES
-
-
-class Limits(NamedTuple):
-    largest: float
-    smallest: float  # above zero
-    spacing: float  # between 1 and the next number
-
-
-LIMITS = {
-    "float16": Limits(65504.0, 2.0**-24, 2.0**-10),
-    "bfloat16": Limits(3.3895313892515355e38, 2.0**-133, 2.0**-7),
-    "float32": Limits(3.4028234663852886e38, 2.0**-149, 2.0**-23),
-    "float64": Limits(1.7976931348623157e308, 2.0**-1074, 2.0**-52),
-    "float8_e4m3fn": Limits(448.0, 2.0**-9, 2.0**-3),
-    "float8_e5m2": Limits(57344.0, 2.0**-16, 2.0**-2),
-}
-LIMITS |= {"complex32": LIMITS["float16"], "complex64": LIMITS["float32"], "complex128": LIMITS["float64"]}
 
 
 @dataclass(frozen=True)
@@ -112,9 +96,9 @@ class Birth:
 
     def share(self, *, with_first: bool = False) -> str:
         if not self.result or not self.result.size:
-            return wording.count(self.bad_count, "element")
+            return count(self.bad_count, "element")
         first = f", the first at {self.result.index()}" if with_first and self.result.index() else ""
-        return f"{self.bad_count:,} of {wording.count(self.result.size, 'element')}{first}"
+        return f"{self.bad_count:,} of {count(self.result.size, 'element')}{first}"
 
     def equation(self, inputs: list[Value] | None = None) -> str:
         """Such as `input[17, 2] = 0.0 gave -inf (1 of 256 elements)`."""

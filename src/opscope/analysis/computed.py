@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from opscope.analysis import growth, upstream
-from opscope.analysis.birth import LIMITS, Birth, Value
+from opscope.analysis.birth import Birth, Value
+from opscope.analysis.dtypes import LIMITS
 from opscope.analysis.explanation import Explanation
 from opscope.analysis.wording import line_of, number, op_and_line
 from opscope.recording.vocabulary import Kind, Phase

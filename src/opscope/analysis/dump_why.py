@@ -10,6 +10,7 @@ from opscope.analysis.mechanisms import explain
 from opscope.analysis.origin import Origin, find_origin
 from opscope.analysis.results import HarmDone, PathSite, Why
 from opscope.analysis.why import why
+from opscope.recording.phrases import bad_counts
 from opscope.recording.reader import Reader, Row
 from opscope.recording.vocabulary import Cause, Harm, Kind, Phase
 
@@ -119,10 +120,7 @@ def _from_counts(birth: Birth) -> Explanation:
     """Only what follows from the op's type and from which non-finite values it gave."""
     flow = birth.flow
     has_nan, has_inf = flow["nan"] != 0, flow["nan"] is None or bool(flow["pos_inf"] or flow["neg_inf"])
-    counts = [
-        f"{flow[key]:,} {word}" for key, word in (("nan", "NaN"), ("pos_inf", "+Inf"), ("neg_inf", "-Inf")) if flow[key]
-    ]
-    gave = f"{birth.op} gave {' and '.join(counts) or 'NaN or Inf'}"
+    gave = f"{birth.op} gave {bad_counts(flow['nan'], flow['pos_inf'], flow['neg_inf'], ' and ') or 'NaN or Inf'}"
     if birth.site["phase"] == Phase.BACKWARD and (birth.kind in _DOMAINS or birth.op.endswith("Grad")):
         of = f"the derivative of {birth.forward['op']}" if birth.forward else "a derivative"
         text = f"singular gradient: {of} is infinite or undefined here: {gave}."

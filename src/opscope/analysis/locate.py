@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from opscope.analysis.inspection.index import NODE, Index, Process, suggestion
+from opscope.analysis.inspection.index import NODE, Index, Process
 from opscope.formats.debug_info import (
     DebugInfo,
     SourceFrame,
@@ -15,6 +15,7 @@ from opscope.formats.debug_info import (
 )
 from opscope.formats.models import Model
 from opscope.recording.errors import OpscopeError
+from opscope.recording.phrases import suggestion
 
 _NAME = r"[\w.][\w./>-]*"
 # The ways in which TensorFlow's errors have named a node, and the tag for the function that the next one is in.

@@ -3,9 +3,9 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from pathlib import PureWindowsPath
 
 from opscope.analysis.catalog import Catalog
+from opscope.recording.phrases import place
 from opscope.recording.reader import Row
 from opscope.recording.vocabulary import Kind
 
@@ -39,10 +39,6 @@ def element(name: str, index: Sequence[int]) -> str:
     return f"{name}[{', '.join(map(str, index))}]" if index else name
 
 
-def count(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}" + ("" if amount == 1 else "s")
-
-
 def ranks(numbers: Iterable[int]) -> str:
     """Such as `rank 2`, or `ranks 0, 1, 3-255`."""
     ordered = sorted(set(numbers))
@@ -57,10 +53,6 @@ def non_finite_word(counts: Row) -> str:
     return "NaN" if counts["nan"] else "-Inf" if counts["neg_inf"] and not counts["pos_inf"] else "Inf"
 
 
-def file_name(path: str) -> str:
-    return PureWindowsPath(path).name  # splits at either slash, wherever the recording was made
-
-
 def op_and_line(catalog: Catalog, site: int) -> str:
     """Such as `clamp, train.py:81`. A gradient op goes by its forward op."""
     row = catalog.row("sites", site)
@@ -73,4 +65,4 @@ def op_and_line(catalog: Catalog, site: int) -> str:
 def line_of(catalog: Catalog, site: int) -> str:
     frames = catalog.inner_frames(site)
     frame = catalog.frame(frames[-1]) if frames else None
-    return f"{file_name(frame.file)}:{frame.line}" if frame else "no source line"
+    return place(frame.file, frame.line) if frame else place(None, None)

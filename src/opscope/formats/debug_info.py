@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from opscope.formats import graph_files, limits, live_graphs, protos
 from opscope.formats.owners import owner_of
-from opscope.recording.errors import OpscopeError
+from opscope.recording.errors import OpscopeError, file_errors
 from opscope.recording.layout import write_atomically
 from opscope.recording.vocabulary import Owner
 
@@ -126,11 +126,9 @@ class DebugInfo(Mapping[str, Stack]):
             saved = [function for meta in graph_files.meta_graphs(file) for function in meta.graph_def.library.function]
             nodes = {function.signature.name: {node.name for node in function.node_def} for function in saved}
             info = self._renamed(self._counterparts(nodes), keeps_others=True)
-        try:
+        with file_errors("write", path):
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, info.to_bytes(layout))
-        except OSError as error:
-            raise OpscopeError(f"cannot write {path}: {error.strerror}") from None
         return path
 
     def renamed(self, functions: Any) -> "DebugInfo":

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from opscope.formats import sketches
+from opscope.formats import graph_drawings
 from opscope.recording.errors import OpscopeError
 
 Dumper = Callable[[Any], str | bytes]
@@ -69,8 +69,8 @@ def _folder(directory: str | os.PathLike[str] | None) -> str | None:
 
 
 def _render(graph: Any) -> tuple[bytes, str]:
-    custom = None if sketches.is_proto(graph) else _custom
-    content, suffix = (custom[0](graph), custom[1]) if custom else sketches.as_text(graph)
+    custom = None if graph_drawings.is_proto(graph) else _custom
+    content, suffix = (custom[0](graph), custom[1]) if custom else graph_drawings.as_text(graph)
     if not isinstance(content, str | bytes):
         raise OpscopeError(f"the dumper gave {type(content).__name__}, not text or bytes")
     return content.encode(errors="backslashreplace") if isinstance(content, str) else content, suffix

@@ -3,7 +3,7 @@
 import stat
 from pathlib import Path
 
-from opscope.recording.errors import OpscopeError
+from opscope.recording.errors import OpscopeError, file_errors
 
 MESSAGE_BYTES = 2**31  # protobuf's own limit; it also bounds a tensor once its repeated values are written out
 TEXT_BYTES = 2**28
@@ -29,11 +29,9 @@ def naming(path: Path, error: OpscopeError) -> OpscopeError:
 
 
 def read_whole(path: Path, limit: int = MESSAGE_BYTES) -> bytes:
-    try:
+    with file_errors("read", path):
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
             raise OpscopeError(f"{path} is not a regular file")
         check(status.st_size, limit, f"the size of {path} in bytes")
         return path.read_bytes()
-    except OSError as error:
-        raise OpscopeError(f"cannot read {path}: {error.strerror}") from None

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from opscope.recording.errors import OpscopeError
+from opscope.recording.errors import OpscopeError, file_errors
 from opscope.recording.layout import MANIFEST
 from opscope.recording.parts import Source
 
@@ -15,7 +15,7 @@ _GRAPH_SUFFIXES = (".pb", ".pbtxt", ".meta")
 
 def foreign_source(path: Path) -> Source | None:
     """A reader for the dump, SavedModel or graph at `path`, or for the newest directly inside it. Else None."""
-    try:
+    with file_errors("read", path):
         if (found := _source_at(path)) or not path.is_dir() or (path / MANIFEST).exists():
             return found
         if any(path.glob(f"*/{MANIFEST}")):
@@ -24,8 +24,6 @@ def foreign_source(path: Path) -> Source | None:
         if not inside and (graph := next(path.glob("*.pbtxt"), None)):
             raise OpscopeError(f"{path} is a folder of graphs; name one of them, such as {graph}")
         return _source_at(max(inside, key=lambda child: child.stat().st_mtime)) if inside else None
-    except OSError as error:
-        raise OpscopeError(f"cannot read {path}: {error.strerror}") from None
 
 
 def _kind(path: Path) -> str | None:

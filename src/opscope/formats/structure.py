@@ -13,6 +13,7 @@ import pyarrow as pa
 from opscope.formats import limits
 from opscope.formats.stacks import NO_STACK, Stacks
 from opscope.formats.tensorflow_ops import kind_of
+from opscope.recording.phrases import file_name
 from opscope.recording.segments import arrow_schema
 from opscope.recording.vocabulary import Kind, Phase
 
@@ -158,7 +159,7 @@ class Structure:
         """Such as `Log, train.py:30`."""
         label = node.name if node.op == UNKNOWN_OP else node.op
         if place := self.stacks.place(node.stack):
-            return f"{label}, {PureWindowsPath(place[0]).name}:{place[1].line}"
+            return f"{label}, {file_name(place[0])}:{place[1].line}"
         return label if node.name == label else f"{label} {node.name}"
 
     def tables(self) -> dict[str, pa.Table]:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from opscope.formats import limits
 from opscope.formats.protos import dtype_name
+from opscope.recording.arrays import widened
 
 _LISTS = {
     **dict.fromkeys(("int8", "int16", "int32", "uint8", "uint16"), "int_val"),
@@ -70,7 +71,7 @@ def unpack(proto: Any) -> Packed | None:
     if len(values) > math.prod(shape):
         raise Malformed
     if dtype == "bfloat16":
-        values = (values.astype(np.uint32) << 16).view(np.float32)
+        values = widened(values)
     return Packed(values, shape) if len(values) or not math.prod(shape) else None
 
 

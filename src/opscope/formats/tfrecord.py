@@ -10,7 +10,7 @@ from typing import BinaryIO
 from google_crc32c import value as crc32c
 
 from opscope.formats import limits
-from opscope.recording.errors import OpscopeError
+from opscope.recording.errors import OpscopeError, file_errors
 
 _HEADER, _FOOTER = 12, 4
 _MASK = 0xA282EAD8
@@ -54,26 +54,21 @@ class RecordFile:
 
     def read(self) -> Iterator[tuple[int, bytes]]:
         """The offset and the payload of each new record that is sound."""
-        try:
+        with file_errors("read", self.path):
             if (size := self.path.stat().st_size) != self.size:
                 with self.path.open("rb") as file:
                     yield from self._records(file, size)
                 self.size = size
-        except OSError as error:
-            raise OpscopeError(f"cannot read {self.path}: {error.strerror}") from None
 
     def read_at(self, offset: int) -> bytes:
         """The payload of a record that `read` gave."""
-        try:
-            with self.path.open("rb") as file:
-                file.seek(offset)
-                header = file.read(_HEADER)
-                length = _length(header) if len(header) == _HEADER else None
-                payload = file.read(min(length or 0, self.size))
-                if length is not None and file.read(_FOOTER) == _footer.pack(_masked(payload)):
-                    return payload
-        except OSError as error:
-            raise OpscopeError(f"cannot read {self.path}: {error.strerror}") from None
+        with file_errors("read", self.path), self.path.open("rb") as file:
+            file.seek(offset)
+            header = file.read(_HEADER)
+            length = _length(header) if len(header) == _HEADER else None
+            payload = file.read(min(length or 0, self.size))
+            if length is not None and file.read(_FOOTER) == _footer.pack(_masked(payload)):
+                return payload
         raise OpscopeError(f"{self.path} has changed since it was opened")
 
     def _records(self, file: BinaryIO, size: int) -> Iterator[tuple[int, bytes]]:

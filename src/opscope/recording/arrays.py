@@ -19,9 +19,13 @@ def decode(dtype: str, shape: Sequence[int], data: bytes) -> NDArray[Any]:
     """The array that a row of `tensors` or `operands` holds. bfloat16, which NumPy lacks, is widened exactly."""
     try:
         if dtype == "bfloat16":
-            return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32).reshape(shape)
+            return widened(np.frombuffer(data, "<u2")).reshape(shape)
         if dtype in _NUMPY_DTYPES:
             return np.frombuffer(data, np.dtype(dtype).newbyteorder("<")).reshape(shape)
     except ValueError:
         raise OpscopeError(f"a kept value does not fit its shape {list(shape)} and dtype {dtype}") from None
     raise OpscopeError(f"a kept value has the unknown dtype {dtype}")
+
+
+def widened(bfloat16_bits: NDArray[Any]) -> NDArray[np.float32]:
+    return (bfloat16_bits.astype(np.uint32) << 16).view(np.float32)

@@ -1,12 +1,12 @@
 """Named tests on a tensor, for `lt -f` and for breakpoints. They live in this process, never in a recording."""
 
-import difflib
 import os
 import runpy
 from collections.abc import Callable
 from typing import Any
 
 from opscope.recording.errors import OpscopeError
+from opscope.recording.phrases import suggestion
 from opscope.recording.records import TensorInfo
 
 TensorFilter = Callable[[TensorInfo, Any], object]
@@ -29,8 +29,7 @@ def add_tensor_filter(name: str, fn: TensorFilter) -> None:
 
 def tensor_filter(name: str) -> TensorFilter:
     if name not in _filters:
-        near = difflib.get_close_matches(name, _filters)
-        hint = f"did you mean {' or '.join(near)}?" if near else f"there are: {', '.join(_filters)}"
+        hint = suggestion(name, _filters, f"there are: {', '.join(_filters)}")
         raise OpscopeError(f"no filter is named {name!r}; {hint}")
     return _filters[name]
 

@@ -9,14 +9,8 @@ from typing import Any, Protocol
 
 from opscope.recording.errors import OpscopeError
 from opscope.recording.layout import MANIFEST, PART_NAME, PROCESS, covering_segments, read_json
-from opscope.recording.schema import TABLES
+from opscope.recording.schema import FACT_ENTRIES, FACTS, TABLES
 from opscope.recording.version import FORMAT_VERSION, __version__
-
-_FACT_TYPES = {
-    **dict.fromkeys(("ops", "steps", "skipped_updates", "member", "world_size"), int),
-    **dict.fromkeys(("rows", "versions", "settings", "options", "exchanges"), dict),
-    **dict.fromkeys(("gaps", "alarms", "command"), list),
-}
 
 
 def find_recording(path: Path, shown: str | None = None) -> Path:
@@ -139,10 +133,11 @@ class Source(Protocol):
 
 
 def _is_description(facts: dict[str, Any]) -> bool:
-    if not all(isinstance(facts[key], kind) for key, kind in _FACT_TYPES.items() if key in facts):
+    if not all(isinstance(facts[key], kind) for key, kind in FACTS.items() if key in facts):
         return False
-    are_gaps = all(isinstance(gap, dict) and {"text", "hides_harm"} <= set(gap) for gap in facts.get("gaps", ()))
-    return are_gaps and all(isinstance(count, int) for count in facts.get("rows", {}).values())
+    entries = [(entry, keys) for name, keys in FACT_ENTRIES.items() for entry in facts.get(name, ())]
+    are_whole = all(isinstance(entry, dict) and keys <= set(entry) for entry, keys in entries)
+    return are_whole and all(isinstance(count, int) for count in facts.get("rows", {}).values())
 
 
 def _is_sound(path: Path, table: str) -> bool:

@@ -1,4 +1,6 @@
-"""The tables of format 1, as column names and SQL types. docs/format.md explains each column."""
+"""The tables of format 1 with their SQL types, and the keys of process.json. docs/format.md explains each."""
+
+from types import UnionType
 
 Columns = dict[str, str]
 
@@ -58,3 +60,15 @@ TABLES: dict[str, Columns] = {
 
 # The `position` of the op's own result in the operands table.
 RESULT = -1
+
+# The keys of process.json, any of which may be absent.
+FACTS: dict[str, type | UnionType] = {
+    **dict.fromkeys(("pid", "ops", "steps", "skipped_updates", "member", "world_size"), int),
+    **dict.fromkeys(("started", "updated"), int | float),
+    **dict.fromkeys(("directory", "host", "framework", "ending", "error"), str | None),
+    **dict.fromkeys(("rows", "versions", "settings", "options", "exchanges"), dict),
+    **dict.fromkeys(("command", "gaps", "alarms"), list),
+    "only_launched": bool,
+}
+# The keys of each entry of those lists that hold objects.
+FACT_ENTRIES = {"gaps": {"text", "hides_harm"}, "alarms": {"step", "seen", "reason", "stops", "command"}}

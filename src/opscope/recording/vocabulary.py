@@ -69,6 +69,13 @@ class Kind(StrEnum):
     OTHER = "other"
 
 
+ELEMENTWISE = frozenset({
+    Kind.WHERE, Kind.CAST, Kind.CLAMP, Kind.ADD, Kind.SUB, Kind.MUL, Kind.DIV, Kind.ADDCDIV, Kind.RECIPROCAL,
+    Kind.REMAINDER, Kind.POW, Kind.EXP, Kind.LOG, Kind.LOG1P, Kind.XLOGY, Kind.SQRT, Kind.RSQRT, Kind.ACOS, Kind.ACOSH,
+    Kind.ATANH, Kind.ATAN2, Kind.LOGIT, Kind.GAMMA,
+})  # fmt: skip
+
+
 class Cause(StrEnum):
     """How a strand of non-finite elements began."""
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from opscope.analysis.inspection.results import Event, Health, StepRange
-from opscope.analysis.wording import file_name
+from opscope.recording import phrases
 from opscope.views.argument_types import TIME_UNITS
 from opscope.views.links import source_link
 from opscope.views.text import plain
@@ -44,19 +44,17 @@ def span(low: float | None, high: float | None) -> str:
 def kind(event: Event) -> str:
     if event.slot is None:
         return "no tensor"
-    lengths = ["?" if length is None or length < 0 else str(length) for length in event.shape or ()]
-    return (event.dtype or "?") + ("[?]" if event.shape is None else f"[{', '.join(lengths)}]")
+    return phrases.tensor_type(event.dtype or "?", [None] if event.shape is None else event.shape)
 
 
 def health(event: Event) -> Text:
-    counts = ((event.nan, "NaN"), (event.pos_inf, "+Inf"), (event.neg_inf, "-Inf"))
     words = {"finite": "finite", "unmeasured": "not measured", "nan": "not finite", "inf": "Inf", None: ""}
-    counted = ", ".join(f"{count:,} {word}" for count, word in counts if count)
+    counted = phrases.bad_counts(event.nan, event.pos_inf, event.neg_inf)
     return Text(counted or "uninitialised" * event.uninitialised or words[event.health], MARKS[event.health][1])
 
 
 def place(file: str | None, line: int | None) -> Text:
-    return source_link(f"{file_name(file)}:{line}", file, line) if file else Text()
+    return source_link(phrases.place(file, line), file, line) if file else Text()
 
 
 def duration(nanoseconds: float | None, unit: str | None = None) -> str:

@@ -1,12 +1,12 @@
 """The commands and their arguments, for the command line and the prompt alike. It imports nothing heavy."""
 
 import argparse
-import difflib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 from opscope.recording.errors import OpscopeError
+from opscope.recording.phrases import suggestion
 from opscope.recording.vocabulary import Phase
 from opscope.views import argument_types as types
 
@@ -236,9 +236,7 @@ BY_NAME = {name: command for command in COMMANDS for name in (command.name, *com
 
 
 def unknown_command(word: str, others: Iterable[str] = ()) -> OpscopeError:
-    near = difflib.get_close_matches(word, dict.fromkeys([*BY_NAME, *others]), cutoff=0.5)
-    hint = f"did you mean {' or '.join(near)}?" if near else "help lists them"
-    return OpscopeError(f"no command is named {word!r}; {hint}")
+    return OpscopeError(f"no command is named {word!r}; {suggestion(word, [*BY_NAME, *others], 'help lists them')}")
 
 
 def command_named(word: str) -> Command:

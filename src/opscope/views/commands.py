@@ -14,9 +14,9 @@ from rich.text import Text
 
 from opscope.analysis.api import Recording
 from opscope.analysis.inspection.results import Event, Values
-from opscope.analysis.wording import count
-from opscope.recording.errors import OpscopeError
+from opscope.recording.errors import OpscopeError, file_errors
 from opscope.recording.filters import load_filters
+from opscope.recording.phrases import count
 from opscope.views import listings, op
 from opscope.views.about import about
 from opscope.views.command_table import Request
@@ -257,9 +257,9 @@ def _with_slice(text: str, find: Callable[[str], Event]) -> tuple[Event, str | N
 def _saved(values: Values | None, path: str | None) -> list[str]:
     if values is None or path is None:
         return []
+    if values.array.dtype.kind == "O":
+        raise OpscopeError("cannot save strings; -w needs an array of numbers")
     path = os.path.expanduser(path if path.endswith(".npy") else path + ".npy")
-    try:
+    with file_errors("write", path):
         np.save(path, values.array, allow_pickle=False)
-    except (OSError, ValueError) as error:
-        raise OpscopeError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from None
     return [f"Saved to {path}."]

@@ -7,12 +7,12 @@ from rich.text import Text
 
 from opscope.analysis.diff.parting import percent
 from opscope.analysis.diff.results import Change, Counts, Diff, Parting, Stage, StepGrowth
-from opscope.analysis.wording import count, file_name, number
+from opscope.analysis.wording import number
+from opscope.recording.phrases import count, file_name
 from opscope.recording.records import Site
-from opscope.views.prose import draw_excerpt, wrapped
+from opscope.views.prose import VERDICT_STYLES, draw_excerpt, wrapped
 from opscope.views.text import heading, plain, table
 
-_VERDICT_STYLES = {"diverged": "bold red", "same": "bold green", "unknown": "bold yellow"}
 _FIRST_STEPS, _LATER_STEPS = 4, 6
 _SMALLEST_DRAWN = 1e-10
 _BARS_A_DECADE = 2
@@ -20,7 +20,7 @@ _BARS_A_DECADE = 2
 
 def draw_diff(answer: Diff, width: int | None = None) -> Iterator[Text]:
     """Given a `width`, sentences are wrapped to it."""
-    yield from wrapped(plain(answer.summary, _VERDICT_STYLES[answer.verdict]), width, "")
+    yield from wrapped(plain(answer.summary, VERDICT_STYLES[answer.verdict]), width, "")
     if answer.first:
         yield from _parting(answer.first, width)
     if len(answer.path) > 1:

@@ -7,13 +7,19 @@ from collections.abc import Iterator, Mapping
 from rich.text import Text
 
 from opscope.analysis.results import RunInfo
+from opscope.recording.vocabulary import Ending
 from opscope.views.text import plain
 
-_ENDINGS = {"finished": "the program finished", "stopped": "opscope stopped the program on harm"}
+ENDINGS: dict[str | None, str] = {
+    Ending.FINISHED: "the program finished",
+    Ending.STOPPED: "opscope stopped the program on harm",
+    Ending.EXCEPTION: "the program ended in an exception",
+    Ending.CUT_OFF: "the program was ended from outside",
+}
 
 
 def draw_run_info(info: RunInfo) -> Iterator[Text]:
-    ending = _ENDINGS.get(info.ending or "", info.error)
+    ending = info.error if info.ending == Ending.EXCEPTION and info.error else ENDINGS.get(info.ending)
     started = info.started and time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(info.started))
     rows = {
         "Recording": info.recording,

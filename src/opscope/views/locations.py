@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
-from opscope.analysis.wording import count
+from opscope.recording.phrases import count
 from opscope.views.text import plain, short_path
 
 if TYPE_CHECKING:

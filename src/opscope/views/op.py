@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from rich.text import Text
 
 from opscope.analysis.inspection.results import Branch, OpDetail, StackFrame, StepRange, Tree
-from opscope.analysis.wording import count
+from opscope.recording.phrases import count
 from opscope.views import cells
 from opscope.views.links import name_link, op_link, source_link, tensor_link
 from opscope.views.listings import described

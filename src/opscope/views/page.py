@@ -3,12 +3,13 @@
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TextIO
 
 from rich.console import Console
 from rich.text import Text
 
-from opscope.recording.errors import OpscopeError
+from opscope.recording.errors import file_errors
 from opscope.recording.records import Site
 from opscope.views.as_json import json_lines
 from opscope.views.command_table import Request
@@ -37,11 +38,8 @@ def text_of(page: Page, request: Request) -> Iterator[Text]:
     if request.redirect is None:
         return lines
     copy = list(lines)
-    try:
-        with open(os.path.expanduser(request.redirect), "w", encoding="utf-8") as file:
-            file.writelines(line.plain + "\n" for line in copy)
-    except (OSError, ValueError) as error:
-        raise OpscopeError(f"cannot write {request.redirect}: {getattr(error, 'strerror', error)}") from None
+    with file_errors("write", request.redirect):
+        Path(os.path.expanduser(request.redirect)).write_text("".join(line.plain + "\n" for line in copy), "utf-8")
     return iter(copy)
 
 

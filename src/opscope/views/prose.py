@@ -10,6 +10,11 @@ from rich.text import Text
 from opscope.analysis.results import Excerpt
 from opscope.views.text import plain, short_path
 
+VERDICT_STYLES = {
+    **dict.fromkeys(("fault", "diverged"), "bold red"),
+    **dict.fromkeys(("healthy", "same"), "bold green"),
+    "unknown": "bold yellow",
+}
 _MOST_SOURCE_LINES = 6
 
 

@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from opscope.recording.errors import OpscopeError
+from opscope.recording.errors import OpscopeError, file_errors
 from opscope.recording.layout import write_json
 
 _DEFAULTS: dict[str, int] = {"graph_recursion_depth": 20, "mouse_mode": True}
@@ -30,11 +30,9 @@ def change_setting(name: str, text: str) -> None:
         value = _TRUTHS[text.lower()]
     elif not text.isdecimal() or not (value := int(text)):
         raise OpscopeError(f"{name} must be a whole number from 1 up, not {text!r}")
-    try:
+    with file_errors("write", _path()):
         _path().parent.mkdir(parents=True, exist_ok=True)
         write_json(_path(), settings() | {name: value})
-    except OSError as error:
-        raise OpscopeError(f"cannot write {_path()}: {error.strerror}") from None
 
 
 def _path() -> Path:

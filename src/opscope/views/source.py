@@ -6,7 +6,7 @@ from rich.syntax import Syntax
 from rich.text import Text
 
 from opscope.analysis.inspection.results import AnnotatedSource, SourceLine
-from opscope.analysis.wording import count
+from opscope.recording.phrases import count
 from opscope.recording.printable import printable
 from opscope.views import cells
 from opscope.views.links import linked, name_link

@@ -9,7 +9,7 @@ import numpy as np
 from rich.text import Text
 
 from opscope.analysis.inspection.results import Evaluation, Statistics, TensorDetail, Values
-from opscope.analysis.wording import count
+from opscope.recording.phrases import count
 from opscope.views import cells
 from opscope.views.links import op_link, tensor_link
 from opscope.views.text import heading, plain, table

@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from opscope.analysis.results import Element, PathSite, TrendPoint, Why
-from opscope.analysis.wording import element, file_name, number
-from opscope.recording.records import Site
-from opscope.views.prose import draw_excerpt, wrapped
+from opscope.analysis.wording import element, number
+from opscope.recording.phrases import place
+from opscope.views.prose import VERDICT_STYLES, draw_excerpt, wrapped
 from opscope.views.text import plain
 
-_VERDICT_STYLES = {"fault": "bold red", "healthy": "bold green", "unknown": "bold yellow"}
 _PATH_ENDS = 5
 _BAR_WIDTH = 30
 
@@ -24,7 +23,7 @@ def draw_why(answer: Why, width: int | None = None) -> Iterator[Text]:
     def sentence(text: Text, indent: str = "  ") -> Iterator[Text]:
         return wrapped(text, width, indent)
 
-    yield from sentence(plain(answer.summary, _VERDICT_STYLES[answer.verdict]), "")
+    yield from sentence(plain(answer.summary, VERDICT_STYLES[answer.verdict]), "")
     if answer.source:
         yield Text()
     for excerpt in answer.source:
@@ -40,17 +39,13 @@ def draw_why(answer: Why, width: int | None = None) -> Iterator[Text]:
     if answer.path:
         yield Text()
         yield from sentence(_path(answer.path))
-    notes = [f"Also non-finite on this path: {site.op}, {_line(site)}." for site in answer.other_sources]
+    notes = [f"Also non-finite on this path: {at.op}, {place(at.file, at.line)}." for at in answer.other_sources]
     notes += [f"Separately, {harm.text}." for harm in answer.other_harms]
     notes += [f"Note: {gap}." for gap in answer.gaps if gap not in answer.summary]
     if notes and answer.path:
         yield Text()
     for note in dict.fromkeys(notes):
         yield from sentence(plain(note, "dim"))
-
-
-def _line(site: Site) -> str:
-    return f"{file_name(site.file)}:{site.line}" if site.file else "no source line"
 
 
 def _more_elements(elements: list[Element]) -> str | None:
@@ -93,4 +88,4 @@ def _path(path: list[PathSite]) -> Text:
         when = Text("" if sites[0].step == step else f" at step {sites[0].step}", "dim")
         pieces.append(Text.assemble(plain(name), when, plain(f" ({note})" if note else "", "yellow")))
         is_broken, step = False, sites[0].step
-    return Text.assemble((" → ", "dim")).join(pieces) + plain(f", {_line(path[-1])}", "cyan")
+    return Text.assemble((" → ", "dim")).join(pieces) + plain(f", {place(path[-1].file, path[-1].line)}", "cyan")

@@ -14,7 +14,7 @@ from opscope.analysis.diff.parting import Narrator, percent
 from opscope.analysis.diff.relevance import Relevance
 from opscope.analysis.diff.results import Cause, Counts, Parting, Stage, StepGrowth
 from opscope.analysis.diff.search import Search
-from opscope.analysis.wording import count
+from opscope.recording.phrases import count
 from opscope.recording.vocabulary import Phase
 
 _MOST_PARTINGS = 4

@@ -8,9 +8,9 @@ from opscope.analysis.catalog import Catalog
 from opscope.analysis.diff.distance import Tolerance
 from opscope.analysis.diff.processes import Outcome, compare, spans
 from opscope.analysis.diff.results import Cause, Change, Counts, Diff, Parting
-from opscope.analysis.wording import count
 from opscope.recording.errors import OpscopeError
 from opscope.recording.parts import Part
+from opscope.recording.phrases import count
 from opscope.recording.reader import Reader
 from opscope.recording.records import Site
 from opscope.recording.vocabulary import Ending, Phase

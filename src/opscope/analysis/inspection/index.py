@@ -1,6 +1,5 @@
 """What inspection keeps about a recording between two updates: its processes, their sites, and the fault."""
 
-import difflib
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -21,8 +20,6 @@ from opscope.recording.vocabulary import Phase
 if TYPE_CHECKING:
     from opscope.analysis.inspection.tallies import Tally
 
-_NEAR_NAMES = 3
-_MOST_COMPARED = 5000
 
 NODE = "CASE WHEN slot IS NULL THEN name ELSE regexp_replace(name, ':[0-9]+$', '') END"
 
@@ -166,15 +163,3 @@ def matcher(pattern: str | None, *, default: bool = True) -> Callable[[str | Non
     except (re.error, OverflowError, RecursionError) as error:
         raise OpscopeError(f"{pattern!r} is not a regular expression: {error}") from None
     return lambda text: text is not None and match(text) is not None
-
-
-def suggestion(word: str, names: Iterable[str], otherwise: str) -> str:
-    """Such as `did you mean a or b?`. A likely typo comes first, then the shortest names that contain the word."""
-    names = list(dict.fromkeys(names))
-    containing = sorted((name for name in names if word and word.lower() in name.lower()), key=len)
-    if len(names) > _MOST_COMPARED:  # difflib is slow, so it sees only the names that share the most pieces
-        pieces = [word[at : at + 3] for at in range(0, min(len(word), 90), 3)]
-        names = sorted(names, key=lambda name: -sum(piece in name for piece in pieces))[:_MOST_COMPARED]
-    typos, alike = (difflib.get_close_matches(word, names, _NEAR_NAMES, cutoff) for cutoff in (0.85, 0.55))
-    near = list(dict.fromkeys([*typos, *containing[:_NEAR_NAMES], *alike]))[:_NEAR_NAMES]
-    return f"did you mean {' or '.join(near)}?" if near else otherwise

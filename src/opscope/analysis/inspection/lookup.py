@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from opscope.analysis.catalog import among
 from opscope.analysis.inspection.events import load_events, select_events
-from opscope.analysis.inspection.index import NODE, Index, Process, suggestion
+from opscope.analysis.inspection.index import NODE, Index, Process
 from opscope.analysis.inspection.results import Event, Feed
 from opscope.recording.errors import OpscopeError
+from opscope.recording.phrases import suggestion
 from opscope.recording.reader import Row
 from opscope.recording.vocabulary import Phase
 

@@ -1,6 +1,5 @@
 """All that is known of one op: its attributes, neighbours, kept values, stack and history."""
 
-import json
 import math
 from dataclasses import replace
 
@@ -27,7 +26,7 @@ def op_info(process: Process, event: Event, limit: int | None) -> OpDetail:
         **event_fields(replace(event, duration=outputs[0].duration)),
         kernel=site["kernel"],
         graph=process.outline.graph_name(row["site"]) if process.part.is_foreign else None,
-        attributes=json.loads(row["attributes"] or site["attributes"] or "{}"),
+        attributes=process.attributes(row),
         forward=None if forward is None else forward["name"].removesuffix(f":{forward['slot']}"),
         outputs=[output for output in outputs if output.slot is not None],
         producers=tree(process, outputs, "inputs", 1, True, limit),

@@ -4,11 +4,11 @@ import os
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from opscope.analysis.inspection.index import Index, Process, Scope, matcher, suggestion
+from opscope.analysis.inspection.index import Index, Process, Scope, matcher
 from opscope.analysis.inspection.results import AnnotatedSource, Health, SourceFile, SourceLine
 from opscope.analysis.inspection.tallies import Tally, site_tallies
-from opscope.analysis.wording import file_name
 from opscope.recording.errors import OpscopeError
+from opscope.recording.phrases import file_name, suggestion
 from opscope.recording.reader import Row
 from opscope.recording.vocabulary import Owner
 

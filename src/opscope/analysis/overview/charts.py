@@ -4,8 +4,8 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from opscope.analysis.birth import LIMITS
 from opscope.analysis.catalog import among
+from opscope.analysis.dtypes import LIMITS, narrowest
 from opscope.analysis.inspection.index import Process
 from opscope.analysis.overview.allowance import Allowance
 from opscope.analysis.overview.measures import Measure, ranges
@@ -106,8 +106,8 @@ def _curve_of(measure: Measure) -> str:
     return "gradients" if measure.site["phase"] == Phase.BACKWARD else "values"
 
 
-def _narrowest(measures: list[Measure]) -> str:
-    return str(min((measure.site["dtype"] for measure in measures), key=lambda dtype: LIMITS[dtype].largest))
+def _narrowest(measures: list[Measure]) -> str | None:
+    return narrowest(measure.site["dtype"] for measure in measures)
 
 
 def _span(process: Process, most_points: int) -> int:

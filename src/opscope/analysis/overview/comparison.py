@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from opscope.analysis.birth import LIMITS
 from opscope.analysis.diff.results import Diff
+from opscope.analysis.dtypes import narrowest
 from opscope.analysis.overview.redaction import diff_without_values
 from opscope.analysis.overview.results import Chart, Comparison, Curve, Overview, Point
 from opscope.recording.records import Site
@@ -37,8 +37,7 @@ def _paired(a: Chart | None, b: Chart | None) -> Chart | None:
     if not (both := [chart for chart in (a, b) if chart]):
         return None
     curves = [Curve(label, chart.curves[0].points if chart else []) for label, chart in (("run A", a), ("run B", b))]
-    dtypes = sorted((chart.dtype for chart in both if chart.dtype), key=lambda dtype: LIMITS[dtype].largest)
-    return Chart(both[0].title, dtypes[0] if dtypes else None, curves, both[0].notable)
+    return Chart(both[0].title, narrowest(chart.dtype for chart in both if chart.dtype), curves, both[0].notable)
 
 
 def _error_chart(diff: Diff) -> Chart | None:

@@ -12,10 +12,10 @@ from opscope.analysis.inspection.events import load_events, load_values
 from opscope.analysis.inspection.index import Process
 from opscope.analysis.overview.allowance import Allowance
 from opscope.analysis.overview.results import HeatMap
-from opscope.formats.tfdbg.abilities import ELEMENTWISE
 from opscope.recording.arrays import decode
 from opscope.recording.records import Site
 from opscope.recording.schema import RESULT
+from opscope.recording.vocabulary import ELEMENTWISE
 
 _ROWS, _COLUMNS = 32, 40
 _MOST_INPUTS, _MOST_WATCHED = 2, 6

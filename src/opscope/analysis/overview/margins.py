@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
-from opscope.analysis.birth import LIMITS
 from opscope.analysis.catalog import MissingRow
+from opscope.analysis.dtypes import LIMITS, smallest_normal
 from opscope.analysis.inspection.index import Process
 from opscope.analysis.overview.measures import Measure
 from opscope.analysis.overview.results import Margin
@@ -15,11 +15,6 @@ _LINES = 6
 
 # A site, its magnitude and the step that had it, and its room in its own dtype and in float16.
 _Candidate = tuple[Measure, float, int, float, float]
-
-
-def smallest_normal(dtype: str) -> float:
-    """Below it a number loses precision, and much hardware flushes it to zero."""
-    return LIMITS[dtype].smallest / LIMITS[dtype].spacing
 
 
 def nearest_overflow(process: Process, measures: Iterable[Measure], stacks: StackTable) -> list[Margin]:

@@ -7,8 +7,8 @@ import json
 import math
 from collections.abc import Iterator
 
-from opscope.analysis.birth import LIMITS
 from opscope.analysis.catalog import among
+from opscope.analysis.dtypes import LIMITS
 from opscope.analysis.inspection.index import Process
 from opscope.analysis.overview.measures import Measure
 from opscope.recording.vocabulary import Kind

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from opscope.analysis.birth import LIMITS
+from opscope.analysis.dtypes import LIMITS
 from opscope.analysis.inspection.events import BADNESS, HEALTHS
 from opscope.analysis.inspection.index import Process
 from opscope.analysis.inspection.results import Health

@@ -5,15 +5,12 @@ import re
 from opscope.formats.structure import UNKNOWN_OP, Node, Site
 from opscope.formats.tensorflow_ops import family
 from opscope.formats.tfdbg.measures import Measure
-from opscope.recording.vocabulary import Kind
+from opscope.recording.vocabulary import ELEMENTWISE, Kind
 
 _ONLY_MOVE = {Kind.INPUT, Kind.EMPTY, Kind.FILL, Kind.VIEW, Kind.MOVE, Kind.WHERE, Kind.CLAMP, Kind.EXTREMUM}
 _LIMITED_DOMAIN = {
     *(Kind.DIV, Kind.RECIPROCAL, Kind.REMAINDER, Kind.POW, Kind.LOG, Kind.LOG1P, Kind.XLOGY, Kind.SQRT, Kind.RSQRT),
     *(Kind.ACOS, Kind.ACOSH, Kind.ATANH, Kind.LOGIT, Kind.GAMMA, Kind.LINALG),
-}
-ELEMENTWISE = (_LIMITED_DOMAIN - {Kind.LINALG}) | {
-    *(Kind.ADD, Kind.SUB, Kind.MUL, Kind.EXP, Kind.ATAN2, Kind.CAST, Kind.CLAMP, Kind.WHERE)
 }
 MIXING = {Kind.MATMUL, Kind.SUM, Kind.MEAN, Kind.NORM, Kind.NORMALIZE, Kind.LOSS, Kind.CTC, Kind.LINALG}
 _SINGULAR_GRADIENTS = {"SqrtGrad", "RsqrtGrad", "ReciprocalGrad", "InvGrad"}

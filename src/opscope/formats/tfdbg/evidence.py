@@ -11,7 +11,7 @@ from opscope.formats.tfdbg import abilities
 from opscope.formats.tfdbg.flows import Flow
 from opscope.formats.tfdbg.timeline import UNSEEN, Timeline
 from opscope.recording.schema import RESULT
-from opscope.recording.vocabulary import Phase
+from opscope.recording.vocabulary import ELEMENTWISE, Phase
 
 _SAMPLES = 3
 _MOST_ELEMENTS = 2**26
@@ -31,7 +31,7 @@ def operands(timeline: Timeline, flow: Flow, key: int) -> list[dict[str, Any]]:
     if len(arrays) < len(seqs) or any(array.dtype.kind not in "fiu" for array in arrays):
         return []
     offending = np.flatnonzero(~np.isfinite(arrays[0]))[:_SAMPLES]
-    lines_up = flow.site.node.kind in abilities.ELEMENTWISE or flow.site.node.op.endswith("Grad")
+    lines_up = flow.site.node.kind in ELEMENTWISE or flow.site.node.op.endswith("Grad")
     rows = []
     sample_at: Any
     for at, (seq, measure, array) in enumerate(zip(seqs, measures, arrays, strict=True)):

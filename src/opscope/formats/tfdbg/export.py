@@ -18,7 +18,7 @@ from opscope.formats.tfdbg.export_files import DumpFiles
 from opscope.formats.tfdbg.export_graphs import ExportedGraph, node_name
 from opscope.formats.tfdbg.measures import Mode
 from opscope.formats.tfdbg.v2_records import STREAMS
-from opscope.recording.errors import OpscopeError
+from opscope.recording.errors import OpscopeError, file_errors
 from opscope.recording.parts import Part
 from opscope.recording.reader import Reader, Row
 
@@ -44,7 +44,7 @@ class Exported:
 
 def export(reader: Reader, part: Part, folder: Path, steps: range | None) -> Exported:
     started = part.facts.get("started") or time.time()
-    try:
+    with file_errors("write", folder):
         folder.mkdir(parents=True, exist_ok=True)
         if any(folder.iterdir()):
             raise OpscopeError(f"{folder} is not empty; export into a new folder")
@@ -54,8 +54,6 @@ def export(reader: Reader, part: Part, folder: Path, steps: range | None) -> Exp
             files: dict[str, BinaryIO] = {name: stack.enter_context(open(f"{prefix}.{name}", "xb")) for name in names}
             exporter = _Exporter(reader, part, files, started)
             exporter.write_events("true" if steps is None else f"step >= {steps.start} AND step < {steps.stop}")
-    except OSError as error:
-        raise OpscopeError(f"cannot write {folder}: {error.strerror}") from None
     counts = exporter.files.counts
     return Exported(str(folder), counts["execution"], counts["graph_execution_traces"], part.attempt, part.rank)
 

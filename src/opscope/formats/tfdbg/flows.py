@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from opscope.formats.structure import Site
 from opscope.formats.tfdbg import abilities
 from opscope.formats.tfdbg.measures import Measure
-from opscope.recording.vocabulary import Cause, Kind, Phase
+from opscope.recording.vocabulary import ELEMENTWISE, Cause, Kind, Phase
 
 
 @dataclass(eq=False, slots=True)
@@ -60,7 +60,7 @@ def turn(site: Site, measure: Measure, source: Measure, phase: Phase) -> Cause |
         return Cause.SPREAD
     if measure.nan is None:
         return None if node.kind in (Kind.ADD, Kind.CAST) else Cause.OUTSIDE
-    if source.nan and source.elements == 1 and node.kind in abilities.ELEMENTWISE - {Kind.CAST}:
+    if source.nan and source.elements == 1 and node.kind in ELEMENTWISE - {Kind.CAST}:
         return Cause.SCALAR
     has_grown = abilities.bad_count(measure) > abilities.bad_count(source)
-    return Cause.SPREAD if has_grown and node.kind not in abilities.ELEMENTWISE else None
+    return Cause.SPREAD if has_grown and node.kind not in ELEMENTWISE else None

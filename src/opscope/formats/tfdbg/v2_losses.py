@@ -7,6 +7,7 @@ from opscope.formats.tfdbg.measures import UNMEASURED, Mode
 from opscope.formats.tfdbg.timeline import UNSEEN, Drops, Timeline
 from opscope.formats.tfdbg.v2_records import STREAMS, Records
 from opscope.formats.tfdbg.wiring import is_call
+from opscope.recording.phrases import count
 from opscope.recording.vocabulary import Kind
 
 _DEFAULT_BUFFER = 1000
@@ -15,19 +16,15 @@ _MAY_GIVE_HANDLES = (Kind.OTHER, Kind.MOVE, Kind.VIEW, Kind.INPUT, Kind.FILL, Ki
 _HOLD_HEALTH = {Mode.CURT_HEALTH, Mode.CONCISE_HEALTH, Mode.FULL_HEALTH, Mode.FULL_TENSOR}
 
 
-def _count(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}" + "s" * (amount != 1)
-
-
 def dropped(records: Records, timeline: Timeline) -> tuple[list[str], Drops]:
     """Records that are missing from before the end of the dump."""
     files = [(f".{stream}", file) for file_set in records.sets.values() for stream, file in file_set.files.items()]
     found = [
-        f"{suffix} is corrupt in {_count(len(file.corrupt_at), 'place')}, the first at byte {min(file.corrupt_at):,}"
+        f"{suffix} is corrupt in {count(len(file.corrupt_at), 'place')}, the first at byte {min(file.corrupt_at):,}"
         for suffix, file in files
         if file.corrupt_at
     ]
-    found += [f"{_count(n, 'record')} of {suffix} could not be decoded" for suffix, n in records.malformed.items()]
+    found += [f"{count(n, 'record')} of {suffix} could not be decoded" for suffix, n in records.malformed.items()]
     holed = {suffix for suffix, file in files if file.corrupt_at} | set(records.malformed)
     full = [suffix for suffix, file in files if suffix[1:] in _BUFFERED and file.count == _DEFAULT_BUFFER]
     traces = np.flatnonzero(timeline.is_trace)
@@ -35,7 +32,7 @@ def dropped(records: Records, timeline: Timeline) -> tuple[list[str], Drops]:
     partial = _partial_calls(timeline)
     lacks_first = _lacks_first_use(records)
     signs = [
-        early and f"{_count(len(early), 'call')} without traces",
+        early and f"{count(len(early), 'call')} without traces",
         lacks_first and "stack frames are older than the first op that is left",
         partial and not any(file.is_cut for _, file in files) and "a call has only its last traces",
         full and f"{full[0]} holds exactly {_DEFAULT_BUFFER:,} records, its default size",
@@ -64,12 +61,12 @@ def cut_off(records: Records, timeline: Timeline) -> list[str]:
     traced = timeline.site[timeline.is_trace]
     nodes = [records.structure.sites[key].node for key in np.unique(traced).tolist()]
     if unknown := {node for node in nodes if node.op == UNKNOWN_OP and not is_call(node)}:
-        found.append(f".graphs lacks the type, inputs and line of {_count(len(unknown), 'traced op')}")
+        found.append(f".graphs lacks the type, inputs and line of {count(len(unknown), 'traced op')}")
     if records.unresolved:
-        found.append(f"frames or source files are missing from {_count(len(records.unresolved), 'stack')}")
+        found.append(f"frames or source files are missing from {count(len(records.unresolved), 'stack')}")
     last_trace = np.flatnonzero(timeline.is_trace).max(initial=-1)
     if late := [seq for seq in _untraced_calls(timeline) if seq > last_trace]:
-        found.append(f"the traces of {_count(len(late), 'call')} are missing, from step {timeline.step[late[0]]} on")
+        found.append(f"the traces of {count(len(late), 'call')} are missing, from step {timeline.step[late[0]]} on")
     loose = np.unique(timeline.site[timeline.is_trace & (timeline.execution < 0)]).tolist()
     graphs = {graph for key in loose if (graph := records.structure.sites[key].node.graph)}
     if any(graph.function.parent and not graph.feeds_data for graph in graphs) and all(g.parent for g in graphs):

@@ -16,14 +16,15 @@ import jinja2
 from markupsafe import Markup
 from rich.text import Text
 
-from opscope.analysis import wording
 from opscope.analysis.api import Recording
 from opscope.analysis.diff.results import Diff
 from opscope.analysis.overview.comparison import compare
 from opscope.analysis.overview.results import Overview
-from opscope.recording.errors import OpscopeError
+from opscope.recording.errors import file_errors
+from opscope.recording.phrases import bad_counts, count, file_name, tensor_type
 from opscope.recording.version import __version__
 from opscope.views import cells
+from opscope.views.info import ENDINGS
 from opscope.views.report import highlight, words
 from opscope.views.report.plots import plotting
 from opscope.views.text import plain
@@ -53,10 +54,8 @@ class Html:
 
     def write(self, path: str | os.PathLike[str]) -> Report:
         file = os.path.expanduser(path)
-        try:
+        with file_errors("write", file):
             size = Path(file).write_bytes(self.text.encode())
-        except (OSError, ValueError) as error:
-            raise OpscopeError(f"cannot write {file}: {getattr(error, 'strerror', error)}") from None
         return Report(file, size, self.verdict, self.values, self.left_out)
 
 
@@ -147,7 +146,8 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    templates.globals |= {"words": words, "highlight": highlight, "count": wording.count, "groupby": itertools.groupby}
+    templates.globals |= {"words": words, "highlight": highlight, "count": count, "groupby": itertools.groupby}
+    templates.globals |= {"tensor_type": tensor_type, "bad_counts": bad_counts, "ENDINGS": ENDINGS}
     templates.filters |= {"figure": words.figure, "place": words.place}
-    templates.filters |= {"file_name": wording.file_name, "command": shlex.join, "clipped": words.clipped}
+    templates.filters |= {"file_name": file_name, "command": shlex.join, "clipped": words.clipped}
     return templates

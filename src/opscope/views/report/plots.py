@@ -16,8 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 
-from opscope.analysis.birth import LIMITS
-from opscope.analysis.overview.margins import smallest_normal
+from opscope.analysis.dtypes import LIMITS, smallest_normal
 from opscope.analysis.overview.results import Chart, HeatMap
 from opscope.views.report.words import figure as written
 

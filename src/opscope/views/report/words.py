@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable
 
 from opscope.analysis.overview.results import Chart, Overview, Stop
 from opscope.analysis.results import Excerpt
-from opscope.analysis.wording import file_name
+from opscope.recording import phrases
+from opscope.recording.phrases import file_name
 from opscope.recording.printable import printable
 from opscope.recording.records import Frame, Site
 from opscope.recording.vocabulary import Owner
@@ -42,17 +43,8 @@ def span(low: float | None, high: float | None) -> str:
     return figure(low) if low == high else f"{figure(low)} to {figure(high)}"
 
 
-def tensor_type(dtype: str | None, shape: list[int] | None) -> str:
-    lengths = ("?" if length is None or length < 0 else str(length) for length in shape or ())
-    return (dtype or "") + ("" if shape is None else f"[{', '.join(lengths)}]")
-
-
-def bad_counts(counts: tuple[int | None, int | None, int | None]) -> str:
-    return ", ".join(f"{count:,} {word}" for count, word in zip(counts, ("NaN", "+Inf", "-Inf"), strict=True) if count)
-
-
 def place(at: Site | Frame | None) -> str:
-    return f"{file_name(at.file)}:{at.line}" if at and at.file else "no source line"
+    return phrases.place(at.file, at.line) if at else phrases.place(None, None)
 
 
 def path_shortener(runs: Iterable[Overview]) -> Callable[[str], str]:

@@ -9,22 +9,22 @@ from rich.text import Text
 
 from opscope.analysis.api import Recording
 from opscope.analysis.inspection.results import Event
-from opscope.analysis.wording import count, file_name
 from opscope.recording.errors import OpscopeError
 from opscope.recording.filters import HAS_INF_OR_NAN, filter_names
+from opscope.recording.phrases import count, file_name
 from opscope.recording.records import Site
 from opscope.views.command_table import Request
 from opscope.views.commands import Commands
 from opscope.views.links import op_request
 from opscope.views.page import text_of
 from opscope.views.pause import Pause
+from opscope.views.prose import VERDICT_STYLES
 from opscope.views.text import plain, short_path
 from opscope.views.ui import panels
 from opscope.views.ui.completion import Vocabulary
 
 _NEIGHBOURS = 6
 _MOST_PATH_ROWS = 40
-_VERDICTS = {"fault": "bold red", "healthy": "bold green", "unknown": "bold yellow"}
 
 
 class Sheet(NamedTuple):
@@ -73,7 +73,7 @@ class Content:
         facts += ["following"] if info.ending is None else [count(len(info.gaps), "gap")] if info.gaps else []
         name = plain(f" {Path(self._recording.path).resolve().name}  ", "bold")
         return Text.assemble(
-            (f" {verdict.upper()} ", f"{_VERDICTS[verdict]} reverse"), name, (" · ".join(facts), "dim")
+            (f" {verdict.upper()} ", f"{VERDICT_STYLES[verdict]} reverse"), name, (" · ".join(facts), "dim")
         )
 
     def vocabulary(self) -> Vocabulary:

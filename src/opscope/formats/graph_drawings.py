@@ -8,9 +8,11 @@ from google.protobuf import text_format
 from google.protobuf.message import Message
 
 from opscope.recording.errors import OpscopeError
+from opscope.recording.phrases import bad_counts, place, tensor_type
 from opscope.recording.printable import printable
 from opscope.recording.records import TensorInfo
 
+_UNCOUNTED = {True: "finite", False: "not finite", None: "not measured"}
 _COLOURS = {"nan": "#f4978e", "inf": "#ffd166", "finite": "#b7e4c7", None: "#e9ecef"}
 
 
@@ -114,16 +116,14 @@ def _event_boxes(events: Any) -> Iterator[_Box]:
     if not isinstance(events, Sequence) or not all(isinstance(event, TensorInfo) for event in events[:1]):
         raise OpscopeError(f"{type(events).__name__} is not a kind of graph that opscope knows")
     for event in events:
-        counts = ((event.nan, "NaN"), (event.pos_inf, "+Inf"), (event.neg_inf, "-Inf"))
-        health = ", ".join(f"{count} {word}" for count, word in counts if count)
-        health = health or {True: "finite", False: "not finite", None: "not measured"}[event.finite]
+        health = bad_counts(event.nan, event.pos_inf, event.neg_inf) or _UNCOUNTED[event.finite]
         if event.min is not None and event.max is not None and math.isfinite(event.min):
             health += f" [{event.min:.4g}, {event.max:.4g}]"
-        kind = f"{event.op} {event.dtype or ''}{'' if event.shape is None else event.shape}"
-        place = [f"{event.file.replace(chr(92), '/').rpartition('/')[2]}:{event.line}"] if event.file else []
+        kind = f"{event.op} {tensor_type(event.dtype, event.shape)}"
+        where = [place(event.file, event.line)] if event.file else []
         rank = f"{event.rank}." if event.rank else ""
         inputs = [f"{rank}{seq}" for seq in event.inputs if seq >= 0]
-        yield _Box(f"{rank}{event.seq}", [event.name, kind, health, *place], inputs, health=event.health)
+        yield _Box(f"{rank}{event.seq}", [event.name, kind, health, *where], inputs, health=event.health)
 
 
 def _arrow(inputs: Sequence[object]) -> str:
