@@ -89,7 +89,9 @@ def test_a_healthy_guarded_run_records_its_losses_and_no_op(ran, program):
     recording = ran.open(f"guard-{program}")
     losses = recording.sql("SELECT loss FROM steps ORDER BY step")["loss"].to_pylist()
     assert losses == pytest.approx(ran.notes[f"guard-{program}"]["losses"])
-    assert (recording.run_info().steps, list(recording.tensors())) == (4, [])
+    # PyTorch replays the first step whose batch, which outlives it, has a NaN.
+    replayed = {2} if (ran.framework, program) == ("torch", "missing_data") else set()
+    assert (recording.run_info().steps, {tensor.step for tensor in recording.tensors()}) == (4, replayed)
 
 
 def test_in_guard_mode_watches_and_statistics_are_of_the_step_that_failed(ran):

@@ -54,7 +54,7 @@ class Modules:
         path = (
             paths[0] if len(paths) == 1 else next((path for path in paths if path.startswith(f"{caller}.")), paths[0])
         )
-        return path or type(vars(module).get("_modules", {}).get("_orig_mod", module)).__name__
+        return path or type(private.uncompiled(module)).__name__
 
     def _name_members(self, root: Module) -> None:
         paths: dict[Module, list[str]] = {root: [""]}

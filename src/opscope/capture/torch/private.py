@@ -202,6 +202,12 @@ def own_state(module: torch.nn.Module) -> Iterator[tuple[str, str, Tensor | None
             yield role, name, tensor
 
 
+def uncompiled(module: torch.nn.Module) -> Any:
+    """The module that `torch.compile` was given, if it made this one."""
+    children = vars(module).get("_modules")  # no dict under TorchScript
+    return children.get("_orig_mod", module) if isinstance(children, dict) else module
+
+
 def compiled_call(compiler: Any) -> tuple[Any, str]:
     """The function that each call of a compiled function asks whether to compile."""
     return compiler.eval_frame, "_callback_from_stance"
