@@ -3,7 +3,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint bench clean
+# Of all that is installed, only what gets imported is compiled, and only once.
+INSTALL := $(BIN)/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint bench bench-all clean
 
 # Finds the bug in an example model. Status 3 is opscope's "a fault was found".
 demo: $(VENV)/.demo
@@ -20,10 +24,9 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/overhead.py
-	$(BIN)/python benchmarks/tfdbg.py
-	$(BIN)/python benchmarks/memory.py
-	$(BIN)/python benchmarks/reading.py
-	$(BIN)/python benchmarks/sweep.py
+
+bench-all: bench
+	for name in memory reading ranks diff report tfdbg sweep; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 clean:
 	rm -rf $(VENV) opscope-runs
@@ -32,10 +35,10 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.demo: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet $(TORCH) --editable .
+	$(INSTALL) $(TORCH) --editable .
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet $(TORCH)
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(INSTALL) $(TORCH)
+	$(INSTALL) --editable '.[dev]'
 	touch $@

@@ -2,7 +2,7 @@ import contextlib
 import itertools
 
 import pytest
-from harness import run_script, write_script
+from harness import run_preloaded, write_script
 from hypothesis import settings
 
 import opscope
@@ -19,7 +19,7 @@ def run(tmp_path):
 
     def run_source(source, *options, **process_options):
         script = write_script(tmp_path, source)
-        return run_script(script, tmp_path / f"recording{next(numbers)}", *options, cwd=tmp_path, **process_options)
+        return run_preloaded(script, tmp_path / f"recording{next(numbers)}", *options, **process_options)
 
     return run_source
 

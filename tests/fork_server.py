@@ -1,15 +1,26 @@
 """Imports a framework once, and then forks for each program that a test wants to run, which saves seconds each time."""
 
+import contextlib
+import gc
 import importlib
+import io
 import json
 import os
 import runpy
 import sys
 
+from opscope import cli
+from opscope.runner import answer, run
+
+OWN_MODULES = ["opscope.recording.store", "opscope.analysis.api", "opscope.views.terminal", "opscope.views.commands"]
+
 
 def serve(modules):
-    for module in modules:
+    gc.disable()
+    for module in [*modules, *OWN_MODULES]:
         importlib.import_module(module)
+    gc.freeze()  # or each child's collector would copy every page
+    gc.enable()
     for line in sys.stdin:
         if not (child := os.fork()):
             return json.loads(line)
@@ -17,16 +28,27 @@ def serve(modules):
     sys.exit()
 
 
-def become(command, directory, logs, environment):
+def ask_why_here(folder, attempt, *, for_terminal):
+    """The same command, without a new interpreter. A job's answer has to survive signals, so it keeps its own."""
+    if attempt is not None:
+        return answer.ask_why(folder, attempt, for_terminal=for_terminal)
+    sys.argv, text = ["opscope", *answer.why_words(folder, attempt)], io.TextIOWrapper(io.BytesIO(), "utf-8")
+    with contextlib.redirect_stdout(text), contextlib.redirect_stderr(text):
+        status = cli.main()
+    text.seek(0)
+    return answer.Answer(status, text.read())
+
+
+def become(command, directory, streams, environment):
     os.chdir(directory)
     os.environ.update(environment)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    for descriptor, log in enumerate(logs, 1):
-        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
-    sys.argv = command
+    for descriptor, path in enumerate(streams):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT if descriptor else os.O_RDONLY), descriptor)
+    sys.argv, run.ask_why = command, ask_why_here
     if command[0] == "opscope":
         runpy.run_module("opscope", run_name="__main__")
     else:
+        sys.path[0] = os.path.dirname(command[0])
         runpy.run_path(command[0], run_name="__main__")
 
 

@@ -16,7 +16,14 @@ CASES = Path(__file__).parent / "cases"
 OPSCOPE = str(Path(sys.executable).with_name("opscope"))
 # One thread each, since the tests already run side by side.
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "3"}
-PRELOADED = {"torch": ["torch", "torch._dynamo"], "tensorflow": ["tensorflow", "keras"], "jax": ["jax", "optax"]}
+PRELOADED = {
+    "torch": "torch torch._dynamo opscope.capture.torch.guard.adapter",
+    "trainers": "transformers.trainer transformers.models.t5.modeling_t5 lightning opscope.capture.torch.guard.adapter",
+    "tensorflow": "tensorflow keras opscope.capture.tensorflow.adapter",
+    "jax": "jax optax flax.linen flax.nnx opscope.capture.jax.adapter",
+}
+# XLA still rewrites and fuses, but LLVM does not polish the result, which is most of what a tiny program costs.
+QUICK_COMPILING = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
 
 
 def execute(*command, env=None, **options):
@@ -56,7 +63,7 @@ class Run:
     stderr: str
 
     def json(self, command, *arguments):
-        return strict_json(cli(command, self.recording, *arguments, "--json").stdout)
+        return strict_json(fork("torch", ["opscope", command, self.recording, *arguments, "--json"], ".")[1])
 
 
 def run_script(script, recording, *options, arguments=(), **process_options):
@@ -64,18 +71,19 @@ def run_script(script, recording, *options, arguments=(), **process_options):
     return Run(Path(script), Path(recording), done.returncode, done.stdout, done.stderr)
 
 
-def run_preloaded(script, recording, *options, framework="torch", env=None):
+def run_preloaded(script, recording, *options, framework="torch", arguments=(), env=None, input=""):
     """Like `run_script`, in a process forked from one that has imported the framework."""
-    command = ["opscope", "run", "-o", recording, *options, script]
-    return Run(Path(script), Path(recording), *fork(framework, command, Path(recording).parent, env))
+    command = ["opscope", "run", "-o", recording, *options, script, *arguments]
+    return Run(Path(script), Path(recording), *fork(framework, command, Path(recording).parent, env, input))
 
 
-def fork(framework, command, directory, env=None):
+def fork(framework, command, directory, env=None, input=""):
     """Runs opscope or a script in a forked process, and returns its status, stdout and stderr."""
     server = _fork_server(framework, threading.get_ident())
     with tempfile.TemporaryDirectory() as folder:
-        logs = [Path(folder, name) for name in ("stdout", "stderr")]
-        request = {"command": command, "directory": directory, "logs": logs, "environment": env or {}}
+        stdin, *logs = streams = [Path(folder, name) for name in ("stdin", "stdout", "stderr")]
+        stdin.write_text(input)
+        request = {"command": command, "directory": directory, "streams": streams, "environment": env or {}}
         print(json.dumps(request, default=str), file=server.stdin, flush=True)
         return int(server.stdout.readline()), *(log.read_text() for log in logs)
 
@@ -97,6 +105,6 @@ def once(tmp_path_factory, framework, script, *arguments):
 
 @functools.cache
 def _fork_server(framework, thread):
-    command = [sys.executable, "-P", Path(__file__).with_name("fork_server.py"), *PRELOADED[framework]]
+    command = [sys.executable, Path(__file__).with_name("fork_server.py"), *PRELOADED[framework].split()]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    return subprocess.Popen(command, text=True, env=ENVIRONMENT, **pipes)
+    return subprocess.Popen(command, text=True, env=ENVIRONMENT | QUICK_COMPILING, **pipes)

@@ -8,7 +8,7 @@ import time
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from harness import CASES, ENVIRONMENT, OPSCOPE, cli, line_of, run_script, strict_json, write_script
+from harness import CASES, ENVIRONMENT, OPSCOPE, cli, line_of, run_preloaded, strict_json, write_script
 
 import opscope
 from opscope.recording.reader import Reader
@@ -16,7 +16,9 @@ from opscope.recording.reader import Reader
 
 @pytest.fixture(scope="module")
 def faulty(tmp_path_factory):
-    return run_script(CASES / "basic" / "torch_box_log.py", tmp_path_factory.mktemp("faulty") / "recording").recording
+    return run_preloaded(
+        CASES / "basic" / "torch_box_log.py", tmp_path_factory.mktemp("faulty") / "recording"
+    ).recording
 
 
 @pytest.fixture

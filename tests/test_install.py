@@ -17,18 +17,12 @@ def succeed(*command, **options):
 
 
 @pytest.mark.network
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_finds_the_demo_bug(source, tmp_path):
-    if source == "wheel":
-        succeed(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
-        (requirement,) = tmp_path.glob("*.whl")
-    elif (ROOT / ".git").exists():
-        requirement = f"git+{ROOT.as_uri()}"
-    else:
-        pytest.skip("not a git checkout")
+def test_an_installed_copy_finds_the_demo_bug(tmp_path):
+    succeed(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)  # the wheel, from the sdist
     succeed(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     python, opscope = tmp_path / "venv/bin/python", tmp_path / "venv/bin/opscope"
-    succeed(sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-compile", requirement)
+    (wheel,) = tmp_path.glob("*.whl")
+    succeed(sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-compile", wheel)
     # PyTorch is borrowed from this environment, after the new one's own packages, and only for the run.
     packages = Path(succeed(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))").strip())
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
@@ -36,11 +30,21 @@ def test_an_installed_copy_finds_the_demo_bug(source, tmp_path):
     run = execute(opscope, "run", "-o", "recording", ROOT / "examples/detector.py", cwd=tmp_path)
     (packages / "borrowed.pth").unlink()
     why = execute(opscope, "why", "recording", cwd=tmp_path)
-    if source == "wheel":  # which must hold the templates, the style and the script
-        succeed(opscope, "report", "recording", "-o", "report.html", cwd=tmp_path)
-        assert "<mark>torch.log(extent / ANCHOR)</mark>" in (tmp_path / "report.html").read_text("utf-8")
+    succeed(opscope, "report", "recording", "-o", "report.html", cwd=tmp_path)
 
     assert execute(python, "-c", "import torch").returncode == 1
     assert (run.returncode, why.returncode) == (3, 3), run.stderr
     assert "size = torch.log(extent / ANCHOR)" in why.stdout
     assert why.stdout in run.stderr
+    assert "<mark>torch.log(extent / ANCHOR)</mark>" in (tmp_path / "report.html").read_text("utf-8")
+
+
+@pytest.mark.network
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout")
+def test_it_installs_from_git(tmp_path):
+    install = ["install", "--quiet", "--no-compile", "--no-deps", "--target", tmp_path, f"git+{ROOT.as_uri()}"]
+    succeed(sys.executable, "-m", "pip", *install)
+
+    committed = succeed("git", "ls-tree", "-r", "--name-only", "HEAD:src", cwd=ROOT).splitlines()
+    assert [name for name in committed if not (tmp_path / name).exists()] == []
+    assert succeed(tmp_path / "bin/opscope", "--version", env={"PYTHONPATH": str(tmp_path)}).startswith("opscope ")

@@ -1,10 +1,11 @@
 """Models and trainers that other people wrote."""
 
-import sys
 from pathlib import Path
 
 import pytest
-from harness import execute, line_of, run_script
+from harness import fork, line_of, run_preloaded
+
+import opscope
 
 REAL = Path(__file__).parent / "real"
 network = pytest.mark.network
@@ -25,15 +26,18 @@ def result_line(stdout):
 )
 def test_healthy_with_the_same_result(name, steps, tmp_path):
     script = REAL / f"{name}.py"
-    plain = execute(sys.executable, script, cwd=tmp_path)
-    run = run_script(script, tmp_path / "recording", cwd=tmp_path)
+    status, stdout, stderr = fork("trainers", [script], tmp_path)
+    assert status == 0, stderr
 
-    assert (plain.returncode, run.status) == (0, 0), plain.stderr + run.stderr
-    assert result_line(run.stdout) == result_line(plain.stdout)
-    assert run.json("why")["verdict"] == "healthy"
-    assert steps in (None, run.json("ri")["steps"])
+    for mode in ("trace", "guard"):
+        run = run_preloaded(script, tmp_path / mode, "--mode", mode, framework="trainers")
+        recording = opscope.open(run.recording)
+        assert (run.status, recording.why().verdict) == (0, "healthy"), run.stderr
+        assert result_line(run.stdout) == result_line(stdout)
+        assert steps in (None, recording.run_info().steps)
 
 
+@pytest.mark.parametrize("mode", ["trace", "guard"])
 @pytest.mark.parametrize(
     ("name", "marker", "expected"),
     [
@@ -44,9 +48,9 @@ def test_healthy_with_the_same_result(name, steps, tmp_path):
         ("lightning_model", "planted", {"step": 5, "phase": "backward"}),
     ],
 )
-def test_a_planted_bug_is_named(name, marker, expected, tmp_path):
+def test_a_planted_bug_is_named(name, marker, expected, mode, tmp_path):
     script = REAL / f"{name}.py"
-    run = run_script(script, tmp_path / "recording", arguments=["bug"], cwd=tmp_path)
+    run = run_preloaded(script, tmp_path / "recording", "--mode", mode, framework="trainers", arguments=["bug"])
 
     origin = run.json("why")["origin"]
     assert run.status == 3

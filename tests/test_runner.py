@@ -7,7 +7,7 @@ import zipapp
 
 import pexpect
 import pytest
-from harness import CASES, ENVIRONMENT, OPSCOPE, cli, execute, line_of, run_script, write_script
+from harness import CASES, ENVIRONMENT, OPSCOPE, cli, execute, fork, line_of, run_preloaded, run_script, write_script
 
 SELF_PORTRAIT = """
     import os, sys
@@ -53,11 +53,8 @@ def test_the_program_sees_what_python_shows_it(target, tmp_path):
         "try:\n    1 / 0\nexcept Exception as error:\n    raise KeyError('x') from error",
         "import sys\nsys.excepthook = lambda *info: print(info[1])\nraise ValueError('hooked')",
         "raise KeyboardInterrupt",
-        "import torch\ntorch.nn.Sequential(torch.nn.Linear(2, 2))(torch.ones(3))",
-        "import torch\nx = torch.ones(1, requires_grad=True)\ny = x.exp()\ny.add_(1)\ny.backward()",
         "import atexit, threading, time\natexit.register(print, 'last')\n"
         "threading.Thread(target=lambda: (time.sleep(0.2), print('late'))).start()",
-        "import threading, torch\nthreading.Thread(target=lambda: torch.ones(2) @ torch.ones(3)).start()",
         "import os, sys\nif os.fork():\n    os.wait()\nprint('both')",
         "import os, sys\nos.chdir('/')\nsys.stderr.close()",
         "import sys\nprint([name for name in ('numpy', 'pyarrow', 'torch') if name in sys.modules])",
@@ -67,13 +64,21 @@ def test_it_ends_as_under_python(source, tmp_path):
     assert_runs_like_python(tmp_path, write_script(tmp_path, source))
 
 
-def test_the_training_process_loads_no_reader_and_shows_no_thread(run):
-    done = run("""
+def test_a_traceback_through_the_framework_has_none_of_our_frames_and_no_reader_or_thread_shows(tmp_path):
+    source = """
         import sys, threading, torch
-        torch.ones(1)
+        x = torch.ones(1, requires_grad=True)
         print({"duckdb", "rich", "textual"} & set(sys.modules), threading.active_count())
-    """)
-    assert done.stdout == "set() 1\n"
+        thread = threading.Thread(target=lambda: torch.ones(2) @ torch.ones(3))
+        thread.start()
+        thread.join()
+        try:
+            torch.nn.Sequential(torch.nn.Linear(2, 2))(torch.ones(3))
+        finally:
+            x.exp().add_(1).backward()
+    """
+    plain = assert_runs_like_python(tmp_path, write_script(tmp_path, source))
+    assert (plain.stdout, plain.stderr.count("RuntimeError")) == ("set() 1\n", 3)
 
 
 def test_spawned_workers_can_import_the_script(run):
@@ -119,10 +124,8 @@ def test_ctrl_c_interrupts_the_program_and_closes_the_recording(tmp_path):
     assert cli("why", tmp_path / "recording").returncode == 4
 
 
-def test_the_stop_passes_handlers_but_lets_the_program_clean_up(run):
-    done = run(
-        FAULTY
-        + """
+def test_the_stop_passes_handlers_but_lets_the_program_clean_up(tmp_path):
+    ending = """
     log = open("log.txt", "w")
     log.write("unflushed")
     try:
@@ -133,7 +136,7 @@ def test_the_stop_passes_handlers_but_lets_the_program_clean_up(run):
         print("cleaned", torch.ones(2).sum().item())
     print("went on")
     """
-    )
+    done = run_script(write_script(tmp_path, FAULTY + ending), tmp_path / "recording", cwd=tmp_path)
     assert (done.status, done.stdout) == (3, "cleaned 2.0\n")
     assert (done.script.parent / "log.txt").read_text() == "unflushed"
 
@@ -215,9 +218,9 @@ def test_a_stop_does_not_leave_the_other_end_of_a_queue_waiting(waiting, run):
 
 def test_keep_going_runs_to_the_end_and_reports_the_first_fault(tmp_path):
     script = CASES / "basic" / "torch_box_log.py"
-    run = run_script(script, tmp_path / "recording", "--keep-going")
+    run = run_preloaded(script, tmp_path / "recording", "--keep-going")
 
-    assert run.stdout == execute(sys.executable, script).stdout
+    assert run.stdout == fork("torch", [script], tmp_path)[1]
     origin = run.json("why")["origin"]
     assert (run.status, origin["line"], origin["step"]) == (3, 15, 6)
 
@@ -245,11 +248,11 @@ def test_the_answer_needs_neither_the_source_nor_the_framework(newline, encoding
     lines += ["\tgröße = 'ééé'; print(torch.log(torch.zeros(1)).item())  # \x1b[31m[bold]"]
     script = tmp_path / "it's [a] tráin.py"
     script.write_bytes(newline.join(lines).encode(encoding))
-    run = run_script(script, tmp_path / "rec [1] * 'x'=y")
+    run = run_preloaded(script, tmp_path / "rec [1] * 'x'=y")
     script.unlink()
     write_script(tmp_path, "raise ImportError('no framework here')", "torch.py")
 
-    why = cli("why", run.recording, env={"PYTHONPATH": str(tmp_path)})
+    why = cli("why", run.recording, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path)})
 
     assert why.returncode == 3
     assert why.stdout in run.stderr
@@ -260,7 +263,13 @@ def test_the_answer_needs_neither_the_source_nor_the_framework(newline, encoding
 
 @pytest.mark.parametrize(("environment", "is_coloured"), [({}, True), ({"NO_COLOR": "1"}, False)])
 def test_the_answer_is_in_colour_and_wrapped_on_a_terminal(environment, is_coloured, tmp_path):
-    command = ["run", str(CASES / "basic" / "torch_where_exp.py")]
+    source = """
+        import torch
+        x = torch.full((), 99.0, requires_grad=True)
+        torch.where(x > 0, x, x.exp()).backward()
+        x.grad.item()
+    """
+    command = ["run", str(write_script(tmp_path, source))]
     env = ENVIRONMENT | {"TERM": "xterm-256color"} | environment
     screen = pexpect.spawn(
         OPSCOPE, command, cwd=tmp_path, env=env, dimensions=(24, 70), encoding="utf-8", timeout=120
@@ -268,6 +277,7 @@ def test_the_answer_is_in_colour_and_wrapped_on_a_terminal(environment, is_colou
 
     assert ("\x1b[1;31m" in screen) == is_coloured
     (first,) = [line for line in screen.splitlines() if "overflow in exp" in line]
+    assert "unselected" in screen
     assert "unselected" not in first
 
 
@@ -312,7 +322,7 @@ def test_a_recording_is_never_overwritten_and_the_newest_is_taken(tmp_path):
 
 def test_ranks_join_one_folder(tmp_path):
     script = write_script(tmp_path, "import os, torch\nprint((torch.ones(1) * int(os.environ['RANK'])).log().item())")
-    runs = [run_script(script, tmp_path / "job", env={"RANK": rank, "WORLD_SIZE": "2"}) for rank in "10"]
+    runs = [run_preloaded(script, tmp_path / "job", env={"RANK": rank, "WORLD_SIZE": "2"}) for rank in "10"]
 
     assert [run.status for run in runs] == [0, 3]
     assert runs[0].json("ri")["ranks"] == [0, 1]
