@@ -36,6 +36,15 @@ def test_with_keep_going_the_answer_is_printed_at_the_end(tmp_path, capsys):
     assert "log of zero" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("status", "message"), [(0, "the program was stopped. See: opscope why"), (1, r"gave no answer \(exit status 1")]
+)
+def test_a_stop_is_a_fault_even_if_why_has_nothing_to_say(tmp_path, monkeypatch, status, message):
+    monkeypatch.setattr("opscope.runner.answer.python_running", lambda _: ["-c", f"raise SystemExit({status})"])
+    with pytest.raises(opscope.Fault, match=message), opscope.record(tmp_path):
+        torch.zeros(1, requires_grad=True).log().backward()
+
+
 def test_bad_options_are_refused_before_anything_is_made(tmp_path):
     with pytest.raises(opscope.OpscopeError, match="A:B"):
         opscope.record(tmp_path / "recording", steps="ten")

@@ -50,4 +50,6 @@ def ask_why(folder: Path, attempt: int | None, *, for_terminal: bool) -> Answer:
             text = why.communicate()[0].decode(errors="replace")
     except OSError as error:
         return Answer(UNKNOWN, f"opscope: could not start `opscope why`: {error}\n")
+    if why.returncode not in (0, FAULT, UNKNOWN):  # as when it is killed for want of memory
+        return Answer(UNKNOWN, f"{text}`opscope why {folder}` gave no answer (exit status {why.returncode}).\n")
     return Answer(why.returncode, text)

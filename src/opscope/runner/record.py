@@ -91,8 +91,10 @@ class record:
         self._supervisor.close(failure)
         hide_own_frames(error)
         was_stopped = session.is_stopping or isinstance(failure, Stop)
-        if "world_size" in session.facts and was_stopped and not self._answer:
-            self._answer = f"the job was stopped, and another rank says why. See: opscope why {session.folder}"
+        is_rank = "world_size" in session.facts
+        if was_stopped and not self._answer and (is_rank or session.has_harm or session.has_ranks):
+            what = "the job was stopped, and another rank says why" if is_rank else "the program was stopped"
+            self._answer = f"{what}. See: opscope why {session.folder}"
         if self._answer and was_stopped and (failure is None or isinstance(failure, Stop | KeyboardInterrupt)):
             raise Fault(self._answer.rstrip(), session.folder) from None
         if self._answer:
