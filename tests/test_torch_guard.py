@@ -294,6 +294,12 @@ def test_a_healthy_run_records_its_losses_and_no_op(record):
     assert recording.sql("SELECT loss FROM steps ORDER BY step")["loss"].to_pylist() == [0, 1, 2]
 
 
+def test_a_watch_in_a_healthy_run_says_why_it_kept_nothing(record, capsys):
+    model = mlp()
+    record(lambda: train(model, lambda x, step: model(x).sum(), steps=1), mode="guard", watch="0/addmm")
+    assert "applies only to the steps that are replayed" in capsys.readouterr().err
+
+
 def test_a_step_waits_for_the_device_once(record, monkeypatch):
     from opscope.capture.torch.guard import private
 

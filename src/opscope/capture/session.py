@@ -26,7 +26,7 @@ from opscope.capture.sources import Sources
 from opscope.capture.stacks import Stacks
 from opscope.capture.steps import Steps
 from opscope.capture.watchdog import interrupt_if_still
-from opscope.capture.watches import matched_nothing
+from opscope.capture.watches import matched_nothing, not_replayed
 from opscope.recording.errors import OpscopeError
 from opscope.recording.layout import PART_NAME, claim_part, new_default_folder
 from opscope.recording.printable import printable
@@ -353,7 +353,8 @@ class Session:
         elif not (self.op_count or self.check_count or self.has_ranks):
             self.gap("no PyTorch, TensorFlow or JAX op ran in this process, so nothing was checked", hides_harm=True)
         for watch in self.sites.unmatched_watches:
-            warn(matched_nothing(watch, self.sites.names))
+            is_unreplayed = options.guards and not self.has_harm
+            warn(not_replayed(watch) if is_unreplayed else matched_nothing(watch, self.sites.names))
 
     def _note_edit(self, path: str) -> None:
         self.gap(f"{path} changed after the run began, so its snapshot may not be what ran", hides_harm=False)

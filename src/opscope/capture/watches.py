@@ -89,3 +89,9 @@ def matched_nothing(watch: Watch, names: Iterable[str]) -> str:
     near = near or difflib.get_close_matches(word, names[:_MOST_COMPARED])
     rule = "" if watch.node else " (it must match from the start of the name)" if watch.name else ""
     return f"the watch {str(watch)!r} matched no tensor{rule}" + (f"; near names: {', '.join(near)}" if near else "")
+
+
+def not_replayed(watch: Watch) -> str:
+    """The warning for a watch in a healthy run of guard mode."""
+    reason = "in guard mode it applies only to the steps that are replayed. Trace mode watches every step"
+    return f"the watch {str(watch)!r} kept nothing: {reason}"
