@@ -14,48 +14,48 @@ from torch.utils import _python_dispatch
 from opscope.capture.stacks import Stack
 
 
-def _need(path: str) -> Any:
+def required(path: str) -> Any:
     try:
         return operator.attrgetter(path)(torch)
     except AttributeError:
         raise RuntimeError(f"torch {torch.__version__} has no torch.{path}, which opscope needs") from None
 
 
-def _patch_point(owner: str, name: str) -> tuple[Any, str]:
-    _need(f"{owner}.{name}")
-    return _need(owner), name
+def patch_point(owner: str, name: str) -> tuple[Any, str]:
+    required(f"{owner}.{name}")
+    return required(owner), name
 
 
-current_node: Callable[[], Any] = _need("_C._current_autograd_node")
-next_node_number: Callable[[], int] = _need("autograd._get_sequence_nr")
-backward_pass_id: Callable[[], int] = _need("_C._current_graph_task_id")
-mode_count: Callable[[], int] = _need("_C._len_torch_dispatch_stack")
-push_mode: Callable[[Any], None] = _need("_C._push_on_torch_dispatch_stack")
-is_zero_tensor: Callable[[Tensor], bool] = _need("Tensor._is_zerotensor")
-is_view: Callable[[Tensor], bool] = _need("Tensor._is_view")
-coo_values: Callable[[Tensor], Tensor] = _need("Tensor._values")
+current_node: Callable[[], Any] = required("_C._current_autograd_node")
+next_node_number: Callable[[], int] = required("autograd._get_sequence_nr")
+backward_pass_id: Callable[[], int] = required("_C._current_graph_task_id")
+mode_count: Callable[[], int] = required("_C._len_torch_dispatch_stack")
+push_mode: Callable[[Any], None] = required("_C._push_on_torch_dispatch_stack")
+is_zero_tensor: Callable[[Tensor], bool] = required("Tensor._is_zerotensor")
+is_view: Callable[[Tensor], bool] = required("Tensor._is_view")
+coo_values: Callable[[Tensor], Tensor] = required("Tensor._values")
 identity: Callable[[Tensor], int] = operator.attrgetter("_cdata")
 view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
-below_autograd: Callable[[], Any] = _need("_C._AutoDispatchBelowAutograd")
-scoped_library: Callable[[str, str], Any] = _need("library._scoped_library")
-is_wrapper_subclass: Callable[[type], bool] = _need("utils._python_dispatch.is_traceable_wrapper_subclass_type")
+below_autograd: Callable[[], Any] = required("_C._AutoDispatchBelowAutograd")
+scoped_library: Callable[[str, str], Any] = required("library._scoped_library")
+is_wrapper_subclass: Callable[[type], bool] = required("utils._python_dispatch.is_traceable_wrapper_subclass_type")
 
-_pop_mode = _need("_C._pop_torch_dispatch_stack")
-_mode_at = _need("_C._get_dispatch_stack_at")
-_infra_mode = _need("_C._get_dispatch_mode")
-_INFRA_KEYS = list(_need("_C._TorchDispatchModeKey").__members__.values())
-_functorch = _need("_C._functorch")
-_GUARDS = [_need(f"_C.{name}") for name in ("_DisableTorchDispatch", "DisableTorchFunction", "_DisableFuncTorch")]
-_no_autocast = _need("_C._DisableAutocast")
-_JIT_TRACER = _need("_C._parse_dispatch_key")("Tracer")
-_NO_DISPATCH = _need("_C._disabled_torch_dispatch_impl")
+_pop_mode = required("_C._pop_torch_dispatch_stack")
+_mode_at = required("_C._get_dispatch_stack_at")
+_infra_mode = required("_C._get_dispatch_mode")
+_INFRA_KEYS = list(required("_C._TorchDispatchModeKey").__members__.values())
+_functorch = required("_C._functorch")
+_GUARDS = [required(f"_C.{name}") for name in ("_DisableTorchDispatch", "DisableTorchFunction", "_DisableFuncTorch")]
+_no_autocast = required("_C._DisableAutocast")
+_JIT_TRACER = required("_C._parse_dispatch_key")("Tracer")
+_NO_DISPATCH = required("_C._disabled_torch_dispatch_impl")
 
-MODULE_CALL = _patch_point("nn.Module", "_call_impl")
-RUN_BACKWARD = _patch_point("autograd", "_engine_run_backward")
-PRINT_TENSOR = _patch_point("_tensor_str", "_str")
-FUTURE_THEN = _patch_point("_C.Future", "then")
-WORK_WAIT = _patch_point("_C._distributed_c10d.Work", "wait") if torch.distributed.is_available() else None
-ENGINE_CODE: CodeType = _need("autograd.graph._engine_run_backward").__code__
+MODULE_CALL = patch_point("nn.Module", "_call_impl")
+RUN_BACKWARD = patch_point("autograd", "_engine_run_backward")
+PRINT_TENSOR = patch_point("_tensor_str", "_str")
+FUTURE_THEN = patch_point("_C.Future", "then")
+WORK_WAIT = patch_point("_C._distributed_c10d.Work", "wait") if torch.distributed.is_available() else None
+ENGINE_CODE: CodeType = required("autograd.graph._engine_run_backward").__code__
 COMPILER_MODULE = "torch._dynamo"
 
 # Frames that tell where an op runs, as (end of the path, function).
@@ -216,7 +216,7 @@ def compiled_call(compiler: Any) -> tuple[Any, str]:
 def process_group(given: Any) -> Any:
     """The group of a collective, which its op is given boxed or by name."""
     if isinstance(given, str):
-        return _need("_C._distributed_c10d._resolve_process_group")(given)
+        return required("_C._distributed_c10d._resolve_process_group")(given)
     return torch.distributed.ProcessGroup.unbox(given) if isinstance(given, torch.ScriptObject) else given
 
 
@@ -226,5 +226,5 @@ def sender_of(work: Any) -> int:
 
 
 def hide_from_compiler(code: CodeType) -> None:
-    frames = _need("_C._dynamo.eval_frame")
+    frames = required("_C._dynamo.eval_frame")
     frames.set_code_exec_strategy(code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP))

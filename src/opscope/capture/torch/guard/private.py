@@ -9,22 +9,22 @@ from torch.nn import Module
 from torch.nn.modules import module as _module
 
 from opscope.capture.torch import private
-from opscope.capture.torch.private import _need, _patch_point
+from opscope.capture.torch.private import patch_point, required
 
-flatten: Callable[[list[Tensor]], Tensor] = _need("_C._nn.flatten_dense_tensors")
-fetch: Callable[[Tensor], list[float]] = _need("_C.TensorBase.tolist")  # which no patch of a read-out reaches
-transform_in_progress: Callable[[], Any] = _need("_C._functorch.peek_interpreter_stack")
-compiler_callback: Callable[[], Any] = _need("_C._dynamo.eval_frame.get_eval_frame_callback")
-any_autocast: Callable[[], bool] = _need("_C._is_any_autocast_enabled")
-_pop_mode = _need("_C._pop_torch_dispatch_stack")
-_mode_at = _need("_C._get_dispatch_stack_at")
-_frames = _need("_C._dynamo.eval_frame")
-_HigherOrderOperator = _need("_ops.HigherOrderOperator")
-_storage_users = _need("_C._storage_Use_Count")
-_forward_ad = _need("autograd.forward_ad")
+flatten: Callable[[list[Tensor]], Tensor] = required("_C._nn.flatten_dense_tensors")
+fetch: Callable[[Tensor], list[float]] = required("_C.TensorBase.tolist")  # which no patch of a read-out reaches
+transform_in_progress: Callable[[], Any] = required("_C._functorch.peek_interpreter_stack")
+compiler_callback: Callable[[], Any] = required("_C._dynamo.eval_frame.get_eval_frame_callback")
+any_autocast: Callable[[], bool] = required("_C._is_any_autocast_enabled")
+_pop_mode = required("_C._pop_torch_dispatch_stack")
+_mode_at = required("_C._get_dispatch_stack_at")
+_frames = required("_C._dynamo.eval_frame")
+_HigherOrderOperator = required("_ops.HigherOrderOperator")
+_storage_users = required("_C._storage_Use_Count")
+_forward_ad = required("autograd.forward_ad")
 
-CUSTOM_BACKWARD = _patch_point("autograd.function.BackwardCFunction", "apply")
-MODULE_CONVERSION = _patch_point("nn.Module", "_apply")
+CUSTOM_BACKWARD = patch_point("autograd.function.BackwardCFunction", "apply")
+MODULE_CONVERSION = patch_point("nn.Module", "_apply")
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = [getattr(_module, f"_global{name}") for name in _HOOKS]
