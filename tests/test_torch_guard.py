@@ -1,5 +1,6 @@
 """Guard mode in PyTorch: the answer of trace mode, from a replay that the program cannot notice."""
 
+import copy
 import gc
 import inspect
 import itertools
@@ -178,6 +179,56 @@ def sampling():
             torch.multinomial(logits.softmax(-1), 1)
 
 
+def generator_updated_after_its_critic():
+    generator, critic = mlp(), mlp()
+    first, second = torch.optim.Adam(critic.parameters()), torch.optim.Adam(generator.parameters())
+    for step in range(4):
+        fake = (generator(torch.randn(6, 4)).abs() * (step != 2)).sqrt()  # born
+        for updates, batch in ((first, fake.detach()), (second, fake)):
+            updates.zero_grad()
+            critic(batch).mean().backward()
+            updates.step()
+
+
+def losses_summed_with_their_graph():
+    model, total = mlp(), torch.zeros(())
+
+    def loss_of(x, step):
+        loss = (model(x).abs() * (step != 2)).log().mean()  # born
+        total.add_(loss)
+        return loss
+
+    train(model, loss_of)
+
+
+def loop_left_on_a_test():
+    model = mlp()
+    for step in range(4):
+        loss = (model(torch.randn(6, 4)).abs() * (step != 2)).log().mean()  # born
+        if not loss.isfinite():
+            break
+        loss.backward()
+
+
+def average_assigned_to_a_copy():
+    model = nn.Linear(4, 4)
+    average = copy.deepcopy(model)
+    for step in range(4):
+        model(torch.randn(6, 4)).sum().backward()
+        average.weight.data = average.weight.data + model.weight.data / (2 - step)  # born
+
+
+def scaler_with_two_optimizers():
+    first, second, scaler = mlp(), mlp(), torch.amp.GradScaler("cpu", init_scale=8.0)
+    optimizers = [torch.optim.SGD(model.parameters()) for model in (second, first)]
+    for _ in range(5):
+        scaler.scale(second((first(torch.randn(6, 4)) * 0).sqrt()).mean()).backward()  # born
+        for updates in optimizers:
+            scaler.step(updates)
+            updates.zero_grad()
+        scaler.update()
+
+
 FAULTS = [dropout_decides, own_generator, accumulated, within_a_layer, staging_buffer, left_from_an_earlier_step]
 FAULTS += [
     gradient_hook,
@@ -187,6 +238,11 @@ FAULTS += [
     huge_gradient,
     closure,
     sampling,
+    generator_updated_after_its_critic,
+    losses_summed_with_their_graph,
+    loop_left_on_a_test,
+    average_assigned_to_a_copy,
+    scaler_with_two_optimizers,
 ]
 
 
@@ -353,6 +409,46 @@ def test_a_kernel_that_pytorch_does_not_see_gives_no_line(record):
     assert why.verdict == "unknown"
     assert "no op had written" in why.summary
     assert why.remedy == 'To trace it: opscope.record(steps="2:3")'
+
+
+@pytest.mark.filterwarnings("ignore:Error detected")
+def test_what_anomaly_mode_raises_on_is_explained(tmp_path, answer_unasked):
+    def program():
+        model = mlp()
+        with torch.autograd.set_detect_anomaly(True):
+            train(model, lambda x, step: (model(x).abs() * (step != 2)).sqrt().mean())  # born
+
+    with pytest.raises(RuntimeError, match="returned nan"), opscope.record(tmp_path, mode="guard"):
+        program()
+    origin = opscope.open(tmp_path).why().origin
+    assert (origin.line, origin.step, torch.is_anomaly_enabled()) == (marked_line(program), 2, False)
+
+
+def test_a_gradient_through_a_graph_that_was_not_kept_gives_no_line(record):
+    def program():
+        first, second = mlp(), mlp()
+        updates = torch.optim.Adam([*first.parameters(), *second.parameters()])
+        early = (first(torch.randn(6, 4)) * 0).sqrt().sum()
+        for loss in (second(torch.randn(6, 4)).sum(), early):
+            loss.backward()
+            updates.step()
+
+    why = record(program, mode="guard").why()
+    assert (why.verdict, why.origin) == ("unknown", None)
+    assert why.summary.startswith("NaN was written into") and "had not kept" in why.summary
+
+
+def test_a_loss_that_is_logged_after_its_update_is_not_taken_for_a_lost_graph(record):
+    model, shared, losses = mlp(), torch.ones(4).numpy(), [torch.zeros(())]
+
+    def loss_of(x, step):
+        losses[-1].item()
+        shared[:] = step != 2
+        losses.append((model(x) + torch.from_numpy(shared).log()).sum())
+        shared[:] = 1
+        return losses[-1]
+
+    assert "a write from outside PyTorch" in record(lambda: train(model, loss_of), mode="guard").why().summary
 
 
 COMPILED = """

@@ -41,6 +41,12 @@ class Modules:
                 for module in child.modules():
                     self._paths.pop(module, None)
 
+    def restored(self, module: Module) -> None:
+        """It was copied or unpickled, which registers nothing."""
+        self.noticed(module)
+        for child in private.own_children(module):
+            self.adopted(module, "", child)
+
     def noticed(self, module: Module) -> None:
         self._parents.setdefault(module, None)
 

@@ -208,6 +208,10 @@ def uncompiled(module: torch.nn.Module) -> Any:
     return children.get("_orig_mod", module) if isinstance(children, dict) else module
 
 
+def own_children(module: torch.nn.Module) -> list[torch.nn.Module | None]:
+    return list(vars(module).get("_modules", {}).values())
+
+
 def compiled_call(compiler: Any) -> tuple[Any, str]:
     """The function that each call of a compiled function asks whether to compile."""
     return compiler.eval_frame, "_callback_from_stance"

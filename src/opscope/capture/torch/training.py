@@ -61,6 +61,7 @@ class TrainingHooks:
 
         patch(undo, *private.MODULE_CALL, self._call_module)
         patch(undo, *private.RUN_BACKWARD, self._run_backward)
+        patch(undo, Module, "__setstate__", self._restore_module)
         patch(undo, Optimizer, "__init__", self._make_optimizer)
         patch(undo, torch.amp.GradScaler, "scale", self._scale)
         for handle in (
@@ -81,6 +82,12 @@ class TrainingHooks:
             with private.unobserved():
                 description = f"the {role} {name} of {type(module).__name__}"
                 self._recorder.harm.assigned(description, tensor, is_initial=is_initial)
+
+    def _restore_module(self, restore: Function, module: Module, state: Any) -> None:
+        restore(module, state)
+        with self._session.bookkeeping("the program's modules"):
+            self._modules.restored(module)
+            self._recorder.harm.state_changed()
 
     def _call_module(self, call: Function, module: Module, /, *args: Any, **kwargs: Any) -> Any:
         thread = self._locator.thread

@@ -17,13 +17,14 @@ from opscope.capture.torch.guard.ranges import Range, ranges
 from opscope.capture.torch.guard.replay import FROM_OTHERS, Doubt, Doubts, Replay, flat
 from opscope.capture.torch.guard.slices import connected_to
 from opscope.capture.torch.guard.taints import forget, give
-from opscope.capture.torch.guard.tape import Block, Entry, Probe, Tape
+from opscope.capture.torch.guard.tape import Block, Entry, Probe, Tape, has_storage
 from opscope.capture.torch.guard.taper import Taper
 from opscope.capture.torch.memory import Taint
-from opscope.recording.vocabulary import Harm
+from opscope.recording.vocabulary import Cause, Harm
 
 _LARGEST_SCANNED = 2**30  # a larger one is likely mapped from disk
 _REPLAYS_OF_A_HARMLESS_USE = 4
+_LOW_SCALE = 2  # one more skipped update, and the next is harm
 _SEEN = {
     Harm.LOSS: "{} reached the loss",
     Harm.CHOICE: "{} reached a choice",
@@ -51,6 +52,7 @@ class Checks:
         self.is_state_tainted = False
         self._tracer, self._session, self._taper = tracer, tracer.session, taper
         self._doubts = Doubts()
+        self._is_scale_low = False
         self._replays: Counter[Hashable] = Counter()  # of what proved harmless
         self._as_before: dict[Hashable, Flow] = {}
         self._lock = threading.RLock()
@@ -86,7 +88,11 @@ class Checks:
         of_gradients, of_others, *found = ranges([gradients, others, *groups])
         tripped = list(self._tripped(probes, iter(found)))
         leftovers = self._leftovers(list(_live_values(tape, set()))) if of_gradients.is_bad or of_others.is_bad else []
+        if of_gradients.is_bad:
+            self._doubt_untaped(gradients, tape)
         is_news = any(self._is_news(leftover, gradients) for leftover in leftovers)
+        if is_last and tape.refusal and isinstance(action := tape.refusal[0].action, Backward) and action.detects_nan:
+            tripped.append((probes[-1], Range()))  # the NaN that made it raise is gone
         if tripped or is_news or (is_last and leftovers):
             self._replay(tape, tripped, leftovers)
         elif ends_tape and (leftovers or not of_gradients.is_bad):  # else no taped op made them, as under FSDP
@@ -94,6 +100,13 @@ class Checks:
             for leftover in leftovers:
                 self._take_as_before(leftover)
         return of_gradients.peak
+
+    def _doubt_untaped(self, gradients: Sequence[Tensor], tape: Tape) -> None:
+        """Else a replay of the update would take them for data."""
+        reason = "it is in a gradient that came through ops which guard mode had not kept"
+        for storage in (gradient.untyped_storage() for gradient in gradients if has_storage(gradient)):
+            if (block := tape.blocks.get(id(storage))) is None or block.maker is None:
+                self._doubts.setdefault(storage, Doubt(reason, max(tape.first_step - 1, 0)))
 
     def _tripped(self, probes: list[Probe], found: Iterator[Range]) -> Iterator[tuple[Probe, Range]]:
         session = self._session
@@ -105,6 +118,7 @@ class Checks:
                     session.writer.add("steps", step=probe.entry.step, time=session.now(), loss=own[0].low)
             if probe.kind is Harm.SCALER:
                 scale, found_inf = own
+                self._is_scale_low = scale.high <= _LOW_SCALE
                 session.facts["skipped_updates"] += bool(found_inf.high)
                 if not found_inf.high:
                     self._tracer.recorder.harm.update_taken()
@@ -146,7 +160,7 @@ class Checks:
         maker = leftover.maker
         if leftover.state and (leftover.range.has_nan or self._has_patience((leftover.key, leftover.state))):
             return True
-        is_gradient = isinstance(maker.action, Backward) and not maker.action.is_scaled
+        is_gradient = isinstance(maker.action, Backward) and (self._is_scale_low or not maker.action.is_scaled)
         return (is_gradient and bool(gradients)) or leftover.key not in self._as_before
 
     def _replay(self, tape: Tape, tripped: list[tuple[Probe, Range]], leftovers: list[Leftover]) -> None:
@@ -175,10 +189,13 @@ class Checks:
                 if not session.has_fault and (replay.failure or not replay.has_recurred(probe.entry)):
                     self._unexplained(probe, range_, reason, has_recurred=replay.has_recurred(probe.entry))
             for leftover, history in zip(leftovers, histories, strict=True):
-                if leftover.state and history is None and leftover.range.has_nan and not session.has_fault:
+                doubt = reason if history is None else _doubt_in(history[1])
+                if leftover.state and doubt and leftover.range.has_nan and not session.has_fault:
                     with self._at(leftover.maker):
                         seen = f"NaN was written into {leftover.state}"
-                        raise_alarm(session, seen, reason, stops=leftover.maker.has_begun)
+                        raise_alarm(
+                            session, seen, doubt, stops=leftover.maker.has_begun, born_since=replay.since(doubt)
+                        )
         self.is_state_tainted |= any(leftover.state and leftover.range.has_nan for leftover in leftovers)
         self._taper.is_resting = session.has_fault or any(alarm["stops"] for alarm in session.facts["alarms"])
 
@@ -223,6 +240,12 @@ class Checks:
             yield
         finally:
             steps.current = now
+
+
+def _doubt_in(taint: Taint) -> str | None:
+    """Of a value whose cause is unknown, so that trace mode's checks take it for no harm."""
+    roots = ([*flow.history()][-1] for flow in taint.flows)
+    return next((root.doubt for root in roots if root.doubt and root.strand.cause is Cause.EARLIER), None)
 
 
 def _live_values(tape: Tape, left_out: set[int]) -> Iterator[tuple[Block, list[Tensor]]]:

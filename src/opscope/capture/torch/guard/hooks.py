@@ -18,6 +18,7 @@ from opscope.capture.torch.guard import private as guard_private
 from opscope.capture.torch.guard.callbacks import Callbacks
 from opscope.capture.torch.guard.checks import Checks
 from opscope.capture.torch.guard.graphs import Graphs
+from opscope.capture.torch.guard.open_graphs import OpenGraphs
 from opscope.capture.torch.guard.player import Backward, Feeding, Tracer
 from opscope.capture.torch.guard.tape import Probe
 from opscope.capture.torch.guard.taper import Open, Taper
@@ -25,13 +26,15 @@ from opscope.capture.torch.training import Function, TrainingHooks
 from opscope.recording.vocabulary import Harm
 
 _MOST_ACCUMULATED_STEPS = 64
+_MOST_STEPS_OF_AN_OPEN_GRAPH = 2  # after that it is taken for a result that nothing will differentiate
 
 
 class GuardHooks(TrainingHooks):
     def __init__(self, tracer: Tracer, taper: Taper, graphs: Graphs, step_marked: Callable[[], None]) -> None:
         super().__init__(tracer.session, tracer.modules, tracer.locator, tracer.recorder, step_marked)
         self.checks = Checks(tracer, taper)
-        self._taper, self._graphs = taper, graphs
+        self._taper, self._graphs, self._open_graphs = taper, graphs, OpenGraphs()
+        self._is_mid_graph = False  # a later backward pass may run through ops from before this update
         self._polled_step, self._updated_step = 0, -1
         self._is_set_up = self._was_resting = False
         self._feeds: dict[str, Tensor] = {}
@@ -64,7 +67,10 @@ class GuardHooks(TrainingHooks):
         tape, has_ended = taper.tape, steps.current > self._polled_step
         is_unchecked = has_ended and self._updated_step < self._polled_step
         taper.is_due, self._polled_step = False, steps.current
-        if tape.entries and (is_unchecked or tape.is_overfull or (has_ended and tape.is_full)):
+        if has_ended and self._is_mid_graph and steps.current - tape.first_step > _MOST_STEPS_OF_AN_OPEN_GRAPH:
+            self._is_mid_graph = False
+            self.checks.check(ends_tape=True)
+        elif tape.entries and (is_unchecked or tape.is_overfull or (has_ended and tape.is_full)):
             may_accumulate = bool(tape.leaves and self._modules.optimizers) and not tape.is_full
             self.checks.check(
                 ends_tape=not may_accumulate or steps.current - tape.first_step >= _MOST_ACCUMULATED_STEPS
@@ -144,6 +150,8 @@ class GuardHooks(TrainingHooks):
         def note(opened: Open) -> None:
             tape, into, entry = opened
             taped.append(opened)
+            if len(self._modules.optimizers) > 1 and not args[1]:  # which is retain_graph
+                self._open_graphs.spend(tape, roots)
             if kwargs.get("accumulate_grad", True):
                 backward.leaves = dict(tape.leaves)
                 for slot, gradient in tape.gradients():
@@ -202,8 +210,9 @@ class GuardHooks(TrainingHooks):
         try:
             with session.bookkeeping("the optimizer"):
                 gradients, is_tame = updates.gradients_of(optimizer)
+                self._is_mid_graph = len(self._modules.optimizers) > 1 and self._open_graphs.exist_on(taper.tape)
                 is_compiled = guard_private.is_within_compiled_call(session.stacks.here())
-            is_tame = is_tame and not (is_compiled or self.checks.is_state_tainted)
+            is_tame = is_tame and not (is_compiled or self.checks.is_state_tainted or self._is_mid_graph)
             is_tame &= self.checks.check(gradients, ends_tape=is_tame) < updates.LARGEST_TAME_GRADIENT
             session.attend()
         except BaseException:
@@ -220,7 +229,7 @@ class GuardHooks(TrainingHooks):
             taper.own.is_updating = False
             private.push_mode(taper.mode)
         elif taper.is_on and taper.own.nested is None and not self._updates.outer_scopes:
-            self.checks.check(ends_tape=True)
+            self.checks.check(ends_tape=not self._is_mid_graph)
 
     def _convert(self, convert: Function, /, *args: Any, **kwargs: Any) -> Any:
         """A model that moves to another device or dtype must not stay where it was, on our account."""

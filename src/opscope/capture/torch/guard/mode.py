@@ -12,7 +12,7 @@ from opscope.capture.session import Session
 from opscope.capture.torch import private
 from opscope.capture.torch.exactness import run_as_without_mode
 from opscope.capture.torch.guard import draws
-from opscope.capture.torch.guard.tape import Probe
+from opscope.capture.torch.guard.tape import Probe, has_storage
 from opscope.capture.torch.guard.taper import Open, Taper
 from opscope.capture.torch.ops import Op, Role, describe
 from opscope.capture.torch.values import NATIVE_FLOATS, elements_of
@@ -21,6 +21,7 @@ from opscope.recording.vocabulary import Harm, Kind
 _NO_KWARGS: dict[str, Any] = {}
 _JUST_TENSOR = (Tensor,)
 _RUNNING_STATISTICS = ("running_mean", "running_var")
+_COMPARISONS = ("eq", "ne")  # as which `isfinite` arrives
 _FATAL_ON_NAN = ("multinomial", "poisson")  # on a GPU these end in a device-side assertion
 
 
@@ -88,6 +89,7 @@ class TapingMode(private.DispatchMode):
         )
         writes = op.updates or op.overwrites or op.training_flag is not None
         is_special = op.chooses or op.picks or op.is_collective or op.kind in (Kind.INPUT, Kind.READ)
+        is_special |= op.is_test or op.base in _COMPARISONS
         self._kept_alive.append(func)
         return self._known.setdefault(id(func), Taped(op, is_random, not (is_random or writes or is_special)))
 
@@ -116,6 +118,9 @@ class TapingMode(private.DispatchMode):
         if op.is_collective:
             for tensor in tensors_in([*args, result]):
                 tape.exchanged(tensor)
+        elif op.is_test or op.base in _COMPARISONS:
+            if args[0].numel() == 1 and args[0].dtype in NATIVE_FLOATS and has_storage(args[0]):
+                tape.tested.append(args[0].untyped_storage())
         elif op.kind is Kind.INPUT:
             tape.entered(result, entry)
         elif op.kind is Kind.READ and isinstance(result, float | complex) and not math.isfinite(abs(result)):

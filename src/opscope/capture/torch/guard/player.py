@@ -1,9 +1,10 @@
 """Runs a tape's entries again, on twins."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +41,9 @@ class Backward:
     is_scaled: bool
     leaves: dict[Slot, Any]
     gradients: dict[Slot, Any]
+    detects_nan: bool = field(
+        default_factory=lambda: torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
+    )
 
 
 class Feeding(NamedTuple):
@@ -76,9 +80,9 @@ class Player:
         self._calls_made: dict[int, int] = {}
 
     def play_all(self, entries: list[tuple[int, Entry]]) -> None:
-        steps = self._tracer.session.steps
+        steps, lap = self._tracer.session.steps, None
         for index, entry in entries:
-            steps.lap += entry.step != steps.current
+            steps.lap, lap = steps.lap + (entry.lap != lap), entry.lap
             steps.current, steps.has_begun = entry.step, entry.has_begun
             self._play(entry)
             self.twins.release(index)
@@ -200,7 +204,8 @@ class Player:
         kwargs = {name: tuple(value) if isinstance(value, list) else value for name, value in kwargs.items()}
         with traced_backward(session, locator, recorder, roots, backward.is_scaled, False):
             self._tracer.mode.attend()
-            result = as_program(backward.run, roots, *others, **kwargs)
+            with _detecting_nan() if backward.detects_nan else nullcontext():
+                result = as_program(backward.run, roots, *others, **kwargs)
         if self._sharded:
             self._note_sent(twin.grad for twin in leaves.values())
         for slot, gradient in backward.gradients.items():
@@ -304,6 +309,13 @@ def _sharded_gradients(modules: TwinModules) -> set[int]:
         gradients = (parameter.grad for group in groups for parameter in group["params"])
         sharded = (gradient for gradient in gradients if private.is_wrapper_subclass(type(gradient)))
         return {id(inner.untyped_storage()) for gradient in sharded for inner in private.unwrapped(gradient)}
+
+
+@contextmanager
+def _detecting_nan() -> Iterator[None]:
+    """Anomaly mode, without the warning that the program has already had."""
+    with warnings.catch_warnings(action="ignore"), torch.autograd.set_detect_anomaly(True):
+        yield
 
 
 @contextmanager

@@ -51,7 +51,7 @@ class Replay:
         session, modules, _, recorder, mode, _ = self._tracer
         steps, player = session.steps, self._player
         before = steps.current, steps.has_begun, steps.held, session.facts["skipped_updates"]
-        steps.held, steps.lap = True, steps.lap + 1
+        steps.held = True
         modules.twin_of, modules.original_of = self._twin_of, self._original_of
         recorder.doubt_about, recorder.harm.report, mode.borrowed = (
             self._doubt_about,
@@ -68,6 +68,9 @@ class Replay:
 
     def has_recurred(self, entry: Entry) -> bool:
         return entry in self._player.recurred
+
+    def since(self, doubt: str) -> int | None:
+        return self._since.get(doubt)
 
     def history_of(self, block: Block) -> tuple[int, Taint] | None:
         """The event that last wrote the block's twin, and the strands in it, if it is non-finite too."""

@@ -50,6 +50,7 @@ class Entry:
     stack: Stack
     scope: Scope
     step: int
+    lap: int
     has_begun: bool
     has_grad: bool
     is_inference: bool
@@ -124,6 +125,7 @@ class Tape:
     leaves: dict[Slot, None] = field(default_factory=dict)
     probes: list[Probe] = field(default_factory=list)
     functions: weakref.WeakKeyDictionary[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
+    tested: list[UntypedStorage] = field(default_factory=list)  # kept for the check, as in `if isnan(loss): break`
     received: set[int] = field(default_factory=set)
     saved_bytes: int = 0  # of old contents, beyond one copy of each storage
     orphaned_bytes: int = 0  # of the storages that only the tape keeps alive, when last counted

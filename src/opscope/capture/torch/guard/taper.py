@@ -97,6 +97,7 @@ class Taper:
             stack,
             self.thread.scope,
             steps.current,
+            steps.lap,
             steps.has_begun,
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),

@@ -1,5 +1,6 @@
 """The tensors of a replay. Each is the twin of one of the program's, and none lets the replay change that one."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -94,12 +95,16 @@ class Twins:
             if twin.requires_grad and not requires_grad:
                 return twin.detach()
             if requires_grad and not twin.requires_grad and not twin.is_inference():
-                self.has_lost_graph |= slot not in self._tape.leaves
-                twin.requires_grad_()
+                twin = self.tensors[slot] = twin.requires_grad_() if slot in self._tape.leaves else self._severed(twin)
             if requires_grad and slot.hooks and slot not in self._hooked:
                 self._hooked.add(slot)
                 self._hook(slot, twin)
         return twin
+
+    def _severed(self, twin: Tensor) -> Tensor:
+        with torch.enable_grad():
+            result: Tensor = _LostGraph.apply(torch.zeros((), requires_grad=True), twin, self)  # type: ignore[no-untyped-call]
+        return result
 
     def _new(self, slot: Slot) -> Tensor:
         if slot.held is not None:
@@ -111,6 +116,20 @@ class Twins:
         if not is_copy and storage.nbytes() != slot.block.size:
             raise Unreplayable("memory that the step used has been resized since")
         return slot.layout.over(storage)
+
+
+class _LostGraph(torch.autograd.Function):
+    """Stands for the graph behind a tensor that is older than the tape. That matters only if a gradient gets there."""
+
+    @staticmethod
+    def forward(context: Any, _leaf: Tensor, twin: Tensor, twins: Twins) -> Tensor:
+        context.twins = weakref.proxy(twins)
+        return twin.detach()
+
+    @staticmethod
+    def backward(context: Any, _gradient: Tensor) -> Any:
+        context.twins.has_lost_graph = True
+        return None, None, None
 
 
 def _rewound(block: Block, storage: UntypedStorage) -> UntypedStorage:
