@@ -82,6 +82,10 @@ class Callbacks:
         try:
             tape, _, entry = opened
             outputs = [value if isinstance(value, Tensor) else None for value in _listed(result)]
+            if not all(value is None or private.is_ordinary(value) for value in outputs):
+                tape.has_subclass_nodes = True
+                opened.into.extend(custom.entries)
+                return result
             custom.outputs = tape.encode(outputs, custom.entries, entry)
             for node in (value.grad_fn for value in outputs if value is not None):
                 if isinstance(node, guard_private.CUSTOM_BACKWARD[0]):

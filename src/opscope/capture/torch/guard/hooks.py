@@ -172,9 +172,15 @@ class GuardHooks(TrainingHooks):
             return result
 
         is_plain = all(isinstance(root, Tensor) and private.is_ordinary(root) for root in roots)
+        is_plain &= bool(taper.tape.flaw) or not (taper.tape.has_subclass_nodes or self._has_sharded_weights())
         if is_plain and roots and guard_private.transform_in_progress() is None and guard_private.is_on_top(taper.mode):
             return taper.run_whole(backward, sys._getframe(), ((roots, *args), kwargs), note, differentiate)
         return self._differentiate_op_by_op(run, roots, args, kwargs, backward if is_outermost else None)
+
+    def _has_sharded_weights(self) -> bool:
+        """FSDP gathers them and scatters their gradients within the backward pass, which a replay has to follow."""
+        groups = (group for optimizer in self._modules.optimizers for group in optimizer.param_groups)
+        return any(map(private.is_wrapper_subclass, {type(weight) for group in groups for weight in group["params"]}))
 
     def _differentiate_op_by_op(self, run: Function, roots: Any, args: Any, kwargs: Any, loss: Backward | None) -> Any:
         """The graph is not one that a replay can build: it belongs to a transform, or to a tensor subclass."""

@@ -76,7 +76,6 @@ class Player:
         self._tracer, self._tape, self._watched = tracer, tape, watched
         self._places: dict[Entry, Place] = {}
         self._sent: list[Flow] = []
-        self._sharded = _sharded_gradients(tracer.modules)
         self._calls_made: dict[int, int] = {}
 
     def play_all(self, entries: list[tuple[int, Entry]]) -> None:
@@ -180,7 +179,8 @@ class Player:
 
     def _note_sent(self, values: Any) -> None:
         found = (self._tracer.recorder.memories.find(tensor) for tensor in tensors_in(values))
-        self._sent = [flow for memory in found if memory and memory.taint for flow in memory.taint.flows] or self._sent
+        flows = (flow for memory in found if memory and memory.taint for flow in memory.taint.flows)
+        self._sent = [flow for flow in flows if flow.summary.bad and not flow.strand.is_deliberate] or self._sent
 
     def _graph(self, call: GraphCall, args: list[Any]) -> Any:
         locator = self._tracer.locator
@@ -206,8 +206,6 @@ class Player:
             self._tracer.mode.attend()
             with _detecting_nan() if backward.detects_nan else nullcontext():
                 result = as_program(backward.run, roots, *others, **kwargs)
-        if self._sharded:
-            self._note_sent(twin.grad for twin in leaves.values())
         for slot, gradient in backward.gradients.items():
             twin, real = self.twins.tensors.get(slot), gradient.tensor()
             if twin is not None and twin.grad is not None:
@@ -258,7 +256,7 @@ class Player:
         self.originals[id(storage)] = block.held
         if storage is not block.held and (known := memories.by_storage.get(id(block.held))) and known.taint:
             give(memories, storage, known.writer, copied(known.taint))
-        elif id(block.held) in self._sharded or (block.undo is None and id(block.held) in self._tape.received):
+        elif block.undo is None and id(block.held) in self._tape.received:
             self._arrived(storage)
 
     def _refill(self, refill: Refill) -> None:
@@ -269,13 +267,16 @@ class Player:
                 Layout(torch.uint8, 0, (contents.nbytes(),), (1,)).over(storage)  # which makes room
                 if storage.nbytes() == contents.nbytes():
                     storage.copy_(contents)
+                    self._tracer.mode.unknown.discard(storage)
             self._arrived(storage)
 
     def _arrived(self, storage: UntypedStorage) -> None:
         """What a collective brought is this rank's own doing if this rank sent something non-finite."""
         memories = self._tracer.recorder.memories
         known = memories.by_storage.get(id(storage))
-        flows = [flow for flow in (known.taint.flows if known and known.taint else self._sent) if flow.summary.bad]
+        flows = [
+            flow for flow in (known.taint.flows if known and known.taint else ()) if flow.summary.bad
+        ] or self._sent
         if flows := sorted(flows, key=by_blame)[:1]:
             memories.set_taint(known or memories.add(storage, flows[0].seq, True), Taint(flows, is_fresh=False))
         else:
@@ -300,15 +301,6 @@ class _CustomTwin(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Any:
         return None, None, *context.player.call_back(context.custom.backward, gradients)
-
-
-def _sharded_gradients(modules: TwinModules) -> set[int]:
-    """The ids of their storages. FSDP fills them from all ranks' gradients within a backward pass, untaped."""
-    with private.unobserved():
-        groups = (group for optimizer in modules.optimizers for group in optimizer.param_groups)
-        gradients = (parameter.grad for group in groups for parameter in group["params"])
-        sharded = (gradient for gradient in gradients if private.is_wrapper_subclass(type(gradient)))
-        return {id(inner.untyped_storage()) for gradient in sharded for inner in private.unwrapped(gradient)}
 
 
 @contextmanager

@@ -26,6 +26,7 @@ from opscope.capture.torch.recorder import Recorder
 from opscope.recording.vocabulary import Cause, Kind, Phase
 
 _RUN_NODE = fx.Interpreter.run_node.__code__
+_UNWRITTEN = "it read memory that no op had written, such as the result of a Triton or C++ kernel"
 
 
 class Enough(BaseException):
@@ -44,7 +45,8 @@ class TwinModules(Modules):
     original_of: Callable[[Tensor], Tensor] = staticmethod(lambda tensor: tensor)
 
     def holders(self) -> Iterator[Holder]:
-        return (Holder(description, self.twin_of(tensor)) for description, tensor in super().holders())
+        for description, tensor in super().holders():
+            yield from (Holder(description, self.twin_of(inner)) for inner in private.unwrapped(tensor))
 
     def owner_of(self, parameter: Tensor) -> tuple[str, str] | None:
         return super().owner_of(self.original_of(parameter))
@@ -135,7 +137,9 @@ class ReplayMode(RecordingMode):
             raise Unreplayable(f"{op.type.op} wrote to a tensor whose old contents were not kept")
         self.unknown -= set(written)
         if op.kind is not Kind.VIEW and not self.unknown.isdisjoint(read):
-            raise Unreplayable("it read memory that no op had written, such as the result of a Triton or C++ kernel")
+            if not (op.copies and written):
+                raise Unreplayable(_UNWRITTEN)
+            self.unknown |= set(written)  # which may never be used, as when DDP rebuilds its buckets
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def attend(self) -> None:
