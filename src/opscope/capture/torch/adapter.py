@@ -19,6 +19,7 @@ from opscope.capture.torch.locator import Locator
 from opscope.capture.torch.mode import RecordingMode
 from opscope.capture.torch.modules import Modules
 from opscope.capture.torch.ops import Op, pseudo_op
+from opscope.capture.torch.pipelines import Pipelines
 from opscope.capture.torch.recorder import Recorder
 from opscope.capture.torch.training import Function, TrainingHooks
 from opscope.capture.torch.values import dtype_name
@@ -43,6 +44,7 @@ class TorchAdapter:
         undo = self._undo = ExitStack()
         hooks.install(undo)
         self._recorder.backlog.install(undo)
+        Pipelines(session, self._locator, self._mode).install(undo)
         exactness.keep_decompositions_whole(undo)
         patch(undo, torch, "save", self._save)
         patch(undo, threading.Thread, "_bootstrap_inner", self._run_thread)

@@ -84,6 +84,10 @@ def is_nested_compiled_call(stack: Stack) -> bool:
     return sum(frame.code.co_name == "compile_wrapper" for frame in stack.frames) > 1
 
 
+def pipeline_rehearsal(schedules: Any) -> tuple[Any, str]:
+    return schedules._PipelineSchedule, "_initialize_pp_stages"
+
+
 def has_mode(mode: DispatchMode) -> bool:
     return any(_mode_at(index) is mode for index in range(mode_count()))
 

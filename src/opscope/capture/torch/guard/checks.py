@@ -1,7 +1,7 @@
 """The check of a step: which of its values are non-finite, and whether they call for a replay."""
 
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from opscope.capture.lineage import Flow, by_blame
 from opscope.capture.torch import private
 from opscope.capture.torch.guard.player import Backward, Tracer
 from opscope.capture.torch.guard.ranges import Range, ranges
-from opscope.capture.torch.guard.replay import FROM_OTHERS, Doubt, Doubts, Replay, flat
+from opscope.capture.torch.guard.replay import Doubt, Doubts, Replay, flat
 from opscope.capture.torch.guard.slices import connected_to
 from opscope.capture.torch.guard.taints import forget, give
 from opscope.capture.torch.guard.tape import Block, Entry, Probe, Tape, has_storage
@@ -55,6 +55,7 @@ class Checks:
         self._is_scale_low = False
         self._replays: Counter[Hashable] = Counter()  # of what proved harmless
         self._as_before: dict[Hashable, Flow] = {}
+        self._scaled_steps: deque[int] = deque(maxlen=2)  # a check may come only as the next step begins
         self._lock = threading.RLock()
 
     def check(self, gradients: Sequence[Tensor] = (), *, ends_tape: bool, is_last: bool = False) -> float:
@@ -116,6 +117,8 @@ class Checks:
             if probe.is_logged:
                 with session.lock:
                     session.writer.add("steps", step=probe.entry.step, time=session.now(), loss=own[0].low)
+            if probe.kind is Harm.LOSS and probe.entry.action.is_scaled and probe.entry.step not in self._scaled_steps:
+                self._scaled_steps.append(probe.entry.step)
             if probe.kind is Harm.SCALER:
                 scale, found_inf = own
                 self._is_scale_low = scale.high <= _LOW_SCALE
@@ -203,8 +206,7 @@ class Checks:
         entry = probe.entry
         if entry.is_allowed or (probe.kind is Harm.SCALER and has_recurred) or probe.kind is Harm.ERROR:
             return
-        is_after_scaled = self._tracer.recorder.tracker.scaled_step == entry.step
-        if probe.kind is Harm.READ_OUT and is_after_scaled and reason.startswith(FROM_OTHERS):
+        if probe.kind is Harm.READ_OUT and entry.step in self._scaled_steps and "world_size" in self._session.facts:
             return  # such as the norm of gradients that overflowed on another rank, and that the scaler will discard
         is_certain = probe.kind is Harm.LOSS and probe.tensors[0].numel() == 1 and not entry.action.is_scaled
         with self._at(entry):

@@ -23,8 +23,6 @@ from opscope.capture.torch.memory import Taint
 from opscope.capture.torch.values import elements_of
 from opscope.recording.vocabulary import Cause, Harm
 
-FROM_OTHERS = "it did not recur when this rank replayed the step alone, so it came from another rank"
-
 
 class Doubt(NamedTuple):
     """Why a storage's non-finite values have no history, and the step from which tracing would give them one."""
@@ -96,7 +94,8 @@ class Replay:
             return "it did not recur in the replay, which had to leave out a part of the backward pass"
         is_one_of_many = torch.distributed.is_available() and torch.distributed.is_initialized()
         if is_one_of_many and torch.distributed.get_world_size() > 1:
-            return FROM_OTHERS + (", or happens only when compiled" if tape.has_graphs else "")
+            reason = "it did not recur when this rank replayed the step alone, so it came from another rank"
+            return reason + (", or happens only when compiled" if tape.has_graphs else "")
         if tape.has_graphs:
             return "it did not recur without torch.compile, so it happens only when compiled, or only sometimes"
         return (
