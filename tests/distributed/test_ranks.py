@@ -64,11 +64,22 @@ def test_the_guilty_rank_among_four_under_ddp(tmp_path):
     assert any(gap.startswith("rank 3: nothing was recorded") for gap in answer.gaps)
 
 
-@pytest.mark.parametrize("mode", ["trace", "guard"])
-def test_the_guilty_rank_among_two_under_fsdp2(tmp_path, mode):
-    run = train(tmp_path, "--mode", mode, wrap="fsdp", trouble="gradient")
+@pytest.mark.parametrize(
+    ("mode", "wrap", "ranks"), [("trace", "fsdp", 2), ("guard", "fsdp", 2), ("guard", "tensor", 2), ("guard", "ddp", 4)]
+)
+def test_the_guilty_rank_under_fsdp2_and_in_guard_mode(tmp_path, mode, wrap, ranks):
+    run = train(tmp_path, "--mode", mode, ranks=ranks, wrap=wrap, trouble="gradient")
 
-    assert (run.status, born(run)) == (3, (1, 3, line_of(TRAIN, "# singular")))
+    assert (run.status, born(run)) == (3, (ranks - 1, 3, line_of(TRAIN, "# singular")))
+    assert (run.stderr.count("It was born"), "Traceback" in run.stderr) == (1, False)
+
+
+@pytest.mark.parametrize("mode", ["trace", "guard"])
+def test_a_pipeline_schedule_is_one_step_and_its_rehearsal_is_no_fault(tmp_path, mode):
+    script = PROGRAMS / "pipeline.py"
+    run = run_preloaded(script, tmp_path / "job", "--mode", mode, env=environment(tmp_path))
+
+    assert (run.status, born(run)) == (3, (0, 2, line_of(script, "# singular")))
 
 
 @pytest.mark.parametrize("mode", ["trace", "guard"])

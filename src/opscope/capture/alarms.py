@@ -1,7 +1,9 @@
 """Harm that a check of guard mode saw, and that no replay explains."""
 
+import os
 import shlex
 
+from opscope.capture.membership import membership
 from opscope.capture.session import Session
 
 _MOST_ALARMS = 8
@@ -28,4 +30,6 @@ def tracing_command(session: Session, first_step: int) -> str:
     steps = f"{first_step or ''}:{session.steps.current + 1}"
     if not session.is_launcher:
         return f'opscope.record(steps="{steps}")'
+    if membership(os.environ):  # only its launcher knows the whole command
+        return f"launch the job with --steps {steps} in the place of --mode guard"
     return shlex.join(["opscope", "run", "--steps", steps, *session.facts["command"]])

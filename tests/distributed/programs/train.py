@@ -19,6 +19,11 @@ def wrapped(model):
 
         fully_shard(model[0])
         return fully_shard(model)
+    if WRAP == "tensor":
+        from torch.distributed.tensor import init_device_mesh, parallel
+
+        plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+        return parallel.parallelize_module(model, init_device_mesh("cpu", (dist.get_world_size(),)), plan)
     model.register_buffer("unset", torch.tensor([torch.nan, torch.inf, -torch.inf]))  # broadcast in every step
     model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=WRAP == "view")
     if WRAP == "hook":
@@ -38,15 +43,13 @@ def train(rank, size):
         trouble = TROUBLE if (rank, step, restarts) == (size - 1, 3, "0") else None
         if trouble == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
-        if trouble == "raise":
-            raise ValueError("a mistake of the program's own")
         squares = model(batch).square().sum() * (trouble not in ("gradient", "loss", "skip"))
         loss = squares.sqrt()  # singular
         if trouble == "loss":
             loss = loss.log()  # log of zero
         scaler.scale(loss).backward()
         norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        if WRAP != "fsdp" and TROUBLE == "skip":
+        if TROUBLE == "skip":
             norm.item()
         scaler.step(optimizer)
         scaler.update()

@@ -84,7 +84,8 @@ class Player:
             steps.lap, lap = steps.lap + (entry.lap != lap), entry.lap
             steps.current, steps.has_begun = entry.step, entry.has_begun
             self._play(entry)
-            self.twins.release(index)
+            if not isinstance(entry.action, Refill):  # which took the place of the entry that it serves
+                self.twins.release(index)
             if entry.forward is None and (place := self._tracer.locator.last_place):
                 self._places[entry] = place
 
