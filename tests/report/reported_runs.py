@@ -48,6 +48,15 @@ def attend():
         (mixed + small + nothing + large.tanh()).float().sum().backward(inputs=[mixed])
 
 
+def count_steps():
+    weight, rare = torch.full((2,), 2.5, requires_grad=True), nn.Tanh()
+    optimizer = torch.optim.Adam([weight])
+    for step in range(5):
+        (rare(weight) if step == 2 else weight * 0.1).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def fail():
     raise ValueError(f"cannot go on with {torch.full((2,), SECRET)}")
 
@@ -62,4 +71,5 @@ if __name__ == "__main__":
     record("fault", train, 0, detail="stats")
     record("sound", train, 5, detail="stats", watch=[".*/div"])
     record("masks", attend)
+    record("counted", count_steps)
     record("exception", fail)

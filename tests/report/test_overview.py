@@ -9,10 +9,11 @@ import shutil
 
 import numpy as np
 import pytest
-from harness import cli, line_of, strict_json
+from harness import line_of
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
+from reading.programs import Recorded
 
 import opscope
 from opscope.analysis import wording
@@ -47,6 +48,18 @@ def test_masks_and_zeros_are_not_near_a_limit(runs):
     assert len(masks) == 3 and max(masks) <= 12
 
 
+def test_a_counter_is_no_magnitude_and_what_was_measured_once_is_no_chart(runs):
+    recording = opscope.open(runs / "counted")
+    overview = recording.overview()
+    counter = next(iter(recording.tensors(name="Adam/add:0", step=4)))
+    assert counter.min == counter.max == 5
+    assert max(row.magnitude for row in overview.overflow) == pytest.approx(2.5, 0.01)
+    assert overview.underflow and all(row.magnitude <= 1 for row in overview.underflow)
+    assert {chart.title: chart.steps for chart in overview.modules}["Tanh"] == [2]
+    page = report_page(recording).text
+    assert "<th><code>Tanh</code></th>" in page and "<b><code>(optimizer)</code></b>" in page
+
+
 def test_the_origin_has_its_history_and_its_elements(fault):
     overview = fault.overview()
     result, inputs = overview.origin.curves
@@ -58,10 +71,9 @@ def test_the_origin_has_its_history_and_its_elements(fault):
 
 
 def test_without_values_no_value_is_anywhere(runs, fault, fault_page, tmp_path):
-    done = cli("report", runs / "fault", "-o", tmp_path / "page.html", "--no-values", "--json")
+    done = Recorded(PROGRAMS, fault.path, fault).json(f"report -o {tmp_path / 'page.html'} --no-values")
     page = (tmp_path / "page.html").read_text("utf-8")
-    assert (done.returncode, done.stderr) == (0, "")
-    assert strict_json(done.stdout)["bytes"] == len(page.encode()) and not strict_json(done.stdout)["values"]
+    assert done["bytes"] == len(page.encode()) and not done["values"]
     assert SECRETS.search(without_source(fault_page.read_text("utf-8")))
     assert "input[1, 2] = … gave -inf (1 of 6 elements)" in page and "Tensor values are left out" in page
 
@@ -107,6 +119,9 @@ def test_a_job_with_a_killed_rank_and_a_lost_segment(runs, tmp_path):
     job = shutil.copytree(runs / "sound", tmp_path / "job")
     shutil.copytree(runs / "fault/attempt-0.rank-0", job / "attempt-0.rank-1")
     facts = job / "attempt-0.rank-0/process.json"
+    facts.write_text(json.dumps(json.loads(facts.read_text()) | {"ending": "cut_off"}))
+    page = report_page(opscope.open(job)).text
+    assert "<td>the program was ended from outside</td>" in page and "Source, on rank 1" in page
     facts.write_text(json.dumps(json.loads(facts.read_text()) | {"ending": None}))
     ranks = opscope.open(job).overview().ranks
     assert [(rank.is_origin, rank.is_shown, rank.harm_step) for rank in ranks] == [

@@ -26,7 +26,7 @@ def origin_chart(process: Process, measures: dict[int, Measure], name: str, inpu
     if not any(measure.least for measure in own + given):
         return None
     (chart,) = _charts(process, [(name, {"result": own, "inputs": given})], _POINTS, {name})
-    return replace(chart, dtype=_narrowest(own or given))
+    return replace(chart, dtype=narrowest(measure.site["dtype"] for measure in own or given))
 
 
 def whole_chart(process: Process, measures: dict[int, Measure]) -> Chart | None:
@@ -34,7 +34,8 @@ def whole_chart(process: Process, measures: dict[int, Measure]) -> Chart | None:
     for measure in measures.values():
         if measure.peak:
             curves[_curve_of(measure)].append(measure)
-    return _charts(process, [("all ops", curves)], _POINTS, set())[0] if any(curves.values()) else None
+    charts = _charts(process, [("all ops", curves)], _POINTS, set()) if any(curves.values()) else []
+    return next((chart for chart in charts if len(chart.steps) > 1), None)
 
 
 def module_charts(
@@ -60,7 +61,7 @@ def module_charts(
     kept = set(allowance.first(ranked, _MOST_MODULES, "modules, the farthest from overflow"))
     notable = kept if len(kept) <= _NOTABLE_MODULES * 4 // 3 else set(ranked[:_NOTABLE_MODULES])
     charts = _charts(process, [plan for plan in plans.items() if plan[0] in kept], _MODULE_POINTS, set(on_path))
-    return [replace(chart, notable=chart.title in notable) for chart in charts]
+    return [replace(chart, notable=chart.title in notable) for chart in charts if chart.steps or chart.bad_steps]
 
 
 def loss_chart(process: Process) -> Chart | None:
@@ -92,22 +93,16 @@ def _charts(process: Process, plans: list[_Plan], most_points: int, on_path: set
     for row in process.reader.query(query, lists):
         points[row.pop("curve")].append(Point(**row))
     found = iter(points)
-    return [
-        Chart(
-            title,
-            _narrowest([measure for curve in curves.values() for measure in curve]),
-            [Curve(label, next(found)) for label in curves],
-        )
-        for title, curves in plans
-    ]
+    charts = []
+    for title, curves in plans:
+        dtypes = {measure.site["dtype"] for curve in curves.values() for measure in curve}
+        drawn = [Curve(label, next(found)) for label in curves]
+        charts.append(Chart(title, narrowest(sorted(dtypes)), drawn, is_mixed=len(dtypes) > 1))
+    return charts
 
 
 def _curve_of(measure: Measure) -> str:
     return "gradients" if measure.site["phase"] == Phase.BACKWARD else "values"
-
-
-def _narrowest(measures: list[Measure]) -> str | None:
-    return narrowest(measure.site["dtype"] for measure in measures)
 
 
 def _span(process: Process, most_points: int) -> int:

@@ -37,7 +37,9 @@ def _paired(a: Chart | None, b: Chart | None) -> Chart | None:
     if not (both := [chart for chart in (a, b) if chart]):
         return None
     curves = [Curve(label, chart.curves[0].points if chart else []) for label, chart in (("run A", a), ("run B", b))]
-    return Chart(both[0].title, narrowest(chart.dtype for chart in both if chart.dtype), curves, both[0].notable)
+    is_mixed = any(chart.is_mixed or chart.dtype != both[0].dtype for chart in both)
+    dtype = narrowest(chart.dtype for chart in both if chart.dtype)
+    return Chart(both[0].title, dtype, curves, both[0].notable, is_mixed)
 
 
 def _error_chart(diff: Diff) -> Chart | None:

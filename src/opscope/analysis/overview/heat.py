@@ -45,6 +45,7 @@ def watched_maps(process: Process, besides: set[str | None], allowance: Allowanc
     runs = process.select("events", where, columns="coalesce(min(seq) FILTER (NOT finite), max(seq)) AS seq")
     events = load_events(process, seqs := [run["seq"] for run in runs])
     wanted = [events[seq] for seq in seqs if seq in events and events[seq].name not in besides]
+    wanted.sort(key=lambda event: bool(event.finite) and event.min == event.max)
     wanted.sort(key=lambda event: (event.size or 0) > _MOST_BYTES or math.prod(event.shape or ()) < 2)
     maps = []
     for event in allowance.first(wanted, _MOST_WATCHED, "watched tensors"):

@@ -31,7 +31,7 @@ def nearest_underflow(process: Process, measures: Iterable[Measure], stacks: Sta
     found = []
     for measure in measures:
         is_constant = measure.min == measure.max and (measure.runs > 1 or measure.site["kind"] == Kind.INPUT)
-        if measure.least and measure.peak and measure.least <= measure.peak[0] and not is_constant:
+        if measure.least and measure.peak and measure.least <= min(measure.peak[0], 1) and not is_constant:
             own, half = (measure.least / smallest_normal(dtype) for dtype in (measure.site["dtype"], "float16"))
             found.append((measure, measure.least, measure.least_step, own, half))
     return _by_line(process, found, stacks)

@@ -15,7 +15,8 @@ from opscope.recording.vocabulary import Kind
 class Measure:
     """`least` is the smallest magnitude above zero that a whole run of the op had.
 
-    An end that `is_mask` was put there by the program to stand for infinity, and says nothing of overflow.
+    An end that `is_mask` was put there by the program to stand for infinity, and says nothing of overflow. `is_whole`
+    says that in each run all elements were one whole number.
     """
 
     site: Row
@@ -30,6 +31,7 @@ class Measure:
     max_step: int = 0
     least: float | None = None
     least_step: int = 0
+    is_whole: bool | None = None
     min_is_mask: bool = False
     max_is_mask: bool = False
 
@@ -41,7 +43,14 @@ class Measure:
     @property
     def is_computed_float(self) -> bool:
         """A view repeats other ops' values, and a fill is a constant."""
-        return self.site["dtype"] in LIMITS and self.site["kind"] not in (Kind.VIEW, Kind.EMPTY, Kind.FILL)
+        is_computed = self.site["kind"] not in (Kind.VIEW, Kind.EMPTY, Kind.FILL)
+        return self.site["dtype"] in LIMITS and is_computed and not self._is_counter()
+
+    def _is_counter(self) -> bool:
+        """Such as an optimizer's count of steps. A float that is large enough is always whole, and so says nothing."""
+        if self.site["kind"] != Kind.ADD or not self.is_whole or self.bad_runs or self.min is None or self.max is None:
+            return False
+        return 0 < self.min <= self.max < 1 / LIMITS[self.site["dtype"]].spacing
 
     @property
     def peak(self) -> tuple[float, int] | None:
@@ -70,6 +79,7 @@ def measure_sites(process: Process) -> dict[int, Measure]:
     rows = process.reader.query(f"""
         SELECT site, count(seq) AS runs, count(*) FILTER (bad) AS bad_runs, max(badness) AS badness,
             count(*) FILTER (min IS NULL AND NOT bad) AS runs_without_range,
+            bool_and(min = max AND min = round(min)) FILTER (seq IS NOT NULL) AS is_whole,
             min(seq) AS first_seq, min(min) AS min, arg_min(step, min) AS min_step, max(max) AS max,
             arg_max(step, max) AS max_step, min(peak) AS least, arg_min(step, peak) AS least_step
         FROM (SELECT *, nullif(greatest(abs(min), abs(max)), 0) AS peak FROM {ranges(process)}) GROUP BY site""")

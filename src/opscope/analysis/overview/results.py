@@ -92,12 +92,22 @@ class Curve:
 
 @dataclass(frozen=True)
 class Chart:
-    """`dtype` is the narrowest that its tensors have, and None for what is no magnitude, such as the loss."""
+    """`dtype` is the narrowest that its tensors have, and None for what is no magnitude, such as the loss.
+
+    Where it `is_mixed`, others are wider, and may rightly pass that dtype's limits.
+    """
 
     title: str
     dtype: str | None
     curves: list[Curve]
     notable: bool = True
+    is_mixed: bool = False
+
+    @property
+    def steps(self) -> list[int]:
+        """Those that have a value to draw. Zero has no place on the log scale of a magnitude."""
+        points = (point for curve in self.curves for point in curve.points)
+        return sorted({point.step for point in points if point.value or (point.value == 0 and self.dtype is None)})
 
     @property
     def peak(self) -> float | None:

@@ -98,7 +98,7 @@ class Plotter:
             edges = np.flatnonzero(np.diff(np.pad(bad[row], 1))).reshape(-1, 2)
             axes.broken_barh([(a - 0.5, b - a) for a, b in edges], (row - 0.5, 1), color=_BAD, linewidth=0)
         cell = min((width - 38 - spare) / columns, (height - 22) / rows)
-        size = min(cell * 0.62, 9)
+        size = min(max(cell * 0.62, min(cell, 6.5)), 9)
         for marked, marker in ((grid.nan, "X"), (grid.pos_inf & ~grid.nan, "^"), (grid.neg_inf & ~grid.nan, "v")):
             axes.plot(*np.nonzero(marked)[::-1], marker, color=_PAPER, markersize=size * 1.15, markeredgewidth=0)
         ring: dict[str, Any] = {"color": _INK, "fillstyle": "none", "markeredgewidth": 1.25}
@@ -177,7 +177,10 @@ def _ticks(low: float, high: float, most: int, *, integer: bool) -> list[float]:
 def _tick_text(tick: float, extent: float, is_log: bool) -> str:
     if is_log:
         return f"{10**tick:g}" if abs(tick) < 3 else f"1e{tick:.0f}"
-    return re.sub(r"e\+?(-?)0*", r"e\1", f"{tick if abs(tick) > extent * 1e-9 else 0:.5g}")
+    if abs(tick) <= extent * 1e-9:
+        return "0"
+    text = np.format_float_scientific(tick, 4, trim="-") if abs(tick) < 1e-3 else f"{tick:.5g}"
+    return re.sub(r"\.?e\+?(-?)0*", r"e\1", text)
 
 
 def _rules(axes: Axes, levels: list[float], **line: Any) -> None:

@@ -66,10 +66,17 @@ def look_alike(a: list[Excerpt], b: list[Excerpt]) -> bool:
     return one == other
 
 
-def only_step(charts: list[Chart]) -> int | None:
-    """The step that the charts are all of, if it is just one, as after guard mode. A table then says it better."""
-    steps = {point.step for chart in charts for curve in chart.curves for point in curve.points}
-    return steps.pop() if len(steps) == 1 else None
+def has_curve(chart: Chart) -> bool:
+    """What was measured in only one step, as in guard mode or compiled code, is better said in a table."""
+    return len(chart.steps) > 1
+
+
+def dtypes(chart: Chart) -> str:
+    return f"{chart.dtype} and wider" if chart.is_mixed else chart.dtype or ""
+
+
+def has_magnitudes(*runs: Overview) -> bool:
+    return any(line.magnitude is not None for run in runs for listing in run.listings for line in listing.lines)
 
 
 def sentences(summary: str) -> tuple[str, str]:
