@@ -1,4 +1,8 @@
-"""The commands in the manual run, and print what it shows."""
+"""The examples in the manual run, and print what it shows.
+
+The commands of an `sh` block must succeed, and those of a `console` block must also print the text that follows them,
+in which `…` stands for anything. A block with no language is a synopsis, whose commands are only parsed.
+"""
 
 import re
 import shlex
@@ -6,12 +10,15 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import fork
+from harness import OPSCOPE, execute, fork
 
+from opscope import cli
 from opscope.views.command_table import BY_NAME
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# These pages share one folder with the recording `rec` in it, and their Python blocks are whole programs.
+READ_REC = ("commands", "format", "inspect", "models", "reader-api", "report", "tfdbg", "watches")
 
 
 def blocks(page):
@@ -20,9 +27,16 @@ def blocks(page):
 
 def commands(block):
     """Each command's words, and the text that follows it."""
-    for found in re.split(r"^(?:\$ )?(?=(?:opscope|python) (?![A-Z]))", block, flags=re.M)[1:]:
+    for found in re.split(r"^(?:\$ )?(?=(?:opscope|python|printf) (?![A-Z]))", block, flags=re.M)[1:]:
         line, shown = re.match(r'((?:[^"\n]|"[^"]*")*)\n(.*)', found, re.S).groups()
         yield shlex.split(line, comments=True), shown
+
+
+MAKES_REC, _ = next(commands(blocks(ROOT / "docs/commands.md")[0][1]))
+
+
+def is_runnable(page):
+    return page.stem in READ_REC or not {"console", "sh"}.isdisjoint(dict(blocks(page)))
 
 
 def as_pattern(shown):
@@ -36,26 +50,70 @@ def as_pattern(shown):
     )
 
 
-def execute(words, folder):
-    status, stdout, stderr = fork("torch", words[1:] if words[0] == "python" else words, folder, {"COLUMNS": "200"})
-    assert status in (0, 3), f"{shlex.join(words)}\n{stderr}"
-    return stdout + stderr
+def run_program(words, folder):
+    """`opscope run` or a script, in a process of its own."""
+    script = next(folder / word for word in words if word.endswith(".py"))
+    framework = next((name for name in ("tensorflow", "jax") if f"import {name}" in script.read_text()), "torch")
+    environment = {"COLUMNS": "200"}
+    status, stdout, stderr = fork(framework, words[1:] if words[0] == "python" else words, folder, environment)
+    return status, stdout + stderr
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "console" in dict(blocks(page))], ids=lambda page: page.name
-)
-def test_a_session_prints_what_the_page_shows(page, tmp_path):
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+@pytest.fixture
+def type_in(monkeypatch, capsys):
+    """Runs a command in a folder, and returns what it printed. One that only reads needs no new process."""
+    monkeypatch.setenv("COLUMNS", "200")
+
+    def run(words, folder):
+        if "|" in words:
+            line = " ".join(word if word == "|" else shlex.quote(word) for word in words)
+            done = execute("sh", "-c", line.replace("| opscope", f"| {shlex.quote(OPSCOPE)}"), cwd=folder)
+            status, printed = done.returncode or len(done.stderr), done.stdout + done.stderr
+        elif words[0] == "python" or words[1] == "run":
+            status, printed = run_program(words, folder)
+        else:
+            monkeypatch.chdir(folder)
+            monkeypatch.setattr("sys.argv", words)
+            status, printed = cli.main(), "".join(capsys.readouterr())
+        assert status in (0, 3), f"{shlex.join(words)}\n{printed}"
+        assert not re.search("^No .* match|was not kept|matched no tensor", printed, re.M), words
+        return printed
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def with_rec(tmp_path_factory):
+    """A clone's examples, and the recording that the first command of commands.md makes of one."""
+    folder = tmp_path_factory.mktemp("manual")
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    status, printed = run_program(MAKES_REC, folder)
+    assert status == 3, printed
+    return folder
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if is_runnable(page)], ids=lambda page: page.name)
+def test_the_examples_run_and_print_what_the_page_shows(page, tmp_path, type_in, request):
+    if page.stem in READ_REC:
+        folder = request.getfixturevalue("with_rec")
+    else:
+        folder = shutil.copytree(ROOT / "examples", tmp_path / "examples").parent
     for language, block in blocks(page):
         if language == "diff":
             name, old, new = re.fullmatch(r"--- (.*)\n-(.*)\n\+(.*)\n", block).groups()
-            text = (tmp_path / name).read_text()
+            text = (folder / name).read_text()
             assert old in text
-            (tmp_path / name).write_text(text.replace(old, new))
-        for words, shown in commands(block) if language == "console" else ():
-            printed = execute(words, tmp_path)
-            assert re.fullmatch(as_pattern(shown), printed, re.S), f"{shlex.join(words)} printed:\n{printed}"
+            (folder / name).write_text(text.replace(old, new))
+        elif language == "python" and (named := re.match(r"# (\w+\.py)\n", block)):
+            (folder / named[1]).write_text(block)
+        elif language == "python" and page.stem in READ_REC:
+            (folder / "block.py").write_text(block)
+            type_in(["python", str(folder / "block.py")], folder)
+        for words, shown in commands(block) if language in ("console", "sh") else ():
+            if words != MAKES_REC:
+                printed = type_in(words, folder)
+                is_as_shown = language == "sh" or re.fullmatch(as_pattern(shown), printed, re.S)
+                assert is_as_shown, f"{shlex.join(words)} printed:\n{printed}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

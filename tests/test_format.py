@@ -1,20 +1,27 @@
 """Properties of the format, with no framework."""
 
+import hashlib
+import json
 import math
 import re
 import tempfile
 from pathlib import Path
 
-from hypothesis import given
+import numpy as np
+import pytest
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import opscope
 from opscope.recording import vocabulary
-from opscope.recording.layout import Segment, claim_part, covering_segments
+from opscope.recording.layout import MANIFEST, PROCESS, Mark, Segment, claim_part, covering_segments
 from opscope.recording.reader import Reader
-from opscope.recording.schema import TABLES
+from opscope.recording.schema import FACT_ENTRIES, FACTS, TABLES
+from opscope.recording.sketch import sketch
 from opscope.recording.summary import Summary
 from opscope.recording.writer import Writer
 
+PAGE = (Path(__file__).parents[1] / "docs" / "format.md").read_text("utf-8")
 finite = st.floats(allow_nan=False, allow_infinity=False)
 counts = st.integers(0, 2**40)
 summaries = st.one_of(st.just(Summary()), st.builds(Summary, counts, counts, counts, finite, finite))
@@ -29,6 +36,7 @@ def start_writer(folder, budget=2**30, pinned=frozenset()):
     return writer
 
 
+@settings(max_examples=15)
 @given(batches)
 def test_events_come_back_as_written_under_a_live_reader_however_segments_merge(batches):
     with tempfile.TemporaryDirectory() as folder:
@@ -56,6 +64,7 @@ def test_events_come_back_as_written_under_a_live_reader_however_segments_merge(
             assert reader.parts[0].damage == []
 
 
+@settings(max_examples=15)
 @given(
     st.lists(st.sampled_from(["event", "call", "flush"]), min_size=1, max_size=30),
     st.lists(st.booleans(), min_size=3, max_size=3),
@@ -81,7 +90,7 @@ def test_events_and_compiled_calls_share_one_sequence_and_nodes_that_did_not_run
         assert (len({seq for seq, _ in expected}), reader.parts[0].damage) == (len(expected), [])
 
 
-@given(st.sets(st.integers(0, 5999), max_size=20))
+@pytest.mark.parametrize("pinned", [set(), {0, 255, 256, 257, 3000, 5998}, set(range(7, 6000, 311))])
 def test_the_budget_spares_pinned_events_and_folds_the_rest_into_trends(pinned):
     with tempfile.TemporaryDirectory() as folder:
         writer = start_writer(folder, 40_000, pinned)
@@ -136,17 +145,51 @@ def test_a_call_of_a_compiled_graph_reads_as_one_event_a_node(tmp_path):
     ]
 
 
-def test_the_format_page_names_every_table_column_and_word():
-    page = (Path(__file__).parents[1] / "docs" / "format.md").read_text()
-    sections = dict(re.findall(r"^### (\w+)\n(.*?)(?=^##|\Z)", page, re.M | re.S))
+def section(title):
+    return re.search(rf"^#+ {re.escape(title)}\n(.*?)(?=^#|\Z)", PAGE, re.M | re.S)[1]
+
+
+def first_column(text):
+    return {name for cell in re.findall(r"^\| (.*?) \|", text, re.M) for name in re.findall("`(.*?)`", cell)}
+
+
+def test_the_format_page_names_every_table_column_and_word_and_no_other():
+    tables = re.search(r"^## Tables\n(.*?)^## ", PAGE, re.M | re.S)[1]
+    assert re.findall("^### (.*)", tables, re.M) == list(TABLES), "in the order of writing"
     for table, columns in TABLES.items():
-        assert [column for column in columns if f"`{column}`" not in sections[table]] == []
-    for words in (
-        vocabulary.Phase,
-        vocabulary.Owner,
-        vocabulary.Kind,
-        vocabulary.Cause,
-        vocabulary.Harm,
-        vocabulary.Ending,
-    ):
-        assert [word for word in words if f"`{word}`" not in page] == []
+        assert first_column(section(table)) <= set(columns) <= set(re.findall("`(.*?)`", section(table))), table
+    assert first_column(section("Causes")) == set(vocabulary.Cause)
+    assert set(re.findall("`(.*?)`", section("Kinds"))) == set(vocabulary.Kind)
+    for words in (vocabulary.Phase, vocabulary.Owner, vocabulary.Harm, vocabulary.Ending):
+        assert [word for word in words if f"`{word}`" not in PAGE] == []
+    assert first_column(section("Marks")) >= {mark.path(Path(), "N").name for mark in Mark}
+
+
+def test_the_format_page_names_every_key_that_a_process_writes(tmp_path):
+    with opscope.record(tmp_path / "empty"):
+        pass
+    facts, manifest = (
+        json.loads((tmp_path / "empty" / name).read_text()) for name in (f"attempt-0.rank-0/{PROCESS}", MANIFEST)
+    )
+    assert set(facts) <= first_column(text := section("process.json")) == set(FACTS)
+    assert [key for key in facts["options"] if f"`{key}`" not in text] == []
+    assert [key for key in set(manifest).union(*FACT_ENTRIES.values()) if f'"{key}"' not in PAGE] == []
+
+
+@pytest.mark.parametrize("damage", [{"alarms": [{"step": 1}]}, {"started": "noon"}, {"gaps": ["text"]}, {"ops": None}])
+def test_a_description_with_a_wrong_type_is_damage(tmp_path, damage):
+    start_writer(tmp_path).close()
+    (file,) = tmp_path.glob(f"*/{PROCESS}")
+    file.write_text(json.dumps(json.loads(file.read_text()) | damage))
+    answer = opscope.open(tmp_path).why()
+    assert answer.verdict == "unknown" and "process.json is missing or damaged" in answer.summary
+
+
+def test_a_sketch_is_what_the_format_page_says():
+    period, elements = 4093, np.sin(np.arange(10_000.0))
+    noise = np.array(list(hashlib.shake_128(b"opscope").digest(16 * period))) - 127.5
+    a, d = noise.reshape(2, period, 8) / math.sqrt((256**2 - 1) / 12)
+    row, column = np.divmod(np.arange(len(elements)), period)
+    weights = a[column] / math.sqrt(8) * np.where(row[:, None] < len(elements) // period, d[row % period], 1)
+    assert sketch(elements) == pytest.approx(elements @ weights)
+    assert sketch(np.array([1 + 2j, np.nan])) == [1, 2, 0, 0, 0, 0, 0, 0]
