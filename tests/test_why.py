@@ -388,7 +388,7 @@ def results_that_are_allowed():
 
 
 @pytest.mark.parametrize(("program", "mechanism", "words", "harm"), FAULTS)
-def test_fault(program, mechanism, words, harm, tmp_path):
+def test_fault(program, mechanism, words, harm, tmp_path, answer_unasked):
     with pytest.raises((opscope.Fault, AssertionError, RuntimeError, StopIteration)), opscope.record(tmp_path):
         program()
         raise StopIteration
@@ -410,7 +410,7 @@ def test_healthy(program, record):
     assert answer.verdict == "healthy", answer
 
 
-def test_a_bad_loss_under_a_scaler_is_reported_without_stopping(tmp_path):
+def test_a_bad_loss_under_a_scaler_is_reported_without_stopping(tmp_path, answer_unasked):
     with opscope.record(tmp_path):
         scaled_steps(lambda x: x.log().sum(), 3, 1024.0)
     recording = opscope.open(tmp_path)

@@ -2,10 +2,9 @@ import contextlib
 import fcntl
 import json
 import signal
-import sys
 
 import pytest
-from harness import execute
+from harness import fork
 
 import opscope
 from formats.written import PROGRAMS, Written
@@ -32,6 +31,6 @@ def written(tmp_path_factory, worker_id):
             with contextlib.suppress(opscope.Fault), opscope.record(folder / "torch_recording"):
                 train_until_nan()
             opscope.open(folder / "torch_recording").export(folder / "torch_export")
-            done = execute(sys.executable, PROGRAMS / "write_files.py", cwd=folder)
-            assert done.returncode == -signal.SIGKILL, done.stderr[-1500:]
+            status, _, stderr = fork("tensorflow", [PROGRAMS / "write_files.py"], folder)
+            assert status == -signal.SIGKILL, stderr[-1500:]
     return Written(folder, json.loads((folder / "expected.json").read_text()))

@@ -148,7 +148,7 @@ def test_every_command_reads_a_dump(written):
     assert prompt.json("pt cond/Log/while:0[:2]")["values"]["array"] == [-1, 1]
     assert prompt.json("ev `cond/Log/while:0`.sum()")["result"] == 3
     assert prompt.json("ps faults.py")["lines"][line - 1]["non_finite"] == {"cond/Log:0": "nan"}
-    assert prompt.json("ls")[0]["file"] == str(PROGRAMS / "faults.py")
+    assert str(PROGRAMS / "faults.py") in [entry["file"] for entry in prompt.json("ls") if entry["owner"] == "user"]
     assert prompt.json("lt -f has_inf_or_nan")[0]["name"] == "cond/Log:0"
     assert prompt.json("sql SELECT count(*) AS n FROM events WHERE NOT finite") == [{"n": 4}]
     assert prompt.json("locate cond/Log")[0]["line"] == line

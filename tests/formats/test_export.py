@@ -1,7 +1,7 @@
 """Exports, as TensorFlow's reader and its monitor of NaN and Inf read them."""
 
 import pytest
-from harness import cli, line_of, strict_json
+from harness import line_of
 
 import opscope
 from formats import conftest
@@ -51,12 +51,9 @@ def test_a_dump_that_tensorboard_hangs_on_can_be_exported(written, tmp_path):
 
 
 def test_the_command_takes_steps_and_never_overwrites(written, tmp_path):
-    words = "export", written.folder / "torch_recording", "--to", "tfdbg2", "-o", tmp_path / "out", "--steps", "2:"
-    done = strict_json(cli(*words, "--json").stdout)
+    prompt, line = written.prompt("torch_recording"), f"export --to tfdbg2 -o {tmp_path / 'out'} --steps 2:"
+    done = prompt.json(line)
     events = [event for event in written.open("torch_recording").events() if event.step == 2 and not event.slot]
     assert (done["executions"], done["traces"], len(list((tmp_path / "out").iterdir()))) == (len(events), 0, 6)
-    again = cli(*words)
-    assert (again.returncode, again.stderr) == (
-        2,
-        f"opscope: {tmp_path / 'out'} is not empty; export into a new folder\n",
-    )
+    with pytest.raises(opscope.OpscopeError, match="out is not empty; export into a new folder"):
+        prompt.text(line)

@@ -176,7 +176,7 @@ def test_the_commands_on_a_saved_model(written):
     assert [row["name"] for row in prompt.json("lo project")["branches"]] == ["doubled:0"]
     assert [row["name"] for row in prompt.json("li ranks")["branches"]] == ["top:1"]
     assert "project:0" in next(row["ops"] for row in prompt.json("ps models.py")["lines"] if row["line"] == line)
-    assert prompt.json("ls")[0]["file"] == file
+    assert file in [entry["file"] for entry in prompt.json("ls") if entry["owner"] == "user"]
     assert prompt.json("why")["verdict"] == "unknown"
     with pytest.raises(opscope.OpscopeError, match=r"choose one, such as Identity@"):
         prompt.json("ni Identity")

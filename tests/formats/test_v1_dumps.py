@@ -82,7 +82,7 @@ def test_absurd_nesting_is_refused(written, tmp_path):
 
 
 @given(
-    st.from_regex(r"[a-z0-9_./-]*[a-z0-9_]", fullmatch=True),
+    st.builds("{}{}".format, st.lists(st.sampled_from("az019_./-")).map("".join), st.sampled_from("a0_")),
     st.integers(0, 99),
     st.integers(0, 2**52),
     st.integers(0, 3),

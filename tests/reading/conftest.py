@@ -1,6 +1,7 @@
 import pytest
-from harness import run_script, write_script
+from harness import run_preloaded, write_script
 
+import opscope
 from reading.programs import DETECTOR, WATCHES, Recorded
 
 
@@ -8,10 +9,10 @@ from reading.programs import DETECTOR, WATCHES, Recorded
 def detector(tmp_path_factory):
     folder = tmp_path_factory.mktemp("detector")
     script = write_script(folder, DETECTOR)
-    run = run_script(script, folder / "it's [a] run", "--keep-going", *WATCHES)
+    run = run_preloaded(script, folder / "it's [a] run", "--keep-going", *WATCHES)
     assert run.status == 3, run.stderr
     script.write_text(script.read_text() + "# edited since\n")
-    return Recorded(script, run.recording)
+    return Recorded(script, run.recording, opscope.open(run.recording))
 
 
 @pytest.fixture(autouse=True)
