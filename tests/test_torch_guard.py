@@ -356,6 +356,39 @@ def test_a_watch_in_a_healthy_run_says_why_it_kept_nothing(record, capsys):
     assert "applies only to the steps that are replayed" in capsys.readouterr().err
 
 
+def test_a_run_that_diverges_shows_the_growth_of_its_loss(record):
+    model = nn.Linear(4, 4)
+    settings = {"steps": 40, "optimizer": torch.optim.SGD, "lr": 3.0}
+    why = record(lambda: train(model, lambda x, step: model(x).square().sum(), **settings), mode="guard").why()
+    assert why.mechanism.startswith("growth over steps: the loss rose")
+
+
+def test_a_value_older_than_the_replay_is_not_called_data(record):
+    def program():
+        model, target = mlp(), torch.ones(4) - 1
+        train(model, lambda x, step: (model(x) * target.log()).sum() if step else model(x).sum())
+
+    assert not [text for text in record(program, mode="guard").why().details if "data" in text]
+
+
+def test_a_replay_is_not_compared_with_a_whole_run(record):
+    answer = record(accumulated).diff(record(accumulated, mode="guard"))
+    assert answer.verdict == "unknown"
+    assert "B was recorded in guard mode" in answer.summary
+
+
+def test_repeats_are_numbered_as_in_trace_mode(record):
+    def program():
+        model = mlp().eval()
+        updates = torch.optim.SGD(model.parameters())
+        with torch.no_grad():
+            for batch in range(3):
+                (model(torch.ones(1, 4)).abs() * (batch - 2) / (batch - 2)).argmax()
+        updates.step()
+
+    assert record(program, mode="guard").why().origin.name == record(program).why().origin.name
+
+
 def test_a_step_waits_for_the_device_once(record, monkeypatch):
     from opscope.capture.torch.guard import private
 

@@ -181,6 +181,8 @@ def _provenance(birth: Birth, given: Value) -> list[str]:
     site = birth.catalog.row("sites", source["site"])
     if site["kind"] == Kind.CAST and (count := upstream.integer_behind(birth.catalog, source)):
         site = birth.catalog.row("sites", count["site"])
+    if site["op"] == "input" and birth.catalog.part.is_guarded:
+        return []  # it may only be older than the replay
     if site["kind"] == Kind.INPUT:
         return [f"The {what} was in the data that entered at {line_of(birth.catalog, site['id'])}."]
     return [f"The {what} came from {op_and_line(birth.catalog, site['id'])}."]
@@ -274,7 +276,8 @@ def _overflow(birth: Birth) -> Explanation | None:
     found = Explanation("overflow", text, remedy)
 
     own, step = growth.magnitudes(birth.catalog, birth.site["name"], birth.flow["step"]), birth.flow["step"]
-    has_own = (birth.catalog.event(birth.flow["seq"]) or {}).get("call") is None or len(own) == step
+    is_compiled = (birth.catalog.event(birth.flow["seq"]) or {}).get("call") is not None
+    has_own = not (is_compiled or birth.catalog.part.is_guarded) or len(own) == step
     trend = growth.rising_tail(own if has_own else growth.losses(birth.catalog, step))
     if not trend:
         tensors = [value for value in birth.inputs if value.is_tensor]

@@ -26,7 +26,7 @@ def magnitudes(catalog: Catalog, name: str, before_step: int | None = None) -> l
 
 
 def losses(catalog: Catalog, before_step: int) -> list[TrendPoint]:
-    """What there is to go by for a tensor in compiled code, which has no range."""
+    """What there is to go by in guard mode, and for a tensor in compiled code, which has no range."""
     where, columns = "isfinite(loss) AND step < ? GROUP BY 1 ORDER BY 1", "step, max(abs(loss)) AS magnitude"
     return [TrendPoint(**row) for row in catalog.select("steps", where, before_step, columns=columns)]
 

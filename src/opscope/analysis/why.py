@@ -52,7 +52,7 @@ def why(reader: Reader, attempt: int | None = None) -> Why:
         summary = f"No harm was seen, but cannot tell, {because} {reason}."
         return Why("unknown", gaps=texts, summary=summary, details=details)
     steps, ops = max(part.facts.get("steps", 0) for part in parts), sum(part.facts.get("ops", 0) for part in parts)
-    extent = "guard mode" if parts[0].facts.get("options", {}).get("mode") == "guard" else count(ops, "op")
+    extent = "guard mode" if parts[0].is_guarded else count(ops, "op")
     ranks = f" on {count(len({part.rank for part in parts}), 'rank')}" if is_job else ""
     summary = f"Healthy: no NaN or Inf did harm in {count(steps, 'step')}{ranks} ({extent})."
     return Why("healthy", gaps=texts, summary=summary, details=details)

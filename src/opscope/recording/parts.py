@@ -77,6 +77,11 @@ class Part:
         return bool(self.facts.get("only_launched"))
 
     @property
+    def is_guarded(self) -> bool:
+        """It was recorded in guard mode, so it holds only the ops that were replayed."""
+        return bool(self.facts.get("options", {}).get("mode") == "guard")
+
+    @property
     def member(self) -> int:
         """Its rank as the framework numbers it."""
         return int(self.facts.get("member", self.rank))

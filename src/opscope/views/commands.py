@@ -71,6 +71,8 @@ class Commands:
         tensors = self.recording.tensors(filter=options.tensor_filter, **order, **_scope(options))
         shown, notes = _limited(tensors, options, "tensor")
         info = self.recording.run_info()
+        if info.options.get("mode") == "guard" and not options.json:
+            notes.append("Note: guard mode records only the steps that it replays.")
         notes += [f"Note: {gap}." for gap in info.gaps[:1]]
         notes += [f"ri lists {count(len(info.gaps) - 1, 'more gap')}."] if info.gaps[1:] else []
         return Page(shown, [] if options.json else listings.draw_tensors(shown, with_rank=len(info.ranks) > 1), notes)

@@ -36,6 +36,10 @@ class Outcome:
 
 
 def compare(a: Catalog, b: Catalog, steps: range, tolerance: Tolerance | None) -> Outcome:
+    if guarded := [run for run, catalog in (("A", a), ("B", b)) if catalog.part.is_guarded]:
+        # A replay begins in the middle of the program, so its first ops would be taken for a difference.
+        doubts = [f"{run} was recorded in guard mode, and diff needs trace mode" for run in guarded]
+        return Outcome(Counts(), [], doubts)
     events = Events(a, b, steps)
     matching = Matching(events, tolerance)
     relevance = Relevance(matching)
