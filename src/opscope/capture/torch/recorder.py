@@ -378,7 +378,8 @@ class Recorder:
 
     def _note_unreadable(self, tensor: Tensor) -> None:
         if tensor.is_meta:
-            self._session.gap("meta tensors have no values to check", hides_harm=False)
+            if self._session.steps.has_begun:  # before that they only stand for weights that have yet to be loaded
+                self._session.gap("meta tensors have no values to check", hides_harm=False)
         elif can_be_non_finite(tensor):
             kind = "mkldnn" if type(tensor) is Tensor else type(tensor).__name__
             self._session.gap(f"the values of {kind} tensors cannot be read", hides_harm=True)
