@@ -46,6 +46,7 @@ class Place:
     forward: "Site | None"
     repeats: _Repeats
     sites: dict[tuple[str, int | None, Any], "Site"] = field(default_factory=dict)
+    ruts: dict[int, Any] = field(default_factory=dict)  # what an adapter remembers of each repeat
 
 
 @dataclass(eq=False, slots=True)

@@ -56,6 +56,10 @@ class Stack:
         return None
 
 
+# A frame that is running, with its stack at some moment. Its callers stay as they are, so a walk can end there.
+Foothold = tuple[FrameType, Stack]
+
+
 @functools.lru_cache(maxsize=1024)
 def is_constructing(stack: Stack) -> bool:
     """A constructor of the framework's does not count where it calls back the user's code, as a dataset's does."""
@@ -85,7 +89,7 @@ class Stacks:
 
     def __init__(self, writer: Writer, sources: Sources, launcher: FrameType | None) -> None:
         self._writer, self._sources, self._launcher = writer, sources, launcher
-        self._by_walk: dict[tuple[int, ...], Stack] = {}
+        self._by_walk: dict[tuple[Any, ...], Stack] = {}
         self._by_frames: dict[tuple[Frame, ...], Stack] = {}
         self._frames: dict[tuple[int, Position], Frame] = {}
         self._frames_by_offset: dict[tuple[int, int], Frame] = {}
@@ -108,6 +112,20 @@ class Stacks:
         stack = self._by_walk.get(key)
         if stack is None:
             stack = self._by_walk[key] = self.of(self._frames_from(innermost))
+        return stack
+
+    def beneath(self, foothold: Foothold, innermost: FrameType | None) -> Stack | None:
+        """Like `at`, however deep the foothold lies. None if `innermost` was not called from it."""
+        frame, (end, known) = innermost, foothold
+        walk: tuple[Any, ...] = known, end.f_lasti
+        while frame is not end:
+            if frame is None:
+                return None
+            walk += id(frame.f_code), frame.f_lasti
+            frame = frame.f_back
+        stack = self._by_walk.get(walk)
+        if stack is None:
+            stack = self._by_walk[walk] = self.at(innermost)
         return stack
 
     def of(self, frames: tuple[Frame, ...]) -> Stack:

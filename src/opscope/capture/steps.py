@@ -9,7 +9,7 @@ import dis
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CodeType
 from typing import NamedTuple
 
@@ -74,6 +74,7 @@ class Steps:
         self._calls: set[Stack] = set()
         self._models_called: set[int] = set()
         self._goes_round: dict[tuple[Stack, Stack], bool] = {}
+        self._loops: dict[Stack, list[_Loop]] = {}
 
     @property
     def count(self) -> int:
@@ -112,7 +113,7 @@ class Steps:
         if not self._is_counting():
             return
         self._arrive(stack)
-        loop = next(self._loops_around(stack), None)
+        loop = next(iter(self._loops_around(stack)), None)
         is_training_pass = loop is not None and (loop.calls_backward or [loop] == self._training_loops[:1])
         # Validation, a rollout or a sanity check must not shift the numbers of the training steps around it.
         is_aside = will_train or any(outer.holds(stack) for outer in self._training_loops)
@@ -146,7 +147,7 @@ class Steps:
         self._backwards += 1
         belongs = anchor is not None and anchor.is_backward and anchor.loop is not None and anchor.loop.holds(stack)
         if not belongs or self._backwards > _MOST_BACKWARDS:
-            self._training_loops = list(self._loops_around(stack))
+            self._training_loops = self._loops_around(stack)
             self.anchor = _Anchor(stack, next(iter(self._training_loops), None), self._thread(), True)
 
     def training_call_began(self, stack: Stack) -> None:
@@ -178,12 +179,16 @@ class Steps:
         else:
             self.visit(stack)
 
-    def _loops_around(self, stack: Stack) -> Iterator[_Loop]:
-        for depth in reversed(range(self._outer_frames, len(stack.frames))):
-            frame = stack.frames[depth]
-            for offsets, calls_backward in _loops(frame.code):
-                if frame.offset in offsets:
-                    yield _Loop(stack.frames[:depth], frame.code, offsets, calls_backward)
+    def _loops_around(self, stack: Stack) -> list[_Loop]:
+        """Innermost first."""
+        if stack not in self._loops:
+            self._loops[stack] = [
+                _Loop(stack.frames[:depth], frame.code, offsets, calls_backward)
+                for depth, frame in reversed(list(enumerate(stack.frames))[self._outer_frames :])
+                for offsets, calls_backward in _loops(frame.code)
+                if frame.offset in offsets
+            ]
+        return self._loops[stack]
 
     def _advance(self) -> None:
         self.current += 1

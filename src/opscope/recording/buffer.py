@@ -15,9 +15,7 @@ from opscope.recording.summary import Summary
 
 CELLS = ("site", "step", "time", "duration", "input_count", "dimensions", *Summary._fields)
 # All are floats, with NaN for null. No count or time comes near 2**53, up to which a float is exact.
-_pack, _NULL = struct.Struct(f"{len(CELLS)}d").pack, math.nan
-
-Figures = tuple[int | None, int | None, int | None, float | None, float | None]  # a Summary, or just its fields
+pack, _NULL = struct.Struct(f"{len(CELLS)}d").pack, math.nan
 
 
 class EventBuffer:
@@ -47,13 +45,13 @@ class EventBuffer:
         duration: int | None,
         inputs: tuple[int, ...],
         shape: Sequence[int] | None,
-        summary: Figures,
+        summary: Summary,
         extra: dict[str, Any] | None,
     ) -> int:
         """Returns the row's position. `extra` holds the columns that are mostly null."""
         row = self.count
         nan, pos_inf, neg_inf, low, high = summary
-        cells = _pack(
+        cells = pack(
             site,
             step,
             time,
@@ -73,10 +71,10 @@ class EventBuffer:
         self.shapes += shape or ()
         if extra:
             for name, value in extra.items():
-                self.rare[name][row] = self._json(value) if name == "attributes" else value
+                self.rare[name][row] = self.as_json(value) if name == "attributes" else value
         return row
 
-    def _json(self, attributes: Iterable[tuple[str, Any]]) -> str:
+    def as_json(self, attributes: Iterable[tuple[str, Any]]) -> str:
         if (key := repr(attributes)) not in self._as_json:
             self._as_json[key] = attributes_json(attributes)
         return self._as_json[key]

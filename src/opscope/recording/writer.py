@@ -9,9 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from opscope.recording.buffer import EventBuffer, Figures
+from opscope.recording.buffer import EventBuffer, pack
 from opscope.recording.layout import PROCESS, write_json
 from opscope.recording.schema import TABLES
+from opscope.recording.summary import Summary
 
 if TYPE_CHECKING:
     from opscope.recording.store import Store
@@ -88,13 +89,39 @@ class Writer:
         duration: int | None,
         inputs: tuple[int, ...],
         shape: Sequence[int] | None,
-        summary: Figures,
+        summary: Summary,
         extra: dict[str, Any] | None,
     ) -> int:
         """Add a row and return its `seq`. The arguments are spelled out, since passing them on with a star is slow."""
         position = self._events.add(site, step, time, duration, inputs, shape, summary, extra)
         seq = self._events.offset + position
         if position >= self._event_limit:
+            self.flush()
+        return seq
+
+    def add_finite(
+        self,
+        site: int,
+        step: int,
+        time: int,
+        duration: int,
+        inputs: tuple[int, ...],
+        shape: tuple[int, ...],
+        low: float,
+        high: float,
+        attributes: Any,
+    ) -> int:
+        """`add_event` for nearly every row, at half the cost. A range that was not measured is NaN."""
+        events = self._events
+        row, cells = events.count, pack(site, step, time, duration, len(inputs), len(shape), 0, 0, 0, low, high)
+        events.count += 1
+        events.cells += cells
+        events.inputs += inputs
+        events.shapes += shape
+        if attributes is not None:
+            events.rare["attributes"][row] = events.as_json(attributes)
+        seq = events.offset + row
+        if row >= self._event_limit:
             self.flush()
         return seq
 

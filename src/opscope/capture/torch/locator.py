@@ -1,5 +1,6 @@
 """Works out where an op runs: its stack, module and phase, and for a gradient op the forward op behind it."""
 
+import inspect
 import threading
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from opscope.capture.session import Session
 from opscope.capture.sites import Place, Site
-from opscope.capture.stacks import Frame, Stack
+from opscope.capture.stacks import Foothold, Frame, Stack
 from opscope.capture.torch import private
 from opscope.capture.torch.modules import Modules
 from opscope.capture.torch.ops import Op
@@ -20,6 +21,7 @@ from opscope.recording.vocabulary import Kind, Owner, Phase
 
 _NODES_REMEMBERED = 2**17
 _THREADS_REMEMBERED = 64
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -45,6 +47,7 @@ class _Nodes:
 
 class _ThreadState(threading.local):
     scope = OUTSIDE
+    foothold: Foothold | None = None  # whoever ends the scope lets go of it, as a frame holds its tensors
     nodes: _Nodes | None = None
     backward_pass: int | None = None
     engine_stack: Stack
@@ -67,8 +70,17 @@ class Locator:
             self._scopes[name, phase] = Scope(name, module, phase)
         return self._scopes[name, phase]
 
-    def stack_at(self, frame: FrameType | None) -> Stack:
-        return self._session.stacks.at(frame)
+    def program_stack(self, frame: FrameType | None) -> Stack:
+        """A model may lie a hundred frames deep, so this walks only as far as the call of the module."""
+        thread, stacks = self.thread, self._session.stacks
+        if (foothold := thread.foothold) and (stack := stacks.beneath(foothold, frame)):
+            return stack
+        stack = stacks.at(frame)
+        if thread.scope.phase is Phase.OPTIMIZER and frame and not frame.f_code.co_flags & _RESUMABLE:
+            thread.foothold = frame, stack  # an update runs most of its ops from one loop
+        return stack
+
+    stack_at = program_stack  # which a replay overrides
 
     def place(self, op: Op, frame: FrameType | None) -> Place:
         scope, node = self.thread.scope, private.current_node()

@@ -109,7 +109,9 @@ class Op:
     is_opaque: bool = False  # it runs other ops that we cannot see
     is_collective: bool = False  # other processes may write to its arguments, whatever its schema says
     transfer: Transfer | str | None = None  # it is recorded in collectives.py, tensors and all
-    is_ordinary: bool = False  # it gives one tensor, from its arguments, and writes at most to the first
+    is_ordinary: bool = False  # it gives one tensor or number, from its arguments, and writes at most to the first
+    used_names: tuple[str, ...] = ()  # of the arguments, and empty for one that is ignored
+    attribute_names: frozenset[str] = frozenset()
     updates: bool = False
     overwrites: bool = False
     counts_no_versions: bool = False  # it writes, but leaves the version counters to its inner ops, as foreach does
@@ -164,9 +166,11 @@ def describe(func: Any) -> Op:
     op.masks = kind == Kind.WHERE or base in _NAN_AWARE
     op.chooses = kind == Kind.CHOICE or base == "topk" or (base == "normal" and name == base)
     op.picks = base in _PICKING
-    gives_one = is_aten and [str(result.type) for result in schema.returns] == ["Tensor"]
+    gives_one = is_aten and (name == "item" or [str(result.type) for result in schema.returns] == ["Tensor"])
     is_special = op.overwrites or op.reshapes or op.training_flag is not None or kind in (Kind.EMPTY, Kind.INPUT)
     op.is_ordinary = gives_one and not is_special and all(other.role is not Role.UPDATED for other in arguments[1:])
+    op.used_names = tuple("" if role is Role.IGNORED else label for label, role in arguments)
+    op.attribute_names = frozenset(label for label, role in arguments if role is Role.ATTRIBUTE)
     return op
 
 

@@ -7,26 +7,44 @@ Each call and attribute here is paid for by every op, which is why a few small h
 """
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, aminmax
 from torch.nn import Parameter
 
 from opscope.capture.session import Session
-from opscope.capture.sites import Attributes, Place
+from opscope.capture.sites import Attributes, Place, Site
+from opscope.capture.torch import private
 from opscope.capture.torch.locator import Locator
-from opscope.capture.torch.memory import Memories
+from opscope.capture.torch.memory import Memories, Memory
 from opscope.capture.torch.ops import Op, Role
 from opscope.capture.torch.private import identity, next_node_number
-from opscope.capture.torch.values import INTEGERS, Gauge
-from opscope.recording.summary import FINITE, UNMEASURED
+from opscope.capture.torch.values import INTEGERS, NATIVE_FLOATS, summarize
+from opscope.recording.summary import UNMEASURED
 from opscope.recording.vocabulary import Phase
 
-_READ, _UPDATED, _ATTRIBUTE, _IGNORED = Role.READ, Role.UPDATED, Role.ATTRIBUTE, Role.IGNORED
-_FORWARD, _STRIDED, _INF = Phase.FORWARD, torch.strided, math.inf
+_IGNORED, _FORWARD = Role.IGNORED, Phase.FORWARD
+_STRIDED, _INF, _NULL = torch.strided, math.inf, math.nan
+_LARGEST_COPIED = 2**12  # elements. Up to here it is quicker to let a reduction copy a tensor that is not contiguous
 
-Inputs = tuple[tuple[int, ...], Attributes]
+Inputs = tuple[tuple[int, ...], Attributes, Memory | None]  # edges, attributes, and what the op updates
+
+
+@dataclass(eq=False, slots=True)
+class _Rut:
+    """What follows from the dtype and shape that one run of an op gave in the last step, and will likely give again."""
+
+    site: Site
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    holds_floats: bool
+    is_single: bool
+    is_small: bool
+    ends: tuple[Tensor, ...] | None  # where to have its range written,
+    numbers: Any  # and the same memory as Python reads it, which is quicker than `item`
 
 
 class Shortcut:
@@ -35,72 +53,92 @@ class Shortcut:
     def __init__(self, session: Session, memories: Memories, locator: Locator) -> None:
         self._session, self._memories, self._locator = session, memories, locator
         self._find, self._writer, self._steps = memories.by_storage.get, session.writer, session.steps
-        self._gauge = Gauge()
+        self._ends: dict[torch.dtype, tuple[tuple[Tensor, ...], Any]] = {}
+        with private.unobserved(), torch.inference_mode(False):
+            for numbers in (np.zeros(2, np.float32), np.zeros(2, np.float64)):
+                pair = torch.from_numpy(numbers)
+                self._ends[pair.dtype] = pair.unbind(), numbers.data
 
     def inputs(self, op: Op, place: Place, args: Any, kwargs: dict[str, Any] | None) -> Inputs | None:
-        """The op's edges and attributes, if nothing needs doing before it runs."""
-        if not (op.is_ordinary or op.base == "item"):
-            return None
-        if op.updates and (place.phase is _FORWARD or torch.is_grad_enabled()):
+        """None if something needs doing before the op runs."""
+        if not op.is_ordinary:
             return None
         edges: tuple[int, ...] = ()
         attributes: Attributes = ()
-        arguments = op.arguments
-        for position, value in enumerate(args):
-            name, role = arguments[position]
-            if role is _READ or role is _UPDATED:
-                if (kind := type(value)) is Tensor or kind is Parameter:
-                    memory = self._find(id(value.untyped_storage())) if value.layout is _STRIDED else None
-                    if memory is None or memory.taint or memory.pieces:
-                        return None
-                    view = memory.views and memory.views.get(identity(value))
-                    edges += (view[0] if view and view[1] == value.shape else memory.writer,)
-                elif kind is float or kind is int:
-                    attributes += ((name, value),)
-                elif value is not None:
+        first = None
+        for name, value in zip(op.used_names, args):  # noqa: B905
+            if not name:
+                continue
+            if (kind := type(value)) is Tensor or kind is Parameter:
+                memory = self._find(id(value.untyped_storage())) if value.layout is _STRIDED else None
+                if memory is None or memory.taint or memory.pieces:
                     return None
-            elif role is _ATTRIBUTE:
+                if memory.views and (view := memory.views.get(identity(value))) and view[1] == value.shape:
+                    edges += (view[0],)
+                else:
+                    edges += (memory.writer,)
+                if first is None:
+                    first = memory
+            elif kind is float or kind is int or name in op.attribute_names:
                 attributes += ((name, value),)
+            elif value is not None:
+                return None
         if kwargs:
             for name, value in kwargs.items():
-                if (role := arguments[op.positions[name]].role) is _ATTRIBUTE:
+                if name in op.attribute_names:
                     attributes += ((name, value),)
-                elif role is not _IGNORED:
+                elif op.arguments[op.positions[name]].role is not _IGNORED:
                     return None
-        return edges, attributes
+        if not op.updates:
+            return edges, attributes, None
+        return None if place.phase is _FORWARD or torch.is_grad_enabled() else (edges, attributes, first)
 
     def record(self, op: Op, place: Place, args: Any, inputs: Inputs, result: Any, started: int, duration: int) -> bool:
         session, steps, repeats = self._session, self._steps, place.repeats
         count = repeats.count if repeats.lap == steps.lap else 0
-        if count >= len(repeats.names):
-            return False
-        node, time, (edges, attributes) = repeats.names[count], started - session.started, inputs
+        time, (edges, attributes, memory) = started - session.started, inputs
         if (kind := type(result)) is Tensor or kind is Parameter:
-            dtype = result.dtype
-            site = place.sites.get((node, 0, dtype))
-            if site is None or site.wants or not result.is_cpu or result.layout is not _STRIDED or result.is_nested:
+            rut = place.ruts.get(count)
+            if not result.is_cpu or result.layout is not _STRIDED or result.is_nested:
                 return False
-            storage, shape = result.untyped_storage(), result.shape
-            memory = self._find(id(storage))
-            if memory is not None and (memory.taint or memory.pieces or not (memory.holds_floats or dtype in INTEGERS)):
+            if rut is None or result.dtype is not rut.dtype or result.shape != rut.shape:
+                rut = self._new_rut(place, count, result)
+            if rut is None:
                 return False
-            is_view = memory is not None and not op.updates
-            if op.updates and result.nbytes != storage.nbytes():
+            site, storage, is_view = rut.site, result.untyped_storage(), False
+            if memory is not None:
+                if result.nbytes != storage.nbytes():
+                    return False
+            elif (memory := self._find(id(storage))) is not None:
+                if memory.taint or memory.pieces or (rut.holds_floats and not memory.holds_floats):
+                    return False
+                is_view = True
+            if is_view or not rut.holds_floats:
+                low = high = _NULL
+            elif rut.ends and (rut.is_small or result.is_contiguous()):
+                aminmax(result, out=rut.ends)
+                low, high = rut.numbers
+                if not (low > -_INF and high < _INF):
+                    return False
+            elif rut.is_single:
+                if not -_INF < (low := result.item()) < _INF:
+                    return False
+                high = low
+            elif (summary := summarize(result)).bad:
                 return False
-            if (summary := FINITE if is_view else self._gauge.if_finite(result, dtype)) is None:
-                return False
-            extra = None if attributes == site.attributes else {"attributes": attributes}
-            seq = self._writer.add_event(site.id, steps.current, time, duration, edges, shape, summary, extra)
+            else:
+                low, high = (_NULL if end is None else end for end in (summary.min, summary.max))
+            changed = None if attributes == site.attributes else attributes
+            seq = self._writer.add_finite(site.id, steps.current, time, duration, edges, rut.shape, low, high, changed)
             if memory is None:
-                self._memories.add(storage, seq, dtype not in INTEGERS)
+                self._memories.add(storage, seq, rut.holds_floats)
             elif is_view:
-                memory.viewed(identity(result), shape, seq)
+                memory.viewed(identity(result), rut.shape, seq)
             else:
                 memory.writer, memory.views = seq, None
-        elif kind is float or kind is int or kind is bool:
-            if (site := place.sites.get((node, None, None))) is None or site.wants or attributes != site.attributes:
-                return False
-            if not -_INF < result < _INF:
+        elif (kind is float or kind is int or kind is bool) and count < len(repeats.names):
+            site = place.sites.get((repeats.names[count], None, None))
+            if site is None or site.wants or attributes != site.attributes or not -_INF < result < _INF:
                 return False
             self._writer.add_event(site.id, steps.current, time, duration, edges, None, UNMEASURED, None)
         else:
@@ -111,3 +149,14 @@ class Shortcut:
         if nodes is None or end > nodes.next_number:
             self._locator.claim_nodes(op, site, end, args, ())
         return True
+
+    def _new_rut(self, place: Place, count: int, result: Tensor) -> _Rut | None:
+        dtype, names = result.dtype, place.repeats.names
+        site = place.sites.get((names[count], 0, dtype)) if count < len(names) else None
+        if site is None or site.wants or dtype not in NATIVE_FLOATS | INTEGERS or private.is_zero_tensor(result):
+            return None
+        size = result.numel()
+        ends = self._ends.get(dtype, (None, None)) if size > 1 else (None, None)
+        rut = _Rut(site, dtype, tuple(result.shape), dtype not in INTEGERS, size == 1, size <= _LARGEST_COPIED, *ends)
+        place.ruts[count] = rut
+        return rut

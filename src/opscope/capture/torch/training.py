@@ -93,13 +93,13 @@ class TrainingHooks:
         thread = self._locator.thread
         if torch.compiler.is_compiling() or thread.is_hidden:
             return call(module, *args, **kwargs)
-        outer = thread.scope
+        outer, foothold = thread.scope, thread.foothold
         try:
             self._enter(module, args, kwargs)
             self._session.attend(stop_again=outer.module is None)
             return call(module, *args, **kwargs)
         finally:
-            thread.scope = outer
+            thread.scope, thread.foothold = outer, foothold
 
     def _enter(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         thread, caller = self._locator.thread, self._locator.thread.scope.module
@@ -109,6 +109,7 @@ class TrainingHooks:
                 if caller is None:
                     self._model_called(id(module), module, args, kwargs)
                 thread.scope = self._locator.scope(label, label, Phase.FORWARD)
+                thread.foothold = sys._getframe(1), self._locator.program_stack(sys._getframe(1))
         except Exception as error:
             self._session.failed("the program's modules", error)
 
@@ -235,6 +236,7 @@ class TrainingHooks:
     def _update_ended(self, *_: Any) -> None:
         *outer, self._locator.thread.scope = self._updates.outer_scopes or (OUTSIDE,)
         self._updates.outer_scopes, self._session.steps.held = tuple(outer), False
+        self._locator.thread.foothold = None
         with self._session.bookkeeping("the optimizer"):
             steps = self._session.steps
             if not outer and not (steps.anchor and steps.anchor.is_backward):

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from opscope.capture.torch import private
 from opscope.recording.arrays import decode
-from opscope.recording.buffer import Figures
 from opscope.recording.sketch import sketch
 from opscope.recording.summary import FINITE, Summary
 
@@ -58,31 +57,6 @@ def summarize(tensor: Tensor) -> Summary:
     if low > -_INF and high < _INF:
         return tuple.__new__(Summary, (0, 0, 0, low, high))  # half the cost of calling the class
     return _count(tensor, low, high, repeats=size // tensor.numel())
-
-
-class Gauge:
-    """`summarize` for a healthy result on the CPU, at half the cost: the range goes into memory that Python reads."""
-
-    def __init__(self) -> None:
-        self._cells: dict[torch.dtype, tuple[tuple[Tensor, ...], Any]] = {}
-        with private.unobserved(), torch.inference_mode(False):
-            for cells in (np.zeros(2, np.float32), np.zeros(2, np.float64)):
-                pair = torch.from_numpy(cells)
-                self._cells[pair.dtype] = pair.unbind(), cells.data
-
-    def if_finite(self, tensor: Tensor, dtype: torch.dtype) -> Figures | None:
-        cells = self._cells.get(dtype)
-        if cells is None or not (size := tensor.numel()) or private.is_zero_tensor(tensor):
-            if dtype not in NATIVE_FLOATS and dtype not in INTEGERS:
-                return None
-            summary = summarize(tensor)
-            return None if summary.bad else summary
-        if size == 1:
-            low = high = tensor.item()
-        else:
-            torch.aminmax(tensor if tensor.is_contiguous() else in_memory_order(tensor), out=cells[0])
-            low, high = cells[1]
-        return (0, 0, 0, low, high) if low > -_INF and high < _INF else None
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:

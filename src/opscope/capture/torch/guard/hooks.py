@@ -79,10 +79,10 @@ class GuardHooks(TrainingHooks):
     def _call_module(self, call: Function, module: Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return call(module, *args, **kwargs)
-        taper, thread, own = self._taper, self._taper.thread, self._taper.own
+        taper, thread = self._taper, self._taper.thread
         if thread.is_hidden or guard_private.compiler_callback():
             return call(module, *args, **kwargs)
-        outer, caller, frame = thread.scope, own.caller, sys._getframe()
+        outer, foothold = thread.scope, thread.foothold
         try:
             self._enter(module, args, kwargs)
             if outer.module is None:
@@ -92,13 +92,10 @@ class GuardHooks(TrainingHooks):
             members: list[Module] = []
             if layers.is_pure(module, members) and layers.takes_plainly(args):
                 note, run = functools.partial(layers.note, members, args), lambda: call(module, *args, **kwargs)
-                return taper.run_whole(layers.Layers(), frame, (args, kwargs), note, run)
-            with self._session.lock:
-                own.caller = frame, taper.stack_at(frame)
+                return taper.run_whole(layers.Layers(), sys._getframe(), (args, kwargs), note, run)
             return call(module, *args, **kwargs)
         finally:
-            thread.scope, own.caller = outer, caller
-            del frame  # which would hold itself, and so the arguments
+            thread.scope, thread.foothold = outer, foothold
 
     def _model_begins(self) -> None:
         """A quiet moment at which to be done with the setting up, or with a long validation."""

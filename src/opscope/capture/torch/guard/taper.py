@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from opscope.capture.session import Session, allowance
-from opscope.capture.stacks import Stack
 from opscope.capture.torch import private
 from opscope.capture.torch.guard import draws
 from opscope.capture.torch.guard import private as guard_private
@@ -26,7 +25,6 @@ Autocasts = list[tuple[str, torch.dtype]]
 
 class _Thread(threading.local):
     nested: list[Entry] | None = None  # the entries of the custom function or hook that it is in
-    caller: tuple[FrameType, Stack] | None = None  # where the module that it is in was called
     is_updating = False  # it is in an update that runs untaped
 
 
@@ -51,25 +49,11 @@ class Taper:
         self.is_due = False
         self.is_scaling = False
         self.is_resting = False  # a CUDA graph is being captured, or the fault was found and the program goes on
-        self._session = session
-        self._stacks: dict[tuple[Any, ...], Stack] = {}
+        self._session, self._stack_at = session, locator.program_stack
 
     @property
     def is_on(self) -> bool:
         return self._session.is_in_window and not self.is_resting
-
-    def stack_at(self, innermost: FrameType | None) -> Stack:
-        """Walks only as far as the call of the module, since a model may lie a hundred frames deep."""
-        if (caller := self.own.caller) is None:
-            return self._session.stacks.at(innermost)
-        frame, end = innermost, caller[0]
-        walk: list[Any] = [caller[1]]
-        while frame is not end and frame is not None:
-            walk += id(frame.f_code), frame.f_lasti
-            frame = frame.f_back
-        if (stack := self._stacks.get(key := tuple(walk))) is None:
-            stack = self._stacks[key] = self._session.stacks.at(innermost)
-        return stack
 
     def mark(self, action: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Open | None:
         """Tapes a use of tensors that is no op. It makes no check, so the caller may hold the session's lock."""
@@ -85,7 +69,7 @@ class Taper:
         """The program is about to do `action`. None if that is not to be taped."""
         session, steps, nested = self._session, self._session.steps, self.own.nested
         with session.lock:
-            stack, node = self.stack_at(frame), private.current_node()
+            stack, node = self._stack_at(frame), private.current_node()
             if node is None:
                 steps.visit(stack)
         if self.is_due and may_check and nested is None and node is None and not self.is_resting:
