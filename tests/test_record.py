@@ -1,5 +1,7 @@
 """`opscope.record()` in a script and in a notebook."""
 
+import gc
+import multiprocessing
 import sys
 import threading
 
@@ -120,3 +122,14 @@ def test_callbacks_hear_of_each_op_watched_value_and_step(record):
 def test_what_a_callback_raises_reaches_the_program(tmp_path):
     with pytest.raises(ZeroDivisionError), opscope.record(tmp_path, on_op=lambda op: 1 / 0):
         torch.ones(1)
+
+
+def test_a_forked_worker_survives_a_recording_that_its_parent_has_read(record):
+    cycle = [record(lambda: torch.ones(1))]
+    cycle[0].why()
+    cycle.append(cycle)
+    worker = multiprocessing.get_context("fork").Process(target=gc.collect)
+    del cycle
+    worker.start()
+    worker.join()
+    assert worker.exitcode == 0

@@ -1,10 +1,12 @@
 """SQL over the tables of a recording, which may be damaged or still growing."""
 
 import copy
+import ctypes
 import glob
 import os
 import re
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -224,10 +226,24 @@ def _scan(parts: list[Part], table: str, *options: str) -> str:
     return f"read_parquet([{files}], {', '.join(['hive_partitioning = false', 'union_by_name = true', *options])})"
 
 
+_databases: weakref.WeakSet[duckdb.DuckDBPyConnection] = weakref.WeakSet()
+
+
+def _keep_databases_for_ever() -> None:
+    """A forked child, such as a data-loader worker, would crash in closing one, whose threads it does not have."""
+    for database in _databases:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(database))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_databases_for_ever)
+
+
 def _connect() -> duckdb.DuckDBPyConnection:
     database = duckdb.connect(
         config={"autoinstall_known_extensions": False, "autoload_known_extensions": False, "temp_directory": ""}
     )
+    _databases.add(database)
     # Without the last setting, a table name in a query could be taken for a Python variable.
     return _quiet(database).execute("SET parquet_metadata_cache = true; SET python_enable_replacements = false")
 
