@@ -229,6 +229,18 @@ def scaler_with_two_optimizers():
         scaler.update()
 
 
+def statistic_hung_on_a_layer():
+    model = mlp()
+    model.variance = torch.ones(4)
+
+    def loss_of(x, step):
+        loss = model(x / model.variance).sum()
+        model.variance = torch.full((4,), 1.5 - step).sqrt()  # born
+        return loss
+
+    train(model, loss_of)
+
+
 FAULTS = [dropout_decides, own_generator, accumulated, within_a_layer, staging_buffer, left_from_an_earlier_step]
 FAULTS += [
     gradient_hook,
@@ -243,6 +255,7 @@ FAULTS += [
     loop_left_on_a_test,
     average_assigned_to_a_copy,
     scaler_with_two_optimizers,
+    statistic_hung_on_a_layer,
 ]
 
 
@@ -457,6 +470,31 @@ def test_what_anomaly_mode_raises_on_is_explained(tmp_path, answer_unasked):
     assert (origin.line, origin.step, torch.is_anomaly_enabled()) == (marked_line(program), 2, False)
 
 
+@pytest.mark.parametrize("mode", ["trace", "guard"])
+def test_a_factorisation_that_refuses_a_nan_under_autograd_is_explained(tmp_path, answer_unasked, mode):
+    def program():
+        scale = torch.tensor(-1.0, requires_grad=True)
+        torch.linalg.cholesky(torch.eye(3) * scale.sqrt())  # born
+
+    with pytest.raises(torch.linalg.LinAlgError), opscope.record(tmp_path, mode=mode):
+        program()
+    origin = opscope.open(tmp_path).why().origin
+    assert (origin.line, origin.op) == (marked_line(program), "sqrt")
+
+
+@pytest.mark.parametrize("mode", ["trace", "guard"])
+@pytest.mark.parametrize("skips", [True, False])
+def test_a_nan_that_the_program_tests_for_and_outlives_did_not_end_it(record, mode, skips):
+    def program():
+        model = mlp()
+        for step in range(5):
+            loss = model(torch.randn(6, 4)).mean()
+            if not (loss * torch.zeros(step % 2 if skips else 4 - step).mean()).isnan() or not skips:
+                loss.backward()
+
+    assert record(program, mode=mode).why().verdict == "healthy"
+
+
 def test_a_gradient_through_a_graph_that_was_not_kept_gives_no_line(record):
     def program():
         first, second = mlp(), mlp()
@@ -495,13 +533,18 @@ COMPILED = """
             return loss * (float("nan") if SPOILS and len(runs) == 3 else 1), *rest
         return run
 
-    class Model(nn.Module):
+    class Base(nn.Module):
+        def forward(self, x):
+            return x
+
+    class Model(Base):
         def __init__(self):
             super().__init__()
             self.norm, self.head = nn.BatchNorm1d(4), nn.Linear(4, 1)
 
         def forward(self, x, scale):
             calls.append(1)
+            x = super().forward(super().forward(x))  # for which the compiler adds bytecode
             return (self.head(self.norm(x)).abs() * scale).log().mean()  # born
 
     runs, calls, model = [], [], Model()
@@ -517,8 +560,34 @@ def test_compiled_code_stays_compiled_and_is_replayed_from_its_graph(tmp_path):
     script = write_script(tmp_path, COMPILED.replace("SPOILS", "False"))
     run = run_preloaded(script, tmp_path / "recording", "--mode", "guard", "--keep-going")
     assert (run.status, run.stdout) == (3, "4 4 4\n")
-    origin = opscope.open(run.recording).why().origin
+    why = opscope.open(run.recording).why()
+    origin = why.origin
     assert (origin.line, origin.step, origin.op, origin.module) == (line_of(script, "# born"), 2, "log", "Model")
+    excerpt = why.source[0]
+    assert excerpt.lines[0][excerpt.start : excerpt.end] == "(self.head(self.norm(x)).abs() * scale).log()"
+
+
+COMPILED_UPDATE = """
+    import torch
+
+    model = torch.nn.Linear(4, 2, bias=False)
+    updates = torch.optim.Adam(model.parameters())
+    update = torch.compile(lambda: updates.step(), backend="eager")
+    for step in range(4):
+        updates.zero_grad()
+        (model(torch.ones(4)).abs() * (step != 2)).sqrt().sum().backward()  # born
+        update()
+    print(int(updates.state[model.weight]["step"]))
+"""
+
+
+def test_a_compiled_update_is_checked_and_is_replayed_on_copies(tmp_path):
+    script = write_script(tmp_path, COMPILED_UPDATE)
+    run = run_preloaded(script, tmp_path / "recording", "--mode", "guard", "--keep-going")
+    why = opscope.open(run.recording).why()
+    assert (run.status, run.stdout, why.gaps) == (3, "4\n", [])
+    assert (why.origin.line, why.origin.step) == (line_of(script, "# born"), 2)
+    assert "Adam's exp_avg for Linear.weight" in why.summary
 
 
 def test_a_fault_of_the_compiler_is_unknown_with_the_command_that_traces_it(tmp_path):

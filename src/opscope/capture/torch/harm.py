@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from opscope.capture.endings import is_unintended, was_deliberate
 from opscope.capture.lineage import Flow, by_blame
 from opscope.capture.session import Session
-from opscope.capture.stacks import is_constructing
+from opscope.capture.stacks import Stack, is_constructing
 from opscope.capture.torch import private
 from opscope.capture.torch.calls import Call, Output
 from opscope.capture.torch.elements import flows_in, strands_in
@@ -24,6 +24,7 @@ from opscope.capture.torch.values import as_real, elements_of
 from opscope.recording.vocabulary import Cause, Harm, Kind, Phase
 
 _OPS_AFTER_A_REFUSAL = 8  # more, and the program had caught the error and gone on
+_OPS_BEFORE_A_VALIDATION = 3  # autograd detaches each result that it saves
 _OPS_BETWEEN_INDEXINGS = 500
 _VALIDATING = (Kind.LINALG, Kind.LOSS, Kind.CHOICE)
 
@@ -55,6 +56,7 @@ class HarmChecks:
         self._discarded: Flow | None = None
         self._last_discarded: Flow | None = None  # if the latest update was skipped
         self._found: tuple[Finding, int] | None = None  # and the step
+        self._outlived: set[Stack] = set()  # tests that found something, after which the program went on
         self._validated: _Refusal | None = None
         self._refused: _Refusal | None = None
 
@@ -84,10 +86,12 @@ class HarmChecks:
     def op_failed(self, call: Call) -> None:
         if call.op.kind in _VALIDATING and (flows := [flow for flow in _flows(call) if is_unintended(flow)]):
             self._refused = _Refusal(flows[0], self._mark(call), self._session.op_count)
-        elif call.op.kind == Kind.LINALG and self._validated and self._validated.op_count == self._session.op_count:
-            self._refused = self._validated
+        elif call.op.kind == Kind.LINALG and (validated := self._validated):
+            is_recent = self._session.op_count - validated.op_count <= _OPS_BEFORE_A_VALIDATION
+            self._refused = validated if is_recent else self._refused
 
     def loss(self, call: Call, *, is_scaled: bool) -> None:
+        self._went_on()
         flows = [flow for flow in _flows(call) if not flow.is_scaled and flow.strand.cause != Cause.ALLOWED]
         if any(operand.given.numel() > 1 for operand in call.operands):
             flows = [flow for flow in flows if not flow.strand.is_deliberate]  # the seed gradient may leave a mask out
@@ -98,6 +102,8 @@ class HarmChecks:
         self._check_indices(call)
         for finding in (finding for operand in call.operands if operand.taint for finding in operand.taint.findings):
             if is_unintended(finding.flow) and call.operands[0].given.dtype == torch.bool:
+                if self._found and self._found[1] < self._session.steps.current:
+                    self._went_on()
                 self._found = finding, self._session.steps.current
         flows = [flow for flow in _flows(call) if not flow.strand.is_deliberate]
         if flows and call.op.base != "print":
@@ -162,13 +168,18 @@ class HarmChecks:
             self.report(Harm.ERROR, flow, seq, site, stops=True, target=site.place.type.op)
         elif self._found and self._found[1] == session.steps.current:
             finding = self._found[0]
-            if _ended_program(finding, failure) and not finding.flow.strand.was_harmless:
+            is_routine = failure is None and finding.event[1].place.stack in self._outlived
+            if _ended_program(finding, failure) and not (is_routine or finding.flow.strand.was_harmless):
                 self.report(Harm.ERROR, finding.flow, *finding.event, stops=True)
         if self._last_discarded and not session.harm_count:
             session.lineage.write(self._last_discarded.birth)
 
     def state_changed(self) -> None:
         self._indexed_at = None
+
+    def _went_on(self) -> None:
+        if self._found:
+            self._outlived.add(self._found[0].event[1].place.stack)
 
     def _check_indices(self, call: Call) -> None:
         for operand in call.operands:

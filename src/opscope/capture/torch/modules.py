@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.fx import GraphModule
 from torch.nn import Module
 from torch.optim import Optimizer
 
@@ -90,6 +91,8 @@ class Modules:
     def holders(self) -> Iterator[Holder]:
         names: dict[int, str] = {}
         for module in list(self._parents):
+            if isinstance(module, GraphModule) and module not in self._paths:
+                continue  # the compiler's, which has names of its own for the program's state
             for role, name, tensor in private.own_state(module):
                 if tensor is not None:
                     names[id(tensor)] = f"{self.label(module)}.{name}"

@@ -12,6 +12,7 @@ from torch import Tensor
 from opscope.capture.alarms import raise_alarm
 from opscope.capture.lineage import Flow, by_blame
 from opscope.capture.torch import private
+from opscope.capture.torch.guard.mode import Taped
 from opscope.capture.torch.guard.player import Backward, Tracer
 from opscope.capture.torch.guard.ranges import Range, ranges
 from opscope.capture.torch.guard.replay import Doubt, Doubts, Replay, flat
@@ -20,7 +21,7 @@ from opscope.capture.torch.guard.taints import forget, give
 from opscope.capture.torch.guard.tape import Block, Entry, Probe, Tape, has_storage
 from opscope.capture.torch.guard.taper import Taper
 from opscope.capture.torch.memory import Taint
-from opscope.recording.vocabulary import Cause, Harm
+from opscope.recording.vocabulary import Cause, Harm, Kind
 
 _LARGEST_SCANNED = 2**30  # a larger one is likely mapped from disk
 _REPLAYS_OF_A_HARMLESS_USE = 4
@@ -92,8 +93,8 @@ class Checks:
         if of_gradients.is_bad:
             self._doubt_untaped(gradients, tape)
         is_news = any(self._is_news(leftover, gradients) for leftover in leftovers)
-        if is_last and tape.refusal and isinstance(action := tape.refusal[0].action, Backward) and action.detects_nan:
-            tripped.append((probes[-1], Range()))  # the NaN that made it raise is gone
+        if is_last and tape.refusal and _judges_other_values(tape.refusal[0].action):
+            tripped.append((probes[-1], Range()))
         if tripped or is_news or (is_last and leftovers):
             self._replay(tape, tripped, leftovers)
         elif ends_tape and (leftovers or not of_gradients.is_bad):  # else no taped op made them, as under FSDP
@@ -242,6 +243,13 @@ class Checks:
             yield
         finally:
             steps.current = now
+
+
+def _judges_other_values(action: object) -> bool:
+    """Whether it raises on a NaN that is not among its arguments, as the check after a factorisation does."""
+    if isinstance(action, Backward):
+        return action.detects_nan
+    return isinstance(action, Taped) and action.op.kind is Kind.LINALG
 
 
 def _doubt_in(taint: Taint) -> str | None:

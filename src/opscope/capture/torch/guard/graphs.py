@@ -5,6 +5,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor, fx
@@ -29,6 +30,7 @@ class Source(NamedTuple):
 class Graph(NamedTuple):
     owner: fx.GraphModule
     nodes: fx.Graph
+    held: list[Tensor]  # its last inputs, which the compiler built into it, such as an optimizer's state
     written: list[int]  # the positions of the inputs that it changes
 
 
@@ -72,19 +74,23 @@ class Graphs:
             return compiled
 
         def run(*args: Any) -> Any:
-            prepare = functools.partial(_note, graph, args)
-            return self._taper.run_whole(GraphCall(), sys._getframe(), (args, {}), prepare, lambda: compiled(*args))
+            given = (*args, *graph.held)
+            prepare = functools.partial(_note, graph, given)
+            return self._taper.run_whole(GraphCall(), sys._getframe(), (given, {}), prepare, lambda: compiled(*args))
 
         return run
 
     def _copied(self, module: fx.GraphModule) -> Graph:
-        nodes, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+        attributes = {node: attrgetter(str(node.target))(module) for node in module.graph.find_nodes(op="get_attr")}
+        held = {node: value for node, value in attributes.items() if isinstance(value, Tensor)}
+        inputs, nodes = [*module.graph.find_nodes(op="placeholder"), *held], fx.Graph()
+        copies = {node: nodes.placeholder(node.name) for node in inputs}
         nodes.output(nodes.graph_copy(module.graph, copies))
         for original, copy in copies.items():
             if source := self.sources.get(original):
                 self.sources[copy] = source
-        inputs = module.graph.find_nodes(op="placeholder")
-        return Graph(module, nodes, [position for position, node in enumerate(inputs) if _is_written(node)])
+        written = [position for position, node in enumerate(inputs) if _is_written(node)]
+        return Graph(module, nodes, list(held.values()), written)
 
 
 def _is_written(placeholder: fx.Node) -> bool:

@@ -77,8 +77,8 @@ def rebuilt(layers: Layers, member: Module, twins: Twins, in_scope: Callable[[Mo
     if id(member) not in layers.members:
         raise Unreplayable(f"a {type(member).__name__} was added to the model during the step")
     fields, uses = layers.members[id(member)]
-    if any(isinstance(value, Tensor) for value in fields.values()):
-        raise Unreplayable(f"a {type(member).__name__} holds a tensor that is no parameter or buffer")
+    # What the program has hung on the layer is not on the tape. If the layer did read it, the replay fails.
+    fields = {name: value for name, value in fields.items() if not isinstance(value, Tensor)}
     state = iter(twins.decode(uses))
     fields = fields | {
         private.PARAMETERS: {name: next(state) for name in fields[private.PARAMETERS]},

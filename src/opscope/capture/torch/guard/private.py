@@ -1,5 +1,7 @@
 """The PyTorch names that are not public and that only guard mode uses."""
 
+import dis
+import functools
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
@@ -104,8 +106,15 @@ def frames_being_compiled(tracer: Any) -> Iterator[tuple[CodeType, int, dict[str
     """The code, offset and globals of each function that the compiler is inside, innermost first."""
     translator = tracer.output_graph.current_tx
     while translator is not None:
-        yield translator.f_code, translator.current_instruction.offset or 0, translator.f_globals
+        # The compiler rewrites the bytecode, so its offsets are not those of the code object.
+        position = tuple(translator.current_instruction.positions or ())
+        yield translator.f_code, _offsets(translator.f_code).get(position, 0), translator.f_globals
         translator = getattr(translator, "parent", None)
+
+
+@functools.lru_cache(maxsize=256)
+def _offsets(code: CodeType) -> dict[tuple[int | None, ...], int]:
+    return {tuple(item.positions or ()): item.offset for item in dis.get_instructions(code)}
 
 
 def modules_being_compiled(tracer: Any) -> list[int]:
