@@ -64,6 +64,15 @@ class Adapter(Protocol):
 class _Allowance(threading.local):
     depth = 0
 
+    @contextmanager
+    def extended(self, is_allowed: bool) -> Iterator[None]:
+        """For the replay of an op that may have been traced within `opscope.allow()`."""
+        self.depth += is_allowed
+        try:
+            yield
+        finally:
+            self.depth -= is_allowed
+
 
 allowance = _Allowance()
 
@@ -72,6 +81,11 @@ def warn(text: str) -> None:
     with suppress(OSError, ValueError, AttributeError):  # the program may have closed or removed stderr
         sys.stderr.write(f"opscope: {printable(text)}\n")
         sys.stderr.flush()
+
+
+def in_one_line(error: BaseException) -> str:
+    first_line = str(error).partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200]}"
 
 
 class Session:
@@ -186,8 +200,7 @@ class Session:
     def failed(self, doing: str, error: Exception) -> None:
         """A failure of ours. Only the first is shown."""
         is_first = not any(isinstance(key, tuple) and key[0] == "failed" for key in self._gaps)
-        reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
-        text = f"could not record {doing}, first at step {self.steps.current} ({reason})"
+        text = f"could not record {doing}, first at step {self.steps.current} ({in_one_line(error)})"
         self.gap(text, hides_harm=True, warns=is_first, key=("failed", doing))
 
     def harm(self, kind: Harm, flow: Flow, seq: int, site: Site, *, stops: bool, target: str | None = None) -> None:

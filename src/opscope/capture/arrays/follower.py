@@ -1,5 +1,7 @@
 """Gives each result of an op the history of its non-finite elements. Healthy ops never come here."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from opscope.capture.arrays import evidence
@@ -65,6 +67,13 @@ class Follower:
         flow = self._session.lineage.carry(taint.flows[0], result.seq, result.site, step, result.summary)
         return Taint((Held(flow),))
 
+    def doubtful(self, result: Result, doubt: str) -> Taint:
+        """`result` is non-finite, and its birth was not seen. `doubt` says why."""
+        step = self._session.steps.current
+        flow = self._session.lineage.begin(Cause.COMPUTED, result.seq, result.site, step, result.summary)
+        flow.doubt = doubt
+        return Taint((Held(flow),))
+
     def _name_literals(self, run: Run, result: Result) -> None:
         for operand in run.operands:
             if operand.taint is None and operand.array is not None and (summary := summarize(operand.array)).bad:
@@ -113,6 +122,13 @@ class Follower:
             # A gradient that overflows float16 is taken to be that of a scaler, even of one written by hand.
             flow.is_scaled |= self.is_scaling or (cause == Cause.COMPUTED and result.array.dtype == np.float16)
         return flow
+
+
+def doubt_births(taints: Iterable[Taint | None], doubt: str | None) -> None:
+    """What began in an op that hides the program's code began at some line of that code."""
+    for flow in (flow for taint in taints if taint and doubt for flow in taint.flows):
+        if flow.birth is flow and flow.strand.cause != Cause.ALLOWED:
+            flow.doubt = doubt
 
 
 def _contents(run: Run) -> Taint | None:

@@ -12,8 +12,8 @@ from opscope.capture.jax.ahead_of_time import AheadOfTime
 from opscope.capture.jax.dispatch import Dispatcher
 from opscope.capture.jax.eager import EagerOp
 from opscope.capture.jax.gradients import GradientHooks
+from opscope.capture.jax.kit import Kit
 from opscope.capture.jax.read_outs import ReadOuts
-from opscope.capture.jax.recorder import Recorder
 from opscope.capture.jax.whereabouts import ALLOWED_SCOPE
 from opscope.capture.patches import patch, patch_item
 from opscope.capture.session import Session
@@ -28,36 +28,36 @@ class JaxAdapter:
     def __init__(self, session: Session) -> None:
         self._session = session
         undo = self._undo = ExitStack()
-        recorder = self._recorder = Recorder(session, lambda: ReadOuts(recorder).install(undo))
-        self._dispatcher = Dispatcher(recorder)
-        self._transfer = EagerOp(recorder, primitives.traits_of("device_put"), ["x"], None)
+        kit = self._kit = Kit(session, lambda: ReadOuts(kit).install(undo))
+        self._dispatcher = Dispatcher(kit)
+        self._transfer = EagerOp(kit, primitives.traits_of("device_put"), ["x"], None)
         session.sources.framework_folders.append(private.FOLDER)
         session.facts["versions"]["jax"] = jax.__version__
         session.allowance_marks.append(lambda: jax.named_scope(ALLOWED_SCOPE))
         patch(undo, *private.CALL, self._call)
         patch(undo, *private.DEVICE_PUT, self._device_put)
         patch_item(undo, private.STAGING_RULES, private.JIT, _stage_call)
-        GradientHooks(recorder).install(undo)
-        AheadOfTime(recorder, self._dispatcher).install(undo)
+        GradientHooks(kit).install(undo)
+        AheadOfTime(kit, self._dispatcher).install(undo)
         private.shorten_python_path(undo, self._dispatcher.call)
         private.forget_cached_calls()
 
     def step_began(self) -> None:
-        self._recorder.backlog.settle()
-        self._recorder.updates.settle()
+        self._kit.backlog.settle()
+        self._kit.updates.settle()
 
     def step_marked(self) -> None:
         pass
 
     def unobserved(self) -> AbstractContextManager[None]:
-        return self._recorder.hidden()
+        return self._kit.hidden()
 
     def finish(self, failure: BaseException | None) -> None:
-        recorder, harm = self._recorder, self._recorder.follower.harm
-        recorder.backlog.settle()
-        recorder.updates.settle(is_last=True)
+        kit, harm = self._kit, self._kit.follower.harm
+        kit.backlog.settle()
+        kit.updates.settle(is_last=True)
         if isinstance(failure, FloatingPointError):
-            for note in filter(None, map(recorder.notes.find, self._dispatcher.refused)):
+            for note in filter(None, map(kit.notes.find, self._dispatcher.refused)):
                 if note.taint and note.taint.strands:
                     harm.refused(note.taint, (note.taint.flows[0].seq, note.taint.flows[0].site))
         harm.program_ended(failure)
@@ -73,13 +73,13 @@ class JaxAdapter:
         return private.as_uncached(self._dispatcher.call(arguments, params))
 
     def _device_put(self, put: Function, /, *values: Any, **options: Any) -> Any:
-        recorder, session = self._recorder, self._session
-        if recorder.is_aside():
+        kit, session = self._kit, self._session
+        if kit.is_aside():
             return put(*values, **options)
-        with recorder.hidden():
+        with kit.hidden():
             results = put(*values, **options)
             with session.bookkeeping("device_put"):
-                if spot := recorder.locator.here():
+                if spot := kit.locator.here():
                     session.steps.visit(spot.stack)
                     for value, result in zip(values, results, strict=True) if session.is_in_window else ():
                         if result is not value:

@@ -9,15 +9,15 @@ import jax
 
 from opscope.capture.jax import private
 from opscope.capture.jax.dispatch import Dispatcher, opaque_op
-from opscope.capture.jax.recorder import Recorder
+from opscope.capture.jax.kit import Kit
 from opscope.capture.patches import patch
 
 Function = Callable[..., Any]
 
 
 class AheadOfTime:
-    def __init__(self, recorder: Recorder, dispatcher: Dispatcher) -> None:
-        self._recorder, self._session, self._dispatcher = recorder, recorder.session, dispatcher
+    def __init__(self, kit: Kit, dispatcher: Dispatcher) -> None:
+        self._kit, self._session, self._dispatcher = kit, kit.session, dispatcher
         self._params: weakref.WeakKeyDictionary[Any, private.Params] = weakref.WeakKeyDictionary()
 
     def install(self, undo: ExitStack) -> None:
@@ -42,7 +42,7 @@ class AheadOfTime:
 
     def _call(self, call: Function, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
         params = self._params.get(compiled)
-        if self._recorder.is_aside() or not private.is_top_level():
+        if self._kit.is_aside() or not private.is_top_level():
             return call(compiled, *args, **kwargs)
         if params is None:
             return self._call_unknown(call, compiled, args, kwargs)
@@ -51,15 +51,15 @@ class AheadOfTime:
         return jax.tree.unflatten(compiled.out_tree, self._dispatcher.call(arguments, params))
 
     def _call_unknown(self, call: Function, compiled: Any, args: Any, kwargs: Any) -> Any:
-        recorder, session = self._recorder, self._session
+        kit, session = self._kit, self._session
         results = call(compiled, *args, **kwargs)
-        with recorder.hidden(), session.bookkeeping("a compiled function"):
-            if spot := recorder.locator.here():
-                recorder.model_called(spot, id(compiled))
+        with kit.hidden(), session.bookkeeping("a compiled function"):
+            if spot := kit.locator.here():
+                kit.model_called(spot, id(compiled))
                 arguments = jax.tree.leaves((args, kwargs))
                 names = [f"args[{at}]" for at in range(len(arguments))]
                 if session.is_in_window:
-                    op = opaque_op(recorder, "executable", names, "it was compiled outside the recording")
+                    op = opaque_op(kit, "executable", names, "it was compiled outside the recording")
                     op.record(spot, arguments, jax.tree.leaves(results))
         session.attend()
         return results

@@ -17,10 +17,10 @@ from opscope.capture.jax import primitives, private
 from opscope.capture.jax.graphs import graph_of
 from opscope.capture.jax.inquiry import Inquiry, is_suspect
 from opscope.capture.jax.instrument import Taps
+from opscope.capture.jax.kit import Kit
 from opscope.capture.jax.locator import Spot
 from opscope.capture.jax.notes import Marks, Note
 from opscope.capture.jax.plan import Plan, Ran
-from opscope.capture.jax.recorder import Recorder
 from opscope.recording.vocabulary import Kind, Owner
 
 _MOST_FEEDS = 32
@@ -42,12 +42,12 @@ class Caller:
 
 
 class CompiledFunction:
-    def __init__(self, recorder: Recorder, params: private.Params, spot: Spot) -> None:
-        self._recorder, self._name = recorder, params["name"]
-        tracebacks, primal_count = recorder.locator.tracebacks, recorder.thread.primal_count
+    def __init__(self, kit: Kit, params: private.Params, spot: Spot) -> None:
+        self._kit, self._name = kit, params["name"]
+        tracebacks, primal_count = kit.locator.tracebacks, kit.thread.primal_count
         self.plan = plan = Plan(params, tracebacks, is_transposed=spot.where.is_transposed, primal_count=primal_count)
         self._callers: dict[Spot, Caller] = {}
-        self._inquiry = Inquiry(recorder, plan, self._name)
+        self._inquiry = Inquiry(kit, plan, self._name)
         program, roles = plan.program, plan.roles
         self._is_model = any(
             primitives.kind_of(op.primitive) == Kind.MATMUL or any(f.file.owner == Owner.USER for f in op.where.frames)
@@ -55,32 +55,32 @@ class CompiledFunction:
         )
         self._marks = _marks_of(plan)
         self._parameters, self._feeds = _parameters_and_feeds(plan)
-        recorder.has_optimizer |= roles.has_optimizer
+        kit.has_optimizer |= roles.has_optimizer
         for op in program.ops:
             if op.hides_code and op in roles.live:
                 text = f"{op.primitive} was recorded as one op with checked outputs, as opscope cannot enter it"
-                recorder.session.gap(text, hides_harm=False)
+                kit.session.gap(text, hides_harm=False)
 
     def announce(self, spot: Spot) -> None:
         """Count the call towards the steps."""
         if spot.where.is_differentiated or spot.where.is_transposed:
             return
         if self.plan.roles.has_gradient:
-            self._recorder.training_call_began(spot)
+            self._kit.training_call_began(spot)
         elif self._is_model:
-            self._recorder.model_called(spot, id(self))
+            self._kit.model_called(spot, id(self))
 
     def caller(self, spot: Spot) -> Caller:
         if spot not in self._callers:
-            recorder, plan, session = self._recorder, self.plan, self._recorder.session
-            graph = graph_of(session, recorder.locator, spot, self._name, plan.program, plan.roles)
+            kit, plan, session = self._kit, self.plan, self._kit.session
+            graph = graph_of(session, kit.locator, spot, self._name, plan.program, plan.roles)
             for position in plan.probes.undefined:
                 graph.all_finite[position] = False
             sites = [(at, node.site) for at, node in enumerate(graph.nodes) if plan.can_hand_out(at)]
             always = plan.kept.union(at for at, site in sites if site.wants)
             once = frozenset(at for at, site in sites if site.wants_statistics) - always
             constants = [
-                recorder.notes.find(value) or recorder.notes.enter(value, spot, f"{self._name}/constant")
+                kit.notes.find(value) or kit.notes.enter(value, spot, f"{self._name}/constant")
                 for value in plan.program.constants
             ]
             self._callers[spot] = Caller(graph, Taps(always, once), Triage(session), constants)
@@ -88,26 +88,26 @@ class CompiledFunction:
 
     def executable(self, caller: Caller) -> Callable[[Sequence[Any]], Ran]:
         plan = self.plan
-        if self._recorder.session.options.guards and plan.can_repeat and caller.trips < _TRIPS_BEFORE_TRACING:
+        if self._kit.session.options.guards and plan.can_repeat and caller.trips < _TRIPS_BEFORE_TRACING:
             return plan.executable(plan.guard_probes, Taps(), False)
         return plan.executable(plan.probes, caller.taps, False)
 
     def record(self, spot: Spot, caller: Caller, arguments: Sequence[Any], ran: Ran, started: int) -> None:
-        recorder, session = self._recorder, self._recorder.session
-        duration, find = time.perf_counter_ns() - started, recorder.notes.find
+        kit, session = self._kit, self._kit.session
+        duration, find = time.perf_counter_ns() - started, kit.notes.find
         notes = [find(value) or self._entered(value, at, spot) for at, value in enumerate(arguments)]
         notes += caller.constants
-        call = Call(session, recorder.events, caller.graph, [note.seq for note in notes], caller.graph.all_finite)
+        call = Call(session, kit.events, caller.graph, [note.seq for note in notes], caller.graph.all_finite)
         self._note_arguments(spot, notes)
         taints, passes = self._look_into(caller, call, arguments, notes, ran)
         call.write(duration)
         session.check_count += 1
         for _ in range(passes, ran.probes.passes(ran.vector)):
-            recorder.pass_ended()
+            kit.pass_ended()
         self._log_loss(ran)
-        recorder.notes.keep_all(ran.results, call.seq, self._marks)
+        kit.notes.keep_all(ran.results, call.seq, self._marks)
         for slot, taint in taints.items():
-            recorder.notes.spoil(ran.results[slot], taint)
+            kit.notes.spoil(ran.results[slot], taint)
 
     def _look_into(
         self, caller: Caller, call: Call, arguments: Sequence[Any], notes: list[Note], ran: Ran
@@ -137,7 +137,7 @@ class CompiledFunction:
         return taints, passes
 
     def _entered(self, value: Any, at: int, spot: Spot) -> Note:
-        return self._recorder.notes.enter(value, spot, f"{self._name}/{self.plan.program.argument_names[at]}")
+        return self._kit.notes.enter(value, spot, f"{self._name}/{self.plan.program.argument_names[at]}")
 
     def _which_ran(self, caller: Caller, ran: Ran) -> list[bool] | None:
         counters = self.plan.probes.counters
@@ -149,7 +149,7 @@ class CompiledFunction:
         return caller.ran[path]
 
     def _note_arguments(self, spot: Spot, notes: list[Note]) -> None:
-        events, names = self._recorder.events, self.plan.program.argument_names
+        events, names = self._kit.events, self.plan.program.argument_names
         for at in self._parameters:
             notes[at].parameter = notes[at].parameter or names[at]
         if self._is_model and not spot.where.is_transposed:
@@ -171,7 +171,7 @@ class CompiledFunction:
         roles, avals = self.plan.roles, self.plan.program.avals
         if roles.has_gradient:
             plain = (op for op in roles.losses if op.block.parent is None and not avals[op.outputs[0]].shape)
-            self._recorder.log_loss(next((ran.probes.first_input(op, ran.vector) for op in plain), None))
+            self._kit.log_loss(next((ran.probes.first_input(op, ran.vector) for op in plain), None))
 
 
 def _marks_of(plan: Plan) -> list[Marks]:

@@ -15,10 +15,11 @@ from opscope.capture.jax import private
 from opscope.capture.jax.compiled import CompiledFunction
 from opscope.capture.jax.eager import EagerOp, library_op
 from opscope.capture.jax.gradients import check_loss
+from opscope.capture.jax.kit import Kit
 from opscope.capture.jax.locator import Spot
 from opscope.capture.jax.program import CannotEnter
-from opscope.capture.jax.recorder import Recorder
 from opscope.capture.jax.whereabouts import is_library_function
+from opscope.capture.session import in_one_line
 from opscope.capture.sites import OpType
 from opscope.recording.vocabulary import Kind
 
@@ -38,13 +39,13 @@ class _Function:
 
 
 class Dispatcher:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, kit: Kit) -> None:
         self.refused: Sequence[Any] = ()  # the results on which `jax_debug_nans` last raised
-        self._recorder, self._session = recorder, recorder.session
+        self._kit, self._session = kit, kit.session
         self._functions: weakref.WeakKeyDictionary[Any, list[_Function]] = weakref.WeakKeyDictionary()
 
     def call(self, arguments: Sequence[Any], params: private.Params) -> Sequence[Any]:
-        function, thread = self._function(params), self._recorder.thread
+        function, thread = self._function(params), self._kit.thread
         if thread.is_hidden:
             return function.as_given(*arguments)
         is_checked = private.needs_check_special()
@@ -76,7 +77,7 @@ class Dispatcher:
         """Count the steps. Returns where the program is, if the call is to be recorded."""
         session, spot = self._session, None
         try:
-            if (spot := self._recorder.locator.here()) is None:
+            if (spot := self._kit.locator.here()) is None:
                 return None
             with session.lock:
                 if not session.op_count:
@@ -99,16 +100,16 @@ class Dispatcher:
         is_primitive = private.is_one_primitive(jaxpr)
         has_body = is_primitive and any(equation.primitive.name in ("scan", "while", "cond") for equation in jaxpr.eqns)
         if is_library_function(jaxpr) or (is_primitive and not has_body):
-            return library_op(self._recorder, function.params, None if function.donated else function.as_given, spot)
+            return library_op(self._kit, function.params, None if function.donated else function.as_given, spot)
         try:
-            return CompiledFunction(self._recorder, function.params, spot)
+            return CompiledFunction(self._kit, function.params, spot)
         except Exception as error:
             return self._as_one_op(function, error)
 
     def _as_one_op(self, function: _Function, error: Exception) -> EagerOp:
         names = private.argument_names(function.params["jaxpr"].jaxpr)
-        reason = str(error) if isinstance(error, CannotEnter) else f"that failed ({_first_line(error)})"
-        return opaque_op(self._recorder, function.name, names, reason)
+        reason = str(error) if isinstance(error, CannotEnter) else f"that failed ({in_one_line(error)})"
+        return opaque_op(self._kit, function.name, names, reason)
 
     def _recorded(self, function: _Function, spot: Spot, arguments: Sequence[Any]) -> Sequence[Any]:
         failure = None
@@ -125,7 +126,7 @@ class Dispatcher:
                 function.recorded_as = self._as_one_op(function, failure)
             assert isinstance(function.recorded_as, EagerOp)
             if spot.where.is_loss:
-                check_loss(self._recorder, arguments[0], spot)
+                check_loss(self._kit, arguments[0], spot)
             else:
                 function.recorded_as.record(spot, arguments, results)
         except Exception as error:
@@ -136,7 +137,7 @@ class Dispatcher:
         self, function: _Function, compiled: CompiledFunction, spot: Spot, arguments: Sequence[Any]
     ) -> Sequence[Any]:
         with self._session.lock:
-            self._recorder.backlog.settle()
+            self._kit.backlog.settle()
             caller = compiled.caller(spot)
         run = compiled.executable(caller)
         started = time.perf_counter_ns()
@@ -149,16 +150,12 @@ class Dispatcher:
         return ran.results
 
 
-def opaque_op(recorder: Recorder, name: str, argument_names: Sequence[str], reason: str) -> EagerOp:
+def opaque_op(kit: Kit, name: str, argument_names: Sequence[str], reason: str) -> EagerOp:
     """The losses and choices inside it go unchecked, so the run can no longer be called healthy."""
     text = f"{name} was recorded as one op with checked outputs, and not entered: {reason}"
-    recorder.session.gap(text, hides_harm=True, warns=True)
+    kit.session.gap(text, hides_harm=True, warns=True)
     doubt = f"it arose inside {name}, which was not entered: {reason}"
-    return EagerOp(recorder, Traits(OpType(name, "jit", Kind.OTHER)), argument_names, None, doubt=doubt)
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+    return EagerOp(kit, Traits(OpType(name, "jit", Kind.OTHER)), argument_names, None, doubt=doubt)
 
 
 def _without_jax_checks() -> AbstractContextManager[Any]:

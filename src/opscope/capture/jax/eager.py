@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from opscope.capture.arrays.follower import doubt_births
 from opscope.capture.arrays.runs import Operand, Result, Run, Taint, Traits
 from opscope.capture.arrays.values import Array, is_float, summarize
 from opscope.capture.jax import primitives, private
+from opscope.capture.jax.kit import Kit
 from opscope.capture.jax.locator import Spot
 from opscope.capture.jax.notes import Note, to_host
-from opscope.capture.jax.recorder import Recorder
 from opscope.capture.observers import Seen
 from opscope.capture.sites import Attributes, OpType, Site
 from opscope.recording.summary import FINITE, UNMEASURED, Summary
-from opscope.recording.vocabulary import Cause, Kind, Phase
+from opscope.recording.vocabulary import Kind, Phase
 
 _AXES = ("axes", "axis", "dimension", "permutation")
 _DERIVATIVE = OpType("derivative", "derivative", Kind.OTHER)
@@ -26,7 +27,7 @@ class EagerOp:
 
     def __init__(
         self,
-        recorder: Recorder,
+        kit: Kit,
         traits: Traits,
         names: Sequence[str],
         rerun: Callable[..., Sequence[Any]] | None,
@@ -37,29 +38,29 @@ class EagerOp:
         static: Attributes = (),
         doubt: str | None = None,
     ) -> None:
-        self._recorder, self._traits, self._names, self._rerun = recorder, traits, names, rerun
+        self._kit, self._traits, self._names, self._rerun = kit, traits, names, rerun
         self._function, self._primal_count, self._settings, self._doubt = function, primal_count, settings, doubt
         self._static = static
         self._is_in_optimizer: dict[Spot, bool] = {}
 
     def record(self, spot: Spot, arguments: Sequence[Any], outputs: Sequence[Any]) -> None:
-        recorder = self._recorder
-        if not recorder.backlog.is_needed:
+        kit = self._kit
+        if not kit.backlog.is_needed:
             return self._record(spot, arguments, outputs)
         given = [value.copy() if isinstance(value, np.ndarray) else value for value in arguments]  # which may be reused
-        with recorder.session.lock:
-            recorder.watch_read_outs()
+        with kit.session.lock:
+            kit.watch_read_outs()
             for output in (output for output in outputs if not any(output is value for value in arguments)):
-                recorder.notes.mark_pending(output)
+                kit.notes.mark_pending(output)
             floats = [output for output in outputs if is_float(_dtype(output))]
-            recorder.backlog.add(functools.partial(self._record, spot, given, outputs), floats)
+            kit.backlog.add(functools.partial(self._record, spot, given, outputs), floats)
 
     def _record(self, spot: Spot, arguments: Sequence[Any], outputs: Sequence[Any]) -> None:
-        recorder, session, finite = self._recorder, self._recorder.session, self._recorder.backlog.finite
+        kit, session, finite = self._kit, self._kit.session, self._kit.backlog.finite
         # This waits, so no lock yet.
         arrays = [to_host(own) if is_float(_dtype(own)) and id(own) not in finite else None for own in outputs]
         with session.lock:
-            notes = [recorder.notes.find(value) or self._entered(value, spot) for value in arguments]
+            notes = [kit.notes.find(value) or self._entered(value, spot) for value in arguments]
             edges = tuple(note.seq for note in notes if note and note.seq is not None)
             phase, parameter = self._phase(spot, notes, arguments, outputs)
             numbers, is_tainted = self._numbers(arguments, notes), any(note and note.taint for note in notes)
@@ -70,30 +71,30 @@ class EagerOp:
                     array = to_host(output)
                 columns: dict[str, Any] = {} if iteration is None else {"iteration": iteration}
                 columns |= {} if numbers == site.attributes else {"attributes": numbers}
-                seq = recorder.events.add(site, edges, getattr(output, "shape", None), array, summary, seen, **columns)
+                seq = kit.events.add(site, edges, getattr(output, "shape", None), array, summary, seen, **columns)
                 results.append(Result(array, seq, site, summary))
             results = results or [self._without_output(spot, phase, edges, seen)]
             session.op_count += 1
-            recorder.events.tell(seen)
+            kit.events.tell(seen)
             is_followed = is_tainted or any(result.summary.bad for result in results)
             taints = self._follow(arguments, notes, results) if is_followed else [None] * len(results)
             for output, result, taint in zip(outputs, results, taints, strict=False):
-                note = recorder.notes.keep(output, result.seq, taint)
+                note = kit.notes.keep(output, result.seq, taint)
                 note.parameter, note.is_gradient = parameter, phase != Phase.FORWARD and parameter is None
                 if taint and taint.strands and phase == Phase.OPTIMIZER and (parameter or self._is_in_optimizer[spot]):
-                    recorder.updates.add(private.storage(output), taint, parameter)
+                    kit.updates.add(private.storage(output), taint, parameter)
 
     def _summary(self, site: Site, array: Array | None) -> Summary:
         if array is None and is_float(site.dtype):
             text = "mutable arrays, and arrays that span several processes, were not checked"
-            self._recorder.session.gap(text, hides_harm=True)
+            self._kit.session.gap(text, hides_harm=True)
             return UNMEASURED
         return FINITE if array is None else summarize(array)
 
     def _entered(self, value: Any, spot: Spot) -> Note | None:
         """A number is a setting of the op, rather than an input. Only a NaN may have a history."""
         is_number = isinstance(value, int | float | np.generic) or (isinstance(value, np.ndarray) and not value.ndim)
-        return None if is_number and value == value else self._recorder.notes.enter(value, spot)
+        return None if is_number and value == value else self._kit.notes.enter(value, spot)
 
     def _numbers(self, arguments: Sequence[Any], notes: list[Note | None]) -> Attributes:
         given = zip(self._names, arguments, notes, strict=True)
@@ -106,7 +107,7 @@ class EagerOp:
         """Also the parameter whose next value it computes, by meeting a gradient element by element."""
         if spot not in self._is_in_optimizer:
             self._is_in_optimizer[spot] = spot.where.is_in_optimizer
-            self._recorder.has_optimizer |= spot.where.is_in_optimizer
+            self._kit.has_optimizer |= spot.where.is_in_optimizer
         if spot.where.is_transposed:
             return Phase.BACKWARD, None
         if spot.where.is_differentiated or self._traits.type.kind == Kind.MATMUL:
@@ -126,7 +127,7 @@ class EagerOp:
     def _sites(
         self, spot: Spot, phase: Phase, outputs: Sequence[Any], numbers: Attributes
     ) -> list[tuple[Site, int | None]]:
-        locator, session, where = self._recorder.locator, self._recorder.session, spot.where
+        locator, session, where = self._kit.locator, self._kit.session, spot.where
         forward = locator.forward_ops.behind(where) if where.is_transposed else None
         place = locator.place(spot, where, self._traits.type, phase, forward, is_whole=where.function == self._function)
         sites: list[tuple[Site, int | None]] = []
@@ -141,8 +142,8 @@ class EagerOp:
         return sites
 
     def _without_output(self, spot: Spot, phase: Phase, edges: tuple[int, ...], seen: list[Seen]) -> Result:
-        site = self._recorder.locator.only_site(spot, self._traits.type, phase, None)
-        return Result(None, self._recorder.events.add(site, edges, None, None, UNMEASURED, seen), site, UNMEASURED)
+        site = self._kit.locator.only_site(spot, self._traits.type, phase, None)
+        return Result(None, self._kit.events.add(site, edges, None, None, UNMEASURED, seen), site, UNMEASURED)
 
     def _follow(self, arguments: Sequence[Any], notes: list[Note | None], results: list[Result]) -> list[Taint | None]:
         operands = [
@@ -157,7 +158,7 @@ class EagerOp:
             given = zip(arguments, operands, arrays, strict=False)
             return [*map(to_host, self._rerun(*(old if new is operand.array else new for old, operand, new in given)))]
 
-        follow, count = self._recorder.follower.follow, self._primal_count or len(results)
+        follow, count = self._kit.follower.follow, self._primal_count or len(results)
         event, factors = (results[0].seq, results[0].site), results[count:]
         taints = follow(Run(self._traits, event, operands, results[:count], self._rerun and rerun))
         if any(factor.summary.bad for factor in factors):
@@ -173,15 +174,8 @@ class EagerOp:
         return taints + [None] * (len(results) - len(taints))
 
 
-def doubt_births(taints: Sequence[Taint | None], doubt: str | None) -> None:
-    """What began in an op that hides the program's code began at some line of that code."""
-    for flow in (flow for taint in taints if taint and doubt for flow in taint.flows):
-        if flow.birth is flow and flow.strand.cause != Cause.ALLOWED:
-            flow.doubt = doubt
-
-
-def library_op(recorder: Recorder, params: private.Params, rerun: private.Executable | None, spot: Spot) -> EagerOp:
-    jaxpr, name, count = params["jaxpr"].jaxpr, params["name"].strip("_"), recorder.thread.primal_count
+def library_op(kit: Kit, params: private.Params, rerun: private.Executable | None, spot: Spot) -> EagerOp:
+    jaxpr, name, count = params["jaxpr"].jaxpr, params["name"].strip("_"), kit.thread.primal_count
     own = jaxpr if count is None else private.only_first_results(jaxpr, count)
     is_derived = spot.where.is_transposed and private.source_context()[0] is not None  # unlike a hand-written rule
     traits = primitives.traits_of_function(f"{name}_grad" if is_derived else name, own)
@@ -200,7 +194,7 @@ def library_op(recorder: Recorder, params: private.Params, rerun: private.Execut
     rerun = None if any(map(primitives.runs_once, jaxpr.eqns)) else rerun
     static = _axes_in(own)
     return EagerOp(
-        recorder, traits, names, rerun, function=name, primal_count=count, settings=settings, static=static, doubt=doubt
+        kit, traits, names, rerun, function=name, primal_count=count, settings=settings, static=static, doubt=doubt
     )
 
 

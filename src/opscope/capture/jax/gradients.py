@@ -10,9 +10,9 @@ import numpy as np
 
 from opscope.capture.arrays.values import is_float
 from opscope.capture.jax import primitives, private
+from opscope.capture.jax.kit import Kit
 from opscope.capture.jax.locator import Spot
 from opscope.capture.jax.notes import to_host
-from opscope.capture.jax.recorder import Recorder
 from opscope.capture.jax.whereabouts import LOSS_SCOPE
 from opscope.capture.patches import patch, patch_item
 from opscope.recording.summary import UNMEASURED
@@ -22,8 +22,8 @@ Function = Callable[..., Any]
 
 
 class GradientHooks:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._session = recorder, recorder.session
+    def __init__(self, kit: Kit) -> None:
+        self._kit, self._session = kit, kit.session
 
     def install(self, undo: ExitStack) -> None:
         patch(undo, *private.LINEARIZE, self._linearize)
@@ -33,7 +33,7 @@ class GradientHooks:
 
     def _linearize(self, linearize: Function, function: Function, primals: Any, /, **options: Any) -> Any:
         """`grad` and `vjp` come here. The loss is the function's result, if that is one number."""
-        if self._recorder.is_aside() or not options.get("is_vjp"):
+        if self._kit.is_aside() or not options.get("is_vjp"):
             return linearize(function, primals, **options)
         if not private.is_staging():
             with self._session.bookkeeping("a gradient"):
@@ -46,11 +46,11 @@ class GradientHooks:
         return linearized
 
     def _begin(self, function: Function, primals: Any) -> None:
-        recorder, spot = self._recorder, self._recorder.locator.here()
+        kit, spot = self._kit, self._kit.locator.here()
         if spot is None or spot.where.is_differentiated or spot.where.is_transposed:
             return
-        recorder.gradient_began(spot)
-        notes = [recorder.notes.find(value) for value in primals]
+        kit.gradient_began(spot)
+        notes = [kit.notes.find(value) for value in primals]
         if any(note and not note.parameter for note in notes):
             paths = [path for path, _ in jax.tree.flatten_with_path(primals.unflatten())[0]]
             for note, path in zip(notes, paths, strict=False):
@@ -66,14 +66,14 @@ class GradientHooks:
             with jax.named_scope(LOSS_SCOPE):
                 jax.lax.neg(loss)
             return
-        with self._recorder.hidden(), self._session.bookkeeping("a loss"):
-            spot = self._recorder.locator.here()
+        with self._kit.hidden(), self._session.bookkeeping("a loss"):
+            spot = self._kit.locator.here()
             if spot and self._session.is_in_window:
-                check_loss(self._recorder, loss, spot)
+                check_loss(self._kit, loss, spot)
         self._session.attend()
 
     def _linearize_call(self, callee_of: Function, rule: Function, /, *args: Any, **params: Any) -> Any:
-        thread = self._recorder.thread
+        thread = self._kit.thread
         thread.primal_count = len(callee_of(params).out_avals)
         try:
             return rule(*args, **params)
@@ -81,16 +81,16 @@ class GradientHooks:
             thread.primal_count = None
 
 
-def check_loss(recorder: Recorder, loss: Any, spot: Spot) -> None:
+def check_loss(kit: Kit, loss: Any, spot: Spot) -> None:
     """Of a gradient that is taken eagerly."""
     if spot.where.is_differentiated or (array := to_host(loss)) is None:
         return
-    with recorder.session.lock:
-        recorder.log_loss(float(array.real) if array.ndim == 0 else None)
-        if (note := recorder.notes.find(loss)) and note.taint and note.seq is not None:
-            site = recorder.locator.only_site(spot, primitives.traits_of("grad").type, Phase.FORWARD, None)
-            seq = recorder.events.add(site, (note.seq,), None, None, UNMEASURED, [])
-            recorder.follower.harm.loss(note.taint, array.size, (seq, site))
+    with kit.session.lock:
+        kit.log_loss(float(array.real) if array.ndim == 0 else None)
+        if (note := kit.notes.find(loss)) and note.taint and note.seq is not None:
+            site = kit.locator.only_site(spot, primitives.traits_of("grad").type, Phase.FORWARD, None)
+            seq = kit.events.add(site, (note.seq,), None, None, UNMEASURED, [])
+            kit.follower.harm.loss(note.taint, array.size, (seq, site))
 
 
 def _run_custom_backward(transpose: Function, /, *args: Any, **params: Any) -> Any:

@@ -5,7 +5,6 @@ import itertools
 import numpy as np
 
 from opscope.capture.arrays.calls import Graph, Node
-from opscope.capture.arrays.runs import Traits
 from opscope.capture.jax import primitives
 from opscope.capture.jax.locator import ForwardOps, Locator, Spot
 from opscope.capture.jax.program import Constant, Op, Program
@@ -18,10 +17,6 @@ from opscope.recording.vocabulary import Kind, Phase
 _laps = itertools.count(-2, -1)
 
 
-def traits_of(op: Op) -> Traits:
-    return primitives.traits_of(op.primitive)
-
-
 def graph_of(session: Session, locator: Locator, spot: Spot, name: str, program: Program, roles: Roles) -> Graph:
     lap, forward_ops, nodes = next(_laps), ForwardOps(locator.forward_ops), list[Node]()
     inputs, wholes = {position: at for at, position in enumerate(program.inputs)}, _wholes(program, roles)
@@ -31,7 +26,8 @@ def graph_of(session: Session, locator: Locator, spot: Spot, name: str, program:
             forward_ops.behind(where._replace(is_transposed=roles.is_gradient(op))) if phase == Phase.BACKWARD else None
         )
         scope = name if first in inputs else None
-        place = locator.place(spot, where, traits_of(op).type, phase, forward, is_whole=op in wholes, scope=scope)
+        op_type = primitives.traits_of(op.primitive).type
+        place = locator.place(spot, where, op_type, phase, forward, is_whole=op in wholes, scope=scope)
         if op.primitive == "argument":
             node = f"{name}/{program.argument_names[first]}"
         else:
@@ -57,7 +53,7 @@ def _wholes(program: Program, roles: Roles) -> set[Op]:
 
 
 def _attributes(op: Op) -> Attributes:
-    if op.equation is None or traits_of(op).type.kind == Kind.READ:
+    if op.equation is None or primitives.kind_of(op.primitive) == Kind.READ:
         return ()
     literals = [
         (primitives.operand_name(op.primitive, at, len(op.inputs)), np.asarray(source.value).item())

@@ -13,18 +13,19 @@ import numpy as np
 
 from opscope.capture.arrays.calls import Call, Graph
 from opscope.capture.arrays.expectations import note_expectations
-from opscope.capture.arrays.runs import Held, Operand, Result, Run, Taint, Traits
+from opscope.capture.arrays.runs import Operand, Result, Run, Taint, Traits
 from opscope.capture.arrays.triage import Outcome, Triage, pattern_of
 from opscope.capture.arrays.values import Array, non_finite, summarize
 from opscope.capture.jax import primitives
 from opscope.capture.jax.instrument import Taps
+from opscope.capture.jax.kit import Kit
 from opscope.capture.jax.notes import Note, to_host
 from opscope.capture.jax.plan import Plan, Ran
-from opscope.capture.jax.recorder import Recorder
 from opscope.capture.jax.replay import BadLoss, Replay, Value
+from opscope.capture.session import in_one_line
 from opscope.capture.sites import Site
 from opscope.recording.summary import FINITE, Summary
-from opscope.recording.vocabulary import Cause, Harm, Phase
+from opscope.recording.vocabulary import Harm, Phase
 
 _MOST_PATTERNS = 64
 _MOST_DIFFERENCES = 8
@@ -33,8 +34,8 @@ _MOST_DIFFERENCES = 8
 class Inquiry:
     """Callers hold the session's lock."""
 
-    def __init__(self, recorder: Recorder, plan: Plan, name: str) -> None:
-        self._recorder, self._plan, self._name = recorder, plan, name
+    def __init__(self, kit: Kit, plan: Plan, name: str) -> None:
+        self._kit, self._plan, self._name = kit, plan, name
         self._certain: dict[Hashable, list[bool | None]] = {}
         self._failure: str | None = None
 
@@ -53,7 +54,7 @@ class Inquiry:
 
         The probes do not vouch for the nodes that are `unsure`, having come from a repeat of the call.
         """
-        plan, follower, taints = self._plan, self._recorder.follower, [note.taint for note in notes]
+        plan, follower, taints = self._plan, self._kit.follower, [note.taint for note in notes]
         pattern = pattern_of(ran.vector, taints)
         call.finite = self._what_is_certain(pattern, ran.vector, taints)
         if unsure:
@@ -70,10 +71,10 @@ class Inquiry:
             self.note_harmless(graph, call, inputs, notes, {})
             return {}, 1
 
-        replay = Replay(self._recorder, plan, graph, call, ran.vector, kept)
+        replay = Replay(self._kit, plan, graph, call, ran.vector, kept)
         values = self._replay(replay, inputs, taints)
         if is_due and (real := self._where_it_differs(replay, inputs, ran.vector)):
-            replay = Replay(self._recorder, plan, graph, call, ran.vector, real)
+            replay = Replay(self._kit, plan, graph, call, ran.vector, real)
             values = self._replay(replay, inputs, taints)
         call.finite = replay.finite
         leaving = {slot: self._taint_of(result, values[slot]) for slot, result in spoiled.items()}
@@ -121,10 +122,8 @@ class Inquiry:
             with jax.transfer_guard("allow"):
                 return replay.run(inputs, taints)
         except Exception as error:
-            self._failure = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
-            self._recorder.session.gap(
-                f"a call of {self._name} could not be replayed ({self._failure})", hides_harm=False
-            )
+            self._failure = in_one_line(error)
+            self._kit.session.gap(f"a call of {self._name} could not be replayed ({self._failure})", hides_harm=False)
             return [Value(None, None)] * len(self._plan.program.body.results)
 
     def _where_it_differs(self, replay: Replay, inputs: Sequence[Any], vector: Array) -> dict[int, deque[Array]]:
@@ -156,17 +155,13 @@ class Inquiry:
             return self._unexplained(real.seq, real.site, real.summary)
         assert real.array is not None and replayed.array is not None
         is_same = np.array_equal(non_finite(real.array), non_finite(replayed.array))
-        return replayed.taint if is_same else self._recorder.follower.carried(replayed.taint, real)
+        return replayed.taint if is_same else self._kit.follower.carried(replayed.taint, real)
 
     def _unexplained(self, seq: int, site: Site, summary: Summary) -> Taint:
-        session = self._recorder.session
-        flow = session.lineage.begin(Cause.COMPUTED, seq, site, session.steps.current, summary)
-        flow.doubt = f"it came from the compiled {self._name}, which " + (
-            f"could not be replayed ({self._failure})"
-            if self._failure
-            else "is finite there when replayed op by op, so the compiler's own arithmetic made it"
-        )
-        return Taint((Held(flow),))
+        reason = "is finite there when replayed op by op, so the compiler's own arithmetic made it"
+        reason = f"could not be replayed ({self._failure})" if self._failure else reason
+        doubt = f"it came from the compiled {self._name}, which {reason}"
+        return self._kit.follower.doubtful(Result(None, seq, site, summary), doubt)
 
     def _check_choices(self, graph: Graph, call: Call, replay: Replay, vector: Array) -> None:
         """The replay has reported those that it reproduced."""
@@ -175,11 +170,11 @@ class Inquiry:
             if primitives.traits_of(op.primitive).chooses and probes.met_nan(op, vector) and not op.where.is_allowed:
                 seq, site = call.seq + op.outputs[0], graph.nodes[op.outputs[0]].site
                 flow = self._unexplained(seq, site, Summary(1, 0, 0)).flows[0]
-                harm, target = self._recorder.follower.harm, site.place.type.op
+                harm, target = self._kit.follower.harm, site.place.type.op
                 harm.report(Harm.CHOICE, flow, seq, site, stops=True, target=target)
 
     def _check_losses(self, graph: Graph, call: Call, replay: Replay, vector: Array, leaving: dict[int, Taint]) -> None:
-        plan, harm = self._plan, self._recorder.follower.harm
+        plan, harm = self._plan, self._kit.follower.harm
         left = [flow for taint in leaving.values() for flow in taint.flows]
         is_skipped = plan.roles.tests_gradients and not any(plan.roles.returns_state[slot] for slot in leaving)
         for op in plan.roles.losses:
@@ -205,19 +200,19 @@ class Inquiry:
         return (is_read or plan.roles.can_turn_down or loss.taint.flows[0].strand.was_harmless) and not is_training
 
     def _check_state(self, slot: int, result: Any, taint: Taint, notes: Sequence[Note]) -> None:
-        plan, recorder, flow = self._plan, self._recorder, taint.flows[0]
-        if (argument := plan.roles.updates[slot]) is None or not recorder.session.steps.has_trained:
+        plan, kit, flow = self._plan, self._kit, taint.flows[0]
+        if (argument := plan.roles.updates[slot]) is None or not kit.session.steps.has_trained:
             return
         name, event = notes[argument].parameter or plan.program.argument_names[argument], (flow.seq, flow.site)
         is_update = plan.roles.phase(plan.program.body.results[slot]) == Phase.OPTIMIZER
         if is_update and plan.roles.has_gradient and not flow.is_scaled:
-            recorder.follower.harm.state(taint, None, event, name, is_copy=False)
+            kit.follower.harm.state(taint, None, event, name, is_copy=False)
         elif is_update or (notes[argument].parameter and any(note.is_gradient for note in notes)):
             if not notes[argument].is_gradient:
-                recorder.updates.add(result, taint, name)
+                kit.updates.add(result, taint, name)
         elif notes[argument].updates == plan.program.argument_names[argument] and not flow.is_scaled:
             # The program carries it from call to call, as it does running statistics.
-            recorder.follower.harm.state(taint, None, event, name, is_copy=True)
+            kit.follower.harm.state(taint, None, event, name, is_copy=True)
 
 
 def is_suspect(taint: Taint | None) -> bool:

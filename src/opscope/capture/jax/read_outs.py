@@ -7,8 +7,8 @@ from typing import Any
 
 from opscope.capture.arrays.buffers import on_buffer_read
 from opscope.capture.jax import private
+from opscope.capture.jax.kit import Kit
 from opscope.capture.jax.notes import to_host
-from opscope.capture.jax.recorder import Recorder
 from opscope.capture.sites import OpType
 from opscope.capture.sources import OWN_FOLDER
 from opscope.recording.summary import UNMEASURED
@@ -24,8 +24,8 @@ _SAVES = ("__reduce__", "tobytes")
 class ReadOuts:
     """Installed only once some array has a non-finite history, so a program with none pays nothing."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._session = recorder, recorder.session
+    def __init__(self, kit: Kit) -> None:
+        self._kit, self._session = kit, kit.session
 
     def install(self, undo: ExitStack) -> None:
         fetch = getattr(private.ArrayImpl, private.HOST_VALUE)
@@ -42,24 +42,24 @@ class ReadOuts:
             undo.enter_context(on_buffer_read(private.ArrayImpl, self._read))
 
     def _read(self, value: Any) -> None:
-        recorder = self._recorder
-        if recorder.thread.is_hidden or (note := recorder.notes.find(value)) is None or note.taint is None:
+        kit = self._kit
+        if kit.thread.is_hidden or (note := kit.notes.find(value)) is None or note.taint is None:
             return
         name = _reader(sys._getframe())
         if name is None or not self._session.is_in_window:
             return
-        with recorder.hidden(), self._session.bookkeeping("a read-out"):
-            spot, array = recorder.locator.here(), to_host(value)
+        with kit.hidden(), self._session.bookkeeping("a read-out"):
+            spot, array = kit.locator.here(), to_host(value)
             if spot is None or array is None or note.seq is None:
                 return
             if name in _SAVES:
                 for flow in note.taint.flows[:1]:
-                    recorder.follower.returns.left(flow, array, self._session.steps.current)
+                    kit.follower.returns.left(flow, array, self._session.steps.current)
                 return
             name = _NAMES.get(name, "numpy")
-            site = recorder.locator.only_site(spot, OpType(name, name, Kind.READ), Phase.FORWARD, None)
-            seq = recorder.events.add(site, (note.seq,), None, None, UNMEASURED, [])
-            recorder.follower.harm.read_out(note.taint, array, (seq, site), name)
+            site = kit.locator.only_site(spot, OpType(name, name, Kind.READ), Phase.FORWARD, None)
+            seq = kit.events.add(site, (note.seq,), None, None, UNMEASURED, [])
+            kit.follower.harm.read_out(note.taint, array, (seq, site), name)
 
 
 def _reader(frame: FrameType | None) -> str | None:

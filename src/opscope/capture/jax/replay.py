@@ -2,8 +2,7 @@
 
 import functools
 from collections import Counter, deque
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,15 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from opscope.capture.arrays.calls import Call, Graph
+from opscope.capture.arrays.follower import doubt_births
 from opscope.capture.arrays.runs import Event, Operand, Result, Run, Taint, Traits
 from opscope.capture.arrays.triage import pattern_of
 from opscope.capture.arrays.values import Array, is_number, summarize
 from opscope.capture.jax import primitives
-from opscope.capture.jax.eager import doubt_births
+from opscope.capture.jax.kit import Kit
 from opscope.capture.jax.notes import to_host
 from opscope.capture.jax.plan import Plan
 from opscope.capture.jax.program import Block, Branches, Constant, Loop, Op, Sharded, Source
-from opscope.capture.jax.recorder import Recorder
 from opscope.capture.jax.shards import Evaluate
 from opscope.capture.session import allowance
 from opscope.recording.summary import UNMEASURED
@@ -51,14 +50,14 @@ class Replay:
     """`vector` has the real call's probes. `kept` has real values to use in place of its own, run by run."""
 
     def __init__(
-        self, recorder: Recorder, plan: Plan, graph: Graph, call: Call, vector: Array, kept: dict[int, deque[Array]]
+        self, kit: Kit, plan: Plan, graph: Graph, call: Call, vector: Array, kept: dict[int, deque[Array]]
     ) -> None:
         self.finite = list(call.finite)
         self.strays: set[int] = set()  # nodes at which it made a non-finite value that the real call did not have
         self.losses: dict[Hashable, BadLoss] = {}
         self.choices: set[Op] = set()  # those that met a NaN
         self.passes = 1  # of the training loop, that have begun
-        self._recorder, self._plan, self._nodes, self._call = recorder, plan, graph.nodes, call
+        self._kit, self._plan, self._nodes, self._call = kit, plan, graph.nodes, call
         self._vector, self._kept = vector, kept
         self._values: dict[int, Value] = {}
         self._iteration: int | None = None
@@ -150,8 +149,8 @@ class Replay:
             operands += [Operand(name, np.asarray(setting), None, None) for name, setting in settings]
             rerun = evaluate and functools.partial(_rerun, evaluate, given)
             event = self._call.seq + op.outputs[0], self._nodes[op.outputs[0]].site
-            with _allowing(op.where.is_allowed):
-                taints = self._recorder.follower.follow(Run(traits, event, operands, results, rerun, self._iteration))
+            with allowance.extended(op.where.is_allowed):
+                taints = self._kit.follower.follow(Run(traits, event, operands, results, rerun, self._iteration))
             self._doubt(op, taints)
         for position, data, result, taint in zip(op.outputs, outputs, results, taints, strict=False):
             self._values[position] = Value(data, result.array, taint, result.seq)
@@ -255,7 +254,7 @@ class Replay:
         for position, data, array, known in zip(body.results, outputs, arrays, self._outcomes[pattern], strict=True):
             taint = None
             if known and known.strands and array is not None and (result := self._result(position, array)).summary.bad:
-                taint = self._recorder.follower.carried(known, result)
+                taint = self._kit.follower.carried(known, result)
             results.append(Value(data, array, taint, self._call.seq + position))
         return results
 
@@ -265,7 +264,7 @@ class Replay:
 
     def _end_passes(self, count: int) -> None:
         for _ in range(min(count, self._plan.probes.passes(self._vector) - self.passes)):
-            self._recorder.pass_ended()
+            self._kit.pass_ended()
             self.passes += 1
 
 
@@ -323,12 +322,3 @@ def _rerun(evaluate: Evaluate, given: Sequence[Value], arrays: list[Array | None
         for value, array in zip(given, arrays, strict=False)
     ]
     return [to_host(data) for data in evaluate(*operands)]
-
-
-@contextmanager
-def _allowing(is_allowed: bool) -> Iterator[None]:
-    allowance.depth += is_allowed
-    try:
-        yield
-    finally:
-        allowance.depth -= is_allowed

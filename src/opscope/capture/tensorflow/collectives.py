@@ -17,7 +17,6 @@ from opscope.capture.exchanges import Exchange
 from opscope.capture.session import Session
 from opscope.capture.tensorflow import private
 from opscope.capture.tensorflow.plan import Plan
-from opscope.recording.vocabulary import Cause
 
 # The inputs of these begin with the data, the size of the group, its key, and the instance key.
 _ADDS = {"CollectiveReduceV2": True, "CollectiveGatherV2": False}
@@ -54,11 +53,11 @@ class Collectives:
         session = self._session
         if own.taint and own.taint.strands and (not own.taint.is_deliberate or _explains(own, result)):
             return self._follower.carried(own.taint, result)
-        where = result.seq, result.site, session.steps.current, result.summary
         if exchange is None:
-            flow = session.lineage.begin(Cause.COMPUTED, *where)
-            flow.doubt = f"it came from another replica through {op_type}, whose two ends cannot be matched"
+            doubt = f"it came from another replica through {op_type}, whose two ends cannot be matched"
+            (flow,) = self._follower.doubtful(result, doubt).flows
         else:
+            where = result.seq, result.site, session.steps.current, result.summary
             flow = session.exchanges.received(exchange, range(private.worker_count()), *where, adds=_ADDS[op_type])
         flow.is_scaled = self._follower.is_scaling
         return Taint((Held(flow),))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
+from opscope.capture.arrays.follower import doubt_births
 from opscope.capture.arrays.runs import Event, Operand, Result, Run, Taint, Traits, flows_in
 from opscope.capture.arrays.values import is_float, is_number, summarize
 from opscope.capture.observers import Seen
@@ -167,14 +168,14 @@ class EagerOps:
             variable.seq = seq
         return site
 
-    def _record_any(self, call: "_Call", outputs: Sequence[Any], updated: Sequence[Any]) -> Site:
+    def _record_any(self, call: _Call, outputs: Sequence[Any], updated: Sequence[Any]) -> Site:
         session, (op, inputs, given, attributes, place, node, iteration, edges, is_tainted) = self._session, call
         written = [(tensor, known) for tensor, known in zip(inputs, given, strict=True) if op.writes and known.variable]
         updated = [inputs[1]] * len(written) if op.is_assignment else updated
         results, seen, time = list[Result](), list[Seen](), session.now()
         for slot, tensor in enumerate([*outputs, *updated]):
             dtype, shape = private.dtype_of(tensor), private.shape_of(tensor)
-            site = place.sites.get((node, slot, dtype)) or self._site(place, node, slot, tensor, attributes)
+            site = self._locator.site(place, node, slot, dtype, tensor.device, attributes)
             is_wanted = is_tainted or site.wants or site.wants_statistics or session.observers
             is_unsure = _needs_a_look(op, dtype, shape, edges) and id(tensor) not in self._backlog.finite
             is_read = is_unsure or (is_wanted and is_number(dtype))
@@ -225,10 +226,8 @@ class EagerOps:
             place = self._locator.eager_place(op.traits.type, stack)
             self._backlog.settle()
             self._record(op, inputs, None, outputs, (), place, None, False)
-        for known in filter(None, map(self._tensors.find, outputs)):
-            for flow in known.taint.flows if known.taint else ():
-                if flow.birth is flow:
-                    flow.doubt = f"it came out of {name}, whose ops were not recorded"
+        taints = (known.taint for known in map(self._tensors.find, outputs) if known)
+        doubt_births(taints, f"it came out of {name}, whose ops were not recorded")
 
     def op_failed(self, fail: Callable[..., Any], /, *args: Any) -> Any:
         """Called by the function that TensorFlow generates for each op, whose arguments are the op's."""
@@ -272,19 +271,13 @@ class EagerOps:
         self._tensors.copied(source, result)
         return result
 
-    def _site(self, place: Place, node: str, slot: int | None, tensor: Any, attributes: Any) -> Site:
-        dtype, device = (None, None) if tensor is None else (private.dtype_of(tensor), tensor.device)
-        recorded = ops.recorded_attributes(place.type.op, attributes)
-        site = place.sites[node, slot, dtype] = self._session.sites.add(place, node, slot, dtype, device, recorded)
-        return site
-
     def _without_output(
         self, place: Place, node: str, edges: tuple[int, ...], attributes: Any, seen: list[Seen]
     ) -> Event:
-        site = place.sites.get((node, None, None)) or self._site(place, node, None, None, attributes)
+        site = self._locator.site(place, node, None, None, None, attributes)
         return self._events.add(site, edges, None, None, UNMEASURED, seen), site
 
-    def _follow(self, call: "_Call", event: Event, results: list[Result]) -> list[Taint | None]:
+    def _follow(self, call: _Call, event: Event, results: list[Result]) -> list[Taint | None]:
         op_type, stack, inputs, given = call.op.name, call.place.run_stack, call.inputs, call.given
         names = ops.operand_names(op_type, len(inputs))
         operands = [

@@ -3,7 +3,6 @@
 import functools
 import re
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,6 +10,7 @@ from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
+from opscope.capture.arrays.kit import ThreadState
 from opscope.capture.session import Session, allowance
 from opscope.capture.sites import OpType, Place, Site
 from opscope.capture.stacks import CALLERS, Frame, Stack
@@ -75,7 +75,7 @@ class ForwardOps:
         return self._notes[op]
 
 
-class _ThreadState(threading.local):
+class _ThreadState(ThreadState):
     module: str | None = None
     is_backward = False
     forward: Note | None = None
@@ -83,7 +83,6 @@ class _ThreadState(threading.local):
     waiting: Stack | None = None  # that of the thread which this one works for, under a strategy
     replica: int | None = None  # among those of this process, if it has several
     is_ours = False  # it began within the recording, so it has the op callback
-    is_hidden = False
 
 
 class Locator:
@@ -176,6 +175,15 @@ class Locator:
             run_stack=note.run_stack,
             forward=forward,
         )
+
+    def site(
+        self, place: Place, node: str, slot: int | None, dtype: str | None, device: str | None, attributes: Any = None
+    ) -> Site:
+        """Of an eager op, whose `attributes` are names and values in turn."""
+        if (node, slot, dtype) not in place.sites:
+            recorded = ops.recorded_attributes(place.type.op, attributes)
+            place.sites[node, slot, dtype] = self._session.sites.add(place, node, slot, dtype, device, recorded)
+        return place.sites[node, slot, dtype]
 
     def notes_of(self, graph: Any) -> GraphNotes:
         notes: GraphNotes | None = getattr(graph, _NOTES, None)

@@ -64,17 +64,16 @@ def eager_op(op_type: str | bytes) -> EagerOp | None:
     if private.op_def(name := tf.compat.as_str(op_type)) is None:
         return None
     traits = traits_of(name, Kind.INPUT if name == "OptionalGetValue" else None)  # which is how Keras takes a batch
-    kind, reads = traits.type.kind, name in VARIABLE_READS
     return EagerOp(
         name,
         traits,
-        writes_variables(name),
-        is_assignment(name),
-        reads,
-        kind == Kind.VIEW,
-        stays_finite(name),
-        kind == Kind.INPUT,
-        is_collective(name),
+        writes=writes_variables(name),
+        is_assignment=is_assignment(name),
+        reads_variable=name in VARIABLE_READS,
+        is_view=traits.type.kind == Kind.VIEW,
+        stays_finite=stays_finite(name),
+        gives_batch=traits.type.kind == Kind.INPUT,
+        is_collective=is_collective(name),
     )
 
 

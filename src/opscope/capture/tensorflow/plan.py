@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -161,8 +161,7 @@ class Plan:
 
     @functools.cached_property
     def last_writes(self) -> dict[Variable, Value]:
-        writes = (write for body in self.top.walk() for op in body.ops for write in op.writes)
-        return {write.variable: write.value for write in sorted(writes, key=lambda write: write.value.position)}
+        return last_writes(self.top.walk())
 
     @functools.cached_property
     def collectives(self) -> list[Op]:
@@ -177,3 +176,8 @@ class Plan:
         while pending:
             yield (body := pending.pop())
             pending += [inner for op in body.ops for inner in op.bodies]
+
+
+def last_writes(bodies: Iterable[Body]) -> dict[Variable, Value]:
+    writes = (write for body in bodies for op in body.ops for write in op.writes)
+    return {write.variable: write.value for write in sorted(writes, key=lambda write: write.value.position)}

@@ -261,19 +261,18 @@ class Planner:
             value.is_probed = value.is_checked = True
 
     def _check_watches(self, op: Op, name: str) -> None:
+        sites, count = self._session.sites, len(op.values)
         for watch in self._session.options.watch:
-            if watch.node == name and (watch.slot is not None or len(op.values) < 2):
-                slot, count = watch.slot or 0, len(op.values)
-                if slot >= count or not is_number(dtype := op.values[slot].site.dtype):
-                    self._session.sites.unmatched_watches = [
-                        own for own in self._session.sites.unmatched_watches if own != watch
-                    ]
-                    reason = (
-                        f"that {op.node.op} has {count} output(s)"
-                        if slot >= count
-                        else f"a {dtype} tensor holds no numbers"
-                    )
-                    raise WatchError(f"cannot watch {name}:{slot}: {reason}")
+            if watch.node != name or (watch.slot is None and count > 1):
+                continue
+            if (slot := watch.slot or 0) >= count:
+                reason = f"that {op.node.op} has {count} output(s)"
+            elif not is_number(dtype := op.values[slot].site.dtype):
+                reason = f"a {dtype} tensor holds no numbers"
+            else:
+                continue
+            sites.unmatched_watches = [own for own in sites.unmatched_watches if own != watch]
+            raise WatchError(f"cannot watch {name}:{slot}: {reason}")
 
     def _unique(self, name: str, prefix: str) -> str:
         """A node keeps its own name, unless another function of the plan has used it."""

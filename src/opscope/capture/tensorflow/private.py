@@ -15,7 +15,6 @@ try:
     from tensorflow.core.framework.attr_value_pb2 import AttrValue
     from tensorflow.core.framework.function_pb2 import FunctionDef
     from tensorflow.core.framework.graph_pb2 import GraphDef
-    from tensorflow.core.framework.node_def_pb2 import NodeDef
     from tensorflow.python import pywrap_tfe
     from tensorflow.python.client import pywrap_tf_session as tf_session
     from tensorflow.python.client import session
@@ -41,7 +40,7 @@ try:
 except (ImportError, AttributeError, KeyError) as error:
     raise OpscopeError(f"TensorFlow {tf.__version__} lacks an internal that opscope needs ({error})") from None
 
-__all__ = ["AttrValue", "EagerTensor", "FunctionDef", "GraphDef", "NodeDef"]
+__all__ = ["AttrValue", "EagerTensor", "FunctionDef", "GraphDef"]
 
 # Functions to patch, as (owner, name).
 CALL_FUNCTION = context.Context, "call_function"
@@ -227,11 +226,9 @@ class Callback(script_ops.EagerFunc):  # type: ignore[misc]
 
 def given_count(graph: Any) -> int | None:
     """How many of a function's arguments its caller gives. The rest are captured."""
-    return (
-        None
-        if graph is None
-        else len(graph.inputs) - len(graph.internal_captures) - len(graph.deferred_internal_captures)
-    )
+    if graph is None:
+        return None
+    return len(graph.inputs) - len(graph.internal_captures) - len(graph.deferred_internal_captures)
 
 
 def settings() -> dict[str, Any]:

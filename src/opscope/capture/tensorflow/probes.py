@@ -8,7 +8,7 @@ import numpy as np
 
 from opscope.capture.arrays.calls import Shape
 from opscope.capture.arrays.values import Array
-from opscope.capture.tensorflow.plan import Plan, Value, Variable
+from opscope.capture.tensorflow.plan import Plan, Value, Variable, last_writes
 from opscope.capture.tensorflow.witnesses import stays_finite
 
 _MOST_REMEMBERED = 256
@@ -30,8 +30,8 @@ class Probes:
     def ran(self, probes: Array) -> list[bool] | None:
         return self._ran((probes[self._counters] > 0).tobytes())
 
-    def last_writes(self, probes: Array) -> dict[Variable, int]:
-        """The position of the last write to each variable, among the branches that were taken."""
+    def last_writes(self, probes: Array) -> dict[Variable, Value]:
+        """The last write to each variable, among the branches that were taken."""
         return self._last_writes((probes[self._counters] > 0).tobytes())
 
     def shapes(self, probes: Array) -> list[Shape] | None:
@@ -73,13 +73,8 @@ class Probes:
                 ran[position] = False
         return ran
 
-    def _find_last_writes(self, counters: bytes) -> dict[Variable, int]:
-        writes = [
-            write for body in itertools.compress(self._bodies, counters) for op in body.ops for write in op.writes
-        ]
-        return {
-            write.variable: write.value.position for write in sorted(writes, key=lambda write: write.value.position)
-        }
+    def _find_last_writes(self, counters: bytes) -> dict[Variable, Value]:
+        return last_writes(itertools.compress(self._bodies, counters))
 
     def _find_shapes(self, sizes: bytes) -> list[Shape]:
         shapes: list[Shape] = [None] * len(self._plan.values)

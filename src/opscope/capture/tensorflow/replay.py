@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from opscope.capture.arrays.follower import doubt_births
 from opscope.capture.arrays.runs import Held, Operand, Result, Run, Taint
 from opscope.capture.arrays.values import Array, holds_floats, non_finite, summarize
 from opscope.capture.session import allowance
@@ -32,7 +33,6 @@ from opscope.capture.tensorflow.reports import Report
 from opscope.capture.tensorflow.tensors import numbers_in, read_variable
 from opscope.capture.tensorflow.v1_flow import leaving_v1_flow
 from opscope.recording.summary import FINITE, UNMEASURED
-from opscope.recording.vocabulary import Cause
 
 _MOST_OPS = 300_000
 _MOST_XLA_CHECKS = 16
@@ -83,16 +83,10 @@ class Replay:
             return None
         result = Result(array, self._seq(value), value.site, summary)
         if taint is None or not taint.strands or (summary.nan and not any(flow.summary.nan for flow in taint.flows)):
-            return self.doubtful(result, doubt)
+            return self._kit.follower.doubtful(result, doubt)
         masks = [held.mask for held in taint.strands if held.mask is not None and held.mask.shape == array.shape]
         is_same = len(taint.strands) == 1 or (masks and np.array_equal(np.any(masks, axis=0), non_finite(array)))
         return taint if is_same else self._kit.follower.carried(taint, result)
-
-    def doubtful(self, result: Result, doubt: str) -> Taint:
-        session = self._kit.session
-        flow = session.lineage.begin(Cause.COMPUTED, result.seq, result.site, session.steps.current, result.summary)
-        flow.doubt = doubt
-        return Taint((Held(flow),))
 
     def _restore(self, body: Body, report: Report) -> None:
         """Go to the state that a real run of `body` began in."""
@@ -112,11 +106,8 @@ class Replay:
             self._ops_left -= 1
             if self._ops_left < 0:
                 raise CannotReplay(f"a replay of the call would take more than {_MOST_OPS:,} ops")
-            allowance.depth += op.note.is_allowed
-            try:
+            with allowance.extended(op.note.is_allowed):
                 self._op(body, op)
-            finally:
-                allowance.depth -= op.note.is_allowed
             for value in op.last_to_read if not op.first.is_in_v1_flow else ():
                 self._cells.pop(value, None)
         self._is_after_pass |= body in self._plan.passes
@@ -225,13 +216,11 @@ class Replay:
         if op.node.op == "Const":
             return [self._kit.follower.entered(run.results[0])]
         if op.node.op in ops.VARIABLE_READS and not run.operands[0].taint and run.results[0].summary.bad:
-            return [
-                self.doubtful(run.results[0], "a variable already held it, and no recorded op had written it there")
-            ]
+            doubt = "a variable already held it, and no recorded op had written it there"
+            return [self._kit.follower.doubtful(run.results[0], doubt)]
         taints = self._kit.tracker.op_ran(run, is_replay=True)
-        for flow in (flow for taint in taints if taint for flow in taint.flows) if op.note.doubt else ():
-            if flow.site in (result.site for result in run.results) and flow.birth is flow:
-                flow.doubt = op.note.doubt
+        handed_on = [operand.taint for operand in run.operands]
+        doubt_births((taint for taint in taints if taint not in handed_on), op.note.doubt)
         return taints
 
     def _outputs(self, body: Body, op: Op, given: list[Cell]) -> list[Any]:

@@ -26,9 +26,8 @@ class Report:
     iteration: int = 0
     passes: int = 0  # backward passes in the earlier iterations
     is_repeat: bool = False
-    went_bad: dict[Value, tuple[float, Summary]] = field(
-        default_factory=dict
-    )  # in version 1 control flow: when, and how
+    # When and how each value inside version 1 control flow first did.
+    went_bad: dict[Value, tuple[float, Summary]] = field(default_factory=dict)
 
 
 class Watched(NamedTuple):
@@ -58,11 +57,8 @@ class Reports:
                 self.watched.append(watched)
         if np.isfinite(probes).all():
             return
-        kept, patterns, pattern = (
-            self._pending.setdefault(body, []),
-            self._patterns.setdefault(body, set()),
-            pattern_of(probes, ()),
-        )
+        kept, patterns = self._pending.setdefault(body, []), self._patterns.setdefault(body, set())
+        pattern = pattern_of(probes, ())
         report.is_repeat = pattern in patterns or len(kept) >= _MOST_KEPT
         patterns.add(pattern)
         if report.is_repeat and kept and kept[-1].is_repeat:
@@ -79,11 +75,10 @@ class Reports:
 
 def wanted_values(top: Body, report: Report) -> list[Watched]:
     """The values of one run that the user asked for, except those of branches that were not taken."""
-    found = []
-    for value, tensor in report.held.items():
-        if isinstance(value, Value) and value.is_wanted and report.probes is not None:
-            has_run = report.probes[value.body.cells.start - top.cells.start]
-            found += [Watched(value, tensor, report.iteration if top.is_repeated else None, report.passes)] * bool(
-                has_run
-            )
-    return found
+    probes, iteration = report.probes, report.iteration if top.is_repeated else None
+    return [
+        Watched(value, tensor, iteration, report.passes)
+        for value, tensor in report.held.items()
+        if isinstance(value, Value) and value.is_wanted
+        if probes is not None and probes[value.body.cells.start - top.cells.start]
+    ]

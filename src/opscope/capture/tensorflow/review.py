@@ -11,6 +11,7 @@ import numpy as np
 from opscope.capture.arrays.runs import Result, Taint
 from opscope.capture.arrays.triage import Outcome, Triage, pattern_of
 from opscope.capture.arrays.values import Array, summarize
+from opscope.capture.session import in_one_line
 from opscope.capture.tensorflow.kit import Kit
 from opscope.capture.tensorflow.passes import Passes
 from opscope.capture.tensorflow.plan import Plan, Value, Variable
@@ -71,9 +72,9 @@ class Reviewer:
         passes.close(ran.duration)
         self._log_loss(probes, passes)
         first = self.last_seq = passes.call.seq
-        for variable, position in self._probes.last_writes(probes).items():
+        for variable, written in self._probes.last_writes(probes).items():
             known = ran.variables[variable][1]
-            known.seq, known.taint = first + position, leaving.get(variable) if leaving else None
+            known.seq, known.taint = first + written.position, leaving.get(variable) if leaving else None
         return [
             (first + value.position if value else None, leaving.get(at)) for at, value in enumerate(plan.top.results)
         ]
@@ -161,7 +162,7 @@ class Reviewer:
             cells = replay.run(ran.report, self._arguments(ran))
             reason, is_whole = (_NO_DRAWS, False) if replay.lacks_draws else (reason, True)
         except Exception as error:
-            detail = f"its replay failed ({type(error).__name__}: {str(error).partition(chr(10))[0][:200]})"
+            detail = f"its replay failed ({in_one_line(error)})"
             reason, is_whole = str(error) if isinstance(error, CannotReplay) else detail, False
         passes.finite = health
         bad = self._probes.bad(probes)
@@ -175,7 +176,7 @@ class Reviewer:
                 if isinstance(key, Variable) and taint.strands and taint.flows[0].doubt:
                     self._kit.tracker.wrote(key.name, taint, None, (passes.call.seq + value.position, value.site))
         for value in (value for value in bad if value.is_checked and value not in replay.explained):
-            self._unexplained(replay, passes, value, float(probes[value.cell]), doubt, is_whole=is_whole)
+            self._unexplained(passes, value, float(probes[value.cell]), doubt, is_whole=is_whole)
         if plan.top.reports:  # missing data that passes through a dataset's function is known again from its source
             leaving = {key: own for key, own in leaving.items() if isinstance(key, Variable) or not own.is_deliberate}
         found, sums = replay.explained, set(bad)
@@ -184,20 +185,18 @@ class Reviewer:
             for at, value in enumerate(plan.values)
         ]
         is_suspect = any(value.is_checked and math.isnan(probes[value.cell]) for value in bad)
-        is_suspect |= any(
-            value in sums and value not in found for value in plan.last_writes.values()
-        )  # about to overflow
+        is_about_to_overflow = any(value in sums and value not in found for value in plan.last_writes.values())
+        is_suspect |= is_about_to_overflow
         return passes, Outcome(finite if is_whole else health, leaving, is_suspect and not session.has_fault)
 
-    def _unexplained(
-        self, replay: Replay, passes: Passes, value: Value, total: float, doubt: str, *, is_whole: bool
-    ) -> None:
+    def _unexplained(self, passes: Passes, value: Value, total: float, doubt: str, *, is_whole: bool) -> None:
         """A check for harm saw a bad sum that the replay did not. Only that of a scalar cannot be an overflow."""
         if value.losses and value.shape == () and not value.body.is_repeated:
-            summary, mark = summarize(np.array(total))._replace(min=None, max=None), value.losses[0]
-            taint = replay.doubtful(Result(None, passes.call.seq + value.position, value.site, summary), doubt)
-            event = passes.call.seq + mark.position, mark.site
-            self._kit.follower.harm.loss(taint, 1, event, is_scaled=self._kit.follower.is_scaling)
+            follower, first, mark = self._kit.follower, passes.call.seq, value.losses[0]
+            taint = follower.doubtful(
+                Result(None, first + value.position, value.site, summarize(np.array(total))), doubt
+            )
+            follower.harm.loss(taint, 1, (first + mark.position, mark.site), is_scaled=follower.is_scaling)
         elif not is_whole or math.isnan(total):
             self._kit.session.gap(f"{value.site.name} may not be finite, but {doubt}", hides_harm=True, key=self._plan)
 

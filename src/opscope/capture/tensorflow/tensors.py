@@ -15,7 +15,6 @@ from opscope.capture.arrays.runs import Result, Taint
 from opscope.capture.arrays.values import Array, is_float, is_number, summarize
 from opscope.capture.observers import Seen
 from opscope.capture.session import Session
-from opscope.capture.sites import Place, Site
 from opscope.capture.stacks import Stack
 from opscope.capture.tensorflow import ops, private
 from opscope.capture.tensorflow.locator import Locator
@@ -126,7 +125,7 @@ class Tensors:
         summary, seen = summarize(array), list[Seen]()
         place = self._locator.eager_place(_INPUT, stack)
         node, iteration = self._session.sites.next_node(place, self._session.steps.lap)
-        site = self._site(place, node, 0, array.dtype.name, device)
+        site = self._locator.site(place, node, 0, array.dtype.name, device)
         seq = self._events.add(site, (), array.shape, array, summary, seen, iteration=iteration)
         self._events.tell(seen)
         return Result(array, seq, site, summary)
@@ -140,11 +139,6 @@ class Tensors:
         if notify := self.on_first_suspect:
             self.on_first_suspect = None
             notify()
-
-    def _site(self, place: Place, node: str, slot: int | None, dtype: str | None, device: str | None) -> Site:
-        if (node, slot, dtype) not in place.sites:
-            place.sites[node, slot, dtype] = self._session.sites.add(place, node, slot, dtype, device, ())
-        return place.sites[node, slot, dtype]
 
 
 def read_variable(handle: Any, dtype: int | None) -> Array | None:

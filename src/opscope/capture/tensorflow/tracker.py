@@ -87,16 +87,11 @@ class Tracker:
 
 def _unchanged(run: Run) -> Taint | None:
     """The taint of a value that the op merely hands on, as an identity or a reshape does."""
-    taint = (
-        run.operands[0].taint if run.traits.type.kind == Kind.VIEW and len(run.results) == 1 and run.operands else None
-    )
-    return (
-        taint
-        if taint
-        and len(taint.strands) < 2
-        and bool(taint.strands) == bool(run.results[0].summary.bad or run.results[0].array is None)
-        else None
-    )
+    if run.traits.type.kind != Kind.VIEW or len(run.results) != 1 or not run.operands:
+        return None
+    taint, (result,) = run.operands[0].taint, run.results
+    may_be_spoiled = bool(result.summary.bad) or result.array is None
+    return taint if taint and len(taint.strands) == int(may_be_spoiled) else None
 
 
 def _brings_values_in(run: Run) -> bool:

@@ -26,14 +26,8 @@ LOSS = ops.traits_of("gradient")
 
 class TrainingHooks:
     def __init__(self, kit: Kit, eager: EagerOps) -> None:
-        self._kit = kit
-        self._session, self._locator, self._follower, self._tensors = (
-            kit.session,
-            kit.locator,
-            kit.follower,
-            kit.tensors,
-        )
-        self._tracker, self._eager, self._on_step, self._thread = kit.tracker, eager, kit.model_ran, kit.locator.thread
+        self._kit, self._eager, self._session, self._locator = kit, eager, kit.session, kit.locator
+        self._follower, self._tensors, self._thread = kit.follower, kit.tensors, kit.locator.thread
 
     def install(self, undo: ExitStack) -> None:
         patch(undo, *private.CREATE_GRAPH_OP, self._create_graph_op)
@@ -162,7 +156,7 @@ class TrainingHooks:
                 if known.taint:
                     self._follower.harm.loss(known.taint, array.size, event, is_scaled=self._follower.is_scaling)
         if is_eager:
-            self._on_step()
+            self._kit.model_ran()
             session.attend(stop_again=True)
 
     def _call_layer(self, call: Function, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -190,12 +184,12 @@ class TrainingHooks:
             for name, leaf in leaves if session.is_in_window else ():
                 if type(leaf) is private.EagerTensor:
                     self._kit.events.add_feed(self._tensors.get(leaf, stack, is_feed=True).seq, name)
-        self._on_step()
+        self._kit.model_ran()
         session.attend(stop_again=True)
 
     def _scale_loss(self, scale: Function, scaler: Any, loss: Any) -> Any:
         self._follower.is_scaling = True
-        self._tracker.scalers.add(scaler)
+        self._kit.tracker.scalers.add(scaler)
         return scale(scaler, loss)
 
     def _here(self, op_type: str) -> Note:

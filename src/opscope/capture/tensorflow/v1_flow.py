@@ -43,9 +43,7 @@ def leaving_v1_flow(
     if has_mask and not computed and not result.summary.nan:
         return kit.follower.carried(given[0], result) if given else kit.follower.entered(result, Cause.LITERAL)
     if not computed:
-        birth = lineage.begin(Cause.COMPUTED, result.seq, result.site, step, result.summary)
-        birth.doubt = _UNCLEAR.format("any op that reads a mask, or a saved value,")
-        return Taint((Held(birth),))
+        return kit.follower.doubtful(result, _UNCLEAR.format("any op that reads a mask, or a saved value,"))
     first = min(computed, key=lambda value: bad[value][0])
     birth = lineage.begin(
         Cause.COMPUTED, result.seq - op.first.position + first.position, first.site, step, bad[first][1]

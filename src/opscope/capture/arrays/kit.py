@@ -1,0 +1,46 @@
+"""The parts that all the hooks of one adapter work with, for the length of one recording."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from opscope.capture.arrays.backlog import Backlog, Sums
+from opscope.capture.arrays.events import Events
+from opscope.capture.arrays.follower import Follower
+from opscope.capture.session import Session
+
+
+class ThreadState(threading.local):
+    is_hidden = False  # what it does with the framework just now is ours, or an observer's
+
+
+class BaseKit:
+    """Each adapter adds what is particular to its framework."""
+
+    def __init__(self, session: Session, framework: str, sums: Sums, thread: ThreadState) -> None:
+        self.session = session
+        self.events = Events(session)
+        self.follower = Follower(session, self.events.ledger)
+        self.backlog = Backlog(session, sums, self.hidden)
+        self.has_optimizer = False
+        self._framework, self._thread, self._has_run_model = framework, thread, False
+
+    @property
+    def has_yet_to_train(self) -> bool:
+        return self.has_optimizer and not self.session.steps.has_trained
+
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        """Within it, what this thread does with the framework is not recorded."""
+        was_hidden, self._thread.is_hidden = self._thread.is_hidden, True
+        try:
+            yield
+        finally:
+            self._thread.is_hidden = was_hidden
+
+    def model_ran(self) -> None:
+        """By its first step the program has made its imports."""
+        if not self._has_run_model:
+            self._has_run_model = True
+            self.session.uses(self._framework)
+            self.session.sources.read_imported()
