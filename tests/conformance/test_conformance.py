@@ -111,7 +111,8 @@ def test_on_an_accelerator_only_the_inputs_of_a_healthy_step_come_to_the_host(ra
     assert ran.notes["batched-looks"] <= 10
     assert ran.notes["looks"] > 200
     eager, batched = (ran.open(name).tensors() for name in ("looks", "batched-looks"))
-    assert [(own.name, own.step, own.finite) for own in batched] == [(own.name, own.step, True) for own in eager]
+    assert [(own.name, own.step, own.finite) for own in batched] == [(own.name, own.step, own.finite) for own in eager]
+    assert {own.finite for own in batched if own.dtype == "float32"} == {True}
 
 
 @pytest.mark.parametrize("program", ["healthy", "stats", "watch", "window", "callbacks"])

@@ -7,6 +7,7 @@ import contextlib
 import gc
 import io
 import json
+import os
 import sys
 import threading
 import weakref
@@ -25,6 +26,9 @@ import opscope
 from opscope.capture.jax.sums import sum_of
 from opscope.capture.session import Session, Stop
 
+# Compiling is most of the time here. One group is about what the compiler does, so it has the settings that users have.
+QUICK_COMPILING = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+os.environ["XLA_FLAGS"] = "" if sys.argv[1] == "optimised" else QUICK_COMPILING
 jax.config.update("jax_num_cpu_devices", 4)
 GROUPS = {}
 ROWS = np.arange(1, 13, dtype="float32").reshape(4, 3)
@@ -250,7 +254,7 @@ def allowed_inside():
     return str(float(precision(0.0, 0.0)))
 
 
-@program("control")
+@program("optimised")
 def nan_lost_by_max():
     @jax.jit
     def pick(x):
@@ -268,12 +272,12 @@ def rounding_gap(x, square):
 SIDES = np.linspace(1.1, 1.9, 64, dtype="float32")
 
 
-@program("control")
+@program("optimised")
 def fused():
     return bool(np.isnan(float(jax.jit(lambda *given: rounding_gap(*given).sum())(SIDES, SIDES * SIDES))))
 
 
-@program("control")
+@program("optimised")
 def fused_in_a_loop():
     def total(*given):
         return lax.scan(lambda total, row: (total + rounding_gap(*row), None), 0.0, given)[0]
@@ -281,7 +285,7 @@ def fused_in_a_loop():
     return bool(np.isnan(float(jax.jit(total)(SIDES, SIDES * SIDES))))
 
 
-@program("control")
+@program("optimised")
 def absorbed_overflow():
     @jax.jit
     def squash(x, w):
@@ -291,7 +295,7 @@ def absorbed_overflow():
     return squash(ROWS * 1e30, ROWS.T * 1e30).tolist()[0]
 
 
-@program("control")
+@program("optimised")
 def lowest_numbers():
     @jax.jit
     def invert(x):
@@ -696,15 +700,20 @@ def printed_once():
     return printed.getvalue()
 
 
-@program("guard", mode="guard")
+@program("optimised", mode="guard")
 def overflow_in_each_shape():
     """XLA can fold a probe's scale into a factor, and so hide an overflow. Whether it does depends on the shape."""
     grow = jax.jit(lambda x: sum_of(x * 1e20))
     return [str(grow(jnp.full(shape, 1e20))) for shape in [(9,), (9000,), (9000, 1), (1, 9000), (90, 100)]]
 
 
-for guarded in (masks_each_step, loop_of_steps, donated_fault, refused_by_checkify, callbacks, fused_in_a_loop):
+for guarded in (masks_each_step, loop_of_steps, donated_fault, refused_by_checkify, callbacks):
     program("guard", mode="guard")(guarded)
+
+
+@program("optimised", mode="guard")
+def guarded_fused_in_a_loop():
+    return fused_in_a_loop()
 
 
 def main(group):

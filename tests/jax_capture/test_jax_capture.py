@@ -50,7 +50,7 @@ def at(recording, marker, **scope):
         ("control/undefined_by_jax", "# undefined density", 0, "forward", None, "read_out"),
         ("control/too_few_samples", "# no degree of freedom", 1, "forward", None, "read_out"),
         ("control/median_of_nan", "# before the median", 0, "forward", None, "read_out"),
-        ("control/nan_lost_by_max", "# hidden from max", 0, "forward", None, "choice"),
+        ("optimised/nan_lost_by_max", "# hidden from max", 0, "forward", None, "choice"),
         ("control/masks_each_step", "# closed row", 4, "forward", None, "read_out"),
         ("calls/parked_in_state", "# parked root", 1, "backward", None, "state"),
         ("calls/overflowing_moment", "# second moment", 1, "optimizer", None, "state"),
@@ -157,7 +157,7 @@ def test_a_read_from_a_mutable_array_is_not_blamed(ran):
 
 
 def test_a_nan_that_only_fused_arithmetic_makes_is_named_or_left_open(ran):
-    plain, looped = ran("control/fused"), ran("control/fused_in_a_loop")
+    plain, looped = ran("optimised/fused"), ran("optimised/fused_in_a_loop")
     if not plain.returned:
         pytest.skip("this processor does not fuse a multiplication and an addition")
     assert (plain.why.origin.line, plain.why.mechanism_id) == (line_of(PROGRAMS, "# fused root"), "domain")
@@ -170,25 +170,25 @@ def test_guard_mode_repeats_no_side_effect(ran):
 
 
 def test_guard_mode_gives_the_command_that_traces_a_fault_which_did_not_recur(ran):
-    looped = ran("guard/fused_in_a_loop")
+    looped = ran("optimised/guarded_fused_in_a_loop")
     if not looped.returned:
         pytest.skip("this processor does not fuse a multiplication and an addition")
     assert (looped.why.verdict, looped.why.remedy) == ("unknown", 'To trace it: opscope.record(steps=":1")')
 
 
 def test_a_probe_hides_no_overflow(ran):
-    assert ran("guard/overflow_in_each_shape").returned == ["inf"] * 5
+    assert ran("optimised/overflow_in_each_shape").returned == ["inf"] * 5
 
 
 def test_a_replay_treats_the_smallest_numbers_as_the_compiler_does(ran):
-    outcome = ran("control/lowest_numbers")
+    outcome = ran("optimised/lowest_numbers")
     if outcome.returned != "inf":
         pytest.skip("the compiler keeps subnormal numbers here")
     assert (outcome.why.origin.line, outcome.why.mechanism_id) == (line_of(PROGRAMS, "# flushed divisor"), "domain")
 
 
 def test_an_overflow_that_no_result_shows_is_still_recorded(ran):
-    outcome = ran("control/absorbed_overflow")
+    outcome = ran("optimised/absorbed_overflow")
     assert (outcome.why.verdict, outcome.returned) == ("healthy", [1.0] * 4)
     assert [(tensor.op, tensor.pos_inf) for tensor in at(outcome.recording, "# absorbed product")] == [
         ("matmul", 16),

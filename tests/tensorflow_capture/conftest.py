@@ -8,7 +8,7 @@ import opscope
 
 
 @pytest.fixture
-def record(tmp_path):
+def record(tmp_path, answer_unasked):
     """Records a function in this process, and opens the recording. `seen` has what `on_value` got, by name."""
     numbers = itertools.count()
 

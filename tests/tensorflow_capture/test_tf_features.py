@@ -285,7 +285,7 @@ def test_a_function_traced_before_the_recording_is_still_entered(record):
 
 
 @pytest.mark.parametrize("jit", [None, False], ids=["eager", "graph"])
-def test_a_run_that_check_numerics_ends_is_explained(tmp_path, jit):
+def test_a_run_that_check_numerics_ends_is_explained(tmp_path, answer_unasked, jit):
     function = compiled(lambda x: tf.debugging.check_numerics(2 * tf.math.log(x), "mine"), jit)
     with pytest.raises(tf.errors.InvalidArgumentError) as raised, opscope.record(tmp_path):
         function(tf.constant([0.0, 1.0]))

@@ -1,13 +1,9 @@
 """Random programs, in which a fault is planted among harmless masks."""
 
-import tempfile
-
 import numpy as np
 import tensorflow as tf
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-
-import opscope
 
 VISIBLE = np.array([[True, True, False]] * 2)
 
@@ -35,14 +31,14 @@ WRAPPERS = [
 ]
 
 
-@settings(max_examples=12)
+@settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.lists(
         st.tuples(st.sampled_from(STAGES), st.lists(st.sampled_from(WRAPPERS), max_size=2)), min_size=1, max_size=4
     ),
     st.data(),
 )
-def test_a_graph_gives_the_values_and_the_origin_that_eager_execution_does(stages, data):
+def test_a_graph_gives_the_values_and_the_origin_that_eager_execution_does(record, stages, data):
     has_fault = data.draw(st.booleans())
     if has_fault:
         at = data.draw(st.integers(0, len(stages) - 1))
@@ -57,9 +53,9 @@ def test_a_graph_gives_the_values_and_the_origin_that_eager_execution_does(stage
 
     start = tf.reshape(tf.range(6.0), [2, 3]) / 6
     expected = program(start).numpy()
-    for function in (program, tf.function(program, autograph=False)):
-        with tempfile.TemporaryDirectory() as folder:
-            with opscope.record(folder):
-                np.testing.assert_allclose(function(start).numpy(), expected, rtol=1e-5)
-            why = opscope.open(folder).why()
+    graph = tf.function(program, autograph=False)
+    for function, mode in ((program, "trace"), (graph, "trace"), (graph, "guard")):
+        recording = record(lambda function=function: function(start).numpy(), mode=mode)
+        why = recording.why()
+        np.testing.assert_allclose(recording.result, expected, rtol=1e-5)
         assert (why.verdict, why.origin and why.origin.op) == (("fault", "Rsqrt") if has_fault else ("healthy", None))
