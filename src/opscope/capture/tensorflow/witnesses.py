@@ -45,6 +45,9 @@ def stays_finite(op: Op) -> bool:
 
 
 def _only_overflows(op: Op) -> bool:
+    """A division by one number, as in the gradient of a mean, can also fail, but then in every element."""
+    if op.node.op == "RealDiv":
+        return (divisor := op.inputs[1]) is not None and divisor.shape == ()
     return bool(_OVERFLOWS.fullmatch(family(op.node.op))) or op.traits.type.kind == Kind.MATMUL
 
 
