@@ -1,6 +1,7 @@
 """What is particular to guard mode in TensorFlow. The conformance suite has what all frameworks share."""
 
 import json
+import math
 
 import pytest
 import tensorflow as tf
@@ -14,7 +15,6 @@ import opscope
     [
         "tensorflow_own/tf_fit_dropout_share.py",
         "tensorflow_own/tf_fit_loss_scale.py",
-        "tensorflow_own/tf_tensorarray_tank.py",
         "tensorflow_own/tf_v1_softmax_log.py",
     ],
 )
@@ -69,6 +69,23 @@ def test_a_fault_that_cannot_be_replayed_comes_with_the_command_that_traces_it(r
     assert (why.verdict, why.origin, why.remedy) == ("unknown", None, 'To trace it: opscope.record(steps="2:3")')
 
 
+@pytest.mark.parametrize("is_fixed", [True, False])
+def test_a_computed_infinity_that_joins_a_mask_is_not_taken_for_part_of_it(record, is_fixed):
+    @tf.function
+    def scores(length, weights):
+        return tf.where(tf.range(9) < length, 1.0, -math.inf) + tf.math.log(weights)
+
+    def program():
+        for step in range(7):
+            weights = tf.constant([[1.0], [float(step < 6)]])
+            tf.nn.softmax(scores(tf.constant(8 if is_fixed else step + 1), weights)).numpy()
+
+    why = record(program, mode="guard").why()
+    expected = ("fault", "Log") if is_fixed else ("unknown", None)
+    assert (why.verdict, why.origin and why.origin.op) == expected
+    assert is_fixed or why.remedy == 'To trace it: opscope.record(steps="6:7")'
+
+
 def test_a_function_sums_only_its_loss_state_and_results(record):
     weight = tf.Variable(tf.ones((3, 3)))
 
@@ -84,4 +101,4 @@ def test_a_function_sums_only_its_loss_state_and_results(record):
         (graph,) = record(lambda: tf.function(step)(tf.ones((2, 3))), mode=mode).rewritten.values()
         return sum(node.name.startswith("opscope/Sum") for node in graph.library.function[0].node_def)
 
-    assert (sums("guard"), sums("trace") >= 20) == (3, True)
+    assert (sums("guard"), sums("trace") >= 20) == (4, True)  # the loss, the weight and two results

@@ -114,6 +114,8 @@ class Follower:
         else:
             cause = Cause.ALLOWED if allowance.depth else cause
             flow = session.lineage.begin(cause, *where, None if allowance.depth else parent)
+            if flow.parent and flow.parent.strand.is_deliberate:  # which this op is blamed for only if that is so
+                flow.doubt = next((link.doubt for link in flow.parent.history() if link.doubt), None)
             flow.strand.is_initial = is_constructing(place.stack)
             if cause not in _NEEDS_NO_EVIDENCE:
                 session.lineage.attach(flow, evidence.gather(run, result, mask, session.lineage))

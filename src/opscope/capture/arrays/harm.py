@@ -28,7 +28,8 @@ class HarmChecks:
         if session.options.guards and session.harm_count > count:
             self._ledger.release(flow.birth.step)
             if doubt := flow.birth.doubt:
-                raise_alarm(session, "A non-finite value did harm", doubt, stops=False, born_since=flow.birth.step)
+                since = min(link.step for link in flow.history() if link.doubt)
+                raise_alarm(session, "A non-finite value did harm", doubt, stops=False, born_since=since)
 
     def op_ran(self, run: Run) -> Flow | None:
         """Returns the NaN that the op picked indices among, which is harm once they are used."""

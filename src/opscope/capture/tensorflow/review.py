@@ -1,7 +1,7 @@
 """After a call has run: records it, replays it if that is due, and passes on the history of what leaves it."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Container, Hashable, Iterator
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
@@ -19,9 +19,13 @@ from opscope.capture.tensorflow.probes import Probes
 from opscope.capture.tensorflow.replay import CannotReplay, Cell, Refusal, Replay
 from opscope.capture.tensorflow.reports import Report, Watched
 from opscope.capture.tensorflow.tensors import Known, numbers_in, read_variable
+from opscope.recording.summary import Summary
 
 _NO_DRAWS = "the random numbers of a loop under XLA or in a session cannot be kept for a replay"
 _NOT_REPRODUCED = "a replay of the call did not make it again, as when only the optimised or compiled graph does"
+_CHANGING_MASK = "{} holds a mask that changes from step to step, and guard mode cannot tell what else has joined it"
+
+_Leaver = tuple[Hashable, Value, Array | None]
 
 
 @dataclass
@@ -60,7 +64,7 @@ class Reviewer:
         is_plain = not (any(taints) or plan.has_bad_constant or self.replays_always or ran.is_suspect)
         if is_plain and np.isfinite(probes).all():
             passes = self._open(ran, probes, plan.graph.all_finite)
-        elif (outcome := self._triage.recall(pattern := pattern_of(probes, taints))) and self._fits(outcome, ran):
+        elif outcome := self._recall(pattern := pattern_of(probes, taints), ran, probes):
             passes = self._open(ran, probes, outcome.finite)
             leaving = self._carried(ran, passes, outcome)
         elif self._may_matter(ran, probes) or self._is_curious(probes):
@@ -108,11 +112,22 @@ class Reviewer:
     def _must_replay(self, ran: Ran) -> bool:
         return self.replays_always or (ran.is_suspect and not self._kit.session.has_fault)
 
-    def _fits(self, outcome: Outcome, ran: Ran) -> bool:
-        """A result whose sum overflowed last time looks the same to the probes once its elements do."""
-        if self._must_replay(ran):
-            return False
-        return self._plan.top.reports or all(at in outcome.leaving for at in self._spoiled_results(ran))
+    def _recall(self, pattern: Hashable, ran: Ran, probes: Array) -> Outcome | None:
+        """The outcome of an earlier replay, if it will do for this call."""
+        if (outcome := self._triage.recall(pattern)) is None or self._must_replay(ran):
+            return None
+        if not self._plan.top.reports and any(at not in outcome.leaving for at in self._spoiled_results(ran)):
+            return None  # its sum overflowed last time, and now its elements do
+        has_changed = self._plan.top.is_guarded and any(
+            array is not None and self._may_hide_a_birth(outcome.leaving[key], summarize(array))
+            for key, _, array in self._leavers(ran, outcome.leaving)
+        )
+        return None if has_changed and self._triage.is_curious(self._probes.op_count(probes)) else outcome
+
+    def _may_hide_a_birth(self, replayed: Taint, now: Summary) -> bool:
+        """Guard mode's few sums look the same when a computed infinity joins a mask. Only the counts differ."""
+        is_mask = bool(replayed.strands) and replayed.is_deliberate
+        return self._plan.top.is_guarded and is_mask and replayed.flows[0].summary[:3] != now[:3]
 
     def _may_matter(self, ran: Ran, probes: Array) -> bool:
         """Whether something that is not finite may have met a check for harm, or left the call."""
@@ -133,24 +148,26 @@ class Reviewer:
         unsure = ((at, own) for at, (value, own) in enumerate(results) if value and not health[value.position])
         return [at for at, own in unsure if (array := numbers_in(own)) is not None and summarize(array).bad]
 
-    def _leavers(self, ran: Ran) -> list[tuple[Hashable, Value, Array | None]]:
-        results = zip(self._plan.top.results, ran.results, strict=True)
-        found: list[tuple[Hashable, Value, Array | None]] = [
-            (at, value, numbers_in(tensor)) for at, (value, tensor) in enumerate(results) if value
-        ]
+    def _leavers(self, ran: Ran, among: Container[Hashable] | None = None) -> Iterator[_Leaver]:
+        """The results by their index, and the variables that were written."""
+        for at, (value, tensor) in enumerate(zip(self._plan.top.results, ran.results, strict=True)):
+            if value and (among is None or at in among):
+                yield at, value, numbers_in(tensor)
         for variable, value in self._plan.last_writes.items():
-            if variable in ran.variables:
-                found.append((variable, value, read_variable(ran.variables[variable][0], variable.dtype)))
-        return found
+            if variable in ran.variables and (among is None or variable in among):
+                yield variable, value, read_variable(ran.variables[variable][0], variable.dtype)
 
     def _carried(self, ran: Ran, passes: Passes, outcome: Outcome) -> dict[Hashable, Taint]:
         leaving = {}
-        for key, value, array in self._leavers(ran) if outcome.leaving else ():
-            if (taint := outcome.leaving.get(key)) and (array is None or not taint.strands):
+        for key, value, array in self._leavers(ran, outcome.leaving):
+            taint = outcome.leaving[key]
+            if array is None or not taint.strands:
                 leaving[key] = taint
-            elif taint and array is not None and (summary := summarize(array)).bad:
+            elif (summary := summarize(array)).bad:
                 result = Result(array, passes.call.seq + value.position, value.site, summary)
                 leaving[key] = self._kit.follower.carried(taint, result)
+                if self._may_hide_a_birth(taint, summary):
+                    leaving[key].flows[0].doubt = _CHANGING_MASK.format(value.site.name)
         return leaving
 
     def _replayed(self, ran: Ran, probes: Array) -> tuple[Passes, Outcome]:
