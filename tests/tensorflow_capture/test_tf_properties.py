@@ -53,8 +53,8 @@ def test_a_graph_gives_the_values_and_the_origin_that_eager_execution_does(recor
 
     start = tf.reshape(tf.range(6.0), [2, 3]) / 6
     expected = program(start).numpy()
-    graph = tf.function(program, autograph=False)
-    for function, mode in ((program, "trace"), (graph, "trace"), (graph, "guard")):
+    modes = "trace", data.draw(st.sampled_from(["trace", "guard"]))
+    for function, mode in zip((program, tf.function(program, autograph=False)), modes, strict=True):
         recording = record(lambda function=function: function(start).numpy(), mode=mode)
         why = recording.why()
         np.testing.assert_allclose(recording.result, expected, rtol=1e-5)
