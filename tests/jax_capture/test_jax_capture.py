@@ -256,7 +256,9 @@ def test_arguments_are_named_by_their_path_and_ops_by_their_scope_and_function(r
 
 def test_a_private_name_that_has_gone_is_named_and_the_program_runs_on(tmp_path):
     source = """
-        import jax, opscope
+        import sys, jax, opscope
+        for preloaded in [name for name in sys.modules if name.startswith("opscope.capture.jax")]:
+            del sys.modules[preloaded]
         del jax._src.interpreters.ad.custom_lin_p
         with opscope.record("recording"):
             print(jax.numpy.ones(2).sum())
