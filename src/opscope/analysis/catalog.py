@@ -50,7 +50,8 @@ class Catalog:
         return self.reader.query(f"SELECT {columns} FROM {table} WHERE {self.own} AND {where}", parameters)
 
     def row(self, table: str, key: int) -> Row:
-        self.load(table, [key])
+        if (table, key) not in self._cache:
+            self.load(table, [key])
         if (table, key) not in self._cache:
             raise MissingRow(f"row {key} of the {table} table is missing")
         return self._cache[table, key]

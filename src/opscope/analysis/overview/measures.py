@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 
 from opscope.analysis.dtypes import LIMITS
 from opscope.analysis.inspection.events import BADNESS, HEALTHS
@@ -52,9 +53,9 @@ class Measure:
             return False
         return 0 < self.min <= self.max < 1 / LIMITS[self.site["dtype"]].spacing
 
-    @property
+    @cached_property
     def peak(self) -> tuple[float, int] | None:
-        """The magnitude, and the step that had it."""
+        """The magnitude, and the step that had it. Masks must be marked before it is asked for."""
         ends = ((self.min, self.min_step, self.min_is_mask), (self.max, self.max_step, self.max_is_mask))
         real = [(abs(end), step) for end, step, is_mask in ends if end is not None and not is_mask]
         return max(real, default=None) if self.is_computed_float else None

@@ -1,5 +1,6 @@
 """Source text as HTML, coloured by Pygments."""
 
+import functools
 import html
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +16,7 @@ from opscope.recording.printable import printable
 _WIDEST = 240
 _MOST_EXCERPT_LINES = 12
 _WIDEST_LEXED = 2000
-_DEFINITION, _FARTHEST_DEFINITION = re.compile(r"\s*def \w+\("), 200
+_DEFINITION, _FARTHEST_DEFINITION = re.compile(r"\s*(def \w+\(|class \w+(\(.*\))?:$)"), 200
 _CLASSES = {
     Token.Comment: "c",
     Token.Keyword: "k",
@@ -31,7 +32,7 @@ _Tokens = list[tuple[str, str]]  # a CSS class, and text
 
 
 def highlighted(text: Sequence[str], numbers: Iterable[int]) -> dict[int, Markup]:
-    """The lines with these numbers, from 1. Lexing is slow, so it skips ahead to the nearest `def` above each."""
+    """The lines with these numbers, from 1. Lexing is slow, so it skips ahead to the nearest definition above each."""
     wanted = sorted(number for number in numbers if 0 < number <= len(text))
     spans: list[list[int]] = []
     for number in wanted:
@@ -63,15 +64,19 @@ def underlined(excerpt: Excerpt) -> Iterator[tuple[int, Markup]]:
 
 def _lexed(text: Sequence[str]) -> list[_Tokens]:
     lines: list[_Tokens] = [[]]
-    kind: Any
     for _, kind, value in _LEXER.get_tokens_unprocessed("".join(f"{line[:_WIDEST_LEXED]}\n" for line in text)):
-        name = next((name for parent, name in _CLASSES.items() if kind in parent), "")
+        name = _class_of(kind)
         first, *rest = value.split("\n")
         if lines[-1] and lines[-1][-1][0] == name:
             first = lines[-1].pop()[1] + first
         lines[-1].append((name, first))
         lines += [[(name, piece)] for piece in rest]
     return lines
+
+
+@functools.cache
+def _class_of(kind: Any) -> str:
+    return next((name for parent, name in _CLASSES.items() if kind in parent), "")
 
 
 def _cut(tokens: _Tokens, start: int, end: int | None) -> _Tokens:
