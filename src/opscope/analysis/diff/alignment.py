@@ -12,7 +12,7 @@ import numpy as np
 
 from opscope.analysis.diff.events import NONE, Array
 
-_MOST_ROUNDS = 4
+_MOST_ROUNDS = 8
 
 
 class Labels(NamedTuple):
@@ -30,15 +30,11 @@ class Labels(NamedTuple):
 def align(group: Array, count_a: int, labels: Labels) -> Array:
     """The partner of each item, or NONE. The first `count_a` items are one side, and pairs stay within a `group`."""
     pairing = _Pairing(group, count_a)
-    for label in labels.sure:
-        pairing.anchor(label)
-    for label in labels.sure:
-        pairing.join(*pairing.candidates(label, group))
     for _ in range(_MOST_ROUNDS):
-        if not sum(pairing.anchor(label) for label in (*labels.sure, *labels.likely)):
+        if not pairing.anchor(labels.sure, labels.likely):
             break
     for label in labels.sure:
-        pairing.anchor(label, same_count=False)
+        pairing.anchor([], [label], same_count=False)
     pairing.join(*pairing.candidates(labels.last, pairing.gap, alone=True))
     return pairing.partner
 
@@ -71,17 +67,24 @@ class _Pairing:
     def join(self, a: Array, b: Array) -> None:
         self.partner[a], self.partner[b] = b, a
 
-    def anchor(self, label: Array, *, same_count: bool = True) -> int:
-        """Pair what keeps its order, and split the gaps there. Returns the number of new pairs."""
-        a, b = self.candidates(label, self.gap, same_count=same_count)
+    def anchor(self, sure: Sequence[Array], likely: Sequence[Array], *, same_count: bool = True) -> int:
+        """Pair what keeps its order, and split the gaps there. Returns the number of new anchors.
+
+        All labels propose before any pair is kept, or the few pairs of one could cut across the many of the next.
+        """
+        is_new = self.partner == NONE
+        for label in sure:
+            self.join(*self.candidates(label, self.gap))
+        is_sure = self.partner != NONE
+        for label in likely:
+            self.join(*self.candidates(label, self.gap, same_count=same_count))
+        a = self._order[: self._count_a]
+        a = a[(is_new & (self.partner != NONE))[a]]
         if not len(a):
             return 0
-        wanted = np.full(len(label), NONE)
-        wanted[a] = b
-        a = self._order[wanted[self._order] != NONE]
-        kept = a[_longest_rise(self._place[wanted[a]])]
-        self.join(kept, wanted[kept])
-        self._is_anchor[kept] = self._is_anchor[wanted[kept]] = True
+        kept = a[_longest_rise(self._place[self.partner[a]])]
+        self._is_anchor[kept] = self._is_anchor[self.partner[kept]] = True
+        self.partner[~(is_sure | self._is_anchor) & is_new] = NONE
         passed = np.cumsum(self._is_anchor[self._order])
         passed[self._count_a :] -= passed[self._count_a - 1]
         self.gap = combined(self._group, passed[self._place])

@@ -194,15 +194,18 @@ class Roots:
 
     def _strays(self, inputs: list[int]) -> list[int]:
         """The ops behind these inputs that only their own run has, in order."""
-        state, seen, waiting = self._matching.state, set[int](), list(inputs)
+        return sorted(event for event in self._uncompared_behind(inputs) if self._matching.state[event] == State.ALONE)
+
+    def _uncompared_behind(self, ends: list[int]) -> set[int]:
+        seen, waiting = set[int](), list(ends)
         while waiting and len(seen) < _MOST_VISITED:
             if (event := waiting.pop()) not in seen and not self._matching.is_compared[event]:
                 seen.add(event)
                 waiting += self._events.inputs(event)
-        return sorted(event for event in seen if state[event] == State.ALONE)
+        return seen
 
     def _junction(self, strays: list[int]) -> int:
-        """The first that takes in the largest tensor that the runs share, and not a key or a shape."""
+        """Of the first to take in a tensor that the runs share, and not a key or a shape, the one with the largest."""
         events, state = self._events, self._matching.state
 
         def shared(event: int) -> int:
@@ -214,7 +217,12 @@ class Roots:
                     sizes.append(events.size[source])
             return max(sizes)
 
-        return max(strays, key=shared) if any(map(shared, strays)) else strays[-1]
+        sizes, follows = {event: shared(event) for event in strays}, set[int]()
+        for event in sorted(self._uncompared_behind(strays)):
+            if any(source in follows or sizes.get(source, 0) > 1 for source in events.inputs(event)):
+                follows.add(event)
+        firsts = [event for event in strays if event not in follows]
+        return max(firsts, key=sizes.__getitem__) if any(sizes.values()) else strays[-1]
 
     def _where_shapes_part(self, a: int, b: int, inputs: _Inputs) -> tuple[int, int] | None:
         """The ops that first gave the same elements different shapes, if these two were handed such."""
