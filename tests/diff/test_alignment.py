@@ -53,6 +53,13 @@ def test_moved_lines_are_paired_in_any_order(order):
     assert [order[other - 12] for other in partner[:12]] == list(range(12))
 
 
+def test_one_chance_likeness_does_not_outweigh_many_ops_in_order():
+    """All is rewritten. A ends with a constant that B makes first, and only the more telling label knows of it."""
+    kinds = np.array([1, 2, 3, 9, 9, 1, 2, 3])
+    labels = Labels([np.arange(8)], [np.where(kinds == 9, 0, NONE), kinds], np.full(8, NONE))
+    assert align(np.zeros(8, np.int64), 4, labels).tolist() == [5, 6, 7, NONE, NONE, 0, 1, 2]
+
+
 def test_an_ambiguous_op_is_left_unmatched_and_counted():
     kinds = np.array([1, 2, 3, 1, 2, 2, 3])
     partner = aligned([10, 11, 12, 10, 21, 22, 12], kinds, 3)

@@ -177,6 +177,29 @@ def test_a_difference_that_heals_does_not_hide_a_later_one(diff):
         assert diff(program, rtol=rtol, low=-torch.inf, power=3).first.a.line == line("power")
 
 
+def test_a_mask_from_other_integers_is_the_same_and_a_wrong_merge_of_heads_is_named(diff):
+    def program(rewritten=False, merges=True):
+        lengths = torch.tensor([[2], [4]]) if rewritten else torch.tensor([[1], [3]])
+        keep = torch.arange(4) < lengths if rewritten else torch.arange(4) <= lengths
+        heads = (torch.randn(2, 3, 4, 4) * keep[:, None, None]) @ torch.randn(2, 3, 4, 5)
+        ordered = heads.transpose(1, 2) if merges else heads
+        merged = ordered.reshape(2, 4, 15)  # merge
+        print(merged.tanh().tolist())
+
+    assert diff(program, rewritten=True).verdict == "same"
+    first = diff(program, rewritten=True, merges=False).first
+    assert (first.a.op, first.b.line) == ("transpose", line("merge"))
+
+
+def test_dropout_within_a_wide_tolerance_is_noted(diff):
+    def program(training=False):
+        x = torch.randn(8, 8)
+        print((x + nn.Dropout(0.1).train(training)(x / 100)).tolist())
+
+    answer = diff(program, rtol=0.05, training=True)
+    assert (answer.verdict, "missing eval()" in answer.notes[-1]) == ("same", True)
+
+
 def test_it_is_never_the_same_where_something_could_not_be_compared(record):
     def unread(squashes=False):
         output = nn.Linear(4, 4)(torch.ones(2, 4))

@@ -133,9 +133,21 @@ class Roots:
         other, cause = NONE, Cause.EXTRA_OP
         if facts.kind == Kind.CAST and given and events.facts(given[0]).dtype != facts.dtype:
             cause = Cause.DTYPE
-        elif facts.only_moves and instead and self._rearranges(instead[0]):
-            other, cause = instead[0], Cause.OP
+        elif facts.only_moves and instead:
+            goes_on = shown if events.in_b[stray] else int(self._matching.partner[shown])
+            if (other := self._in_the_place_of(stray, instead[0], goes_on)) != NONE:
+                is_reworded = is_same_op(facts, events.facts(other)) and self.changed_attributes(stray, other)
+                cause = Cause.ATTRIBUTE if is_reworded else Cause.OP
         return Root(*((other, stray) if events.in_b[stray] else (stray, other)), cause, shown, strays)
+
+    def _in_the_place_of(self, stray: int, given: int, goes_on: int) -> int:
+        """The other run's way to lay the elements out: its op `given`, or rather the next if both runs share that."""
+        events = self._events
+        is_shared = any(
+            events.shape[source] == events.shape[given] and self._matching.between([source], [given]).agrees[0]
+            for source in events.inputs(stray)
+        )
+        return next(filter(self._rearranges, [goes_on, given] if is_shared else [given, goes_on]), NONE)
 
     def _rearranges(self, event: int) -> bool:
         events = self._events

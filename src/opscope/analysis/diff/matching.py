@@ -78,7 +78,7 @@ class Matching:
         op = ("phase", "family", "slot", "forward_op")
         sure = [label(*op, "texts", shape=True), label(*op, "module", "inner_texts")]
         likely = [label(*op, "module", shape=True), label(*op, "inner_texts"), label(*op, shape=True)]
-        likely.append(np.where(self._passes, NONE, label(*op)))
+        likely.append(np.where(self._passes | ~events.has_input, NONE, label(*op)))  # any two constants would pair
         computes = events.is_measured & ~self._passes & ~events.is_read_out
         has_kind = computes & events.are(lambda site: site.kind != Kind.OTHER)
         likely.append(np.where(has_kind, label("kind", "slot", "trains", shape=True), NONE))

@@ -53,6 +53,7 @@ def compare(a: Catalog, b: Catalog, steps: range, tolerance: Tolerance | None) -
     else:
         outcome.doubts += _not_matched(matching, relevance, narrator)
         outcome.notes = _passed_over(matching, relevance, narrator, events.count_a)
+        outcome.notes += _lone_draws(matching, narrator)
         if matching.error.any() and tolerance:
             outcome.growth = growth.over_steps(matching, 0)
     return outcome
@@ -115,6 +116,17 @@ def _not_matched(matching: Matching, relevance: Relevance, narrator: Narrator) -
     return doubts
 
 
+def _lone_draws(matching: Matching, narrator: Narrator) -> list[str]:
+    """Dropout that one run has left on can stay within a wide tolerance."""
+    events = matching.events
+    is_lone = (matching.state == State.ALONE) & matching.in_both & events.has_reader & (events.size > 1)
+    lone = np.flatnonzero(is_lone & events.are(lambda site: site.draws and site.module and not site.builds))
+    return [
+        f"only {'AB'[bool(events.in_b[event])]} draws at {narrator.place(event)}, as after a missing eval()"
+        for event in lone[:1]
+    ]
+
+
 def _sides(events: Events, chosen: Array) -> tuple[Array, Array]:
     return chosen & ~events.in_b, chosen & events.in_b
 
@@ -133,9 +145,10 @@ def _passed_over(matching: Matching, relevance: Relevance, narrator: Narrator, e
         )
     if len(rest := found[~is_harmless]):
         worst = rest[matching.error[rest].argmax()]
-        why = "passed the tolerance by rounding, or are" if matching.tolerance else "differed without lasting, or are"
+        why = "passed the tolerance by rounding" if matching.tolerance else "differed without lasting"
         size = f" by {percent(matching.error[worst])}" if np.isfinite(matching.error[worst]) else ""
         notes.append(
-            f"{count(len(rest), earlier + 'result')} {why} only logged; {narrator.place(worst)} in A differs most{size}"
+            f"{count(len(rest), earlier + 'result')} {why}, or only in logging; "
+            f"{narrator.place(worst)} in A differs most{size}"
         )
     return notes

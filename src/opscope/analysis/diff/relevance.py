@@ -144,8 +144,10 @@ class Relevance:
         """For each edge, whether agreement at its end would show that a difference at its start is gone."""
         events, matching = self._events, self._matching
         source, reader = events.source, events.reader
-        is_telling = (events.roundoff > 0) & ((events.min != events.max) | (events.size == 1))
-        mends = (is_telling & ~self._beside_a_difference)[reader] & self._in_one_pass
+        is_float, varies = events.roundoff > 0, events.min != events.max
+        # An argmax that agrees says little of its floats, but a mask that agrees says all of the lengths behind it.
+        is_telling = (is_float & (varies | (events.size == 1)))[reader] | (varies[reader] & ~is_float[source])
+        mends = is_telling & ~self._beside_a_difference[reader] & self._in_one_pass
         if not matching.tolerance:
             return np.asarray(mends)
         before = np.where(matching.is_compared, matching.error, self.carried_error)[source]

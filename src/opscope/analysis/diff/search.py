@@ -11,6 +11,7 @@ from opscope.analysis.diff.events import Array
 from opscope.analysis.diff.matching import Matching, State, is_same_op
 from opscope.analysis.diff.relevance import JUMP, Relevance
 from opscope.analysis.diff.results import Cause
+from opscope.recording.vocabulary import Phase
 
 # Less of a jump will do where the two programs differ at the op.
 _SMALL_JUMP = 3.0
@@ -49,18 +50,22 @@ class Search:
     def _tolerant(self) -> Iterator[Root]:
         relevance = self._relevance
         matters = self._differs & ~relevance.is_harmless
-        has_found = False
+        has_found, symptom = False, self._first_of(matters & relevance.is_outcome)
         for event in self._at_each_site(matters & (relevance.jump >= _SMALL_JUMP), relevance.shows):
             if self._is_logging(event):
                 continue
             root = self._roots.at(event)
+            # A cast regroups the sums of gradients. Once results are past the tolerance, nothing shows that they heal.
+            is_late = symptom is not None and symptom < event and self._events.facts(event).phase == Phase.BACKWARD
+            if is_late and root.cause in (Cause.EXTRA_OP, Cause.OP, Cause.OPERANDS):
+                continue
             if root.cause != Cause.AMPLIFIED:
                 has_found = True
                 yield root
             elif not has_found and relevance.shows[event] and relevance.jump[event] >= JUMP:
                 has_found = True
                 yield self._change_behind(event) or root
-        if not has_found and (symptom := self._first_of(matters & relevance.is_outcome)) is not None:
+        if not has_found and symptom is not None:
             steepest = max(self._worst_path(symptom), key=lambda event: relevance.jump[event])
             drift = Root(symptom, int(self._matching.partner[symptom]), Cause.DRIFT, symptom)
             yield self._change_behind(symptom) or (
