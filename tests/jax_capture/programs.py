@@ -395,6 +395,20 @@ def discarded_update():
 
 
 @program("calls")
+def counted_skips():
+    @jax.jit
+    def step(w, skips, x):
+        gradient = jax.grad(lambda w: jnp.sqrt(w * x).sum())(w)  # counted root
+        is_finite = jnp.isfinite(gradient).all()
+        return jnp.where(is_finite, w - 0.01 * gradient, w), skips + ~is_finite
+
+    w, skips = ONES, np.int32(0)
+    for x in with_zero(ROWS, 0):
+        w, skips = step(w, skips, x)
+    return int(skips)
+
+
+@program("calls")
 def skipped_by_hand():
     w = jnp.ones(3)
     for x in with_zero(ROWS, 1):

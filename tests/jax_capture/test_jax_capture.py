@@ -219,6 +219,12 @@ def test_a_loss_in_a_step_that_is_skipped_does_not_stop_the_program(ran):
     assert ran("calls/discarded_update").returned is True
 
 
+def test_a_count_of_skipped_updates_does_not_have_every_later_step_replayed(ran):
+    outcome = ran("calls/counted_skips")
+    measured = {tensor.step for tensor in at(outcome.recording, "# counted root") if tensor.max is not None}
+    assert (outcome.returned, outcome.why.verdict, measured) == (1, "healthy", {0})
+
+
 def test_callbacks_and_prints_run_once_though_the_call_is_replayed(ran):
     assert ran("effects/callbacks").returned == [["io"] * 3 + ["pure"] * 3, "row 1.0\n" * 3, "-inf"]
 

@@ -241,6 +241,17 @@ def test_a_replay_repeats_no_side_effect(record, capfd):
     assert (counter.numpy(), calls, capfd.readouterr().err.count("printed\n")) == (1, [1], 1)
 
 
+def test_a_count_of_bad_batches_does_not_have_every_later_step_replayed(record):
+    count = tf.Variable(0)
+
+    @tf.function
+    def step(x):
+        count.assign_add(tf.cast(tf.math.is_nan(tf.sqrt(x)), tf.int32))
+
+    recording = record(lambda: [step(tf.constant(x)) for x in (-1.0, 1.0, 4.0, 9.0)])
+    assert [tensor.step for tensor in recording.tensors(op="Sqrt") if tensor.max is not None or tensor.nan] == [0]
+
+
 def test_edges_cross_functions_and_variables_and_control_edges_are_kept(record):
     total = tf.Variable(1.0)
     add = tf.function(lambda x: total.assign_add(tf.square(x, name="squared")))

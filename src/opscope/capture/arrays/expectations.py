@@ -15,7 +15,7 @@ def is_expected(flow: Flow) -> bool:
     return any(link.is_expected for link in flow.history() if link.strand is flow.strand)
 
 
-def note_expectations(run: Run) -> Taint | None:
+def note_expectations(run: Run, step: int) -> Taint | None:
     """Returns the taint of a result that is the answer of a test."""
     floats = [result for result in run.results if holds_floats(result.array)]
     if floats and not any(result.summary.bad for result in floats) and (run.traits.masks or not run.traits.copies):
@@ -25,7 +25,7 @@ def note_expectations(run: Run) -> Taint | None:
         given = [operand for operand in run.operands if operand.array is not None and operand.taint]
         tested = max(given, key=lambda operand: np.size(operand.array), default=None)  # type: ignore[arg-type]
         is_scalar = all(np.size(operand.array) == 1 for operand in given)  # type: ignore[arg-type]
-        findings = [Finding(flow, run.event, is_scalar) for flow in flows_in([tested] if tested else [])]
+        findings = [Finding(flow, run.event, is_scalar, step) for flow in flows_in([tested] if tested else [])]
         meets_numbers = False
     else:
         findings = [finding for operand in run.operands if operand.taint for finding in operand.taint.findings]

@@ -38,7 +38,7 @@ class Follower:
             if bad := next((result for result in run.results if result.summary.bad), None):
                 self._name_literals(run, bad)
             picked = self.harm.op_ran(run)
-            answer = note_expectations(run)
+            answer = note_expectations(run, self._session.steps.current)
             taints = [
                 self._taint(run, slot) or self._side_taint(run, slot, picked, answer)
                 for slot in range(len(run.results))

@@ -86,7 +86,7 @@ class HarmChecks:
         """A program that ends on a non-finite value, which it found and did nothing about, ended because of it."""
         if self._found is None or self._found[1] != self._session.steps.current:
             return
-        flow, event, is_scalar = self._found[0]
+        flow, event, is_scalar, _ = self._found[0]
         left_its_loop = is_scalar and not flow.is_scaled and not flow.strand.is_deliberate
         if (left_its_loop if failure is None else was_deliberate(failure)) and not flow.strand.was_harmless:
             self.report(Harm.ERROR, flow, *event, stops=True)

@@ -29,6 +29,7 @@ class Finding(NamedTuple):
     flow: Flow
     event: Event
     is_scalar: bool
+    step: int
 
 
 class Held(NamedTuple):
@@ -50,6 +51,10 @@ class Taint:
     @property
     def is_deliberate(self) -> bool:
         return all(held.flow.strand.is_deliberate for held in self.strands)
+
+    def is_spent(self, step: int) -> bool:
+        """Whether it only tells of tests in earlier steps, as a count of skipped updates does for the rest of a run."""
+        return bool(self.findings) and all(finding.step < step for finding in self.findings)
 
     @property
     def flows(self) -> list[Flow]:

@@ -113,6 +113,9 @@ class CompiledFunction:
         self, caller: Caller, call: Call, arguments: Sequence[Any], notes: list[Note], ran: Ran
     ) -> tuple[dict[int, Taint], int]:
         """Returns what `Inquiry.hold` does. A call that trips guard mode's check is made again, with every probe."""
+        for note in filter(_TAINT, notes):
+            if note.taint and note.taint.is_spent(call.step):
+                note.taint = None
         plan, unsure, is_finite = self.plan, set[int](), np.isfinite(ran.vector).all()
         given, inputs = [*filter(None, map(_TAINT, notes))], [*arguments, *plan.program.constants]
         has_suspect = any(map(is_suspect, given))

@@ -110,11 +110,9 @@ class Inquiry:
         for position, value, note in zip(self._plan.program.inputs, inputs, notes, strict=True):
             if note.taint and note.taint.strands and not leaving and not note.taint.flows[0].is_expected:
                 event = seq, site = call.seq + position, graph.nodes[position].site
-                operand, result = (
-                    Operand("", to_host(value), note.taint, note.seq),
-                    Result(np.zeros(()), seq, site, FINITE),
-                )
-                note_expectations(Run(Traits(site.place.type), event, [operand], [result]))
+                operand = Operand("", to_host(value), note.taint, note.seq)
+                run = Run(Traits(site.place.type), event, [operand], [Result(np.zeros(()), seq, site, FINITE)])
+                note_expectations(run, call.step)
 
     def _replay(self, replay: Replay, inputs: Sequence[Any], taints: list[Taint | None]) -> list[Value]:
         try:

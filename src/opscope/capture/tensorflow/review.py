@@ -56,7 +56,11 @@ class Reviewer:
         """Returns the event and the taint of each result."""
         plan, probes = self._plan, ran.report.probes
         assert probes is not None
-        taints = [known.taint for known in ran.known] + [known.taint for _, known in ran.variables.values()]
+        given = [*ran.known, *(known for _, known in ran.variables.values())]
+        for known in given:
+            if known.taint and known.taint.is_spent(self._kit.session.steps.current):
+                known.taint = None
+        taints = [known.taint for known in given]
         leaving: dict[Hashable, Taint] = {}
         self._kit.session.check_count += 1
         if self._sent and not np.isfinite(probes[self._sent]).all():
