@@ -409,6 +409,14 @@ def counted_skips():
 
 
 @program("calls")
+def running_total():
+    add, total = jax.jit(lambda total, x: total + jnp.sqrt(x)), np.float32(0)  # added root
+    for x in np.float32([-1, 1, 4, 9]):
+        total = add(total, x)
+    print(total)
+
+
+@program("calls")
 def skipped_by_hand():
     w = jnp.ones(3)
     for x in with_zero(ROWS, 1):

@@ -225,6 +225,12 @@ def test_a_count_of_skipped_updates_does_not_have_every_later_step_replayed(ran)
     assert (outcome.returned, outcome.why.verdict, measured) == (1, "healthy", {0})
 
 
+def test_a_total_that_holds_a_nan_does_not_have_every_later_step_replayed(ran):
+    outcome = ran("calls/running_total")
+    measured = {tensor.step for tensor in at(outcome.recording, "# added root", op="sqrt") if tensor.max is not None}
+    assert (outcome.why.origin.op, outcome.why.origin.step, measured) == ("sqrt", 0, {1})
+
+
 def test_callbacks_and_prints_run_once_though_the_call_is_replayed(ran):
     assert ran("effects/callbacks").returned == [["io"] * 3 + ["pure"] * 3, "row 1.0\n" * 3, "-inf"]
 

@@ -252,6 +252,21 @@ def test_a_count_of_bad_batches_does_not_have_every_later_step_replayed(record):
     assert [tensor.step for tensor in recording.tensors(op="Sqrt") if tensor.max is not None or tensor.nan] == [0]
 
 
+@pytest.mark.parametrize("mode", ["trace", "guard"])
+def test_a_metric_that_holds_a_nan_does_not_have_every_later_step_replayed(record, mode):
+    metric = keras.metrics.Mean()
+    update = tf.function(lambda x: metric.update_state(tf.sqrt(x)))
+
+    def program():
+        for x in (-1.0, 1.0, 4.0, 9.0):
+            update(tf.constant(x))
+        return float(metric.result())
+
+    recording = record(program, mode=mode)
+    assert (blamed(recording), recording.why().origin.step) == ("tf.sqrt(x)", 0)
+    assert not [tensor for tensor in recording.tensors(op="Sqrt") if tensor.step > 1 and tensor.max is not None]
+
+
 def test_edges_cross_functions_and_variables_and_control_edges_are_kept(record):
     total = tf.Variable(1.0)
     add = tf.function(lambda x: total.assign_add(tf.square(x, name="squared")))

@@ -5,13 +5,14 @@ every healthy step, and a sum can overflow. Only a replay tells, and it is slow,
 long as the same probes are bad in the same way.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from opscope.capture.arrays.runs import Taint
 from opscope.capture.arrays.values import Array
+from opscope.capture.lineage import Strand
 from opscope.capture.session import Session
 from opscope.recording.vocabulary import Cause
 
@@ -28,6 +29,7 @@ class Outcome:
     finite: list[bool | None]
     leaving: dict[Hashable, Taint]
     is_suspect: bool  # a NaN met a check for harm, so that the next call may fare otherwise
+    stored: Container[Hashable] = ()  # the keys of strands that the state held already, such as a metric's total
 
 
 def pattern_of(probes: Array, arguments: Iterable[Taint | None]) -> Hashable:
@@ -52,17 +54,19 @@ class Triage:
             del self._outcomes[next(iter(self._outcomes))]
 
     def recall(self, pattern: Hashable) -> Outcome | None:
-        """An outcome that holds for this call too: only constants leave, or only what has been reported already."""
+        """An outcome that holds for this call too: only constants leave, or only what is no news."""
         if (outcome := self._outcomes.get(pattern)) is None:
             return None
         if self._session.has_fault:
             return outcome
         is_settled = all(
-            len(taint.strands) == 1
-            and (taint.flows[0].strand.cause in _TIMELESS or self._session.has_reported(taint.flows[0].strand))
+            len(taint.strands) == 1 and self._is_no_news(taint.flows[0].strand, outcome)
             for taint in outcome.leaving.values()
         )
         return outcome if is_settled and not outcome.is_suspect else None
+
+    def _is_no_news(self, strand: Strand, outcome: Outcome) -> bool:
+        return strand.cause in _TIMELESS or strand.key in outcome.stored or self._session.has_reported(strand)
 
     def is_curious(self, op_count: int) -> bool:
         """Whether to replay a call that can do no harm, for its exact counts. A few short ones are."""

@@ -83,8 +83,15 @@ class Inquiry:
         self._check_losses(graph, call, replay, ran.vector, leaving)
         for slot, taint in leaving.items():
             self._check_state(slot, ran.results[slot], taint, notes)
-        triage.remember(pattern, Outcome(replay.finite, dict(leaving.items()), any(map(is_suspect, answers.values()))))
+        has_suspect = any(map(is_suspect, answers.values()))
+        triage.remember(pattern, Outcome(replay.finite, dict(leaving.items()), has_suspect, self._stored(taints)))
         return answers | leaving, replay.passes
+
+    def _stored(self, taints: list[Taint | None]) -> set[Hashable]:
+        """The NaNs in running totals. In training those are state, which only a replay checks."""
+        updated = () if self._kit.session.steps.has_trained else self._plan.roles.updates
+        flows = (flow for at in updated if at is not None and (taint := taints[at]) for flow in taint.flows)
+        return {flow.strand.key for flow in flows if flow.summary.nan and not flow.strand.is_deliberate}
 
     def _what_is_certain(self, pattern: Hashable, vector: Array, taints: list[Taint | None]) -> list[bool | None]:
         if pattern not in self._certain:

@@ -205,10 +205,12 @@ class Reviewer:
             False if value in found else None if value in sums or not is_whole else plan.graph.all_finite[at]
             for at, value in enumerate(plan.values)
         ]
-        is_suspect = any(value.is_checked and math.isnan(probes[value.cell]) for value in bad)
+        stored = _stored_nans(ran)
+        rewritten = {value for variable, value in plan.last_writes.items() if variable in stored}
+        meets_nan = any(value.is_checked and math.isnan(probes[value.cell]) for value in sums - rewritten)
         is_about_to_overflow = any(value in sums and value not in found for value in plan.last_writes.values())
-        is_suspect |= is_about_to_overflow
-        return passes, Outcome(finite if is_whole else health, leaving, is_suspect and not session.has_fault)
+        is_suspect = (meets_nan or is_about_to_overflow) and not session.has_fault
+        return passes, Outcome(finite if is_whole else health, leaving, is_suspect, set(stored.values()))
 
     def _unexplained(self, passes: Passes, value: Value, total: float, doubt: str, *, is_whole: bool) -> None:
         """A check for harm saw a bad sum that the replay did not. Only that of a scalar cannot be an overflow."""
@@ -229,6 +231,14 @@ class Reviewer:
 
     def _arguments(self, ran: Ran) -> list[Cell]:
         return [Cell(tensor, known.taint) for tensor, known in zip(ran.arguments, ran.known, strict=True)]
+
+
+def _stored_nans(ran: Ran) -> dict[Variable, Hashable]:
+    """The key of the strand in each variable that held a computed NaN before the call."""
+    flows = {
+        own: known.taint.flows[0] for own, (_, known) in ran.variables.items() if known.taint and known.taint.strands
+    }
+    return {own: flow.strand.key for own, flow in flows.items() if flow.summary.nan and not flow.strand.is_deliberate}
 
 
 def _first_suspect(bad: list[Value], probes: Array) -> str:
