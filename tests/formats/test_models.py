@@ -124,7 +124,8 @@ def test_a_subset(facts):
 def test_a_missing_debug_file_is_fine_and_a_corrupt_one_is_named(written, tmp_path):
     bare = written.open("model_bare")
     assert (len(bare.debug_info()), places(bare, "project")) == (0, [("project", None, None)])
-    assert "save_debug_info=True" in written.prompt("model_bare").text("locate project")
+    unplaced = written.prompt("model_bare").text("locate project")
+    assert ("save_debug_info=True" in unplaced, "nothing ran" in unplaced) == (True, False)
     path = written.copy("model", tmp_path) / DEBUG_FILE
     dangling = protos.GraphDebugInfo(name_to_trace_id={"a@": 1}).SerializeToString()
     for content in (path.read_bytes()[:-3], dangling):

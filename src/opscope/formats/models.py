@@ -10,6 +10,7 @@ from opscope.formats.graph_files import MODEL_FILES, meta_graphs, model_file
 from opscope.formats.structure import Graph, Structure
 from opscope.recording.errors import OpscopeError
 from opscope.recording.parts import Part
+from opscope.recording.phrases import NOTHING_RAN
 
 
 class Model:
@@ -49,7 +50,7 @@ class Model:
                     self._add_function(function, op_defs, plain)
         if not any(graph.nodes for graph in self._structure.graphs):
             raise OpscopeError("it holds no graph")
-        gaps = [{"text": "a model holds no values, since nothing ran", "hides_harm": True}]
+        gaps = [{"text": NOTHING_RAN, "hides_harm": True}]
         if not self.debug_info:
             how = "; save it with SaveOptions(save_debug_info=True)" if self._is_saved_model else ""
             gaps.append({"text": f"it has no debug info, and so no source lines{how}", "hides_harm": False})

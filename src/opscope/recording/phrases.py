@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Iterable, Sequence
 from pathlib import PureWindowsPath
 
+NOTHING_RAN = "a model holds no values, since nothing ran"
+
 _NEAR_NAMES = 3
 _MOST_COMPARED = 5000
 

@@ -16,7 +16,7 @@ from opscope.analysis.api import Recording
 from opscope.analysis.inspection.results import Event, Values
 from opscope.recording.errors import OpscopeError, file_errors
 from opscope.recording.filters import load_filters
-from opscope.recording.phrases import count
+from opscope.recording.phrases import NOTHING_RAN, count
 from opscope.views import listings, op
 from opscope.views.about import about
 from opscope.views.command_table import Request
@@ -178,8 +178,8 @@ class Commands:
 
     def _locate(self, options: Options) -> Page:
         places = self.recording.locate(options.code)
-        notes = [] if all(place.file for place in places) else self.recording.run_info().gaps[1:]
-        return Page(places, draw_locations(places), [f"Note: {gap}." for gap in notes])
+        gaps = [] if all(place.file for place in places) else self.recording.run_info().gaps
+        return Page(places, draw_locations(places), [f"Note: {gap}." for gap in gaps if gap != NOTHING_RAN])
 
     def _diff(self, options: Options) -> Page:
         from opscope.views.diff import draw_diff
