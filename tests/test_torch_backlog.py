@@ -55,8 +55,9 @@ def rows(recording, name):
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
-def test_a_case_has_the_same_answer(script, both):
+def test_a_case_has_the_same_answer(script, both, request):
     expected = json.loads((script.parent / "expected.json").read_text())[script.name]
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))  # some cases turn it on
 
     answer = both(lambda: runpy.run_path(str(script), run_name="__main__"))
 
