@@ -2,10 +2,11 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import cli, line_of, strict_json
+from harness import fork, line_of, strict_json
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -21,6 +22,11 @@ def diff(record):
         return a.diff(record(lambda: program(**(both or {}) | changes), detail=detail), rtol=rtol)
 
     return compare
+
+
+def cli(*words):
+    status, stdout, stderr = fork("torch", ["opscope", *map(str, words)], ".")
+    return SimpleNamespace(returncode=status, stdout=stdout, stderr=stderr)
 
 
 def line(marker):

@@ -1,7 +1,7 @@
 """Pairs the items of two sequences by their labels, from the most telling label to the least.
 
-A label pairs its items only if both sides of a gap have as many of them. The longest chain of such pairs that keeps
-its order splits the gap into smaller ones, in which a label that was ambiguous may no longer be.
+A label pairs its items only if both sides of a gap have as many of them. The longest chain of all labels' pairs that
+keeps its order splits the gap into smaller ones, in which a label that was ambiguous may no longer be.
 """
 
 from bisect import bisect_left
@@ -48,9 +48,13 @@ def doubtful(group: Array, count_a: int, label: Array, unmatched: Array) -> int:
 
 def combined(first: Array, second: Array) -> Array:
     """A hash of two whole numbers, never negative."""
-    mixed = first.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    mixed = (mixed ^ (mixed >> np.uint64(31)) ^ second.astype(np.uint64)) * np.uint64(0xBF58476D1CE4E5B9)
-    return np.asarray(mixed >> np.uint64(1)).astype(np.int64)
+    mixed = first.astype(np.uint64)  # worked on in place, as fresh memory costs more than the arithmetic
+    mixed *= np.uint64(0x9E3779B97F4A7C15)
+    mixed ^= mixed >> np.uint64(31)
+    mixed ^= second.astype(np.int64, copy=False).view(np.uint64)
+    mixed *= np.uint64(0xBF58476D1CE4E5B9)
+    mixed >>= np.uint64(1)
+    return mixed.view(np.int64)
 
 
 class _Pairing:
@@ -94,7 +98,8 @@ class _Pairing:
         self, label: Array, within: Array, *, same_count: bool = True, alone: bool = False
     ) -> tuple[Array, Array]:
         """The k-th unpaired item with a label on one side, and the k-th on the other."""
-        free = np.flatnonzero((self.partner == NONE) & (label != NONE))
+        free = np.flatnonzero(self.partner == NONE)
+        free = free[label[free] != NONE]
         keys = combined(within[free], np.zeros_like(free) if alone else label[free])
         # Sorting hashes with the items in their low bits is ten times faster than argsort.
         bits = len(label).bit_length()

@@ -106,8 +106,14 @@ class Events:
         origins, targets = self.source[along], self.reader[along]
         if backwards:
             origins, targets = targets[::-1], origins[::-1]
-        if not len(origins) or not values.any():
+        if not (values[origins] > values[targets]).any():
             return values
+        # The loop is the slow part of a comparison, so it is spared the edges that cannot carry anything.
+        is_open = values[targets] < values[origins].max()
+        origins, targets = origins[is_open], targets[is_open]
+        may_rise = np.bincount(targets, minlength=self.count) > 0
+        is_open = may_rise[origins] | (values[origins] > values[targets])
+        origins, targets = origins[is_open], targets[is_open]
         spread = values.copy()
         found = spread.data  # Python indexes a memoryview as fast as a list, and an array several times slower
         for origin, target in zip(origins.data, targets.data, strict=True):
