@@ -59,7 +59,8 @@ def timed(*words: object) -> str:
     seconds, after = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN)
     assert done.returncode in (0, 3), done.stderr
     cpu = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-    print(f"{seconds:6.1f} s {cpu:6.1f} s of CPU  {words[0]} {' '.join(map(str, words[2:]))}", flush=True)
+    shown = " ".join(word.name if isinstance(word, Path) else str(word) for word in (words[0], *words[2:]))
+    print(f"{seconds:8.1f}{cpu:8.1f}  {shown}", flush=True)
     return done.stdout
 
 
@@ -76,6 +77,7 @@ def main(ranks: int, folder: Path) -> None:
         part = next(real.glob(f"attempt-1.rank-{int(is_guilty)}"))
         copy_part(part, job / f"attempt-0.rank-{rank}", rank, ranks, with_harms=not is_guilty)
 
+    print("  wall s   CPU s  command, start-up included")
     origin = json.loads(timed("why", job, "--json"))["origin"]
     assert (origin["rank"], origin["step"]) == (ranks - 1, 50), origin
     ops = json.loads(timed("ri", job, "--json"))["ops"]
