@@ -3,20 +3,15 @@
     python benchmarks/diff.py [--ops N] [--folder DIR]
 
 It records six steps of a Transformer three times: as it is, and refactored with an epsilon that changes at the start
-or near the end. Each run is then lengthened by repeating one step, with other values each time. Recordings already in
-DIR are used as they are.
+or near the end. Each run is then lengthened by repeating one step, with other values each time.
 """
 
-import argparse
 import json
-import multiprocessing
 import shutil
 import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
-from reading import EVENTS_PER_FLUSH, OPSCOPE, REPEATED_STEP, REPEATS, measure
+from commands import COST_HEADINGS, OPSCOPE, REPEATS, answer, build_and_report, median_cost
+from reading import EVENTS_PER_FLUSH, REPEATED_STEP
 
 MOST_SECONDS = 10
 
@@ -44,10 +39,6 @@ REFACTORED += "    print([parameter.grad.norm().item() for parameter in model[1]
 
 RUNS = {"original": (PROGRAM, []), "late": (REFACTORED, ["4"]), "early": (REFACTORED, ["0"])}
 COMPARISONS = [(name, options) for options in ([], ["--rtol", "1e-3"]) for name in ("late", "early")]
-
-
-def run_info(recording):
-    return json.loads(subprocess.check_output([*OPSCOPE, "ri", recording, "--json"]))
 
 
 def build(folder, ops):
@@ -94,34 +85,16 @@ def lengthen(folder, least_ops, copies=None):
 
 def report(folder):
     for name in RUNS:
-        info = run_info(folder / name)
+        info = answer("ri", folder / name)
         print(f"{name}: {info['ops']:,} ops in {info['steps']:,} steps")
-    print(f"the median of {REPEATS} runs\n\n{'':24}  wall s   CPU s  peak MB")
+    print(f"the median of {REPEATS} runs\n\n{'':24}{COST_HEADINGS}")
     missed = False
     for name, options in COMPARISONS:
-        words = ["diff", str(folder / "original"), str(folder / name), *options]
-        runs = [measure(words) for _ in range(REPEATS)]
-        wall, cpu, megabytes = (sorted(column)[REPEATS // 2] for column in zip(*runs, strict=True))
-        missed |= (misses := wall >= MOST_SECONDS)
-        print(f"{' '.join([name, *options]):24}{wall:8.2f}{cpu:8.2f}{megabytes:9.0f}{'  over the target' * misses}")
+        cost = median_cost("diff", folder / "original", folder / name, *options)
+        missed |= (misses := cost.wall >= MOST_SECONDS)
+        print(f"{' '.join([name, *options]):24}{cost}{'  over the target' * misses}")
     return missed
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--ops", type=int, default=1_000_000)
-    parser.add_argument("--folder", type=Path, help="where to keep the recordings (default: a temporary folder)")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = arguments.folder or Path(scratch, "long")
-        if not folder.exists():
-            # Apart, since a child's peak memory starts from that of its parent.
-            builder = multiprocessing.Process(target=build, args=(folder, arguments.ops))
-            builder.start()
-            builder.join()
-            assert builder.exitcode == 0
-        return report(folder)
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    build_and_report(__doc__, build, report, ops=1_000_000)

@@ -17,10 +17,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+from commands import OPSCOPE, answer
 from peers import PEERS
 
 HERE = Path(__file__).parent
-OPSCOPE = [sys.executable, "-m", "opscope"]
 MODES = ("guard", "trace")
 TURN_SECONDS, TURNS_IN_A_PAIR = 0.15, 4
 MOST_PEER_PAIRS = 3  # of one turn each: some peers take seconds a step
@@ -97,8 +97,7 @@ class Contestant:
             self._process.communicate()
 
     def bytes_per_op(self):
-        done = subprocess.run([*OPSCOPE, "ri", self._output, "--json"], capture_output=True, check=True)
-        return sum(path.stat().st_size for path in self._output.rglob("*.parquet")) / json.loads(done.stdout)["ops"]
+        return sum(path.stat().st_size for path in self._output.rglob("*.parquet")) / answer("ri", self._output)["ops"]
 
 
 def time_pairs(plain, others, pairs, turns, clock):

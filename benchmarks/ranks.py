@@ -1,6 +1,6 @@
 """Times the reading commands on a job of 256 ranks, made of copies of the parts of a real one.
 
-    python benchmarks/ranks.py [RANKS]
+    python benchmarks/ranks.py [--ranks N] [--folder DIR]
 
 Two gloo processes train under DDP until one's gradient turns NaN. The other's part is then copied to every rank but
 the last, which gets the guilty one's, less its own harm: `why` must cross the all-reduce to find it.
@@ -8,19 +8,13 @@ the last, which gets the guilty one's, less its own harm: `why` must cross the a
 
 import json
 import os
-import resource
 import shutil
 import subprocess
-import sys
-import tempfile
-import time
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as pq
+from commands import COST_HEADINGS, FAULT_FOUND, OPSCOPE, answer, build_and_report, measure
 
-from opscope.recording.layout import PROCESS, covering_segments
-from opscope.recording.segments import TableFiles
+MOST_SECONDS = 10
 
 TRAINING = """
 import sys, torch, torch.distributed as dist, torch.multiprocessing as mp
@@ -38,10 +32,15 @@ def train(rank):
 
 mp.start_processes(train, nprocs=2, start_method="fork")
 """
-OPSCOPE = [sys.executable, "-m", "opscope"]
 
 
 def copy_part(part: Path, copy: Path, rank: int, ranks: int, *, with_harms: bool) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    from opscope.recording.layout import PROCESS, covering_segments
+    from opscope.recording.segments import TableFiles
+
     shutil.copytree(part, copy, ignore=shutil.ignore_patterns("flows", *([] if with_harms else ["harms"])))
     facts = json.loads((part / PROCESS).read_text()) | {"member": rank, "world_size": ranks}
     facts["rows"]["harms"] *= with_harms
@@ -53,45 +52,43 @@ def copy_part(part: Path, copy: Path, rank: int, ranks: int, *, with_harms: bool
     flows.append(pa.Table.from_pylist(widened, flows.schema), 0)
 
 
-def timed(*words: object) -> str:
-    started, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_CHILDREN)
-    done = subprocess.run([*OPSCOPE, *map(str, words)], capture_output=True, text=True)
-    seconds, after = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN)
-    assert done.returncode in (0, 3), done.stderr
-    cpu = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-    shown = " ".join(word.name if isinstance(word, Path) else str(word) for word in (words[0], *words[2:]))
-    print(f"{seconds:8.1f}{cpu:8.1f}  {shown}", flush=True)
-    return done.stdout
-
-
-def main(ranks: int, folder: Path) -> None:
+def build(folder: Path, ranks: int) -> None:
     real, job, script = folder / "real", folder / "job", folder / "train.py"
+    job.mkdir(parents=True)
     script.write_text(TRAINING)
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     done = subprocess.run([*OPSCOPE, "run", "-o", real, script, folder / "store"], env=environment, capture_output=True)
-    assert done.returncode == 3, done.stderr.decode()
-    job.mkdir()
+    assert done.returncode == FAULT_FOUND, done.stderr.decode()
     shutil.copy(real / "opscope.json", job)
     for rank in range(ranks):
         is_guilty = rank == ranks - 1
         part = next(real.glob(f"attempt-1.rank-{int(is_guilty)}"))
         copy_part(part, job / f"attempt-0.rank-{rank}", rank, ranks, with_harms=not is_guilty)
 
-    print("  wall s   CPU s  command, start-up included")
-    origin = json.loads(timed("why", job, "--json"))["origin"]
-    assert (origin["rank"], origin["step"]) == (ranks - 1, 50), origin
-    ops = json.loads(timed("ri", job, "--json"))["ops"]
-    timed("lt", job, "--rank", 7, "--step", 50)
-    timed("lt", job, "-f", "has_inf_or_nan", "--phase", "backward")
-    timed("ni", job, origin["name"])
-    timed("li", job, origin["name"])
-    timed("ps", job, "train.py")
-    timed("ls", job)
-    timed("sql", job, "SELECT rank, count(*) FROM events WHERE NOT finite GROUP BY rank")
-    timed("report", job, "-o", folder / "report.html")
-    print(f"{ranks} ranks, {ops:,} ops")
+
+def report(folder: Path) -> bool:
+    job = folder / "job"
+    info, origin = answer("ri", job), answer("why", job)["origin"]
+    assert (origin["rank"], origin["step"]) == (len(info["ranks"]) - 1, 50), origin
+    print(f"{len(info['ranks'])} ranks, {info['ops']:,} ops\n\n{'':44}{COST_HEADINGS}")
+    commands = [
+        ["why"],
+        ["lt", "--rank", "7", "--step", "50"],
+        ["lt", "-f", "has_inf_or_nan", "--phase", "backward"],
+        ["ni", origin["name"]],
+        ["li", origin["name"]],
+        ["ps", "train.py"],
+        ["ls"],
+        ["sql", "SELECT rank, count(*) FROM events WHERE NOT finite GROUP BY rank"],
+        ["report", "-o", str(folder / "report.html")],
+    ]
+    missed = False
+    for name, *options in commands:
+        cost = measure(name, job, *options)
+        missed |= (misses := name == "why" and cost.wall >= MOST_SECONDS)
+        print(f"{' '.join([name, *options]):44.43}{cost}{'  over the target' * misses}", flush=True)
+    return missed
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(int(sys.argv[1]) if sys.argv[1:] else 256, Path(scratch))
+    build_and_report(__doc__, build, report, ranks=256)

@@ -3,25 +3,21 @@
     python benchmarks/reading.py [--ops N] [--folder DIR]
 
 It records six steps of a Transformer whose last batch is bad, then writes that run again through the real writer with
-one step repeated, so that the segments are those of a long run. A recording already in DIR is used as it is.
+one step repeated, so that the segments are those of a long run.
 """
 
-import argparse
 import json
-import multiprocessing
 import os
 import random
 import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
+from commands import COST_HEADINGS, FAULT_FOUND, OPSCOPE, REPEATS, answer, build_and_report, median_cost
+
 MOST_SECONDS, MOST_MEGABYTES = 2, 500
-REPEATS = 3
 REPEATED_STEP = 2
 EVENTS_PER_FLUSH = 20_000  # what a small model makes between two flushes
-OPSCOPE = [sys.executable, "-m", "opscope"]
 
 PROGRAM = """\
 import torch
@@ -61,7 +57,7 @@ def build(folder, ops):
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "train.py").write_text(PROGRAM)
         done = subprocess.run([*OPSCOPE, "run", "-o", "short", "train.py"], cwd=scratch, capture_output=True, text=True)
-        assert done.returncode == 3, done.stderr
+        assert done.returncode == FAULT_FOUND, done.stderr
         lengthen(Path(scratch, "short"), folder, ops)
 
 
@@ -126,48 +122,19 @@ def lengthen(short, folder, ops):
         writer.close()
 
 
-def measure(words):
-    """Wall seconds, CPU seconds and peak megabytes of one command."""
-    started = time.perf_counter()
-    child = subprocess.Popen([*OPSCOPE, *words], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    child.returncode = os.waitstatus_to_exitcode(status)
-    assert child.returncode == (3 if words[0] in ("why", "diff") else 0), words
-    megabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
-    return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, megabytes
-
-
 def report(folder):
-    info = json.loads(subprocess.check_output([*OPSCOPE, "ri", folder, "--json"]))
+    info = answer("ri", folder)
     files = list(folder.rglob("*.parquet"))
     size = sum(file.stat().st_size for file in files) / 1e6
     print(f"{info['ops']:,} ops in {info['steps']:,} steps; {size:.0f} MB in {len(files)} segments")
-    print(f"{os.cpu_count()} cores; the median of {REPEATS} runs\n\n{'':40}  wall s   CPU s  peak MB")
+    print(f"{os.cpu_count()} cores; the median of {REPEATS} runs\n\n{'':40}{COST_HEADINGS}")
     missed = False
     for at, (name, *options) in enumerate(COMMANDS):
-        runs = [measure([name, str(folder), *options]) for _ in range(REPEATS)]
-        wall, cpu, megabytes = (sorted(column)[REPEATS // 2] for column in zip(*runs, strict=True))
-        misses = at < 4 and (wall >= MOST_SECONDS or megabytes >= MOST_MEGABYTES)
-        missed |= misses
-        print(f"{' '.join([name, *options]):40}{wall:8.2f}{cpu:8.2f}{megabytes:9.0f}{'  over the target' * misses}")
+        cost = median_cost(name, folder, *options)
+        missed |= (misses := at < 4 and (cost.wall >= MOST_SECONDS or cost.megabytes >= MOST_MEGABYTES))
+        print(f"{' '.join([name, *options]):40}{cost}{'  over the target' * misses}")
     return missed
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--ops", type=int, default=10_000_000)
-    parser.add_argument("--folder", type=Path, help="where to keep the recording (default: a temporary folder)")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = arguments.folder or Path(scratch, "long")
-        if not folder.exists():
-            # Apart, since a child's peak memory starts from that of its parent.
-            builder = multiprocessing.Process(target=build, args=(folder, arguments.ops))
-            builder.start()
-            builder.join()
-            assert builder.exitcode == 0
-        return report(folder)
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    build_and_report(__doc__, build, report, ops=10_000_000)

@@ -1,21 +1,16 @@
 """Measures the size of a report, and the time to write it, for recordings that are large in each way.
 
-    python benchmarks/report.py [--ops N] [--folder DIR]
-
-Recordings already in DIR are used as they are.
+python benchmarks/report.py [--ops N] [--folder DIR]
 """
 
-import argparse
-import json
-import multiprocessing
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-from reading import OPSCOPE, build, measure
+from commands import COST_HEADINGS, FAULT_FOUND, OPSCOPE, answer, build_and_report, measure
+from reading import build
 
 MOST_BYTES = 5_000_000
 RANKS = 256
@@ -52,7 +47,7 @@ def record(folder, program, others=()):
         for name, text in [("train.py", program), *others]:
             Path(scratch, name).write_text(text)
         done = subprocess.run([*OPSCOPE, "run", "-o", folder, "train.py"], cwd=scratch, capture_output=True, text=True)
-        assert done.returncode in (0, 3), done.stderr
+        assert done.returncode in (0, FAULT_FOUND), done.stderr
 
 
 def build_all(folder, ops):
@@ -69,34 +64,17 @@ def build_all(folder, ops):
 
 
 def report(folder):
-    print(f"{'':10}{'ops':>12}{'steps':>8}{'ranks':>7}{'page MB':>9}{'wall s':>8}{'CPU s':>8}{'peak MB':>9}")
+    print(f"{'':10}{'ops':>12}{'steps':>8}{'ranks':>7}{'page MB':>9}{COST_HEADINGS}")
     missed = False
     for name in ("ops", "steps", "modules", "ranks"):
-        info = json.loads(subprocess.check_output([*OPSCOPE, "ri", folder / name, "--json"]))
-        page = folder / f"{name}.html"
-        wall, cpu, megabytes = measure(["report", str(folder / name), "-o", str(page)])
+        info, page = answer("ri", folder / name), folder / f"{name}.html"
+        cost = measure("report", folder / name, "-o", page)
         size = page.stat().st_size
         missed |= size >= MOST_BYTES
         extent = f"{name:10}{info['ops']:12,}{info['steps']:8,}{len(info['ranks']):7}"
-        print(f"{extent}{size / 1e6:9.2f}{wall:8.1f}{cpu:8.1f}{megabytes:9.0f}{'  too large' * (size >= MOST_BYTES)}")
+        print(f"{extent}{size / 1e6:9.2f}{cost}{'  too large' * (size >= MOST_BYTES)}")
     return missed
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--ops", type=int, default=10_000_000)
-    parser.add_argument("--folder", type=Path, help="where to keep the recordings (default: a temporary folder)")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = (arguments.folder or Path(scratch, "recordings")).absolute()
-        if not folder.exists():
-            # Apart, since a child's peak memory starts from that of its parent.
-            builder = multiprocessing.Process(target=build_all, args=(folder, arguments.ops))
-            builder.start()
-            builder.join()
-            assert builder.exitcode == 0
-        return report(folder)
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    build_and_report(__doc__, build_all, report, ops=10_000_000)
