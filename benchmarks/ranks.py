@@ -73,7 +73,7 @@ def report(folder: Path) -> bool:
     print(f"{len(info['ranks'])} ranks, {info['ops']:,} ops\n\n{'':44}{COST_HEADINGS}")
     commands = [
         ["why"],
-        ["lt", "--rank", "7", "--step", "50"],
+        ["lt", "--rank", "1", "--step", "50"],
         ["lt", "-f", "has_inf_or_nan", "--phase", "backward"],
         ["ni", origin["name"]],
         ["li", origin["name"]],
