@@ -6,7 +6,7 @@ tensor. Each flow points to the flow that it came from, so a history lives exact
 
 import itertools
 import weakref
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from opscope.recording.writer import Writer
 _LONGEST_HISTORY = 256
 _ENDS_KEPT = 32
 _BIRTHS_REMEMBERED = 4
+_MOST_OTHERS = 4
 LARGEST_KEPT_OPERAND = 4 * 2**20
 _MOST_KEPT_BYTES = 64 * 2**20
 _MOST_HARMLESS_BYTES = 16 * 2**20
@@ -97,6 +98,33 @@ def by_blame(flow: Flow) -> tuple[bool, bool, bool, int]:
     """Sorts first the flow that is likeliest to be at fault, where several reach one element."""
     strand = flow.strand
     return strand.is_deliberate, strand.was_harmless, not flow.summary.nan, flow.birth.seq
+
+
+class Claim(NamedTuple):
+    """The elements of a result that are put down to one of the strands in an op's inputs."""
+
+    position: int  # of the strand
+    mask: Any
+    others: tuple[Flow, ...]  # the strands that reach some of them too
+
+
+def apportion(bad: Any, flows: list[Flow], reaches: Sequence[Any]) -> tuple[list[Claim], Any]:
+    """Give each `bad` element to the first strand that reaches it, and return those that are left as well.
+
+    The masks are arrays of any framework. A reach of None stands for every element.
+    """
+    claims = []
+    for position, reach in enumerate(reaches):
+        mask = bad if reach is None else bad & reach
+        if mask.any():
+            others = [
+                flows[at]
+                for at, other in enumerate(reaches)
+                if at != position and (other is None or (other & mask).any())
+            ]
+            claims.append(Claim(position, mask, tuple(others[:_MOST_OTHERS])))
+            bad = bad & ~mask
+    return claims, bad
 
 
 class Lineage:

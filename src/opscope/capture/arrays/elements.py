@@ -7,11 +7,10 @@ import numpy as np
 
 from opscope.capture.arrays.runs import Held, Operand, Result, Run
 from opscope.capture.arrays.values import Array, as_real, holds_floats, non_finite
-from opscope.capture.lineage import Flow, by_blame
+from opscope.capture.lineage import Flow, apportion, by_blame
 from opscope.recording.vocabulary import Cause, Kind, Phase
 
 _MOST_RERUNS = 6
-_MOST_OTHERS = 4
 
 
 class Share(NamedTuple):
@@ -38,24 +37,14 @@ def share_out(run: Run, slot: int) -> list[Share]:
     unexplained, groups = non_finite(result.array), _sources_by_strand(run, result)
     if not groups:
         return [Share(None, Cause.COMPUTED, unexplained)]
-    shares: list[Share] = []
-    reaches = _reaches(run, slot, groups)
-    for group, reach in zip(groups, reaches, strict=True):
-        mask = unexplained if reach is None else unexplained & reach
-        if not mask.any():
-            continue
-        others = [
-            other[0].flow
-            for other, other_reach in zip(groups, reaches, strict=True)
-            if other is not group and (other_reach is None or (other_reach & mask).any())
-        ]
-        shares += _inherited(run, result, group, mask, tuple(others[:_MOST_OTHERS]))
-        unexplained = unexplained & ~mask
+    suspects = [group[0].flow for group in groups]
+    claims, unexplained = apportion(unexplained, suspects, _reaches(run, slot, groups))
+    shares = [share for at, mask, others in claims for share in _inherited(run, result, groups[at], mask, others)]
     if unexplained.any():
         if run.traits.copies or run.traits.is_pointwise:
             shares.append(Share(None, Cause.COMPUTED, unexplained))
         else:  # it took several strands together
-            shares += _inherited(run, result, groups[0], unexplained, tuple(group[0].flow for group in groups[1:]))
+            shares += _inherited(run, result, groups[0], unexplained, tuple(suspects[1:]))
     return shares
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opscope.capture.lineage import Flow, by_blame
+from opscope.capture.lineage import Flow, apportion, by_blame
 from opscope.capture.stacks import CALLERS, names_constant
 from opscope.capture.torch.calls import Call, Operand, Output
 from opscope.capture.torch.memory import Taint, covers_storage
@@ -16,7 +16,6 @@ from opscope.capture.torch.values import as_real, can_be_non_finite, in_memory_o
 from opscope.recording.vocabulary import Cause, Kind, Phase
 
 _MOST_RERUNS = 6
-_MOST_OTHERS = 4
 
 
 class Share(NamedTuple):
@@ -94,25 +93,14 @@ def share_out(call: Call, output: Output) -> list[Share]:
     if not groups:
         return _newborn(call, output, scalar, None)
 
-    shares: list[Share] = []
-    unexplained = non_finite(output.elements)
-    reaches = _reaches(call, output, groups, scalar)
-    for group, reach in zip(groups, reaches, strict=True):
-        mask = unexplained if reach is None else unexplained & reach
-        if not mask.any():
-            continue
-        others = [
-            other[0].flow
-            for other, other_reach in zip(groups, reaches, strict=True)
-            if other is not group and (other_reach is None or (other_reach & mask).any())
-        ]
-        shares += _inherited(call, output, group, mask, tuple(others[:_MOST_OTHERS]))
-        unexplained = unexplained & ~mask
+    suspects = [group[0].flow for group in groups]
+    claims, unexplained = apportion(non_finite(output.elements), suspects, _reaches(call, output, groups, scalar))
+    shares = [share for at, mask, others in claims for share in _inherited(call, output, groups[at], mask, others)]
     if unexplained.any():
         if op.copies or op.is_pointwise:
             shares += _newborn(call, output, scalar, unexplained)
         else:  # it took several strands together
-            shares += _inherited(call, output, groups[0], unexplained, tuple(group[0].flow for group in groups[1:]))
+            shares += _inherited(call, output, groups[0], unexplained, tuple(suspects[1:]))
     return shares
 
 
