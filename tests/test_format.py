@@ -8,6 +8,8 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,6 +19,7 @@ from opscope.recording import vocabulary
 from opscope.recording.layout import MANIFEST, PROCESS, Mark, Segment, claim_part, covering_segments
 from opscope.recording.reader import Reader
 from opscope.recording.schema import FACT_ENTRIES, FACTS, TABLES
+from opscope.recording.segments import TableFiles
 from opscope.recording.sketch import sketch
 from opscope.recording.summary import Summary
 from opscope.recording.writer import Writer
@@ -125,6 +128,21 @@ def test_a_merge_caught_halfway_is_read_once(lengths, data):
     chosen = covering_segments(data.draw(st.permutations([".partial.tmp", *(segment.name for segment in present)])))
 
     assert [row for segment in chosen for row in range(segment.start, segment.end)] == list(range(ends[-1]))
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"), [("tensors", {"data": bytes(3 * 2**20)}), ("calls", {"finite": [True] * 600_000})]
+)
+def test_wide_rows_that_compress_well_are_merged_a_few_at_a_time(tmp_path, name, cells):
+    table = TableFiles(tmp_path, name)
+    for seq in range(16):
+        table.append(pa.Table.from_pylist([{"seq": seq, "step": 0, **cells}], table.schema), seq)
+        table.merge_small(largest=2**20)
+
+    (merged,) = map(pq.ParquetFile, table.folder.iterdir())
+
+    assert merged.read()["seq"].to_pylist() == list(range(16))
+    assert max(len(merged.read_row_group(at)) for at in range(merged.num_row_groups)) <= 5
 
 
 def test_a_call_of_a_compiled_graph_reads_as_one_event_a_node(tmp_path):

@@ -21,7 +21,8 @@ _ARROW_TYPES = {
 }
 _RISING_COLUMNS = {"seq", "site", "step", "time", "duration", "inputs"}
 _MERGE_COUNT = 4
-_PIECE_ROWS = 30_000
+_PIECE_BYTES = 8 * 2**20  # some 30,000 events
+_BYTES_TO_CODE_A_VALUE = 5  # Parquet's two levels and a byte, which outweigh a list of booleans forty times
 NEVER_MERGE = -1
 
 
@@ -83,14 +84,17 @@ class TableFiles:
     def _pieces(self, group: list[Stored]) -> Iterator[pa.Table]:
         """The rows in pieces of a bounded size, so that a merge takes little of the user's memory."""
         waiting: list[pa.Table] = []
+        size = 0
         for stored in group:
             # From memory: given a path, pyarrow would start its own pool of threads in the user's process.
             file = pq.ParquetFile(pa.BufferReader((self.folder / stored.segment.name).read_bytes()), pre_buffer=False)
             for index in range(file.num_row_groups):
                 waiting.append(file.read_row_group(index, use_threads=False))
-                if sum(map(len, waiting)) >= _PIECE_ROWS:
+                columns = map(file.metadata.row_group(index).column, range(file.metadata.num_columns))
+                size += waiting[-1].nbytes + _BYTES_TO_CODE_A_VALUE * sum(column.num_values for column in columns)
+                if size >= _PIECE_BYTES:
                     yield pa.concat_tables(waiting)
-                    waiting = []
+                    waiting, size = [], 0
         if waiting:
             yield pa.concat_tables(waiting)
 
