@@ -38,7 +38,8 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/pip
 	$(INSTALL) $(TORCH) --editable .
 	touch $@
 
+# pip picks PyTorch's build as it does for the demo. uv installs the rest in a quarter of pip's time.
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
-	$(INSTALL) $(TORCH)
-	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) $(TORCH) uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[dev]'
 	touch $@
