@@ -424,11 +424,14 @@ def test_a_mask_that_outlives_each_step_is_replayed_once(record):
     assert recording.sql("SELECT DISTINCT step FROM events")["step"].to_pylist() == [0]
 
 
-def test_the_tape_keeps_neither_activations_nor_old_batches(record):
+@pytest.mark.parametrize("temporaries", [0, 200], ids=["plain", "storage ids are reused"])
+def test_the_tape_keeps_neither_activations_nor_old_batches(record, temporaries):
     model, references = mlp(), []
 
     def loss_of(x, step):
         batch = torch.from_numpy(x.numpy().copy())
+        for _ in range(temporaries):
+            batch.abs()
         hidden = model(batch).tanh() + 1
         references.extend(weakref.ref(tensor.untyped_storage()) for tensor in (batch, hidden))
         alive.append(sum(reference() is not None for reference in references))

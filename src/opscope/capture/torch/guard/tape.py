@@ -122,6 +122,7 @@ class Tape:
     entries: list[Entry] = field(default_factory=list)
     slots: dict[int, Slot] = field(default_factory=dict)
     blocks: dict[int, Block] = field(default_factory=dict)
+    displaced: list[Block] = field(default_factory=list)  # of freed storages, whose id a new one has taken
     leaves: dict[Slot, None] = field(default_factory=dict)
     probes: list[Probe] = field(default_factory=list)
     functions: weakref.WeakKeyDictionary[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
@@ -158,7 +159,7 @@ class Tape:
             if slot.layout and block and block.maker is None and tensor is not None and not block.is_stale:
                 tape.slots[id(tensor)], tape.blocks[id(block.held)] = slot, block
             slot.hooks = None
-        for block in self.blocks.values():
+        for block in (*self.blocks.values(), *self.displaced):
             block.maker = block.slots = None  # cycles, which only the garbage collector would free
         return tape
 
@@ -279,6 +280,8 @@ class Tape:
     def _block(self, storage: UntypedStorage, dtype: torch.dtype, maker: Entry | None) -> Block:
         block = self.blocks.get(id(storage))
         if block is None or block.storage() is not storage:
+            if block is not None:
+                self.displaced.append(block)
             block = self.blocks[id(storage)] = Block(storage, dtype, maker)
         elif block.dtype is torch.uint8:  # it came as bytes
             block.dtype = dtype
