@@ -85,8 +85,9 @@ def test_pauses_share_standard_input_and_read_only_their_own_lines(detector, pau
 
 def test_the_ui_in_a_real_terminal(detector, pause):
     child = in_terminal("inspect", detector.path, "--paused", pause)
-    child.expect("big passed")
-    child.expect("tensors of step 3")
+    awaited = ["big passed", "tensors of step 3"]  # two panes, which may be painted in either order
+    while awaited:
+        del awaited[child.expect(awaited)]
     child.send("ri\r")
     child.expect("Framework")
     child.send("run -f step=7\r")
