@@ -498,12 +498,14 @@ def test_a_nan_that_the_program_tests_for_and_outlives_did_not_end_it(record, mo
     assert record(program, mode=mode).why().verdict == "healthy"
 
 
-def test_a_gradient_through_a_graph_that_was_not_kept_gives_no_line(record):
+@pytest.mark.parametrize("temporaries", [0, 2000], ids=["plain", "storage ids are reused"])
+def test_a_gradient_through_a_graph_that_was_not_kept_gives_no_line(record, temporaries):
     def program():
         first, second = mlp(), mlp()
         updates = torch.optim.Adam([*first.parameters(), *second.parameters()])
         early = (first(torch.randn(6, 4)) * 0).sqrt().sum()
         for loss in (second(torch.randn(6, 4)).sum(), early):
+            [torch.ones(1) for _ in range(temporaries)]
             loss.backward()
             updates.step()
 

@@ -107,7 +107,7 @@ class Checks:
         """Else a replay of the update would take them for data."""
         reason = "it is in a gradient that came through ops which guard mode had not kept"
         for storage in (gradient.untyped_storage() for gradient in gradients if has_storage(gradient)):
-            if (block := tape.blocks.get(id(storage))) is None or block.maker is None:
+            if (block := tape.block_of(storage)) is None or block.maker is None:
                 self._doubts.setdefault(storage, Doubt(reason, max(tape.first_step - 1, 0)))
 
     def _tripped(self, probes: list[Probe], found: Iterator[Range]) -> Iterator[tuple[Probe, Range]]:

@@ -143,8 +143,8 @@ class Replay:
     def _twin_of(self, tensor: Tensor) -> Tensor:
         if not private.is_ordinary(tensor) or tensor.layout is not torch.strided or torch.nn.parameter.is_lazy(tensor):
             return tensor
-        block = self._tape.blocks.get(id(tensor.untyped_storage()))
-        if block is None or block.storage() is None or (storage := self._player.twins.storages.get(block)) is None:
+        block = self._tape.block_of(tensor.untyped_storage())
+        if block is None or (storage := self._player.twins.storages.get(block)) is None:
             return tensor
         return Layout.of(tensor).over(storage) if storage.nbytes() == tensor.untyped_storage().nbytes() else tensor
 

@@ -244,8 +244,13 @@ class Tape:
         if has_storage(tensor):
             storage = tensor.untyped_storage()
             self.received.add(id(storage))
-            if (block := self.blocks.get(id(storage))) and block.storage() is storage:
+            if block := self.block_of(storage):
                 block.is_stale = True
+
+    def block_of(self, storage: UntypedStorage) -> Block | None:
+        """The id alone does not tell, as a new storage may take that of a freed one."""
+        block = self.blocks.get(id(storage))
+        return block if block is not None and block.storage() is storage else None
 
     def maker_of(self, node: Any) -> Entry | None:
         """The entry that made an autograd node."""
