@@ -1,5 +1,6 @@
 import contextlib
 import itertools
+import os
 
 import pytest
 from harness import run_preloaded, write_script
@@ -8,6 +9,7 @@ from hypothesis import settings
 import opscope
 from opscope.runner.answer import FAULT, Answer
 
+os.environ["OPSCOPE_DEBUG"] = "1"  # so that a failure of ours is raised, and not noted as a gap
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 

@@ -15,7 +15,7 @@ from pathlib import Path
 CASES = Path(__file__).parent / "cases"
 OPSCOPE = str(Path(sys.executable).with_name("opscope"))
 # One thread each, since the tests already run side by side.
-ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "3"}
+ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "3", "OPSCOPE_DEBUG": "1"}
 PRELOADED = {
     "torch": "torch torch._dynamo opscope.capture.torch.guard.adapter",
     "trainers": "transformers.trainer transformers.models.t5.modeling_t5 lightning opscope.capture.torch.guard.adapter",

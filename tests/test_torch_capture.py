@@ -1,6 +1,7 @@
 """What is recorded of PyTorch's ops: edges, summaries, names, places and kept values."""
 
 import gc
+import json
 import math
 import random
 import tempfile
@@ -289,7 +290,8 @@ def test_a_tensor_that_cannot_be_read_is_a_gap(record):
     assert (answer.verdict, answer.gaps) == ("unknown", ["the values of mkldnn tensors cannot be read"])
 
 
-def test_a_failure_of_ours_warns_once_and_is_a_gap(record, capsys):
+def test_a_failure_of_ours_warns_once_and_is_a_gap(record, capsys, monkeypatch):
+    monkeypatch.delenv("OPSCOPE_DEBUG")
     packed, results = torch.zeros(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2), []
 
     answer = record(lambda: results.extend(packed.clone().shape for _ in range(3))).why()
@@ -297,6 +299,23 @@ def test_a_failure_of_ours_warns_once_and_is_a_gap(record, capsys):
     assert results == [(2,)] * 3
     assert capsys.readouterr().err.count("could not record") == 1
     assert answer.verdict == "unknown"
+
+
+def test_with_opscope_debug_a_failure_of_ours_is_raised(record):
+    packed = torch.zeros(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    with pytest.raises((RuntimeError, NotImplementedError), match="Float4"):
+        record(packed.clone)
+
+
+def test_a_framework_that_cannot_be_hooked_keeps_none_of_the_hooks(record, monkeypatch):
+    monkeypatch.delenv("OPSCOPE_DEBUG")
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", object)
+    plain, seen = dict(vars(torch.nn.Module)), []
+
+    recording = record(lambda: seen.append(dict(vars(torch.nn.Module))))
+
+    (facts,) = (json.loads(path.read_text()) for path in recording.path.glob("*/process.json"))
+    assert (seen, facts["gaps"][0]["id"]) == ([plain], "not_hooked")
 
 
 def test_compiled_code_is_said_to_run_eagerly(record, capsys):

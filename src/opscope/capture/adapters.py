@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from contextlib import ExitStack
 from types import ModuleType
 
 import wrapt
@@ -21,11 +22,11 @@ def _attach(session: Session, framework: str, _module: ModuleType) -> None:
         session.attach(framework, functools.partial(_make_adapter, framework))
 
 
-def _make_adapter(framework: str, session: Session) -> Adapter:
+def _make_adapter(framework: str, session: Session, undo: ExitStack) -> Adapter:
     if framework == "torch" and session.options.guards:  # the others guard with the adapter that traces
         from opscope.capture.torch.guard.adapter import TorchGuard
 
-        return TorchGuard(session)
+        return TorchGuard(session, undo)
     module = importlib.import_module(f"opscope.capture.{framework}.adapter")
-    adapter: Adapter = getattr(module, _ADAPTERS[framework])(session)
+    adapter: Adapter = getattr(module, _ADAPTERS[framework])(session, undo)
     return adapter

@@ -17,6 +17,7 @@ from types import FrameType
 from typing import Any, Protocol
 
 from opscope.capture.exchanges import Exchanges
+from opscope.capture.failures import absorb, in_one_line
 from opscope.capture.lineage import Flow, Lineage, Strand
 from opscope.capture.membership import Membership, membership
 from opscope.capture.observers import Observer
@@ -31,7 +32,7 @@ from opscope.recording.errors import OpscopeError
 from opscope.recording.layout import PART_NAME, claim_part, new_default_folder
 from opscope.recording.printable import printable
 from opscope.recording.version import __version__
-from opscope.recording.vocabulary import Ending, Harm
+from opscope.recording.vocabulary import Ending, GapId, Harm
 from opscope.recording.writer import Writer
 
 _MOST_GAPS = 50
@@ -45,6 +46,8 @@ class Stop(SystemExit):
 
 
 class Adapter(Protocol):
+    """It is made from the session and an `ExitStack`, on which it puts whatever takes a hook out again."""
+
     def step_began(self) -> None:
         """A step has ended and the next begins. This may be called from within an op."""
 
@@ -56,9 +59,6 @@ class Adapter(Protocol):
 
     def finish(self, failure: BaseException | None) -> None:
         """Make the last checks. `failure` is what ended the program, if it failed."""
-
-    def detach(self) -> None:
-        """Take every hook out again."""
 
 
 class _Allowance(threading.local):
@@ -81,11 +81,6 @@ def warn(text: str) -> None:
     with suppress(OSError, ValueError, AttributeError):  # the program may have closed or removed stderr
         sys.stderr.write(f"opscope: {printable(text)}\n")
         sys.stderr.flush()
-
-
-def in_one_line(error: BaseException) -> str:
-    first_line = str(error).partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:200]}"
 
 
 class Session:
@@ -142,6 +137,7 @@ class Session:
             "error": None,
             **({"world_size": member.world_size} if member else {}),
         }
+        self._undo = ExitStack()
         self._gaps: dict[Hashable, dict[str, Any]] = {}
         self._harms_seen: set[tuple[Harm, Hashable, bool]] = set()
         self._fault_steps: set[int] = set()
@@ -160,15 +156,18 @@ class Session:
         _watch_forks()
         Session.active = self
 
-    def attach(self, framework: str, make_adapter: Callable[["Session"], Adapter]) -> None:
-        """Start recording a framework that the program has imported. A failure is a gap, never the program's."""
+    def attach(self, framework: str, make_adapter: Callable[["Session", ExitStack], Adapter]) -> None:
+        """Start recording a framework that the program has imported. A failure is a gap, and leaves no hook behind."""
         try:
             if self.facts["framework"] is None:
                 self.writer.start()
                 self.facts["framework"] = framework
-            self.adapters.append(make_adapter(self))
+            with ExitStack() as undo:
+                self.adapters.append(make_adapter(self, undo))
+                self._undo.push(undo.pop_all())
         except Exception as error:
-            self.gap(f"{framework} could not be recorded: {error}", hides_harm=True, warns=True)
+            absorb(error)
+            self.gap(GapId.NOT_HOOKED, f"{framework} could not be recorded: {error}", hides_harm=True, warns=True)
 
     def uses(self, framework: str) -> None:
         """The program runs a model in this framework. Others may only have been imported, or feed it data."""
@@ -177,14 +176,14 @@ class Session:
     def now(self) -> int:
         return time.perf_counter_ns() - self.started
 
-    def gap(self, text: str, *, hides_harm: bool, warns: bool = False, key: Hashable = None) -> None:
+    def gap(self, id: GapId, text: str, *, hides_harm: bool, warns: bool = False, key: Hashable = None) -> None:
         """Note, once for each `key` or text, something that was not captured."""
         key = key or text
         with self.lock:
             if key in self._gaps or (len(self._gaps) >= _MOST_GAPS and not hides_harm):
                 return
             if len(self._gaps) < 2 * _MOST_GAPS:
-                self._gaps[key] = {"text": text, "hides_harm": hides_harm}
+                self._gaps[key] = {"id": id, "text": text, "hides_harm": hides_harm}
         if warns:
             warn(text)
 
@@ -199,9 +198,10 @@ class Session:
 
     def failed(self, doing: str, error: Exception) -> None:
         """A failure of ours. Only the first is shown."""
-        is_first = not any(isinstance(key, tuple) and key[0] == "failed" for key in self._gaps)
+        absorb(error)
+        is_first = not any(gap["id"] == GapId.INTERNAL_ERROR for gap in self._gaps.values())
         text = f"could not record {doing}, first at step {self.steps.current} ({in_one_line(error)})"
-        self.gap(text, hides_harm=True, warns=is_first, key=("failed", doing))
+        self.gap(GapId.INTERNAL_ERROR, text, hides_harm=True, warns=is_first, key=("failed", doing))
 
     def harm(self, kind: Harm, flow: Flow, seq: int, site: Site, *, stops: bool, target: str | None = None) -> None:
         """Record harm. If it ends the run, the next `attend` does so."""
@@ -274,7 +274,12 @@ class Session:
         self.writer.add("tensors", seq=seq, step=step, dtype=dtype, shape=shape, data=data)
 
     def not_kept(self, site: Site, reason: str) -> None:
-        self.gap(f"the watched tensor {site.name} {reason}, and was not kept", hides_harm=False, warns=True)
+        self.gap(
+            GapId.WATCH_NOT_KEPT,
+            f"the watched tensor {site.name} {reason}, and was not kept",
+            hides_harm=False,
+            warns=True,
+        )
 
     def log_step(self, loss: float | None) -> None:
         self.writer.add("steps", step=self.steps.current, time=self.now(), loss=loss)
@@ -310,7 +315,7 @@ class Session:
 
     def quit(self, reason: str) -> None:
         """Stop the program at the next `attend`, though no harm calls for it."""
-        self.gap(reason, hides_harm=True)
+        self.gap(GapId.QUIT, reason, hides_harm=True)
         self.stop()
 
     def _call_observers(self) -> None:
@@ -355,22 +360,29 @@ class Session:
     def _detach(self) -> None:
         self.is_open = self.is_in_window = False
         Session.active = None
-        for adapter in reversed(self.adapters):  # two may have patched one function
-            adapter.detach()
+        self._undo.close()
 
     def _note_what_was_left_out(self) -> None:
         options, count = self.options, self.steps.count
         if options.first_step or (options.end_step is not None and count > options.end_step):
             window = f"{options.first_step or ''}:{options.end_step or ''}"
-            self.gap(f"steps outside --steps {window} were not checked", hides_harm=True)
+            self.gap(GapId.OUTSIDE_STEPS, f"steps outside --steps {window} were not checked", hides_harm=True)
         elif not (self.op_count or self.check_count or self.has_ranks):
-            self.gap("no PyTorch, TensorFlow or JAX op ran in this process, so nothing was checked", hides_harm=True)
+            self.gap(
+                GapId.NO_OPS,
+                "no PyTorch, TensorFlow or JAX op ran in this process, so nothing was checked",
+                hides_harm=True,
+            )
         for watch in self.sites.unmatched_watches:
             is_unreplayed = options.guards and not self.has_harm
             warn(not_replayed(watch) if is_unreplayed else matched_nothing(watch, self.sites.names))
 
     def _note_edit(self, path: str) -> None:
-        self.gap(f"{path} changed after the run began, so its snapshot may not be what ran", hides_harm=False)
+        self.gap(
+            GapId.SOURCE_EDITED,
+            f"{path} changed after the run began, so its snapshot may not be what ran",
+            hides_harm=False,
+        )
 
     def _step_began(self) -> None:
         self.is_in_window = self.options.covers(self.steps.current)

@@ -108,6 +108,32 @@ class Harm(StrEnum):
     ERROR = "error"  # the program ended on an op or a check that refused the value
 
 
+class GapId(StrEnum):
+    """What kind of thing a recording lacks. The ids are stable, and the texts are not."""
+
+    NOT_HOOKED = "not_hooked"
+    INTERNAL_ERROR = "internal_error"
+    WRITE_FAILED = "write_failed"
+    OVER_BUDGET = "over_budget"
+    NO_OPS = "no_ops"
+    OUTSIDE_STEPS = "outside_steps"
+    QUIT = "quit"
+    SOURCE_EDITED = "source_edited"
+    WATCH_NOT_KEPT = "watch_not_kept"
+    UNRECORDED_THREAD = "unrecorded_thread"
+    UNRECORDED_PROCESS = "unrecorded_process"
+    UNRECORDED_RUN = "unrecorded_run"
+    OPAQUE_OP = "opaque_op"
+    UNREADABLE_VALUES = "unreadable_values"
+    RAN_EAGERLY = "ran_eagerly"
+    CUDA_GRAPH = "cuda_graph"
+    NO_FORWARD_OP = "no_forward_op"
+    NO_DEBUG_INFO = "no_debug_info"
+    PIPELINE_UNLISTED = "pipeline_unlisted"
+    REPLAY_FAILED = "replay_failed"
+    REPLAY_LIMIT = "replay_limit"
+
+
 class Ending(StrEnum):
     FINISHED = "finished"
     STOPPED = "stopped"  # by opscope, on harm

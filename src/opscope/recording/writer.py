@@ -13,6 +13,7 @@ from opscope.recording.buffer import EventBuffer, pack
 from opscope.recording.layout import PROCESS, write_json
 from opscope.recording.schema import TABLES
 from opscope.recording.summary import Summary
+from opscope.recording.vocabulary import GapId
 
 if TYPE_CHECKING:
     from opscope.recording.store import Store
@@ -165,10 +166,10 @@ class Writer:
             self._write_tables(self._store, batch)
         gaps = list(batch.facts["gaps"])
         if self._failure:
-            gaps.append({"text": self._failure, "hides_harm": True})
+            gaps.append({"id": GapId.WRITE_FAILED, "text": self._failure, "hides_harm": True})
         if self._store and (step := self._store.retention.dropped_through) is not None:
             text = f"to stay within --max-disk, healthy ops up to step {step} were dropped; their trends remain"
-            gaps.append({"text": text, "hides_harm": False})
+            gaps.append({"id": GapId.OVER_BUDGET, "text": text, "hides_harm": False})
         rows = {name: count for name, count in self._row_counts.items() if count}
         try:
             write_json(self._part / PROCESS, {**batch.facts, "gaps": gaps, "rows": rows, "updated": time.time()})

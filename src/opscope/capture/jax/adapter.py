@@ -25,9 +25,8 @@ private.exclude_from_messages(OWN_FOLDER)
 
 
 class JaxAdapter:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, undo: ExitStack) -> None:
         self._session = session
-        undo = self._undo = ExitStack()
         kit = self._kit = Kit(session, lambda: ReadOuts(kit).install(undo))
         self._dispatcher = Dispatcher(kit)
         self._transfer = EagerOp(kit, primitives.traits_of("device_put"), ["x"], None)
@@ -65,9 +64,6 @@ class JaxAdapter:
             names = ("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl")
             flags = {name: getattr(jax.config, name) for name in (*names, "jax_threefry_partitionable")}
             self._session.facts["settings"] = flags | {"XLA_FLAGS": os.environ.get("XLA_FLAGS")}
-
-    def detach(self) -> None:
-        self._undo.close()
 
     def _call(self, _call: Function, /, *arguments: Any, **params: Any) -> Any:
         return private.as_uncached(self._dispatcher.call(arguments, params))

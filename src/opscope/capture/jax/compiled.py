@@ -21,7 +21,7 @@ from opscope.capture.jax.kit import Kit
 from opscope.capture.jax.locator import Spot
 from opscope.capture.jax.notes import Marks, Note
 from opscope.capture.jax.plan import Plan, Ran
-from opscope.recording.vocabulary import Kind, Owner
+from opscope.recording.vocabulary import GapId, Kind, Owner
 
 _MOST_FEEDS = 32
 _MOST_PATHS = 64
@@ -59,7 +59,7 @@ class CompiledFunction:
         for op in program.ops:
             if op.hides_code and op in roles.live:
                 text = f"{op.primitive} was recorded as one op with checked outputs, as opscope cannot enter it"
-                kit.session.gap(text, hides_harm=False)
+                kit.session.gap(GapId.OPAQUE_OP, text, hides_harm=False)
 
     def announce(self, spot: Spot) -> None:
         """Count the call towards the steps."""

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from opscope.capture.arrays.runs import Traits
+from opscope.capture.failures import in_one_line
 from opscope.capture.jax import private
 from opscope.capture.jax.compiled import CompiledFunction
 from opscope.capture.jax.eager import EagerOp, library_op
@@ -19,9 +20,8 @@ from opscope.capture.jax.kit import Kit
 from opscope.capture.jax.locator import Spot
 from opscope.capture.jax.program import CannotEnter
 from opscope.capture.jax.whereabouts import is_library_function
-from opscope.capture.session import in_one_line
 from opscope.capture.sites import OpType
-from opscope.recording.vocabulary import Kind
+from opscope.recording.vocabulary import GapId, Kind
 
 
 class _Function:
@@ -153,7 +153,7 @@ class Dispatcher:
 def opaque_op(kit: Kit, name: str, argument_names: Sequence[str], reason: str) -> EagerOp:
     """The losses and choices inside it go unchecked, so the run can no longer be called healthy."""
     text = f"{name} was recorded as one op with checked outputs, and not entered: {reason}"
-    kit.session.gap(text, hides_harm=True, warns=True)
+    kit.session.gap(GapId.OPAQUE_OP, text, hides_harm=True, warns=True)
     doubt = f"it arose inside {name}, which was not entered: {reason}"
     return EagerOp(kit, Traits(OpType(name, "jit", Kind.OTHER)), argument_names, None, doubt=doubt)
 

@@ -16,7 +16,7 @@ from opscope.capture.jax.notes import Note, to_host
 from opscope.capture.observers import Seen
 from opscope.capture.sites import Attributes, OpType, Site
 from opscope.recording.summary import FINITE, UNMEASURED, Summary
-from opscope.recording.vocabulary import Kind, Phase
+from opscope.recording.vocabulary import GapId, Kind, Phase
 
 _AXES = ("axes", "axis", "dimension", "permutation")
 _DERIVATIVE = OpType("derivative", "derivative", Kind.OTHER)
@@ -87,7 +87,7 @@ class EagerOp:
     def _summary(self, site: Site, array: Array | None) -> Summary:
         if array is None and is_float(site.dtype):
             text = "mutable arrays, and arrays that span several processes, were not checked"
-            self._kit.session.gap(text, hides_harm=True)
+            self._kit.session.gap(GapId.UNREADABLE_VALUES, text, hides_harm=True)
             return UNMEASURED
         return FINITE if array is None else summarize(array)
 

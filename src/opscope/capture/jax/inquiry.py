@@ -16,16 +16,16 @@ from opscope.capture.arrays.expectations import note_expectations
 from opscope.capture.arrays.runs import Operand, Result, Run, Taint, Traits
 from opscope.capture.arrays.triage import Outcome, Triage, pattern_of
 from opscope.capture.arrays.values import Array, non_finite, summarize
+from opscope.capture.failures import in_one_line
 from opscope.capture.jax import primitives
 from opscope.capture.jax.instrument import Taps
 from opscope.capture.jax.kit import Kit
 from opscope.capture.jax.notes import Note, to_host
 from opscope.capture.jax.plan import Plan, Ran
 from opscope.capture.jax.replay import BadLoss, Replay, Value
-from opscope.capture.session import in_one_line
 from opscope.capture.sites import Site
 from opscope.recording.summary import FINITE, Summary
-from opscope.recording.vocabulary import Harm, Phase
+from opscope.recording.vocabulary import GapId, Harm, Phase
 
 _MOST_PATTERNS = 64
 _MOST_DIFFERENCES = 8
@@ -128,7 +128,9 @@ class Inquiry:
                 return replay.run(inputs, taints)
         except Exception as error:
             self._failure = in_one_line(error)
-            self._kit.session.gap(f"a call of {self._name} could not be replayed ({self._failure})", hides_harm=False)
+            self._kit.session.gap(
+                GapId.REPLAY_FAILED, f"a call of {self._name} could not be replayed ({self._failure})", hides_harm=False
+            )
             return [Value(None, None)] * len(self._plan.program.body.results)
 
     def _where_it_differs(self, replay: Replay, inputs: Sequence[Any], vector: Array) -> dict[int, deque[Array]]:

@@ -23,29 +23,24 @@ from opscope.capture.tensorflow.training import TrainingHooks
 
 
 class TensorFlowAdapter:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, undo: ExitStack) -> None:
         kit = self._kit = Kit(session)
         eager = self._eager = EagerOps(kit)
         self._session, self._functions = session, Functions(kit, eager)
         session.sources.framework_folders.append(os.path.join(os.path.dirname(tf.__file__), ""))
         session.stacks.untranslate = Untranslator(session.stacks)
         session.facts["versions"]["tensorflow"] = tf.__version__
-        undo = self._undo = ExitStack()
-        try:
-            TrainingHooks(kit, eager).install(undo)
-            self._functions.install(undo)
-            ReadOuts(kit, eager).install(undo)
-            SessionRuns(kit).install(undo)
-            Replicas(kit).install(undo)
-            SavedModels(kit).install(undo)
-            patch(undo, *private.CONVERT_TO_TENSOR, eager.converted)
-            patch(undo, *private.COPY_TENSOR, eager.copied)
-            patch(undo, *private.RAISE_OP_ERROR, eager.op_failed)
-            patch(undo, threading.Thread, "_bootstrap_inner", self._run_thread)
-            undo.enter_context(private.op_callback(eager.callback))
-        except BaseException:
-            undo.close()  # a hook that cannot be installed takes the others out again
-            raise
+        TrainingHooks(kit, eager).install(undo)
+        self._functions.install(undo)
+        ReadOuts(kit, eager).install(undo)
+        SessionRuns(kit).install(undo)
+        Replicas(kit).install(undo)
+        SavedModels(kit).install(undo)
+        patch(undo, *private.CONVERT_TO_TENSOR, eager.converted)
+        patch(undo, *private.COPY_TENSOR, eager.copied)
+        patch(undo, *private.RAISE_OP_ERROR, eager.op_failed)
+        patch(undo, threading.Thread, "_bootstrap_inner", self._run_thread)
+        undo.enter_context(private.op_callback(eager.callback))
         kit.locator.thread.is_ours = True
 
     def step_began(self) -> None:
@@ -67,9 +62,6 @@ class TensorFlowAdapter:
             self._functions.program_ended()
             self._eager.program_ended()
             self._kit.follower.harm.program_ended(failure)
-
-    def detach(self) -> None:
-        self._undo.close()
 
     def _run_thread(self, run: Callable[[Any], None], thread: threading.Thread) -> None:
         self._kit.locator.thread.is_ours = True

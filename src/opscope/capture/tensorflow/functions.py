@@ -22,6 +22,7 @@ from opscope.capture.tensorflow.programs import DatasetProgram, Program, variabl
 from opscope.capture.tensorflow.reports import Report, Reports, Watched, wanted_values
 from opscope.capture.tensorflow.review import Ran
 from opscope.capture.tensorflow.tensors import read_variable
+from opscope.recording.vocabulary import GapId
 
 Function = Callable[..., Any]
 
@@ -183,7 +184,10 @@ class Functions:
                     self._programs[name] = None
                     text = f"{name.decode()} has a seeded random op, and is older than the recording"
                     session.gap(
-                        f"{text}; it is one op, as rewriting it would restart its stream", hides_harm=True, warns=True
+                        GapId.OPAQUE_OP,
+                        f"{text}; it is one op, as rewriting it would restart its stream",
+                        hides_harm=True,
+                        warns=True,
                     )
                     return
                 caller = kit.locator.note("", "PartitionedCall", kit.locator.here())

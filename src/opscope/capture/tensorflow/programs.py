@@ -24,6 +24,7 @@ from opscope.capture.tensorflow.review import Ran, Reviewer
 from opscope.capture.tensorflow.rewriter import Extra, Rewriter
 from opscope.capture.tensorflow.tensors import Known, numbers_in, read_variable
 from opscope.formats.graph_dumps import dump_graph
+from opscope.recording.vocabulary import GapId
 
 _DATASETS = ("MapDataset", "ParallelMapDatasetV2", "ScanDataset", "ReduceDataset")
 _OUR_NODE = re.compile(rf"{PREFIX}[A-Z]\w*_\d+")
@@ -148,7 +149,7 @@ class DatasetProgram(Program):
             # One call with nothing measured, so that its ops can be looked up even if no element is ever reported.
             unknown: list[bool | None] = [None] * len(program.plan.values)
             Call(kit.session, kit.events, program.plan.graph, [None] * len(program.plan.top.arguments), unknown).write()
-            kit.session.gap(_UNLISTED, hides_harm=False)
+            kit.session.gap(GapId.PIPELINE_UNLISTED, _UNLISTED, hides_harm=False)
         return program
 
     def _reported(self, body: Body, extras: list[Extra], tensors: list[Any]) -> None:

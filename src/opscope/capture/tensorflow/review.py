@@ -11,7 +11,7 @@ import numpy as np
 from opscope.capture.arrays.runs import Result, Taint
 from opscope.capture.arrays.triage import Outcome, Triage, pattern_of
 from opscope.capture.arrays.values import Array, summarize
-from opscope.capture.session import in_one_line
+from opscope.capture.failures import in_one_line
 from opscope.capture.tensorflow.kit import Kit
 from opscope.capture.tensorflow.passes import Passes
 from opscope.capture.tensorflow.plan import Plan, Value, Variable
@@ -20,6 +20,7 @@ from opscope.capture.tensorflow.replay import CannotReplay, Cell, Refusal, Repla
 from opscope.capture.tensorflow.reports import Report, Watched
 from opscope.capture.tensorflow.tensors import Known, numbers_in, read_variable
 from opscope.recording.summary import Summary
+from opscope.recording.vocabulary import GapId
 
 _NO_DRAWS = "the random numbers of a loop under XLA or in a session cannot be kept for a replay"
 _NOT_REPRODUCED = "a replay of the call did not make it again, as when only the optimised or compiled graph does"
@@ -221,7 +222,12 @@ class Reviewer:
             )
             follower.harm.loss(taint, 1, (first + mark.position, mark.site), is_scaled=follower.is_scaling)
         elif not is_whole or math.isnan(total):
-            self._kit.session.gap(f"{value.site.name} may not be finite, but {doubt}", hides_harm=True, key=self._plan)
+            self._kit.session.gap(
+                GapId.REPLAY_FAILED,
+                f"{value.site.name} may not be finite, but {doubt}",
+                hides_harm=True,
+                key=self._plan,
+            )
 
     def _replay(self, ran: Ran, passes: Passes, *, failed: bool) -> Replay:
         variables = {

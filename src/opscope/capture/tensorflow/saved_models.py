@@ -11,6 +11,7 @@ from opscope.capture.tensorflow.kit import Kit
 from opscope.capture.tensorflow.locator import Note
 from opscope.formats.debug_info import saved_model_traces
 from opscope.recording.errors import OpscopeError
+from opscope.recording.vocabulary import GapId
 
 
 class _Loading(threading.local):
@@ -41,7 +42,7 @@ class SavedModels:
                 traces = saved_model_traces(self._loading.folder) if self._loading.folder else {}
             except OpscopeError as error:
                 traces = {}
-                session.gap(str(error), hides_harm=False, warns=True)
+                session.gap(GapId.NO_DEBUG_INFO, str(error), hides_harm=False, warns=True)
             for name, function in functions.items():
                 notes = self._kit.locator.notes_of(function.graph)
                 notes.is_new = notes.is_loaded = True

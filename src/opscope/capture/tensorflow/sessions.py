@@ -16,6 +16,7 @@ from opscope.capture.tensorflow.kit import Kit
 from opscope.capture.tensorflow.planner import WatchError
 from opscope.capture.tensorflow.session_plans import Fetch, read_variables
 from opscope.capture.tensorflow.session_records import RunRecords, Signature
+from opscope.recording.vocabulary import GapId
 
 Function = Callable[..., Any]
 
@@ -46,7 +47,10 @@ class SessionRuns:
 
     def _unrecorded(self, run: Function, /, *args: Any) -> Any:
         self._session.gap(
-            "a session's partial runs, and some of its callables, are not recorded", hides_harm=True, warns=True
+            GapId.UNRECORDED_RUN,
+            "a session's partial runs, and some of its callables, are not recorded",
+            hides_harm=True,
+            warns=True,
         )
         return run(*args)
 

@@ -23,7 +23,7 @@ from opscope.capture.torch.pipelines import Pipelines
 from opscope.capture.torch.recorder import Recorder
 from opscope.capture.torch.training import Function, TrainingHooks
 from opscope.capture.torch.values import dtype_name
-from opscope.recording.vocabulary import Kind
+from opscope.recording.vocabulary import GapId, Kind
 
 # The dispatcher does not see these.
 _READ_OUTS = {
@@ -34,14 +34,14 @@ _READ_OUTS = {
 
 
 class TorchAdapter:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, undo: ExitStack) -> None:
         self._session = session
         hooks = self._assemble()
         self._thread = self._locator.thread
         self._has_children = False
         session.sources.framework_folders.append(os.path.join(os.path.dirname(torch.__file__), ""))
         session.facts["versions"]["torch"] = str(torch.__version__)
-        undo = self._undo = ExitStack()
+        undo.callback(self._let_go)
         hooks.install(undo)
         self._recorder.backlog.install(undo)
         Pipelines(session, self._locator, self._mode).install(undo)
@@ -75,7 +75,11 @@ class TorchAdapter:
             self._switch_mode()
         if not self._thread.is_ours:
             self._recorder.has_missed_ops = True
-            session.gap("a thread that started before the recording ran a model, unrecorded", hides_harm=True)
+            session.gap(
+                GapId.UNRECORDED_THREAD,
+                "a thread that started before the recording ran a model, unrecorded",
+                hides_harm=True,
+            )
         if not session.facts["settings"]:  # the first step, by which the program has made its imports
             session.uses("torch")
             session.sources.read_imported()
@@ -96,10 +100,9 @@ class TorchAdapter:
             self._recorder.harm.program_ended(failure)
         if self._has_children and not self._session.has_ranks:
             text = "the program started other processes, and their ops were not recorded"
-            self._session.gap(text, hides_harm=not self._session.steps.has_trained)
+            self._session.gap(GapId.UNRECORDED_PROCESS, text, hides_harm=not self._session.steps.has_trained)
 
-    def detach(self) -> None:
-        self._undo.close()
+    def _let_go(self) -> None:
         private.pop_mode_if_on_top(self._mode)
         self._recorder.memories.clear()
 

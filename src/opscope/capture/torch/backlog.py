@@ -23,7 +23,7 @@ from opscope.capture.torch.events import DUE, DUE_IF_TAINTED, Event, Events
 from opscope.capture.torch.ops import Op, Role
 from opscope.capture.torch.tracker import Tracker
 from opscope.recording.summary import Summary
-from opscope.recording.vocabulary import Kind
+from opscope.recording.vocabulary import GapId, Kind
 
 _FOR_TESTS = "OPSCOPE_CPU_AS_ACCELERATOR"
 _MOST_OPS = 2048
@@ -220,7 +220,7 @@ class Backlog:
 
     def _begin_capture(self, begin: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         self.drain()
-        self._session.gap("the ops in a CUDA graph were not recorded", hides_harm=True, warns=True)
+        self._session.gap(GapId.CUDA_GRAPH, "the ops in a CUDA graph were not recorded", hides_harm=True, warns=True)
         begin(*args, **kwargs)
         self.is_capturing = True
 

@@ -17,7 +17,7 @@ from opscope.capture.stacks import Foothold, Frame, Stack
 from opscope.capture.torch import private
 from opscope.capture.torch.modules import Modules
 from opscope.capture.torch.ops import Op
-from opscope.recording.vocabulary import Kind, Owner, Phase
+from opscope.recording.vocabulary import GapId, Kind, Owner, Phase
 
 _NODES_REMEMBERED = 2**17
 _THREADS_REMEMBERED = 64
@@ -157,7 +157,7 @@ class Locator:
         parameter = getattr(node, "variable", None)
         if parameter is None and self._session.is_in_window:
             text = "some gradient ops are shown at the call of backward, as their forward ops were not recorded"
-            self._session.gap(text, hides_harm=False)
+            self._session.gap(GapId.NO_FORWARD_OP, text, hides_harm=False)
         owner = None if parameter is None else self._modules.owner_of(parameter)
         module, name = owner or (None, "backward")
         return self.scope(f"{name}/grad", module, Phase.BACKWARD)

@@ -29,7 +29,7 @@ from opscope.capture.torch.ops import Argument, Op, Role, pseudo_op
 from opscope.capture.torch.tracker import Tracker
 from opscope.capture.torch.values import can_be_non_finite, elements_of, summarize
 from opscope.recording.summary import FINITE, UNMEASURED, Summary
-from opscope.recording.vocabulary import Cause, Kind, Phase
+from opscope.recording.vocabulary import Cause, GapId, Kind, Phase
 
 _READ, _UPDATED, _OVERWRITTEN = Role.READ, Role.UPDATED, Role.OVERWRITTEN
 _ATTRIBUTE, _IGNORED = Role.ATTRIBUTE, Role.IGNORED
@@ -132,7 +132,7 @@ class Recorder:
         given, written = (operand.given for operand in call.operands), [operand.given for operand in call.written or ()]
         self._locator.claim_nodes(op, first[1], call.node_number, given, written)
         if op.is_opaque:
-            session.gap(f"the ops inside {op.type.op} are recorded as that one op", hides_harm=False)
+            session.gap(GapId.OPAQUE_OP, f"the ops inside {op.type.op} are recorded as that one op", hides_harm=False)
         if call.is_deferred:
             self.backlog.add(call, first, followed)
         elif call.is_tainted:
@@ -379,10 +379,10 @@ class Recorder:
     def _note_unreadable(self, tensor: Tensor) -> None:
         if tensor.is_meta:
             if self._session.steps.has_begun:  # before that they only stand for weights that have yet to be loaded
-                self._session.gap("meta tensors have no values to check", hides_harm=False)
+                self._session.gap(GapId.UNREADABLE_VALUES, "meta tensors have no values to check", hides_harm=False)
         elif can_be_non_finite(tensor):
             kind = "mkldnn" if type(tensor) is Tensor else type(tensor).__name__
-            self._session.gap(f"the values of {kind} tensors cannot be read", hides_harm=True)
+            self._session.gap(GapId.UNREADABLE_VALUES, f"the values of {kind} tensors cannot be read", hides_harm=True)
 
 
 def _is_worth_copying(call: Call, operand: Operand) -> bool:

@@ -23,7 +23,7 @@ from opscope.capture.torch.backward import traced_backward
 from opscope.capture.torch.locator import OUTSIDE, Locator, Scope
 from opscope.capture.torch.modules import Modules
 from opscope.capture.torch.recorder import Recorder
-from opscope.recording.vocabulary import Phase
+from opscope.recording.vocabulary import GapId, Phase
 
 Function = Callable[..., Any]
 
@@ -144,7 +144,7 @@ class TrainingHooks:
             return
         with self._session.bookkeeping("a compiled function"):
             text = "torch.compile was run eagerly, so a fault that only its compiled kernels have will not show"
-            self._session.gap(text, hides_harm=False, warns=True)
+            self._session.gap(GapId.RAN_EAGERLY, text, hides_harm=False, warns=True)
             self._compiled_called(compile_with)
 
     def _compiled_called(self, compile_with: Any) -> None:

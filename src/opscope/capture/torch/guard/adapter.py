@@ -49,8 +49,8 @@ class TorchGuard(TorchAdapter):
             self._check_unseen_updates()
         super().finish(failure)
 
-    def detach(self) -> None:
-        super().detach()
+    def _let_go(self) -> None:
+        super()._let_go()
         self._hooks.checks.end_tape()
 
     def _check_unseen_updates(self) -> None:

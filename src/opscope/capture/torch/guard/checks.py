@@ -21,7 +21,7 @@ from opscope.capture.torch.guard.taints import forget, give
 from opscope.capture.torch.guard.tape import Block, Entry, Probe, Tape, has_storage
 from opscope.capture.torch.guard.taper import Taper
 from opscope.capture.torch.memory import Taint
-from opscope.recording.vocabulary import Cause, Harm, Kind
+from opscope.recording.vocabulary import Cause, GapId, Harm, Kind
 
 _LARGEST_SCANNED = 2**30  # a larger one is likely mapped from disk
 _REPLAYS_OF_A_HARMLESS_USE = 4
@@ -140,7 +140,9 @@ class Checks:
         if self._replays[key] <= _REPLAYS_OF_A_HARMLESS_USE:
             return True
         text = f"guard mode replays at most {_REPLAYS_OF_A_HARMLESS_USE} times for a non-finite value at one line"
-        self._session.gap(f"{text}, and takes later ones there to be of the same kind", hides_harm=False)
+        self._session.gap(
+            GapId.REPLAY_LIMIT, f"{text}, and takes later ones there to be of the same kind", hides_harm=False
+        )
         return False
 
     def _leftovers(self, live: list[tuple[Block, list[Tensor]]]) -> list[Leftover]:

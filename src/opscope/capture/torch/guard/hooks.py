@@ -23,7 +23,7 @@ from opscope.capture.torch.guard.player import Backward, Feeding, Tracer
 from opscope.capture.torch.guard.tape import Probe
 from opscope.capture.torch.guard.taper import Open, Taper
 from opscope.capture.torch.training import Function, TrainingHooks
-from opscope.recording.vocabulary import Harm
+from opscope.recording.vocabulary import GapId, Harm
 
 _MOST_ACCUMULATED_STEPS = 64
 _MOST_STEPS_OF_AN_OPEN_GRAPH = 2  # after that it is taken for a result that nothing will differentiate
@@ -255,7 +255,9 @@ class GuardHooks(TrainingHooks):
 
     def _capture_begins(self, begin: Function, /, *args: Any, **kwargs: Any) -> Any:
         if not self._taper.thread.is_hidden:  # else torch.compile is at work, and its graph is an entry
-            self._session.gap("guard mode cannot see what a CUDA graph does when it is replayed", hides_harm=True)
+            self._session.gap(
+                GapId.CUDA_GRAPH, "guard mode cannot see what a CUDA graph does when it is replayed", hides_harm=True
+            )
             self._was_resting, self._taper.is_resting = self._taper.is_resting, True
         return begin(*args, **kwargs)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from opscope.capture.alarms import raise_alarm
+from opscope.capture.failures import in_one_line
 from opscope.capture.lineage import Flow
 from opscope.capture.sites import Site
 from opscope.capture.torch import private
@@ -16,7 +17,6 @@ from opscope.capture.torch.guard.player import Player, Tracer
 from opscope.capture.torch.guard.ranges import ranges
 from opscope.capture.torch.guard.taints import copied
 from opscope.capture.torch.guard.tape import Block, Entry, Layout, Tape
-from opscope.capture.torch.guard.taper import describe
 from opscope.capture.torch.guard.tracer import Enough
 from opscope.capture.torch.guard.twins import Unreplayable, offstage
 from opscope.capture.torch.memory import Taint
@@ -113,7 +113,7 @@ class Replay:
         except Enough:
             pass
         except Exception as error:
-            self.failure = str(error) if isinstance(error, Unreplayable) else describe(error)
+            self.failure = str(error) if isinstance(error, Unreplayable) else in_one_line(error)
         finally:
             private.pop_mode_if_on_top(mode)
 

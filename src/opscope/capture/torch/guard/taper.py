@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opscope.capture.failures import absorb, in_one_line
 from opscope.capture.session import Session, allowance
 from opscope.capture.torch import private
 from opscope.capture.torch.guard import draws
@@ -112,7 +113,8 @@ class Taper:
 
     def failed(self, error: Exception) -> None:
         """A failure of ours. The checks go on, but no replay of this tape can be trusted."""
-        self.tape.flaw = self.tape.flaw or f"the step could not be taped ({describe(error)})"
+        absorb(error)
+        self.tape.flaw = self.tape.flaw or f"the step could not be taped ({in_one_line(error)})"
 
     def run_whole(
         self,
@@ -182,7 +184,3 @@ def autocasts() -> Autocasts:
     if not guard_private.any_autocast():
         return []
     return [(kind, torch.get_autocast_dtype(kind)) for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)]
-
-
-def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
