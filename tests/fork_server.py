@@ -28,11 +28,11 @@ def serve(modules):
     sys.exit()
 
 
-def ask_why_here(folder, attempt, *, for_terminal):
+def ask_why_here(session, attempt, *, for_terminal):
     """The same command, without a new interpreter. A job's answer has to survive signals, so it keeps its own."""
-    if attempt is not None:
-        return answer.ask_why(folder, attempt, for_terminal=for_terminal)
-    sys.argv, text = ["opscope", *answer.why_words(folder, attempt)], io.TextIOWrapper(io.BytesIO(), "utf-8")
+    if attempt is not None or session.writer.failure:
+        return answer.ask_why(session, attempt, for_terminal=for_terminal)
+    sys.argv, text = ["opscope", *answer.why_words(session.folder, attempt)], io.TextIOWrapper(io.BytesIO(), "utf-8")
     with contextlib.redirect_stdout(text), contextlib.redirect_stderr(text):
         status = cli.main()
     text.seek(0)

@@ -141,39 +141,6 @@ def test_the_stop_passes_handlers_but_lets_the_program_clean_up(tmp_path):
     assert (done.script.parent / "log.txt").read_text() == "unflushed"
 
 
-def test_a_program_that_swallows_the_stop_is_stopped_at_its_next_step(run):
-    done = run(
-        FAULTY
-        + """
-    model = torch.nn.Linear(1, 1)
-    for step in range(3):
-        model(torch.ones(1))
-        try:
-            train()
-        except BaseException:
-            print("swallowed")
-    """
-    )
-    assert (done.status, done.stdout) == (3, "swallowed\n")
-
-
-def test_a_retry_loop_that_swallows_every_stop_still_ends(run):
-    done = run(
-        FAULTY
-        + """
-    while True:
-        try:
-            train()
-            break
-        except BaseException:
-            pass
-    print("finished")
-    """
-    )
-    assert "stopped the program" not in done.stderr
-    assert (done.status, done.stdout, "caught each attempt" in done.stderr) == (3, "finished\n", True)
-
-
 def test_the_snapshot_is_the_source_that_ran_though_it_is_edited_before_its_first_op(run, tmp_path):
     write_script(tmp_path, "def score(x):\n    return x.log().item()", "metrics.py")
     done = run("""

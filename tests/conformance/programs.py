@@ -13,7 +13,8 @@ import numpy as np
 
 import opscope
 from opscope.capture.arrays.values import summarize
-from opscope.capture.session import Session, Stop
+from opscope.capture.session import Session
+from opscope.capture.stop import Stop
 
 sys.path.insert(0, str(Path(__file__).parent))
 xp, MODE = importlib.import_module(f"{sys.argv[1]}_dialect"), sys.argv[2]

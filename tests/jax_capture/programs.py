@@ -24,7 +24,8 @@ from jax.sharding import PartitionSpec as P
 
 import opscope
 from opscope.capture.jax.sums import sum_of
-from opscope.capture.session import Session, Stop
+from opscope.capture.session import Session
+from opscope.capture.stop import Stop
 
 # Compiling is most of the time here. One group is about what the compiler does, so it has the settings that users have.
 QUICK_COMPILING = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"

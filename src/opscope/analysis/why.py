@@ -15,6 +15,7 @@ from opscope.recording.records import Site
 from opscope.recording.vocabulary import Ending
 
 _MOST_LOOSE_ENDS = 4
+_MOST_NAMED = 4
 _MOST_EXPLAINED = 6  # of the processes that met harm, which after an all-reduce is all of them
 # Each process's first harm. One whose history is all its own tells the story most directly.
 _FIRST_HARMS = """
@@ -42,7 +43,8 @@ def why(reader: Reader, attempt: int | None = None) -> Why:
     details = [] if found else _worth_a_look(reader, parts)
     gaps = coverage.gaps(reader, attempt)  # only now, as reading a large recording is what finds damage in it
     if found:
-        return replace(found, gaps=found.gaps + [gap.text for gap in gaps])
+        details = found.details + _state_at_the_stop(parts)
+        return replace(found, details=details, gaps=found.gaps + [gap.text for gap in gaps])
     # Among ranks, an exception may be no more than the echo of a peer that was killed.
     is_job = any(part.rank for part in parts)
     gaps = gaps + _bad_endings(parts) if is_job else _bad_endings(parts) + gaps
@@ -56,6 +58,22 @@ def why(reader: Reader, attempt: int | None = None) -> Why:
     ranks = f" on {count(len({part.rank for part in parts}), 'rank')}" if is_job else ""
     summary = f"Healthy: no NaN or Inf did harm in {count(steps, 'step')}{ranks} ({extent})."
     return Why("healthy", gaps=texts, summary=summary, details=details)
+
+
+def _state_at_the_stop(parts: list[Part]) -> list[str]:
+    """Whether a checkpoint that was written after the stop can be trusted."""
+    restored, spoilt = (
+        list(dict.fromkeys(name for part in parts for name in part.facts.get(fact, ())))
+        for fact in ("restored", "spoilt")
+    )
+    texts = [f"The stop put back the earlier values of {_some(restored)}."] if restored else []
+    return texts + ([f"Do not save the model as it is: the step has spoilt {_some(spoilt)}."] if spoilt else [])
+
+
+def _some(names: list[str]) -> str:
+    shown, rest = names[:_MOST_NAMED], len(names) - _MOST_NAMED
+    *first, last = [*shown, count(rest, "other tensor")] if rest > 0 else shown
+    return f"{', '.join(first)} and {last}" if first else last
 
 
 def _bad_endings(parts: list[Part]) -> list[coverage.Gap]:

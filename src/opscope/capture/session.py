@@ -26,7 +26,7 @@ from opscope.capture.sites import Site, Sites
 from opscope.capture.sources import Sources
 from opscope.capture.stacks import Stacks
 from opscope.capture.steps import Steps
-from opscope.capture.watchdog import interrupt_if_still
+from opscope.capture.stop import Rollback, Stopper, is_cleaning_up
 from opscope.capture.watches import matched_nothing, not_replayed
 from opscope.recording.errors import OpscopeError
 from opscope.recording.layout import PART_NAME, claim_part, new_default_folder
@@ -37,12 +37,7 @@ from opscope.recording.writer import Writer
 
 _MOST_GAPS = 50
 _MOST_HARMS = 50
-_STOP_ATTEMPTS = 3
 _LARGEST_WATCHED = 2**29
-
-
-class Stop(SystemExit):
-    """Unwinds the program after harm. As a SystemExit it passes `except Exception`."""
 
 
 class Adapter(Protocol):
@@ -56,6 +51,9 @@ class Adapter(Protocol):
 
     def unobserved(self) -> AbstractContextManager[None]:
         """Within it, what this thread does with the framework is not recorded."""
+
+    def roll_back(self) -> Rollback:
+        """The program is being stopped: put back the state that the failing step made non-finite."""
 
     def finish(self, failure: BaseException | None) -> None:
         """Make the last checks. `failure` is what ended the program, if it failed."""
@@ -110,8 +108,7 @@ class Session:
         self.is_open = True
         self.needs_attention = False
         self.is_in_window = options.covers(0)
-        self.is_stopping = False
-        self.when_stopping: Callable[[], None] = lambda: None
+        self.when_stopping: list[Callable[[], None]] = []
         self.outside_ending: Ending | None = None  # the rest of its job has decided how it ends
         self.has_ranks = False  # it has started processes that record themselves
         self.harm_count = 0
@@ -121,6 +118,7 @@ class Session:
         self.rewritten_graphs: dict[str, Any] = {}
         self.started = time.perf_counter_ns()
         self.thread = threading.current_thread()
+        self.stopper = Stopper(self.thread)
         self.facts: dict[str, Any] = {
             "command": command,
             "directory": os.getcwd(),
@@ -141,8 +139,7 @@ class Session:
         self._gaps: dict[Hashable, dict[str, Any]] = {}
         self._harms_seen: set[tuple[Harm, Hashable, bool]] = set()
         self._fault_steps: set[int] = set()
-        self._stop_is_due = False
-        self._stops_left = _STOP_ATTEMPTS + 1
+        self._has_rolled_back = False
         self._news: deque[Callable[[], object]] = deque()
         self.writer = Writer(self.part, options.max_disk, self._describe, self._pins, warn)
         self.lock = self.writer.lock
@@ -230,9 +227,16 @@ class Session:
             self.stop()
 
     def stop(self) -> None:
-        """Unwind the program at the next `attend`."""
-        self.is_stopping = self._stop_is_due = self.needs_attention = True
-        self.when_stopping()
+        """Unwind the program, and this thread, at their next `attend`."""
+        was_stopping = self.is_stopping
+        self.stopper.request()
+        self.needs_attention = True
+        for listener in () if was_stopping else self.when_stopping:
+            listener()
+
+    @property
+    def is_stopping(self) -> bool:
+        return self.stopper.is_stopping
 
     def rest(self, ending: Ending) -> None:
         """Write all that there is, as the process may be ended without another chance. Any thread may call this."""
@@ -289,29 +293,36 @@ class Session:
         self._news.append(news)
         self.needs_attention = True
 
-    def attend(self, *, stop_again: bool = False) -> None:
+    def attend(self, *, trains: bool = False) -> None:
         """Call observers, and unwind the program if that is due. Their exceptions are the program's own.
 
-        With `stop_again`, also unwind a program that caught the first Stop and trains on.
+        A stop waits while the program is cleaning up, unless it `trains` here: a backward pass or an update is next.
         """
         if not self.needs_attention:
             return
         self.needs_attention = self.is_stopping
         self._call_observers()
-        if self.is_stopping and (self._stop_is_due or stop_again):
-            self._stops_left -= threading.current_thread() is self.thread
-            if not self._stops_left:
-                self.is_stopping = self._stop_is_due = False
-                warn(f"the program caught each attempt to stop it, so it goes on. See: opscope why {self.folder}")
-                return
-            # Harm in another thread ends that thread, and then the program's own at its next op.
-            if threading.current_thread() is not self.thread:
-                interrupt_if_still(
-                    lambda: self._stop_is_due and self.is_open and self.thread is threading.main_thread()
-                )
-                raise SystemExit(1)  # which, unlike its subclasses, ends a thread silently
-            self._stop_is_due = False
-            raise Stop(1)
+        if self.is_stopping and not self._has_rolled_back and threading.get_ident() == self.thread.ident:
+            self._roll_back()
+        if self.stopper.is_due(trains=trains) and (trains or not is_cleaning_up()):
+            self._roll_back()
+            stop = self.stopper.take()
+            self.is_in_window &= not self.stopper.has_stopped_program
+            raise stop
+
+    def program_ended(self) -> None:
+        """Its exit handlers come next. They too may write a checkpoint."""
+        if self.stopper.is_due(trains=False):
+            self._roll_back()
+        self.stopper.program_ended()
+
+    def _roll_back(self) -> None:
+        self._has_rolled_back = True
+        for adapter in self.adapters:
+            with self.bookkeeping("the state at the stop"), adapter.unobserved():
+                restored, spoilt = adapter.roll_back()
+                for fact, names in (("restored", restored), ("spoilt", spoilt)):
+                    self.facts[fact] = list(dict.fromkeys([*self.facts.get(fact, ()), *names]))
 
     def quit(self, reason: str) -> None:
         """Stop the program at the next `attend`, though no harm calls for it."""
@@ -335,6 +346,8 @@ class Session:
         for adapter in self.adapters:
             with self.bookkeeping("the last checks"):
                 adapter.finish(None if is_clean_exit or imposed else failure)
+        if self.is_stopping and not self._has_rolled_back:  # a notebook goes on with this state
+            self._roll_back()
         if not self.harm_count:
             self.lineage.write_loose_ends()
         with self.lock:
@@ -385,7 +398,7 @@ class Session:
         )
 
     def _step_began(self) -> None:
-        self.is_in_window = self.options.covers(self.steps.current)
+        self.is_in_window = self.options.covers(self.steps.current) and not self.stopper.has_stopped_program
         for adapter in self.adapters:
             adapter.step_began()
         for observer in self.observers:

@@ -41,7 +41,7 @@ class Sources:
         if filename not in self._files:
             lines = self._read_early.pop(filename, None) or self._read(filename, module_globals)
             path = filename if filename.startswith("<") else os.path.abspath(filename)
-            file = SourceFile(len(self._files), path, self._owner(path, module_globals), lines)
+            file = SourceFile(len(self._files), path, self.owner(path, module_globals), lines)
             self._writer.add(
                 "files", id=file.id, host=self._host, path=path, owner=file.owner, text="".join(lines) or None
             )
@@ -56,7 +56,7 @@ class Sources:
             path: Any = names.get("__file__")
             is_new = isinstance(path, str) and path not in self._files and path not in self._read_early
             is_generated = str(names.get("__name__")).startswith("__") and names["__name__"] != "__main__"
-            if is_new and not is_generated and path.endswith(".py") and self._owner(path, names) == Owner.USER:
+            if is_new and not is_generated and path.endswith(".py") and self.owner(path, names) == Owner.USER:
                 self._read_early[path] = self._read(path, names)
 
     def _read(self, filename: str, module_globals: dict[str, Any]) -> list[str]:
@@ -67,7 +67,7 @@ class Sources:
         linecache.checkcache(filename)
         return linecache.getlines(filename, module_globals)
 
-    def _owner(self, path: str, module_globals: dict[str, Any]) -> Owner:
+    def owner(self, path: str, module_globals: dict[str, Any]) -> Owner:
         is_main = module_globals.get("__name__") == "__main__"
         if path.startswith("<"):
             return Owner.USER if is_main else Owner.PYTHON

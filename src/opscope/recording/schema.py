@@ -67,7 +67,7 @@ FACTS: dict[str, type | UnionType] = {
     **dict.fromkeys(("started", "updated"), int | float),
     **dict.fromkeys(("directory", "host", "framework", "ending", "error"), str | None),
     **dict.fromkeys(("rows", "versions", "settings", "options", "exchanges"), dict),
-    **dict.fromkeys(("command", "gaps", "alarms"), list),
+    **dict.fromkeys(("command", "gaps", "alarms", "restored", "spoilt"), list),
     "only_launched": bool,
 }
 # The keys of each entry of those lists that hold objects.

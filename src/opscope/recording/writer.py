@@ -60,7 +60,7 @@ class Writer:
         self._sealed: deque[_Batch] = deque()
         self._unwritten: dict[str, list[Any]] = {}
         self._row_counts = dict.fromkeys(TABLES, 0)
-        self._failure: str | None = None
+        self.failure: str | None = None
         self._closed = threading.Event()
         self._reserve = part / ".reserve"
 
@@ -165,8 +165,8 @@ class Writer:
         if self._store is not None:
             self._write_tables(self._store, batch)
         gaps = list(batch.facts["gaps"])
-        if self._failure:
-            gaps.append({"id": GapId.WRITE_FAILED, "text": self._failure, "hides_harm": True})
+        if self.failure:
+            gaps.append({"id": GapId.WRITE_FAILED, "text": self.failure, "hides_harm": True})
         if self._store and (step := self._store.retention.dropped_through) is not None:
             text = f"to stay within --max-disk, healthy ops up to step {step} were dropped; their trends remain"
             gaps.append({"id": GapId.OVER_BUDGET, "text": text, "hides_harm": False})
@@ -201,8 +201,8 @@ class Writer:
             self._fail(error)
 
     def _fail(self, error: Exception) -> None:
-        if self._failure is None:
-            self._failure = f"part of the recording could not be written: {getattr(error, 'strerror', None) or error}"
-            self._warn(f"{self._failure}. The program goes on.")
+        if self.failure is None:
+            self.failure = f"part of the recording could not be written: {getattr(error, 'strerror', None) or error}"
+            self._warn(f"{self.failure}. The program goes on.")
             with suppress(OSError):
                 self._reserve.unlink(missing_ok=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import opscope
+from opscope.capture.session import Session
 
 FAULT, UNKNOWN = 3, 4
 
@@ -33,11 +34,12 @@ def why_words(folder: Path | str, attempt: int | None) -> list[str]:
     return ["why", str(folder), *(["--attempt", str(attempt)] if attempt else [])]
 
 
-def ask_why(folder: Path, attempt: int | None, *, for_terminal: bool) -> Answer:
+def ask_why(session: Session, attempt: int | None, *, for_terminal: bool) -> Answer:
     """The text comes back through a pipe, so that it can be shown in one piece, or raised.
 
     A rank gives its `attempt`. Its launcher may be signalling its whole process group, which `why` therefore leaves.
     """
+    folder = session.folder
     environment = {**os.environ, "PYTHONIOENCODING": "utf-8"}
     environment.pop("FORCE_COLOR", None)
     if for_terminal:

@@ -6,7 +6,6 @@ this. If none halts the job, the last to finish speaks.
 """
 
 import _thread
-import os
 import sys
 import threading
 import time
@@ -15,10 +14,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from opscope.capture.session import Session, Stop
+from opscope.capture.session import Session
+from opscope.capture.stop import Stop
 from opscope.recording.layout import PROCESS, Mark, parts_in, read_json, write_json
 from opscope.recording.vocabulary import Ending
+from opscope.runner.aftermath import Aftermath
 from opscope.runner.answer import FAULT
+from opscope.runner.departure import Departure
 from opscope.runner.sigterm import Sigterm
 
 # Answers for one attempt or for all, told whether any process met harm. Returns the exit status that this calls for.
@@ -29,7 +31,6 @@ _STILL_SECONDS = 1.0  # a program that has not moved for this long is blocked
 _SILENT_SECONDS = 3.0  # a rank that has not written for this long is gone
 _BUSY_SECONDS = 60.0  # as for a replay
 _FAILING_SECONDS = 2.0
-_EXIT_SECONDS = 10.0
 
 
 def descriptions(folder: Path, attempts: range) -> dict[Path, dict[str, Any]]:
@@ -47,7 +48,7 @@ def is_failure(error: BaseException | None) -> bool:
 class Job:
     """Without `speak`, the process that started the ranks gives the answer."""
 
-    def __init__(self, session: Session, speak: Speaker | None) -> None:
+    def __init__(self, session: Session, speak: Speaker | None, aftermath: Aftermath) -> None:
         self._session, self._speak = session, speak
         self._attempts = range(session.attempt, session.attempt + 1)
         self._stop, self._halt, self._over = (mark.path(session.folder, session.attempt) for mark in Mark)
@@ -55,8 +56,9 @@ class Job:
         self._status: int | None = None
         self._closed, self._concluded, self._released = threading.Event(), threading.Event(), threading.Event()
         self._sigterm = Sigterm()
+        self._departure = Departure(session, aftermath, self._sigterm)
         self._listen()
-        session.when_stopping = self._announce_stop
+        session.when_stopping.append(self._announce_stop)
         _thread.start_new_thread(self._watch, ())
 
     def program_ended(self, failure: BaseException | None) -> BaseException | None:
@@ -131,26 +133,21 @@ class Job:
                     self._claim_halt()
             if not self._released.is_set():
                 self._see_halt_through()
+            if leaves_together := self._session.is_stopping and self._session.is_launcher:
+                self._departure.wait(self._closed.is_set, self._status or FAULT)
         finally:
+            self._departure.announce(None)
             self._concluded.set()
-        exit_at = time.monotonic() + _EXIT_SECONDS
-        while not self._released.is_set():
-            is_terminated = self._pause()
-            # It may wait for a peer that has left, on a backend that does not notice.
-            is_due = is_terminated or time.monotonic() > exit_at
-            if is_due and self._session.is_launcher and self._stop.exists():
-                self._session.rest(Ending.STOPPED)
-                for stream in (sys.stdout, sys.stderr):
-                    with suppress(OSError, ValueError, AttributeError):
-                        stream.flush()
-                os._exit(self._status or FAULT)
-            if is_terminated:
+        while not (leaves_together or self._released.is_set()):
+            if self._pause():
                 self._session.rest(Ending.CUT_OFF)
                 break
-        self._sigterm.pass_on()
+        if not leaves_together:
+            self._sigterm.pass_on()
 
     def _see_halt_through(self) -> None:
         session = self._session
+        self._departure.announce()
         self._come_to_rest()
         session.rest(Ending.STOPPED if self._stop.exists() else Ending.CUT_OFF)
         with self._claiming:
@@ -165,6 +162,8 @@ class Job:
             deadline = time.monotonic() + 2 * _BUSY_SECONDS
             while not (self._over.exists() or self._pause()) and time.monotonic() < deadline:
                 pass
+            if session.writer.failure and session.has_harm and (read_json(self._over) or {}).get("status") != FAULT:
+                self._status = self._answer()  # from what only its memory holds
         if self._stop.exists() or session.is_stopping:
             self._status = self._status or (read_json(self._over) or {}).get("status") or FAULT
             if not session.is_stopping:
@@ -176,7 +175,7 @@ class Job:
         first_step, still_since, last = session.steps.current, started, None
         # A replay may spend a while in a compiler.
         patience = _STILL_SECONDS * (3 if session.options.guards else 1)
-        while not (self._closed.is_set() or self._sigterm.has_come) and session.steps.current < first_step + 2:
+        while not (self._closed.is_set() or self._sigterm.count) and session.steps.current < first_step + 2:
             now, frame = time.monotonic(), sys._current_frames().get(session.thread.ident or 0)
             if (progress := (session.op_count, id(frame), frame and frame.f_lasti)) != last:
                 last, still_since = progress, now
@@ -185,7 +184,7 @@ class Job:
                 _BUSY_SECONDS if self._stop.exists() else _FAILING_SECONDS
             ):
                 return
-            self._sigterm.wait(_POLL_SECONDS / 5)
+            self._sigterm.listen_for(_POLL_SECONDS / 5)
 
     def _answer(self) -> int | None:
         if self._speak is None:
@@ -195,7 +194,7 @@ class Job:
 
     def _pause(self) -> bool:
         """Returns whether SIGTERM has come."""
-        return self._sigterm.wait(_POLL_SECONDS)
+        return self._sigterm.listen_for(_POLL_SECONDS)
 
 
 def _claim(mark: Path) -> bool:

@@ -11,7 +11,9 @@ import wrapt
 from opscope.capture.adapters import attach_on_import
 from opscope.capture.membership import Membership
 from opscope.capture.patches import patch
-from opscope.capture.session import Session, Stop
+from opscope.capture.session import Session
+from opscope.capture.stop import Stop
+from opscope.runner.aftermath import Aftermath, wind_down
 from opscope.runner.job import Job
 from opscope.runner.launches import Launch, unpack
 from opscope.runner.tracebacks import hide_own_frames
@@ -31,7 +33,7 @@ class _Rank:
             session = Session(
                 launch.folder, launch.options, launch.command, "", self._caller, is_launcher=True, member=member
             )
-            self._begun = session, Job(session, None)
+            self._begun = session, Job(session, None, Aftermath(session))
             attach_on_import(session)
 
     def __enter__(self) -> "_Rank":
@@ -41,7 +43,10 @@ class _Rank:
         hide_own_frames(error)
         if self._begun is not None and self._begun[0].is_open:
             session, job = self._begun
+            session.program_ended()
             failure = job.program_ended(error)
+            if session.is_stopping or isinstance(failure, Stop):
+                wind_down(was_stopped=True, has_exit_handlers=False)  # in a fork, those are the parent's
             session.close(failure)
             status = job.conclude()
             if status or isinstance(failure, Stop):

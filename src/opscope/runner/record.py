@@ -1,5 +1,6 @@
 """`opscope.record()` and its companions, for a script or a notebook that records part of itself."""
 
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +11,8 @@ from typing import Any
 
 from opscope.capture.observers import Callbacks
 from opscope.capture.options import Options, Steps
-from opscope.capture.session import Session, Stop, allowance, warn
+from opscope.capture.session import Session, allowance, warn
+from opscope.capture.stop import Stop
 from opscope.capture.watches import Watches
 from opscope.recording.records import OpInfo, TensorInfo
 from opscope.runner.answer import ask_why
@@ -80,7 +82,7 @@ class record:
         if any(vars(self._callbacks).values()):
             self._session.observers.append(self._callbacks)
         self._answer = ""
-        self._supervisor = Supervisor(self._session, self._keep_answer)
+        self._supervisor = Supervisor(self._session, functools.partial(self._keep_answer, self._session))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -100,8 +102,8 @@ class record:
         if self._answer:
             print(self._answer, end="", file=sys.stderr)
 
-    def _keep_answer(self, attempt: int | None, has_harm: bool) -> None:
-        if has_harm and (answer := ask_why(self.path, attempt, for_terminal=False)).status:
+    def _keep_answer(self, session: Session, attempt: int | None, has_harm: bool) -> None:
+        if has_harm and (answer := ask_why(session, attempt, for_terminal=False)).status:
             self._answer = answer.text
 
 
@@ -112,7 +114,7 @@ def step() -> None:
             session.steps.end_by_hand()
         for adapter in session.adapters:
             adapter.step_marked()
-        session.attend(stop_again=True)
+        session.attend(trains=True)
 
 
 @contextmanager

@@ -1,22 +1,20 @@
 """`opscope run`: the user's program, in this process, under capture."""
 
-import atexit
 import functools
 import os
 import shlex
-import signal
 import sys
-import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 from opscope.capture.membership import Membership
 from opscope.capture.options import Options
-from opscope.capture.session import Session, Stop
-from opscope.capture.watchdog import interrupt_if_still
+from opscope.capture.session import Session
+from opscope.capture.stop import Stop
 from opscope.recording.errors import OpscopeError
 from opscope.recording.printable import printable
+from opscope.runner.aftermath import wind_down
 from opscope.runner.answer import FAULT, UNKNOWN, ask_why, why_words
 from opscope.runner.script import Program
 from opscope.runner.start import Supervisor
@@ -58,7 +56,7 @@ def run(
     else:
         failure = supervisor.program_ended(failure)
         status = _report(failure)
-        _wind_down(was_stopped=session.is_stopping or isinstance(failure, Stop))
+        wind_down(was_stopped=session.is_stopping or isinstance(failure, Stop))
         status = supervisor.close(failure) or status
     if isinstance(failure, KeyboardInterrupt) and status == 1:
         # Python ends itself with SIGINT when this reaches the top, which tells a shell script to stop too.
@@ -82,31 +80,19 @@ def _report(failure: BaseException | None) -> int:
     return 1
 
 
-def _wind_down(*, was_stopped: bool) -> None:
-    """The program's threads and exit handlers are part of it, and Python would run them only after our answer."""
-    is_waiting = True
-    if was_stopped:  # so a thread that feeds the training loop may wait for ever
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        interrupt_if_still(lambda: is_waiting)
-    with suppress(KeyboardInterrupt):
-        threading._shutdown()  # type: ignore[attr-defined]
-    is_waiting = False
-    atexit._run_exitfuncs()
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError, AttributeError):
-            stream.flush()
-
-
 def _speak(session: Session, attempt: int | None, has_harm: bool) -> int | None:
-    answer = ask_why(session.folder, attempt, for_terminal=os.isatty(2))
+    answer = ask_why(session, attempt, for_terminal=os.isatty(2))
     folder = str(session.folder).removeprefix(os.path.join(session.facts["directory"], ""))
     stopped = f"stopped the {'job' if attempt is not None or session.has_ranks else 'program'}. "
     stopped *= session.facts["ending"] == "stopped"
-    again = printable(shlex.join(why_words(folder, attempt)))
-    text = f"\n{answer.text}\nopscope: {stopped}To see this again: opscope {again}\n"
+    again = f"To see this again: opscope {printable(shlex.join(why_words(folder, attempt)))}"
+    where = f"recorded in {printable(shlex.quote(folder))}"
+    if session.writer.failure:
+        again = where = f"The recording in {printable(shlex.quote(folder))} is not whole, so keep this answer."
+    text = f"\n{answer.text}\nopscope: {stopped}{again}\n"
     # What a rank took for harm may have been a peer's deliberate value.
     if not (has_harm := has_harm and answer.status != 0):
-        text = f"opscope: {answer.text}opscope: recorded in {printable(shlex.quote(folder))}\n"
+        text = f"opscope: {answer.text}opscope: {where}\n"
     # To the real stderr, which the program may have replaced or closed in `sys`.
     with suppress(OSError), open(2, "w", errors="replace", closefd=False) as stderr:
         stderr.write(text)

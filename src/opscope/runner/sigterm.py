@@ -14,7 +14,7 @@ import time
 
 class Sigterm:
     def __init__(self) -> None:
-        self.has_come = False
+        self.count = 0
         self._pipe: tuple[int, int] | None = None
 
     def listen(self) -> None:
@@ -25,18 +25,20 @@ class Sigterm:
             faulthandler.unregister(signal.SIGTERM)
             faulthandler.register(signal.SIGTERM, self._pipe[1], all_threads=False)
 
-    def wait(self, seconds: float) -> bool:
+    def listen_for(self, seconds: float) -> bool:
+        """Returns whether it has come, now or before."""
         if self._pipe is None:
             time.sleep(seconds)
         elif select.select(self._pipe[:1], [], [], seconds)[0]:
-            self.has_come = True
-        return self.has_come
+            # faulthandler writes a stack each time, in many pieces, under one heading.
+            self.count += os.read(self._pipe[0], 2**16).count(b"(most recent call first)") or not self.count
+        return bool(self.count)
 
     def pass_on(self) -> None:
         """Stop listening, and end the process if it has come."""
         if self._pipe is not None:
             _forget()
-            if self.wait(0):
+            if self.listen_for(0):
                 os.kill(os.getpid(), signal.SIGTERM)
 
 

@@ -18,6 +18,7 @@ from opscope.capture.jax.whereabouts import ALLOWED_SCOPE
 from opscope.capture.patches import patch, patch_item
 from opscope.capture.session import Session
 from opscope.capture.sources import OWN_FOLDER
+from opscope.capture.stop import Rollback
 
 Function = Callable[..., Any]
 
@@ -50,6 +51,9 @@ class JaxAdapter:
 
     def unobserved(self) -> AbstractContextManager[None]:
         return self._kit.hidden()
+
+    def roll_back(self) -> Rollback:
+        return Rollback([], [])
 
     def finish(self, failure: BaseException | None) -> None:
         kit, harm = self._kit, self._kit.follower.harm

@@ -90,8 +90,7 @@ class Dispatcher:
         except Exception as error:
             session.failed(function.name, error)
             return None
-        is_compiled = isinstance(recorded_as, CompiledFunction)
-        session.attend(stop_again=is_compiled)
+        session.attend()
         has_own_steps = isinstance(recorded_as, CompiledFunction) and recorded_as.plan.roles.training_loop
         return spot if session.is_in_window or has_own_steps else None
 

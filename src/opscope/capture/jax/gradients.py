@@ -38,7 +38,7 @@ class GradientHooks:
         if not private.is_staging():
             with self._session.bookkeeping("a gradient"):
                 self._begin(function, primals)
-            self._session.attend(stop_again=True)
+            self._session.attend(trains=True)
         linearized = linearize(function, primals, **options)
         results = list(linearized[0])
         if len(results) == 1 and np.ndim(results[0]) == 0 and is_float(str(getattr(results[0], "dtype", None))):

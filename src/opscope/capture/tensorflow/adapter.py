@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from opscope.capture.patches import patch
 from opscope.capture.session import Session
+from opscope.capture.stop import Rollback
 from opscope.capture.tensorflow import private
 from opscope.capture.tensorflow.autograph import Untranslator
 from opscope.capture.tensorflow.eager import EagerOps
@@ -51,6 +52,9 @@ class TensorFlowAdapter:
 
     def unobserved(self) -> AbstractContextManager[None]:
         return self._kit.hidden()
+
+    def roll_back(self) -> Rollback:
+        return Rollback([], [])
 
     def finish(self, failure: BaseException | None) -> None:
         self._kit.backlog.settle()

@@ -71,7 +71,7 @@ class Functions:
                     ran = self._begin(program, inputs)
             except Exception as error:
                 session.failed("a call of a function", error)
-            session.attend(stop_again=not self._thread.is_backward)
+            session.attend()
         rewritten, started = program.rewritten, time.perf_counter_ns()
         try:
             outputs = call(context, rewritten.name.encode(), inputs, count + 1 + len(rewritten.extras))

@@ -74,7 +74,7 @@ class SessionRuns:
         with session.lock:
             session.steps.run_began()
             kit.model_ran()
-        session.attend(stop_again=True)
+        session.attend()
         if not session.is_in_window:
             return as_asked()
 

@@ -157,7 +157,7 @@ class TrainingHooks:
                     self._follower.harm.loss(known.taint, array.size, event, is_scaled=self._follower.is_scaling)
         if is_eager:
             self._kit.model_ran()
-            session.attend(stop_again=True)
+            session.attend(trains=True)
 
     def _call_layer(self, call: Function, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         thread = self._thread
@@ -185,7 +185,7 @@ class TrainingHooks:
                 if type(leaf) is private.EagerTensor:
                     self._kit.events.add_feed(self._tensors.get(leaf, stack, is_feed=True).seq, name)
         self._kit.model_ran()
-        session.attend(stop_again=True)
+        session.attend(trains=True)
 
     def _scale_loss(self, scale: Function, scaler: Any, loss: Any) -> Any:
         self._follower.is_scaling = True

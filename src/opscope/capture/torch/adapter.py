@@ -14,6 +14,7 @@ from torch import Tensor
 
 from opscope.capture.patches import patch
 from opscope.capture.session import Session
+from opscope.capture.stop import Rollback
 from opscope.capture.torch import exactness, private
 from opscope.capture.torch.locator import Locator
 from opscope.capture.torch.mode import RecordingMode
@@ -93,6 +94,9 @@ class TorchAdapter:
                 yield
         finally:
             self._thread.is_hidden = was_hidden
+
+    def roll_back(self) -> Rollback:
+        return Rollback([], [])
 
     def finish(self, failure: BaseException | None) -> None:
         self._note_settings()

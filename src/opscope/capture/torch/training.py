@@ -96,7 +96,7 @@ class TrainingHooks:
         outer, foothold = thread.scope, thread.foothold
         try:
             self._enter(module, args, kwargs)
-            self._session.attend(stop_again=outer.module is None)
+            self._session.attend()
             return call(module, *args, **kwargs)
         finally:
             thread.scope, thread.foothold = outer, foothold
@@ -180,7 +180,7 @@ class TrainingHooks:
     ) -> Any:
         with traced_backward(self._session, self._locator, self._recorder, roots, is_scaled, is_logged):
             if private.current_node() is None:
-                self._session.attend(stop_again=True)
+                self._session.attend(trains=True)
             return run(roots, *args, **kwargs)
 
     def _scale(self, scale: Function, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -200,7 +200,7 @@ class TrainingHooks:
         with self._session.bookkeeping("the optimizer"):
             self._modules.optimizers.add(optimizer)
             self._recorder.harm.state_changed()
-        self._session.attend(stop_again=True)
+        self._session.attend(trains=True)
         thread = self._locator.thread
         self._updates.outer_scopes += (thread.scope,)
         thread.scope = self._locator.scope(type(optimizer).__name__, None, Phase.OPTIMIZER)
@@ -244,7 +244,7 @@ class TrainingHooks:
                 steps.backward_began(self._session.stacks.here())
                 self._step_marked()
         self._updated()
-        self._session.attend()
+        self._session.attend(trains=True)
 
     def _updated(self) -> None:
         with self._session.bookkeeping("the optimizer"), private.unobserved():

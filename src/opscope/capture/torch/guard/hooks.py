@@ -88,7 +88,7 @@ class GuardHooks(TrainingHooks):
             if outer.module is None:
                 if private.current_node() is None:
                     self._model_begins()
-                self._session.attend(stop_again=True)
+                self._session.attend()
             members: list[Module] = []
             if layers.is_pure(module, members) and layers.takes_plainly(args):
                 note, run = functools.partial(layers.note, members, args), lambda: call(module, *args, **kwargs)
@@ -141,7 +141,7 @@ class GuardHooks(TrainingHooks):
         taper, is_outermost = self._taper, private.current_node() is None
         unscaled, self._unscaled = self._unscaled if is_scaled else None, None
         if is_outermost:
-            self._session.attend(stop_again=True)
+            self._session.attend(trains=True)
         backward, taped = Backward(run, is_scaled, {}, {}), list[Open]()
 
         def note(opened: Open) -> None:
@@ -217,7 +217,7 @@ class GuardHooks(TrainingHooks):
                 is_compiled = guard_private.is_within_compiled_call(session.stacks.here())
             is_tame = is_tame and not (is_compiled or self.checks.is_state_tainted or self._is_mid_graph)
             is_tame &= self.checks.check(gradients, ends_tape=is_tame) < updates.LARGEST_TAME_GRADIENT
-            session.attend()
+            session.attend(trains=True)
         except BaseException:
             is_tame = False
             raise
