@@ -1,11 +1,13 @@
 """What each PyTorch op does, in the recording's vocabulary, worked out once from its name, tags and schema."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from opscope.capture.sites import OpType
 from opscope.capture.torch import private
@@ -81,6 +83,7 @@ _TESTS = _names("isnan isinf isfinite isneginf isposinf")
 _NAN_AWARE = _names("nansum nanmean nanmedian nanquantile fmax fmin")
 _PICKING = _names("max min sort argsort kthvalue")
 _RUNNING_STATISTICS = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm batch_norm instance_norm")
+STATISTICS_ARGUMENTS = ("running_mean", "running_var")
 _ATTRIBUTE_TYPE = re.compile(r"(Optional\[|List\[)*(int|float|complex|bool|number|str|Device)\]*")
 
 
@@ -202,3 +205,24 @@ def _argument(argument: Any, index: int, base: str, is_aten: bool) -> Argument:
     gives_only_shape = index == 0 and (base.endswith("_like") or base.startswith("new_"))
     is_entry = base.startswith("lift_fresh")
     return Argument(name, Role.IGNORED if is_aten and (gives_only_shape or is_entry) else Role.READ)
+
+
+def operands(op: Op, args: Any, kwargs: dict[str, Any]) -> tuple[list[Tensor], list[Tensor]]:
+    """The tensors that the op only reads, and those that it writes."""
+    read: list[Tensor] = []
+    written: list[Tensor] = []
+    keeps_statistics = op.training_flag is not None and args[op.training_flag]
+    named = [(op.arguments[op.positions[name]], value) for name, value in kwargs.items() if name in op.positions]
+    for (name, role), value in (*zip(op.arguments, args, strict=False), *named):
+        if role is not Role.ATTRIBUTE and role is not Role.IGNORED:
+            is_written = role in (Role.UPDATED, Role.OVERWRITTEN) or (keeps_statistics and name in STATISTICS_ARGUMENTS)
+            (written if is_written or op.is_collective else read).extend(tensors_in([value]))
+    return read, written
+
+
+def tensors_in(values: Any) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from tensors_in(value)

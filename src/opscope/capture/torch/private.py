@@ -38,6 +38,8 @@ identity: Callable[[Tensor], int] = operator.attrgetter("_cdata")
 view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 below_autograd: Callable[[], Any] = required("_C._AutoDispatchBelowAutograd")
 scoped_library: Callable[[str, str], Any] = required("library._scoped_library")
+flatten: Callable[[list[Tensor]], Tensor] = required("_C._nn.flatten_dense_tensors")
+fetch: Callable[[Tensor], list[float]] = required("_C.TensorBase.tolist")  # which no patch of a read-out reaches
 is_wrapper_subclass: Callable[[type], bool] = required("utils._python_dispatch.is_traceable_wrapper_subclass_type")
 
 _pop_mode = required("_C._pop_torch_dispatch_stack")
@@ -204,6 +206,10 @@ def own_state(module: torch.nn.Module) -> Iterator[tuple[str, str, Tensor | None
     for role, field in (("parameter", "_parameters"), ("buffer", "_buffers")):
         for name, tensor in list(vars(module).get(field, {}).items()):
             yield role, name, tensor
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
 def uncompiled(module: torch.nn.Module) -> Any:

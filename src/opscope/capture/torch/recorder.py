@@ -25,7 +25,7 @@ from opscope.capture.torch.harm import HarmChecks
 from opscope.capture.torch.locator import Locator
 from opscope.capture.torch.memory import Memories, Memory, covers_storage
 from opscope.capture.torch.modules import Modules
-from opscope.capture.torch.ops import Argument, Op, Role, pseudo_op
+from opscope.capture.torch.ops import STATISTICS_ARGUMENTS, Argument, Op, Role, pseudo_op
 from opscope.capture.torch.tracker import Tracker
 from opscope.capture.torch.values import can_be_non_finite, elements_of, summarize
 from opscope.recording.summary import FINITE, UNMEASURED, Summary
@@ -36,7 +36,6 @@ _ATTRIBUTE, _IGNORED = Role.ATTRIBUTE, Role.IGNORED
 _CAST, _EMPTY, _ENTRY, _FORWARD = Kind.CAST, Kind.EMPTY, Kind.INPUT, Phase.FORWARD
 _INPUT = pseudo_op("input", Kind.INPUT)
 _UNNAMED = Argument("", Role.READ)
-_RUNNING_STATISTICS = ("running_mean", "running_var")
 # An in-place op destroys the input that would explain a birth, so a small one is copied first.
 _LARGEST_PRECAUTION = 2**18
 _LARGEST_INPUT_SCANNED = 2**30  # a larger one is likely mapped from disk; its slices are checked when they are used
@@ -89,7 +88,7 @@ class Recorder:
             elif role is _IGNORED or value is None:
                 continue
             elif isinstance(value, Tensor):
-                if op.training_flag is not None and name in _RUNNING_STATISTICS and args[op.training_flag]:
+                if op.training_flag is not None and name in STATISTICS_ARGUMENTS and args[op.training_flag]:
                     role = _UPDATED
                 self._add_operand(call, position, None, role, value)
             elif isinstance(value, (list, tuple)):

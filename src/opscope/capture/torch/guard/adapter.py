@@ -11,11 +11,11 @@ from opscope.capture.torch.guard.graphs import Graphs
 from opscope.capture.torch.guard.hooks import GuardHooks
 from opscope.capture.torch.guard.mode import TapingMode
 from opscope.capture.torch.guard.player import Reading, Tracer
-from opscope.capture.torch.guard.ranges import ranges
 from opscope.capture.torch.guard.tape import Probe
 from opscope.capture.torch.guard.taper import Taper
 from opscope.capture.torch.guard.tracer import ReplayLocator, ReplayMode, ReplayRecorder, TwinModules
 from opscope.capture.torch.ops import Op
+from opscope.capture.torch.ranges import ranges
 from opscope.capture.torch.training import Function
 from opscope.capture.torch.values import elements_of
 from opscope.recording.vocabulary import Harm

@@ -14,13 +14,14 @@ from opscope.capture.lineage import Flow, by_blame
 from opscope.capture.torch import private
 from opscope.capture.torch.guard.mode import Taped
 from opscope.capture.torch.guard.player import Backward, Tracer
-from opscope.capture.torch.guard.ranges import Range, ranges
 from opscope.capture.torch.guard.replay import Doubt, Doubts, Replay, flat
 from opscope.capture.torch.guard.slices import connected_to
 from opscope.capture.torch.guard.taints import forget, give
-from opscope.capture.torch.guard.tape import Block, Entry, Probe, Tape, has_storage
+from opscope.capture.torch.guard.tape import Block, Entry, Probe, Tape
 from opscope.capture.torch.guard.taper import Taper
 from opscope.capture.torch.memory import Taint
+from opscope.capture.torch.ranges import Range, ranges
+from opscope.capture.torch.storages import has_storage
 from opscope.recording.vocabulary import Cause, GapId, Harm, Kind
 
 _LARGEST_SCANNED = 2**30  # a larger one is likely mapped from disk

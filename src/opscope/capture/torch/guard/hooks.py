@@ -12,8 +12,8 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from opscope.capture.patches import patch
-from opscope.capture.torch import private
-from opscope.capture.torch.guard import layers, updates
+from opscope.capture.torch import private, updates
+from opscope.capture.torch.guard import layers
 from opscope.capture.torch.guard import private as guard_private
 from opscope.capture.torch.guard.callbacks import Callbacks
 from opscope.capture.torch.guard.checks import Checks

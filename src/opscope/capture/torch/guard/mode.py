@@ -2,7 +2,6 @@
 
 import math
 import sys
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -12,15 +11,15 @@ from opscope.capture.session import Session
 from opscope.capture.torch import private
 from opscope.capture.torch.exactness import run_as_without_mode
 from opscope.capture.torch.guard import draws
-from opscope.capture.torch.guard.tape import Probe, has_storage
+from opscope.capture.torch.guard.tape import Probe
 from opscope.capture.torch.guard.taper import Open, Taper
-from opscope.capture.torch.ops import Op, Role, describe
+from opscope.capture.torch.ops import Op, describe, operands, tensors_in
+from opscope.capture.torch.storages import has_storage
 from opscope.capture.torch.values import NATIVE_FLOATS, elements_of
 from opscope.recording.vocabulary import Harm, Kind
 
 _NO_KWARGS: dict[str, Any] = {}
 _JUST_TENSOR = (Tensor,)
-_RUNNING_STATISTICS = ("running_mean", "running_var")
 _COMPARISONS = ("eq", "ne")  # as which `isfinite` arrives
 _FATAL_ON_NAN = ("multinomial", "poisson")  # on a GPU these end in a device-side assertion
 
@@ -125,24 +124,3 @@ class TapingMode(private.DispatchMode):
             tape.entered(result, entry)
         elif op.kind is Kind.READ and isinstance(result, float | complex) and not math.isfinite(abs(result)):
             tape.probes.append(Probe(Harm.READ_OUT, entry, [args[0].clone()]))
-
-
-def operands(op: Op, args: Any, kwargs: dict[str, Any]) -> tuple[list[Tensor], list[Tensor]]:
-    """The tensors that the op only reads, and those that it writes."""
-    read: list[Tensor] = []
-    written: list[Tensor] = []
-    keeps_statistics = op.training_flag is not None and args[op.training_flag]
-    named = [(op.arguments[op.positions[name]], value) for name, value in kwargs.items() if name in op.positions]
-    for (name, role), value in (*zip(op.arguments, args, strict=False), *named):
-        if role is not Role.ATTRIBUTE and role is not Role.IGNORED:
-            is_written = role in (Role.UPDATED, Role.OVERWRITTEN) or (keeps_statistics and name in _RUNNING_STATISTICS)
-            (written if is_written or op.is_collective else read).extend(tensors_in([value]))
-    return read, written
-
-
-def tensors_in(values: Any) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, (list, tuple)):
-            yield from tensors_in(value)

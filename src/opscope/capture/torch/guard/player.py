@@ -20,16 +20,17 @@ from opscope.capture.torch.guard import draws, layers
 from opscope.capture.torch.guard import private as guard_private
 from opscope.capture.torch.guard.callbacks import Callback, Custom
 from opscope.capture.torch.guard.graphs import GraphCall
-from opscope.capture.torch.guard.mode import Taped, tensors_in
-from opscope.capture.torch.guard.ranges import ranges
+from opscope.capture.torch.guard.mode import Taped
 from opscope.capture.torch.guard.taints import copied, forget, give
-from opscope.capture.torch.guard.tape import Block, Entry, Layout, Refill, Slot, Tape
+from opscope.capture.torch.guard.tape import Block, Entry, Refill, Slot, Tape
 from opscope.capture.torch.guard.taper import Autocasts
 from opscope.capture.torch.guard.tracer import ReplayLocator, ReplayRecorder, TwinModules, as_program
 from opscope.capture.torch.guard.twins import Twins, Unreplayable, offstage
 from opscope.capture.torch.locator import Scope
 from opscope.capture.torch.memory import Taint
-from opscope.capture.torch.ops import Op
+from opscope.capture.torch.ops import Op, tensors_in
+from opscope.capture.torch.ranges import ranges
+from opscope.capture.torch.storages import Layout
 from opscope.recording.vocabulary import Kind, Phase
 
 

@@ -13,8 +13,6 @@ from torch.nn.modules import module as _module
 from opscope.capture.torch import private
 from opscope.capture.torch.private import patch_point, required
 
-flatten: Callable[[list[Tensor]], Tensor] = required("_C._nn.flatten_dense_tensors")
-fetch: Callable[[Tensor], list[float]] = required("_C.TensorBase.tolist")  # which no patch of a read-out reaches
 transform_in_progress: Callable[[], Any] = required("_C._functorch.peek_interpreter_stack")
 compiler_callback: Callable[[], Any] = required("_C._dynamo.eval_frame.get_eval_frame_callback")
 any_autocast: Callable[[], bool] = required("_C._is_any_autocast_enabled")
@@ -51,10 +49,6 @@ def is_leaf(tensor: Tensor) -> bool:
 def is_orphan(storage: Any) -> bool:
     """Whether no tensor lies in it any more."""
     return bool(_storage_users(storage._cdata) <= 1)
-
-
-def has_step_hooks(optimizer: Any) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
 def version(tensor: Tensor | None) -> int | None:

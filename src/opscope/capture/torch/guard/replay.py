@@ -14,12 +14,13 @@ from opscope.capture.lineage import Flow
 from opscope.capture.sites import Site
 from opscope.capture.torch import private
 from opscope.capture.torch.guard.player import Player, Tracer
-from opscope.capture.torch.guard.ranges import ranges
 from opscope.capture.torch.guard.taints import copied
-from opscope.capture.torch.guard.tape import Block, Entry, Layout, Tape
+from opscope.capture.torch.guard.tape import Block, Entry, Tape
 from opscope.capture.torch.guard.tracer import Enough
 from opscope.capture.torch.guard.twins import Unreplayable, offstage
 from opscope.capture.torch.memory import Taint
+from opscope.capture.torch.ranges import ranges
+from opscope.capture.torch.storages import Layout
 from opscope.capture.torch.values import elements_of
 from opscope.recording.vocabulary import Cause, Harm
 

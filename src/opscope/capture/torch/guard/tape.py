@@ -17,29 +17,14 @@ from opscope.capture.stacks import Stack
 from opscope.capture.torch import private
 from opscope.capture.torch.guard.private import is_leaf, is_orphan
 from opscope.capture.torch.locator import Scope
+from opscope.capture.torch.storages import Layout, has_storage
 from opscope.capture.torch.values import PLAIN_TYPES, elements_of
 from opscope.recording.vocabulary import Harm
 
-_STRIDED = torch.strided
 _ENTRIES, _HELD_BYTES = 20_000, 96 * 2**20
 _SCALARS = (int, float, bool, type(None))
 _SMALL_BYTES = 2**16
 _MOST_RECEIVED_BYTES = 256 * 2**20
-
-
-class Layout(NamedTuple):
-    dtype: torch.dtype
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "Layout":
-        return tuple.__new__(cls, (tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()))
-
-    def over(self, storage: UntypedStorage) -> Tensor:
-        empty = torch.empty(0, dtype=self.dtype, device=storage.device)
-        return empty.set_(storage, self.offset, self.shape, self.strides)
 
 
 @dataclass(eq=False, slots=True)
@@ -303,11 +288,6 @@ class Tape:
             with private.unobserved():
                 action = Refill(block, storage.clone())
             into.append(dataclasses.replace(user, action=action, args=(), kwargs=None, draws=()))
-
-
-def has_storage(tensor: Tensor) -> bool:
-    is_plain = type(tensor) in PLAIN_TYPES or not private.has_own_dispatch(type(tensor))
-    return is_plain and tensor.layout is _STRIDED and not tensor.is_nested
 
 
 def _unchecked(block: Block, tensor: Tensor, entry: Entry) -> None:

@@ -15,14 +15,13 @@ from opscope.capture.stacks import Stack
 from opscope.capture.torch import private
 from opscope.capture.torch.calls import Call, Output
 from opscope.capture.torch.guard.graphs import Source
-from opscope.capture.torch.guard.mode import operands
-from opscope.capture.torch.guard.tape import has_storage
 from opscope.capture.torch.guard.twins import Unreplayable
 from opscope.capture.torch.locator import Locator, Scope
 from opscope.capture.torch.mode import RecordingMode
 from opscope.capture.torch.modules import Holder, Modules
-from opscope.capture.torch.ops import Op, describe
+from opscope.capture.torch.ops import Op, describe, operands
 from opscope.capture.torch.recorder import Recorder
+from opscope.capture.torch.storages import has_storage
 from opscope.recording.vocabulary import Cause, Kind, Phase
 
 _RUN_NODE = fx.Interpreter.run_node.__code__

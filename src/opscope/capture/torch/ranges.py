@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opscope.capture.torch.guard import private
+from opscope.capture.torch import private
 from opscope.capture.torch.values import NATIVE_FLOATS, as_real, can_be_non_finite, elements_of
 
 _LARGEST_JOINED = 2**15  # elements. Below this, copying costs less than a reduction of its own

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, optim
 
 from opscope.capture.torch import private
-from opscope.capture.torch.guard.private import has_step_hooks
 
 # Each divides only by a root plus `eps`, and squares a gradient at most.
 _BOUNDED = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop)
@@ -27,7 +26,7 @@ _LIMITS = {
 def gradients_of(optimizer: optim.Optimizer) -> tuple[list[Tensor], bool]:
     """The gradients, and whether the update is tame provided that none of them is huge."""
     gradients: list[Tensor] = []
-    is_tame = type(optimizer) in _BOUNDED and not has_step_hooks(optimizer)
+    is_tame = type(optimizer) in _BOUNDED and not private.has_step_hooks(optimizer)
     for group in optimizer.param_groups:
         gradients += [gradient for parameter in group["params"] if (gradient := parameter.grad) is not None]
         is_tame = is_tame and _has_tame_settings(group)
