@@ -18,6 +18,7 @@ _MOST_OTHERS = 4
 _SECOND_HAND = (Cause.RECEIVED, Cause.CONVERTED, Cause.SPREAD, Cause.GRADIENT, Cause.SCALAR)
 _HARMS: dict[str, str] = {
     Harm.LOSS: "{value} reached the loss",
+    Harm.GRADIENT: "{value} reached {target}",
     Harm.STATE: "{value} was written into {target}",
     Harm.CHOICE: "{value} reached a choice ({target})",
     Harm.SCALER: "{value} gradients made the loss scaler skip an update even at a scale of 1 or less",

@@ -17,7 +17,7 @@ from types import FrameType
 from typing import Any, Protocol
 
 from opscope.capture.exchanges import Exchanges
-from opscope.capture.failures import absorb, in_one_line
+from opscope.capture.failures import absorb, in_one_line, pass_on_signal
 from opscope.capture.lineage import Flow, Lineage, Strand
 from opscope.capture.membership import Membership, membership
 from opscope.capture.observers import Observer
@@ -33,7 +33,7 @@ from opscope.recording.layout import PART_NAME, claim_part, new_default_folder
 from opscope.recording.printable import printable
 from opscope.recording.version import __version__
 from opscope.recording.vocabulary import Ending, GapId, Harm
-from opscope.recording.writer import Writer
+from opscope.recording.writer import Writer, could_not_write
 
 _MOST_GAPS = 50
 _MOST_HARMS = 50
@@ -141,7 +141,7 @@ class Session:
         self._fault_steps: set[int] = set()
         self._has_rolled_back = False
         self._news: deque[Callable[[], object]] = deque()
-        self.writer = Writer(self.part, options.max_disk, self._describe, self._pins, warn)
+        self.writer = Writer(self.part, options.max_disk, self._describe, self._pins, self._write_failed)
         self.lock = self.writer.lock
         self.sources = Sources(self.writer, self._note_edit)
         self.stacks = Stacks(self.writer, self.sources, caller if is_launcher else None)
@@ -389,6 +389,11 @@ class Session:
         for watch in self.sites.unmatched_watches:
             is_unreplayed = options.guards and not self.has_harm
             warn(not_replayed(watch) if is_unreplayed else matched_nothing(watch, self.sites.names))
+
+    def _write_failed(self, error: Exception) -> None:
+        pass_on_signal(error)
+        if self.writer.failure is None:
+            warn(f"{could_not_write(error)}. The program goes on.")
 
     def _note_edit(self, path: str) -> None:
         self.gap(

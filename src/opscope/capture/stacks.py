@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 import re
 import sys
 import traceback
@@ -17,7 +18,11 @@ from opscope.recording.writer import Writer
 CALLERS = (Owner.USER, Owner.LIBRARY)
 _NAMES_INF = re.compile(r"(?<![a-z])inf(inity)?(?![a-z])", re.I)
 _NAMES_NAN = re.compile(r"\bnan\b", re.I)
+_CODE, _OFFSET = operator.attrgetter("f_code"), operator.attrgetter("f_lasti")
 _NO_CODE = compile("", "", "exec")
+# Of a deeper stack, as in a recursive model, the middle is left out. Else its cost would grow with the square.
+_OUTER_FRAMES, _INNER_FRAMES = 128, 256
+_MOST_FRAMES = _OUTER_FRAMES + _INNER_FRAMES
 _CONSTRUCTORS = ("__init__", "reset_parameters")
 
 Position = tuple[int | None, int | None, int | None, int | None]
@@ -94,6 +99,7 @@ class Stacks:
         self._frames: dict[tuple[int, Position], Frame] = {}
         self._frames_by_offset: dict[tuple[int, int], Frame] = {}
         self._codes: list[CodeType] = []  # kept alive, so that no id is reused
+        self._frames_skipped = 0
         self._stand_ins: dict[tuple[str, str], CodeType] = {}
         # An adapter whose framework rewrites source gives the frame that a generated one stands for.
         self.untranslate: Callable[[CodeType, Position, dict[str, Any]], Frame | None] = lambda *_: None
@@ -102,24 +108,22 @@ class Stacks:
         return self.at(sys._getframe())
 
     def at(self, innermost: FrameType | None) -> Stack:
+        frames = self._walk(innermost)
         # Ids, since hashing a code object is slow.
-        walk: list[int] = []
-        frame, launcher = innermost, self._launcher
-        while frame is not None and frame is not launcher:
-            walk += id(frame.f_code), frame.f_lasti
-            frame = frame.f_back
-        key = tuple(walk)
+        key = (*map(id, map(_CODE, frames)), *map(_OFFSET, frames))
         stack = self._by_walk.get(key)
         if stack is None:
-            stack = self._by_walk[key] = self.of(self._frames_from(innermost))
+            shown = (frame for frame in reversed(frames) if not frame.f_code.co_filename.startswith(OWN_FOLDER))
+            stack = self.of(tuple(self.frame_in(frame.f_code, frame.f_lasti, frame.f_globals) for frame in shown))
+            self._by_walk[key] = stack
         return stack
 
     def beneath(self, foothold: Foothold, innermost: FrameType | None) -> Stack | None:
-        """Like `at`, however deep the foothold lies. None if `innermost` was not called from it."""
+        """Like `at`, however deep the foothold lies. None if `innermost` was not called from it, or lies far below."""
         frame, (end, known) = innermost, foothold
         walk: tuple[Any, ...] = known, end.f_lasti
         while frame is not end:
-            if frame is None:
+            if frame is None or len(walk) > _INNER_FRAMES:
                 return None
             walk += id(frame.f_code), frame.f_lasti
             frame = frame.f_back
@@ -129,6 +133,8 @@ class Stacks:
         return stack
 
     def of(self, frames: tuple[Frame, ...]) -> Stack:
+        if len(frames) > _MOST_FRAMES:
+            frames = frames[:_OUTER_FRAMES] + frames[-_INNER_FRAMES:]
         if frames not in self._by_frames:
             user, library = (
                 next((frame for frame in reversed(frames) if frame.file.owner == owner), None)
@@ -181,13 +187,35 @@ class Stacks:
             tuple(self.frame_named(file, function, (line, line, None, None)) for file, line, function in lines)
         )
 
-    def _frames_from(self, frame: FrameType | None) -> tuple[Frame, ...]:
+    def _walk(self, frame: FrameType | None) -> list[FrameType]:
+        """From `frame` outwards."""
+        frames: list[FrameType] = []
+        launcher = self._launcher
+        for _ in range(_MOST_FRAMES):
+            if frame is None or frame is launcher:
+                return frames
+            frames.append(frame)
+            frame = frame.f_back
+        return frames[:_INNER_FRAMES] + self._outermost()
+
+    def _outermost(self) -> list[FrameType]:
+        """Of this thread. The interpreter skips frames far faster than a walk, and the depth is near the last one."""
+        skipped, stride = self._frames_skipped, _OUTER_FRAMES // 8
+        while len(found := self._frames_beyond(skipped)) < _OUTER_FRAMES and skipped:
+            skipped, stride = max(skipped - stride, 0), 2 * stride
+        self._frames_skipped = skipped + max(len(found) - _OUTER_FRAMES, 0)
+        return found[-_OUTER_FRAMES:]
+
+    def _frames_beyond(self, skipped: int) -> list[FrameType]:
+        try:
+            frame: FrameType | None = sys._getframe(skipped)
+        except ValueError:
+            return []
         frames = []
         while frame is not None and frame is not self._launcher:
-            if not frame.f_code.co_filename.startswith(OWN_FOLDER):
-                frames.append(self.frame_in(frame.f_code, frame.f_lasti, frame.f_globals))
+            frames.append(frame)
             frame = frame.f_back
-        return tuple(reversed(frames))
+        return frames
 
     def _intern(self, code: CodeType, offset: int, position: Position, module_globals: dict[str, Any]) -> Frame:
         key = id(code), position

@@ -61,7 +61,7 @@ class Retention:
     def _add_trends(self, ranges: pa.Table, last_step: int) -> None:
         trends = self._tables["trends"]
         if (rows := self._coarsened(ranges)).num_rows:
-            trends.append(rows, trends.end)
+            trends.append([rows], trends.end)
         limit = min(self._budget // 4, _LARGEST_TRENDS)
         if trends.size <= limit:
             return

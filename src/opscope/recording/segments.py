@@ -74,7 +74,8 @@ class TableFiles:
     def end(self) -> int:
         return self.stored[-1].segment.end if self.stored else 0
 
-    def append(self, rows: pa.Table, start: int) -> None:
+    def append(self, batches: list[pa.Table], start: int) -> None:
+        rows = pa.concat_tables(batches)
         last_step = rows["step"][-1].as_py() if "step" in rows.column_names else 0
         self.stored.append(self._write([rows], start, start + rows.num_rows, last_step, merges=0))
 

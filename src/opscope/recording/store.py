@@ -11,6 +11,7 @@ from opscope.recording.buffer import CELLS, EventBuffer, attributes_json
 from opscope.recording.retention import Pins, Retention
 from opscope.recording.schema import TABLES
 from opscope.recording.segments import TableFiles, encode
+from opscope.recording.spare import Spare
 from opscope.recording.summary import UNMEASURED
 
 _LARGEST_MERGE = 4 * 2**20
@@ -19,6 +20,7 @@ _LARGEST_MERGE = 4 * 2**20
 class Store:
     def __init__(self, part: Path, budget: int) -> None:
         self.tables = {name: TableFiles(part, name) for name in TABLES}
+        self.spare = Spare()
         self.retention = Retention(self.tables, budget)
         self._largest_merge = min(_LARGEST_MERGE, budget // 16)
         # pyarrow imports more modules on first use. That must not happen on the writer's thread, racing the user's.
@@ -27,12 +29,10 @@ class Store:
         rows = self._events(sample).filter(np.array([True])).drop_null()
         encode(rows.schema, [rows])
 
-    def append(self, name: str, rows: EventBuffer | list[dict[str, Any]], start: int) -> None:
-        table = self.tables[name]
+    def as_table(self, name: str, rows: EventBuffer | list[dict[str, Any]]) -> pa.Table:
         if isinstance(rows, EventBuffer):
-            table.append(self._events(rows), start)
-        else:
-            table.append(pa.Table.from_pylist([_storable(row) for row in rows], table.schema), start)
+            return self._events(rows)
+        return pa.Table.from_pylist([_storable(row) for row in rows], self.tables[name].schema)
 
     def tidy(self, pins: Pins) -> None:
         for table in self.tables.values():

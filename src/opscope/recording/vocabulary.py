@@ -101,6 +101,7 @@ DELIBERATE = frozenset({Cause.LITERAL, Cause.DATA, Cause.UNINITIALISED, Cause.AL
 
 class Harm(StrEnum):
     LOSS = "loss"
+    GRADIENT = "gradient"  # that an update was about to use
     STATE = "state"
     CHOICE = "choice"
     SCALER = "scaler"  # a loss scaler still skips at a scale of 1 or less

@@ -28,16 +28,16 @@ _BULKY = ("events", "calls", "tensors")
 
 class _Batch(NamedTuple):
     rows: dict[str, Any]
-    first_event: int  # of the rows in the events table
     facts: dict[str, Any]
     pinned_seqs: set[int]
     pinned_steps: set[int]
 
 
 class Writer:
-    """Callers hold `lock` while they add rows, so that a flush sees each op whole. Writing never raises.
+    """Callers hold `lock` while they add rows, so that a flush sees each op whole.
 
     `facts` gives the process's description as of now, and `pins` the events and steps that the budget must spare.
+    `on_failure` is told of each error in writing, before `failure` is set. Only what it raises gets out.
     """
 
     def __init__(
@@ -46,14 +46,13 @@ class Writer:
         budget: int,
         facts: Callable[[], dict[str, Any]],
         pins: Callable[[], tuple[set[int], set[int]]],
-        warn: Callable[[str], None],
+        on_failure: Callable[[Exception], None],
     ) -> None:
         self.lock = threading.RLock()
         self.io_lock = threading.RLock()
-        self._part, self._budget, self._facts, self._pins, self._warn = part, budget, facts, pins, warn
+        self._part, self._budget, self._facts, self._pins, self._on_failure = part, budget, facts, pins, on_failure
         self._store: Store | None = None
         self._events = EventBuffer(0)
-        self._first_event = 0
         self._rows: defaultdict[str, list[Any]] = defaultdict(list)
         self._buffered_bytes = 0
         self._event_limit = max(256, min(_MOST_BUFFERED_EVENTS, budget // (8 * _TYPICAL_EVENT_BYTES)))
@@ -142,20 +141,26 @@ class Writer:
     def flush(self) -> None:
         with self.lock:
             rows = {**self._rows, "events": self._events}
-            self._sealed.append(_Batch(rows, self._first_event, self._facts(), *self._pins()))
-            self._first_event += len(self._events)
+            self._sealed.append(_Batch(rows, self._facts(), *self._pins()))
             self._events = EventBuffer(self._events.offset + len(self._events))
             self._rows, self._buffered_bytes = defaultdict(list), 0
         # Never wait for `lock` while holding `io_lock`: a caller may hold them in the other order.
         with self.io_lock:
             while self._sealed:
-                self._write(self._sealed.popleft())
+                self._write(self._sealed[0])  # which a signal's handler may cut short, and the next flush resume
+                self._sealed.popleft()
 
     def close(self) -> None:
         self._closed.set()
         with suppress(OSError):
             self._reserve.unlink(missing_ok=True)
         self.flush()
+
+    def from_memory(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The description, and the Arrow tables that an answer needs, for when they could not all be written."""
+        facts = self._with_gaps(self._facts())
+        with self.io_lock:
+            return facts, self._store.spare.tables() if self._store else {}
 
     def _flush_regularly(self) -> None:
         while not self._closed.wait(_FLUSH_SECONDS):
@@ -164,45 +169,65 @@ class Writer:
     def _write(self, batch: _Batch) -> None:
         if self._store is not None:
             self._write_tables(self._store, batch)
-        gaps = list(batch.facts["gaps"])
+        rows = {name: count for name, count in self._row_counts.items() if count}
+        try:
+            write_json(self._part / PROCESS, {**self._with_gaps(batch.facts), "rows": rows, "updated": time.time()})
+        except OSError as error:
+            self._fail(error)
+
+    def _with_gaps(self, facts: dict[str, Any]) -> dict[str, Any]:
+        gaps = list(facts["gaps"])
         if self.failure:
             gaps.append({"id": GapId.WRITE_FAILED, "text": self.failure, "hides_harm": True})
         if self._store and (step := self._store.retention.dropped_through) is not None:
             text = f"to stay within --max-disk, healthy ops up to step {step} were dropped; their trends remain"
             gaps.append({"id": GapId.OVER_BUDGET, "text": text, "hides_harm": False})
-        rows = {name: count for name, count in self._row_counts.items() if count}
-        try:
-            write_json(self._part / PROCESS, {**batch.facts, "gaps": gaps, "rows": rows, "updated": time.time()})
-        except OSError as error:
-            self._fail(error)
+        return {**facts, "gaps": gaps}
 
     def _write_tables(self, store: "Store", batch: _Batch) -> None:
         from opscope.recording.retention import Pins
 
-        self._row_counts["events"] = batch.first_event  # even if Ctrl-C cut the last batch short
         for name in TABLES:
-            rows = batch.rows.get(name, [])
-            if name in self._unwritten:
-                rows = self._unwritten.pop(name) + rows
-            if not rows:
-                continue
-            try:
-                store.append(name, rows, self._row_counts[name])
-            except Exception as error:
-                self._fail(error)
-                # The small tables explain everything else, so they wait for the next flush.
-                if name not in _BULKY and len(rows) < _MOST_BUFFERED_EVENTS:
-                    self._unwritten[name] = rows
-                    continue
-            self._row_counts[name] += len(rows)
+            if rows := batch.rows.get(name):
+                waiting = self._unwritten.setdefault(name, [])
+                try:
+                    table = store.as_table(name, rows)
+                except Exception as error:
+                    self._fail(error)
+                    self._row_counts[name] += len(rows)
+                else:
+                    waiting.append(table)
+                    store.spare.add(name, table)
+                del batch.rows[name]
+            if self._unwritten.get(name):
+                self._append(store, name)
         try:
             store.tidy(Pins(batch.pinned_seqs, batch.pinned_steps))
         except Exception as error:
             self._fail(error)
 
+    def _append(self, store: "Store", name: str) -> None:
+        waiting = self._unwritten[name]
+        count = sum(map(len, waiting))
+        try:
+            store.tables[name].append(waiting, self._row_counts[name])
+        except Exception as error:
+            self._fail(error)
+            # The small tables explain everything else, so they wait for the next flush.
+            if name not in _BULKY and count < _MOST_BUFFERED_EVENTS:
+                return
+        self._row_counts[name] += count
+        del self._unwritten[name]
+
     def _fail(self, error: Exception) -> None:
+        self._on_failure(error)
         if self.failure is None:
-            self.failure = f"part of the recording could not be written: {getattr(error, 'strerror', None) or error}"
-            self._warn(f"{self.failure}. The program goes on.")
+            self.failure = could_not_write(error)
+            if self._store:
+                self._store.spare.keeps_recent = True
             with suppress(OSError):
                 self._reserve.unlink(missing_ok=True)
+
+
+def could_not_write(error: Exception) -> str:
+    return f"part of the recording could not be written: {getattr(error, 'strerror', None) or error}"

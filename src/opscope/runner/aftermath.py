@@ -18,13 +18,15 @@ from opscope.runner.standstill import Standstill
 POLL_SECONDS = 0.25
 SILENT_SECONDS = 3.0
 _REMINDER_SECONDS = 300.0
+_MOST_MOVES_TOLD = 4
 
 
 class Aftermath:
     def __init__(self, session: Session) -> None:
         self._session, self._standstill = session, Standstill(session)
-        self._named: set[str] = set()
-        self._remind_at = 0.0
+        self._seen: dict[str, str] = {}
+        self._said = [self._seen]
+        self._looked_at = self._remind_at = -SILENT_SECONDS
 
     def watch(self, answer: Callable[[], int]) -> None:
         """For a process that is no rank. If the end is slow, `answer` is given before it, and returns the status."""
@@ -45,10 +47,16 @@ class Aftermath:
         return self._standstill.look()
 
     def say_what_is_awaited(self) -> None:
-        threads = self._standstill.whereabouts()
-        if threads and (set(threads) - self._named or time.monotonic() > self._remind_at):
-            self._named |= set(threads)
-            self._remind_at = time.monotonic() + _REMINDER_SECONDS
+        """Again if it has moved on and stays there, and else only now and then."""
+        now = time.monotonic()
+        if now < self._looked_at + SILENT_SECONDS:
+            return
+        threads, before = self._standstill.whereabouts(), self._seen
+        self._looked_at, self._seen = now, threads
+        has_moved = threads == before != self._said[-1] and len(self._said) <= _MOST_MOVES_TOLD
+        if threads and (has_moved or now > self._remind_at):
+            self._said.append(threads)
+            self._remind_at = now + _REMINDER_SECONDS
             warn(f"{self._whose}waiting for {_listed(threads)} to end. Ctrl-C gives that up.")
 
     def wake(self) -> bool:

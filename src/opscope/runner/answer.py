@@ -1,6 +1,7 @@
 """Runs reading commands in a fresh process, so that the training process imports no query or view library."""
 
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import opscope
 from opscope.capture.session import Session
+from opscope.recording.layout import MANIFEST
 
 FAULT, UNKNOWN = 3, 4
 
@@ -26,8 +28,8 @@ def python_running(module: str) -> list[str]:
     return ["-c", code, str(Path(opscope.__file__).parent.parent)]
 
 
-def start_opscope(arguments: list[str], **options: Any) -> "subprocess.Popen[bytes]":
-    return subprocess.Popen([sys.executable, "-P", *python_running("opscope.cli"), *arguments], **options)
+def start_opscope(arguments: list[str], module: str = "opscope.cli", **options: Any) -> "subprocess.Popen[bytes]":
+    return subprocess.Popen([sys.executable, "-P", *python_running(module), *arguments], **options)
 
 
 def why_words(folder: Path | str, attempt: int | None) -> list[str]:
@@ -44,12 +46,14 @@ def ask_why(session: Session, attempt: int | None, *, for_terminal: bool) -> Ans
     environment.pop("FORCE_COLOR", None)
     if for_terminal:
         environment.update(FORCE_COLOR="1", COLUMNS=str(os.get_terminal_size(2).columns or 80))
-    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    words, module, given = why_words(folder, attempt), "opscope.cli", b""
+    if session.writer.failure and (session.has_harm or not (folder / MANIFEST).exists()):
+        words, module = [], "opscope.views.from_memory"
+        given = pickle.dumps((session.part, session.attempt, session.rank, *session.writer.from_memory()))
+    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     try:
-        with start_opscope(
-            why_words(folder, attempt), env=environment, start_new_session=attempt is not None, **streams
-        ) as why:
-            text = why.communicate()[0].decode(errors="replace")
+        with start_opscope(words, module, env=environment, start_new_session=attempt is not None, **streams) as why:
+            text = why.communicate(given)[0].decode(errors="replace")
     except OSError as error:
         return Answer(UNKNOWN, f"opscope: could not start `opscope why`: {error}\n")
     if why.returncode not in (0, FAULT, UNKNOWN):  # as when it is killed for want of memory

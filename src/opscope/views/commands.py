@@ -30,7 +30,7 @@ from opscope.views.why import draw_why
 
 Item = TypeVar("Item")
 
-_STATUS = {"healthy": 0, "fault": 3, "same": 0, "diverged": 3, "unknown": 4}
+STATUS = {"healthy": 0, "fault": 3, "same": 0, "diverged": 3, "unknown": 4}
 _SCOPE = ("step", "rank", "phase", "module", "name", "exclude", "op", "device")
 _ROWS = 100
 _NEIGHBOURS = 20
@@ -58,7 +58,7 @@ class Commands:
         answer = self.recording.why(attempt=options.attempt)
         subject = answer.origin or (answer.harm.site if answer.harm else None)
         lines = draw_why(answer, self.width if self._wraps else None)
-        return Page(answer, lines, status=_STATUS[answer.verdict], subject=subject, is_prose=True)
+        return Page(answer, lines, status=STATUS[answer.verdict], subject=subject, is_prose=True)
 
     def _ri(self, options: Options) -> Page:
         info = self.recording.run_info()
@@ -201,7 +201,7 @@ class Commands:
             notes = [draw_report(page.write(options.output)).plain]
         lines = draw_diff(answer, self.width if self._wraps else None)
         return Page(
-            answer, lines, notes, _STATUS[answer.verdict], answer.first.a if answer.first else None, is_prose=True
+            answer, lines, notes, STATUS[answer.verdict], answer.first.a if answer.first else None, is_prose=True
         )
 
     def _report(self, options: Options) -> Page:

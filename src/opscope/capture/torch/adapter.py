@@ -16,12 +16,14 @@ from opscope.capture.patches import patch
 from opscope.capture.session import Session
 from opscope.capture.stop import Rollback
 from opscope.capture.torch import exactness, private
+from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.locator import Locator
 from opscope.capture.torch.mode import RecordingMode
 from opscope.capture.torch.modules import Modules
 from opscope.capture.torch.ops import Op, pseudo_op
 from opscope.capture.torch.pipelines import Pipelines
 from opscope.capture.torch.recorder import Recorder
+from opscope.capture.torch.rollback import roll_back
 from opscope.capture.torch.training import Function, TrainingHooks
 from opscope.capture.torch.values import dtype_name
 from opscope.recording.vocabulary import GapId, Kind
@@ -44,6 +46,7 @@ class TorchAdapter:
         session.facts["versions"]["torch"] = str(torch.__version__)
         undo.callback(self._let_go)
         hooks.install(undo)
+        self._backups.install(undo)
         self._recorder.backlog.install(undo)
         Pipelines(session, self._locator, self._mode).install(undo)
         exactness.keep_decompositions_whole(undo)
@@ -60,15 +63,19 @@ class TorchAdapter:
         self._switch_mode()
 
     def _assemble(self) -> TrainingHooks:
-        session, modules = self._session, Modules()
+        session = self._session
+        modules = self._modules = Modules()
+        self._backups = Backups(session, modules)
         self._locator = Locator(session, modules)
         self._recorder = Recorder(session, modules, self._locator)
-        self._mode: private.DispatchMode = RecordingMode(session, self._locator, self._recorder)
-        return TrainingHooks(session, modules, self._locator, self._recorder, self.step_marked)
+        self._mode: private.DispatchMode = RecordingMode(session, self._locator, self._recorder, self._backups)
+        return TrainingHooks(session, modules, self._locator, self._recorder, self._backups, self.step_marked)
 
     def step_began(self) -> None:
         with private.unobserved():
             self._recorder.harm.sweep()
+            if self._backups.made:
+                self._backups.settle(may_be_spoilt=self._recorder.memories.has_unintended)
 
     def step_marked(self) -> None:
         session = self._session
@@ -96,7 +103,11 @@ class TorchAdapter:
             self._thread.is_hidden = was_hidden
 
     def roll_back(self) -> Rollback:
-        return Rollback([], [])
+        try:
+            with private.as_within_an_op(), torch.inference_mode(False), torch.no_grad():
+                return roll_back(self._backups.made, self._modules, self._recorder.memories)
+        finally:
+            self._backups.forget()
 
     def finish(self, failure: BaseException | None) -> None:
         self._note_settings()

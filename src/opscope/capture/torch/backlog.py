@@ -18,8 +18,8 @@ from opscope.capture.patches import patch
 from opscope.capture.session import Session, allowance
 from opscope.capture.torch import batches, private
 from opscope.capture.torch.calls import Call, Output
-from opscope.capture.torch.elements import is_unwritten
 from opscope.capture.torch.events import DUE, DUE_IF_TAINTED, Event, Events
+from opscope.capture.torch.memory import is_unwritten
 from opscope.capture.torch.ops import Op, Role
 from opscope.capture.torch.tracker import Tracker
 from opscope.recording.summary import Summary

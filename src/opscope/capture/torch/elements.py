@@ -10,7 +10,7 @@ from torch import Tensor
 from opscope.capture.lineage import Flow, apportion, by_blame
 from opscope.capture.stacks import CALLERS, names_constant
 from opscope.capture.torch.calls import Call, Operand, Output
-from opscope.capture.torch.memory import Taint, covers_storage
+from opscope.capture.torch.memory import Taint, covers_storage, is_unwritten
 from opscope.capture.torch.ops import Role
 from opscope.capture.torch.values import as_real, can_be_non_finite, in_memory_order, non_finite, summarize
 from opscope.recording.vocabulary import Cause, Kind, Phase
@@ -67,10 +67,6 @@ def flows_in(operand: Operand) -> list[Flow]:
     if taint.is_fresh and not is_unwritten(taint) and not operand.is_copy and covers_storage(values):
         return sorted(taint.flows, key=by_blame)
     return sorted((flow for flow, _ in strands_in(taint, _layout(operand, values), values)), key=by_blame)
-
-
-def is_unwritten(taint: Taint) -> bool:
-    return taint.is_fresh and len(taint.flows) == 1 and taint.flows[0].site.place.type.kind == Kind.EMPTY
 
 
 def _layout(operand: Operand, values: Tensor) -> Tensor:

@@ -38,6 +38,8 @@ def run_as_without_mode(op: Op, args: Any, kwargs: Any) -> Any:
         keys += ("ADInplaceOrView",)
     if args and type(args[0]) in PLAIN_TYPES and args[0].dtype.is_complex:  # a kernel may conjugate on the way
         keys += "Conjugate", "Negative"
+    if op.takes_zero_tensors and any(type(arg) is Tensor and private.is_zero_tensor(arg) for arg in args):
+        keys += ("ZeroTensor",)
     if op.base == "trilinear" and private.caller_has_cpu_autocast():  # which casts its inner products
         keys += ("AutocastCPU",)
     if not keys:

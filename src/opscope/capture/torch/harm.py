@@ -98,6 +98,11 @@ class HarmChecks:
         if flows:
             self.report(Harm.LOSS, flows[0], *self._mark(call), stops=not is_scaled)
 
+    def gradients(self, call: Call, target: str) -> None:
+        """An update is about to use them."""
+        if flow := next((flow for flow in _flows(call) if flow.strand.cause != Cause.ALLOWED), None):
+            self.report(Harm.GRADIENT, flow, *self._mark(call), stops=True, target=target)
+
     def read_out(self, call: Call, event: Event | None = None) -> None:
         self._check_indices(call)
         for finding in (finding for operand in call.operands if operand.taint for finding in operand.taint.findings):
@@ -198,7 +203,11 @@ class HarmChecks:
 
     def _state_name(self, output: Output) -> str | None:
         now = self._session.op_count
-        if self._indexed_at is None or now - self._indexed_at > _OPS_BETWEEN_INDEXINGS:
+        if (
+            self._indexed_at is None
+            or now - self._indexed_at > _OPS_BETWEEN_INDEXINGS
+            or self._modules.has_loose_weights
+        ):
             self._indexed_at, self._state = now, {}
             for description, tensor in self._modules.holders():
                 for _, memory in self._memories_of(tensor):

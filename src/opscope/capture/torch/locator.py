@@ -158,6 +158,8 @@ class Locator:
         if parameter is None and self._session.is_in_window:
             text = "some gradient ops are shown at the call of backward, as their forward ops were not recorded"
             self._session.gap(GapId.NO_FORWARD_OP, text, hides_harm=False)
+        if parameter is not None and not self._modules.optimizers:
+            self._modules.leaf_found(parameter)
         owner = None if parameter is None else self._modules.owner_of(parameter)
         module, name = owner or (None, "backward")
         return self.scope(f"{name}/grad", module, Phase.BACKWARD)

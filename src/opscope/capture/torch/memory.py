@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from torch import Tensor, UntypedStorage
 
+from opscope.capture.endings import is_unintended
 from opscope.capture.lineage import Flow
 from opscope.capture.torch import private
+from opscope.recording.vocabulary import Kind
 
 if TYPE_CHECKING:
     from opscope.capture.torch.expectations import Finding
@@ -76,15 +78,20 @@ class Taint:
     findings: Sequence["Finding"] = ()  # or the result of a test for non-finite values
 
 
+def is_unwritten(taint: Taint) -> bool:
+    return taint.is_fresh and len(taint.flows) == 1 and taint.flows[0].site.place.type.kind == Kind.EMPTY
+
+
 class Memory(weakref.ref[UntypedStorage]):
     """One storage, held weakly. `is_foreign` says that code outside PyTorch may write to it."""
 
-    __slots__ = ("holds_floats", "is_foreign", "key", "pieces", "taint", "views", "writer")
+    __slots__ = ("holds_floats", "is_foreign", "key", "pieces", "taint", "untaint", "views", "writer")
     key: int
     writer: int
     pieces: dict[Region, int] | None
     views: dict[int, tuple[int, Any]] | None
     taint: Taint | None
+    untaint: object
     is_foreign: bool
     holds_floats: bool
 
@@ -126,6 +133,8 @@ def covers_storage(tensor: Tensor) -> bool:
 
 
 class Memories:
+    """No callback of a weak reference is written in Python, where a signal's handler could run and go unheard."""
+
     def __init__(self) -> None:
         self.by_storage: dict[int, Memory] = {}
         self.tainted: dict[int, Memory] = {}
@@ -134,7 +143,7 @@ class Memories:
         return self.by_storage.get(id(tensor.untyped_storage()))
 
     def add(self, storage: UntypedStorage, seq: int, holds_floats: bool) -> Memory:
-        memory = Memory(storage, self._forget)
+        memory = Memory(storage, functools.partial(self.by_storage.pop, id(storage)))
         memory.key, memory.writer, memory.holds_floats = id(storage), seq, holds_floats
         memory.pieces = memory.views = memory.taint = None
         memory.is_foreign = False
@@ -145,13 +154,15 @@ class Memories:
         memory.taint = taint
         if taint is None:
             self.tainted.pop(memory.key, None)
-        else:
+        elif (storage := memory()) is not None:
             self.tainted[memory.key] = memory
+            memory.untaint = weakref.ref(storage, functools.partial(self.tainted.pop, memory.key))
+
+    @property
+    def has_unintended(self) -> bool:
+        taints = (memory.taint for memory in list(self.tainted.values()))
+        return any(is_unintended(flow) for taint in taints if taint and not is_unwritten(taint) for flow in taint.flows)
 
     def clear(self) -> None:
         self.by_storage.clear()
         self.tainted.clear()
-
-    def _forget(self, memory: Any) -> None:
-        self.by_storage.pop(memory.key, None)
-        self.tainted.pop(memory.key, None)

@@ -8,24 +8,26 @@ from torch import Tensor
 
 from opscope.capture.session import Session
 from opscope.capture.torch import private
+from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.calls import Call
 from opscope.capture.torch.exactness import run_as_without_mode
 from opscope.capture.torch.locator import Locator
-from opscope.capture.torch.ops import Op, describe
+from opscope.capture.torch.ops import Op, describe, operands
 from opscope.capture.torch.private import mode_count
 from opscope.capture.torch.recorder import Recorder
 from opscope.capture.torch.shortcut import Shortcut
 
 _NO_KWARGS: dict[str, Any] = {}
+_MOST_BACKED_UP = 128 * 2**20
 _JUST_TENSOR = (Tensor,)
 
 
 class RecordingMode(private.DispatchMode):
     """Whatever goes wrong in recording an op, the op itself runs exactly once and its result is returned."""
 
-    def __init__(self, session: Session, locator: Locator, recorder: Recorder) -> None:
+    def __init__(self, session: Session, locator: Locator, recorder: Recorder, backups: Backups) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._session, self._locator, self._recorder = session, locator, recorder
+        self._session, self._locator, self._recorder, self._backups = session, locator, recorder, backups
         self._shortcut = Shortcut(session, recorder.memories, locator)
         self._backlog, self._wants_statistics = recorder.backlog, session.options.detail == "stats"
         self._ops: dict[int, Op] = {}  # by id, since hashing an op is slow
@@ -48,6 +50,8 @@ class RecordingMode(private.DispatchMode):
                     if not session.is_in_window or self._backlog.is_capturing:
                         self._locator.begin_counting_nodes()
                     else:
+                        if op.writes and self._backups.is_on:
+                            self._back_up(op, args, kwargs)
                         if not (session.observers or self._wants_statistics or self._backlog.has_met_device):
                             inputs = self._shortcut.inputs(op, place, args, kwargs)
                         if inputs is None:
@@ -81,6 +85,12 @@ class RecordingMode(private.DispatchMode):
 
     def attend(self) -> None:
         self._session.attend()
+
+    def _back_up(self, op: Op, args: Any, kwargs: dict[str, Any]) -> None:
+        if self._backups.size > _MOST_BACKED_UP:
+            self._backups.settle(may_be_spoilt=self._recorder.memories.has_unintended)
+        for tensor in operands(op, args, kwargs)[1]:
+            self._backups.will_write(tensor)
 
     def _learn(self, func: Any) -> Op:
         self._kept_alive.append(func)

@@ -4,12 +4,13 @@ import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Size, Tensor, UntypedStorage
 from torch.fx import GraphModule
 from torch.nn import Module
 from torch.optim import Optimizer
 
 from opscope.capture.torch import private
+from opscope.capture.torch.storages import Layout, can_read, has_storage
 
 
 class Holder(NamedTuple):
@@ -28,6 +29,10 @@ class Modules:
 
     def __init__(self) -> None:
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        # A weight that is in no module or optimizer is known by its being given a gradient, and then changed.
+        self.leaves: weakref.WeakKeyDictionary[UntypedStorage, Layout] = weakref.WeakKeyDictionary()
+        self.leaf_shapes: set[Size] = set()
+        self._loose_weights: weakref.WeakKeyDictionary[UntypedStorage, Layout] = weakref.WeakKeyDictionary()
         self._parents: weakref.WeakKeyDictionary[Module, weakref.ref[Module] | None] = weakref.WeakKeyDictionary()
         self._paths: weakref.WeakKeyDictionary[Module, list[str]] = weakref.WeakKeyDictionary()
         self._parameter_owners: dict[int, weakref.ref[Module]] = {}
@@ -50,6 +55,26 @@ class Modules:
 
     def noticed(self, module: Module) -> None:
         self._parents.setdefault(module, None)
+
+    def leaf_found(self, leaf: Tensor) -> None:
+        if has_storage(leaf) and private.is_ordinary(leaf) and leaf.untyped_storage() not in self.leaves:
+            self.leaves[leaf.untyped_storage()] = Layout.of(leaf)
+            self.leaf_shapes.add(leaf.shape)
+
+    @property
+    def has_loose_weights(self) -> bool:
+        return bool(self._loose_weights)
+
+    def will_change(self, tensor: Tensor, new: Tensor | None = None) -> bool:
+        """In place, or to have the data of `new`. Returns whether that shows it to be a weight."""
+        if tensor.requires_grad and private.is_leaf(tensor):
+            self.leaf_found(tensor)
+        if (layout := self.leaves.get(tensor.untyped_storage())) is not None:
+            storage, layout = (
+                (tensor.untyped_storage(), layout) if new is None else (new.untyped_storage(), Layout.of(new))
+            )
+            self.leaves[storage] = self._loose_weights[storage] = layout
+        return layout is not None
 
     def label(self, module: Module, caller: str | None = None) -> str:
         """Its path from its outermost ancestor, or that ancestor's class. A shared module goes by its caller."""
@@ -105,6 +130,11 @@ class Modules:
                     if isinstance(value, Tensor):
                         owner = names.get(id(parameter)) or unnamed(parameter)
                         yield Holder(f"{type(optimizer).__name__}'s {key} for {owner}", value)
+        for storage, layout in list(self._loose_weights.items()):
+            if can_read(storage):
+                with private.unobserved():
+                    weight = layout.over(storage)
+                yield Holder(unnamed(weight), weight)
 
     def _root(self, module: Module) -> Module:
         seen = {id(module)}

@@ -118,6 +118,8 @@ class Op:
     updates: bool = False
     overwrites: bool = False
     counts_no_versions: bool = False  # it writes, but leaves the version counters to its inner ops, as foreach does
+    writes: bool = False
+    takes_zero_tensors: bool = False  # which have no memory, and which most ops are given as plain zeros
     reshapes: bool = False  # in place, without writing elements
     by_index: bool = False  # element i of each list belongs to output i
     is_pointwise: bool = False
@@ -161,6 +163,8 @@ def describe(func: Any) -> Op:
     op.updates = any(argument.role is Role.UPDATED for argument in arguments)
     op.counts_no_versions = (op.updates or op.overwrites) and not private.has_kernel(func, "ADInplaceOrView")
     op.reshapes = torch.Tag.inplace_view in func.tags
+    op.writes = (op.updates or op.overwrites or op.training_flag is not None) and not op.reshapes
+    op.takes_zero_tensors = kind != Kind.VIEW and private.has_kernel(func, "ZeroTensor")
     op.by_index = is_aten and name.startswith(("foreach_", "fused_", "amp_foreach_"))
     op.copies = kind in _COPYING
     op.is_pointwise = kind == Kind.CAST or (not op.copies and _is_pointwise(func, base, op.by_index))

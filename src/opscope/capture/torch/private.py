@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_pre_hooks as _global_step_hooks
 from torch.utils import _python_dispatch
 
 from opscope.capture.stacks import Stack
@@ -31,6 +32,7 @@ next_node_number: Callable[[], int] = required("autograd._get_sequence_nr")
 backward_pass_id: Callable[[], int] = required("_C._current_graph_task_id")
 mode_count: Callable[[], int] = required("_C._len_torch_dispatch_stack")
 push_mode: Callable[[Any], None] = required("_C._push_on_torch_dispatch_stack")
+pop_mode: Callable[[None], Any] = required("_C._pop_torch_dispatch_stack")
 is_zero_tensor: Callable[[Tensor], bool] = required("Tensor._is_zerotensor")
 is_view: Callable[[Tensor], bool] = required("Tensor._is_view")
 coo_values: Callable[[Tensor], Tensor] = required("Tensor._values")
@@ -42,7 +44,6 @@ flatten: Callable[[list[Tensor]], Tensor] = required("_C._nn.flatten_dense_tenso
 fetch: Callable[[Tensor], list[float]] = required("_C.TensorBase.tolist")  # which no patch of a read-out reaches
 is_wrapper_subclass: Callable[[type], bool] = required("utils._python_dispatch.is_traceable_wrapper_subclass_type")
 
-_pop_mode = required("_C._pop_torch_dispatch_stack")
 _mode_at = required("_C._get_dispatch_stack_at")
 _infra_mode = required("_C._get_dispatch_mode")
 _INFRA_KEYS = list(required("_C._TorchDispatchModeKey").__members__.values())
@@ -57,6 +58,7 @@ RUN_BACKWARD = patch_point("autograd", "_engine_run_backward")
 PRINT_TENSOR = patch_point("_tensor_str", "_str")
 FUTURE_THEN = patch_point("_C.Future", "then")
 WORK_WAIT = patch_point("_C._distributed_c10d.Work", "wait") if torch.distributed.is_available() else None
+ARE_ALIKE = required("ops.aten._has_compatible_shallow_copy_type.default")
 ENGINE_CODE: CodeType = required("autograd.graph._engine_run_backward").__code__
 COMPILER_MODULE = "torch._dynamo"
 
@@ -86,6 +88,11 @@ def is_nested_compiled_call(stack: Stack) -> bool:
     return sum(frame.code.co_name == "compile_wrapper" for frame in stack.frames) > 1
 
 
+def updates_in_progress(stack: Stack) -> int:
+    path, function = OPTIMIZER_FRAME
+    return sum(frame.code.co_name == function and frame.file.path.endswith(path) for frame in stack.frames)
+
+
 def pipeline_rehearsal(schedules: Any) -> tuple[Any, str]:
     return schedules._PipelineSchedule, "_initialize_pp_stages"
 
@@ -96,7 +103,7 @@ def has_mode(mode: DispatchMode) -> bool:
 
 def pop_mode_if_on_top(mode: DispatchMode) -> None:
     if (count := mode_count()) and _mode_at(count - 1) is mode:
-        _pop_mode(None)
+        pop_mode(None)
 
 
 def is_tracing() -> bool:
@@ -208,8 +215,20 @@ def own_state(module: torch.nn.Module) -> Iterator[tuple[str, str, Tensor | None
             yield role, name, tensor
 
 
+def is_leaf(tensor: Tensor) -> bool:
+    """Of a tensor that requires a gradient. Asking a view would make PyTorch rebuild its history, or raise."""
+    base = tensor._base
+    return (base is None or not base.requires_grad) and tensor.is_leaf
+
+
+def state_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    return [table for field in ("_parameters", "_buffers") if isinstance(table := vars(module).get(field), dict)]
+
+
 def has_step_hooks(optimizer: Any) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+    """Besides the one of ours before every update."""
+    has_own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(has_own) or len(_global_step_hooks) > 1
 
 
 def uncompiled(module: torch.nn.Module) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opscope.capture.torch import private
-from opscope.capture.torch.values import NATIVE_FLOATS, as_real, can_be_non_finite, elements_of
+from opscope.capture.torch.values import NATIVE_FLOATS, PLAIN_TYPES, as_real, can_be_non_finite, elements_of
 
 _LARGEST_JOINED = 2**15  # elements. Below this, copying costs less than a reduction of its own
 _STRIDED = torch.strided
@@ -43,9 +43,8 @@ def ranges(groups: Sequence[Sequence[Tensor]]) -> list[Range]:
     owners: defaultdict[torch.device, list[int]] = defaultdict(list)
     for index, group in enumerate(groups):
         for tensor in _joined(group):
-            if not tensor.is_meta:
-                ends[tensor.device] += torch.aminmax(tensor)
-                owners[tensor.device].append(index)
+            ends[tensor.device] += torch.aminmax(tensor)
+            owners[tensor.device].append(index)
     found: list[Range | None] = [None] * len(groups)
     for device, scalars in ends.items():
         numbers = private.fetch(torch.stack(scalars))
@@ -56,14 +55,22 @@ def ranges(groups: Sequence[Sequence[Tensor]]) -> list[Range]:
     return [range_ or Range() for range_ in found]
 
 
+def ends_of(group: Sequence[Tensor]) -> list[Tensor]:
+    """Single numbers that have the range of the group, for a later check. It does not wait for a device."""
+    return [end for tensor in _joined(group) for end in torch.aminmax(tensor)]
+
+
 def _joined(group: Sequence[Tensor]) -> list[Tensor]:
     large: list[Tensor] = []
     small: defaultdict[tuple[torch.dtype, torch.device], list[Tensor]] = defaultdict(list)
     for tensor in group:
-        if tensor.dtype not in NATIVE_FLOATS or tensor.layout is not _STRIDED or tensor.is_nested:
+        is_plain = type(tensor) in PLAIN_TYPES and tensor.layout is _STRIDED and not tensor.is_nested
+        if not is_plain or tensor.dtype not in NATIVE_FLOATS:
             if not can_be_non_finite(tensor) or (elements := elements_of(tensor)) is None:
                 continue
-            tensor = as_real(elements)
+            tensor = as_real(elements) if elements.data_ptr() else elements
+        if not tensor.data_ptr():  # it is on the meta device, or its memory was freed, or it stands for zeros
+            continue
         if (size := tensor.numel()) > _LARGEST_JOINED:
             large.append(tensor)
         elif size:

@@ -18,12 +18,11 @@ from opscope.capture.torch import private
 from opscope.capture.torch.backlog import Backlog
 from opscope.capture.torch.calls import Call, Operand, Output
 from opscope.capture.torch.collectives import Collectives
-from opscope.capture.torch.elements import is_unwritten
 from opscope.capture.torch.events import DUE, DUE_IF_TAINTED, Event, Events
 from opscope.capture.torch.expectations import Expectations
 from opscope.capture.torch.harm import HarmChecks
 from opscope.capture.torch.locator import Locator
-from opscope.capture.torch.memory import Memories, Memory, covers_storage
+from opscope.capture.torch.memory import Memories, Memory, covers_storage, is_unwritten
 from opscope.capture.torch.modules import Modules
 from opscope.capture.torch.ops import STATISTICS_ARGUMENTS, Argument, Op, Role, pseudo_op
 from opscope.capture.torch.tracker import Tracker

@@ -11,6 +11,7 @@ from torch import UntypedStorage
 from opscope.capture.lineage import Flow, by_blame
 from opscope.capture.torch.calls import Output
 from opscope.capture.torch.memory import Memory
+from opscope.capture.torch.storages import can_read
 from opscope.capture.torch.values import raw_bytes
 
 _MOST_SAVED = 256
@@ -38,7 +39,7 @@ class Returns:
     def may_be_saved(self, memories: Iterable[Memory]) -> None:
         for memory in memories:
             flows = [flow for flow in memory.taint.flows if not flow.strand.is_deliberate] if memory.taint else []
-            if flows and (storage := memory()) is not None and storage.nbytes() <= _LARGEST_SAVED:
+            if flows and (storage := memory()) is not None and storage.nbytes() <= _LARGEST_SAVED and can_read(storage):
                 self._saved[_fingerprint(storage)] = min(flows, key=by_blame)
                 if len(self._saved) > _MOST_SAVED:
                     self._saved.popitem(last=False)

@@ -101,6 +101,8 @@ class Shortcut:
             rut = place.ruts.get(count)
             if not result.is_cpu or result.layout is not _STRIDED or result.is_nested:
                 return False
+            if op.takes_zero_tensors and private.is_zero_tensor(result):
+                return False
             if rut is None or result.dtype is not rut.dtype or result.shape != rut.shape:
                 rut = self._new_rut(place, count, result)
             if rut is None:

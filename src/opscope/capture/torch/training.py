@@ -18,10 +18,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from opscope.capture.patches import patch
 from opscope.capture.session import Session
 from opscope.capture.stacks import is_constructing
-from opscope.capture.torch import private
+from opscope.capture.torch import private, updates
+from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.backward import traced_backward
 from opscope.capture.torch.locator import OUTSIDE, Locator, Scope
 from opscope.capture.torch.modules import Modules
+from opscope.capture.torch.ranges import ranges
 from opscope.capture.torch.recorder import Recorder
 from opscope.recording.vocabulary import GapId, Phase
 
@@ -41,10 +43,16 @@ class TrainingHooks:
     """
 
     def __init__(
-        self, session: Session, modules: Modules, locator: Locator, recorder: Recorder, step_marked: Callable[[], None]
+        self,
+        session: Session,
+        modules: Modules,
+        locator: Locator,
+        recorder: Recorder,
+        backups: Backups,
+        step_marked: Callable[[], None],
     ) -> None:
         self._session, self._modules, self._locator, self._recorder = session, modules, locator, recorder
-        self._step_marked = step_marked
+        self._backups, self._step_marked = backups, step_marked
         self._updates = _Updates()
         self._next_backward_is_scaled = False
         self._accumulates = False  # the program has called backward(), as opposed to torch.autograd.grad
@@ -66,16 +74,20 @@ class TrainingHooks:
         patch(undo, torch.amp.GradScaler, "scale", self._scale)
         for handle in (
             module_hooks.register_module_module_registration_hook(guarded(self._modules.adopted)),
-            module_hooks.register_module_parameter_registration_hook(guarded(self._state_assigned, "parameter")),
-            module_hooks.register_module_buffer_registration_hook(guarded(self._state_assigned, "buffer")),
+            module_hooks.register_module_parameter_registration_hook(guarded(self._will_assign, "parameter")),
+            module_hooks.register_module_buffer_registration_hook(guarded(self._will_assign, "buffer")),
             register_optimizer_step_pre_hook(self._update_begins),
             register_optimizer_step_post_hook(self._update_ended),
         ):
             undo.callback(handle.remove)
         wrapt.register_post_import_hook(guarded(self._compiler_loaded, undo), private.COMPILER_MODULE)
 
-    def _state_assigned(self, role: str, module: Module, name: str, tensor: Tensor | None) -> None:
+    def _will_assign(self, role: str, module: Module, name: str, tensor: Tensor | None) -> None:
         self._modules.noticed(module)
+        self._backups.will_assign(module, name, tensor)
+        self._state_assigned(role, module, name, tensor)
+
+    def _state_assigned(self, role: str, module: Module, name: str, tensor: Tensor | None) -> None:
         self._recorder.harm.state_changed()
         if tensor is not None and self._recorder.memories.tainted:
             is_initial = is_constructing(self._session.stacks.here())
@@ -125,6 +137,7 @@ class TrainingHooks:
         in_training = trains and (module is None or module.training)
         expects_backward = torch.is_grad_enabled() and (in_training or continues_graph)
         steps.model_called(stack, key, expects_backward=expects_backward, will_train=trains and not steps.has_trained)
+        self._backups.pass_began(is_backward=False)
         self._step_marked()
         if self._session.is_in_window and not private.is_tracing():
             named = {f"input{position}": value for position, value in enumerate(args)} | kwargs
@@ -169,6 +182,7 @@ class TrainingHooks:
         self._accumulates |= accumulates
         if accumulates or not (self._accumulates or self._modules.optimizers):
             steps.backward_began(self._session.stacks.here())
+        self._backups.pass_began(is_backward=True)
         self._step_marked()
         if self._logged_step == steps.current or (self._accumulates and not accumulates):
             return False
@@ -200,6 +214,7 @@ class TrainingHooks:
         with self._session.bookkeeping("the optimizer"):
             self._modules.optimizers.add(optimizer)
             self._recorder.harm.state_changed()
+            self._leave_failed_updates()
         self._session.attend(trains=True)
         thread = self._locator.thread
         self._updates.outer_scopes += (thread.scope,)
@@ -212,8 +227,28 @@ class TrainingHooks:
             self._gradients_ready(optimizer)
         return args, kwargs
 
+    def _leave_failed_updates(self) -> None:
+        """No hook reports an update that ends in an exception."""
+        if scopes := self._updates.outer_scopes:
+            running = private.updates_in_progress(self._session.stacks.here()) - 1
+            if running < len(scopes):
+                self._updates.outer_scopes, self._locator.thread.scope = scopes[:running], scopes[running]
+                self._session.steps.held = False
+
     def _gradients_ready(self, optimizer: Optimizer) -> None:
         """The update's own ops come next."""
+        if not self._session.is_in_window or private.is_tracing() or self._recorder.backlog.is_capturing:
+            return
+        with self._session.bookkeeping("the gradients"), private.unobserved():
+            gradients, is_tame = updates.gradients_of(optimizer)
+            (found,) = ranges([gradients])
+            if found.is_bad and updates.applies_any_gradient(optimizer):
+                bad, target = updates.bad_gradients(optimizer, self._modules)
+                if call := self._recorder.observe(updates.UPDATE, bad, sys._getframe()):
+                    self._recorder.harm.gradients(call, target)
+            is_tame &= found.peak < updates.LARGEST_TAME_GRADIENT and not self._recorder.memories.has_unintended
+            self._backups.update_began(optimizer, is_tame=is_tame)
+        self._session.attend(trains=True)
 
     def _as_forward(self, optimizer: Optimizer, closure: Function) -> Any:
         steps, thread = self._session.steps, self._locator.thread
@@ -239,6 +274,7 @@ class TrainingHooks:
         self._locator.thread.foothold = None
         with self._session.bookkeeping("the optimizer"):
             steps = self._session.steps
+            self._backups.update_ended()
             if not outer and not (steps.anchor and steps.anchor.is_backward):
                 # Its gradients came from torch.autograd.grad or torch.func, so the update marks the step.
                 steps.backward_began(self._session.stacks.here())

@@ -1,4 +1,4 @@
-"""Tells when an optimizer's update cannot make a non-finite value, so that it needs neither a tape nor a check."""
+"""Tells when an optimizer's update cannot make a non-finite value, and when it is sure to."""
 
 from typing import Any
 
@@ -6,7 +6,12 @@ import torch
 from torch import Tensor, optim
 
 from opscope.capture.torch import private
+from opscope.capture.torch.modules import Modules, unnamed
+from opscope.capture.torch.ops import pseudo_op
+from opscope.capture.torch.ranges import ranges
+from opscope.recording.vocabulary import Kind
 
+UPDATE = pseudo_op("step", Kind.READ)
 # Each divides only by a root plus `eps`, and squares a gradient at most.
 _BOUNDED = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop)
 _WIDE_FLOATS = {torch.float32, torch.float64, torch.bfloat16}
@@ -33,6 +38,22 @@ def gradients_of(optimizer: optim.Optimizer) -> tuple[list[Tensor], bool]:
     if any(type(gradient) is not Tensor for gradient in gradients):
         gradients = [inner for gradient in gradients for inner in private.unwrapped(gradient)]
     return gradients, is_tame and _WIDE_FLOATS.issuperset([gradient.dtype for gradient in gradients])
+
+
+def applies_any_gradient(optimizer: optim.Optimizer) -> bool:
+    """Whether a non-finite gradient is sure to reach its state. Another optimizer may skip it, or clean it."""
+    is_stock = type(optimizer).__module__.startswith("torch.optim") and not isinstance(optimizer, optim.LBFGS)
+    is_told_to_skip = getattr(optimizer, "found_inf", None) is not None  # as a fused one is by the loss scaler
+    return is_stock and not (is_told_to_skip or private.has_step_hooks(optimizer))
+
+
+def bad_gradients(optimizer: optim.Optimizer, modules: Modules) -> tuple[list[Tensor], str]:
+    """Those that are not finite, and what to call the first."""
+    weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
+    pieces = [list(private.unwrapped(weight.grad)) for weight in weights]
+    bad = [at for at, range_ in enumerate(ranges(pieces)) if range_.is_bad]
+    _, name = modules.owner_of(weights[bad[0]]) or (None, unnamed(weights[bad[0]]))
+    return [piece for at in bad for piece in pieces[at]], f"the gradient of {name}"
 
 
 def _has_tame_settings(group: dict[str, Any]) -> bool:

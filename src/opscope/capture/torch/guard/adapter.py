@@ -7,6 +7,7 @@ from torch import Tensor
 from opscope.capture.alarms import raise_alarm
 from opscope.capture.torch import private
 from opscope.capture.torch.adapter import TorchAdapter
+from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.guard.graphs import Graphs
 from opscope.capture.torch.guard.hooks import GuardHooks
 from opscope.capture.torch.guard.mode import TapingMode
@@ -24,9 +25,10 @@ from opscope.recording.vocabulary import Harm
 class TorchGuard(TorchAdapter):
     def _assemble(self) -> GuardHooks:
         session, modules = self._session, TwinModules()
+        self._modules, self._backups = modules, Backups(session, modules)
         locator = self._locator = ReplayLocator(session, modules)
         recorder = self._recorder = ReplayRecorder(session, modules, locator)
-        taper = self._taper = Taper(session, locator)
+        taper = self._taper = Taper(session, locator, self._backups)
         graphs = Graphs(session, taper)
         self._mode = taper.mode = TapingMode(session, taper)
         self._tracer = Tracer(

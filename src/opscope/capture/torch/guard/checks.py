@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from opscope.capture.alarms import raise_alarm
 from opscope.capture.lineage import Flow, by_blame
-from opscope.capture.torch import private
+from opscope.capture.torch import private, updates
 from opscope.capture.torch.guard.mode import Taped
-from opscope.capture.torch.guard.player import Backward, Tracer
+from opscope.capture.torch.guard.player import Backward, Tracer, Updating
 from opscope.capture.torch.guard.replay import Doubt, Doubts, Replay, flat
 from opscope.capture.torch.guard.slices import connected_to
 from opscope.capture.torch.guard.taints import forget, give
@@ -21,7 +22,7 @@ from opscope.capture.torch.guard.tape import Block, Entry, Probe, Tape
 from opscope.capture.torch.guard.taper import Taper
 from opscope.capture.torch.memory import Taint
 from opscope.capture.torch.ranges import Range, ranges
-from opscope.capture.torch.storages import has_storage
+from opscope.capture.torch.storages import can_read, has_storage
 from opscope.recording.vocabulary import Cause, GapId, Harm, Kind
 
 _LARGEST_SCANNED = 2**30  # a larger one is likely mapped from disk
@@ -29,6 +30,7 @@ _REPLAYS_OF_A_HARMLESS_USE = 4
 _LOW_SCALE = 2  # one more skipped update, and the next is harm
 _SEEN = {
     Harm.LOSS: "{} reached the loss",
+    Harm.GRADIENT: "{} reached a gradient",
     Harm.CHOICE: "{} reached a choice",
     Harm.READ_OUT: "{} was read out",
     Harm.SCALER: "Non-finite gradients made the loss scaler skip an update even at a scale of 1 or less",
@@ -60,15 +62,26 @@ class Checks:
         self._scaled_steps: deque[int] = deque(maxlen=2)  # a check may come only as the next step begins
         self._lock = threading.RLock()
 
-    def check(self, gradients: Sequence[Tensor] = (), *, ends_tape: bool, is_last: bool = False) -> float:
-        """Returns the largest magnitude in `gradients`. A replay always ends the tape."""
+    def check(
+        self,
+        gradients: Sequence[Tensor] = (),
+        optimizer: Optimizer | None = None,
+        *,
+        ends_tape: bool,
+        is_last: bool = False,
+    ) -> float:
+        """Returns the largest magnitude in the `gradients` of `optimizer`. A replay always ends the tape."""
+        session, was_stopping = self._session, self._session.is_stopping
         with self._lock, private.unobserved():
             try:
-                return self._check(self._taper.tape, gradients, ends_tape, is_last)
+                return self._check(self._taper.tape, gradients, optimizer, ends_tape, is_last)
             except Exception as error:
-                self._session.failed("a check of guard mode", error)
                 self.end_tape()
+                session.failed("a check of guard mode", error)
                 return float("inf")
+            finally:
+                if session.is_stopping and not was_stopping:
+                    session.stop()  # this thread, and not only the replay's
 
     def end_tape(self) -> None:
         tape, memories = self._taper.tape, self._tracer.recorder.memories
@@ -78,9 +91,11 @@ class Checks:
             if block and block.undo is not None and memory and memory.taint:
                 memory.taint.is_fresh = False
                 if block.is_saved_whole:
-                    forget(memories, block.held)
+                    forget(memories, block.storage())
 
-    def _check(self, tape: Tape, gradients: Sequence[Tensor], ends_tape: bool, is_last: bool) -> float:
+    def _check(
+        self, tape: Tape, gradients: Sequence[Tensor], optimizer: Optimizer | None, ends_tape: bool, is_last: bool
+    ) -> float:
         session = self._session
         session.check_count += bool(tape.entries)
         probes, tape.probes = tape.probes, []
@@ -93,6 +108,10 @@ class Checks:
         leftovers = self._leftovers(list(_live_values(tape, set()))) if of_gradients.is_bad or of_others.is_bad else []
         if of_gradients.is_bad:
             self._doubt_untaped(gradients, tape)
+            if optimizer is not None and updates.applies_any_gradient(optimizer):
+                bad, target = updates.bad_gradients(optimizer, self._tracer.modules)
+                if opened := self._taper.mark(Updating(target), bad, {}):
+                    tripped.append((Probe(Harm.GRADIENT, opened.entry, bad), of_gradients))
         is_news = any(self._is_news(leftover, gradients) for leftover in leftovers)
         if is_last and tape.refusal and _judges_other_values(tape.refusal[0].action):
             tripped.append((probes[-1], Range()))
@@ -102,6 +121,7 @@ class Checks:
             self.end_tape()
             for leftover in leftovers:
                 self._take_as_before(leftover)
+        tape.backups.settle(may_be_spoilt=bool(leftovers))
         return of_gradients.peak
 
     def _doubt_untaped(self, gradients: Sequence[Tensor], tape: Tape) -> None:
@@ -213,6 +233,7 @@ class Checks:
         if probe.kind is Harm.READ_OUT and entry.step in self._scaled_steps and "world_size" in self._session.facts:
             return  # such as the norm of gradients that overflowed on another rank, and that the scaler will discard
         is_certain = probe.kind is Harm.LOSS and probe.tensors[0].numel() == 1 and not entry.action.is_scaled
+        is_certain |= probe.kind is Harm.GRADIENT
         with self._at(entry):
             raise_alarm(self._session, _SEEN[probe.kind].format(range_.word), reason, stops=is_certain)
 
@@ -270,7 +291,9 @@ def _live_values(tape: Tape, left_out: set[int]) -> Iterator[tuple[Block, list[T
             continue
         if not (block.dtype.is_floating_point or block.dtype.is_complex):
             continue
-        if block.held is not None:
+        if block.is_older:
+            if not can_read(storage):
+                continue
             layouts = (layout for layout in block.unchecked or () if storage.nbytes() >= block.size)
             yield block, [layout.over(storage) for layout in layouts]
         else:

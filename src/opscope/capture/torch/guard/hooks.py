@@ -22,6 +22,7 @@ from opscope.capture.torch.guard.open_graphs import OpenGraphs
 from opscope.capture.torch.guard.player import Backward, Feeding, Tracer
 from opscope.capture.torch.guard.tape import Probe
 from opscope.capture.torch.guard.taper import Open, Taper
+from opscope.capture.torch.locator import OUTSIDE
 from opscope.capture.torch.training import Function, TrainingHooks
 from opscope.recording.vocabulary import GapId, Harm
 
@@ -31,7 +32,9 @@ _MOST_STEPS_OF_AN_OPEN_GRAPH = 2  # after that it is taken for a result that not
 
 class GuardHooks(TrainingHooks):
     def __init__(self, tracer: Tracer, taper: Taper, graphs: Graphs, step_marked: Callable[[], None]) -> None:
-        super().__init__(tracer.session, tracer.modules, tracer.locator, tracer.recorder, step_marked)
+        super().__init__(
+            tracer.session, tracer.modules, tracer.locator, tracer.recorder, taper.tape.backups, step_marked
+        )
         self.checks = Checks(tracer, taper)
         self._taper, self._graphs, self._open_graphs = taper, graphs, OpenGraphs()
         self._is_mid_graph = False  # a later backward pass may run through ops from before this update
@@ -75,6 +78,8 @@ class GuardHooks(TrainingHooks):
             self.checks.check(
                 ends_tape=not may_accumulate or steps.current - tape.first_step >= _MOST_ACCUMULATED_STEPS
             )
+        elif tape.is_full and taper.thread.scope is OUTSIDE and not tape.has_open_graph():
+            self.checks.check(ends_tape=True)
 
     def _call_module(self, call: Function, module: Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -113,7 +118,7 @@ class GuardHooks(TrainingHooks):
         self._feeds = tensors  # taped in a moment, when the lock is free
 
     def _state_assigned(self, role: str, module: Module, name: str, tensor: Tensor | None) -> None:
-        self._modules.noticed(module)
+        """The next check will find it."""
 
     def _compiler_loaded(self, undo: ExitStack, compiler: Any) -> None:
         self._graphs.install(undo, compiler)
@@ -149,6 +154,9 @@ class GuardHooks(TrainingHooks):
             taped.append(opened)
             if len(self._modules.optimizers) > 1 and not args[1]:  # which is retain_graph
                 self._open_graphs.spend(tape, roots)
+            for slot in () if self._modules.optimizers else tape.leaves:
+                if (leaf := slot.tensor()) is not None:
+                    self._modules.leaf_found(leaf)
             if kwargs.get("accumulate_grad", True):
                 backward.leaves = dict(tape.leaves)
                 for slot, gradient in tape.gradients():
@@ -207,16 +215,19 @@ class GuardHooks(TrainingHooks):
 
     def _gradients_ready(self, optimizer: Optimizer) -> None:
         taper, session = self._taper, self._session
-        if not taper.is_on or taper.own.nested is not None or not guard_private.take_off(taper.mode):
+        if not taper.is_on or taper.own.nested is not None or not guard_private.is_on_top(taper.mode):
             return
         is_tame, self._updated_step = False, session.steps.current
         try:
+            private.pop_mode(None)
             with session.bookkeeping("the optimizer"):
                 gradients, is_tame = updates.gradients_of(optimizer)
                 self._is_mid_graph = len(self._modules.optimizers) > 1 and self._open_graphs.exist_on(taper.tape)
                 is_compiled = guard_private.is_within_compiled_call(session.stacks.here())
             is_tame = is_tame and not (is_compiled or self.checks.is_state_tainted or self._is_mid_graph)
-            is_tame &= self.checks.check(gradients, ends_tape=is_tame) < updates.LARGEST_TAME_GRADIENT
+            is_tame &= self.checks.check(gradients, optimizer, ends_tape=is_tame) < updates.LARGEST_TAME_GRADIENT
+            with session.bookkeeping("the optimizer"):
+                self._backups.update_began(optimizer, is_tame=is_tame)
             session.attend(trains=True)
         except BaseException:
             is_tame = False
@@ -244,7 +255,7 @@ class GuardHooks(TrainingHooks):
     def _end_if_full(self, *, anyway: bool = False) -> None:
         taper = self._taper
         if taper.is_on and taper.own.nested is None and private.current_node() is None:
-            taper.tape.count_orphans()
+            taper.tape.count_own_bytes()
             if (anyway or taper.tape.is_full) and not taper.tape.has_open_graph():
                 self.checks.check(ends_tape=True)
 

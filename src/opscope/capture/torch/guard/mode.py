@@ -19,6 +19,7 @@ from opscope.capture.torch.values import NATIVE_FLOATS, elements_of
 from opscope.recording.vocabulary import Harm, Kind
 
 _NO_KWARGS: dict[str, Any] = {}
+_ENTRANCE = Kind.INPUT
 _JUST_TENSOR = (Tensor,)
 _COMPARISONS = ("eq", "ne")  # as which `isfinite` arrives
 _FATAL_ON_NAN = ("multinomial", "poisson")  # on a GPU these end in a device-side assertion
@@ -57,6 +58,7 @@ class TapingMode(private.DispatchMode):
         try:
             action = self._known.get(id(func)) or self._learn(func)
             if action.op.is_recorded and (opened := taper.arrive(action, sys._getframe().f_back)):
+                opened.entry.is_entrance = action.op.kind is _ENTRANCE
                 taper.given(opened, args, kwargs)
                 if not action.is_simple:
                     self._prepare(opened, action, args, kwargs)
@@ -119,7 +121,7 @@ class TapingMode(private.DispatchMode):
                 tape.exchanged(tensor)
         elif op.is_test or op.base in _COMPARISONS:
             if args[0].numel() == 1 and args[0].dtype in NATIVE_FLOATS and has_storage(args[0]):
-                tape.tested.append(args[0].untyped_storage())
+                tape.keep_for_check(args[0].untyped_storage())
         elif op.kind is Kind.INPUT:
             tape.entered(result, entry)
         elif op.kind is Kind.READ and isinstance(result, float | complex) and not math.isfinite(abs(result)):

@@ -31,6 +31,7 @@ from opscope.capture.torch.memory import Taint
 from opscope.capture.torch.ops import Op, tensors_in
 from opscope.capture.torch.ranges import ranges
 from opscope.capture.torch.storages import Layout
+from opscope.capture.torch.updates import UPDATE
 from opscope.recording.vocabulary import Kind, Phase
 
 
@@ -55,6 +56,12 @@ class Reading(NamedTuple):
     """The action of an entry for a read-out that is no op."""
 
     op: Op
+
+
+class Updating(NamedTuple):
+    """The action of an entry whose `args` are the non-finite gradients that an optimizer was about to use."""
+
+    target: str
 
 
 class Tracer(NamedTuple):
@@ -152,6 +159,9 @@ class Player:
         with session.lock, private.unobserved():
             if isinstance(action, Feeding):
                 recorder.fed(kwargs.items(), None)
+            elif isinstance(action, Updating):
+                if call := recorder.observe(UPDATE, args, None):
+                    recorder.harm.gradients(call, action.target)
             elif call := recorder.observe(action.op, args, None):
                 recorder.harm.read_out(call)
         return None
@@ -254,16 +264,17 @@ class Player:
 
     def _twin_made(self, block: Block, storage: UntypedStorage) -> None:
         memories = self._tracer.recorder.memories
-        assert block.held is not None
-        self.originals[id(storage)] = block.held
-        if storage is not block.held and (known := memories.by_storage.get(id(block.held))) and known.taint:
+        if (original := block.storage()) is None:
+            return
+        self.originals[id(storage)] = original
+        if storage is not original and (known := memories.by_storage.get(id(original))) and known.taint:
             give(memories, storage, known.writer, copied(known.taint))
-        elif block.undo is None and id(block.held) in self._tape.received:
+        elif block.undo is None and id(original) in self._tape.received:
             self._arrived(storage)
 
     def _refill(self, refill: Refill) -> None:
         block, contents = refill
-        storage = self.twins.storages.get(block) if block.held is None else self.twins.storage(block)
+        storage = self.twins.storage(block) if block.is_older else self.twins.storages.get(block)
         if storage is not None and id(storage) not in self.twins.borrowed:
             with offstage():
                 Layout(torch.uint8, 0, (contents.nbytes(),), (1,)).over(storage)  # which makes room

@@ -16,7 +16,6 @@ from opscope.capture.torch.private import patch_point, required
 transform_in_progress: Callable[[], Any] = required("_C._functorch.peek_interpreter_stack")
 compiler_callback: Callable[[], Any] = required("_C._dynamo.eval_frame.get_eval_frame_callback")
 any_autocast: Callable[[], bool] = required("_C._is_any_autocast_enabled")
-_pop_mode = required("_C._pop_torch_dispatch_stack")
 _mode_at = required("_C._get_dispatch_stack_at")
 _frames = required("_C._dynamo.eval_frame")
 _HigherOrderOperator = required("_ops.HigherOrderOperator")
@@ -33,17 +32,6 @@ _GLOBAL_HOOKS = [getattr(_module, f"_global{name}") for name in _HOOKS]
 def is_on_top(mode: Any) -> bool:
     count = private.mode_count()
     return bool(count) and _mode_at(count - 1) is mode
-
-
-def take_off(mode: Any) -> bool:
-    """Pops the mode, unless another lies on top of it."""
-    return is_on_top(mode) and _pop_mode(None) is mode
-
-
-def is_leaf(tensor: Tensor) -> bool:
-    """Of a tensor that requires a gradient. Asking a view would make PyTorch rebuild its history, or raise."""
-    base = tensor._base
-    return (base is None or not base.requires_grad) and tensor.is_leaf
 
 
 def is_orphan(storage: Any) -> bool:

@@ -1,11 +1,16 @@
 """What the program did since the last check, in a form that can run again.
 
-A tensor that the taped ops made is held weakly, as a replay makes it anew. One that was there before is held, together
-with the old contents of whatever is written over.
+A tensor that the taped ops made is held weakly, as a replay makes it anew. Of one that was there before, the tape needs
+the contents, and the old contents of whatever is written over. The rule for those:
+
+- It keeps alive only memory that is PyTorch's alone. Other memory it copies while an op reads it, unless that is very
+  large or has lasted for several tapes. Such memory is only borrowed, and is read if it is still there.
+- Every byte that would be free but for the tape counts against one budget. Past it, the tape is checked and ends.
 """
 
 import bisect
 import dataclasses
+import sys
 import weakref
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,13 +20,19 @@ from torch import Tensor, UntypedStorage
 
 from opscope.capture.stacks import Stack
 from opscope.capture.torch import private
-from opscope.capture.torch.guard.private import is_leaf, is_orphan
+from opscope.capture.torch.backups import Backups
+from opscope.capture.torch.guard.private import is_orphan
 from opscope.capture.torch.locator import Scope
-from opscope.capture.torch.storages import Layout, has_storage
+from opscope.capture.torch.private import is_leaf
+from opscope.capture.torch.storages import Layout, can_read, copy_of, has_storage, is_private
 from opscope.capture.torch.values import PLAIN_TYPES, elements_of
 from opscope.recording.vocabulary import Harm
 
 _ENTRIES, _HELD_BYTES = 20_000, 96 * 2**20
+_SHARE_WITHOUT_GRADIENTS = 1 / 8  # of those, as no backward pass will need the tape whole
+_OVERFULL = 8
+_ENTRIES_BETWEEN_COUNTS, _BYTES_BETWEEN_COUNTS = 256, 4 * 2**20
+_LARGEST_COPIED, _MOST_COPIES = 512 * 2**20, 3
 _SCALARS = (int, float, bool, type(None))
 _SMALL_BYTES = 2**16
 _MOST_RECEIVED_BYTES = 256 * 2**20
@@ -48,21 +59,34 @@ class Entry:
     results: Any = None
     draws: Any = ()
     may_fail: bool = False
+    is_entrance: bool = False  # it only brings a tensor in from outside PyTorch
 
 
 class Block:
-    """One storage. It is `held` if it is older than the tape, and else `slots` are the results that lie in it."""
+    """One storage. If it `is_older` than the tape, `held` is it or a copy. Else `slots` are the results in it."""
 
-    __slots__ = ("dtype", "held", "is_stale", "last_use", "maker", "size", "slots", "storage", "unchecked", "undo")
+    __slots__ = (
+        "dtype", "held", "is_older", "is_stale", "last_use", "maker", "size", "slots", "storage", "unchecked", "undo",
+        "wants_copy",
+    )  # fmt: skip
 
     def __init__(self, storage: UntypedStorage, dtype: torch.dtype, maker: Entry | None) -> None:
         self.storage, self.size, self.dtype, self.maker = weakref.ref(storage), storage.nbytes(), dtype, maker
-        self.held = None if maker else storage
+        self.is_older = maker is None
+        self.wants_copy = self.is_older and not is_private(storage)
+        self.held = storage if self.is_older and not self.wants_copy else None
         self.slots: list[Slot] | None = [] if maker else None
         self.undo: list[tuple[Layout, Tensor]] | None = None
         self.unchecked: list[Layout] | None = None
         self.is_stale = False  # another process may have written to it since its last use
         self.last_use = 0
+
+    @property
+    def contents(self) -> UntypedStorage | None:
+        """Of an older one. None if its memory was borrowed, and has gone."""
+        if self.held is not None:
+            return self.held
+        return storage if (storage := self.storage()) is not None and can_read(storage) else None
 
     @property
     def is_saved_whole(self) -> bool:
@@ -103,6 +127,8 @@ class Probe(NamedTuple):
 @dataclass(eq=False)
 class Tape:
     first_step: int
+    backups: Backups
+    copies_made: weakref.WeakKeyDictionary[UntypedStorage, int] = field(default_factory=weakref.WeakKeyDictionary)
     first_node: int = field(default_factory=private.next_node_number)
     entries: list[Entry] = field(default_factory=list)
     slots: dict[int, Slot] = field(default_factory=dict)
@@ -111,10 +137,11 @@ class Tape:
     leaves: dict[Slot, None] = field(default_factory=dict)
     probes: list[Probe] = field(default_factory=list)
     functions: weakref.WeakKeyDictionary[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
-    tested: list[UntypedStorage] = field(default_factory=list)  # kept for the check, as in `if isnan(loss): break`
+    tested: list[UntypedStorage] = field(default_factory=list)
     received: set[int] = field(default_factory=set)
-    saved_bytes: int = 0  # of old contents, beyond one copy of each storage
-    orphaned_bytes: int = 0  # of the storages that only the tape keeps alive, when last counted
+    shared: list[Block | Slot] = field(default_factory=list)  # held, and by the program too when last counted
+    own_bytes: int = 0  # that only the tape keeps alive, beyond one copy of what was written over
+    uncounted_bytes: int = 0
     received_bytes: int = 0
     flaw: str | None = None  # why it cannot be replayed
     has_graphs: bool = False
@@ -125,24 +152,41 @@ class Tape:
     @property
     def is_full(self) -> bool:
         """It should end at the next quiet moment."""
-        return len(self.entries) > _ENTRIES or self.saved_bytes + self.orphaned_bytes > _HELD_BYTES
+        return self._load > (1 if self.leaves else _SHARE_WITHOUT_GRADIENTS)
 
     @property
     def is_overfull(self) -> bool:
         """It must end now, even in the middle of a forward pass."""
-        return len(self.entries) > 8 * _ENTRIES or self.saved_bytes + self.orphaned_bytes > 8 * _HELD_BYTES
+        return self._load > _OVERFULL
 
-    def count_orphans(self) -> None:
-        large = [block for block in list(self.blocks.values()) if block.size > _SMALL_BYTES and block.held is not None]
-        self.orphaned_bytes = sum(block.size for block in large if is_orphan(block.held))
+    @property
+    def _load(self) -> float:
+        return max(len(self.entries) / _ENTRIES, self.own_bytes / _HELD_BYTES)
+
+    @property
+    def is_count_due(self) -> bool:
+        return not len(self.entries) % _ENTRIES_BETWEEN_COUNTS or self.uncounted_bytes > _BYTES_BETWEEN_COUNTS
+
+    def count_own_bytes(self) -> None:
+        """Add what the program has let go of since the last count."""
+        held, self.shared, self.uncounted_bytes = self.shared, [], 0
+        for item in held:
+            if isinstance(item, Block) and is_orphan(item.held):
+                self.own_bytes += item.size
+            elif isinstance(item, Slot) and sys.getrefcount(item.held) <= 2:  # the slot's, and the argument
+                self.own_bytes += _size_without_storage(item.held)
+            else:
+                self.shared.append(item)
 
     def successor(self, step: int) -> "Tape":
         """Lets go of everything but the parameters, which the next tape would only have to meet again."""
-        tape = Tape(step)
+        tape = Tape(step, self.backups, self.copies_made)
         for slot in self.leaves:
             block, tensor = slot.block, slot.tensor()
-            if slot.layout and block and block.maker is None and tensor is not None and not block.is_stale:
+            is_as_it_was = block and block.maker is None and not block.is_stale and block.held is block.storage()
+            if slot.layout and block and is_as_it_was and tensor is not None:
                 tape.slots[id(tensor)], tape.blocks[id(block.held)] = slot, block
+                tape.shared.append(block)
             slot.hooks = None
         for block in (*self.blocks.values(), *self.displaced):
             block.maker = block.slots = None  # cycles, which only the garbage collector would free
@@ -160,7 +204,10 @@ class Tape:
         if isinstance(value, Tensor):
             return self.use(value, into, entry)
         if type(value) is UntypedStorage:
-            return self._block(value, torch.uint8, None)
+            block = self._block(value, torch.uint8, None)
+            if block.wants_copy:
+                self._copy(block, value)
+            return block
         return value
 
     def use(self, tensor: Tensor, into: list[Entry], entry: Entry) -> Use:
@@ -169,10 +216,13 @@ class Tape:
         if slot is None or slot.tensor() is not tensor:
             slot = self._meet(tensor)
         if (block := slot.block) is not None:
-            if block.storage() is not tensor.untyped_storage():  # as after `.data =`
-                slot = self._meet(tensor)
-            elif block.is_stale:
+            if block.storage() is not (storage := tensor.untyped_storage()):  # as after `.data =`
+                del self.slots[id(tensor)]
+                return self.use(tensor, into, entry)
+            if block.is_stale:
                 self._refill(block, into, entry)
+            if block.wants_copy and not entry.is_entrance:  # NumPy may fill it between its entrance and its use
+                self._copy(block, storage)
         slot.last_use = len(self.entries)
         if not tensor.requires_grad:
             return slot, False
@@ -199,22 +249,29 @@ class Tape:
 
     def will_write(self, tensor: Tensor, entry: Entry) -> None:
         """The tensor is on the tape, and `entry` is about to change it."""
-        slot = self.slots[id(tensor)]
+        slot, old = self.slots[id(tensor)], None
         if slot.held is tensor and not self.flaw:
             slot.held = tensor.detach().clone()
-        if (block := slot.block) is None or block.held is None:
+        if (block := slot.block) is None:
             return
-        _unchecked(block, tensor, entry)
-        if block.undo is None:
-            block.undo = []
-        if not (self.flaw or block.is_saved_whole) and block.held.nbytes():
-            block.undo.append((Layout.of(tensor), tensor.detach().clone()))
-            self.saved_bytes += 0 if len(block.undo) == 1 else tensor.nbytes
+        if block.is_older:
+            _unchecked(block, tensor, entry)
+            if block.undo is None:
+                block.undo = []
+            if not (self.flaw or block.is_saved_whole) and tensor.untyped_storage().nbytes():
+                block.undo.append((Layout.of(tensor), old := tensor.detach().clone()))
+                self._own(0 if len(block.undo) == 1 else tensor.nbytes)
+        self.backups.will_write(tensor, old)
 
     def entered(self, tensor: Tensor, entry: Entry) -> None:
         """`entry` brought this tensor in from outside PyTorch."""
-        if (block := self.slots[id(tensor)].block) and block.held is not None:
+        if (block := self.slots[id(tensor)].block) and block.is_older:
             _unchecked(block, tensor, entry)
+
+    def keep_for_check(self, storage: UntypedStorage) -> None:
+        """A number that the program tested, as in `if isnan(loss): break`."""
+        if is_private(storage) and storage.nbytes() <= _SMALL_BYTES:
+            self.tested.append(storage)
 
     def gradients(self) -> list[tuple[Slot, Tensor]]:
         """Of the leaves that have one."""
@@ -264,6 +321,8 @@ class Tape:
         else:
             slot = Slot(tensor, None)
             slot.held = tensor
+            self.shared.append(slot)
+            self.uncounted_bytes += _size_without_storage(tensor)
         self.slots[id(tensor)] = slot
         return slot
 
@@ -273,9 +332,25 @@ class Tape:
             if block is not None:
                 self.displaced.append(block)
             block = self.blocks[id(storage)] = Block(storage, dtype, maker)
+            if block.held is not None:
+                self.shared.append(block)
+                self.uncounted_bytes += block.size
         elif block.dtype is torch.uint8:  # it came as bytes
             block.dtype = dtype
         return block
+
+    def _copy(self, block: Block, storage: UntypedStorage) -> None:
+        block.wants_copy, copies = False, self.copies_made.get(storage, 0)
+        is_wanted = block.size <= _SMALL_BYTES or (block.size <= _LARGEST_COPIED and copies < _MOST_COPIES)
+        if is_wanted and not self.flaw and can_read(storage):
+            with private.unobserved():
+                block.held = copy_of(storage)
+            self.copies_made[storage] = copies + 1
+            self._own(block.size)
+
+    def _own(self, size: int) -> None:
+        self.own_bytes += size
+        self.uncounted_bytes += size
 
     def _refill(self, block: Block, into: list[Entry], user: Entry) -> None:
         block.is_stale, block.last_use = False, len(self.entries)
@@ -288,6 +363,12 @@ class Tape:
             with private.unobserved():
                 action = Refill(block, storage.clone())
             into.append(dataclasses.replace(user, action=action, args=(), kwargs=None, draws=()))
+
+
+def _size_without_storage(tensor: Tensor | None) -> int:
+    """Of a sparse or a nested tensor, roughly. However small, it may hold a file descriptor for each of its parts."""
+    elements = None if tensor is None else elements_of(tensor)
+    return 0 if elements is None else max(3 * elements.nbytes, 16 * _SMALL_BYTES)
 
 
 def _unchecked(block: Block, tensor: Tensor, entry: Entry) -> None:

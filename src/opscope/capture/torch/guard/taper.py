@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -13,12 +13,13 @@ from torch import Tensor
 from opscope.capture.failures import absorb, in_one_line
 from opscope.capture.session import Session, allowance
 from opscope.capture.torch import private
+from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.guard import draws
 from opscope.capture.torch.guard import private as guard_private
 from opscope.capture.torch.guard.tape import Entry, Tape
 from opscope.capture.torch.locator import Locator
+from opscope.capture.torch.ranges import ends_of
 
-_ENTRIES_BETWEEN_COUNTS = 256
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 
 Autocasts = list[tuple[str, torch.dtype]]
@@ -44,8 +45,8 @@ class Taper:
     poll: Callable[[], None]
     check_now: Callable[[], object]
 
-    def __init__(self, session: Session, locator: Locator) -> None:
-        self.tape = Tape(0)
+    def __init__(self, session: Session, locator: Locator, backups: Backups) -> None:
+        self.tape = Tape(0, backups)
         self.thread, self.own = locator.thread, _Thread()
         self.is_due = False
         self.is_scaling = False
@@ -107,14 +108,14 @@ class Taper:
         with self._session.lock:
             entry.results = tape.produced(result, entry)
             into.append(entry)
-        if not len(into) % _ENTRIES_BETWEEN_COUNTS:
-            tape.count_orphans()
-            self.is_due |= tape.is_overfull
+            if tape.is_count_due:
+                tape.count_own_bytes()
+                self.is_due |= tape.is_full
 
     def failed(self, error: Exception) -> None:
         """A failure of ours. The checks go on, but no replay of this tape can be trusted."""
-        absorb(error)
         self.tape.flaw = self.tape.flaw or f"the step could not be taped ({in_one_line(error)})"
+        absorb(error)
 
     def run_whole(
         self,
@@ -125,10 +126,11 @@ class Taper:
         run: Callable[[], Any],
     ) -> Any:
         """Runs something at full speed, as one entry. `prepare` adds what a replay needs besides the arguments."""
-        if self.thread.is_hidden or not guard_private.take_off(self.mode):
+        if self.thread.is_hidden or not guard_private.is_on_top(self.mode):
             return run()
         self.thread.is_hidden, opened = True, None
         try:
+            private.pop_mode(None)  # first in the block, since a signal's handler may raise after any call
             try:
                 if opened := self.arrive(action, frame):
                     self.given(opened, *arguments)
@@ -159,7 +161,10 @@ class Taper:
         tape, into, entry = opened
         entry.may_fail = True
         into.append(entry)
-        tape.refusal = entry, [value for value in arguments if isinstance(value, Tensor)]
+        # Not the tensors themselves: a program that ran out of memory needs its graph freed before it tries again.
+        with suppress(RuntimeError), private.unobserved():
+            given = [value for value in arguments if isinstance(value, Tensor) and private.is_ordinary(value)]
+            tape.refusal = entry, ends_of(given)
 
     @contextmanager
     def within(self, entries: list[Entry]) -> Iterator[None]:

@@ -13,6 +13,7 @@ from opscope.capture.sites import Place, Site
 from opscope.capture.sources import OWN_FOLDER
 from opscope.capture.stacks import Stack
 from opscope.capture.torch import private
+from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.calls import Call, Output
 from opscope.capture.torch.guard.graphs import Source
 from opscope.capture.torch.guard.twins import Unreplayable
@@ -119,7 +120,7 @@ class ReplayMode(RecordingMode):
     """Refuses any op that would write to the program's own memory, or talk to another process."""
 
     def __init__(self, session: Session, locator: Locator, recorder: Recorder) -> None:
-        super().__init__(session, locator, recorder)
+        super().__init__(session, locator, recorder, Backups(session, Modules()))  # which is never turned on
         self.borrowed: set[int] = set()
         self.unknown: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()  # allocated, and not yet written
         self._described: dict[Any, Any] = {}

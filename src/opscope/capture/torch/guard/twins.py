@@ -52,7 +52,7 @@ class Twins:
                 self.bind(slot, item)
         elif type(slots) is Slot and isinstance(value, Tensor):
             self._keep(slots, value)
-            if (block := slots.block) is not None and block.held is None and block not in self.storages:
+            if (block := slots.block) is not None and not block.is_older and block not in self.storages:
                 with offstage():
                     self.storages[block] = value.untyped_storage()
                 self._expiring[block.last_use].append(block)
@@ -65,11 +65,16 @@ class Twins:
 
     def storage(self, block: Block) -> UntypedStorage:
         if block not in self.storages:
-            if block.held is None:
+            if not block.is_older:
                 raise Unreplayable("the replay did not make a tensor that the step had made")
+            contents = block.contents
+            if contents is None and not block.wants_copy:
+                raise Unreplayable("it read a large array from outside PyTorch, which has been freed since")
+            if contents is None:  # no op read it
+                contents = torch.zeros(block.size, dtype=torch.uint8).untyped_storage()
             if block.undo is None:
-                self.borrowed.add(id(block.held))
-            self.storages[block] = block.held if block.undo is None else _rewound(block, block.held)
+                self.borrowed.add(id(contents))
+            self.storages[block] = contents if block.undo is None else _rewound(block, contents)
             self._made(block, self.storages[block])
         return self.storages[block]
 

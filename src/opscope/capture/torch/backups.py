@@ -1,0 +1,143 @@
+"""The old contents of the state that a step writes, so that a stop can put back what the step has spoilt.
+
+A backup lasts until its step is known to have done no harm. An update that cannot overflow needs none.
+"""
+
+from collections.abc import Hashable
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from opscope.capture.session import Session
+from opscope.capture.torch import private
+from opscope.capture.torch.modules import Modules
+from opscope.capture.torch.rollback import Backup, Contents, Data, Item, Pass, needed, storage_ids
+from opscope.capture.torch.storages import has_storage
+from opscope.capture.torch.values import can_be_non_finite
+
+_STEPS_KEPT = 2  # of a backup whose tensor is non-finite, which does harm when it is next used
+_STEPS_BETWEEN_INDEXINGS = 16
+_DEVICES = ("CPU", "CUDA", "XPU", "MPS", "PrivateUse1")
+
+
+class Backups:
+    """Each tensor is copied once after each forward or backward pass, as a checkpoint may be loaded between any two."""
+
+    def __init__(self, session: Session, modules: Modules) -> None:
+        self.is_on = False
+        self.made: list[Backup] = []
+        self.size = 0  # in bytes, of the copies that were made for this alone
+        self._session, self._modules = session, modules
+        self._pass = Pass(0, is_backward=False)
+        self._since_pass: dict[Hashable, Backup] = {}
+        self._has_spoilt = False  # some backups have outlived their step
+        self._is_first_update = False  # which makes the state that it writes
+        self._state: set[int] = set()  # the ids of its storages. One too many costs only a copy
+        self._indexed_at: int | None = None
+
+    def install(self, undo: ExitStack) -> None:
+        """`tensor.data = new` is no op, but it first asks the dispatcher whether the two are alike."""
+
+        def asked(tensor: Tensor, new: Tensor) -> Any:
+            if self.is_on:
+                with self._session.bookkeeping("an assignment to data"), private.unobserved():
+                    self._will_replace_data(tensor, new)
+            return private.decompose(private.ARE_ALIKE, tensor, new)
+
+        private.hide_from_compiler(asked.__code__)
+        library = undo.enter_context(private.scoped_library("aten", "IMPL"))
+        for device in _DEVICES:
+            library.impl(private.ARE_ALIKE, asked, f"Autograd{device}")
+        undo.callback(self.forget)
+
+    def pass_began(self, *, is_backward: bool) -> None:
+        self._pass, self._since_pass = Pass(self._session.steps.current, is_backward), {}
+        self.update_ended()
+
+    def update_began(self, optimizer: Optimizer, *, is_tame: bool) -> None:
+        self.is_on &= not is_tame
+        for parameter in (item for group in optimizer.param_groups for item in group["params"]) if self.is_on else ():
+            state = optimizer.state.get(parameter, {})
+            self._is_first_update |= not state and parameter.grad is not None
+            for key, value in state.items():
+                if isinstance(value, Tensor):
+                    self._index().update(storage_ids(value))
+                    self._add(Item(self._pass, state, key))
+
+    def update_ended(self) -> None:
+        self.is_on = self._session.is_in_window and not self._session.options.keep_going
+        self._is_first_update = False
+
+    def will_assign(self, module: Module, name: str, new: Tensor | None) -> None:
+        table = next((table for table in private.state_tables(module) if name in table), {})
+        if self.is_on and _are_alike(table.get(name), new):
+            self._state.update(storage_ids(new))
+            self._add(Item(self._pass, table, name))
+        else:
+            self._indexed_at = None
+
+    def will_write(self, tensor: Tensor, old: Tensor | None = None) -> None:
+        """`old` is a copy of it that has been made anyway."""
+        if not (self.is_on and has_storage(tensor) and can_be_non_finite(tensor)):
+            return
+        is_state = self._may_be_state(tensor) if old is None or self._is_by_hand else True
+        if old is not None:
+            self._add(Contents(self._pass, tensor, old))
+        elif is_state and self._lacks(Contents.place_of(tensor)) and tensor.data_ptr():
+            self._add(Contents(self._pass, tensor, tensor.detach().clone()))
+            self.size += tensor.nbytes
+
+    def settle(self, *, may_be_spoilt: bool) -> None:
+        """What has been written so far was checked, and did no harm."""
+        if self.made and not self._session.is_stopping:
+            oldest = self._session.steps.current - _STEPS_KEPT
+            spoilt = needed(self.made) if may_be_spoilt or self._has_spoilt else []
+            self.forget()
+            self.made = [backup for backup in spoilt if backup.after.step >= oldest]
+            self._has_spoilt = bool(self.made)
+
+    def forget(self) -> None:
+        self.made, self._since_pass, self.size = [], {}, 0
+
+    def _will_replace_data(self, tensor: Tensor, new: Tensor) -> None:
+        if _are_alike(tensor, new) and storage_ids(tensor) != storage_ids(new) and self._may_be_state(tensor, new):
+            self._state.update(storage_ids(new))
+            self._add(Data(self._pass, tensor))
+
+    @property
+    def _is_by_hand(self) -> bool:
+        return self._pass.is_backward and not self._modules.optimizers
+
+    def _may_be_state(self, tensor: Tensor, new: Tensor | None = None) -> bool:
+        if private.current_node() is not None:
+            return id(tensor.untyped_storage()) in self._index()
+        if self._modules.will_change(tensor, new) or self._is_first_update:
+            return True
+        # An update by hand may have moments too, which are known only by the shapes of their weights.
+        is_moment = self._is_by_hand and tensor.shape in self._modules.leaf_shapes
+        return is_moment or id(tensor.untyped_storage()) in self._index()
+
+    def _index(self) -> set[int]:
+        step = self._session.steps.current
+        if self._indexed_at is None or step > self._indexed_at + _STEPS_BETWEEN_INDEXINGS:
+            self._indexed_at = step
+            self._state = {key for _, tensor in self._modules.holders() for key in storage_ids(tensor)}
+        return self._state
+
+    def _lacks(self, place: Hashable) -> bool:
+        return (known := self._since_pass.get(place)) is None or not known.is_alive
+
+    def _add(self, backup: Backup) -> None:
+        if self._lacks(backup.place):
+            self._since_pass[backup.place] = backup
+            self.made.append(backup)
+
+
+def _are_alike(old: Tensor | None, new: Tensor | None) -> bool:
+    """Else the model is being moved, sharded or converted, and to keep the old tensor would keep the old model."""
+    if old is None or new is None or not (private.is_ordinary(old) and has_storage(old) and has_storage(new)):
+        return False
+    return can_be_non_finite(old) and (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
