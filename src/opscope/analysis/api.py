@@ -68,6 +68,11 @@ class Recording:
         """The folder, or its URL."""
         return self._reader.path
 
+    @property
+    def originals(self) -> list[Path]:
+        """The files whose permissions bound those of a report or an export."""
+        return self._reader.originals
+
     def update(self) -> bool:
         """Take in what a running program has written since, reading only the new files. True if there was any."""
         self._reader.refresh()

@@ -21,6 +21,7 @@ def run_info(reader: Reader) -> RunInfo:
         gaps=[gap.text for gap in coverage.gaps(reader)],
         recording=str(reader.path),
         command=facts.get("command", []),
+        command_masked=facts.get("command_masked", False),
         host=facts.get("host"),
         started=started,
         seconds=updated - started if started and updated else None,

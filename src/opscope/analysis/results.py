@@ -95,3 +95,4 @@ class RunInfo:
     options: dict[str, object]
     feeds: list[str] = field(default_factory=list)  # of the last Session.run
     fetches: list[str] = field(default_factory=list)
+    command_masked: bool = False  # a credential was taken out of `command`, which therefore cannot be run as it is

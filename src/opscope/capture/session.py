@@ -22,7 +22,7 @@ from opscope.capture.membership import Membership, membership
 from opscope.capture.observers import Observer
 from opscope.capture.options import Options
 from opscope.capture.sites import Site, Sites
-from opscope.capture.sources import Sources
+from opscope.capture.sources import Sources, known_sources
 from opscope.capture.stacks import Stacks
 from opscope.capture.steps import Steps
 from opscope.capture.watchdog import interrupt_if_still
@@ -106,7 +106,7 @@ class Session:
     ) -> None:
         self.options, self.is_launcher = options, is_launcher
         member = member or membership(os.environ)
-        self.folder, self.part = _claim(folder, label, member)
+        self.folder, self.part = _claim(folder, label, member, known_sources(command, caller))
         self.adapters: list[Adapter] = []
         self.observers: list[Observer] = []
         # Entered with `opscope.allow()`, for an adapter that must find the block again in code that runs later.
@@ -150,7 +150,7 @@ class Session:
         self._news: deque[Callable[[], object]] = deque()
         self.writer = Writer(self.part, options.max_disk, self._describe, self._pins, warn)
         self.lock = self.writer.lock
-        self.sources = Sources(self.writer, self._note_edit)
+        self.sources = Sources(self.writer, self.part, self._note_edit)
         self.stacks = Stacks(self.writer, self.sources, caller if is_launcher else None)
         self.sites = Sites(self.writer, options.watch, is_detailed=options.detail == "stats")
         self.lineage = Lineage(self.writer, options.max_disk)
@@ -345,7 +345,9 @@ class Session:
             described = traceback.TracebackException.from_exception(failure, lookup_lines=False)
             described.__notes__ = None  # or the last line would be a note
             error_line = [*described.format_exception_only()][-1].strip().partition("\n")[0]
-            self.facts.update(ending=Ending.EXCEPTION, error=error_line[:300])
+            self.facts.update(
+                ending=Ending.EXCEPTION, error=self.sources.masked(error_line, self.facts["command"])[:300]
+            )
         self.writer.close()
         if failure is None and self.steps.count > self.steps.current:
             for observer in self.observers:
@@ -387,14 +389,18 @@ class Session:
         return self.lineage.pinned_seqs(), self._fault_steps
 
 
-def _claim(folder: str | os.PathLike[str] | None, label: str, member: Membership | None) -> tuple[Path, Path]:
+def _claim(
+    folder: str | os.PathLike[str] | None, label: str, member: Membership | None, sources: list[str]
+) -> tuple[Path, Path]:
     """The recording's folder, and this process's part of it."""
     if member and folder is None:
         raise OpscopeError("the ranks of one job need -o DIR, so that they record into one folder")
     try:
-        path = new_default_folder(label) if folder is None else Path(folder).absolute()
+        path = new_default_folder(label, sources) if folder is None else Path(folder).absolute()
         rank, _, first_attempt = member or (0, 1, 0)
-        return path, claim_part(path, rank, joins=member is not None, first_attempt=first_attempt)
+        return path, claim_part(
+            path, rank, joins=member is not None, first_attempt=first_attempt, sources=sources, is_new=folder is None
+        )
     except OSError as error:
         raise OpscopeError(f"cannot record into {folder or 'opscope-runs'}: {error.strerror}") from None
 

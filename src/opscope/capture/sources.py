@@ -9,10 +9,12 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from opscope.formats.owners import owner_of
+from opscope.recording.layout import restrict_part
+from opscope.recording.masking.masks import credentials_in, masked_text
 from opscope.recording.vocabulary import Owner
 from opscope.recording.writer import Writer
 
@@ -27,12 +29,18 @@ class SourceFile(NamedTuple):
     lines: list[str]
 
 
+def known_sources(command: list[str], caller: FrameType) -> list[str]:
+    """The files that a recording is about to copy, as far as can be told before it begins."""
+    paths = [*command[:1], caller.f_code.co_filename]
+    return [path for path in paths if os.path.exists(path) and not path.startswith(OWN_FOLDER)]
+
+
 class Sources:
-    def __init__(self, writer: Writer, on_edited: Callable[[str], None]) -> None:
+    def __init__(self, writer: Writer, part: Path, on_edited: Callable[[str], None]) -> None:
         self._on_edited, self._started = on_edited, time.time()
         self._read_early: dict[str, list[str]] = {}
         self.framework_folders: list[str] = []
-        self._writer = writer
+        self._writer, self._part = writer, part
         self._files: dict[str, SourceFile] = {}
         self._host = socket.gethostname()
         self._standard_library = os.path.join(sysconfig.get_path("stdlib"), "")
@@ -42,11 +50,25 @@ class Sources:
             lines = self._read_early.pop(filename, None) or self._read(filename, module_globals)
             path = filename if filename.startswith("<") else os.path.abspath(filename)
             file = SourceFile(len(self._files), path, self._owner(path, module_globals), lines)
-            self._writer.add(
-                "files", id=file.id, host=self._host, path=path, owner=file.owner, text="".join(lines) or None
-            )
+            text = "".join(lines) if lines and self._may_copy(file) else None
+            self._writer.add("files", id=file.id, host=self._host, path=path, owner=file.owner, text=text)
             self._files[filename] = file
         return self._files[filename]
+
+    def masked(self, message: str, command: list[str]) -> str:
+        """A message of the program's, which may repeat a credential from its command, environment or source."""
+        own = [*self._read_early.values(), *(file.lines for file in self._files.values() if file.owner == Owner.USER)]
+        return masked_text(message, credentials_in(command, os.environ, map("".join, own)))
+
+    def _may_copy(self, file: SourceFile) -> bool:
+        """First makes the recording as private as the file. Python and the frameworks are public wherever they lie."""
+        if file.owner in (Owner.USER, Owner.LIBRARY):
+            try:
+                with self._writer.io_lock:
+                    restrict_part(self._part, file.path)
+            except OSError:  # as on a mount that refuses chmod
+                return False
+        return True
 
     def read_imported(self) -> None:
         """Read the user's modules now: one may be edited long before its first op, as with evaluation code."""

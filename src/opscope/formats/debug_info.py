@@ -13,6 +13,7 @@ from opscope.formats import graph_files, limits, live_graphs, protos
 from opscope.formats.owners import owner_of
 from opscope.recording.errors import OpscopeError, file_errors
 from opscope.recording.layout import write_atomically
+from opscope.recording.masking.masks import masked_source
 from opscope.recording.vocabulary import Owner
 
 DEBUG_FILE = Path("debug", "saved_model_debug_info.pb")
@@ -95,7 +96,7 @@ class DebugInfo(Mapping[str, Stack]):
         files = {file: at for at, file in enumerate(dict.fromkeys(frame.file for frame in frames))}
         fields = {
             frame: protos.FileLineCol(
-                file_index=files[frame.file], line=frame.line, func=frame.function, code=frame.text
+                file_index=files[frame.file], line=frame.line, func=frame.function, code=masked_source(frame.text)
             )
             for frame in frames
         }

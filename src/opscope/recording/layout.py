@@ -5,16 +5,20 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from opscope.recording.access import create, mode_for, mode_of, narrow
 from opscope.recording.errors import OpscopeError
+from opscope.recording.masking.masks import masked_facts
 from opscope.recording.version import FORMAT_VERSION, __version__
 
 MANIFEST = "opscope.json"
 PROCESS = "process.json"
+RUNS = "opscope-runs"
 PART_NAME = re.compile(r"attempt-(\d+)\.rank-(\d+)")
 _SEGMENT_NAME = re.compile(r"(\d+)-(\d+)\.([0-9a-f]{8})\.parquet")
 
@@ -42,6 +46,10 @@ class Mark(StrEnum):
         return recording / f".attempt-{attempt}.{self}"
 
 
+def mark_mode(mark: Path) -> int:
+    return mode_of(mark.with_name(MANIFEST))
+
+
 def parts_in(recording: Path) -> list[tuple[int, int, Path]]:
     """The attempt, rank and folder of each process so far."""
     matches = (PART_NAME.fullmatch(part.name) for part in recording.glob("attempt-*"))
@@ -59,17 +67,22 @@ def covering_segments(names: Iterable[str]) -> list[Segment]:
     return chosen
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
     scratch = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
-        scratch.write_bytes(data)
+        with create(scratch, mode) as file:
+            file.write(data)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
 
 
-def write_json(path: Path, document: dict[str, Any]) -> None:
-    write_atomically(path, json.dumps(document, indent=1).encode())
+def write_json(path: Path, document: dict[str, Any], mode: int = 0o666) -> None:
+    write_atomically(path, json.dumps(document, indent=1).encode(), mode)
+
+
+def write_description(part: Path, facts: dict[str, Any]) -> None:
+    write_json(part / PROCESS, masked_facts(facts), mode_of(part))
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
@@ -80,12 +93,12 @@ def read_json(path: Path) -> dict[str, Any] | None:
     return document if isinstance(document, dict) else None
 
 
-def new_default_folder(label: str) -> Path:
-    stem = Path("opscope-runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{label}").absolute()
+def new_default_folder(label: str, sources: Sequence[str] = ()) -> Path:
+    stem = Path(RUNS, f"{time.strftime('%Y%m%d-%H%M%S')}-{label}").absolute()
     for count in itertools.count():
         folder = stem.with_name(f"{stem.name}-{count}") if count else stem
         try:
-            folder.mkdir(parents=True)
+            folder.mkdir(mode_for(folder, sources), parents=True)
         except FileExistsError:
             if not stem.parent.is_dir():
                 raise
@@ -94,12 +107,20 @@ def new_default_folder(label: str) -> Path:
     raise AssertionError
 
 
-def claim_part(folder: Path, rank: int, *, joins: bool, first_attempt: int = 0) -> Path:
+def claim_part(
+    folder: Path, rank: int, *, joins: bool, first_attempt: int = 0, sources: Sequence[str] = (), is_new: bool = False
+) -> Path:
     """Make `folder` a recording and return this process's own new subfolder in it.
 
     With `joins`, the process is one rank of a job, and joins the latest attempt unless that is over or has its rank.
+    `sources` are the files that it is already known to copy, and `is_new` says that opscope has just made `folder`.
     """
-    folder.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        folder.mkdir(mode_for(folder, sources), parents=True)
+        is_new = True
+    if folder.parent.name == RUNS:
+        with suppress(OSError), open(folder.parent / ".gitignore", "x") as ignored:
+            ignored.write("# Recordings hold source code and tensor values.\n*\n")
     present = {entry.name for entry in folder.iterdir() if not entry.name.startswith(".")}
     if present and MANIFEST not in present:
         raise OpscopeError(f"{folder} is not empty; record into a new folder")
@@ -108,15 +129,29 @@ def claim_part(folder: Path, rank: int, *, joins: bool, first_attempt: int = 0) 
         raise taken
     if not present:
         manifest = {"format": "opscope", "version": FORMAT_VERSION, "written_by": __version__, "created": time.time()}
-        write_json(folder / MANIFEST, manifest)
+        write_json(folder / MANIFEST, manifest | {"own_folder": is_new}, mode_for(folder / MANIFEST, sources))
     latest = max([first_attempt, *(attempt for attempt, _, _ in parts_in(folder) if joins)])
     for attempt in itertools.count(latest + Mark.OVER.path(folder, latest).exists()):
         part = folder / f"attempt-{attempt}.rank-{rank}"
         try:
-            part.mkdir()
+            part.mkdir(mode_for(part, sources))
         except FileExistsError:
             if not joins:
                 raise taken from None
         else:
             return part
     raise AssertionError
+
+
+def restrict_part(part: Path, source: str) -> None:
+    """Shut out whoever cannot read `source`, before it is copied into `part`. Nothing may be writing there."""
+    if not mode_of(part) & ~(mode := mode_for(part, [source])):
+        return
+    # From the top down: once the folder is shut, what it holds is out of reach.
+    for path in (part, *part.rglob("*")):
+        narrow(path, mode)
+    recording = part.parent
+    shared = [recording / MANIFEST, *recording.glob(".attempt-*")]
+    for path in [recording, *shared] if (read_json(shared[0]) or {}).get("own_folder") else shared:
+        with suppress(OSError):  # it may be another user's, and holds no source
+            narrow(path, mode)

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from opscope.recording.errors import OpscopeError
 from opscope.recording.layout import MANIFEST, PART_NAME, PROCESS, covering_segments, read_json
+from opscope.recording.masking.masks import masked_facts
 from opscope.recording.schema import FACT_ENTRIES, FACTS, TABLES
 from opscope.recording.version import FORMAT_VERSION, __version__
 
@@ -94,7 +95,7 @@ class Part:
         # The description first: the writer replaces it last, so every row that it counts is already listed.
         facts = read_json(self.folder / PROCESS)
         facts = facts if facts and _is_description(facts) else None
-        self.facts = facts or {}
+        self.facts = masked_facts(facts or {})
         self.damage = [] if facts else [f"{self.folder.name}/{PROCESS} is missing or damaged"]
         self.segments = {table: self._scan_table(table, names(self.folder / table)) for table in TABLES}
         for table in TABLES:

@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import duckdb
 
 from opscope.recording.errors import OpscopeError
-from opscope.recording.layout import PART_NAME
+from opscope.recording.layout import PART_NAME, PROCESS
+from opscope.recording.masking.masks import masked_columns, masked_rows
 from opscope.recording.parts import Part, Source, find_recording, list_parts, local_names
 from opscope.recording.remote import Remote
 from opscope.recording.schema import TABLES
@@ -61,6 +62,7 @@ class Reader:
     """Each table is a view over all processes, with the columns `attempt` and `rank` added. Threads may share it.
 
     A view is made, and its segments are fetched and checked, when a query first names it.
+    Credentials are masked in all that it returns, except by `users_query`.
     """
 
     def __init__(self, path: str | os.PathLike[str], source: Source | None = None) -> None:
@@ -79,6 +81,13 @@ class Reader:
         self._refreshing = threading.RLock()
         self._per_thread = threading.local()
         self.refresh()
+
+    @property
+    def originals(self) -> list[Path]:
+        """The files that a report or an export copies from, and that it must be no more readable than."""
+        if self.source:
+            return [self._folder, *(path for path in self._folder.glob("*") if path.is_file())]
+        return [path for part in self.parts for path in (part.folder / PROCESS, *part.segments["files"][:1])]
 
     def within(self, part: Part | None) -> "Reader":
         """A reader whose tables hold only the rows of `part`, so that its queries touch no other's files; or all."""
@@ -120,13 +129,13 @@ class Reader:
         def fetch() -> list[Row]:
             cursor = self._ready_for(sql).execute(sql, parameters)
             names = [column[0] for column in cursor.description]
-            return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
+            return masked_rows([dict(zip(names, row, strict=True)) for row in cursor.fetchall()])
 
         return self._retrying(fetch)
 
     def columns(self, sql: str) -> dict[str, Any]:
         """The result as NumPy arrays, for more rows than Python objects would suit."""
-        return self._retrying(lambda: self._ready_for(sql).execute(sql).fetchnumpy())
+        return self._retrying(lambda: masked_columns(self._ready_for(sql).execute(sql).fetchnumpy()))
 
     def users_query(self, sql: str, limit: int | None = None) -> "pyarrow.Table":
         """Run a query that a user wrote, in a database that can reach no file but the segments, and only read."""

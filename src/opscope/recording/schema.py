@@ -68,7 +68,7 @@ FACTS: dict[str, type | UnionType] = {
     **dict.fromkeys(("directory", "host", "framework", "ending", "error"), str | None),
     **dict.fromkeys(("rows", "versions", "settings", "options", "exchanges"), dict),
     **dict.fromkeys(("command", "gaps", "alarms"), list),
-    "only_launched": bool,
+    **dict.fromkeys(("only_launched", "command_masked"), bool),
 }
 # The keys of each entry of those lists that hold objects.
 FACT_ENTRIES = {"gaps": {"text", "hides_harm"}, "alarms": {"step", "seen", "reason", "stops", "command"}}

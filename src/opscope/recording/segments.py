@@ -8,6 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from opscope.recording.access import mode_of
 from opscope.recording.layout import Segment, write_atomically
 from opscope.recording.schema import TABLES
 
@@ -117,6 +118,7 @@ class TableFiles:
     def _write(self, pieces: Iterable[pa.Table], start: int, end: int, last_step: int, merges: int) -> Stored:
         data = encode(self.schema, pieces)
         segment = Segment(start, end, zlib.crc32(data))
-        self.folder.mkdir(exist_ok=True)
-        write_atomically(self.folder / segment.name, data)
+        mode = mode_of(self.folder.parent)
+        self.folder.mkdir(mode, exist_ok=True)
+        write_atomically(self.folder / segment.name, data, mode)
         return Stored(segment, len(data), last_step, merges)

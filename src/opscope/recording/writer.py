@@ -9,8 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from opscope.recording.access import mode_of
 from opscope.recording.buffer import EventBuffer, pack
-from opscope.recording.layout import PROCESS, write_json
+from opscope.recording.layout import write_description
 from opscope.recording.schema import TABLES
 from opscope.recording.summary import Summary
 
@@ -70,6 +71,7 @@ class Writer:
         self._store = Store(self._part, self._budget)
         with suppress(OSError):
             # Given back when the disk is full, which leaves room to say so.
+            self._reserve.touch(mode_of(self._part) & 0o666)
             self._reserve.write_bytes(bytes(min(_RESERVE_BYTES, self._budget // 32)))
         # Unknown to `threading`, so a program that joins or counts its threads does not meet it.
         _thread.start_new_thread(self._flush_regularly, ())
@@ -171,7 +173,7 @@ class Writer:
             gaps.append({"text": text, "hides_harm": False})
         rows = {name: count for name, count in self._row_counts.items() if count}
         try:
-            write_json(self._part / PROCESS, {**batch.facts, "gaps": gaps, "rows": rows, "updated": time.time()})
+            write_description(self._part, {**batch.facts, "gaps": gaps, "rows": rows, "updated": time.time()})
         except OSError as error:
             self._fail(error)
 

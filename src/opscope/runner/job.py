@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from opscope.capture.session import Session, Stop
-from opscope.recording.layout import PROCESS, Mark, parts_in, read_json, write_json
+from opscope.recording.layout import PROCESS, Mark, mark_mode, parts_in, read_json, write_json
 from opscope.recording.vocabulary import Ending
 from opscope.runner.answer import FAULT
 from opscope.runner.sigterm import Sigterm
@@ -159,7 +159,7 @@ class Job:
             self._await_peers()
             self._status = self._answer()
             with suppress(OSError):
-                write_json(self._over, {"status": self._status})
+                write_json(self._over, {"status": self._status}, mark_mode(self._over))
         else:
             # A launcher ends all ranks once one has exited, and might cut the speaker short.
             deadline = time.monotonic() + 2 * _BUSY_SECONDS
@@ -200,7 +200,7 @@ class Job:
 
 def _claim(mark: Path) -> bool:
     try:
-        mark.touch(exist_ok=False)
+        mark.touch(mark_mode(mark), exist_ok=False)
     except OSError:
         return False
     return True

@@ -18,6 +18,7 @@ from opscope.formats.tfdbg.export_files import DumpFiles
 from opscope.formats.tfdbg.export_graphs import ExportedGraph, node_name
 from opscope.formats.tfdbg.measures import Mode
 from opscope.formats.tfdbg.v2_records import STREAMS
+from opscope.recording.access import create, mode_for
 from opscope.recording.errors import OpscopeError, file_errors
 from opscope.recording.parts import Part
 from opscope.recording.reader import Reader, Row
@@ -45,13 +46,14 @@ class Exported:
 def export(reader: Reader, part: Part, folder: Path, steps: range | None) -> Exported:
     started = part.facts.get("started") or time.time()
     with file_errors("write", folder):
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(mode_for(folder, reader.originals), parents=True, exist_ok=True)
         if any(folder.iterdir()):
             raise OpscopeError(f"{folder} is not empty; export into a new folder")
         with ExitStack() as stack:
             prefix = folder / f"{V2_PREFIX}{int(started)}.opscope"
             names = (*STREAMS, "metadata")
-            files: dict[str, BinaryIO] = {name: stack.enter_context(open(f"{prefix}.{name}", "xb")) for name in names}
+            mode = mode_for(prefix, reader.originals)
+            files = {name: stack.enter_context(create(f"{prefix}.{name}", mode, "xb")) for name in names}
             exporter = _Exporter(reader, part, files, started)
             exporter.write_events("true" if steps is None else f"step >= {steps.start} AND step < {steps.stop}")
     counts = exporter.files.counts

@@ -20,6 +20,7 @@ from opscope.analysis.api import Recording
 from opscope.analysis.diff.results import Diff
 from opscope.analysis.overview.comparison import compare
 from opscope.analysis.overview.results import Overview
+from opscope.recording.access import create, mode_for
 from opscope.recording.errors import file_errors
 from opscope.recording.phrases import bad_counts, count, file_name, tensor_type
 from opscope.recording.version import __version__
@@ -51,11 +52,12 @@ class Html:
     verdict: str
     values: bool
     left_out: list[str]
+    originals: list[Path]
 
     def write(self, path: str | os.PathLike[str]) -> Report:
         file = os.path.expanduser(path)
-        with file_errors("write", file):
-            size = Path(file).write_bytes(self.text.encode())
+        with file_errors("write", file), create(file, mode_for(Path(file), self.originals)) as page:
+            size = page.write(self.text.encode())
         return Report(file, size, self.verdict, self.values, self.left_out)
 
 
@@ -65,7 +67,7 @@ def report_page(recording: Recording, *, values: bool = True, rank: int | None =
     def draw(share: float) -> Html:
         run = recording.overview(rank=rank, values=values, share=share)
         text = _render("report.html", [run], run=run, brief=brief, left_out=run.left_out)
-        return Html(text, run.why.verdict, values, run.left_out)
+        return Html(text, run.why.verdict, values, run.left_out, recording.originals)
 
     return _fitted(draw)
 
@@ -75,7 +77,7 @@ def diff_page(diff: Diff, a: Recording, b: Recording, *, values: bool = True) ->
         both = compare(diff, a, b, values, share)
         left_out = list(dict.fromkeys([*both.a.left_out, *both.b.left_out]))
         text = _render("diff.html", [both.a, both.b], both=both, diff=both.diff, brief=False, left_out=left_out)
-        return Html(text, diff.verdict, values, left_out)
+        return Html(text, diff.verdict, values, left_out, a.originals + b.originals)
 
     return _fitted(draw)
 
