@@ -110,6 +110,15 @@ def test_a_diff_is_masked(faulty, tmp_path):
     assert 'secret="***' in text
 
 
+def test_the_attributes_of_an_op_are_masked(record):
+    import torch
+
+    recording = record(lambda: torch._assert_async(torch.ones(1), f"see host/?token={WRITTEN}&page=1"))
+    (name,) = [name for name in recording.names() if "assert" in name]
+
+    assert "see host/?token=***&page=1" in recording.op(name).attributes.values()
+
+
 def test_sql_gives_the_source_as_it_is(faulty):
     assert WRITTEN in str(opscope.open(faulty.recording).table("files")["text"].to_pylist())
 

@@ -35,4 +35,4 @@ def _is_value_of(before: str, word: str) -> bool:
 def _suspicion(name: str) -> Suspicion:
     """In source, a lone `token` is mostly a tokenizer's. As an option it is not."""
     suspicion = suspicion_of(name)
-    return heightened(suspicion) if suspicion and words_of(name) in (["token"], ["pass"], ["pw"]) else suspicion
+    return heightened(suspicion) if suspicion and words_of(name) == ["token"] else suspicion

@@ -11,6 +11,7 @@ from opscope.recording.masking.command import spans_in_command
 from opscope.recording.masking.names import Suspicion, is_credential, suspicion_of
 from opscope.recording.masking.source import spans_in_source
 from opscope.recording.masking.text import Span, spans_in_text
+from opscope.recording.vocabulary import Owner
 
 MASK = "***"
 _WORD = re.compile(r"[\w+/-]+")
@@ -58,7 +59,8 @@ def masked_rows(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The result of a query, changed in place."""
     for name in _BY_COLUMN.keys() & rows[0].keys() if rows else ():
         for row in rows:
-            if isinstance(row[name], str):
+            # A framework's files are public, and are megabytes long.
+            if isinstance(row[name], str) and row.get("owner") != Owner.FRAMEWORK:
                 row[name] = _BY_COLUMN[name](row[name])
     return rows
 
@@ -119,7 +121,8 @@ def _replaced(text: str, spans: Iterable[Span], mask: Callable[[str], str] = lam
         if merged and start <= merged[-1][1]:
             start, end = merged[-1][0], max(end, merged.pop()[1])
         merged.append((start, end))
-    pieces, at = [], 0
+    pieces: list[str] = []
+    at = 0
     for start, end in merged:
         pieces += text[at:start], mask(text[start:end])
         at = end

@@ -28,7 +28,8 @@ _ISSUERS = _words(
 _LOOK_ALIKES = _words(
     "pad padding eos bos eot eod sos unk unknown oov sep cls mask blank start end stop special sentinel prefix suffix "
     "placeholder initializer delimiter image audio video class next last first prev new max min num per "
-    "cache sort group hash rng prng random primary foreign partition index dict state metric label public"
+    "cache sort group hash rng prng random primary foreign partition index dict state metric label public "
+    "forward backward"
 )
 # What ends a name that only tells of a credential.
 _ABOUT = _words("file path dir env var name url uri type len length size dim header field prompt help arn")
@@ -77,9 +78,9 @@ def _suspicion_of_pair(before: str, word: str) -> Suspicion:
         return Suspicion.STRONG
     if before in _LOOK_ALIKES:
         return Suspicion.NONE
-    if word in ("token", "auth", "pw"):
+    if word in ("token", "auth", "pass", "pw"):
         return Suspicion.FAIR
-    return Suspicion.WEAK if word in ("key", "pass", "sig", "signature") else Suspicion.NONE
+    return Suspicion.WEAK if word in ("key", "sig", "signature") else Suspicion.NONE
 
 
 def heightened(suspicion: Suspicion) -> Suspicion:

@@ -116,6 +116,8 @@ def _punctuate(level: _Level, kind: str) -> None:
     elif kind == "colon":  # after a key or before a type, and not at the end of `if token:`
         level.suspicion = named if level.operands == 1 else Suspicion.NONE
         level.targets = Suspicion.NONE
+        if level.bracket == "{" and level.subject == Suspicion.STRONG:  # as in `SECRETS = {"hub": ...}`
+            level.suspicion = max(level.suspicion, Suspicion.FAIR)
     elif kind == "compare":
         level.suspicion = named if named == Suspicion.STRONG else level.suspicion
     elif level.last == "default":

@@ -40,7 +40,7 @@ _SHORTEST_KEY_LINE = 40
 SCHEME = r"(?i:bearer|basic|token)[ ]+"
 _BEARER = re.compile(r"\b[Bb]earer +(?![a-z]{1,19}\b(?![-_]))([\w.~+/=-]{4,})")
 _NAMED = re.compile(
-    rf"""(?<![\w.-])(?P<name>(?i:(?:api|access|secret|private)[ ])?[\w.-]{{2,{LONGEST_NAME}}}+)
+    rf"""(?<![\w.-])(?P<name>(?i:(?:api|access|secret|private|auth|hf|wandb)[ ])?[\w.-]{{2,{LONGEST_NAME}}}+)
     (?=(?P<joint>(?:\\?["'])?\]?[ \t]{{0,40}}+(?::?=|:)(?![=:])[ \t]{{0,40}}+|[ ]is:?[ ]|[ ]{{1,4}}+))""",
     re.X,
 )
@@ -101,6 +101,7 @@ def _is_named_credential(named: re.Match[str], value: re.Match[str], suspicion: 
     if is_prose:  # any word can follow "the password" or "a token"
         is_told = bool(joint) or suspicion == Suspicion.STRONG
         return not _LETTERS.fullmatch(bare) and is_credential(bare, min(suspicion, Suspicion(1 + is_told)))
-    if joint == ":" and _LETTERS.fullmatch(bare) and not _LINE_END.match(value.string, value.end(), end):
-        return False  # a sentence, as in a docstring
+    if joint == ":" and _LETTERS.fullmatch(bare):  # it may begin a sentence, as in a docstring
+        is_whole = _LINE_END.match(value.string, value.end(), end)
+        suspicion = suspicion if is_whole and suspicion == Suspicion.STRONG else Suspicion.WEAK
     return is_credential(bare, suspicion)
