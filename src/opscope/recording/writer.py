@@ -9,8 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from opscope.recording.access import mode_of
 from opscope.recording.buffer import EventBuffer, pack
-from opscope.recording.layout import PROCESS, write_json
+from opscope.recording.layout import write_description
+from opscope.recording.masking.masks import masked_facts
 from opscope.recording.schema import TABLES
 from opscope.recording.summary import Summary
 from opscope.recording.vocabulary import GapId
@@ -70,6 +72,7 @@ class Writer:
         self._store = Store(self._part, self._budget)
         with suppress(OSError):
             # Given back when the disk is full, which leaves room to say so.
+            self._reserve.touch(mode_of(self._part) & 0o666)
             self._reserve.write_bytes(bytes(min(_RESERVE_BYTES, self._budget // 32)))
         # Unknown to `threading`, so a program that joins or counts its threads does not meet it.
         _thread.start_new_thread(self._flush_regularly, ())
@@ -158,7 +161,7 @@ class Writer:
 
     def from_memory(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The description, and the Arrow tables that an answer needs, for when they could not all be written."""
-        facts = self._with_gaps(self._facts())
+        facts = masked_facts(self._with_gaps(self._facts()))
         with self.io_lock:
             return facts, self._store.spare.tables() if self._store else {}
 
@@ -171,7 +174,7 @@ class Writer:
             self._write_tables(self._store, batch)
         rows = {name: count for name, count in self._row_counts.items() if count}
         try:
-            write_json(self._part / PROCESS, {**self._with_gaps(batch.facts), "rows": rows, "updated": time.time()})
+            write_description(self._part, {**self._with_gaps(batch.facts), "rows": rows, "updated": time.time()})
         except OSError as error:
             self._fail(error)
 

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from opscope.capture.session import Session, warn
+from opscope.recording.layout import mark_mode
 from opscope.runner.aftermath import POLL_SECONDS, SILENT_SECONDS, Aftermath
 from opscope.runner.sigterm import Sigterm
 
@@ -32,7 +33,7 @@ class Departure:
         old, self._mark = self._mark, self._path(state, str(self._session.rank)) if state else None
         with suppress(OSError):
             if self._mark:
-                self._mark.touch()
+                self._mark.touch(mark_mode(self._mark))
             if old and old != self._mark:
                 old.unlink()
 

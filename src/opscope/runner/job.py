@@ -16,7 +16,7 @@ from typing import Any
 
 from opscope.capture.session import Session
 from opscope.capture.stop import Stop
-from opscope.recording.layout import PROCESS, Mark, parts_in, read_json, write_json
+from opscope.recording.layout import PROCESS, Mark, mark_mode, parts_in, read_json, write_json
 from opscope.recording.vocabulary import Ending
 from opscope.runner.aftermath import Aftermath
 from opscope.runner.answer import FAULT
@@ -156,7 +156,7 @@ class Job:
             self._await_peers()
             self._status = self._answer()
             with suppress(OSError):
-                write_json(self._over, {"status": self._status})
+                write_json(self._over, {"status": self._status}, mark_mode(self._over))
         else:
             # A launcher ends all ranks once one has exited, and might cut the speaker short.
             deadline = time.monotonic() + 2 * _BUSY_SECONDS
@@ -199,7 +199,7 @@ class Job:
 
 def _claim(mark: Path) -> bool:
     try:
-        mark.touch(exist_ok=False)
+        mark.touch(mark_mode(mark), exist_ok=False)
     except OSError:
         return False
     return True
