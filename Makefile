@@ -7,11 +7,16 @@ TORCH := torch==2.13.0
 INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench bench-all clean
+.PHONY: demo quick test lint bench bench-all clean
 
 # Finds the bug in an example model. Status 3 is opscope's "a fault was found".
 demo: $(VENV)/.demo
 	$(BIN)/opscope run examples/detector.py; test $$? -eq 3
+
+quick: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pytest --quick -n 2 --dist worksteal
 
 test: lint
 	$(BIN)/pytest -n 2 --dist worksteal

@@ -9,6 +9,8 @@ from hypothesis import settings
 import opscope
 from opscope.runner.answer import FAULT, Answer
 
+pytest_plugins = ["tiers"]
+
 os.environ["OPSCOPE_DEBUG"] = "1"  # so that a failure of ours is raised, and not noted as a gap
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")

@@ -1,18 +1,27 @@
 import pytest
-from harness import run_preloaded, write_script
+from harness import write_script
+from stored import restore
 
 import opscope
-from reading.programs import DETECTOR, WATCHES, Recorded
+from reading.programs import AWKWARD_NAME, DETECTOR, Recorded, record_detector
+
+
+def edited_since(script, recording):
+    script.write_text(script.read_text() + "# edited since\n")
+    return Recorded(script, recording, opscope.open(recording))
 
 
 @pytest.fixture(scope="session")
 def detector(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("detector")
-    script = write_script(folder, DETECTOR)
-    run = run_preloaded(script, folder / "it's [a] run", "--keep-going", *WATCHES)
-    assert run.status == 3, run.stderr
-    script.write_text(script.read_text() + "# edited since\n")
-    return Recorded(script, run.recording, opscope.open(run.recording))
+    script = write_script(tmp_path_factory.mktemp("detector"), DETECTOR)
+    return edited_since(script, restore("detector", script, script.with_name(AWKWARD_NAME)))
+
+
+@pytest.fixture(scope="session")
+def fresh_detector(tmp_path_factory):
+    """For a test that reads PyTorch's own source, which the stored recording does not hold."""
+    recorded = record_detector(tmp_path_factory.mktemp("detector"))
+    return edited_since(recorded.script, recorded.path)
 
 
 @pytest.fixture(autouse=True)

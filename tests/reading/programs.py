@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import line_of, strict_json
+from harness import line_of, run_preloaded, strict_json, write_script
 
 import opscope
 from opscope.views.commands import Commands
@@ -48,6 +48,7 @@ for step in range(5):
     optimizer.zero_grad()
 '''
 WATCHES = ["--watch", r"train@\d+/(sub|add|mul):", "--watch", "body/addmm:"]
+AWKWARD_NAME = "it's [a] run"
 
 
 @dataclass
@@ -70,3 +71,10 @@ class Recorded:
 
     def json(self, line):
         return strict_json(self.text(f"{line} --json"))
+
+
+def record_detector(folder):
+    script = write_script(folder, DETECTOR)
+    run = run_preloaded(script, folder / AWKWARD_NAME, "--keep-going", *WATCHES)
+    assert run.status == 3, run.stderr
+    return Recorded(script, run.recording)

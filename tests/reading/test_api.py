@@ -76,6 +76,7 @@ def test_events_that_the_disk_budget_dropped(record):
     assert "--max-disk" in Recorded(None, recording.path).text("lt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("table", ["events", "sites", "stacks", "frames", "files", "tensors"])
 def test_a_damaged_table_gives_an_answer_or_one_line(detector, table, tmp_path):
     damaged = Recorded(detector.script, shutil.copytree(detector.path, tmp_path / "copy"))

@@ -141,7 +141,12 @@ def test_ni(detector, grid):
     brief, full = detector.text("ni body/addmm"), detector.text("ni body/addmm -a -d -t")
     assert "Net/tanh:0" in brief and "Traceback" not in brief
     assert "Dumps (5)" in full and "steps 0-4" in full
+
+
+def test_ni_and_ps_show_the_frameworks_source(fresh_detector):
+    full = fresh_detector.text("ni body/addmm -a -d -t")
     assert full.index("loss = (model(") < full.index("return self.head(") < full.index("F.linear(")
+    assert "-b 401 goes on" in fresh_detector.text("ps modules/module.py")
 
 
 def test_ni_of_a_gradient_shows_both_stacks(detector):
@@ -190,7 +195,6 @@ def test_ps_flags(detector, log):
     whole, capped = (detector.json(f"ps train.py -b {at} {cap}")["lines"][0] for cap in ("", "-m 1"))
     assert (capped["ops"], capped["omitted"]) == ([f"{log}:0"], len(whole["ops"]) - 1)
     assert f"… {capped['omitted']} more ops" in detector.text(f"ps train.py -b {at} -m 1")
-    assert "-b 401 goes on" in detector.text("ps modules/module.py")
 
 
 def test_ls_puts_the_users_files_first(detector):

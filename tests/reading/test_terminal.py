@@ -70,6 +70,7 @@ def test_standard_input(detector, tmp_path):
     assert "nonsense" in unknown and "needs a live program" in not_live
 
 
+@pytest.mark.slow
 def test_pauses_share_standard_input_and_read_only_their_own_lines(detector, pause, tmp_path):
     (tmp_path / "typed").write_text("run -f small\nr -t 3 -f big\npdb\nexit\n")
     reason, answers = pause.read_text(), []
@@ -83,6 +84,7 @@ def test_pauses_share_standard_input_and_read_only_their_own_lines(detector, pau
     assert [answer["action"] for answer in answers[1:]] == ["pdb", "exit", "detach"]
 
 
+@pytest.mark.slow
 def test_the_ui_in_a_real_terminal(detector, pause):
     child = in_terminal("inspect", detector.path, "--paused", pause)
     awaited = ["big passed", "tensors of step 3"]  # two panes, which may be painted in either order

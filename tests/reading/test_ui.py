@@ -80,9 +80,8 @@ def test_it_opens_on_the_answer_with_every_pane_in_view(detector, size):
     drive(scenario, detector.path, size)
 
 
-def test_links_by_mouse_and_the_way_back(detector, inspecting):
-    @inspecting
-    async def _(user, app):
+def test_links_by_mouse_and_the_way_back(fresh_detector):
+    async def scenario(user, app):
         await user.enter("ni body/addmm -t")
         await user.click(app.page, "torch/nn/modules/linear.py:")
         assert "return F.linear(" in app.page.lines[app.page.row].plain and "F.linear(" in visible(app.page)
@@ -95,6 +94,8 @@ def test_links_by_mouse_and_the_way_back(detector, inspecting):
         assert "F.linear(" in visible(app.page)
         await user.press("alt+right")
         assert visible(app.page).startswith("head/addmm")
+
+    drive(scenario, fresh_detector.path, (80, 24))
 
 
 def test_links_by_keyboard(detector, inspecting):

@@ -3,7 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import once
+from stored import restore
 
 import opscope
 
@@ -15,7 +15,7 @@ QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "
 
 @pytest.fixture(scope="session")
 def runs(tmp_path_factory):
-    return once(tmp_path_factory, "torch", PROGRAMS)
+    return restore("reported", PROGRAMS, tmp_path_factory.mktemp("report") / "runs")
 
 
 @pytest.fixture(scope="session")

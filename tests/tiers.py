@@ -1,0 +1,97 @@
+"""A pytest plugin that marks each test by framework and as slow, and adds `--quick`."""
+
+import os
+import sys
+import tempfile
+from fnmatch import fnmatch
+from pathlib import Path
+
+import harness
+import needs
+import pytest
+
+# Patterns of test ids below tests/, for what cannot be derived.
+MARKED = {
+    "slow": [
+        "conformance/*",
+        "diff/test_refactors.py::*",
+        "distributed/test_remote.py::*",
+        "distributed/test_ranks.py::test_torchrun*",
+        "jax_capture/*",
+        "report/test_overview.py::test_a_job_with_a_killed_rank*",
+        "report/test_shell.py::test_a_long_read*",
+        "tensorflow_capture/test_tf_strategies.py::*",
+        "test_cases.py::*",
+        "test_docs.py::test_the_examples_run*",
+        "test_format_1.py::test_every_row*",
+        "test_real_programs.py::*",
+        "test_runner.py::test_a_recording_is_never_overwritten*",
+        "test_runner.py::test_bad_usage*",
+        "test_runner.py::test_it_ends_as_under_python*",
+        "test_runner.py::test_the_program_sees*",
+    ],
+    "torch": ["distributed/test_ranks.py::test_torchrun*", "test_docs.py::test_the_examples_run*"],
+}
+SLOW_FIXTURES = {"chromium", "written"}
+# It leaves a note as well, since a test may expect a process to fail, or swallow the error.
+STAND_IN = """
+with open({notes!r}, "a") as notes:
+    print({name!r}, file=notes)
+raise ImportError("the quick tier may not import {name}")
+"""
+NOTES = pytest.StashKey[Path]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run only what needs no framework and is not slow")
+
+
+def pytest_configure(config):
+    """Puts a stand-in before each framework, for this process and those that it starts."""
+    if not config.option.quick:
+        return
+    folder, patch = tempfile.TemporaryDirectory(prefix="no-frameworks-"), pytest.MonkeyPatch()
+    config.add_cleanup(folder.cleanup)
+    config.add_cleanup(patch.undo)
+    notes = config.stash[NOTES] = Path(folder.name, "notes")
+    notes.touch()
+    for name in needs.FRAMEWORKS:
+        Path(folder.name, f"{name}.py").write_text(STAND_IN.format(name=name, notes=str(notes)))
+    patch.setattr(sys, "path", [folder.name, *sys.path])
+    patch.setenv("PYTHONPATH", folder.name, prepend=os.pathsep)
+    patch.setitem(harness.ENVIRONMENT, "PYTHONPATH", os.environ["PYTHONPATH"])
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.option.quick and collection_path.is_relative_to(needs.TESTS):
+        is_test = collection_path.match("test_*.py")
+        if needs.of_folder(collection_path) or (is_test and needs.of_module(collection_path)):
+            return True
+    return None
+
+
+def pytest_itemcollected(item):
+    name = f"{item.path.relative_to(needs.TESTS).as_posix()}::{item.name}"
+    marks = {mark for mark, patterns in MARKED.items() if any(fnmatch(name, pattern) for pattern in patterns)}
+    if item.get_closest_marker("network") or SLOW_FIXTURES.intersection(item.fixturenames):
+        marks.add("slow")
+    for mark in marks:
+        item.add_marker(mark)
+    if not item.get_closest_marker("no_framework"):
+        for mark in needs.of_test(item):
+            item.add_marker(mark)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.quick:
+        left_out = {item for item in items if any(map(item.get_closest_marker, (*needs.FRAMEWORKS, "slow")))}
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture(autouse=True)
+def frameworks_stay_out(pytestconfig):
+    yield
+    if (notes := pytestconfig.stash.get(NOTES, None)) and (names := sorted(set(notes.read_text().split()))):
+        notes.write_text("")
+        pytest.fail(f"a quick test tried to import {names[0]}; give it @pytest.mark.{names[0]}", pytrace=False)
