@@ -17,7 +17,7 @@ from opscope.recording.reader import Reader
 @pytest.fixture(scope="module")
 def faulty(tmp_path_factory):
     return run_preloaded(
-        CASES / "basic" / "torch_box_log.py", tmp_path_factory.mktemp("faulty") / "recording"
+        CASES / "torch" / "torch_box_log.py", tmp_path_factory.mktemp("faulty") / "recording"
     ).recording
 
 

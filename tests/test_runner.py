@@ -184,7 +184,7 @@ def test_a_stop_does_not_leave_the_other_end_of_a_queue_waiting(waiting, run):
 
 
 def test_keep_going_runs_to_the_end_and_reports_the_first_fault(tmp_path):
-    script = CASES / "basic" / "torch_box_log.py"
+    script = CASES / "torch" / "torch_box_log.py"
     run = run_preloaded(script, tmp_path / "recording", "--keep-going")
 
     assert run.stdout == fork("torch", [script], tmp_path)[1]

@@ -21,8 +21,9 @@ from opscope.runner.answer import Answer
 pytestmark = pytest.mark.filterwarnings("ignore")
 SWITCH = "OPSCOPE_CPU_AS_ACCELERATOR"
 READS = ("Tensor.item", "Tensor.any", "Tensor.argmax", "ndarray.tobytes")
-SCRIPTS = [CASES / "basic" / name for name in json.loads((CASES / "basic" / "expected.json").read_text())]
-SCRIPTS.remove(CASES / "basic" / "torch_compile_acos.py")  # it is slow to start, and runs eagerly
+EXPECTED = json.loads((CASES / "torch" / "expected.json").read_text())
+SCRIPTS = [CASES / "torch" / name for name, case in EXPECTED.items() if case.get("basic")]
+SCRIPTS.remove(CASES / "torch" / "torch_compile_acos.py")  # it is slow to start, and runs eagerly
 
 
 @pytest.fixture

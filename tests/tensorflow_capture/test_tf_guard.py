@@ -13,9 +13,9 @@ import opscope
 @pytest.mark.parametrize(
     "case",
     [
-        "tensorflow_own/tf_fit_dropout_share.py",
-        "tensorflow_own/tf_fit_loss_scale.py",
-        "tensorflow_own/tf_v1_softmax_log.py",
+        "tensorflow/tf_fit_dropout_share.py",
+        "tensorflow/tf_fit_loss_scale.py",
+        "tensorflow/tf_v1_softmax_log.py",
     ],
 )
 def test_a_whole_program_gets_the_answer_of_trace_mode(case, tmp_path):
