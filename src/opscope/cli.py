@@ -142,6 +142,7 @@ def _read(name: str, words: list[str]) -> int:
 
 def _quietly(action: Callable[[], int]) -> int:
     """Ends without a traceback when the user interrupts, or stops reading."""
+    _leave_ascii_locale()
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
         return action()
@@ -150,6 +151,12 @@ def _quietly(action: Callable[[], int]) -> int:
         return 0
     except KeyboardInterrupt:
         return 130
+
+
+def _leave_ascii_locale() -> None:
+    """In one, Python can neither decode a name among the arguments nor print it. Start again in its UTF-8 mode."""
+    if sys.getfilesystemencoding() == "ascii":
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
 
 
 def _dispatch(words: list[str]) -> int:

@@ -129,7 +129,7 @@ class Birth:
         if len(value.row["sample"] or ()) != len(samples):
             return False
         lengths = (value.row["shape"] or [])[::-1]
-        return len(lengths) <= len(self.result.row["shape"]) and all(
+        return len(lengths) <= len(self.result.row["shape"] or ()) and all(
             length == 1 or own == wanted
             for at in samples
             for length, own, wanted in zip(lengths, value.index(at)[::-1], self.result.index(at)[::-1], strict=False)

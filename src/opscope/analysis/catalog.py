@@ -1,10 +1,10 @@
 """Looks up the sites, stacks, source and single events of one process."""
 
-import json
 from collections.abc import Iterable
 from typing import Any
 
 from opscope.analysis.results import Excerpt
+from opscope.recording.attributes import attributes_of
 from opscope.recording.errors import OpscopeError
 from opscope.recording.parts import Part
 from opscope.recording.reader import Reader, Row
@@ -80,7 +80,7 @@ class Catalog:
         return self._cache.get(("events", seq))
 
     def attributes(self, event: Row) -> dict[str, Any]:
-        return dict(json.loads(event["attributes"] or self.row("sites", event["site"])["attributes"] or "{}"))
+        return attributes_of(event["attributes"] or self.row("sites", event["site"])["attributes"])
 
     def site(self, event: Row) -> Site:
         """The result for any row that has a `site`, a `step` and a `seq`."""
@@ -114,7 +114,7 @@ class Catalog:
         """The user's innermost frame, then the innermost frame of a library that it called, as far as they exist."""
         stack = self.row("stacks", self.row("sites", site)["stack"])
         frames, user, library = stack["frames"], stack["user_frame"], stack["library_frame"]
-        called = frames if user is None else frames[len(frames) - frames[::-1].index(user) :]
+        called = frames[len(frames) - frames[::-1].index(user) :] if user in frames else frames
         return [key for key in (user, library if library in called else None) if key is not None]
 
     def lines(self, file: int) -> list[str]:

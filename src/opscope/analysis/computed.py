@@ -241,9 +241,9 @@ def _loss(birth: Birth) -> Explanation | None:
     if birth.kind == Kind.CTC and not birth.flow["nan"]:
         text = f"no alignment: a target needs more frames than its input has, so its CTC loss is inf ({birth.share()})."
         return Explanation("no_alignment", text, "Filter out such samples, or pass zero_infinity=True.")
-    if birth.op == "SparseSoftmaxCrossEntropyWithLogits" and len(birth.inputs) == 2:
+    if birth.op == "SparseSoftmaxCrossEntropyWithLogits" and len(birth.inputs) == 2 and birth.inputs[0].row["shape"]:
         classes, labels = birth.inputs[0].row["shape"][-1], birth.inputs[1].row
-        if labels["min"] < 0 or labels["max"] >= classes:
+        if None not in (labels["min"], labels["max"]) and (labels["min"] < 0 or labels["max"] >= classes):
             span = f"{labels['min']:.0f} to {labels['max']:.0f}"
             text = f"label out of range: the labels go from {span}, but there are {classes} classes."
             return Explanation(

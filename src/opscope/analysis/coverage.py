@@ -7,8 +7,6 @@ from opscope.analysis import wording
 from opscope.recording.parts import Part
 from opscope.recording.reader import Reader
 
-_LARGEST_JOB = 2**20
-
 
 class Gap(NamedTuple):
     text: str
@@ -25,7 +23,7 @@ def missing_ranks(parts: list[Part]) -> dict[int, set[int]]:
     missing: dict[int, set[int]] = {}
     for attempt in sorted({part.attempt for part in parts}):
         own = [part for part in parts if part.attempt == attempt]
-        size = min(max(part.facts.get("world_size", 0) for part in own), _LARGEST_JOB)
+        size = max(part.facts.get("world_size", 0) for part in own)
         if ranks := set(range(size)) - {part.rank for part in own}:
             missing[attempt] = ranks
     return missing
@@ -62,4 +60,4 @@ def _losses(part: Part) -> list[Gap]:
 
 
 def _noted(part: Part) -> list[Gap]:
-    return [Gap(str(gap["text"]), bool(gap["hides_harm"])) for gap in part.facts.get("gaps", ())]
+    return [Gap(gap["text"], gap["hides_harm"]) for gap in part.facts.get("gaps", ())]

@@ -89,7 +89,9 @@ def _explained(catalog: Catalog, origin: Origin, harm: Row, later_harms: list[Ro
 
 def _other_sources(catalog: Catalog, origin: Origin) -> list[Site]:
     own = {(catalog.of(flow), flow["id"]) for flow in origin.history}
-    births = dict.fromkeys((catalog.of(flow), key) for flow in origin.history[origin.at :] for key in flow["others"])
+    births = dict.fromkeys(
+        (catalog.of(flow), key) for flow in origin.history[origin.at :] for key in flow["others"] or ()
+    )
     others = [home.row("flows", key) for home, key in births if (home, key) not in own]
     others = [flow for flow in others if flow["cause"] not in DELIBERATE or flow["cause"] == Cause.DATA]
     # What was received, or made of something received, is most likely this very value by another way.

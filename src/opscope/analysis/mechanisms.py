@@ -59,7 +59,7 @@ def _bad_data(birth: Birth, origin: Origin) -> Explanation:
 
 
 def _overflow_in_exchange(birth: Birth) -> Explanation:
-    senders = wording.ranks(birth.flow["sources"])
+    senders = wording.ranks(birth.flow["sources"] or ())
     text = f"overflow in a collective: {senders} sent finite values, and combined they do not fit in {birth.dtype}"
     remedy = "Divide by the number of ranks before the collective rather than after it, or reduce in a wider dtype."
     return Explanation("collective_overflow", f"{text} ({birth.share()}).", remedy)

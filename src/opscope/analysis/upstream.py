@@ -57,7 +57,7 @@ def integer_behind(catalog: Catalog, cast: Row) -> Row | None:
     for _ in range(_DEPTH):
         if event is None or _kind(catalog, event) not in _PASSES_THROUGH:
             return event
-        if len(event["inputs"]) != 1 or _float_inputs(catalog, event):
+        if len(_first_inputs(event)) != 1 or _float_inputs(catalog, event):
             return None
         event = catalog.event(event["inputs"][0])
     return None
@@ -73,7 +73,8 @@ def lost_epsilon(catalog: Catalog, value: Value) -> LostEpsilon | None:
         if site["kind"] not in (Kind.ADD, Kind.SUB, Kind.CLAMP) or site["dtype"] not in LIMITS:
             continue
         for given in (*catalog.attributes(event).values(), *_spelled_out(catalog, site)):
-            constant = given[site["slot"]] if isinstance(given, list) and len(given) > site["slot"] else given
+            slot = site["slot"] or 0
+            constant = given[slot] if isinstance(given, list) and len(given) > slot else given
             if isinstance(constant, float) and rounds_to_zero(constant, site["dtype"]):
                 return LostEpsilon(site["id"], constant, site["dtype"])
             if isinstance(constant, float) and 0 < abs(constant - 1) <= LIMITS[site["dtype"]].spacing / 4:
@@ -105,7 +106,7 @@ def masking_op(catalog: Catalog, seq: int) -> int | None:
             if site["phase"] == Phase.BACKWARD and site["forward_site"] is not None:
                 if catalog.row("sites", site["forward_site"])["kind"] == Kind.WHERE:
                     return int(site["forward_site"])
-                level += event["inputs"][:4]
+                level += _first_inputs(event)
         level = level[:16]
     return None
 
@@ -118,9 +119,13 @@ def _kind(catalog: Catalog, event: Row) -> str:
     return str(catalog.row("sites", event["site"])["kind"])
 
 
+def _first_inputs(event: Row) -> list[int]:
+    return list(event["inputs"] or ())[:4]
+
+
 def _float_inputs(catalog: Catalog, event: Row) -> list[Row]:
-    catalog.load("events", event["inputs"][:4])
-    inputs = filter(None, map(catalog.event, event["inputs"][:4]))
+    catalog.load("events", _first_inputs(event))
+    inputs = filter(None, map(catalog.event, _first_inputs(event)))
     return [source for source in inputs if catalog.row("sites", source["site"])["dtype"] in LIMITS]
 
 

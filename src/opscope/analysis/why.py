@@ -46,6 +46,8 @@ def why(reader: Reader, attempt: int | None = None) -> Why:
     # Among ranks, an exception may be no more than the echo of a peer that was killed.
     is_job = any(part.rank for part in parts)
     gaps = gaps + _bad_endings(parts) if is_job else _bad_endings(parts) + gaps
+    if not any(gap.hides_harm for gap in gaps):
+        gaps += _unexplained_endings(reader, parts)
     texts = [gap.text for gap in gaps]
     if reason := next((gap.text for gap in gaps if gap.hides_harm), None):
         because = "because of" if reason.startswith(("rank", "attempt")) else "because"
@@ -66,6 +68,14 @@ def _bad_endings(parts: list[Part]) -> list[coverage.Gap]:
         ranks = {part.rank for part in cut if part.attempt == cut[0].attempt}
         return [coverage.Gap(coverage.label(parts, cut[0].attempt, ranks) + "the program was ended from outside", True)]
     return []
+
+
+def _unexplained_endings(reader: Reader, parts: list[Part]) -> list[coverage.Gap]:
+    endings = {part.facts.get("ending") for part in parts}
+    if Ending.STOPPED in endings and not any(part.met_harm for part in reader.parts):
+        return [coverage.Gap("opscope stopped the program, but the recording lacks the harm that it saw", True)]
+    unknown = sorted(map(str, endings - set(Ending)))
+    return [coverage.Gap(f"the program ended in an unknown way ({ending})", True) for ending in unknown[:1]]
 
 
 def _worth_a_look(reader: Reader, parts: list[Part]) -> list[str]:

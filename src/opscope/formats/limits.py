@@ -1,9 +1,9 @@
 """The sizes past which a file is refused, and reading a whole file within them. docs/tfdbg.md states each."""
 
-import stat
 from pathlib import Path
 
 from opscope.recording.errors import OpscopeError, file_errors
+from opscope.recording.files import read_regular
 
 MESSAGE_BYTES = 2**31  # protobuf's own limit; it also bounds a tensor once its repeated values are written out
 TEXT_BYTES = 2**28
@@ -30,8 +30,4 @@ def naming(path: Path, error: OpscopeError) -> OpscopeError:
 
 def read_whole(path: Path, limit: int = MESSAGE_BYTES) -> bytes:
     with file_errors("read", path):
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode):
-            raise OpscopeError(f"{path} is not a regular file")
-        check(status.st_size, limit, f"the size of {path} in bytes")
-        return path.read_bytes()
+        return read_regular(path, limit)

@@ -6,7 +6,8 @@ from typing import Any
 
 from opscope.formats import graph_defs, limits, protos
 from opscope.formats.debug_info import DEBUG_FILE, DebugInfo, Stack, from_proto, keys_of, split_key
-from opscope.formats.graph_files import MODEL_FILES, meta_graphs, model_file
+from opscope.formats.graph_files import meta_graphs, model_file
+from opscope.formats.opening import MODEL_FILES
 from opscope.formats.structure import Graph, Structure
 from opscope.recording.errors import OpscopeError
 from opscope.recording.parts import Part
@@ -20,7 +21,7 @@ class Model:
         self.path = path
         file = model_file(path) or path
         self._structure = Structure()
-        self._is_saved_model = file.name in MODEL_FILES
+        self._is_saved_model = file.name.lower() in MODEL_FILES
         self.debug_info = DebugInfo.load(file.parent) if self._is_saved_model else DebugInfo()
         self.stacks: dict[str, Stack] = {}
         try:

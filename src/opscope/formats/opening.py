@@ -10,6 +10,7 @@ from opscope.recording.parts import Source
 V2_PREFIX = "tfdbg_events."
 V1_PREFIX = "_tfdbg_"
 V1_RUN_PREFIX = "run_"
+MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _GRAPH_SUFFIXES = (".pb", ".pbtxt", ".meta")
 
 
@@ -21,14 +22,14 @@ def foreign_source(path: Path) -> Source | None:
         if any(path.glob(f"*/{MANIFEST}")):
             return None
         inside = [child for child in path.iterdir() if child.is_dir() and os.access(child, os.R_OK) and _kind(child)]
-        if not inside and (graph := next(path.glob("*.pbtxt"), None)):
+        if not inside and (graph := next(path.glob("*.[pP][bB][tT][xX][tT]"), None)):
             raise OpscopeError(f"{path} is a folder of graphs; name one of them, such as {graph}")
         return _source_at(max(inside, key=lambda child: child.stat().st_mtime)) if inside else None
 
 
 def _kind(path: Path) -> str | None:
     if not path.is_dir():
-        return "model" if path.suffix in _GRAPH_SUFFIXES and path.exists() else None
+        return "model" if path.suffix.lower() in _GRAPH_SUFFIXES and path.exists() else None
     names = os.listdir(path)
     if MANIFEST in names:
         return None
@@ -36,7 +37,7 @@ def _kind(path: Path) -> str | None:
         return "v2"
     if any(name.startswith(V1_PREFIX) for name in names) or any(path.glob(f"{V1_RUN_PREFIX}*/{V1_PREFIX}*")):
         return "v1"
-    return "model" if "saved_model.pb" in names or "saved_model.pbtxt" in names else None
+    return "model" if any(name.lower() in MODEL_FILES for name in names) else None
 
 
 def _source_at(path: Path) -> Source | None:

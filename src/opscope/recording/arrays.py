@@ -22,7 +22,7 @@ def decode(dtype: str, shape: Sequence[int], data: bytes) -> NDArray[Any]:
             return widened(np.frombuffer(data, "<u2")).reshape(shape)
         if dtype in _NUMPY_DTYPES:
             return np.frombuffer(data, np.dtype(dtype).newbyteorder("<")).reshape(shape)
-    except ValueError:
+    except (ValueError, TypeError):  # the second, for a row with no data
         raise OpscopeError(f"a kept value does not fit its shape {list(shape)} and dtype {dtype}") from None
     raise OpscopeError(f"a kept value has the unknown dtype {dtype}")
 

@@ -11,10 +11,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from opscope.recording.errors import OpscopeError
+from opscope.recording.files import read_regular
 from opscope.recording.version import FORMAT_VERSION, __version__
 
 MANIFEST = "opscope.json"
 PROCESS = "process.json"
+JSON_BYTES = 2**24
+SEGMENT_BYTES = 2**32
 PART_NAME = re.compile(r"attempt-(\d+)\.rank-(\d+)")
 _SEGMENT_NAME = re.compile(r"(\d+)-(\d+)\.([0-9a-f]{8})\.parquet")
 
@@ -74,7 +77,7 @@ def write_json(path: Path, document: dict[str, Any]) -> None:
 
 def read_json(path: Path) -> dict[str, Any] | None:
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(read_regular(path, JSON_BYTES))
     except (OSError, ValueError, RecursionError):
         return None
     return document if isinstance(document, dict) else None

@@ -1,15 +1,15 @@
 """Finds a recording, and the sound segments of each process in it."""
 
 import os
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
 from opscope.recording.errors import OpscopeError
+from opscope.recording.facts import read_facts
 from opscope.recording.layout import MANIFEST, PART_NAME, PROCESS, covering_segments, read_json
-from opscope.recording.schema import FACT_ENTRIES, FACTS, TABLES
+from opscope.recording.schema import LARGEST, TABLES
 from opscope.recording.version import FORMAT_VERSION, __version__
 
 
@@ -29,7 +29,7 @@ def find_recording(path: Path, shown: str | None = None) -> Path:
         raise OpscopeError(f"cannot read {shown}: {error.strerror}") from None
     manifest = read_json(newest) or {}
     shown = shown if newest.parent == path else os.path.join(shown, newest.parent.name)
-    if manifest.get("format") != "opscope" or not isinstance(manifest.get("version"), int):
+    if manifest.get("format") != "opscope" or type(manifest.get("version")) is not int:
         raise OpscopeError(
             f"{os.path.join(shown, MANIFEST)} is damaged, or is not the manifest of an opscope recording"
         )
@@ -65,7 +65,7 @@ class Part:
     damage: list[str] = field(default_factory=list)
     tables: dict[str, Any] = field(default_factory=dict)
     read_value: Callable[[int], Any] | None = None
-    _soundness: dict[Path, bool] = field(default_factory=dict)
+    _flaws: dict[Path, str | None] = field(default_factory=dict)
 
     @property
     def is_foreign(self) -> bool:
@@ -74,7 +74,11 @@ class Part:
     @property
     def only_launched(self) -> bool:
         """It started the ranks of a job, and itself ran no model and met no harm."""
-        return bool(self.facts.get("only_launched"))
+        return bool(self.facts.get("only_launched")) and not self.met_harm
+
+    @property
+    def met_harm(self) -> bool:
+        return bool(self.has_rows("harms") or self.facts.get("rows", {}).get("harms") or self.facts.get("alarms"))
 
     @property
     def is_guarded(self) -> bool:
@@ -90,10 +94,9 @@ class Part:
         return bool(self.segments.get(table) or len(self.tables.get(table, ())))
 
     def scan(self, names: Callable[[Path], list[str]]) -> None:
-        """List the files again. They are taken to be sound until `check` has read them."""
+        """List the files again. They are taken to be sound until they have been judged."""
         # The description first: the writer replaces it last, so every row that it counts is already listed.
-        facts = read_json(self.folder / PROCESS)
-        facts = facts if facts and _is_description(facts) else None
+        facts = read_facts(self.folder / PROCESS)
         self.facts = facts or {}
         self.damage = [] if facts else [f"{self.folder.name}/{PROCESS} is missing or damaged"]
         self.segments = {table: self._scan_table(table, names(self.folder / table)) for table in TABLES}
@@ -101,18 +104,18 @@ class Part:
             self._leave_out_unsound(table)
 
     def unchecked(self, table: str) -> list[Path]:
-        return [path for path in self.segments.get(table, ()) if path not in self._soundness]
+        return [path for path in self.segments.get(table, ()) if path not in self._flaws]
 
-    def check(self, table: str) -> None:
-        """Raises FileNotFoundError if a live writer has merged a segment away."""
+    def take_verdicts(self, table: str, flaws: dict[Path, str]) -> None:
+        """Those of its unchecked segments that are not among the `flaws` are sound."""
         if paths := self.unchecked(table):
-            self._soundness |= {path: _is_sound(path, table) for path in paths}
+            self._flaws |= {path: flaws.get(path) for path in paths}
             self._leave_out_unsound(table)
 
     def _leave_out_unsound(self, table: str) -> None:
-        if unsound := [path for path in self.segments[table] if self._soundness.get(path) is False]:
+        if unsound := {path: flaw for path in self.segments[table] if (flaw := self._flaws.get(path))}:
             label = f"{self.folder.name}/{table}"
-            self.damage += [f"{label}/{path.name} is cut or corrupt, and was left out" for path in unsound]
+            self.damage += [f"{label}/{path.name} {flaw}, and was left out" for path, flaw in unsound.items()]
             self.segments[table] = [path for path in self.segments[table] if path not in unsound]
 
     def _scan_table(self, table: str, names: list[str]) -> list[Path]:
@@ -137,31 +140,11 @@ class Source(Protocol):
         """As they are now. One that has not changed since the last call is the same object."""
 
 
-def _is_description(facts: dict[str, Any]) -> bool:
-    if not all(isinstance(facts[key], kind) for key, kind in FACTS.items() if key in facts):
-        return False
-    entries = [(entry, keys) for name, keys in FACT_ENTRIES.items() for entry in facts.get(name, ())]
-    are_whole = all(isinstance(entry, dict) and keys <= set(entry) for entry, keys in entries)
-    return are_whole and all(isinstance(count, int) for count in facts.get("rows", {}).values())
-
-
-def _is_sound(path: Path, table: str) -> bool:
-    data, (segment,) = path.read_bytes(), covering_segments([path.name])
-    if zlib.crc32(data) == segment.crc:
-        return True
-    # Not the writer's bytes. Another tool may have rewritten the rows whole, say with a column added.
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    try:
-        file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
-        rows = file.read()
-        return rows.num_rows == segment.end - segment.start and set(TABLES[table]) < set(rows.column_names)
-    except (pa.ArrowException, OSError, ValueError):
-        return False
-
-
 def list_parts(recording: Path, names: list[str]) -> list[Part]:
     matches = filter(None, map(PART_NAME.fullmatch, names))
     parts = [Part(recording / match[0], int(match[1]), int(match[2])) for match in matches]
+    for part in parts:
+        is_plain = part.folder.name == f"attempt-{part.attempt}.rank-{part.rank}"
+        if not is_plain or max(part.attempt, part.rank) > LARGEST["INTEGER"]:
+            raise OpscopeError(f"the folder {part.folder.name} has a name that no process would take; rename it")
     return sorted(parts, key=lambda part: (part.attempt, part.rank))

@@ -1,24 +1,23 @@
 """SQL over the tables of a recording, which may be damaged or still growing."""
 
 import copy
-import ctypes
 import glob
 import os
 import re
 import threading
-import weakref
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import duckdb
 
+from opscope.recording.database import FILE, connect, literals, no_rows, quiet, scan, spelling
 from opscope.recording.errors import OpscopeError
 from opscope.recording.layout import PART_NAME
 from opscope.recording.parts import Part, Source, find_recording, list_parts, local_names
 from opscope.recording.remote import Remote
 from opscope.recording.schema import TABLES
+from opscope.recording.soundness import flaws
 from opscope.recording.summary import Summary
 
 if TYPE_CHECKING:
@@ -32,7 +31,7 @@ _MOST_CHECKED_AT_ONCE = 8  # with more processes, reading every file for its che
 _MOST_BRANCHES = 8
 _GRAPHS = ("calls", "nodes")
 _PART_OF_FILE = ", ".join(
-    f"regexp_extract(filename, '.*{PART_NAME.pattern}', {group})::INTEGER AS {name}"
+    f"regexp_extract({FILE}, '.*{PART_NAME.pattern}', {group})::INTEGER AS {name}"
     for group, name in enumerate(("attempt", "rank"), 1)
 )
 
@@ -73,7 +72,7 @@ class Reader:
         self._only: Part | None = None
         self._folder = self._remote.folder if self._remote else Path(self.path).absolute()
         self._tables = TABLES | FOREIGN_TABLES if source else TABLES
-        self._database = _connect()
+        self._database = connect()
         self._views: dict[tuple[str, str], str] = {}  # by schema and table
         self._current: set[tuple[str, str]] = set()
         self._refreshing = threading.RLock()
@@ -107,9 +106,18 @@ class Reader:
         parts = [known.get(part.folder, part) for part in list_parts(self._folder, names(self._folder))]
         for part in parts:
             part.scan(names)
-            for table in TABLES if len(parts) <= _MOST_CHECKED_AT_ONCE and not self._remote else ():
-                part.check(table)
+        if len(parts) <= _MOST_CHECKED_AT_ONCE and not self._remote:
+            self._check(parts, TABLES)
         return [part for part in parts if not part.only_launched] or parts
+
+    def _check(self, parts: list[Part], tables: Iterable[str]) -> None:
+        pairs = [(part, table) for table in tables for part in parts]
+        unchecked = {path: table for part, table in pairs for path in part.unchecked(table)}
+        if self._remote:
+            self._remote.fetch(list(unchecked))
+        found = flaws(self._cursor(), unchecked)
+        for part, table in pairs:
+            part.take_verdicts(table, found)
 
     def _foreign_parts(self, source: Source) -> list[Part]:
         parts = source.parts()
@@ -148,16 +156,15 @@ class Reader:
         return self._retrying(fetch)
 
     def _confined_database(self, sql: str) -> duckdb.DuckDBPyConnection:
-        database, named = _connect(), self._tables_in(sql)
+        database, named = connect(), self._tables_in(sql)
         _hold(database, [part for part in self.parts if part.is_foreign])
         with self._refreshing:
             for table in reversed(self._tables):
                 # The files of a large or distant recording are read only for the tables that the query spells out.
                 is_wanted = table in named or not any(part.unchecked(table) for part in self.parts)
                 database.execute(self._view(table, self.parts if is_wanted else []))
-        paths = [str(path) for part in self.parts for paths in part.segments.values() for path in paths]
-        allowed = ", ".join(map(_literal, {*paths, *map(glob.escape, paths)}))
-        database.execute(f"SET allowed_paths = [{allowed}]")
+        paths = [spelling(path) for part in self.parts for paths in part.segments.values() for path in paths]
+        database.execute(f"SET allowed_paths = {literals({*paths, *map(glob.escape, paths)})}")
         database.execute("SET enable_external_access = false; SET lock_configuration = true")
         return database
 
@@ -169,6 +176,8 @@ class Reader:
                 if not tries_left:
                     raise self._unreadable(error) from None
                 self.refresh()  # a live writer merged a segment away
+            except (duckdb.Error, UnicodeDecodeError) as error:  # DuckDB's message may quote a file's bytes
+                raise self._unreadable(error) from None
         raise AssertionError
 
     def _unreadable(self, error: Exception) -> OpscopeError:
@@ -176,7 +185,7 @@ class Reader:
 
     def _cursor(self) -> duckdb.DuckDBPyConnection:
         if not hasattr(self._per_thread, "cursor"):
-            self._per_thread.cursor = _quiet(self._database.cursor())
+            self._per_thread.cursor = quiet(self._database.cursor())
         cursor: duckdb.DuckDBPyConnection = self._per_thread.cursor
         return cursor
 
@@ -201,58 +210,25 @@ class Reader:
         return cursor
 
     def _view(self, table: str, parts: list[Part]) -> str:
-        if self._remote:
-            self._remote.fetch([path for part in parts for path in part.unchecked(table)])
-        for part in parts:
-            part.check(table)
+        self._check(parts, [table])
         columns = {"attempt": "INTEGER", "rank": "INTEGER", **self._tables[table]}
-        # The empty first branch supplies any column that an older writer did not know.
-        branches = ["SELECT " + ", ".join(f'NULL::{sql} AS "{name}"' for name, sql in columns.items()) + " WHERE false"]
+        branches = [no_rows(columns)]
         filled = [part for part in parts if part.has_rows(table)]
         if len(filled) > _MOST_BRANCHES and not self.source:
-            branches.append(f"SELECT {_PART_OF_FILE}, * FROM {_scan(filled, table, 'filename = true')}")
+            branches.append(f"SELECT {_PART_OF_FILE}, * FROM {_scan(filled, table)}")
         else:
             for part in filled:
                 source = _held_name(part, table) if part.is_foreign else _scan([part], table)
                 branches.append(f"SELECT {part.attempt} AS attempt, {part.rank} AS rank, * FROM {source}")
         if table == "events" and any(part.has_rows("calls") for part in parts):
             branches.append(_COMPILED_EVENTS)
-        names = ", ".join(f'"{name}"' for name in columns)
+        # Another tool may have written a column with a wider type.
+        names = ", ".join(f'"{name}"::{sql} AS "{name}"' for name, sql in columns.items())
         return f"CREATE OR REPLACE VIEW {table} AS SELECT {names} FROM ({' UNION ALL BY NAME '.join(branches)})"
 
 
-def _scan(parts: list[Part], table: str, *options: str) -> str:
-    files = ", ".join(_literal(glob.escape(str(path))) for part in parts for path in part.segments[table])
-    return f"read_parquet([{files}], {', '.join(['hive_partitioning = false', 'union_by_name = true', *options])})"
-
-
-_databases: weakref.WeakSet[duckdb.DuckDBPyConnection] = weakref.WeakSet()
-
-
-def _keep_databases_for_ever() -> None:
-    """A forked child, such as a data-loader worker, would crash in closing one, whose threads it does not have."""
-    for database in _databases:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(database))
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_keep_databases_for_ever)
-
-
-def _connect() -> duckdb.DuckDBPyConnection:
-    database = duckdb.connect(
-        config={"autoinstall_known_extensions": False, "autoload_known_extensions": False, "temp_directory": ""}
-    )
-    _databases.add(database)
-    # Without the last setting, a table name in a query could be taken for a Python variable.
-    return _quiet(database).execute("SET parquet_metadata_cache = true; SET python_enable_replacements = false")
-
-
-def _quiet(connection: duckdb.DuckDBPyConnection) -> duckdb.DuckDBPyConnection:
-    # In a notebook without ipywidgets DuckDB has no progress bar, and refuses even to turn it off.
-    with suppress(duckdb.InvalidInputException):
-        connection.execute("SET enable_progress_bar = false")
-    return connection
+def _scan(parts: list[Part], table: str) -> str:
+    return scan(table, (path for part in parts for path in part.segments[table]))
 
 
 def _hold(database: duckdb.DuckDBPyConnection, parts: list[Part]) -> None:
@@ -278,7 +254,3 @@ def _held_name(part: Part, table: str) -> str:
 
 def _first_paragraph(error: Exception) -> str:
     return " ".join(str(error).partition("\n\n")[0].split())
-
-
-def _literal(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from opscope.recording.errors import OpscopeError
-from opscope.recording.layout import MANIFEST, PART_NAME, PROCESS
+from opscope.recording.layout import JSON_BYTES, MANIFEST, PART_NAME, PROCESS, SEGMENT_BYTES
 from opscope.recording.parts import find_recording
 
 
@@ -43,9 +43,9 @@ class Remote:
             parts = [name for name in self._list(self.folder) if PART_NAME.fullmatch(name)]
             self._fetch_those_there([self.folder / name / PROCESS for name in parts])
             names = defaultdict(list, {self.folder: parts})
-            for path in self._files.find(self._far(self.folder)):
+            for path, about in self._files.find(self._far(self.folder), detail=True).items():
                 near = self._copies / path.removeprefix(self._root).lstrip("/")
-                if near.parent != self.folder:
+                if near.parent != self.folder and about["type"] == "file" and (about["size"] or 0) <= SEGMENT_BYTES:
                     names[near.parent].append(near.name)
         self._names = names
 
@@ -55,13 +55,17 @@ class Remote:
     def fetch(self, paths: list[Path]) -> None:
         """Raises FileNotFoundError if a live writer merged one away."""
         with self._reaching():
+            for folder in {path.parent for path in paths}:
+                folder.mkdir(parents=True, exist_ok=True)
             if paths:
                 self._files.get([self._far(path) for path in paths], [str(path) for path in paths])
 
     def _fetch_those_there(self, paths: Iterable[Path]) -> None:
         near = {self._far(path): path for path in paths}
-        ends = [None] * len(near)
-        for far, data in zip(near, self._files.cat_ranges([*near], ends, ends, on_error="return"), strict=True):
+        if "file" in self._files.protocol:  # only a disk has named pipes, and only there is asking cheap
+            near = {far: path for far, path in near.items() if self._files.isfile(far)}
+        starts, ends = [0] * len(near), [JSON_BYTES + 1] * len(near)
+        for far, data in zip(near, self._files.cat_ranges([*near], starts, ends, on_error="return"), strict=True):
             if isinstance(data, bytes):
                 near[far].parent.mkdir(parents=True, exist_ok=True)
                 near[far].write_bytes(data)

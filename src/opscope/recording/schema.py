@@ -1,6 +1,6 @@
 """The tables of format 1 with their SQL types, and the keys of process.json. docs/format.md explains each."""
 
-from types import UnionType
+from typing import Any
 
 Columns = dict[str, str]
 
@@ -58,17 +58,69 @@ TABLES: dict[str, Columns] = {
     ),
 }
 
+# The columns that no row can do without.
+REQUIRED: dict[str, list[str]] = {
+    "files": ["id", "path"],
+    "frames": ["id", "file", "function", "line"],
+    "stacks": ["id", "frames"],
+    "sites": ["id", "name", "op", "phase", "stack"],
+    "events": ["seq", "site", "step"],
+    "graphs": ["id"],
+    "nodes": ["graph", "position", "site"],
+    "calls": ["seq", "graph", "step"],
+    "tensors": ["seq", "step"],
+    "feeds": ["step", "name"],
+    "fetches": ["step", "name"],
+    "steps": ["step"],
+    "trends": ["site", "first_step", "last_step"],
+    "flows": ["id", "seq", "site", "step", "birth"],
+    "operands": ["flow", "position"],
+    "sends": ["channel", "number"],
+    "harms": ["id", "kind", "seq", "site", "step", "flow", "stops"],
+}
+# What tells one row from another.
+KEYS = {table: ["id"] for table, columns in TABLES.items() if "id" in columns}
+KEYS |= {"events": ["seq"], "calls": ["seq"], "nodes": ["graph", "position"]}
+# The largest size of a whole number, which leaves room to add two.
+LARGEST = {"INTEGER": 2**30 - 1, "BIGINT": 2**62 - 1}
+# The disk budget drops rows of these, so a segment may have fewer than it stands for.
+THINNED = ("events", "calls", "tensors", "feeds", "fetches", "trends")
+
 # The `position` of the op's own result in the operands table.
 RESULT = -1
 
-# The keys of process.json, any of which may be absent.
-FACTS: dict[str, type | UnionType] = {
-    **dict.fromkeys(("pid", "ops", "steps", "skipped_updates", "member", "world_size"), int),
-    **dict.fromkeys(("started", "updated"), int | float),
-    **dict.fromkeys(("directory", "host", "framework", "ending", "error"), str | None),
-    **dict.fromkeys(("rows", "versions", "settings", "options", "exchanges"), dict),
-    **dict.fromkeys(("command", "gaps", "alarms"), list),
+# What else holds for each row, in SQL. A number in a required column is not negative, unless it is named here.
+INVARIANTS: dict[str, dict[str, str]] = {
+    "sites": {"slot": "slot BETWEEN 0 AND id::BIGINT + 100000"},  # the outputs before it have sites too
+    "flows": {"number": "cause != 'received' OR (channel IS NOT NULL AND number IS NOT NULL)"},
+    "operands": {
+        "position": f"position >= {RESULT}",
+        "sample": "coalesce(len(sample), 0) = len(sample_at) OR len(sample_at) = 0",
+        "sample_at": "len(sample_at) = 0 OR (shape IS NOT NULL AND NOT list_contains(shape, 0))",
+    },
+}
+
+# The form of a JSON value: a type; None; a range of whole numbers; a float, for any number from 0 up to it; a tuple of
+# choices; a list of one form; or a dict of forms, in which "*" stands for any key.
+Form = type | None | range | float | tuple[Any, ...] | list[Any] | dict[str, Any]
+_COUNT, _RANK, _SECONDS, _TEXT = range(LARGEST["BIGINT"]), range(2**20 + 1), 2.0**37, (str, None)
+
+# The keys that each entry of these lists must have.
+FACT_ENTRIES: dict[str, dict[str, Form]] = {
+    "gaps": {"text": str, "hides_harm": bool},
+    "alarms": {"step": _COUNT, "seen": str, "reason": str, "stops": bool, "command": str},
+}
+# The keys of process.json.
+FACTS: dict[str, Form] = {
+    **dict.fromkeys(("pid", "ops", "steps", "skipped_updates"), _COUNT),
+    **dict.fromkeys(("member", "world_size"), _RANK),
+    **dict.fromkeys(("started", "updated"), _SECONDS),
+    **dict.fromkeys(("directory", "host", "framework", "ending", "error"), _TEXT),
+    **{name: {"*": _COUNT} for name in ("rows", "exchanges")},
+    **{name: [entry] for name, entry in FACT_ENTRIES.items()},
+    "command": [str],
+    "versions": {"*": _TEXT},
+    "settings": dict,
+    "options": {"mode": str, "detail": str, "watch": [str], "first_step": (int, None), "end_step": (int, None)},
     "only_launched": bool,
 }
-# The keys of each entry of those lists that hold objects.
-FACT_ENTRIES = {"gaps": {"text", "hides_harm"}, "alarms": {"step", "seen", "reason", "stops", "command"}}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from opscope.recording.errors import OpscopeError
+from opscope.recording.errors import OpscopeError, surprises
 from opscope.views.about import about
 from opscope.views.command_table import Request
 from opscope.views.page import Page, print_lines, text_of
@@ -25,14 +25,18 @@ _WIDTH_OF_A_PIPE = 120
 
 
 def run_once(request: Request) -> int:
-    with _progress(request):
-        page = _commands(request.options["recording"]).run(request) if request.command.reads else about(request)
-    _show(page, request)
+    if not request.command.reads:
+        _show(page := about(request), request)
+        return page.status
+    with surprises(path := request.options["recording"]):
+        with _progress(request):
+            page = _commands(path).run(request)
+        _show(page, request)
     return page.status
 
 
 def inspect(path: str, paused: str | None) -> int:
-    with progress(f"opscope: opening {path}"):
+    with progress(f"opscope: opening {path}"), surprises(path):
         commands = _commands(path)
     pause = None if paused is None else Pause.read(Path(paused))
     if os.isatty(0) and sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
@@ -50,10 +54,11 @@ def inspect(path: str, paused: str | None) -> int:
             if request.command.prompt_only:
                 leave(request, pause)
                 return 0
-            with _progress(request):
-                commands.recording.update()
-                page = commands.run(request)
-            _show(page, request)
+            with surprises(path):
+                with _progress(request):
+                    commands.recording.update()
+                    page = commands.run(request)
+                _show(page, request)
         except OpscopeError as error:
             _say(str(error))
     if pause is not None:

@@ -1,6 +1,5 @@
 """The events of two processes as columns: those of run A, then those of run B. An event is its position in them."""
 
-import json
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 
 from opscope.analysis.catalog import Catalog
 from opscope.analysis.diff.sites import SiteFacts, Sites, read_sites
+from opscope.recording.attributes import attributes_of
 from opscope.recording.reader import Row
 from opscope.recording.records import Site
 from opscope.recording.sketch import SKETCH_SIZE
@@ -90,7 +90,7 @@ class Events:
     def attributes(self, event: int) -> dict[str, Any]:
         seq = int(self.seq[event])
         own = self._own_attributes(int(self.in_b[event]), seq // _BLOCK).get(seq)
-        found, item = json.loads(own or self.facts(event).attributes or "{}"), self.facts(event).item
+        found, item = attributes_of(own or self.facts(event).attributes), self.facts(event).item
         return {
             name: value[item] if item is not None and isinstance(value, list) and item < len(value) else value
             for name, value in found.items()

@@ -143,13 +143,14 @@ class Matching:
     def _are_long_apart(self) -> Array:
         """In a step where most results differ, updates too, after several such. Looking for twins there is wasted."""
         events, differs = self.events, self.state == State.DIFFERS
-        is_apart = np.ones(events.step.max(initial=0) + 1, bool)
+        steps = np.unique(events.step)
+        step, is_apart = np.searchsorted(steps, events.step), np.ones(len(steps), bool)
         for chosen in (events.are(lambda site: site.writes or site.phase == Phase.OPTIMIZER), events.is_measured):
             differing, total = (
-                np.bincount(events.step[among], minlength=len(is_apart)) for among in (chosen & differs, chosen)
+                np.bincount(step[among], minlength=len(is_apart)) for among in (chosen & differs, chosen)
             )
             is_apart &= 2 * differing > total
-        return np.take(is_apart & (np.cumsum(is_apart) > _STEPS_APART), events.step)
+        return np.take(is_apart & (np.cumsum(is_apart) > _STEPS_APART), step)
 
     def _part_unrelated_views(self) -> None:
         """Two views that differ are no pair if what they show belongs to other pairs."""

@@ -100,12 +100,14 @@ def _control_edges(process: Process, level: list[Event], direction: str) -> Iter
     if not (calls := {event.call for event in level if event.call is not None}):
         return
     for call in process.select("calls", among("seq", calls), columns="seq, graph, arguments"):
+        arguments = dict(enumerate(call["arguments"] or ()))
         where = f"graph = {call['graph']} AND len(control_inputs) > 0 ORDER BY position"
         for node in process.select("nodes", where, columns="position, control_inputs"):
             after = call["seq"] + node["position"]
             for position in node["control_inputs"]:
-                before = call["seq"] + position if position >= 0 else call["arguments"][-1 - position]
-                yield (after, _Edge(before, True)) if direction == "inputs" else (before, _Edge(after, True))
+                before = call["seq"] + position if position >= 0 else arguments.get(-1 - position)
+                if before is not None:
+                    yield (after, _Edge(before, True)) if direction == "inputs" else (before, _Edge(after, True))
 
 
 def _depth_first(children: dict[int, list[Branch]]) -> Iterator[Branch]:

@@ -17,7 +17,7 @@ HEALTHS: tuple[Health, ...] = ("finite", "unmeasured", "inf", "nan")
 
 # An event's health in SQL, as an index into HEALTHS. Compiled code may know that a value is bad but not how.
 BADNESS = "CASE WHEN finite THEN 0 WHEN finite IS NULL THEN 1 WHEN nan = 0 THEN 2 ELSE 3 END"
-SIZE = "coalesce(list_product(shape), 1) * coalesce(try_cast(regexp_extract(dtype, '[0-9]+') AS INTEGER), 8) / 8"
+SIZE = "coalesce(list_product(shape), 1) * coalesce(try_cast(regexp_extract(dtype, '[0-9]{1,3}') AS INTEGER), 8) / 8"
 
 _COPIED = (
     *("seq", "step", "shape", "finite", "nan", "pos_inf", "neg_inf", "min", "max", "time", "duration"),
@@ -96,5 +96,5 @@ def health_of(event: Row) -> Health:
 def _size(dtype: str | None, shape: list[int] | None) -> int | None:
     if dtype in (None, "string") or shape is None or min(shape, default=0) < 0:
         return None
-    bits = re.search("[0-9]+", str(dtype))
+    bits = re.search("[0-9]{1,3}", str(dtype))
     return math.prod(shape) * (int(bits[0]) if bits else 8) // 8

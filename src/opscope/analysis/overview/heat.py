@@ -98,7 +98,9 @@ def _evidence(process: Process, origin: Site) -> Iterator[_Kept]:
         if row["position"] == RESULT:
             yield "result", origin.name, row["dtype"], array
         else:
-            source = load_events(process, [row["seq"]]).get(row["seq"]) if row["whole"] else None
+            source = (
+                load_events(process, [row["seq"]]).get(row["seq"]) if row["whole"] and row["seq"] is not None else None
+            )
             yield row["name"], source.name if source else None, row["dtype"], array
 
 

@@ -3,7 +3,6 @@
 A mask begins at an op that was given the constant, and follows the dataflow for as long as it keeps about its size.
 """
 
-import json
 import math
 from collections.abc import Iterator
 
@@ -11,6 +10,7 @@ from opscope.analysis.catalog import among
 from opscope.analysis.dtypes import LIMITS
 from opscope.analysis.inspection.index import Process
 from opscope.analysis.overview.measures import Measure
+from opscope.recording.attributes import attributes_of
 from opscope.recording.vocabulary import Kind
 
 _SMALLEST_WRITTEN = 9e3  # -1e4 is the usual mask for float16, and bfloat16 rounds it to -9984
@@ -46,7 +46,7 @@ def _written(measure: Measure) -> set[float]:
         return set()
     if site["kind"] == Kind.FILL:
         return ends
-    constants = [value for value in json.loads(site["attributes"] or "{}").values() if isinstance(value, int | float)]
+    constants = [value for value in attributes_of(site["attributes"]).values() if isinstance(value, int | float)]
     if site["kind"] in _PLACING:
         constants += [*_LARGEST, *(10.0 ** round(math.log10(abs(end)) - 0.01) for end in ends)]
     elif site["kind"] not in (Kind.MUL, Kind.ADD, Kind.SUB):

@@ -1,7 +1,6 @@
 """Writes one process of a recording as a tfdbg2 dump, for TensorFlow's reader and TensorBoard's Debugger V2 page."""
 
 import itertools
-import json
 import math
 import struct
 import time
@@ -18,6 +17,7 @@ from opscope.formats.tfdbg.export_files import DumpFiles
 from opscope.formats.tfdbg.export_graphs import ExportedGraph, node_name
 from opscope.formats.tfdbg.measures import Mode
 from opscope.formats.tfdbg.v2_records import STREAMS
+from opscope.recording.attributes import attributes_of
 from opscope.recording.errors import OpscopeError, file_errors
 from opscope.recording.parts import Part
 from opscope.recording.reader import Reader, Row
@@ -85,8 +85,8 @@ class _Exporter:
         return self._reader.query(f"SELECT {columns} FROM {table} WHERE {self._own} AND {where}")
 
     def _events(self, within: str) -> Iterator[Row]:
-        (span,) = self._rows("events", within, "coalesce(min(seq), 0) AS first, coalesce(max(seq), -1) AS last")
-        for start in range(span["first"], span["last"] + 1, _BATCH):
+        for block in self._rows("events", f"{within} ORDER BY 1", f"DISTINCT seq // {_BATCH} * {_BATCH} AS start"):
+            start = block["start"]
             batch = f"{within} AND seq >= {start} AND seq < {start + _BATCH} ORDER BY seq"
             yield from (event for event in self._rows("events", batch, _COLUMNS) if event["site"] in self._sites)
 
@@ -181,7 +181,7 @@ class _Exporter:
 
 def _elements(event: Row) -> int | None:
     if event["shape"] is None:
-        size = json.loads(event["attributes"] or "{}").get("elements")  # as a dump gives it
+        size = attributes_of(event["attributes"]).get("elements")  # as a dump gives it
         return size if isinstance(size, int) else None
     return math.prod(event["shape"]) if all(length is not None and length >= 0 for length in event["shape"]) else None
 

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from opscope.formats import limits
 from opscope.formats.tfdbg.export_files import DumpFiles
 from opscope.recording.reader import Row
 
@@ -30,7 +31,7 @@ class ExportedGraph:
         self.tensors: dict[int, tuple[Op, int]] = {}
         self._ops: dict[str, Op] = {}
         self._repeats: dict[str, Iterator[int]] = {}
-        arguments = {at for node in nodes for at in node["inputs"] or () if at < 0}
+        arguments = {at for node in nodes for at in node["inputs"] or () if -limits.OUTPUTS < at < 0}
         for position in range(-1, min(arguments, default=0) - 1, -1):
             self.tensors[position] = self._add(Op(f"argument_{-1 - position}", "Placeholder", [], [0])), 0
         latest: dict[str, Op] = {}

@@ -104,7 +104,8 @@ def _render(template: str, runs: list[Overview], **context: Any) -> str:
     context |= {"data": [_for_script(run, shorten) for run in runs], "shorten": shorten}
     context |= {"has_values": runs[0].has_values}
     with plotting() as plotter:
-        return _templates().get_template(template).render(context, plotter=plotter)
+        text = _templates().get_template(template).render(context, plotter=plotter)
+    return text.encode(errors="backslashreplace").decode()  # a name that was not UTF-8 holds lone surrogates
 
 
 def _for_script(run: Overview, shorten: Callable[[str], str]) -> dict[str, Any]:

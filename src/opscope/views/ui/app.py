@@ -17,7 +17,7 @@ from textual.widgets import Static
 
 from opscope.analysis.api import Recording
 from opscope.analysis.inspection.results import Event
-from opscope.recording.errors import OpscopeError
+from opscope.recording.errors import OpscopeError, surprises
 from opscope.recording.records import Site
 from opscope.views.command_table import Request, request
 from opscope.views.pause import Pause, leave
@@ -291,7 +291,8 @@ class Inspector(App[None], inherit_bindings=False):
     async def _read(self, question: Callable[[], Result]) -> Result | None:
         """None if it failed, and then the status line says why."""
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._reading, question)
+            with surprises("the recording"):
+                return await asyncio.get_running_loop().run_in_executor(self._reading, question)
         except OpscopeError as error:
             self._say(str(error))
             return None
