@@ -82,7 +82,7 @@ def test_every_command_survives(name, folder, tmp_path):
         ("events", {"site": lambda _: -1}, "has an impossible site"),
         ("events", {"seq": lambda _: 0}, "has two rows with one seq"),
         ("events", {"inputs": lambda _: [None]}, "has a null among its inputs"),
-        ("events", {"shape": lambda _: [2**40, 2**40]}, "has an absurd shape"),
+        ("events", {"shape": lambda _: [2**60] * 20}, "has an absurd shape"),
         ("frames", {"line": lambda _: None}, "has a row with no line"),
         ("operands", {"shape": lambda _: [0]}, "has an impossible sample_at"),
         ("harms", {"stops": lambda _: None}, "has a row with no stops"),
@@ -148,9 +148,9 @@ def test_to_slurm_no_memory_means_all(name):
 def test_a_small_file_that_unpacks_to_gigabytes_is_left_out(folder):
     def repeat_one_text(rows):
         text = pa.DictionaryArray.from_arrays([0] * len(rows), ["x" * 2**24])
-        return rows.drop_columns(["function"]).append_column("function", text)
+        return rows.drop_columns(["attributes"]).append_column("attributes", text)
 
-    spoilers.change_rows(first(folder, "frames"), repeat_one_text)
+    spoilers.change_rows(max((folder / PART / "sites").iterdir()), repeat_one_text)
     rows = pa.table({"id": pa.array(range(10**6)), "frames": pa.repeat([0], 10**6)})
     file = folder / PART / "stacks" / f"{100:012}-{100 + len(rows):012}.0.parquet"
     pq.write_table(rows, file, compression="zstd", use_dictionary=False, column_encoding={"id": "DELTA_BINARY_PACKED"})

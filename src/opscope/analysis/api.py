@@ -31,7 +31,7 @@ from opscope.analysis.inspection.results import (
 from opscope.analysis.inspection.selection import Selection
 from opscope.analysis.results import RunInfo, Why
 from opscope.formats.opening import foreign_source
-from opscope.recording.errors import OpscopeError
+from opscope.recording.errors import OpscopeError, surprises
 from opscope.recording.filters import TensorFilter
 from opscope.recording.phrases import suggestion
 from opscope.recording.reader import Reader
@@ -59,7 +59,8 @@ class Recording:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._reader = Reader(path, foreign_source(Path(path)))
+        with surprises(path):
+            self._reader = Reader(path, foreign_source(Path(path)))
         self._index = Index(self._reader)
         self._seen = self._state()
 

@@ -18,7 +18,7 @@ def magnitudes(catalog: Catalog, name: str, before_step: int | None = None) -> l
         return []
     by_step: dict[int, float] = {}
     for table, step in (("trends", "last_step"), ("events", "step")):
-        where = f"site IN ({ids}) AND min IS NOT NULL AND {step} < ? GROUP BY 1"
+        where = f"site IN ({ids}) AND isfinite(min) AND isfinite(max) AND {step} < ? GROUP BY 1"
         columns = f"{step} AS step, max(greatest(abs(min), abs(max))) AS magnitude"
         for row in catalog.select(table, where, 2**62 if before_step is None else before_step, columns=columns):
             by_step[row["step"]] = max(row["magnitude"], by_step.get(row["step"], 0.0))

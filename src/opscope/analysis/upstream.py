@@ -130,8 +130,14 @@ def _float_inputs(catalog: Catalog, event: Row) -> list[Row]:
 
 
 def _has_zero(catalog: Catalog, event: Row) -> bool:
-    if _kind(catalog, event) == Kind.VIEW and event["min"] is None:
-        return any(
-            _has_zero(catalog, source) for source in _float_inputs(catalog, event) if source["seq"] < event["seq"]
-        )
-    return 0 in (event["min"], event["max"])
+    """A view has no range of its own, so what it is a view of decides."""
+    pending, seen = [event], {event["seq"]}
+    while pending:
+        event = pending.pop()
+        if _kind(catalog, event) == Kind.VIEW and event["min"] is None:
+            earlier = {row["seq"]: row for row in _float_inputs(catalog, event) if row["seq"] < event["seq"]}
+            pending += [earlier[seq] for seq in earlier.keys() - seen]
+            seen |= earlier.keys()
+        elif 0 in (event["min"], event["max"]):
+            return True
+    return False

@@ -91,11 +91,13 @@ RESULT = -1
 
 # What else holds for each row, in SQL. A number in a required column is not negative, unless it is named here.
 INVARIANTS: dict[str, dict[str, str]] = {
+    "files": {"text": "strlen(text) - strlen(replace(text, chr(10), '')) <= 500000"},
+    "stacks": {"frames": "len(frames) <= 100000"},
     "sites": {"slot": "slot BETWEEN 0 AND id::BIGINT + 100000"},  # the outputs before it have sites too
     "flows": {"number": "cause != 'received' OR (channel IS NOT NULL AND number IS NOT NULL)"},
     "operands": {
         "position": f"position >= {RESULT}",
-        "sample": "coalesce(len(sample), 0) = len(sample_at) OR len(sample_at) = 0",
+        "sample": "coalesce(len(sample), 0) <= 100 AND len(sample_at) IN (0, coalesce(len(sample), 0))",
         "sample_at": "len(sample_at) = 0 OR (shape IS NOT NULL AND NOT list_contains(shape, 0))",
     },
 }

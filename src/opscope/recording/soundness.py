@@ -19,9 +19,10 @@ from opscope.recording.schema import INVARIANTS, KEYS, LARGEST, REQUIRED, TABLES
 _CORRUPT = "is cut or corrupt"
 _BOMB = "unpacks to an absurd size"
 _CHUNK = 2**20
-_MOST_DIMENSIONS = 255
+_MOST_DIMENSIONS, _LONGEST_NAME, _LONGEST_LIST = 255, 2**16, 2**20
 # To read every row of these would slow each command on a long run. Only the newest are, some 80,000 events.
 _MOST_VALUES_CHECKED = 2_000_000
+_MOST_ELEMENTS = 1e100  # a view can claim any number, but a size must stay within a float
 _BULKY = ("events", "calls")
 # What a row, and a value in it, are taken to need in memory beside their stored bytes.
 _ROW_BYTES, _VALUE_BYTES = 256, 4
@@ -145,6 +146,9 @@ def _rules(table: str) -> Iterator[tuple[str, str]]:
         cells = f"flatten({column})" if kind.endswith("[][]") else column
         if kind != item and table != "calls":  # whose lists have a null for each node that was not measured
             yield f"has a null among its {name}", f"bool_and(len({cells}) = list_count({cells}))"
+            yield f"has too many {name}", f"max(len({cells})) <= {_LONGEST_LIST}"
+        if kind == "VARCHAR" and name not in ("text", "attributes"):
+            yield f"has too long a {name}", f"max(strlen({column})) <= {_LONGEST_NAME}"
         if item in LARGEST:
             low, high = (f"list_min({cells})", f"list_max({cells})") if kind != item else (column, column)
             least = 0 if name in REQUIRED[table] and name not in INVARIANTS.get(table, ()) else -LARGEST[item]
@@ -153,7 +157,7 @@ def _rules(table: str) -> Iterator[tuple[str, str]]:
     for name in TABLES[table].keys() & {"shape", "shapes"}:
         shapes = "[shape]" if name == "shape" else "shapes"
         size = "coalesce(list_product([greatest(n, 1) FOR n IN s]), 1)"
-        fits = f"len(s) <= {_MOST_DIMENSIONS} AND len(s) = list_count(s) AND {size} <= {LARGEST['BIGINT']}"
+        fits = f"len(s) <= {_MOST_DIMENSIONS} AND len(s) = list_count(s) AND {size} <= {_MOST_ELEMENTS}"
         yield "has an absurd shape", f"bool_and(list_bool_and([{fits} FOR s IN {shapes}]))"
     for name, invariant in INVARIANTS.get(table, {}).items():
         yield f"has an impossible {name}", f"bool_and({invariant})"

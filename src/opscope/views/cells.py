@@ -75,13 +75,19 @@ def size(count: int | None) -> str:
 
 def bar(share: float, width: int) -> str:
     """Never empty for a share above zero."""
-    whole, eighths = divmod(math.ceil(share * width * 8), 8)
+    whole, eighths = divmod(math.ceil(min(max(share, 0), 1) * width * 8), 8)
     return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
+
+
+def _peak(point: StepRange) -> float | None:
+    if point.min is None or point.max is None or not (math.isfinite(point.min) and math.isfinite(point.max)):
+        return None
+    return max(abs(point.min), abs(point.max))
 
 
 def sparkline(history: Sequence[StepRange]) -> list[Text]:
     """The largest finite magnitude by step, and a legend. `!` is a step with a NaN or Inf, and `·` has no range."""
-    peaks = [None if point.min is None or point.max is None else max(-point.min, point.max) for point in history]
+    peaks = list(map(_peak, history))
     known = [peak for peak in peaks if peak is not None]
     low, high = min(known, default=0), max(known, default=0)
     is_log = low > 0 and high / low > _LOG_FROM

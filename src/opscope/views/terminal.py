@@ -36,7 +36,7 @@ def run_once(request: Request) -> int:
 
 
 def inspect(path: str, paused: str | None) -> int:
-    with progress(f"opscope: opening {path}"), surprises(path):
+    with progress(f"opscope: opening {path}"):
         commands = _commands(path)
     pause = None if paused is None else Pause.read(Path(paused))
     if os.isatty(0) and sys.stdout.isatty() and os.environ.get("TERM") != "dumb":

@@ -23,7 +23,7 @@ _BLOCK = 2**16
 # Null is NONE in a column of whole numbers, and NaN in one of floats.
 _VALUES = {
     "shape": "(hash(shape) >> 1)::BIGINT",
-    "size": "CASE WHEN len(shape) = 0 THEN 1 ELSE coalesce(list_product(shape), -1) END::BIGINT",
+    "size": "CASE WHEN len(shape) = 0 THEN 1 ELSE least(coalesce(list_product(shape), -1), 4e18) END::BIGINT",
     "fingerprint": "coalesce(fingerprint, -1)",
     **{name: f"coalesce({name}::FLOAT, 'NaN')" for name in ("nan", "pos_inf", "neg_inf")},
     **{name: f"coalesce({name}, 'NaN')" for name in ("min", "max", "norm")},
