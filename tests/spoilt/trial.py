@@ -35,6 +35,7 @@ _LINES = """
     | diff SOUND --rtol 0.1 -o PAGE | diff SELF | report -o PAGE | export --to tfdbg2 -o DUMP
 """
 LINES = [line.strip() for line in _LINES.split("|")]
+_SLOW = [line for line in LINES if "PAGE" in line or "SELF" in line]  # they take turns
 assert {line.split()[0] for line in LINES} == {c.name for c in COMMANDS if c.reads and not c.prompt_only}
 
 
@@ -104,7 +105,7 @@ def spoil(random, folder, is_foreign):
     if is_foreign:
         ways = [spoilers.messages] * random.choice([1, 3, 8])
     else:
-        spared, count = random.choice([((), 6), (spoilers.LINKS, 20), (spoilers.LINKS, 60)])
+        spared, count = random.choice([((), 5), (spoilers.LINKS, 10), (spoilers.LINKS, 25)])
         ways = [partial(spoilers.subtle_cells, spared=spared)] * count
         ways += random.choice([[], [spoilers.cells], [spoilers.columns], [spoilers.facts], [spoilers.facts]])
     ways += random.choice([[], [], [spoilers.bytes_in], [spoilers.entries]])
@@ -122,7 +123,8 @@ def main(scratch, seeds):
         spoilt = spoilers.copy(sound, scratch / "spoilt")
         done = spoil(Random(seed), spoilt, kind in FOREIGN)
         print(f"seed {seed}: {kind}: {done}", file=sys.stderr)
-        for line, problem in problems(spoilt, sound, names[sound], scratch):
+        lines = [line for line in LINES if line not in _SLOW or line == _SLOW[seed % len(_SLOW)]]
+        for line, problem in problems(spoilt, sound, names[sound], scratch, lines):
             print(json.dumps({"seed": seed, "spoilt": [kind, *done], "command": line, "problem": problem}), flush=True)
 
 

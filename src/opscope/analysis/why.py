@@ -71,10 +71,10 @@ def _bad_endings(parts: list[Part]) -> list[coverage.Gap]:
 
 
 def _unexplained_endings(reader: Reader, parts: list[Part]) -> list[coverage.Gap]:
-    endings = {part.facts.get("ending") for part in parts}
+    endings = {ending for part in parts if (ending := part.facts.get("ending")) is not None}
     if Ending.STOPPED in endings and not any(part.met_harm for part in reader.parts):
         return [coverage.Gap("opscope stopped the program, but the recording lacks the harm that it saw", True)]
-    unknown = sorted(map(str, endings - set(Ending)))
+    unknown = sorted(endings - set(Ending))
     return [coverage.Gap(f"the program ended in an unknown way ({ending})", True) for ending in unknown[:1]]
 
 

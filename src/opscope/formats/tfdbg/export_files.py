@@ -7,6 +7,7 @@ from typing import Any, BinaryIO
 
 from opscope.formats import protos
 from opscope.formats.tfrecord import framed
+from opscope.recording.printable import printable
 from opscope.recording.reader import Row
 from opscope.recording.version import __version__
 
@@ -45,7 +46,7 @@ class DumpFiles:
         if framework != "tensorflow" or not version:
             version = f"opscope {__version__}, from {framework} {version}".strip()
         run_id = uuid.uuid4().hex[:8]
-        metadata = {"tensorflow_version": version, "file_version": "debug.Event:1", "tfdbg_run_id": run_id}
+        metadata = {"tensorflow_version": printable(version), "file_version": "debug.Event:1", "tfdbg_run_id": run_id}
         self.write("metadata", debug_metadata=metadata)
 
     def location(self, stack: int | None) -> bytes:
