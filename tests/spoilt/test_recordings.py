@@ -204,7 +204,7 @@ def test_a_folder_that_no_process_made_is_refused(folder, name):
 
 
 def test_what_no_check_foresaw_is_still_one_line(folder):
-    """Only the newest events of a long run are checked."""
+    """The events of a long run are not checked cell by cell."""
     shutil.rmtree(folder / PART / "events")
     table, seqs = TableFiles(folder / PART, "events"), pa.array(range(200_000))
     given = {"seq": seqs, "site": pa.repeat(0, len(seqs)), "step": seqs, "time": pa.array(range(len(seqs)))}

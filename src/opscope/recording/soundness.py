@@ -1,6 +1,5 @@
 """Judges segments against the schema, so that analyses can trust each row's types, keys and size."""
 
-import math
 import os
 import re
 import zlib
@@ -20,7 +19,7 @@ _CORRUPT = "is cut or corrupt"
 _BOMB = "unpacks to an absurd size"
 _CHUNK = 2**20
 _MOST_DIMENSIONS, _LONGEST_NAME, _LONGEST_LIST = 255, 2**16, 2**20
-# To read every row of these would slow each command on a long run. Only the newest are, some 80,000 events.
+# To read every row of these would slow each command on a long run. The limit is some 80,000 events.
 _MOST_VALUES_CHECKED = 2_000_000
 _MOST_ELEMENTS = 1e100  # a view can claim any number, but a size must stay within a float
 _BULKY = ("events", "calls")
@@ -86,8 +85,8 @@ def _flaws_in(database: duckdb.DuckDBPyConnection, table: str, footers: dict[Pat
     columns = TABLES[table]
     found: dict[Path, str] = {}
     spare: dict[str, tuple[Path, int]] = {}
-    values_left = _MOST_VALUES_CHECKED if table in _BULKY else math.inf
-    for path, (rows, values, unpacked) in reversed(footers.items()):
+    is_long = table in _BULKY and sum(footer.values for footer in footers.values()) > _MOST_VALUES_CHECKED
+    for path, (rows, values, unpacked) in footers.items():
         segment = _segment(path)
         named, room = segment.end - segment.start, _allowance(path, table) - rows * _ROW_BYTES - values * _VALUE_BYTES
         if rows > named or (rows < named and table not in THINNED):
@@ -95,8 +94,7 @@ def _flaws_in(database: duckdb.DuckDBPyConnection, table: str, footers: dict[Pat
         # A kept value may be large and all zeros, so its bytes are weighed against its shape below.
         elif room < (0 if "data" in columns else unpacked):
             found[path] = _BOMB
-        elif values <= values_left:
-            values_left -= values
+        elif not is_long:
             spare[spelling(path)] = path, room - unpacked
     if not spare:
         return found
