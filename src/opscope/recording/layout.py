@@ -13,12 +13,15 @@ from typing import Any, NamedTuple
 
 from opscope.recording.access import create, mode_for, mode_of, narrow
 from opscope.recording.errors import OpscopeError
+from opscope.recording.files import read_regular
 from opscope.recording.masking.masks import masked_facts
 from opscope.recording.version import FORMAT_VERSION, __version__
 
 MANIFEST = "opscope.json"
 PROCESS = "process.json"
 RUNS = "opscope-runs"
+JSON_BYTES = 2**24
+SEGMENT_BYTES = 2**32
 PART_NAME = re.compile(r"attempt-(\d+)\.rank-(\d+)")
 _SEGMENT_NAME = re.compile(r"(\d+)-(\d+)\.([0-9a-f]{8})\.parquet")
 
@@ -87,7 +90,7 @@ def write_description(part: Path, facts: dict[str, Any]) -> None:
 
 def read_json(path: Path) -> dict[str, Any] | None:
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(read_regular(path, JSON_BYTES))
     except (OSError, ValueError, RecursionError):
         return None
     return document if isinstance(document, dict) else None
