@@ -163,7 +163,7 @@ def test_a_large_kept_value_of_zeros_is_no_bomb(folder):
     shutil.rmtree(folder / PART / "tensors")
     table = TableFiles(folder / PART, "tensors")
     row = {"seq": 0, "step": 0, "dtype": "float32", "shape": [2**23], "data": bytes(2**25)}
-    table.append(pa.Table.from_pylist([row] * 3, table.schema), 0)
+    table.append([pa.Table.from_pylist([row] * 3, table.schema)], 0)
 
     assert gaps(folder) == ""
 
