@@ -92,7 +92,8 @@ class Call:
             self.measure(position, array, summary, iteration)
             summary = Summary(*(self._measured[position][name] for name in Summary._fields))
             seq, seen = self.seq + position, self._shown.setdefault(position, [])
-            events.ledger.do(events.show, node.site, seq, self.step, shape, array, summary, seen, is_uninitialised)
+            where = node.site, seq, self.step, shape
+            events.ledger.do_with(lambda own: events.show(*where, own, summary, seen, is_uninitialised), array)
 
     def write(self, duration: int | None = None) -> None:
         """Guard mode knows too little of a call that was not replayed to give it a row."""

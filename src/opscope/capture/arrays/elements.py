@@ -7,6 +7,7 @@ import numpy as np
 
 from opscope.capture.arrays.runs import Held, Operand, Result, Run
 from opscope.capture.arrays.values import Array, as_real, holds_floats, non_finite
+from opscope.capture.failures import pass_on_signal
 from opscope.capture.lineage import Flow, apportion, by_blame
 from opscope.recording.vocabulary import Cause, Kind, Phase
 
@@ -107,7 +108,8 @@ def _rerun(run: Run, slot: int, groups: list[list[_Source]], kept: list[_Source]
         arrays[source.operand] = np.where(source.mask, np.ones((), array.dtype), array)
     try:
         again, result = run.rerun([arrays[operand] for operand in run.operands])[slot], run.results[slot].array
-    except Exception:
+    except Exception as error:
+        pass_on_signal(error)
         return None  # the op refuses the altered input, so the strands cannot be told apart
     is_comparable = again is not None and result is not None and again.shape == result.shape and holds_floats(again)
     return non_finite(again) if again is not None and is_comparable else None

@@ -39,14 +39,14 @@ class Events:
             return ledger.add_event(site.id, step, time, None, edges, shape, summary, columns)
         seq = session.writer.reserve(1)
 
-        def write() -> None:
+        def write(array: Array | None) -> None:
             measured, statistics = self.measured(site, array, summary)
             row = site.id, step, time, None, edges, shape, measured, columns | statistics
             session.writer.add_reserved_event(seq, *row)
             if site.wants or session.observers:
                 self.show(site, seq, step, shape, array, measured, seen)
 
-        ledger.do(write)
+        ledger.do_with(write, array)
         return seq
 
     def add_feed(self, seq: int | None, name: str) -> None:

@@ -12,6 +12,7 @@ from opscope.capture.session import Session
 
 class ThreadState(threading.local):
     is_hidden = False  # what it does with the framework just now is ours, or an observer's
+    interruption: BaseException | None = None  # raised by a signal handler where it could not get out
 
 
 class BaseKit:
@@ -37,6 +38,19 @@ class BaseKit:
             yield
         finally:
             self._thread.is_hidden = was_hidden
+
+    def postpone(self, interruption: BaseException) -> None:
+        """It was raised in a call from C, which would lose it. This thread's next `attend` raises it again."""
+        self._thread.interruption, self.session.needs_attention = interruption, True
+
+    def raise_postponed(self) -> None:
+        if (interruption := self._thread.interruption) is not None:
+            self._thread.interruption = None
+            raise interruption from None
+
+    def attend(self, *, trains: bool = False) -> None:
+        self.raise_postponed()
+        self.session.attend(trains=trains)
 
     def model_ran(self) -> None:
         """By its first step the program has made its imports."""

@@ -80,6 +80,14 @@ def for_user(array: Array | None) -> Array | None:
     return decode(dtype, array.shape, data)
 
 
+def in_own_memory(value: Any) -> Any:
+    """For a look at some later time: by then the program may have unmapped what is behind a NumPy array."""
+    base = value
+    while isinstance(base, np.ndarray) and base.base is not None:
+        base = base.base
+    return value if base is value or isinstance(base, np.ndarray) else value.copy()
+
+
 def statistics(array: Array, summary: Summary) -> tuple[Summary, dict[str, Any]]:
     """What `--detail stats` adds. The mean and norm are those of the finite elements."""
     if not is_number(array.dtype.name):

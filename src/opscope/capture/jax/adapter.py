@@ -1,12 +1,14 @@
 """Attaches to JAX: leads every call to the dispatcher, and watches the ways by which values come and go."""
 
 import os
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import jax
 
+from opscope.capture.arrays.values import in_own_memory
 from opscope.capture.jax import primitives, private
 from opscope.capture.jax.ahead_of_time import AheadOfTime
 from opscope.capture.jax.dispatch import Dispatcher
@@ -45,6 +47,7 @@ class JaxAdapter:
     def step_began(self) -> None:
         self._kit.backlog.settle()
         self._kit.updates.settle()
+        self._kit.journal.step_began()
 
     def step_marked(self) -> None:
         pass
@@ -53,7 +56,10 @@ class JaxAdapter:
         return self._kit.hidden()
 
     def roll_back(self) -> Rollback:
-        return Rollback([], [])
+        self._kit.backlog.settle()
+        rollback = self._kit.journal.roll_back()
+        private.reattach_keras_variables(sys._getframe())
+        return rollback
 
     def finish(self, failure: BaseException | None) -> None:
         kit, harm = self._kit, self._kit.follower.harm
@@ -77,6 +83,8 @@ class JaxAdapter:
         if kit.is_aside():
             return put(*values, **options)
         with kit.hidden():
+            if kit.backlog.is_needed:
+                values = tuple(map(in_own_memory, values))  # which the results may share
             results = put(*values, **options)
             with session.bookkeeping("device_put"):
                 if spot := kit.locator.here():
@@ -84,7 +92,7 @@ class JaxAdapter:
                     for value, result in zip(values, results, strict=True) if session.is_in_window else ():
                         if result is not value:
                             self._transfer.record(spot, [value], [result])
-        session.attend()
+        kit.attend()
         return results
 
 

@@ -61,5 +61,5 @@ class AheadOfTime:
                 if session.is_in_window:
                     op = opaque_op(kit, "executable", names, "it was compiled outside the recording")
                     op.record(spot, arguments, jax.tree.leaves(results))
-        session.attend()
+        self._dispatcher.attend_after(jax.tree.leaves((args, kwargs)), trains=False)
         return results

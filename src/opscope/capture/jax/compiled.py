@@ -108,6 +108,18 @@ class CompiledFunction:
         kit.notes.keep_all(ran.results, call.seq, self._marks)
         for slot, taint in taints.items():
             kit.notes.spoil(ran.results[slot], taint)
+        if taints or kit.journal.is_armed or session.is_stopping:
+            self._keep_old_state(spot, arguments, notes, ran)
+
+    def _keep_old_state(self, spot: Spot, arguments: Sequence[Any], notes: list[Note], ran: Ran) -> None:
+        kit, roles, names = self._kit, self.plan.roles, self.plan.program.argument_names
+        for at in {*self._parameters, *itertools.compress(roles.updates, roles.returns_state)}:
+            if at is not None and notes[at].taint and roles.has_gradient:
+                kit.journal.given(arguments[at], notes[at].parameter or names[at])
+        is_update = roles.has_gradient or roles.has_optimizer or any(note.is_gradient for note in notes)
+        if is_update and kit.journal.is_armed and not (spot.where.is_differentiated or spot.where.is_transposed):
+            links = [(slot, at) for slot, at in roles.links if at < len(arguments)]
+            kit.journal.call_ran(arguments, ran.results, links, names)
 
     def _look_into(
         self, caller: Caller, call: Call, arguments: Sequence[Any], notes: list[Note], ran: Ran

@@ -4,14 +4,14 @@ import itertools
 import time
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import jax
 
 from opscope.capture.arrays.runs import Traits
-from opscope.capture.failures import in_one_line
+from opscope.capture.failures import in_one_line, pass_on_signal
 from opscope.capture.jax import private
 from opscope.capture.jax.compiled import CompiledFunction
 from opscope.capture.jax.eager import EagerOp, library_op
@@ -49,8 +49,8 @@ class Dispatcher:
         if thread.is_hidden:
             return function.as_given(*arguments)
         is_checked = private.needs_check_special()
-        thread.is_hidden = True
         try:
+            thread.is_hidden = True
             with _without_jax_checks() if is_checked else nullcontext():
                 spot = self._arrive(function)
                 results = None if spot is None else self._recorded(function, spot, arguments)
@@ -58,12 +58,28 @@ class Dispatcher:
                 return function.as_given(*arguments)
         finally:
             thread.is_hidden, thread.primal_count = False, None
-        self._session.attend()
+        self.attend_after(arguments, trains=_trains(function, spot))
+        if function.donated and isinstance(function.recorded_as, CompiledFunction):
+            self._give_up_donated(function.donated, arguments, results)
         if is_checked:
             self.refused = results
             private.check_special("jit", results)
             self.refused = ()
         return results
+
+    def attend_after(self, arguments: Sequence[Any], *, trains: bool) -> None:
+        """A stop waits if the call has consumed an argument, as its results are then all that the program has."""
+        arrays = (value for value in arguments if type(value) is private.ArrayImpl)
+        if not (self._session.is_stopping and any(value.is_deleted() for value in arrays)):
+            self._kit.attend(trains=trains)
+
+    def _give_up_donated(self, is_donated: Sequence[bool], arguments: Sequence[Any], results: Sequence[Any]) -> None:
+        """They had to outlive the call, for a replay or a stop. One that a later stop may put back is spared."""
+        with self._session.bookkeeping("donated arrays"):
+            held = self._kit.journal.held()
+            for value in _taken(is_donated, arguments, results):
+                if id(value) not in held:
+                    value.delete()
 
     def _function(self, params: private.Params) -> _Function:
         alike = self._functions.setdefault(params["jaxpr"], [])
@@ -90,9 +106,9 @@ class Dispatcher:
         except Exception as error:
             session.failed(function.name, error)
             return None
-        session.attend()
+        self._kit.attend(trains=_trains(function, spot))
         has_own_steps = isinstance(recorded_as, CompiledFunction) and recorded_as.plan.roles.training_loop
-        return spot if session.is_in_window or has_own_steps else None
+        return spot if session.is_in_window or (has_own_steps and not session.stopper.has_stopped_program) else None
 
     def _choose(self, function: _Function, spot: Spot) -> EagerOp | CompiledFunction:
         jaxpr = function.params["jaxpr"].jaxpr
@@ -103,6 +119,7 @@ class Dispatcher:
         try:
             return CompiledFunction(self._kit, function.params, spot)
         except Exception as error:
+            pass_on_signal(error)
             return self._as_one_op(function, error)
 
     def _as_one_op(self, function: _Function, error: Exception) -> EagerOp:
@@ -116,6 +133,7 @@ class Dispatcher:
             try:
                 return self._run_instrumented(function, compiled, spot, arguments)
             except Exception as error:
+                pass_on_signal(error)
                 if compiled.plan.has_effects and (function.has_run or isinstance(error, jax.errors.JaxRuntimeError)):
                     raise  # its callbacks may have run, and must not run again
                 failure = error
@@ -144,8 +162,6 @@ class Dispatcher:
         function.has_run = True
         with self._session.bookkeeping(f"a call of {function.name}"):
             compiled.record(spot, caller, arguments, ran, started)
-            if function.donated:  # they had to outlive the call, in case of a replay
-                _give_up_donated(function.donated, arguments, ran.results)
         return ran.results
 
 
@@ -165,8 +181,13 @@ def _without_jax_checks() -> AbstractContextManager[Any]:
     return checks
 
 
-def _give_up_donated(is_donated: Sequence[bool], arguments: Sequence[Any], results: Sequence[Any]) -> None:
-    """Delete the arguments that JAX is sure to have taken: those that a result of the same kind could reuse."""
+def _trains(function: _Function, spot: Spot | None) -> bool:
+    roles = function.recorded_as.plan.roles if isinstance(function.recorded_as, CompiledFunction) else None
+    return bool(spot and spot.where.is_transposed) or bool(roles and roles.has_gradient)
+
+
+def _taken(is_donated: Sequence[bool], arguments: Sequence[Any], results: Sequence[Any]) -> Iterator[Any]:
+    """The arguments that JAX is sure to have taken: those that a result of the same kind could reuse."""
 
     def kind(array: Any) -> tuple[Any, ...]:
         return array.shape, array.dtype, array.sharding
@@ -178,4 +199,4 @@ def _give_up_donated(is_donated: Sequence[bool], arguments: Sequence[Any], resul
         if type(value) is private.ArrayImpl and id(value) not in spared and takers[kind(value)]:
             takers[kind(value)] -= 1
             spared.add(id(value))
-            value.delete()
+            yield value

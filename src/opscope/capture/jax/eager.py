@@ -83,6 +83,10 @@ class EagerOp:
                 note.parameter, note.is_gradient = parameter, phase != Phase.FORWARD and parameter is None
                 if taint and taint.strands and phase == Phase.OPTIMIZER and (parameter or self._is_in_optimizer[spot]):
                     kit.updates.add(private.storage(output), taint, parameter)
+                if kit.journal.is_armed and phase != Phase.BACKWARD and not spot.where.is_differentiated:
+                    kit.journal.op_ran(
+                        self._traits.type.kind, arguments, output, note, is_update=phase != Phase.FORWARD
+                    )
 
     def _summary(self, site: Site, array: Array | None) -> Summary:
         if array is None and is_float(site.dtype):

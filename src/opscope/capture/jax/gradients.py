@@ -38,7 +38,7 @@ class GradientHooks:
         if not private.is_staging():
             with self._session.bookkeeping("a gradient"):
                 self._begin(function, primals)
-            self._session.attend(trains=True)
+            self._kit.attend(trains=True)
         linearized = linearize(function, primals, **options)
         results = list(linearized[0])
         if len(results) == 1 and np.ndim(results[0]) == 0 and is_float(str(getattr(results[0], "dtype", None))):
@@ -57,6 +57,9 @@ class GradientHooks:
                 if note:
                     note.parameter = f"the parameter {jax.tree_util.keystr(path[1:])}" if path[1:] else "a parameter"
                     note.is_gradient = False
+        for value, note in zip(primals, notes, strict=True):
+            if note and note.taint and note.parameter:
+                kit.journal.given(value, note.parameter)
 
     def _mark_loss(self, loss: Any) -> None:
         if private.is_being_differentiated(loss):
@@ -70,7 +73,7 @@ class GradientHooks:
             spot = self._kit.locator.here()
             if spot and self._session.is_in_window:
                 check_loss(self._kit, loss, spot)
-        self._session.attend()
+        self._kit.attend(trains=True)
 
     def _linearize_call(self, callee_of: Function, rule: Function, /, *args: Any, **params: Any) -> Any:
         thread = self._kit.thread

@@ -16,7 +16,7 @@ from opscope.capture.arrays.expectations import note_expectations
 from opscope.capture.arrays.runs import Operand, Result, Run, Taint, Traits
 from opscope.capture.arrays.triage import Outcome, Triage, pattern_of
 from opscope.capture.arrays.values import Array, non_finite, summarize
-from opscope.capture.failures import in_one_line
+from opscope.capture.failures import in_one_line, pass_on_signal
 from opscope.capture.jax import primitives
 from opscope.capture.jax.instrument import Taps
 from opscope.capture.jax.kit import Kit
@@ -127,6 +127,7 @@ class Inquiry:
             with jax.transfer_guard("allow"):
                 return replay.run(inputs, taints)
         except Exception as error:
+            pass_on_signal(error)
             self._failure = in_one_line(error)
             self._kit.session.gap(
                 GapId.REPLAY_FAILED, f"a call of {self._name} could not be replayed ({self._failure})", hides_harm=False

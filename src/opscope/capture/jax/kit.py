@@ -5,6 +5,7 @@ from collections.abc import Callable
 from opscope.capture.arrays.kit import BaseKit, ThreadState
 from opscope.capture.arrays.runs import Taint
 from opscope.capture.jax import private
+from opscope.capture.jax.journal import Journal
 from opscope.capture.jax.locator import Locator, Spot
 from opscope.capture.jax.notes import Notes
 from opscope.capture.jax.state import PendingUpdates
@@ -23,6 +24,7 @@ class Kit(BaseKit):
         self.locator = Locator(session)
         self.notes = Notes(session, self.events, self.follower, self.locator, self.backlog, self._tainted)
         self.updates = PendingUpdates(self.follower.harm)
+        self.journal = Journal(session, self.notes)
         self._on_first_taint: Callable[[], None] | None = on_first_taint
         self._logged_step = -1
 
@@ -36,10 +38,12 @@ class Kit(BaseKit):
 
     def gradient_began(self, spot: Spot) -> None:
         self.session.steps.backward_began(spot.stack)
+        self._mark_gradient()
         self.model_ran()
 
     def training_call_began(self, spot: Spot) -> None:
         self.session.steps.training_call_began(spot.stack)
+        self._mark_gradient()
         self.model_ran()
 
     def log_loss(self, loss: float | None) -> None:
@@ -58,6 +62,11 @@ class Kit(BaseKit):
             tell, self._on_first_taint = self._on_first_taint, None
             tell()
 
+    def _mark_gradient(self) -> None:
+        self.backlog.settle()
+        self.journal.gradient_began()
+
     def _tainted(self, taint: Taint) -> None:
         self.updates.note_tests(taint)
+        self.journal.saw(taint)
         self.watch_read_outs()

@@ -31,6 +31,7 @@ class Note:
     is_gradient: bool = False  # or computed from one, on its way to a parameter
     updates: str | None = None  # the argument of a compiled function of which it is the next value
     parameter: str | None = None  # its name, if it is one or is other state of the training
+    is_entered: bool = False  # no recorded op made it, so it may be older than its event
 
 
 class Marks(NamedTuple):
@@ -114,8 +115,9 @@ class Notes:
         seq = self._events.add(site, (), array.shape, array, summary, seen)
         self._session.op_count += 1
         self._events.tell(seen)
-        if not summary.bad:
-            return self.keep(value, seq)
         is_older = self._session.options.first_step and type(value) is ArrayImpl
         cause = Cause.EARLIER if is_older else None
-        return self.keep(value, seq, self._follower.entered(Result(array, seq, site, summary), cause))
+        taint = self._follower.entered(Result(array, seq, site, summary), cause) if summary.bad else None
+        note = self.keep(value, seq, taint)
+        note.is_entered = True
+        return note

@@ -1,11 +1,12 @@
 """Every use of a JAX name that is not public. Importing this module fails, naming it, if one has gone."""
 
+import functools
 import importlib
 import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import jax
@@ -56,6 +57,7 @@ JIT = _need("pjit", "jit_p")
 CUSTOM_BACKWARD = _need("interpreters.ad", "custom_lin_p")
 HOST_VALUE = "_value"  # the property behind `float`, `tolist`, printing and `__array__`
 _need("array", f"ArrayImpl.{HOST_VALUE}")
+_need("array", "ArrayImpl._replace_with")
 
 _call = _need("pjit", "_pjit_call_impl_python")
 _fastpath_data = _need("pjit", "_get_fastpath_data")
@@ -106,6 +108,12 @@ READERS = (
     os.path.join(_SOURCE, "numpy", "array_methods.py"),
 )
 RECOMPUTED = "rematted_computation"
+_KERAS_TRAINER = os.path.join("keras", "src", "backend", "jax", "trainer.py")
+_KERAS_STATE = {  # the parts of a step's state, by their number
+    2: ("trainable", "non_trainable"),
+    3: ("trainable", "non_trainable", "metrics"),
+    4: ("trainable", "non_trainable", "optimizer", "metrics"),
+}
 
 
 def executable(params: Params, original: Callable[[], Any] | None = None) -> Executable:
@@ -158,7 +166,9 @@ def shorten_python_path(undo: ExitStack, call: Callable[[Sequence[Any], Params],
         return run(traced, arguments, *rest)
 
     # Not through `patch`, whose wrapper would cost much of what this saves.
-    _pjit._infer_input_type, _pjit._run_python_pjit = types_of_arguments, run_traced
+    # They take the originals' names, by which cloudpickle refers to them in a jitted function.
+    _pjit._infer_input_type = functools.update_wrapper(types_of_arguments, types_of)
+    _pjit._run_python_pjit = functools.update_wrapper(run_traced, run)
     undo.callback(setattr, _pjit, "_infer_input_type", types_of)
     undo.callback(setattr, _pjit, "_run_python_pjit", run)
 
@@ -190,6 +200,27 @@ def bind(equation: Any, *operands: Any) -> list[Any]:
 def storage(value: Any) -> Any:
     """The array that holds a value: for random keys, the one with their bits."""
     return value._base_array if type(value) is KeyArray else value
+
+
+def overwrite(array: Any, contents: Any) -> None:
+    """In place, as JAX itself does for a mutable array. It takes a copy, so that neither can delete the other."""
+    with eval_context():
+        array._replace_with(jax.device_put(contents, array.sharding, may_alias=False))
+
+
+def reattach_keras_variables(frame: FrameType | None) -> None:
+    """Keras empties a model's variables while it runs batches. Their latest values are only in its frames."""
+    state = None
+    while frame is not None:
+        if frame.f_code.co_filename.endswith(_KERAS_TRAINER):
+            state, model = state or frame.f_locals.get("state"), frame.f_locals.get("self")
+            if frame.f_code.co_name in ("fit", "evaluate", "predict") and model is not None:
+                if state and not getattr(model, "_jax_state_synced", True):
+                    names = (f"{name}_variables" for name in _KERAS_STATE[len(state)])
+                    model._jax_state = dict(zip(names, state, strict=True))
+                    model.state_sync()
+                state = None
+        frame = frame.f_back
 
 
 def source_context() -> tuple[Any, Any]:

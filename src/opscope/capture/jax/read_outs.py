@@ -11,6 +11,7 @@ from opscope.capture.jax.kit import Kit
 from opscope.capture.jax.notes import to_host
 from opscope.capture.sites import OpType
 from opscope.capture.sources import OWN_FOLDER
+from opscope.capture.stop import is_cleaning_up
 from opscope.recording.summary import UNMEASURED
 from opscope.recording.vocabulary import Kind, Phase
 
@@ -31,15 +32,16 @@ class ReadOuts:
         fetch = getattr(private.ArrayImpl, private.HOST_VALUE)
 
         def host_value(array: Any) -> Any:
-            value = fetch.__get__(array)
+            self._kit.raise_postponed()
             self._read(array)
-            self._session.attend()
-            return value
+            if not self._kit.thread.is_hidden:
+                self._kit.attend()
+            return fetch.__get__(array)
 
         setattr(private.ArrayImpl, private.HOST_VALUE, property(host_value))
         undo.callback(setattr, private.ArrayImpl, private.HOST_VALUE, fetch)
         with self._session.bookkeeping("what NumPy reads"):
-            undo.enter_context(on_buffer_read(private.ArrayImpl, self._read))
+            undo.enter_context(on_buffer_read(private.ArrayImpl, self._read, self._kit.postpone))
 
     def _read(self, value: Any) -> None:
         kit = self._kit
@@ -48,6 +50,12 @@ class ReadOuts:
         name = _reader(sys._getframe())
         if name is None or not self._session.is_in_window:
             return
+        if self._is_last_save(value):
+            with self._session.bookkeeping("a read-out"):
+                kit.updates.settle()
+            kit.attend()
+            if (note := kit.notes.find(value)) is None or note.taint is None:
+                return
         with kit.hidden(), self._session.bookkeeping("a read-out"):
             spot, array = kit.locator.here(), to_host(value)
             if spot is None or array is None or note.seq is None:
@@ -60,6 +68,11 @@ class ReadOuts:
             site = kit.locator.only_site(spot, OpType(name, name, Kind.READ), Phase.FORWARD, None)
             seq = kit.events.add(site, (note.seq,), None, None, UNMEASURED, [])
             kit.follower.harm.read_out(note.taint, array, (seq, site), name)
+
+    def _is_last_save(self, value: Any) -> bool:
+        """The program has gone on to its clean-up with a bad update, so that step is over."""
+        with self._session.lock:
+            return self._kit.updates.holds(value) and is_cleaning_up()
 
 
 def _reader(frame: FrameType | None) -> str | None:

@@ -1,5 +1,6 @@
 """What each op of a program is for. JAX has no variables and no call of `backward`, so it is read off the dataflow."""
 
+import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
@@ -45,19 +46,31 @@ class Roles:
     def _updated_argument(self, result: int) -> int | None:
         """The argument of which a result is the next value: the nearest that reaches it element by element."""
         program = self._program
-        if not program.holds_floats(result):
-            return None
-        queue, seen = deque([result]), {result}
+        _, nearest = next(self._sources(result), (0, None)) if program.holds_floats(result) else (0, None)
+        return nearest if nearest is not None and program.avals[nearest].shape == program.avals[result].shape else None
+
+    @functools.cached_property
+    def links(self) -> list[tuple[int, int]]:
+        """The slot of each result with each argument that reaches it element by element, the nearest pairs first."""
+        results = enumerate(self._program.body.results)
+        found = sorted((distance, slot, at) for slot, result in results for distance, at in self._sources(result))
+        return [(slot, at) for _, slot, at in found]
+
+    def _sources(self, result: int) -> Iterator[tuple[int, int]]:
+        """Of its own sort, floats or not, and each after its distance."""
+        program = self._program
+        queue, seen, is_float = deque([(0, result)]), {result}, program.holds_floats(result)
         while queue:
-            op = program.makers[position := queue.popleft()]
+            distance, position = queue.popleft()
+            op = program.makers[position]
+            traits, size = primitives.traits_of(op.primitive), getattr(program.avals[position], "size", None)
             if op.primitive == "argument":
-                return position if program.avals[position].shape == program.avals[result].shape else None
-            traits, size = primitives.traits_of(op.primitive), program.avals[position].size
-            if self.phases[op] != Phase.BACKWARD and (traits.is_pointwise or traits.copies):
-                inputs = [at for at in _positions(op) if at not in seen and program.holds_floats(at)]
-                queue += [at for at in inputs if program.avals[at].size == size or op.primitive.endswith("shard")]
+                yield distance, position
+            elif self.phases[op] != Phase.BACKWARD and (traits.is_pointwise or traits.copies):
+                inputs = [at for at in _positions(op) if at not in seen and program.holds_floats(at) == is_float]
+                alike = (at for at in inputs if getattr(program.avals[at], "size", None) == size)
+                queue += [(distance + 1, at) for at in (inputs if op.primitive.endswith("shard") else alike)]
                 seen.update(inputs)
-        return None
 
     def is_gradient(self, op: Op) -> bool:
         return op.where.is_transposed or (self._is_transposed and not op.where.is_recomputed)

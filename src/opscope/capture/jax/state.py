@@ -5,11 +5,15 @@ step is over, and is harm unless the program has masked it, tested it or let go 
 """
 
 import weakref
+from collections import deque
 from typing import Any, NamedTuple
 
 from opscope.capture.arrays.harm import HarmChecks
 from opscope.capture.arrays.runs import Taint
 from opscope.capture.lineage import Strand
+
+OPTIMIZER_STATE = "the optimizer's state"
+_MOST_REMEMBERED = 2**14  # of a step that does not end
 
 
 class _Update(NamedTuple):
@@ -23,24 +27,29 @@ class PendingUpdates:
 
     def __init__(self, harm: HarmChecks) -> None:
         self._harm = harm
-        self._updates: list[_Update] = []
-        self._tested: set[Strand] = set()
+        self._updates: deque[_Update] = deque(maxlen=_MOST_REMEMBERED)
+        self._tested: dict[Strand, None] = {}
 
     def add(self, array: Any, taint: Taint, parameter: str | None) -> None:
         """With no `parameter`, it is something that an optimizer computed."""
         self._updates.append(_Update(weakref.ref(array), taint, parameter))
 
     def note_tests(self, taint: Taint) -> None:
-        self._tested.update(finding.flow.strand for finding in taint.findings)
+        self._tested.update((finding.flow.strand, None) for finding in taint.findings)
+        while len(self._tested) > _MOST_REMEMBERED:
+            del self._tested[next(iter(self._tested))]
+
+    def holds(self, array: Any) -> bool:
+        return any(update.array() is array for update in self._updates)
 
     def settle(self, *, is_last: bool = False) -> None:
         """At the end the program's own variables may be gone, so a parameter need not be alive."""
         updates, tested = sorted(self._updates, key=lambda update: update.parameter is None), self._tested
-        self._updates, self._tested = [], set()
+        self._updates, self._tested = deque(maxlen=_MOST_REMEMBERED), {}
         for array, taint, parameter in updates:
             flow = taint.flows[0]
             is_kept = array() is not None or (is_last and parameter is not None)
             was_masked = flow.is_expected and flow.strand.masked_by is not None
             if is_kept and not was_masked and flow.strand not in tested:
-                target = parameter or "the optimizer's state"
+                target = parameter or OPTIMIZER_STATE
                 self._harm.state(taint, None, (flow.seq, flow.site), target, is_copy=False)

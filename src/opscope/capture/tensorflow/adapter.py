@@ -11,7 +11,7 @@ import tensorflow as tf
 from opscope.capture.patches import patch
 from opscope.capture.session import Session
 from opscope.capture.stop import Rollback
-from opscope.capture.tensorflow import private
+from opscope.capture.tensorflow import exports, private
 from opscope.capture.tensorflow.autograph import Untranslator
 from opscope.capture.tensorflow.eager import EagerOps
 from opscope.capture.tensorflow.functions import Functions
@@ -21,12 +21,15 @@ from opscope.capture.tensorflow.replicas import Replicas
 from opscope.capture.tensorflow.saved_models import SavedModels
 from opscope.capture.tensorflow.sessions import SessionRuns
 from opscope.capture.tensorflow.training import TrainingHooks
+from opscope.capture.tensorflow.writes import Writes
 
 
 class TensorFlowAdapter:
     def __init__(self, session: Session, undo: ExitStack) -> None:
         kit = self._kit = Kit(session)
-        eager = self._eager = EagerOps(kit)
+        writes = Writes(kit)
+        eager = self._eager = EagerOps(kit, writes)
+        self._session_runs = SessionRuns(kit)
         self._session, self._functions = session, Functions(kit, eager)
         session.sources.framework_folders.append(os.path.join(os.path.dirname(tf.__file__), ""))
         session.stacks.untranslate = Untranslator(session.stacks)
@@ -34,7 +37,9 @@ class TensorFlowAdapter:
         TrainingHooks(kit, eager).install(undo)
         self._functions.install(undo)
         ReadOuts(kit, eager).install(undo)
-        SessionRuns(kit).install(undo)
+        self._session_runs.install(undo)
+        writes.install(undo)
+        exports.install(undo)
         Replicas(kit).install(undo)
         SavedModels(kit).install(undo)
         patch(undo, *private.CONVERT_TO_TENSOR, eager.converted)
@@ -46,6 +51,7 @@ class TensorFlowAdapter:
 
     def step_began(self) -> None:
         self._kit.backlog.settle()
+        self._kit.journal.step_began()
 
     def step_marked(self) -> None:
         self._kit.model_ran()
@@ -54,7 +60,10 @@ class TensorFlowAdapter:
         return self._kit.hidden()
 
     def roll_back(self) -> Rollback:
-        return Rollback([], [])
+        kit = self._kit
+        kit.backlog.settle()
+        with private.eager_mode():
+            return kit.journal.roll_back(kit.tensors.variables() + self._session_runs.records.variables())
 
     def finish(self, failure: BaseException | None) -> None:
         self._kit.backlog.settle()

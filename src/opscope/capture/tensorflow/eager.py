@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from opscope.capture.arrays.follower import doubt_births
 from opscope.capture.arrays.runs import Event, Operand, Result, Run, Taint, Traits, flows_in
-from opscope.capture.arrays.values import is_float, is_number, summarize
+from opscope.capture.arrays.values import in_own_memory, is_float, is_number, summarize
 from opscope.capture.observers import Seen
 from opscope.capture.sites import Attributes, Place, Site
 from opscope.capture.stacks import Stack
@@ -18,11 +20,13 @@ from opscope.capture.tensorflow.kernels import rerun_op
 from opscope.capture.tensorflow.kit import Kit
 from opscope.capture.tensorflow.locator import Note, is_in_dataset
 from opscope.capture.tensorflow.tensors import Known, numbers_in, read_variable
+from opscope.capture.tensorflow.writes import Writes
 from opscope.recording.summary import FINITE, UNMEASURED
-from opscope.recording.vocabulary import Cause
+from opscope.recording.vocabulary import Cause, Phase
 
 _UPDATES = ("AssignAddVariableOp", "AssignSubVariableOp")
 _LARGEST_MEASURED_ANYWAY = 2**14
+_NOTHING: dict[Known, Any] = {}
 
 
 class _Call(NamedTuple):
@@ -35,10 +39,12 @@ class _Call(NamedTuple):
     iteration: int | None
     edges: tuple[int, ...]
     is_tainted: bool
+    before: dict[Known, Any]  # the old values of the variables that it wrote
 
 
 class EagerOps:
-    def __init__(self, kit: Kit) -> None:
+    def __init__(self, kit: Kit, writes: Writes) -> None:
+        self._kit, self._writes = kit, writes
         self._session, self._locator, self._events = kit.session, kit.locator, kit.events
         self._follower, self._tensors, self._tracker = kit.follower, kit.tensors, kit.tracker
         self._thread, self._backlog = kit.locator.thread, kit.backlog
@@ -58,6 +64,7 @@ class EagerOps:
         session, thread = self._session, self._thread
         if graph is not None or thread.is_hidden or (op := ops.eager_op(op_type)) is None:
             return
+        place = None
         try:
             with session.lock:
                 # TensorFlow's own gradient of one forward op has one stack, so that is walked only once.
@@ -70,11 +77,12 @@ class EagerOps:
                 if session.is_in_window:
                     updated = self._new_values(inputs) if op.writes and not op.is_assignment else ()
                     record = self._postpone if self._backlog.is_needed else self._record
-                    record(op, inputs, attributes, outputs or (), updated, place, caller, not private.has_no_tape())
+                    before, is_taped = self._writes.take() if op.writes else _NOTHING, not private.has_no_tape()
+                    record(op, inputs, attributes, outputs or (), updated, before, place, caller, is_taped)
         except Exception as error:
             session.failed(f"the op {op.name}", error)
         if session.needs_attention and session.is_open and not thread.is_backward:
-            session.attend()
+            self._kit.attend(trains=place is not None and place.phase == Phase.OPTIMIZER)
 
     def arrive(self, frame: FrameType | None, *, is_batch: bool = False) -> Stack:
         """Setting up the next epoch's iterator, or finding that it has ended, begins no step."""
@@ -117,6 +125,7 @@ class EagerOps:
         attributes: Any,
         outputs: Sequence[Any],
         updated: Sequence[Any],
+        before: dict[Known, Any],
         place: Place,
         caller: FrameType | None,
         is_taped: bool,
@@ -137,12 +146,11 @@ class EagerOps:
         if not (is_tainted or iteration or session.observers):
             if len(outputs) == 1 and not op.writes:
                 site = self._record_healthy(op, place, node, edges, outputs[0], None)
-            elif op.name in _UPDATES:
+            elif op.name in _UPDATES and not self._kit.journal.is_armed:
                 site = self._record_healthy(op, place, node, edges, updated[0], given[0])
         if site is None:
-            site = self._record_any(
-                _Call(op, inputs, given, attributes, place, node, iteration, edges, is_tainted), outputs, updated
-            )
+            call = _Call(op, inputs, given, attributes, place, node, iteration, edges, is_tainted, before)
+            site = self._record_any(call, outputs, updated)
         if op.is_collective:
             self._tracker.collectives.op_checked(op.name, inputs)
         if is_taped:
@@ -169,7 +177,7 @@ class EagerOps:
         return site
 
     def _record_any(self, call: _Call, outputs: Sequence[Any], updated: Sequence[Any]) -> Site:
-        session, (op, inputs, given, attributes, place, node, iteration, edges, is_tainted) = self._session, call
+        session, (op, inputs, given, attributes, place, node, iteration, edges, is_tainted, _) = self._session, call
         written = [(tensor, known) for tensor, known in zip(inputs, given, strict=True) if op.writes and known.variable]
         updated = [inputs[1]] * len(written) if op.is_assignment else updated
         results, seen, time = list[Result](), list[Seen](), session.now()
@@ -194,7 +202,11 @@ class EagerOps:
         for tensor, result, taint in zip(outputs, results, taints, strict=False):
             if result.site.dtype != "resource":
                 self._tensors.set(tensor, result.seq, taint)
-        for (_, known), result, taint in zip(written, results[len(outputs) :], taints[len(outputs) :], strict=True):
+        is_update = not op.is_assignment or place.phase == Phase.OPTIMIZER
+        for (handle, known), result, taint in zip(
+            written, results[len(outputs) :], taints[len(outputs) :], strict=True
+        ):
+            self._kit.journal.wrote(known, handle, call.before.get(known), taint, is_update=is_update)
             self._tracker.wrote(known.variable or "", taint, known.taint, (result.seq, result.site))
             known.seq, known.taint = result.seq, taint
         if op.name == "MakeIterator":
@@ -225,7 +237,7 @@ class EagerOps:
             op = ops.EagerOp(name, ops.traits_of(name))
             place = self._locator.eager_place(op.traits.type, stack)
             self._backlog.settle()
-            self._record(op, inputs, None, outputs, (), place, None, False)
+            self._record(op, inputs, None, outputs, (), _NOTHING, place, None, False)
         taints = (known.taint for known in map(self._tensors.find, outputs) if known)
         doubt_births(taints, f"it came out of {name}, whose ops were not recorded")
 
@@ -256,6 +268,8 @@ class EagerOps:
 
     def converted(self, convert: Callable[..., Any], value: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Data enters where it becomes a tensor, which may be long before an op reads it."""
+        if isinstance(value, np.ndarray) and self._backlog.is_needed:
+            value = in_own_memory(value)  # which the tensor may share
         tensor = convert(value, *args, **kwargs)
         is_array = tensor is not value and not isinstance(value, int | float | str | bytes)
         if is_array and self._thread.is_ours and not self._thread.is_hidden:

@@ -5,15 +5,17 @@ import inspect
 import sys
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 import tensorflow as tf
 
+from opscope.capture.failures import pass_on_signal
 from opscope.capture.patches import patch
 from opscope.capture.stacks import Stack, is_constructing
-from opscope.capture.tensorflow import private
+from opscope.capture.tensorflow import exports, private
 from opscope.capture.tensorflow.eager import EagerOps
 from opscope.capture.tensorflow.kit import Kit
 from opscope.capture.tensorflow.listings import Library
@@ -37,6 +39,9 @@ class Functions:
         self._kit, self._session, self._eager, self._thread = kit, kit.session, eager, kit.locator.thread
         self._programs: dict[bytes, Program | None] = {}
         self._failed: tuple[int, Program, list[Any]] | None = None
+        # The callback is C, as one in Python could swallow what a signal handler raises.
+        self._lifetimes: dict[weakref.ref[Any], tuple[bytes, list[str]]] = {}
+        self._dead: deque[weakref.ref[Any]] = deque()
 
     def install(self, undo: ExitStack) -> None:
         _keep_pinned_functions()
@@ -55,23 +60,28 @@ class Functions:
         report = Report(
             None, {variable: private.tensor_of(array) for variable, array in now.items() if array is not None}
         )
-        with suppress(Exception):  # the answer is then the program's own exception
+        try:
             program.reviewer.explain_failure(Ran(report, inputs, known, [], variables))
+        except Exception as error:  # the answer is then the program's own exception
+            pass_on_signal(error)
 
     def _call(self, call: Function, context: Any, name: bytes, inputs: list[Any], count: int) -> Any:
         session = self._session
+        self._forget_dead()
         if name not in self._programs:
             self._prepare(name, inputs)
         if (program := self._programs[name]) is None:
             return self._call_as_it_is(call, context, name, inputs, count)
         ran = None
+        if program.lets_datasets_out:
+            inputs = exports.plain(inputs)
         if not self._thread.is_hidden:
             try:
                 with session.lock:
                     ran = self._begin(program, inputs)
             except Exception as error:
                 session.failed("a call of a function", error)
-            session.attend()
+            self._kit.attend(trains=program.trains)
         rewritten, started = program.rewritten, time.perf_counter_ns()
         try:
             outputs = call(context, rewritten.name.encode(), inputs, count + 1 + len(rewritten.extras))
@@ -82,6 +92,8 @@ class Functions:
             self._failed = (session.op_count, program, inputs) if ran and _is_about_values(error) else None
             raise
         program.has_run = True
+        if self._failed and self._failed[0] != session.op_count:
+            self._failed = None  # which would keep that call's arguments alive
         if ran is not None:
             ran.duration = time.perf_counter_ns() - started
             try:
@@ -90,7 +102,7 @@ class Functions:
             except Exception as error:
                 session.failed("a call of a function", error)
             if not self._thread.is_backward:
-                session.attend()
+                self._kit.attend(trains=program.trains)
         return outputs[:count] or None
 
     def _begin(self, program: Program, inputs: list[Any]) -> Ran | None:
@@ -122,6 +134,7 @@ class Functions:
         steps = self._session.steps
         if program.trains:
             steps.training_call_began(stack)
+            self._kit.journal.gradient_began()
         elif program.computes and self._thread.module is None and not is_constructing(stack):
             steps.model_called(
                 stack, id(program), expects_backward=private.is_taping(), will_train=self._kit.will_train(stack)
@@ -170,7 +183,7 @@ class Functions:
         if not self._thread.is_hidden:
             with self._session.bookkeeping("a call of a function"):
                 self._eager.record_opaque(name.decode(), inputs, outputs or ())
-            self._session.attend()
+            self._kit.attend()
         return outputs
 
     def _prepare(self, name: bytes, inputs: list[Any]) -> None:
@@ -197,12 +210,12 @@ class Functions:
                     kit, library, name.decode(), variables, caller, device, reports=False
                 )
                 if function is not None:
-                    weakref.finalize(function, self._forget, name, program.function_names()).atexit = False
+                    self._lifetimes[weakref.ref(function, self._dead.append)] = name, program.function_names()
         except WatchError:
             raise
         except Exception as error:
-            self._programs[name] = None
             session.failed(f"the inside of {name.decode()}", error)
+            self._programs[name] = None
 
     def _library(self, function: Any) -> Library:
         graphs = {} if function is None else private.graphs_of(function)
@@ -213,7 +226,7 @@ class Functions:
         session, kit = self._session, self._kit
         if not tf.executing_eagerly() or self._thread.is_hidden:
             return make(*args, **kwargs)
-        arguments = inspect.signature(make).bind(*args, **kwargs).arguments
+        arguments, rewritten = inspect.signature(make).bind(*args, **kwargs).arguments, None
         try:
             with session.lock, kit.hidden():
                 function = private.atomic_function_of(arguments["f"])
@@ -225,20 +238,30 @@ class Functions:
                     kit, library, name, variables, caller, source.taint if source else None
                 ):
                     _callbacks.extend(program.all_callbacks())
-                    arguments["f"] = program.rewritten.name
+                    rewritten = program.rewritten.name
         except WatchError:
             raise
         except Exception as error:
             session.failed("a tf.data function", error)
-        return make(**arguments)
+        if rewritten is None:
+            return make(**arguments)
+        made = make(**arguments | {"f": rewritten})
+        if type(made) is private.EagerTensor:  # unlike the results of a reduction
+            exports.has_plain_twin(made, make, arguments)
+        return made
 
-    def _forget(self, name: bytes, functions: list[str]) -> None:
-        self._programs.pop(name, None)
-        _pinned.pop(name, None)
-        for function in functions:
-            private.eager_context().remove_function(function)
+    def _forget_dead(self) -> None:
+        while self._dead:
+            with self._session.lock:
+                name, functions = self._lifetimes.pop(self._dead.popleft()) if self._dead else (b"", [])
+                self._programs.pop(name, None)
+                _remove(name, functions)
 
     def _retire(self) -> None:
+        self._forget_dead()
+        for reference, (name, functions) in self._lifetimes.items():
+            if (function := reference()) is not None:
+                weakref.finalize(function, _remove, name, functions).atexit = False
         for name, program in self._programs.items():
             if program and program.library.draws_seeded_numbers(name.decode()):
                 _pinned[name] = program.rewritten.name.encode(), 1 + len(program.rewritten.extras)
@@ -246,6 +269,13 @@ class Functions:
         for callback in _callbacks:
             callback.mute()
         self._programs.clear()
+        self._lifetimes.clear()
+
+
+def _remove(name: bytes, functions: list[str]) -> None:
+    _pinned.pop(name, None)
+    for function in functions:
+        private.eager_context().remove_function(function)
 
 
 @functools.cache

@@ -1,10 +1,13 @@
 """The parts of the adapter that all its hooks work with."""
 
+import tensorflow as tf
+
 from opscope.capture.arrays.kit import BaseKit
 from opscope.capture.session import Session
 from opscope.capture.stacks import Stack
 from opscope.capture.tensorflow import private
 from opscope.capture.tensorflow.inbox import Inbox
+from opscope.capture.tensorflow.journal import Journal
 from opscope.capture.tensorflow.locator import Locator
 from opscope.capture.tensorflow.sums import DeviceSums
 from opscope.capture.tensorflow.tensors import Tensors
@@ -15,9 +18,20 @@ class Kit(BaseKit):
     def __init__(self, session: Session) -> None:
         self.locator = Locator(session)
         super().__init__(session, "tensorflow", DeviceSums(), self.locator.thread)
-        self.tensors = Tensors(session, self.locator, self.events, self.follower, self.backlog)
+        self.journal = Journal(session)
+        self.tensors = Tensors(session, self.locator, self.events, self.follower, self.backlog, self.journal.saw)
         self.inbox = Inbox(session)
         self.tracker = Tracker(session, self.follower, self.inbox)
+
+    def attend(self, *, trains: bool = False) -> None:
+        """A replica goes on until the thread that waits for it can be stopped, so that there is one stop."""
+        if not (self.locator.thread.is_replica and self.session.is_stopping):
+            super().attend(trains=trains)
+
+    def catch_up(self, *, trains: bool = False) -> None:
+        if tf.executing_eagerly() and not (self.locator.thread.is_hidden or self.locator.thread.is_backward):
+            self.backlog.settle()
+            self.attend(trains=trains)
 
     def will_train(self, stack: Stack) -> bool:
         """Whether a call of a model only leads up to training. The batches of `evaluate` and `predict` are steps."""

@@ -82,6 +82,7 @@ class _ThreadState(ThreadState):
     vectorized: Note | None = None  # the op that `vectorized_map` is making a batched version of
     waiting: Stack | None = None  # that of the thread which this one works for, under a strategy
     replica: int | None = None  # among those of this process, if it has several
+    is_replica = False
     is_ours = False  # it began within the recording, so it has the op callback
 
 

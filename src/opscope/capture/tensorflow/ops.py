@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from opscope.capture.arrays.damage import COPYING
 from opscope.capture.arrays.runs import Traits
 from opscope.capture.sites import Attributes, OpType
 from opscope.capture.tensorflow import private
@@ -19,7 +20,6 @@ LOOPS = ("While", "StatelessWhile")
 VARIABLES = ("VarHandleOp", "Variable", "VariableV2")
 VARIABLE_READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp")
 
-_COPYING = (Kind.INPUT, Kind.FILL, Kind.VIEW, Kind.MOVE, Kind.WHERE, Kind.CAST)
 _POINTWISE_KINDS = (
     *(Kind.WHERE, Kind.CAST, Kind.CLAMP, Kind.ADD, Kind.SUB, Kind.MUL, Kind.DIV, Kind.RECIPROCAL, Kind.REMAINDER),
     *(Kind.POW, Kind.EXP, Kind.LOG, Kind.LOG1P, Kind.XLOGY, Kind.SQRT, Kind.RSQRT, Kind.ACOS, Kind.ACOSH, Kind.ATANH),
@@ -33,6 +33,7 @@ _POINTWISE = re.compile(
 _BOUNDED = ("Abs", "Neg", "ReluGrad", "Sigmoid", "Softmax", "Tanh")
 _MASKING = ("Select", "MatrixBandPart", "MatrixSetDiag", "TensorScatterUpdate", "DivNoNan", "MulNoNan")
 _WRITES = re.compile(r"Assign|(Resource)?(Sparse)?Apply|(Resource)?Scatter(?!Nd$)|ResourceStridedSliceAssign|Rng")
+_EXPORTS = re.compile("DatasetToGraph|DatasetFingerprint|(Save|Snapshot|Register)Dataset")
 _WORDS = {"x": "input", "features": "input", "y": "other"}
 _LONGEST_ATTRIBUTE = 32
 
@@ -83,7 +84,7 @@ def traits_of(op_type: str, kind: Kind | None = None) -> Traits:
     return Traits(
         OpType(op_type, op_type, kind),
         is_pointwise=kind in _POINTWISE_KINDS or bool(_POINTWISE.fullmatch(name)),
-        copies=kind in _COPYING,
+        copies=kind in COPYING,
         masks=name in _MASKING,
         is_test=name in ("IsNan", "IsInf", "IsFinite"),
         is_comparison=name in ("Equal", "NotEqual"),
@@ -114,6 +115,16 @@ def validates(traits: Traits) -> bool:
 def is_collective(op_type: str) -> bool:
     """Whether the op gives values that other replicas sent. A broadcast's are taken as data."""
     return op_type.startswith(("CollectiveReduce", "CollectiveGather", "CollectiveAllToAll", "NcclAllReduce"))
+
+
+def exports_dataset(op_type: str) -> bool:
+    """Whether the op writes, sends or hashes the graph of a dataset."""
+    return bool(_EXPORTS.match(op_type))
+
+
+def makes_dataset(op_type: str) -> bool:
+    outputs = [argument.type for argument in private.op_def(op_type).output_arg]
+    return "Dataset" in op_type and outputs == [tf.variant.as_datatype_enum]
 
 
 def is_assignment(op_type: str) -> bool:

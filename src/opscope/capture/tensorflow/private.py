@@ -1,6 +1,8 @@
 """Every private name of TensorFlow's and Keras's that capture relies on."""
 
+import functools
 import os
+import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from opscope.capture.arrays.values import Array
+from opscope.capture.sources import OWN_FOLDER
 from opscope.recording.errors import OpscopeError
 
 try:
@@ -16,6 +19,7 @@ try:
     from tensorflow.core.framework.function_pb2 import FunctionDef
     from tensorflow.core.framework.graph_pb2 import GraphDef
     from tensorflow.python import pywrap_tfe
+    from tensorflow.python.checkpoint import checkpoint
     from tensorflow.python.client import pywrap_tf_session as tf_session
     from tensorflow.python.client import session
     from tensorflow.python.distribute import mirrored_run
@@ -24,14 +28,19 @@ try:
     from tensorflow.python.framework import config, constant_op, dtypes, op_def_registry, ops
     from tensorflow.python.ops import (
         control_flow_util,
+        gen_array_ops,
         gen_dataset_ops,
         gen_experimental_dataset_ops,
+        gen_resource_variable_ops,
+        gen_state_ops,
+        gen_training_ops,
         gradients_util,
         resource_variable_ops,
         script_ops,
     )
     from tensorflow.python.ops.parallel_for import pfor
     from tensorflow.python.saved_model import function_deserialization, load
+    from tensorflow.python.util import tf_stack
 
     EagerTensor = ops.EagerTensor
     has_no_tape = pywrap_tfe.TFE_Py_TapeSetIsEmpty
@@ -69,6 +78,10 @@ LOAD_FUNCTIONS = function_deserialization, "load_function_def_library"
 VECTORIZE_OP = pfor._PforInput, "__init__"
 START_REPLICA = mirrored_run._MirroredReplicaThread, "start"
 MERGE_REPLICAS = mirrored_run._MirroredReplicaContext, "_merge_call"
+SAVE_VARIABLES = (resource_variable_ops.BaseResourceVariable, "numpy"), (checkpoint.TrackableSaver, "save")
+BUILD_DEBUG_INFO = tf_stack.GraphDebugInfoBuilder, "Build"
+EXPORT_RUN_METADATA = context.Context, "export_run_metadata"
+KERAS_UPDATE = "keras.src.optimizers.base_optimizer", "BaseOptimizer", "apply"
 KERAS_OPTIMIZER = "keras.src.optimizers.base_optimizer", "BaseOptimizer", "__init__"
 KERAS_LAYER = "keras.src.layers.layer", "Layer", "__call__"
 KERAS_SCALER = "keras.src.optimizers.loss_scale_optimizer", "LossScaleOptimizer", "scale_loss"
@@ -167,8 +180,36 @@ def around_tape_gradients(around: Callable[..., Any]) -> Iterator[None]:
         pywrap_tfe.TFE_Py_RegisterGradientFunction(original)
 
 
+@contextmanager
+def around_variable_ops(around: Callable[..., Any]) -> Iterator[None]:
+    """Has the generated modules with ops that write variables call `around(original, context, op_type, ...)`."""
+    modules = gen_resource_variable_ops, gen_training_ops, gen_state_ops, gen_array_ops
+    stand_in = types.SimpleNamespace(**vars(pywrap_tfe))
+    stand_in.TFE_Py_FastPathExecute = functools.partial(around, pywrap_tfe.TFE_Py_FastPathExecute)
+    for module in modules:
+        module.pywrap_tfe = stand_in
+    try:
+        yield
+    finally:
+        for module in modules:
+            module.pywrap_tfe = pywrap_tfe
+
+
+def dataset_functions() -> Iterator[tuple[Any, str, str]]:
+    """The module, the name and the op type of each function that TensorFlow generates for tf.data."""
+    for module in (gen_dataset_ops, gen_experimental_dataset_ops):
+        names = {name.replace("_", ""): name for name in vars(module) if name.islower()}
+        for op_type in [name for name in vars(module) if name[0].isupper() and name.lower() in names and op_def(name)]:
+            yield module, names[op_type.lower()], op_type
+
+
+def is_initialised(handle: Any) -> bool:
+    return bool(array_of(run_op("VarIsInitializedOp", 1, [handle], None)[0]))
+
+
 def op_arguments(frame: Any, op_type: str, count: int) -> list[Any]:
     """What the function that TensorFlow generates for an op was given for its `count` inputs, if `frame` runs it."""
+    frame = frame.f_back if frame.f_code.co_filename.startswith(OWN_FOLDER) else frame  # `around_variable_ops`
     given, arguments = frame.f_locals, op_def(op_type).input_arg
     found: list[Any] = []
     for argument, name in zip(arguments, frame.f_code.co_varnames if "tld" in given else (), strict=False):

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import tensorflow as tf
 from opscope.capture.arrays.calls import Call
 from opscope.capture.arrays.runs import Taint
 from opscope.capture.arrays.values import summarize
-from opscope.capture.tensorflow import private
+from opscope.capture.tensorflow import ops, private
 from opscope.capture.tensorflow.collectives import last_keys
 from opscope.capture.tensorflow.editing import PREFIX
 from opscope.capture.tensorflow.kit import Kit
@@ -56,6 +57,7 @@ class Program:
             library.function(name), device, reports=reports
         )
         self.reviewer, self.reports = Reviewer(kit, self.plan), Reports(self.plan)
+        self.lets_datasets_out = _lets_datasets_out(library, name)
         self.datasets: list[DatasetProgram] = []
         self.callbacks: list[private.Callback] = []
         top = self.plan.top
@@ -106,7 +108,12 @@ class Program:
 
     def _token_for(self, body: Body, extras: list[Extra]) -> str:
         def post(tensors: list[Any]) -> None:
-            self.kit.inbox.post(functools.partial(self._reported, body, extras, tensors))
+            try:
+                self.kit.inbox.post(functools.partial(self._reported, body, extras, tensors))
+            except BaseException as interruption:
+                if threading.current_thread() is not threading.main_thread():
+                    raise
+                self.kit.postpone(interruption)  # which TensorFlow would turn into an error of its own
 
         self.callbacks.append(private.Callback(post))
         return self.callbacks[-1].token
@@ -116,7 +123,7 @@ class Program:
             self.reports.add(body, extras, tensors)
 
     def _redirect(self, op: Op, node: Any) -> None:
-        if node.op in _DATASETS:
+        if node.op in _DATASETS and (node.op == "ReduceDataset" or not self.lets_datasets_out):
             name = node.attr["f"].func.name
             count, captured = len(self.library.function(name).arguments), len(node.attr["Targuments"].list.type)
             skipped = node.op.startswith("Parallel")  # its last input is the number of parallel calls
@@ -197,6 +204,14 @@ def variables_among(kit: Kit, tensors: Sequence[Any], first: int = 0) -> dict[in
                 known.variable, known.dtype, at, None if array is None else array.shape, array is not None
             )
     return variables
+
+
+def _lets_datasets_out(library: Library, name: str) -> bool:
+    """Whether a dataset that the function makes or is given may be exported, by itself or by its caller."""
+    types = {node.op for _, node in library.nodes_within(name)}
+    results = library.function(name).definition.signature.output_arg
+    returns_one = any(result.type == tf.variant for result in results) and any("Dataset" in own for own in types)
+    return returns_one or any(map(ops.exports_dataset, types))
 
 
 def _as_graph(functions: list[Any]) -> Any:

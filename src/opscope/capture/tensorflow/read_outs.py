@@ -22,19 +22,27 @@ class ReadOuts:
 
     def install(self, undo: ExitStack) -> None:
         patch(undo, *private.READ_TENSOR, self._read)
+        for owner, name in private.SAVE_VARIABLES:
+            patch(undo, owner, name, self._save)
 
         def watch_buffers() -> None:
             with self._session.bookkeeping("what NumPy reads"):
-                undo.enter_context(on_buffer_read(private.EagerTensor, self._was_read))
+                undo.enter_context(on_buffer_read(private.EagerTensor, self._was_read, self._kit.postpone))
 
         # A healthy run never has that hook.
         self._kit.tensors.on_first_suspect = watch_buffers
 
     def _read(self, read: Callable[[Any], Any], tensor: Any) -> Any:
+        self._kit.raise_postponed()
         value = read(tensor)
         if self._was_read(tensor):
-            self._session.attend()
+            self._kit.attend()
         return value
+
+    def _save(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A write that is still in the backlog may have to be undone first."""
+        self._kit.catch_up()
+        return save(*args, **kwargs)
 
     def _was_read(self, tensor: Any) -> bool:
         kit, session, known = self._kit, self._session, self._kit.tensors.find(tensor)

@@ -60,6 +60,7 @@ class Replay:
         self.variables = variables
         self.explained: set[Value] = set()  # those that the replay, too, found not to be finite
         self.lacks_draws = False  # what a random op gave could not be kept
+        self.before: dict[Variable, Any] = {}  # their values as the last step began that met no fault before it
         self._kit, self._plan, self._passes, self._has_failed = kit, plan, passes, failed
         self._cells: dict[Value, Cell] = {}
         self._scratch: set[Variable] = set()
@@ -91,6 +92,8 @@ class Replay:
     def _restore(self, body: Body, report: Report) -> None:
         """Go to the state that a real run of `body` began in."""
         self._report, self._first_cell = report, body.cells.start
+        if self._plan.passes_within(body) and not self._kit.session.has_fault:
+            self.before |= {own: value for own, value in report.held.items() if isinstance(own, Variable)}
         for variable in body.written():
             cell, before = self.variables.setdefault(variable, Cell()), report.held.get(variable)
             cell.tensor = scratch_variable(variable.dtype, before)

@@ -31,7 +31,7 @@ class Replicas:
 
             def run_grafted() -> None:
                 thread.waiting, thread.module, thread.is_hidden = waiting, module, is_hidden
-                thread.replica = number if count > 1 else None
+                thread.replica, thread.is_replica = number if count > 1 else None, True
                 del replica.run  # a cycle, which would keep the replica's tensors alive
                 run()
 

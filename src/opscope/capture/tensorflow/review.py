@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from opscope.capture.arrays.damage import is_damage
 from opscope.capture.arrays.runs import Result, Taint
 from opscope.capture.arrays.triage import Outcome, Triage, pattern_of
 from opscope.capture.arrays.values import Array, summarize
-from opscope.capture.failures import in_one_line
+from opscope.capture.failures import in_one_line, pass_on_signal
+from opscope.capture.tensorflow import ops
 from opscope.capture.tensorflow.kit import Kit
 from opscope.capture.tensorflow.passes import Passes
 from opscope.capture.tensorflow.plan import Plan, Value, Variable
@@ -41,6 +43,7 @@ class Ran:
     watched: list[Watched] = field(default_factory=list)
     duration: int | None = None
     is_suspect: bool = False  # it needs a replay, whatever came of others with such probes
+    before: dict[Variable, Any] = field(default_factory=dict)  # the state after a loop's last good step
 
 
 class Reviewer:
@@ -64,6 +67,7 @@ class Reviewer:
         taints = [known.taint for known in given]
         leaving: dict[Hashable, Taint] = {}
         self._kit.session.check_count += 1
+        had_fault = self._kit.session.has_fault
         if self._sent and not np.isfinite(probes[self._sent]).all():
             ran.is_suspect = True  # only a replay notes what was sent, which another worker may need
         is_plain = not (any(taints) or plan.has_bad_constant or self.replays_always or ran.is_suspect)
@@ -81,7 +85,10 @@ class Reviewer:
         passes.close(ran.duration)
         self._log_loss(probes, passes)
         first = self.last_seq = passes.call.seq
-        for variable, written in self._probes.last_writes(probes).items():
+        writes = self._probes.last_writes(probes)
+        if leaving or not self._kit.journal.is_idle or self._kit.session.has_fault:
+            self._keep_old_values(ran, writes, leaving, is_fault=self._kit.session.has_fault and not had_fault)
+        for variable, written in writes.items():
             known = ran.variables[variable][1]
             known.seq, known.taint = first + written.position, leaving.get(variable) if leaving else None
         return [
@@ -101,6 +108,21 @@ class Reviewer:
             visited = set(passes.call.visited)
             passes.call.ran = [position in visited or not value.is_float for position, value in enumerate(plan.values)]
             passes.close(None)
+
+    def _keep_old_values(
+        self, ran: Ran, writes: dict[Variable, Value], leaving: dict[Hashable, Taint], *, is_fault: bool
+    ) -> None:
+        """A call that fails in training, or spoils a variable, is undone whole. A session's cannot be."""
+        journal = self._kit.journal
+        is_update = is_fault and (bool(self._plan.passes) or any(is_damage(leaving.get(own)) for own in writes))
+        if is_update:
+            journal.update_failed()
+        for variable, value in writes.items():
+            handle, known = ran.variables[variable]
+            if variable.argument is not None and handle is not None:
+                before = ran.before.get(variable, ran.report.held.get(variable))
+                is_part = is_update or not ops.is_assignment(value.site.place.type.op)
+                journal.wrote(known, handle, before, leaving.get(variable), is_update=is_part)
 
     def _open(self, ran: Ran, probes: Array, finite: list[bool | None]) -> Passes:
         own = [Watched(value, ran.arguments[at], None, 0) for at, value in self._wanted_arguments if not value.is_kept]
@@ -184,9 +206,10 @@ class Reviewer:
             cells = replay.run(ran.report, self._arguments(ran))
             reason, is_whole = (_NO_DRAWS, False) if replay.lacks_draws else (reason, True)
         except Exception as error:
+            pass_on_signal(error)
             detail = f"its replay failed ({in_one_line(error)})"
             reason, is_whole = str(error) if isinstance(error, CannotReplay) else detail, False
-        passes.finite = health
+        passes.finite, ran.before = health, replay.before
         bad = self._probes.bad(probes)
         doubt = f"it was inside {plan.top.listing.name}, and {reason}{_first_suspect(bad, probes)}"
         leaving: dict[Hashable, Taint] = {}

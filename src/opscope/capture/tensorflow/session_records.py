@@ -98,6 +98,9 @@ class RunRecords:
         reviewed = signature.reviewer.review(ran)
         self._note_feeds_and_fetches(signature, known, reviewed, results[:count])
 
+    def variables(self) -> list[Known]:
+        return [known for states in self._variables.values() for known in states.values()]
+
     def _note_feeds_and_fetches(
         self, signature: Signature, known: list[Known], reviewed: list[Any], results: list[Any]
     ) -> None:
@@ -117,6 +120,7 @@ class RunRecords:
     def _state(self, owner: Any, variable: Variable, array: Array | None, stack: Stack) -> Known:
         tensors = self._kit.tensors
         state = self._variables.setdefault(owner, {}).setdefault(variable.name, Known(tensors, None))
+        state.variable = variable.name
         if array is not None and is_number(np.asarray(array).dtype.name):
             if state.seq is None:
                 state.seq, state.taint = tensors.enter(np.asarray(array), stack, None, Cause.EARLIER)

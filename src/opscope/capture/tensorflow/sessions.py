@@ -24,7 +24,7 @@ Function = Callable[..., Any]
 class SessionRuns:
     def __init__(self, kit: Kit) -> None:
         self._kit, self._session = kit, kit.session
-        self._records = RunRecords(kit)
+        self.records = RunRecords(kit)
         self._signatures: weakref.WeakKeyDictionary[Any, dict[Hashable, Signature]] = weakref.WeakKeyDictionary()
 
     def install(self, undo: ExitStack) -> None:
@@ -74,7 +74,7 @@ class SessionRuns:
         with session.lock:
             session.steps.run_began()
             kit.model_ran()
-        session.attend()
+        kit.attend()
         if not session.is_in_window:
             return as_asked()
 
@@ -98,8 +98,8 @@ class SessionRuns:
         )
         duration = time.perf_counter_ns() - started
         with session.bookkeeping("a session's run"), kit.hidden(), private.eager_mode():
-            self._records.add(signature, owner, list(feeds.values()), results, before, fetch, duration)
-        session.attend()
+            self.records.add(signature, owner, list(feeds.values()), results, before, fetch, duration)
+        kit.attend(trains=bool(signature.plan.passes))
         return results[: len(fetches)]
 
     def _signature(

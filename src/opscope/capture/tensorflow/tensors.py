@@ -34,16 +34,23 @@ class Known:
     taint: Taint | None = None
     variable: str | None = None  # its name
     dtype: int | None = None  # of a variable
+    is_large: bool = False
 
 
 class Tensors:
     """Callers hold the session's lock. A tensor carries its own record, so that the two go together."""
 
     def __init__(
-        self, session: Session, locator: Locator, events: Events, follower: Follower, backlog: Backlog
+        self,
+        session: Session,
+        locator: Locator,
+        events: Events,
+        follower: Follower,
+        backlog: Backlog,
+        on_taint: Callable[[Taint], None],
     ) -> None:
         self._session, self._locator, self._events, self._follower = session, locator, events, follower
-        self._backlog, self._pending = backlog, Known(None, None)
+        self._backlog, self._on_taint, self._pending = backlog, on_taint, Known(None, None)
         self.on_first_suspect: Callable[[], None] | None = None
         self._resources: weakref.WeakValueDictionary[str, Known] = weakref.WeakValueDictionary()
 
@@ -77,8 +84,10 @@ class Tensors:
 
     def set(self, tensor: Any, seq: int | None, taint: Taint | None = None) -> Known:
         known = tensor._opscope = Known(self, seq, taint)
-        if taint and not taint.is_deliberate:
-            self._watch_buffers()
+        if taint:
+            self._on_taint(taint)
+            if not taint.is_deliberate:
+                self._watch_buffers()
         return known
 
     def copied(self, source: Any, copy: Any) -> None:
@@ -109,6 +118,9 @@ class Tensors:
                 known.variable, known.dtype = match[1], int(match[2]) if match[2] else None
         handle._opscope = known
         return known
+
+    def variables(self) -> list[Known]:
+        return [known for known in self._resources.values() if known.variable]
 
     def variable(self, handle: Any, stack: Stack) -> Known:
         """Of a variable that is about to be read. If no recorded op has written it, its value enters here."""
@@ -145,7 +157,7 @@ def read_variable(handle: Any, dtype: int | None) -> Array | None:
     """None if it is not initialised, or holds no numbers."""
     if dtype is None or not is_number(private.dtype_name(dtype)):
         return None
-    if not private.array_of(private.run_op("VarIsInitializedOp", 1, [handle], None)[0]):
+    if not private.is_initialised(handle):
         return None
     return private.array_of(private.run_op("ReadVariableOp", 1, [handle], ("dtype", dtype))[0])
 

@@ -68,8 +68,7 @@ class Tracker:
         """A metric's total is a result on its way out, which is harm only once it is read."""
         if taint and not is_within(event[1], private.METRIC_FRAME):
             is_copy = ops.traits_of(event[1].place.type.op).copies
-            target = "a variable" if re.fullmatch(r"Variable(_\d+)?", name) else f"the variable {name}"
-            self._follower.harm.state(taint, before, event, target, is_copy=is_copy)
+            self._follower.harm.state(taint, before, event, variable_label(name), is_copy=is_copy)
 
     def _scaler_found(self, run: Run, *, is_replay: bool) -> None:
         session, flows = self._session, flows_in(run.operands)
@@ -83,6 +82,10 @@ class Tracker:
             # By the time of a replay, the scaler has halved its scale.
             if scale is not None and scale * (2 if is_replay else 1) <= 1:
                 self._follower.harm.report(Harm.SCALER, flows[0], *run.event, stops=True)
+
+
+def variable_label(name: str | None) -> str:
+    return f"the variable {name}" if name and not re.fullmatch(r"Variable(_\d+)?", name) else "a variable"
 
 
 def _unchanged(run: Run) -> Taint | None:

@@ -43,6 +43,7 @@ class TrainingHooks:
         hooks = {
             private.KERAS_LAYER: self._call_layer,
             private.KERAS_SCALER: self._scale_loss,
+            private.KERAS_UPDATE: self._update,
             private.KERAS_OPTIMIZER: self._make_optimizer,
         }
         for (module, owner, name), hook in hooks.items():
@@ -73,6 +74,11 @@ class TrainingHooks:
             ]
             self._kit.has_optimizer |= bool(frames) and frames[-1].file.owner == Owner.USER
         make(*args, **kwargs)
+
+    def _update(self, update: Function, /, *args: Any, **kwargs: Any) -> Any:
+        result = update(*args, **kwargs)
+        self._kit.catch_up(trains=True)  # or the stop could come in the middle of a checkpoint
+        return result
 
     def _create_graph_op(self, create: Function, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
         op = create(graph, *args, **kwargs)
@@ -129,7 +135,7 @@ class TrainingHooks:
             self._differentiating(targets)
         gradients = self._locator.in_gradient(None, differentiate, tape, targets, *args, **kwargs)
         if tf.executing_eagerly() and not self._thread.is_backward:
-            self._session.attend()
+            self._kit.attend(trains=True)
         return gradients
 
     def _graph_gradients(self, differentiate: Function, targets: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -145,6 +151,7 @@ class TrainingHooks:
                 self._locator.notes_of(target.graph).losses[target.name] = self._here(LOSS.type.op)
             if is_eager:
                 session.steps.backward_began(stack)
+                self._kit.journal.gradient_began()
             for target in targets if is_eager and session.is_in_window else ():
                 if type(target) is not private.EagerTensor or (array := numbers_in(target)) is None:
                     continue
@@ -157,7 +164,7 @@ class TrainingHooks:
                     self._follower.harm.loss(known.taint, array.size, event, is_scaled=self._follower.is_scaling)
         if is_eager:
             self._kit.model_ran()
-            session.attend(trains=True)
+            self._kit.attend(trains=True)
 
     def _call_layer(self, call: Function, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         thread = self._thread
@@ -185,7 +192,7 @@ class TrainingHooks:
                 if type(leaf) is private.EagerTensor:
                     self._kit.events.add_feed(self._tensors.get(leaf, stack, is_feed=True).seq, name)
         self._kit.model_ran()
-        session.attend(trains=True)
+        self._kit.attend(trains=private.is_taping())
 
     def _scale_loss(self, scale: Function, scaler: Any, loss: Any) -> Any:
         self._follower.is_scaling = True
