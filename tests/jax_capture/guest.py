@@ -8,7 +8,6 @@ import signal
 import sys
 from pathlib import Path
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np

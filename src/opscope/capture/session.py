@@ -159,9 +159,10 @@ class Session:
             if self.facts["framework"] is None:
                 self.writer.start()
                 self.facts["framework"] = framework
-            with ExitStack() as undo:
+            with ExitStack() as on_failure:
+                undo = on_failure.enter_context(ExitStack())  # to which the adapter may add hooks later, too
                 self.adapters.append(make_adapter(self, undo))
-                self._undo.push(undo.pop_all())
+                self._undo.push(on_failure.pop_all())
         except Exception as error:
             absorb(error)
             self.gap(GapId.NOT_HOOKED, f"{framework} could not be recorded: {error}", hides_harm=True, warns=True)

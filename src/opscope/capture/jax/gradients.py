@@ -27,6 +27,7 @@ class GradientHooks:
 
     def install(self, undo: ExitStack) -> None:
         patch(undo, *private.LINEARIZE, self._linearize)
+        patch(undo, *private.LOWER, _lower_unmarked)
         patch_item(undo, private.TRANSPOSE_RULES, private.CUSTOM_BACKWARD, _run_custom_backward)
         for primitive, callee_of in private.LINEARIZED_CALLS.items():
             patch_item(undo, private.LINEARIZE_RULES, primitive, functools.partial(self._linearize_call, callee_of))
@@ -94,6 +95,11 @@ def check_loss(kit: Kit, loss: Any, spot: Spot) -> None:
             site = kit.locator.only_site(spot, primitives.traits_of("grad").type, Phase.FORWARD, None)
             seq = kit.events.add(site, (note.seq,), None, None, UNMEASURED, [])
             kit.follower.harm.loss(note.taint, array.size, (seq, site))
+
+
+def _lower_unmarked(lower: Function, context: Any, jaxpr: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """JAX leaves dead code in a `while`, so the mark of a loss there would reach what the program exports."""
+    return lower(context, private.without_scope(jaxpr, LOSS_SCOPE), *args, **kwargs)
 
 
 def _run_custom_backward(transpose: Function, /, *args: Any, **params: Any) -> Any:

@@ -81,6 +81,9 @@ class Journal:
         if type(value) is private.ArrayImpl and self._find(value) is None:
             self._add(value, None, True, name)
 
+    def is_state(self, value: Any) -> bool:
+        return (entry := self._find(value)) is not None and entry.succeeds
+
     def held(self) -> set[int]:
         """The ids of the arrays that it would put back, if it has any cause to."""
         arrays = [(entry.array(), entry.old) for entry in self._entries.values()]

@@ -49,6 +49,7 @@ traceback_here: Callable[[], Any] = _need("source_info_util", "Traceback.get_tra
 # Every call of a jitted function and every eager primitive comes here, unless the C++ dispatcher has cached it.
 CALL = _patch_point("pjit", "_pjit_call_impl_python")
 DEVICE_PUT = _patch_point("dispatch", "_batched_device_put_impl")
+LOWER = _patch_point("interpreters.mlir", "jaxpr_subcomp")
 LINEARIZE = _patch_point("interpreters.ad", "linearize")
 LINEARIZE_RULES: dict[Any, Callable[..., Any]] = _need("interpreters.ad", "primitive_linearizations")
 TRANSPOSE_RULES: dict[Any, Callable[..., Any]] = _need("interpreters.ad", "primitive_transposes")
@@ -256,6 +257,16 @@ def is_staging() -> bool:
     while trace is not None and not isinstance(trace, _StagingTrace | _EvalTrace):
         trace = getattr(trace, "parent_trace", None)
     return not isinstance(trace, _EvalTrace)
+
+
+def without_scope(jaxpr: Any, scope: str) -> Any:
+    """Less the equations under that scope whose results nothing reads."""
+    marked = {id(own): own for own in jaxpr.eqns if (scope, False) in names_in(own.source_info.name_stack)}
+    if not marked:
+        return jaxpr
+    read = {id(atom) for atoms in (jaxpr.outvars, *(own.invars for own in jaxpr.eqns)) for atom in atoms}
+    unread = {key for key, own in marked.items() if read.isdisjoint(map(id, own.outvars))}
+    return jaxpr.replace(eqns=[own for own in jaxpr.eqns if id(own) not in unread])
 
 
 def only_first_results(jaxpr: Any, count: int) -> Any:

@@ -45,17 +45,15 @@ class ReadOuts:
 
     def _read(self, value: Any) -> None:
         kit = self._kit
-        if kit.thread.is_hidden or (note := kit.notes.find(value)) is None or note.taint is None:
+        if kit.thread.is_hidden or (note := kit.notes.find(value)) is None:
             return
-        name = _reader(sys._getframe())
-        if name is None or not self._session.is_in_window:
-            return
-        if self._is_last_save(value):
+        if kit.updates and kit.journal.is_state(value) and is_cleaning_up():
             with self._session.bookkeeping("a read-out"):
-                kit.updates.settle()
+                kit.updates.settle()  # the program has gone on to save, so the step is over
             kit.attend()
-            if (note := kit.notes.find(value)) is None or note.taint is None:
-                return
+            note = kit.notes.find(value) or note
+        if note.taint is None or (name := _reader(sys._getframe())) is None or not self._session.is_in_window:
+            return
         with kit.hidden(), self._session.bookkeeping("a read-out"):
             spot, array = kit.locator.here(), to_host(value)
             if spot is None or array is None or note.seq is None:
@@ -68,11 +66,6 @@ class ReadOuts:
             site = kit.locator.only_site(spot, OpType(name, name, Kind.READ), Phase.FORWARD, None)
             seq = kit.events.add(site, (note.seq,), None, None, UNMEASURED, [])
             kit.follower.harm.read_out(note.taint, array, (seq, site), name)
-
-    def _is_last_save(self, value: Any) -> bool:
-        """The program has gone on to its clean-up with a bad update, so that step is over."""
-        with self._session.lock:
-            return self._kit.updates.holds(value) and is_cleaning_up()
 
 
 def _reader(frame: FrameType | None) -> str | None:

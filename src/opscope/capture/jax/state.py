@@ -39,8 +39,8 @@ class PendingUpdates:
         while len(self._tested) > _MOST_REMEMBERED:
             del self._tested[next(iter(self._tested))]
 
-    def holds(self, array: Any) -> bool:
-        return any(update.array() is array for update in self._updates)
+    def __bool__(self) -> bool:
+        return bool(self._updates)
 
     def settle(self, *, is_last: bool = False) -> None:
         """At the end the program's own variables may be gone, so a parameter need not be alive."""

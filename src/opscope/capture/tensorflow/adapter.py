@@ -35,11 +35,11 @@ class TensorFlowAdapter:
         session.stacks.untranslate = Untranslator(session.stacks)
         session.facts["versions"]["tensorflow"] = tf.__version__
         TrainingHooks(kit, eager).install(undo)
+        exports.install(undo)
         self._functions.install(undo)
         ReadOuts(kit, eager).install(undo)
         self._session_runs.install(undo)
         writes.install(undo)
-        exports.install(undo)
         Replicas(kit).install(undo)
         SavedModels(kit).install(undo)
         patch(undo, *private.CONVERT_TO_TENSOR, eager.converted)

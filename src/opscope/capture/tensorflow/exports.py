@@ -21,7 +21,6 @@ _COPY_SUFFIX = re.compile(r"_watched_\d+")
 
 def has_plain_twin(dataset: Any, make: Function, arguments: dict[str, Any]) -> None:
     """`dataset` holds a rewritten function, and `make(**arguments)` gives it as the program asked for it."""
-    _follow_datasets()
     _remember(dataset, make, (), arguments)
 
 
@@ -74,6 +73,8 @@ def _follow_datasets() -> None:
 
 
 def install(undo: ExitStack) -> None:
+    """Before the hooks that rewrite functions, or a plain twin would pass through them."""
+    _follow_datasets()
     patch(undo, *private.BUILD_DEBUG_INFO, _debug_info)
     patch(undo, *private.EXPORT_RUN_METADATA, _run_metadata)
 
@@ -98,16 +99,21 @@ def _run_metadata(export: Function, context: Any) -> Any:
     for function in metadata.function_graphs if metadata else ():
         for graph in (function.pre_optimization_graph, function.post_optimization_graph, *function.partition_graphs):
             _strip(graph)
+    for graph in metadata.partition_graphs if metadata else ():
+        _strip(graph)
     return metadata
 
 
 def _strip(graph: Any) -> None:
     _strip_nodes(graph.node)
+    names = {function.signature.name for function in graph.library.function}
     for function in list(graph.library.function):
-        if _OUR_NAME.search(name := function.signature.name):
+        name, original = function.signature.name, _COPY_SUFFIX.sub("", function.signature.name)
+        if _OUR_NAME.search(name) or (original != name and original in names):
             graph.library.function.remove(function)
-        elif _COPY_SUFFIX.search(name):
-            function.signature.name = _COPY_SUFFIX.sub("", name)
+        elif original != name:
+            names.add(original)
+            function.signature.name = original
             _strip_nodes(function.node_def)
             for arguments in (function.signature.input_arg, function.signature.output_arg):
                 for argument in [own for own in arguments if _OUR_NAME.search(own.name)]:
