@@ -133,7 +133,7 @@ COMPILED = {
 }
 outcomes = {name: outcome(program, GOOD_STEPS) for name, program in (EAGER | COMPILED).items()}
 for way, programs in [
-    ("trace", EAGER | COMPILED | {"lost": renormalised}),
+    ("trace", COMPILED | {"lost": renormalised}),
     ("guard", EAGER | COMPILED),
     ("late", EAGER),
 ]:

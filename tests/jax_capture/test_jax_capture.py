@@ -275,7 +275,7 @@ def test_a_private_name_that_has_gone_is_named_and_the_program_runs_on(tmp_path)
         with opscope.record("recording"):
             print(jax.numpy.ones(2).sum())
     """
-    status, stdout, stderr = fork("jax", [write_script(tmp_path, source)], tmp_path)
+    status, stdout, stderr = fork("jax", [write_script(tmp_path, source)], tmp_path, {"OPSCOPE_DEBUG": "0"})
     assert (status, stdout) == (0, "2.0\n")
     assert "has no jax._src.interpreters.ad.custom_lin_p" in stderr
     assert opscope.open(tmp_path / "recording").why().verdict == "unknown"

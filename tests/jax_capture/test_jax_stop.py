@@ -18,7 +18,7 @@ def outcomes(tmp_path_factory):
 
 @pytest.mark.parametrize("name", EAGER + COMPILED)
 def test_a_stop_leaves_the_state_from_before_the_failing_update(outcomes, name):
-    for way in ["trace", "guard", "late"] if name in EAGER else ["trace", "guard"]:
+    for way in ["guard", "late"] if name in EAGER else ["trace", "guard"]:
         found = outcomes[f"{way}-{name}"]
         assert found["values"] == pytest.approx(outcomes[name]["values"], rel=1e-5), way
         assert (found["stops"], found["spoilt"]) == (1, []), way

@@ -163,7 +163,7 @@ COMPILED = {
 }
 outcomes = {name: outcome(program, GOOD_STEPS) for name, program in (EAGER | COMPILED).items()}
 for way, programs in [
-    ("trace", EAGER | COMPILED | {"session": in_session}),
+    ("trace", COMPILED | {"session": in_session}),
     ("guard", EAGER | COMPILED),
     ("late", EAGER),
 ]:

@@ -102,8 +102,8 @@ class Journal:
                 (rollback.restored if can_restore else rollback.spoilt).append(name or OPTIMIZER_STATE)
             if can_restore:
                 private.overwrite(array, old)
-                note = self._notes.find(old)
-                self._notes.keep(array, note and note.seq, note and note.taint).parameter = name
+                note = self._notes.find(old) or Note(None, None)
+                self._notes.keep(array, note.seq, note.taint).parameter = name
         return rollback
 
     def _find(self, value: Any) -> _Entry | None:
