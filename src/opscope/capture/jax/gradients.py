@@ -27,6 +27,7 @@ class GradientHooks:
 
     def install(self, undo: ExitStack) -> None:
         patch(undo, *private.LINEARIZE, self._linearize)
+        patch(undo, *private.LOWER, _lower_unmarked)
         patch_item(undo, private.TRANSPOSE_RULES, private.CUSTOM_BACKWARD, _run_custom_backward)
         for primitive, callee_of in private.LINEARIZED_CALLS.items():
             patch_item(undo, private.LINEARIZE_RULES, primitive, functools.partial(self._linearize_call, callee_of))
@@ -38,7 +39,7 @@ class GradientHooks:
         if not private.is_staging():
             with self._session.bookkeeping("a gradient"):
                 self._begin(function, primals)
-            self._session.attend(trains=True)
+            self._kit.attend(trains=True)
         linearized = linearize(function, primals, **options)
         results = list(linearized[0])
         if len(results) == 1 and np.ndim(results[0]) == 0 and is_float(str(getattr(results[0], "dtype", None))):
@@ -57,6 +58,9 @@ class GradientHooks:
                 if note:
                     note.parameter = f"the parameter {jax.tree_util.keystr(path[1:])}" if path[1:] else "a parameter"
                     note.is_gradient = False
+        for value, note in zip(primals, notes, strict=True):
+            if note and note.taint and note.parameter:
+                kit.journal.given(value, note.parameter)
 
     def _mark_loss(self, loss: Any) -> None:
         if private.is_being_differentiated(loss):
@@ -70,7 +74,7 @@ class GradientHooks:
             spot = self._kit.locator.here()
             if spot and self._session.is_in_window:
                 check_loss(self._kit, loss, spot)
-        self._session.attend()
+        self._kit.attend(trains=True)
 
     def _linearize_call(self, callee_of: Function, rule: Function, /, *args: Any, **params: Any) -> Any:
         thread = self._kit.thread
@@ -91,6 +95,11 @@ def check_loss(kit: Kit, loss: Any, spot: Spot) -> None:
             site = kit.locator.only_site(spot, primitives.traits_of("grad").type, Phase.FORWARD, None)
             seq = kit.events.add(site, (note.seq,), None, None, UNMEASURED, [])
             kit.follower.harm.loss(note.taint, array.size, (seq, site))
+
+
+def _lower_unmarked(lower: Function, context: Any, jaxpr: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """JAX leaves dead code in a `while`, so the mark of a loss there would reach what the program exports."""
+    return lower(context, private.without_scope(jaxpr, LOSS_SCOPE), *args, **kwargs)
 
 
 def _run_custom_backward(transpose: Function, /, *args: Any, **params: Any) -> Any:

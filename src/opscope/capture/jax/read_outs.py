@@ -11,6 +11,7 @@ from opscope.capture.jax.kit import Kit
 from opscope.capture.jax.notes import to_host
 from opscope.capture.sites import OpType
 from opscope.capture.sources import OWN_FOLDER
+from opscope.capture.stop import is_cleaning_up
 from opscope.recording.summary import UNMEASURED
 from opscope.recording.vocabulary import Kind, Phase
 
@@ -31,22 +32,27 @@ class ReadOuts:
         fetch = getattr(private.ArrayImpl, private.HOST_VALUE)
 
         def host_value(array: Any) -> Any:
-            value = fetch.__get__(array)
+            self._kit.raise_postponed()
             self._read(array)
-            self._session.attend()
-            return value
+            if not self._kit.thread.is_hidden:
+                self._kit.attend()
+            return fetch.__get__(array)
 
         setattr(private.ArrayImpl, private.HOST_VALUE, property(host_value))
         undo.callback(setattr, private.ArrayImpl, private.HOST_VALUE, fetch)
         with self._session.bookkeeping("what NumPy reads"):
-            undo.enter_context(on_buffer_read(private.ArrayImpl, self._read))
+            undo.enter_context(on_buffer_read(private.ArrayImpl, self._read, self._kit.postpone))
 
     def _read(self, value: Any) -> None:
         kit = self._kit
-        if kit.thread.is_hidden or (note := kit.notes.find(value)) is None or note.taint is None:
+        if kit.thread.is_hidden or (note := kit.notes.find(value)) is None:
             return
-        name = _reader(sys._getframe())
-        if name is None or not self._session.is_in_window:
+        if kit.updates and kit.journal.is_state(value) and is_cleaning_up():
+            with self._session.bookkeeping("a read-out"):
+                kit.updates.settle()  # the program has gone on to save, so the step is over
+            kit.attend()
+            note = kit.notes.find(value) or note
+        if note.taint is None or (name := _reader(sys._getframe())) is None or not self._session.is_in_window:
             return
         with kit.hidden(), self._session.bookkeeping("a read-out"):
             spot, array = kit.locator.here(), to_host(value)
