@@ -155,14 +155,14 @@ class Session:
 
     def attach(self, framework: str, make_adapter: Callable[["Session", ExitStack], Adapter]) -> None:
         """Start recording a framework that the program has imported. A failure is a gap, and leaves no hook behind."""
+        undo = self._undo.enter_context(ExitStack())  # to which an adapter adds as the program imports more
         try:
             if self.facts["framework"] is None:
                 self.writer.start()
                 self.facts["framework"] = framework
-            with ExitStack() as undo:
-                self.adapters.append(make_adapter(self, undo))
-                self._undo.push(undo.pop_all())
+            self.adapters.append(make_adapter(self, undo))
         except Exception as error:
+            undo.close()
             absorb(error)
             self.gap(GapId.NOT_HOOKED, f"{framework} could not be recorded: {error}", hides_harm=True, warns=True)
 
