@@ -114,7 +114,7 @@ class Op:
     attribute_names: frozenset[str] = frozenset()
     updates: bool = False
     overwrites: bool = False
-    counts_no_versions: bool = False  # it writes, but leaves the version counters to its inner ops, as foreach does
+    counts_no_versions: bool = False  # it writes or views, but leaves the versions to its inner ops, as foreach does
     reshapes: bool = False  # in place, without writing elements
     by_index: bool = False  # element i of each list belongs to output i
     is_pointwise: bool = False
@@ -156,7 +156,8 @@ def describe(func: Any) -> Op:
         arguments[:] = [Argument(label, role if role is Role.ATTRIBUTE else Role.IGNORED) for label, role in arguments]
     op.overwrites = any(argument.role is Role.OVERWRITTEN for argument in arguments)
     op.updates = any(argument.role is Role.UPDATED for argument in arguments)
-    op.counts_no_versions = (op.updates or op.overwrites) and not private.has_kernel(func, "ADInplaceOrView")
+    has_version = op.updates or op.overwrites or getattr(func, "is_view", False)  # `reshape`, in inference mode
+    op.counts_no_versions = has_version and not private.has_kernel(func, "ADInplaceOrView")
     op.reshapes = torch.Tag.inplace_view in func.tags
     op.by_index = is_aten and name.startswith(("foreach_", "fused_", "amp_foreach_"))
     op.copies = kind in _COPYING
