@@ -7,6 +7,7 @@ from types import ModuleType
 
 import wrapt
 
+from opscope.capture.recursion import stretch_limit
 from opscope.capture.session import Adapter, Session
 
 _ADAPTERS = {"torch": "TorchAdapter", "jax": "JaxAdapter", "tensorflow": "TensorFlowAdapter"}
@@ -23,6 +24,7 @@ def _attach(session: Session, framework: str, _module: ModuleType) -> None:
 
 
 def _make_adapter(framework: str, session: Session, undo: ExitStack) -> Adapter:
+    stretch_limit(undo)
     if framework == "torch" and session.options.guards:  # the others guard with the adapter that traces
         from opscope.capture.torch.guard.adapter import TorchGuard
 
