@@ -1,34 +1,100 @@
-"""Replaces functions of other packages for the length of a recording."""
+"""Replaces functions of other packages for the length of a recording, so that the program cannot tell."""
 
+import copy
 import functools
+import inspect
+import operator
+import sys
+import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from types import FunctionType, ModuleType
 from typing import Any
 
+import wrapt
+
+Function = Callable[..., Any]
+
 _INHERITED = object()
+_OWN_PACKAGE = __name__.partition(".")[0] + "."
+# What each wrapper replaced, once its patch has ended. Patches of one name need not end in order.
+_ended: weakref.WeakKeyDictionary[Function, Any] = weakref.WeakKeyDictionary()
 
 
-def patch(undo: ExitStack, owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """Make `owner.name(...)` call `around(original, ...)` until `undo` is closed."""
-    original, own = getattr(owner, name), vars(owner).get(name, _INHERITED)
+def patch(undo: ExitStack, owner: Any, name: str, around: Function) -> None:
+    """Make `owner.name(...)` call `around(original, ...)` until `undo` is closed.
+
+    A class method or a property is patched as its plain function, whose first argument is the class or the instance.
+    A module's function is also replaced wherever it has been imported under the same name.
+    """
+    own = vars(owner).get(name, _INHERITED)
+    original, dress = _undressed(
+        own if isinstance(own, classmethod | staticmethod | property) else getattr(owner, name)
+    )
     is_patched = True
 
-    @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs) if is_patched else original(*args, **kwargs)
 
     def restore() -> None:
         nonlocal is_patched
         is_patched = False  # someone may have kept the wrapper, or put their own around it
-        if vars(owner).get(name) is wrapper:
-            delattr(owner, name) if own is _INHERITED else setattr(owner, name, own)
+        _ended[wrapper] = earlier = own
+        while isinstance(earlier, FunctionType) and earlier in _ended:
+            earlier = _ended[earlier]
+        if vars(owner).get(name) is replacement:
+            _replace(owner, name, replacement, earlier)
 
-    setattr(owner, name, wrapper)
+    disguise(wrapper, original)
+    _replace(owner, name, own, replacement := dress(wrapper))
     undo.callback(restore)
+    if isinstance(owner, type) and (own is _INHERITED or not isinstance(original, FunctionType)):
+        # Pickle finds a function by its name, and the original's leads to a base class or to nothing.
+        wrapper.__module__, wrapper.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
 
 
-def patch_item(undo: ExitStack, table: dict[Any, Any], key: Any, around: Callable[..., Any]) -> None:
+def patch_item(undo: ExitStack, table: dict[Any, Any], key: Any, around: Function) -> None:
     """Like `patch`, for a function that a framework keeps in a table of rules."""
     original = table[key]
     table[key] = functools.partial(around, original)
     undo.callback(table.__setitem__, key, original)
+
+
+def disguise(wrapper: Any, original: Function) -> None:
+    """Give `wrapper` the name and the signature of `original`."""
+    functools.update_wrapper(wrapper, original)
+    if not hasattr(original, "__wrapped__"):  # which `signature` follows, and `getfullargspec` does not
+        with suppress(TypeError, ValueError):  # most functions in C have none
+            wrapper.__signature__ = inspect.signature(original)
+
+
+class StandIn(wrapt.FunctionWrapper):  # type: ignore[misc, type-arg, unused-ignore]
+    """For one callable of the program's, such as a hook. A copy or a pickle of it is one of the original."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return operator.getitem, ((self.__wrapped__,), 0)
+
+    def __copy__(self) -> Any:
+        return copy.copy(self.__wrapped__)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return copy.deepcopy(self.__wrapped__, memo)
+
+
+def _undressed(attribute: Any) -> tuple[Function, Callable[[Function], Any]]:
+    """The function within an attribute, and what makes such an attribute of another function."""
+    if isinstance(attribute, classmethod | staticmethod):
+        return attribute.__func__, type(attribute)
+    if isinstance(attribute, property) and attribute.fget:
+        return attribute.fget, attribute.getter
+    return attribute, lambda function: function
+
+
+def _replace(owner: Any, name: str, old: Any, new: Any) -> None:
+    delattr(owner, name) if new is _INHERITED else setattr(owner, name, new)
+    if isinstance(owner, ModuleType) and new is not _INHERITED:
+        for module_name, module in list(sys.modules.items()):
+            if issubclass(type(module), ModuleType) and not module_name.startswith(_OWN_PACKAGE):
+                names = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module
+                if names.get(name) is old:
+                    names[name] = new

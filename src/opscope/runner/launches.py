@@ -26,7 +26,6 @@ from opscope.runner.answer import python_running
 
 Function = Callable[..., Any]
 
-_SPAWN = "torch.multiprocessing.spawn"
 _PLAIN_FLAG = re.compile(r"-[bBdEOPqsuv]+")
 
 
@@ -57,8 +56,7 @@ class Launches:
         import multiprocessing.process
 
         if self._session.is_open:
-            for owner in (sys.modules[_SPAWN], torch.multiprocessing):
-                patch(self.undo, owner, "start_processes", self._start_processes)
+            patch(self.undo, torch.multiprocessing, "start_processes", self._start_processes)
             patch(self.undo, multiprocessing.process.BaseProcess, "start", self._start_process)
 
     def _start_processes(

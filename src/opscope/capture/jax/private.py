@@ -10,6 +10,8 @@ from typing import Any
 
 import jax
 
+from opscope.capture.patches import disguise
+
 Params = dict[str, Any]  # of the `jit` primitive
 Executable = Callable[..., Sequence[Any]]
 
@@ -158,6 +160,8 @@ def shorten_python_path(undo: ExitStack, call: Callable[[Sequence[Any], Params],
         return run(traced, arguments, *rest)
 
     # Not through `patch`, whose wrapper would cost much of what this saves.
+    disguise(types_of_arguments, types_of)
+    disguise(run_traced, run)
     _pjit._infer_input_type, _pjit._run_python_pjit = types_of_arguments, run_traced
     undo.callback(setattr, _pjit, "_infer_input_type", types_of)
     undo.callback(setattr, _pjit, "_run_python_pjit", run)

@@ -9,6 +9,7 @@ from opscope.capture.arrays.buffers import on_buffer_read
 from opscope.capture.jax import private
 from opscope.capture.jax.kit import Kit
 from opscope.capture.jax.notes import to_host
+from opscope.capture.patches import Function, patch
 from opscope.capture.sites import OpType
 from opscope.capture.sources import OWN_FOLDER
 from opscope.recording.summary import UNMEASURED
@@ -28,16 +29,13 @@ class ReadOuts:
         self._kit, self._session = kit, kit.session
 
     def install(self, undo: ExitStack) -> None:
-        fetch = getattr(private.ArrayImpl, private.HOST_VALUE)
-
-        def host_value(array: Any) -> Any:
-            value = fetch.__get__(array)
+        def host_value(fetch: Function, array: Any) -> Any:
+            value = fetch(array)
             self._read(array)
             self._session.attend()
             return value
 
-        setattr(private.ArrayImpl, private.HOST_VALUE, property(host_value))
-        undo.callback(setattr, private.ArrayImpl, private.HOST_VALUE, fetch)
+        patch(undo, private.ArrayImpl, private.HOST_VALUE, host_value)
         with self._session.bookkeeping("what NumPy reads"):
             undo.enter_context(on_buffer_read(private.ArrayImpl, self._read))
 

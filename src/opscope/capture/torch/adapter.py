@@ -47,7 +47,7 @@ class TorchAdapter:
         self._recorder.backlog.install(undo)
         Pipelines(session, self._locator, self._mode).install(undo)
         exactness.keep_decompositions_whole(undo)
-        patch(undo, torch, "save", self._save)
+        patch(undo, *private.SAVE_BEGINS, self._save)
         patch(undo, threading.Thread, "_bootstrap_inner", self._run_thread)
         patch(undo, *private.FUTURE_THEN, self._add_callback)
         if private.WORK_WAIT:
@@ -137,6 +137,8 @@ class TorchAdapter:
 
     def _read_out(self, op: Op, read: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         thread = self._thread
+        if torch.compiler.is_dynamo_compiling() and op.base != "print":  # which knows these methods only by name
+            return getattr(tensor, op.base)(*args, **kwargs)
         if torch.compiler.is_compiling() or thread.is_hidden or not (thread.is_ours and self._session.is_in_window):
             return read(tensor, *args, **kwargs)
         thread.is_hidden = True  # printing calls tolist

@@ -53,6 +53,8 @@ _NO_DISPATCH = required("_C._disabled_torch_dispatch_impl")
 MODULE_CALL = patch_point("nn.Module", "_call_impl")
 RUN_BACKWARD = patch_point("autograd", "_engine_run_backward")
 PRINT_TENSOR = patch_point("_tensor_str", "_str")
+# Not `torch.save` itself, which TorchScript knows by its id. It calls this before it opens the file.
+SAVE_BEGINS = patch_point("serialization", "_check_save_filelike")
 FUTURE_THEN = patch_point("_C.Future", "then")
 WORK_WAIT = patch_point("_C._distributed_c10d.Work", "wait") if torch.distributed.is_available() else None
 ENGINE_CODE: CodeType = required("autograd.graph._engine_run_backward").__code__

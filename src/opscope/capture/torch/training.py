@@ -15,7 +15,7 @@ from torch.nn.modules import module as module_hooks
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from opscope.capture.patches import patch
+from opscope.capture.patches import StandIn, patch
 from opscope.capture.session import Session
 from opscope.capture.stacks import is_constructing
 from opscope.capture.torch import private
@@ -231,7 +231,7 @@ class TrainingHooks:
             self._gradients_ready(optimizer)
             return result
 
-        return wrapt.FunctionWrapper(closure, run_closure)
+        return StandIn(closure, run_closure)
 
     def _update_ended(self, *_: Any) -> None:
         *outer, self._locator.thread.scope = self._updates.outer_scopes or (OUTSIDE,)

@@ -4,14 +4,14 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any
 
 import torch
-import wrapt
 from torch import Tensor
 from torch.autograd import Function
 
-from opscope.capture.patches import patch
+from opscope.capture.patches import StandIn, patch
 from opscope.capture.torch import private
 from opscope.capture.torch.guard import private as guard_private
 from opscope.capture.torch.guard.tape import Entry, Slot, Tape
@@ -41,20 +41,16 @@ class Callbacks:
         self._taper = taper
 
     def install(self, undo: ExitStack) -> None:
-        original = vars(Function)["apply"]
-
-        def apply(kind: type[Function], /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or guard_private.compiler_callback():
-                return original.__func__(kind, *args, **kwargs)
-            return self._apply(original.__get__(None, kind), args, kwargs)
-
-        Function.apply = classmethod(apply)  # type: ignore[method-assign, assignment]
-        undo.callback(setattr, Function, "apply", original)
+        patch(undo, Function, "apply", self._call_function)
         patch(undo, *guard_private.CUSTOM_BACKWARD, self._backward)
         patch(undo, Tensor, "register_hook", self._register_hook)
-        guard_private.leave_uncompiled(apply.__code__)
-        for method in (self._backward, self._register_hook):
-            private.hide_from_compiler(method.__code__)
+        guard_private.leave_patch_uncompiled(vars(Function)["apply"].__func__)
+        guard_private.leave_uncompiled(self._call_function.__code__)
+
+    def _call_function(self, apply: Callable[..., Any], kind: type[Function], /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or guard_private.compiler_callback():
+            return apply(kind, *args, **kwargs)
+        return self._apply(MethodType(apply, kind), args, kwargs)
 
     def _is_taping(self, values: Any) -> bool:
         taper = self._taper
@@ -117,7 +113,7 @@ class Callbacks:
             slot.hooks = slot.hooks or {}
             return self._called_back(tape, slot.hooks.setdefault(key, []), lambda: call(*args, **kwargs), args)
 
-        return register(tensor, wrapt.FunctionWrapper(hook, run_hook))
+        return register(tensor, StandIn(hook, run_hook))
 
     def _called_back(self, tape: Tape, calls: list[Callback], run: Callable[[], Any], gradients: Any) -> Any:
         taper, callback, backward = self._taper, Callback(), tape.backward_in_progress

@@ -49,7 +49,8 @@ class GuardHooks(TrainingHooks):
         patch(undo, torch.cuda.CUDAGraph, "capture_begin", self._capture_begins)
         patch(undo, torch.cuda.CUDAGraph, "capture_end", self._capture_ended)
         # Between its graphs a compiled function runs these, and the compiler would take them for the program's.
-        guard_private.leave_uncompiled(getattr(*private.MODULE_CALL).__code__)
+        private.hide_from_compiler(getattr(*private.MODULE_CALL).__code__)
+        guard_private.leave_patch_uncompiled(getattr(*private.MODULE_CALL))
         guard_private.leave_uncompiled(self._call_module.__code__)
         for method in (
             self._run_backward,
@@ -127,7 +128,7 @@ class GuardHooks(TrainingHooks):
                 self._model_begins()
         return choose(compile_with)
 
-    def _scale(self, scale: Function, scaler: Any, outputs: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _scale(self, scale: Function, scaler: Any, /, outputs: Any, *args: Any, **kwargs: Any) -> Any:
         self._taper.is_scaling = self._next_backward_is_scaled = scaler.is_enabled()
         self._unscaled = outputs if isinstance(outputs, Tensor) else None
         try:
@@ -248,10 +249,10 @@ class GuardHooks(TrainingHooks):
             if (anyway or taper.tape.is_full) and not taper.tape.has_open_graph():
                 self.checks.check(ends_tape=True)
 
-    def _swap(self, swap: Function, first: Tensor, second: Tensor) -> None:
-        self._taper.tape.forget(first)
-        self._taper.tape.forget(second)
-        swap(first, second)
+    def _swap(self, swap: Function, t1: Tensor, t2: Tensor) -> None:
+        self._taper.tape.forget(t1)
+        self._taper.tape.forget(t2)
+        swap(t1, t2)
 
     def _capture_begins(self, begin: Function, /, *args: Any, **kwargs: Any) -> Any:
         if not self._taper.thread.is_hidden:  # else torch.compile is at work, and its graph is an entry

@@ -93,6 +93,12 @@ def leave_uncompiled(code: CodeType) -> None:
     )
 
 
+def leave_patch_uncompiled(wrapper: Any) -> None:
+    """All patches share their code, which is hidden from the compiler with all that it calls."""
+    wrapper.__code__ = wrapper.__code__.replace()
+    leave_uncompiled(wrapper.__code__)
+
+
 def backend_call(compiler: Any) -> tuple[Any, str]:
     """The method that hands a captured graph to the backend, and returns what will run in its place."""
     return compiler.output_graph.OutputGraph, "call_user_compiler"
