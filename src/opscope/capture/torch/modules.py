@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from opscope.capture.identities import WeakIdentityMap
 from opscope.capture.torch import private
 
 
@@ -28,8 +29,8 @@ class Modules:
 
     def __init__(self) -> None:
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._parents: weakref.WeakKeyDictionary[Module, weakref.ref[Module] | None] = weakref.WeakKeyDictionary()
-        self._paths: weakref.WeakKeyDictionary[Module, list[str]] = weakref.WeakKeyDictionary()
+        self._parents: WeakIdentityMap[Module, weakref.ref[Module] | None] = WeakIdentityMap()
+        self._paths: WeakIdentityMap[Module, list[str]] = WeakIdentityMap()
         self._parameter_owners: dict[int, weakref.ref[Module]] = {}
 
     def adopted(self, parent: Module, _name: str, child: Module | None) -> None:
