@@ -141,6 +141,43 @@ def test_a_view_made_in_inference_mode_shares_its_version(run, mode):
     assert "modified by an inplace operation" in done.stderr
 
 
+@both_modes
+def test_jit_trace_keeps_convolutions_and_arithmetic_on_sizes(run, mode):
+    done = run(
+        """
+        import warnings, torch
+        warnings.simplefilter("error", torch.jit.TracerWarning)
+        class Fold(torch.nn.Module):
+            def forward(self, x):
+                return x.reshape(x.size(0) * 2, -1) + x.size(1) * 2
+
+        model, x = torch.nn.Sequential(torch.nn.Conv1d(4, 4, 1), Fold(), Fold()), torch.ones(2, 4, 3)
+        model.requires_grad_(False)
+        for traced in (torch.jit.trace(model, x), torch.jit.trace(lambda x: model(x), x)):
+            print(torch.allclose(traced(x + 1), model(x + 1)))
+        """,
+        f"--mode={mode}",
+    )
+    assert done.stdout == "True\nTrue\n", done.stderr
+
+
+@both_modes
+def test_a_modules_own_equality_is_never_asked(run, mode):
+    done = run(
+        """
+        import torch
+        class Metric(torch.nn.Identity):
+            __hash__ = torch.nn.Module.__hash__
+            def __eq__(self, other):
+                print("compared")
+
+        print(torch.nn.Sequential(Metric())(torch.ones(1)).item())
+        """,
+        f"--mode={mode}",
+    )
+    assert done.stdout == "1.0\n", done.stderr
+
+
 ARRAYS = {
     "torch": "import torch; x = torch.ones(2) * 2; state = [x, torch.nn.Linear(2, 2)]; state[1](x)",
     "tensorflow": "import tensorflow as tf; x = tf.ones(2) * 2; state = [x, tf.Variable(x)]; state[1].assign_add(x)",

@@ -48,9 +48,10 @@ def patch(undo: ExitStack, owner: Any, name: str, around: Function) -> None:
     disguise(wrapper, original)
     _replace(owner, name, own, replacement := dress(wrapper))
     undo.callback(restore)
-    if isinstance(owner, type) and (own is _INHERITED or not isinstance(original, FunctionType)):
-        # Pickle finds a function by its name, and the original's leads to a base class or to nothing.
-        wrapper.__module__, wrapper.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
+    if own is _INHERITED or not isinstance(original, FunctionType):
+        # Pickle finds a function by its name, and the original's may lead to a base class or to nothing.
+        home = (owner.__module__, f"{owner.__qualname__}.{name}") if isinstance(owner, type) else (owner.__name__, name)
+        wrapper.__module__, wrapper.__qualname__ = home
 
 
 def patch_item(undo: ExitStack, table: dict[Any, Any], key: Any, around: Function) -> None:

@@ -47,6 +47,7 @@ class TorchAdapter:
         self._recorder.backlog.install(undo)
         Pipelines(session, self._locator, self._mode).install(undo)
         exactness.keep_decompositions_whole(undo)
+        exactness.step_aside_for_jit_trace(undo, self._mode, self._thread)
         patch(undo, *private.SAVE_BEGINS, self._save)
         patch(undo, threading.Thread, "_bootstrap_inner", self._run_thread)
         patch(undo, *private.FUTURE_THEN, self._add_callback)

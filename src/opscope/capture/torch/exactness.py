@@ -5,6 +5,7 @@ formulas ask whether a mode is active, and then take a path with other last bits
 """
 
 import functools
+import operator
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opscope.capture.patches import Function, patch
 from opscope.capture.session import Session
 from opscope.capture.torch import private
-from opscope.capture.torch.ops import Op
+from opscope.capture.torch.ops import Op, Role
 from opscope.capture.torch.values import PLAIN_TYPES
 
 Gradients = tuple[Tensor | None, ...]
@@ -30,6 +32,8 @@ KERNELS_WITH_TWO_GRADIENTS = {
     "aten.masked_fill_.Tensor",
 }
 _NODES = {"ProdBackward0": "self", "ProdBackward1": "self", "CumprodBackward0": "self", "MaskedFillBackward1": "mask"}
+_REFUSED_AS_TENSOR = "Expected a value of type 'Tensor'"
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
 def run_as_without_mode(op: Op, args: Any, kwargs: Any) -> Any:
@@ -40,12 +44,31 @@ def run_as_without_mode(op: Op, args: Any, kwargs: Any) -> Any:
         keys += "Conjugate", "Negative"
     if op.base == "trilinear" and private.caller_has_cpu_autocast():  # which casts its inner products
         keys += ("AutocastCPU",)
-    if not keys:
-        return op.func(*args, **kwargs) if kwargs else op.func(*args)
-    with ExitStack() as turned_on:
-        for key in keys:
-            turned_on.enter_context(private.with_key(key))
-        return op.func(*args, **kwargs)
+    try:
+        if not keys:
+            return op.func(*args, **kwargs) if kwargs else op.func(*args)
+        with ExitStack() as turned_on:
+            for key in keys:
+                turned_on.enter_context(private.with_key(key))
+            return op.func(*args, **kwargs)
+    except RuntimeError as error:
+        if _REFUSED_AS_TENSOR not in str(error) or (restored := _with_tensors_for_numbers(op, args)) is None:
+            raise
+    return run_as_without_mode(op, restored, kwargs)
+
+
+def _with_tensors_for_numbers(op: Op, args: Any) -> list[Any] | None:
+    """A mode gets a tensor that stands for a number, such as a size under `torch.jit.trace`, as that number.
+
+    Only arithmetic takes it back in that form. Other ops refuse it before they run.
+    """
+    restored = [
+        torch.tensor(value, dtype=_NUMBERS[type(value)], device="cpu")
+        if type(value) in _NUMBERS and argument.role is Role.READ
+        else value
+        for value, argument in zip(args, op.arguments, strict=False)
+    ]
+    return restored if any(map(operator.is_not, restored, args)) else None
 
 
 def keep_decompositions_whole(undo: ExitStack) -> None:
@@ -61,6 +84,24 @@ def keep_decompositions_whole(undo: ExitStack) -> None:
     for op in _VALUES_ONLY:
         for key in ("AutogradCPU", "AutogradCUDA"):
             library.impl(op, functools.partial(kernel, op), key)
+
+
+def step_aside_for_jit_trace(undo: ExitStack, mode: private.DispatchMode, thread: Any) -> None:
+    """The tracer misses the ops inside a kernel that a mode runs, and takes a convolution's result for a constant."""
+
+    def trace(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        count, was_hidden, thread.is_hidden = private.mode_count(), thread.is_hidden, True
+        private.pop_mode_if_on_top(mode)
+        was_on = private.mode_count() < count
+        try:
+            return original(*args, **kwargs)
+        finally:
+            thread.is_hidden = was_hidden
+            if was_on:
+                private.push_mode(mode)
+
+    for owner, name in private.JIT_TRACERS:
+        patch(undo, owner, name, trace)
 
 
 @contextmanager

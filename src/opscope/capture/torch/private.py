@@ -57,6 +57,11 @@ PRINT_TENSOR = patch_point("_tensor_str", "_str")
 SAVE_BEGINS = patch_point("serialization", "_check_save_filelike")
 FUTURE_THEN = patch_point("_C.Future", "then")
 WORK_WAIT = patch_point("_C._distributed_c10d.Work", "wait") if torch.distributed.is_available() else None
+JIT_TRACERS = [
+    patch_point("_C", "_create_graph_by_tracing"),
+    *(patch_point("_C", f"_create_function_from_trace{end}") for end in ("", "_with_dict")),
+    *(patch_point("_C.ScriptModule", f"_create_method_from_trace{end}") for end in ("", "_with_dict")),
+]
 ENGINE_CODE: CodeType = required("autograd.graph._engine_run_backward").__code__
 COMPILER_MODULE = "torch._dynamo"
 

@@ -118,7 +118,7 @@ class TapingMode(private.DispatchMode):
         if op.is_collective:
             for tensor in tensors_in([*args, result]):
                 tape.exchanged(tensor)
-        elif op.is_test or op.base in _COMPARISONS:
+        elif (op.is_test or op.base in _COMPARISONS) and isinstance(args[0], Tensor):
             if args[0].numel() == 1 and args[0].dtype in NATIVE_FLOATS and has_storage(args[0]):
                 tape.tested.append(args[0].untyped_storage())
         elif op.kind is Kind.INPUT:
