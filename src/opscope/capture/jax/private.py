@@ -1,6 +1,5 @@
 """Every use of a JAX name that is not public. Importing this module fails, naming it, if one has gone."""
 
-import functools
 import importlib
 import operator
 import os
@@ -10,6 +9,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 import jax
+
+from opscope.capture.patches import disguise
 
 Params = dict[str, Any]  # of the `jit` primitive
 Executable = Callable[..., Sequence[Any]]
@@ -167,9 +168,9 @@ def shorten_python_path(undo: ExitStack, call: Callable[[Sequence[Any], Params],
         return run(traced, arguments, *rest)
 
     # Not through `patch`, whose wrapper would cost much of what this saves.
-    # They take the originals' names, by which cloudpickle refers to them in a jitted function.
-    _pjit._infer_input_type = functools.update_wrapper(types_of_arguments, types_of)
-    _pjit._run_python_pjit = functools.update_wrapper(run_traced, run)
+    disguise(types_of_arguments, types_of)
+    disguise(run_traced, run)
+    _pjit._infer_input_type, _pjit._run_python_pjit = types_of_arguments, run_traced
     undo.callback(setattr, _pjit, "_infer_input_type", types_of)
     undo.callback(setattr, _pjit, "_run_python_pjit", run)
 

@@ -9,6 +9,7 @@ from opscope.capture.arrays.buffers import on_buffer_read
 from opscope.capture.jax import private
 from opscope.capture.jax.kit import Kit
 from opscope.capture.jax.notes import to_host
+from opscope.capture.patches import Function, patch
 from opscope.capture.sites import OpType
 from opscope.capture.sources import OWN_FOLDER
 from opscope.capture.stop import is_cleaning_up
@@ -29,17 +30,14 @@ class ReadOuts:
         self._kit, self._session = kit, kit.session
 
     def install(self, undo: ExitStack) -> None:
-        fetch = getattr(private.ArrayImpl, private.HOST_VALUE)
-
-        def host_value(array: Any) -> Any:
+        def host_value(fetch: Function, array: Any) -> Any:
             self._kit.raise_postponed()
             self._read(array)
             if not self._kit.thread.is_hidden:
                 self._kit.attend()
-            return fetch.__get__(array)
+            return fetch(array)
 
-        setattr(private.ArrayImpl, private.HOST_VALUE, property(host_value))
-        undo.callback(setattr, private.ArrayImpl, private.HOST_VALUE, fetch)
+        patch(undo, private.ArrayImpl, private.HOST_VALUE, host_value)
         with self._session.bookkeeping("what NumPy reads"):
             undo.enter_context(on_buffer_read(private.ArrayImpl, self._read, self._kit.postpone))
 

@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from opscope.capture.identities import WeakIdentityMap
 from opscope.capture.torch import private
 from opscope.capture.torch.storages import Layout, can_read, has_storage
 
@@ -33,8 +34,8 @@ class Modules:
         self.leaves: weakref.WeakKeyDictionary[UntypedStorage, Layout] = weakref.WeakKeyDictionary()
         self.leaf_shapes: set[Size] = set()
         self._loose_weights: weakref.WeakKeyDictionary[UntypedStorage, Layout] = weakref.WeakKeyDictionary()
-        self._parents: weakref.WeakKeyDictionary[Module, weakref.ref[Module] | None] = weakref.WeakKeyDictionary()
-        self._paths: weakref.WeakKeyDictionary[Module, list[str]] = weakref.WeakKeyDictionary()
+        self._parents: WeakIdentityMap[Module, weakref.ref[Module] | None] = WeakIdentityMap()
+        self._paths: WeakIdentityMap[Module, list[str]] = WeakIdentityMap()
         self._parameter_owners: dict[int, weakref.ref[Module]] = {}
 
     def adopted(self, parent: Module, _name: str, child: Module | None) -> None:

@@ -117,9 +117,9 @@ class Op:
     attribute_names: frozenset[str] = frozenset()
     updates: bool = False
     overwrites: bool = False
-    counts_no_versions: bool = False  # it writes, but leaves the version counters to its inner ops, as foreach does
     writes: bool = False
     takes_zero_tensors: bool = False  # which have no memory, and which most ops are given as plain zeros
+    counts_no_versions: bool = False  # it writes or views, but leaves the versions to its inner ops, as foreach does
     reshapes: bool = False  # in place, without writing elements
     by_index: bool = False  # element i of each list belongs to output i
     is_pointwise: bool = False
@@ -161,7 +161,8 @@ def describe(func: Any) -> Op:
         arguments[:] = [Argument(label, role if role is Role.ATTRIBUTE else Role.IGNORED) for label, role in arguments]
     op.overwrites = any(argument.role is Role.OVERWRITTEN for argument in arguments)
     op.updates = any(argument.role is Role.UPDATED for argument in arguments)
-    op.counts_no_versions = (op.updates or op.overwrites) and not private.has_kernel(func, "ADInplaceOrView")
+    has_version = op.updates or op.overwrites or getattr(func, "is_view", False)  # `reshape`, in inference mode
+    op.counts_no_versions = has_version and not private.has_kernel(func, "ADInplaceOrView")
     op.reshapes = torch.Tag.inplace_view in func.tags
     op.writes = (op.updates or op.overwrites or op.training_flag is not None) and not op.reshapes
     op.takes_zero_tensors = kind != Kind.VIEW and private.has_kernel(func, "ZeroTensor")

@@ -56,9 +56,16 @@ _NO_DISPATCH = required("_C._disabled_torch_dispatch_impl")
 MODULE_CALL = patch_point("nn.Module", "_call_impl")
 RUN_BACKWARD = patch_point("autograd", "_engine_run_backward")
 PRINT_TENSOR = patch_point("_tensor_str", "_str")
+# Not `torch.save` itself, which TorchScript knows by its id. It calls this before it opens the file.
+SAVE_BEGINS = patch_point("serialization", "_check_save_filelike")
 FUTURE_THEN = patch_point("_C.Future", "then")
 WORK_WAIT = patch_point("_C._distributed_c10d.Work", "wait") if torch.distributed.is_available() else None
 ARE_ALIKE = required("ops.aten._has_compatible_shallow_copy_type.default")
+JIT_TRACERS = [
+    patch_point("_C", "_create_graph_by_tracing"),
+    *(patch_point("_C", f"_create_function_from_trace{end}") for end in ("", "_with_dict")),
+    *(patch_point("_C.ScriptModule", f"_create_method_from_trace{end}") for end in ("", "_with_dict")),
+]
 ENGINE_CODE: CodeType = required("autograd.graph._engine_run_backward").__code__
 COMPILER_MODULE = "torch._dynamo"
 
