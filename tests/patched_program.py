@@ -15,7 +15,8 @@ import opscope
 
 PICKLERS = {name: importlib.import_module(name).dumps for name in ("pickle", "cloudpickle") if find_spec(name)}
 PRIVATE_PATH = re.compile(r"\._(?!api)|\.(python|src)\b|^opscope|^__m")
-OUTLIVE_THE_RECORDING = ["call_function"]  # a TensorFlow dataset may still run a rewritten function
+# A TensorFlow dataset may still run a rewritten function, or be exported.
+OUTLIVE_THE_RECORDING = re.compile(r"\.call_function$|\.gen_(experimental_)?dataset_ops\.")
 LOADED_LATE = {"torch": ["torch.distributed.pipelining.schedules"], "tensorflow": [], "jax": ["jax.numpy"]}
 
 
@@ -101,13 +102,13 @@ def main(framework, mode):
         kept = [(owner, dict(vars(owner))) for owner, _ in before if isinstance(owner, ModuleType)]
     report = {}
     for (owner, name, new, old), seen, data in zip(patches, during, pickles, strict=True):
-        plain = traits(owner, name)
-        flaws = [label for label in plain if plain[label] and plain[label] != seen[label]]
+        plain, label = traits(owner, name), f"{owner.__name__}.{name}"
+        flaws = [trait for trait in plain if plain[trait] and plain[trait] != seen[trait]]
         flaws += [f"alias in {module.__name__}" for module, names in kept if old and names.get(name) is old]
         flaws += [f"keyword {word}" for word in refused_keywords(function_in(new)) if is_public(owner, name)]
-        flaws += ["not restored"] * (vars(owner).get(name) is not old and name not in OUTLIVE_THE_RECORDING)
+        flaws += ["not restored"] * (vars(owner).get(name) is not old and not OUTLIVE_THE_RECORDING.search(label))
         flaws += ["loads as another"] * bool(plain["pickle"] and attempt(pickle.loads, data) != getattr(owner, name))
-        report[f"{owner.__name__}.{name}"] = flaws
+        report[label] = flaws
     print(json.dumps(report))
 
 

@@ -75,7 +75,7 @@ def test_guard_mode_keeps_no_file_and_a_bounded_part_of_the_inputs_of_a_loop_wit
         def megabytes():
             return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE") >> 20
         before, growth = megabytes(), []
-        for make, size in ((torch.from_numpy, 16_000), (torch.tensor, 16_000), (torch.tensor, 2**22)):
+        for make, size in ((torch.from_numpy, 16_000), (torch.tensor, 16_000), (torch.tensor, 2**20)):
             for _ in range(2**26 // size):
                 make(np.ones(size, "f")).sum().item()
             growth.append(megabytes() - before)
@@ -137,3 +137,27 @@ def test_a_deep_recursion_stores_a_bounded_number_of_frames_and_its_fault_has_it
     assert (origin["line"], origin["step"]) == (line_of(done.script, "# born"), 2)
     (row,) = done.json("sql", "SELECT sum(len(frames)) AS frames FROM stacks")
     assert row["frames"] < 100_000  # whole stacks would have over a million
+
+
+@MODES
+def test_lazy_and_batched_tensors_are_no_failure_and_a_function_mode_sees_none_of_our_calls(mode, run):
+    source = """
+        import torch
+        from torch import nn
+        model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d(), nn.Linear(3, 1))
+        optimizer = torch.optim.Adam(model.parameters())
+        def step():
+            model(torch.randn(3, 4)).abs().sum().backward(); optimizer.step()
+        step()
+        torch.autograd.functional.jacobian(torch.sin, torch.ones(2), vectorize=True)
+        seen = set()
+        class Watching(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, func, types, args=(), kwargs=None):
+                seen.add(func.__name__)
+                return func(*args, **(kwargs or {}))
+        with Watching():
+            step(); step()
+        print(seen & {"untyped_storage", "aminmax", "stride", "clone"})
+    """
+    done = run(source, "--mode", mode)
+    assert (done.status, done.stdout) == (0, "set()\n"), done.stderr

@@ -403,7 +403,7 @@ def test_repeats_are_numbered_as_in_trace_mode(record):
 
 
 def test_a_step_waits_for_the_device_once(record, monkeypatch):
-    from opscope.capture.torch.guard import private
+    from opscope.capture.torch import private
 
     fetches, fetch = [], private.fetch
     monkeypatch.setattr(private, "fetch", lambda tensor: fetches.append(1) or fetch(tensor))
@@ -511,7 +511,7 @@ def test_a_gradient_through_a_graph_that_was_not_kept_gives_no_line(record, temp
 
     why = record(program, mode="guard").why()
     assert (why.verdict, why.origin) == ("unknown", None)
-    assert why.summary.startswith("NaN was written into") and "had not kept" in why.summary
+    assert why.summary.startswith("NaN reached the gradient") and "had not kept" in why.summary
 
 
 def test_a_loss_that_is_logged_after_its_update_is_not_taken_for_a_lost_graph(record):
@@ -519,8 +519,9 @@ def test_a_loss_that_is_logged_after_its_update_is_not_taken_for_a_lost_graph(re
 
     def loss_of(x, step):
         losses[-1].item()
+        (view := torch.from_numpy(shared)).sum()
         shared[:] = step != 2
-        losses.append((model(x) + torch.from_numpy(shared).log()).sum())
+        losses.append((model(x) + view.log()).sum())
         shared[:] = 1
         return losses[-1]
 

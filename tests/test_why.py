@@ -83,7 +83,7 @@ def test_one_op(compute, mechanism, words, record):
     assert words in answer.mechanism
 
 
-@fault("singular_gradient", "derivative of sqrt", harm="state")
+@fault("singular_gradient", "derivative of sqrt", harm="gradient")
 def a_singular_gradient():
     x = values(0, 1, requires_grad=True)
     root = x.sqrt()  # here

@@ -314,7 +314,7 @@ class Session:
         """Its exit handlers come next. They too may write a checkpoint."""
         if self.stopper.is_due(trains=False):
             self._roll_back()
-        self.stopper.program_ended()
+        self.stopper.has_program_ended = True
 
     def _roll_back(self) -> None:
         self._has_rolled_back = True

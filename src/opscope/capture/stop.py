@@ -24,38 +24,32 @@ class Rollback(NamedTuple):
     spoilt: list[str]
 
 
+class _Thread(threading.local):
+    is_due = was_stopped = False
+
+
 class Stopper:
     """Stops the program's own thread and the one that met the harm, once each. The others run to their end."""
 
     def __init__(self, program: threading.Thread) -> None:
         self.is_stopping = False
         self.has_stopped_program = self.has_program_ended = False
-        self._program, self._was_raised = program.ident, False
-        self._due: set[int | None] = set()
-        self._stopped: set[int | None] = set()
+        self._program, self._thread, self._was_raised = program.ident, _Thread(), False
 
     def request(self) -> None:
-        self.is_stopping = True
-        self._due |= {self._program, threading.get_ident()} - self._stopped
-
-    def program_ended(self) -> None:
-        """What its thread runs from now on are exit handlers."""
-        self.has_program_ended = True
-        self._due.discard(self._program)
-        self._stopped.add(self._program)
+        self.is_stopping, self._thread.is_due = True, not self._thread.was_stopped
 
     def is_due(self, *, trains: bool) -> bool:
         """In this thread. The training may be in another than the one that found the harm, as in a job."""
-        thread = threading.get_ident()
-        return thread in self._due or (trains and self.is_stopping and not self._was_raised and thread != self._program)
+        if threading.get_ident() == self._program:
+            return self.is_stopping and not (self.has_stopped_program or self.has_program_ended)
+        return self._thread.is_due or (trains and self.is_stopping and not self._was_raised)
 
     def take(self) -> SystemExit:
         """The exception that stops this thread."""
-        thread = threading.get_ident()
-        self._due.discard(thread)
-        self._stopped.add(thread)
-        self._was_raised = True
-        if thread != self._program:
+        self._was_raised = self._thread.was_stopped = True
+        self._thread.is_due = False
+        if threading.get_ident() != self._program:
             return SystemExit(1)  # which, unlike its subclasses, ends a thread silently
         self.has_stopped_program = True
         return Stop(1)

@@ -97,9 +97,9 @@ def check_loss(kit: Kit, loss: Any, spot: Spot) -> None:
             kit.follower.harm.loss(note.taint, array.size, (seq, site))
 
 
-def _lower_unmarked(lower: Function, context: Any, jaxpr: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _lower_unmarked(lower: Function, /, ctx: Any, jaxpr: Any, *args: Any, **kwargs: Any) -> Any:
     """JAX leaves dead code in a `while`, so the mark of a loss there would reach what the program exports."""
-    return lower(context, private.without_scope(jaxpr, LOSS_SCOPE), *args, **kwargs)
+    return lower(ctx, private.without_scope(jaxpr, LOSS_SCOPE), *args, **kwargs)
 
 
 def _run_custom_backward(transpose: Function, /, *args: Any, **params: Any) -> Any:

@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.nn.parameter import is_lazy
 from torch.utils.dlpack import from_dlpack
 
 from opscope.capture.torch import private
 from opscope.capture.torch.values import PLAIN_TYPES
-
-_STRIDED = torch.strided
 
 
 class Layout(NamedTuple):
@@ -30,8 +29,8 @@ class Layout(NamedTuple):
 
 
 def has_storage(tensor: Tensor) -> bool:
-    is_plain = type(tensor) in PLAIN_TYPES or not private.has_own_dispatch(type(tensor))
-    return is_plain and tensor.layout is _STRIDED and not tensor.is_nested
+    is_plain = type(tensor) in PLAIN_TYPES or not (private.has_own_dispatch(type(tensor)) or is_lazy(tensor))
+    return is_plain and private.has_storage(tensor) and not tensor.is_nested
 
 
 def is_private(storage: UntypedStorage) -> bool:

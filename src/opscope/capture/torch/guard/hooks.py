@@ -173,7 +173,7 @@ class GuardHooks(TrainingHooks):
             for tape, _, entry in taped:
                 tape.backward_in_progress = None if is_outermost else tape.backward_in_progress
                 if kwargs.get("accumulate_grad", True):
-                    with self._session.bookkeeping("the gradients"):
+                    with self._session.bookkeeping("the gradients"), private.no_torch_function():
                         backward.gradients = {slot: tape.produced(found, entry) for slot, found in tape.gradients()}
             return result
 
@@ -221,13 +221,13 @@ class GuardHooks(TrainingHooks):
         is_tame, self._updated_step = False, session.steps.current
         try:
             private.pop_mode(None)
-            with session.bookkeeping("the optimizer"):
+            with session.bookkeeping("the optimizer"), private.no_torch_function():
                 gradients, is_tame = updates.gradients_of(optimizer)
                 self._is_mid_graph = len(self._modules.optimizers) > 1 and self._open_graphs.exist_on(taper.tape)
                 is_compiled = guard_private.is_within_compiled_call(session.stacks.here())
             is_tame = is_tame and not (is_compiled or self.checks.is_state_tainted or self._is_mid_graph)
             is_tame &= self.checks.check(gradients, optimizer, ends_tape=is_tame) < updates.LARGEST_TAME_GRADIENT
-            with session.bookkeeping("the optimizer"):
+            with session.bookkeeping("the optimizer"), private.no_torch_function():
                 self._backups.update_began(optimizer, is_tame=is_tame)
             session.attend(trains=True)
         except BaseException:

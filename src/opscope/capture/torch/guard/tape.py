@@ -241,7 +241,7 @@ class Tape:
             slot = self.slots[id(value)] = Slot(value, block)
             if block is not None and block.slots is not None:
                 block.slots.append(slot)
-        if block is None and (elements := elements_of(value)) is not None:
+        if block is None and (elements := elements_of(value)) is not None and has_storage(elements):
             holder = self._block(elements.untyped_storage(), elements.dtype, entry)
             holder.slots = None if holder.slots is None else [*holder.slots, slot]
         slot.last_use = len(self.entries)
@@ -308,9 +308,10 @@ class Tape:
     def has_open_graph(self) -> bool:
         """Whether a backward pass could yet run through taped ops."""
         alive = (slot.tensor() for slot in list(self.slots.values()))
-        return bool(self.leaves) and any(
-            tensor is not None and tensor.requires_grad and not is_leaf(tensor) for tensor in alive
-        )
+        with private.no_torch_function():
+            return bool(self.leaves) and any(
+                tensor is not None and tensor.requires_grad and not is_leaf(tensor) for tensor in alive
+            )
 
     def _meet(self, tensor: Tensor) -> Slot:
         if type(tensor) not in PLAIN_TYPES and private.has_own_dispatch(type(tensor)):

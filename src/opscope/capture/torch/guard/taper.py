@@ -61,8 +61,9 @@ class Taper:
         """Tapes a use of tensors that is no op. It makes no check, so the caller may hold the session's lock."""
         try:
             if opened := self.arrive(action, sys._getframe(1), may_check=False):
-                self.given(opened, args, kwargs)
-                self.close(opened, None)
+                with private.no_torch_function():
+                    self.given(opened, args, kwargs)
+                    self.close(opened, None)
         except Exception as error:
             return self.failed(error)  # type: ignore[func-returns-value]
         return opened
@@ -133,8 +134,8 @@ class Taper:
             private.pop_mode(None)  # first in the block, since a signal's handler may raise after any call
             try:
                 if opened := self.arrive(action, frame):
-                    self.given(opened, *arguments)
-                    with self._session.lock:
+                    with self._session.lock, private.no_torch_function():
+                        self.given(opened, *arguments)
                         prepare(opened)
             except Exception as error:
                 opened = self.failed(error)  # type: ignore[func-returns-value]
@@ -148,7 +149,8 @@ class Taper:
             try:
                 if opened:
                     opened.entry.nodes = private.next_node_number()
-                    self.close(opened, result)
+                    with private.no_torch_function():
+                        self.close(opened, result)
             except Exception as error:
                 self.failed(error)
             return result
