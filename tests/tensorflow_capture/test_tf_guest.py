@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from opscope.capture.arrays import ledger
+from opscope.capture.arrays import held_rows
 from opscope.capture.arrays.values import summarize
 from opscope.capture.session import Session
 from opscope.capture.sources import OWN_FOLDER
@@ -146,12 +146,12 @@ def test_memory_that_the_program_has_unmapped_is_not_read(record, monkeypatch, o
 
 
 def test_guard_mode_holds_a_bounded_part_of_a_step_that_does_not_end(record, monkeypatch):
-    monkeypatch.setattr(ledger, "_MOST_HELD_BYTES", 40_000)
+    monkeypatch.setattr(held_rows, "_MOST_HELD_BYTES", 40_000)
 
     def program():
         for _ in range(100):
             tf.exp(tf.ones(1000))
-        (held,) = Session.active.adapters[-1]._kit.events.ledger._held.values()
+        (held,) = Session.active.adapters[-1]._context.events.held_rows._held.values()
         return len(held)
 
     assert 0 < record(program, mode="guard", detail="stats").result <= 30

@@ -16,4 +16,4 @@ def was_deliberate(failure: BaseException) -> bool:
 
 
 def is_unintended(flow: Flow) -> bool:
-    return not flow.strand.is_deliberate or flow.strand.cause in (Cause.DATA, Cause.UNINITIALISED)
+    return not flow.source.is_deliberate or flow.source.cause in (Cause.DATA, Cause.UNINITIALISED)

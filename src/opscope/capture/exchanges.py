@@ -50,7 +50,7 @@ class Exchanges:
         though, so of the repeats only the latest are held for `write_held`.
         """
         send = _Send(exchange, flow, None if targets is None else list(targets))
-        key = exchange.channel, flow.strand.key, bool(flow.summary.nan)
+        key = exchange.channel, flow.source.key, bool(flow.summary.nan)
         self._sends_seen[key] += 1
         if self._sends_seen[key] <= _WRITTEN_AT_ONCE:
             self._write(send)
@@ -62,13 +62,13 @@ class Exchanges:
     def received(
         self, exchange: Exchange, sources: Sequence[int], seq: int, site: Site, step: int, found: Summary, *, adds: bool
     ) -> Flow:
-        """Begin a strand for elements that came from some of `sources`. With `adds`, the exchange could overflow."""
+        """Begin a taint source for elements from some of `sources`. With `adds`, the exchange could overflow."""
         flow = self._lineage.begin(Cause.RECEIVED, seq, site, step, found)
-        strand = flow.strand
-        strand.arrival = Arrival(*exchange, list(sources), adds)
-        strand.key = strand.key, tuple(sources)
+        source = flow.source
+        source.arrival = Arrival(*exchange, list(sources), adds)
+        source.key = source.key, tuple(sources)
         # An infinity may be a peer's constant, so merely storing it must not stop the job.
-        strand.is_initial = not found.nan and site.place.phase != Phase.BACKWARD
+        source.is_initial = not found.nan and site.place.phase != Phase.BACKWARD
         return flow
 
     def write_held(self) -> None:

@@ -1,7 +1,7 @@
 """The history of the non-finite elements that are alive, kept in memory and written when they do harm.
 
-A *strand* is the non-finite elements that began in one op for one cause. A *flow* is a strand's presence in one
-tensor. Each flow points to the flow that it came from, so a history lives exactly as long as its last tensor.
+A *taint source* is the non-finite elements that began in one op for one cause. A *flow* is a source's presence in
+one tensor. Each flow points to the flow that it came from, so a history lives exactly as long as its last tensor.
 """
 
 import itertools
@@ -28,7 +28,7 @@ Operand = dict[str, Any]  # a row of the operands table
 
 
 class Arrival(NamedTuple):
-    """The exchange through which a strand came from other processes, as the columns of its birth."""
+    """The exchange through which a taint source came from other processes, as the columns of its birth."""
 
     channel: str
     number: int
@@ -37,9 +37,9 @@ class Arrival(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Strand:
+class TaintSource:
     cause: Cause
-    key: Hashable  # strands with one key are blamed alike, so they need not be told apart within a tensor
+    key: Hashable  # taint sources with one key are blamed alike, so they need not be told apart within a tensor
     operands: list[Operand] = field(default_factory=list)
     is_initial: bool = False  # born while the program was setting up
     has_had_nan: bool = False
@@ -69,7 +69,7 @@ class Flow:
     site: Site
     step: int
     summary: Summary
-    strand: Strand
+    source: TaintSource
     parent: "Flow | None"
     _birth: "Flow | None"  # None in the birth itself, which a reference cycle would keep alive
     depth: int
@@ -96,20 +96,20 @@ class Flow:
 
 def by_blame(flow: Flow) -> tuple[bool, bool, bool, int]:
     """Sorts first the flow that is likeliest to be at fault, where several reach one element."""
-    strand = flow.strand
-    return strand.is_deliberate, strand.was_harmless, not flow.summary.nan, flow.birth.seq
+    source = flow.source
+    return source.is_deliberate, source.was_harmless, not flow.summary.nan, flow.birth.seq
 
 
 class Claim(NamedTuple):
-    """The elements of a result that are put down to one of the strands in an op's inputs."""
+    """The elements of a result that are put down to one of the taint sources in an op's inputs."""
 
-    position: int  # of the strand
+    position: int  # of the taint source
     mask: Any
-    others: tuple[Flow, ...]  # the strands that reach some of them too
+    others: tuple[Flow, ...]  # the taint sources that reach some of them too
 
 
 def apportion(bad: Any, flows: list[Flow], reaches: Sequence[Any]) -> tuple[list[Claim], Any]:
-    """Give each `bad` element to the first strand that reaches it, and return those that are left as well.
+    """Give each `bad` element to the first taint source that reaches it, and return those that are left as well.
 
     The masks are arrays of any framework. A reach of None stands for every element.
     """
@@ -147,37 +147,37 @@ class Lineage:
     ) -> Flow:
         place = site.place
         key = cause if cause in (Cause.LITERAL, Cause.ALLOWED) else (cause, place.stack, place.module)
-        return self._new(Flow(next(self._ids), seq, site, step, summary, Strand(cause, key), parent, None, 0))
+        return self._new(Flow(next(self._ids), seq, site, step, summary, TaintSource(cause, key), parent, None, 0))
 
     def carry(self, parent: Flow, seq: int, site: Site, step: int, summary: Summary) -> Flow:
-        flow = Flow(next(self._ids), seq, site, step, summary, parent.strand, parent, parent.birth, parent.depth + 1)
+        flow = Flow(next(self._ids), seq, site, step, summary, parent.source, parent, parent.birth, parent.depth + 1)
         if flow.depth > _LONGEST_HISTORY:
-            chain = list(itertools.takewhile(lambda link: link.strand is flow.strand, flow.history()))
+            chain = list(itertools.takewhile(lambda link: link.source is flow.source, flow.history()))
             if len(chain) > 2 * _ENDS_KEPT:
                 chain[_ENDS_KEPT].parent, chain[_ENDS_KEPT].skipped = chain[-_ENDS_KEPT], True
             flow.depth = 2 * _ENDS_KEPT
         return self._new(flow)
 
     def attach(self, birth: Flow, operands: list[Operand]) -> None:
-        """Keep the inputs of the op that began a strand. The first birth at each place is written at once."""
-        birth.strand.operands = operands
+        """Keep the inputs of the op that began a taint source. The first birth at each place is written at once."""
+        birth.source.operands = operands
         size = _size(operands)
         self._kept_bytes += size
         weakref.finalize(birth, self._release, size).atexit = False
-        if birth.strand.cause != Cause.COMPUTED:
+        if birth.source.cause != Cause.COMPUTED:
             return
-        self._latest_births.pop(birth.strand.key, None)
-        self._latest_births[birth.strand.key] = birth
+        self._latest_births.pop(birth.source.key, None)
+        self._latest_births[birth.source.key] = birth
         if len(self._latest_births) > _BIRTHS_REMEMBERED:
             del self._latest_births[next(iter(self._latest_births))]
-        if birth.strand.key not in self._births_shown:
-            self._births_shown.add(birth.strand.key)
+        if birth.source.key not in self._births_shown:
+            self._births_shown.add(birth.source.key)
             if size <= self._harmless_bytes:
                 self._harmless_bytes -= size
                 self._write_operands(birth)
 
     def write(self, end: Flow) -> None:
-        """Write the history of `end`, and the births of the strands that met it on the way."""
+        """Write the history of `end`, and the births of the taint sources that met it on the way."""
         history = list(end.history())
         births = [link.birth for flow in history for link in (flow, *flow.others)]
         for flow in (*history, *births):
@@ -187,7 +187,7 @@ class Lineage:
     def write_loose_ends(self) -> None:
         """Write the latest NaNs that the program computed and never dealt with, for a verdict with no harm to show."""
         for birth in self._latest_births.values():
-            if birth.strand.has_had_nan and not birth.strand.was_harmless and not birth.is_scaled:
+            if birth.source.has_had_nan and not birth.source.was_harmless and not birth.is_scaled:
                 self.write(birth)
 
     def pinned_seqs(self) -> set[int]:
@@ -195,7 +195,7 @@ class Lineage:
 
     def _new(self, flow: Flow) -> Flow:
         flow.is_scaled = flow.parent is not None and flow.parent.is_scaled
-        flow.strand.has_had_nan |= bool(flow.summary.nan)
+        flow.source.has_had_nan |= bool(flow.summary.nan)
         self._alive.add(flow)
         return flow
 
@@ -205,7 +205,7 @@ class Lineage:
     def _write(self, flow: Flow) -> None:
         flow.is_written = True
         self._written_seqs.add(flow.seq)
-        strand, is_birth = flow.strand, flow.birth is flow
+        source, is_birth = flow.source, flow.birth is flow
         self._writer.add(
             "flows",
             id=flow.id,
@@ -216,22 +216,22 @@ class Lineage:
             parent=flow.parent and flow.parent.id,
             skipped=flow.skipped,
             others=[other.birth.id for other in flow.others],
-            cause=strand.cause if is_birth else None,
+            cause=source.cause if is_birth else None,
             nan=flow.summary.nan,
             pos_inf=flow.summary.pos_inf,
             neg_inf=flow.summary.neg_inf,
-            masked_by=strand.masked_by and strand.masked_by.id,
-            absorbed_by=strand.absorbed_by and strand.absorbed_by.id,
+            masked_by=source.masked_by and source.masked_by.id,
+            absorbed_by=source.absorbed_by and source.absorbed_by.id,
             inferred=flow.inferred,
             iteration=flow.iteration,
             doubt=flow.doubt,
-            **(strand.arrival._asdict() if is_birth and strand.arrival else {}),
+            **(source.arrival._asdict() if is_birth and source.arrival else {}),
         )
         if is_birth:
             self._write_operands(flow)
 
     def _write_operands(self, birth: Flow) -> None:
-        operands, birth.strand.operands = birth.strand.operands, []
+        operands, birth.source.operands = birth.source.operands, []
         for operand in operands:
             if (size := _size([operand])) > self._writable_bytes:
                 operand["data"] = None

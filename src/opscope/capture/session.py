@@ -18,7 +18,7 @@ from typing import Any, Protocol
 
 from opscope.capture.exchanges import Exchanges
 from opscope.capture.failures import absorb, in_one_line, pass_on_signal
-from opscope.capture.lineage import Flow, Lineage, Strand
+from opscope.capture.lineage import Flow, Lineage, TaintSource
 from opscope.capture.membership import Membership, membership
 from opscope.capture.observers import Observer
 from opscope.capture.options import Options
@@ -201,8 +201,8 @@ class Session:
         self.gap(GapId.INTERNAL_ERROR, text, hides_harm=True, warns=is_first, key=("failed", doing))
 
     def harm(self, kind: Harm, flow: Flow, seq: int, site: Site, *, stops: bool, target: str | None = None) -> None:
-        """Record harm. If it ends the run, the next `attend` does so."""
-        key = kind, flow.strand.key, stops
+        """Record harm. If it ends the run, the next `run_pending` does so."""
+        key = kind, flow.source.key, stops
         is_first_fault = stops and not self._fault_steps
         if allowance.depth or key in self._harms_seen or (self.harm_count >= _MOST_HARMS and not is_first_fault):
             return
@@ -227,7 +227,7 @@ class Session:
             self.stop()
 
     def stop(self) -> None:
-        """Unwind the program, and this thread, at their next `attend`."""
+        """Unwind the program, and this thread, at their next `run_pending`."""
         was_stopping = self.is_stopping
         self.stopper.request()
         self.needs_attention = True
@@ -238,7 +238,7 @@ class Session:
     def is_stopping(self) -> bool:
         return self.stopper.is_stopping
 
-    def rest(self, ending: Ending) -> None:
+    def flush_final(self, ending: Ending) -> None:
         """Write all that there is, as the process may be ended without another chance. Any thread may call this."""
         with self.lock:
             self.exchanges.write_held()
@@ -257,8 +257,8 @@ class Session:
     def has_fault(self) -> bool:
         return bool(self._fault_steps)
 
-    def has_reported(self, strand: Strand) -> bool:
-        return any(key == strand.key for _, key, _ in self._harms_seen)
+    def has_reported(self, source: TaintSource) -> bool:
+        return any(key == source.key for _, key, _ in self._harms_seen)
 
     def keep(
         self,
@@ -289,11 +289,11 @@ class Session:
         self.writer.add("steps", step=self.steps.current, time=self.now(), loss=loss)
 
     def tell(self, news: Callable[[], object]) -> None:
-        """Have the next `attend` call an observer, once the lock is released and the op is whole."""
+        """Have the next `run_pending` call an observer, once the lock is released and the op is whole."""
         self._news.append(news)
         self.needs_attention = True
 
-    def attend(self, *, trains: bool = False) -> None:
+    def run_pending(self, *, trains: bool = False) -> None:
         """Call observers, and unwind the program if that is due. Their exceptions are the program's own.
 
         A stop waits while the program is cleaning up, unless it `trains` here: a backward pass or an update is next.
@@ -325,7 +325,7 @@ class Session:
                     self.facts[fact] = list(dict.fromkeys([*self.facts.get(fact, ()), *names]))
 
     def quit(self, reason: str) -> None:
-        """Stop the program at the next `attend`, though no harm calls for it."""
+        """Stop the program at the next `run_pending`, though no harm calls for it."""
         self.gap(GapId.QUIT, reason, hides_harm=True)
         self.stop()
 

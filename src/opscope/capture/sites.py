@@ -30,7 +30,7 @@ class _Repeats:
 
     prefix: str
     names: list[str] = field(default_factory=list)
-    lap: int = -1
+    name_epoch: int = -1
     count: int = 0
 
 
@@ -46,7 +46,7 @@ class Place:
     forward: "Site | None"
     repeats: _Repeats
     sites: dict[tuple[str, int | None, Any], "Site"] = field(default_factory=dict)
-    ruts: dict[int, Any] = field(default_factory=dict)  # what an adapter remembers of each repeat
+    cached_results: dict[int, Any] = field(default_factory=dict)  # what an adapter remembers of each repeat
 
 
 @dataclass(eq=False, slots=True)
@@ -90,11 +90,11 @@ class Sites:
         repeats = self._repeats.setdefault((prefix, local_frames), _Repeats(prefix))
         return Place(op_type, phase, module, stack, run_stack, forward, repeats)
 
-    def next_node(self, place: Place, lap: int) -> tuple[str, int | None]:
+    def next_node(self, place: Place, name_epoch: int) -> tuple[str, int | None]:
         """The name of this run of the op, and its iteration if it shares the name with an earlier run."""
         repeats = place.repeats
-        if repeats.lap != lap:
-            repeats.lap, repeats.count = lap, 0
+        if repeats.name_epoch != name_epoch:
+            repeats.name_epoch, repeats.count = name_epoch, 0
         count, names = repeats.count, repeats.names
         repeats.count += 1
         if count < len(names):

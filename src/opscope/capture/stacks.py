@@ -62,7 +62,7 @@ class Stack:
 
 
 # A frame that is running, with its stack at some moment. Its callers stay as they are, so a walk can end there.
-Foothold = tuple[FrameType, Stack]
+StackPrefix = tuple[FrameType, Stack]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -118,9 +118,9 @@ class Stacks:
             self._by_walk[key] = stack
         return stack
 
-    def beneath(self, foothold: Foothold, innermost: FrameType | None) -> Stack | None:
-        """Like `at`, however deep the foothold lies. None if `innermost` was not called from it, or lies far below."""
-        frame, (end, known) = innermost, foothold
+    def beneath(self, prefix: StackPrefix, innermost: FrameType | None) -> Stack | None:
+        """Like `at`, however deep the prefix lies. None if `innermost` was not called from it, or lies far below."""
+        frame, (end, known) = innermost, prefix
         walk: tuple[Any, ...] = known, end.f_lasti
         while frame is not end:
             if frame is None or len(walk) > _INNER_FRAMES:

@@ -63,7 +63,7 @@ class Steps:
         self.has_trained = False
         self.anchor: _Anchor | None = None
         self.held = False  # within one update, as when L-BFGS calls its closure again
-        self.lap = 0  # op names are numbered afresh in each lap
+        self.name_epoch = 0  # op names are numbered afresh in each epoch
         # A thread that another waits for, such as a strategy's first replica, counts as that one.
         self.acts_for: weakref.WeakKeyDictionary[threading.Thread, threading.Thread] = weakref.WeakKeyDictionary()
         self._outer_frames, self._on_step = outer_frames, on_step
@@ -123,11 +123,11 @@ class Steps:
                     self._advance()
             elif expects_backward and not anchor.is_backward:
                 self.anchor = None  # that was a single trial call, and counts as setting up
-                self.lap += 1
+                self.name_epoch += 1
             elif anchor.is_backward or model in self._models_called:
                 self._advance()
         if stack in self._calls and not expects_backward:
-            self.lap += 1  # or each batch of a validation would get names of its own
+            self.name_epoch += 1  # or each batch of a validation would get names of its own
         self._models_called.add(model)
         self._calls.add(stack)
         self.has_begun, self._is_empty = True, False
@@ -192,7 +192,7 @@ class Steps:
 
     def _advance(self) -> None:
         self.current += 1
-        self.lap += 1
+        self.name_epoch += 1
         self.anchor, self._is_empty = None, True
         self._models_called.clear()
         self._calls.clear()

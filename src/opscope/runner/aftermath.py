@@ -51,7 +51,7 @@ class Aftermath:
         now = time.monotonic()
         if now < self._looked_at + SILENT_SECONDS:
             return
-        threads, before = self._standstill.whereabouts(), self._seen
+        threads, before = self._standstill.thread_lines(), self._seen
         self._looked_at, self._seen = now, threads
         has_moved = threads == before != self._said[-1] and len(self._said) <= _MOST_MOVES_TOLD
         if threads and (has_moved or now > self._remind_at):
@@ -72,12 +72,12 @@ class Aftermath:
 
     def leave(self, status: int) -> NoReturn:
         self._give_up()
-        self._session.rest(Ending.STOPPED)
+        self._session.flush_final(Ending.STOPPED)
         _flush_streams()
         os._exit(status)
 
     def _give_up(self) -> None:
-        if threads := self._standstill.whereabouts():
+        if threads := self._standstill.thread_lines():
             warn(f"{self._whose}gave up on {_listed(threads)}, blocked on something that has ended.")
 
     @property

@@ -1,8 +1,8 @@
 """Ends one rank of a job in such a way that no rank hangs or loses records, and the answer is given once.
 
 The ranks share only the recording's folder, so they leave marks there. The first to stop or fail *halts* the job, and
-speaks for it once the others have come to rest. Those may be blocked in a collective for good, so a thread does all
-this. If none halts the job, the last to finish speaks.
+answers for it once the others have come to rest. Those may be blocked in a collective for good, so a thread does all
+this. If none halts the job, the last to finish answers.
 """
 
 import _thread
@@ -24,7 +24,7 @@ from opscope.runner.departure import Departure
 from opscope.runner.sigterm import Sigterm
 
 # Answers for one attempt or for all, told whether any process met harm. Returns the exit status that this calls for.
-Speaker = Callable[[int | None, bool], int | None]
+VerdictPrinter = Callable[[int | None, bool], int | None]
 
 _POLL_SECONDS = 0.25
 _STILL_SECONDS = 1.0  # a program that has not moved for this long is blocked
@@ -46,13 +46,13 @@ def is_failure(error: BaseException | None) -> bool:
 
 
 class Job:
-    """Without `speak`, the process that started the ranks gives the answer."""
+    """Without `print_verdict`, the process that started the ranks gives the answer."""
 
-    def __init__(self, session: Session, speak: Speaker | None, aftermath: Aftermath) -> None:
-        self._session, self._speak = session, speak
+    def __init__(self, session: Session, print_verdict: VerdictPrinter | None, aftermath: Aftermath) -> None:
+        self._session, self._print_verdict = session, print_verdict
         self._attempts = range(session.attempt, session.attempt + 1)
         self._stop, self._halt, self._over = (mark.path(session.folder, session.attempt) for mark in Mark)
-        self._is_speaker, self._claiming = False, threading.Lock()
+        self._gives_verdict, self._claiming = False, threading.Lock()
         self._status: int | None = None
         self._closed, self._concluded, self._released = threading.Event(), threading.Event(), threading.Event()
         self._sigterm = Sigterm()
@@ -71,12 +71,12 @@ class Job:
         if self._stop.exists():
             self._session.outside_ending = Ending.STOPPED
             return Stop(1) if is_failure(failure) else failure
-        if is_failure(failure) and self._halt.exists() and not self._is_speaker:
+        if is_failure(failure) and self._halt.exists() and not self._gives_verdict:
             self._session.outside_ending = Ending.CUT_OFF
         return failure
 
     def finish_last(self) -> None:
-        """Wait for the other ranks of a job that has not been halted, so that this one speaks."""
+        """Wait for the other ranks of a job that has not been halted, so that this one answers."""
         if not self._halt.exists():
             self._await_peers()
 
@@ -105,7 +105,7 @@ class Job:
         if is_halted := self._is_halted():
             self._concluded.wait()
         self._released.set()
-        # A rank that started late finishes a larger recording, and speaks again.
+        # A rank that started late finishes a larger recording, and answers again.
         if is_last and not is_halted and _claim(self._over.with_name(f"{self._over.name}-{len(own)}")):
             return self._answer()
         return self._status
@@ -120,11 +120,11 @@ class Job:
 
     def _claim_halt(self) -> None:
         with self._claiming:
-            # Where no mark can be left, as on a full disk, each rank speaks for itself.
-            self._is_speaker |= _claim(self._halt) or not self._halt.exists()
+            # Where no mark can be left, as on a full disk, each rank answers for itself.
+            self._gives_verdict |= _claim(self._halt) or not self._halt.exists()
 
     def _is_halted(self) -> bool:
-        return self._is_speaker or self._halt.exists()
+        return self._gives_verdict or self._halt.exists()
 
     def _watch(self) -> None:
         try:
@@ -140,7 +140,7 @@ class Job:
             self._concluded.set()
         while not (leaves_together or self._released.is_set()):
             if self._pause():
-                self._session.rest(Ending.CUT_OFF)
+                self._session.flush_final(Ending.CUT_OFF)
                 break
         if not leaves_together:
             self._sigterm.pass_on()
@@ -149,16 +149,16 @@ class Job:
         session = self._session
         self._departure.announce()
         self._come_to_rest()
-        session.rest(Ending.STOPPED if self._stop.exists() else Ending.CUT_OFF)
+        session.flush_final(Ending.STOPPED if self._stop.exists() else Ending.CUT_OFF)
         with self._claiming:
-            is_speaker = self._is_speaker
-        if is_speaker:
+            gives_verdict = self._gives_verdict
+        if gives_verdict:
             self._await_peers()
             self._status = self._answer()
             with suppress(OSError):
                 write_json(self._over, {"status": self._status}, mark_mode(self._over))
         else:
-            # A launcher ends all ranks once one has exited, and might cut the speaker short.
+            # A launcher ends all ranks once one has exited, and might cut the one that answers short.
             deadline = time.monotonic() + 2 * _BUSY_SECONDS
             while not (self._over.exists() or self._pause()) and time.monotonic() < deadline:
                 pass
@@ -187,10 +187,10 @@ class Job:
             self._sigterm.listen_for(_POLL_SECONDS / 5)
 
     def _answer(self) -> int | None:
-        if self._speak is None:
+        if self._print_verdict is None:
             return None
         peers = descriptions(self._session.folder, self._attempts).values()
-        return self._speak(self._session.attempt, self._session.has_harm or any(map(met_harm, peers)))
+        return self._print_verdict(self._session.attempt, self._session.has_harm or any(map(met_harm, peers)))
 
     def _pause(self) -> bool:
         """Returns whether SIGTERM has come."""

@@ -37,7 +37,7 @@ class Launch:
     options: Options
     command: list[str]
     first_attempt: int
-    speaks: bool = False  # the process that started it is a rank too, and so cannot speak for all
+    prints_verdict: bool = False  # the process that started it is a rank too, and so cannot answer for all
 
 
 class Launches:
@@ -95,7 +95,7 @@ class Launches:
             if own and own.rank == 0 and theirs.rank:
                 self._session.facts["world_size"] = own.world_size
                 self._became_rank()
-                launch = replace(launch, first_attempt=self._session.attempt, speaks=True)
+                launch = replace(launch, first_attempt=self._session.attempt, prints_verdict=True)
             elif "world_size" in self._session.facts:  # some other program, which has inherited this rank's variables
                 return open_process(popen, args, *rest, **named)  # type: ignore[no-any-return]
             else:

@@ -83,4 +83,10 @@ def main() -> NoReturn:
     _, packed, *words = sys.argv
     launch, member = unpack(packed)
     target, *arguments = words[words[0] == "-m" :]
-    run(Program(target, arguments, words[0] == "-m"), launch.folder, launch.options, member, speaks=launch.speaks)
+    run(
+        Program(target, arguments, words[0] == "-m"),
+        launch.folder,
+        launch.options,
+        member,
+        prints_verdict=launch.prints_verdict,
+    )

@@ -114,7 +114,7 @@ def step() -> None:
             session.steps.end_by_hand()
         for adapter in session.adapters:
             adapter.step_marked()
-        session.attend(trains=True)
+        session.run_pending(trains=True)
 
 
 @contextmanager

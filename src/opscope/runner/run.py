@@ -27,13 +27,13 @@ def run(
     options: Options,
     member: Membership | None = None,
     *,
-    speaks: bool = True,
+    prints_verdict: bool = True,
 ) -> NoReturn:
     program.check()
     pid = os.getpid()
     label = program.target if program.is_module else os.path.splitext(os.path.basename(program.target))[0]
     session = Session(folder, options, program.command, label, sys._getframe(), is_launcher=True, member=member)
-    supervisor = Supervisor(session, functools.partial(_speak, session) if speaks else None)
+    supervisor = Supervisor(session, functools.partial(_print_verdict, session) if prints_verdict else None)
     hide_own_frames_in_threads()
     failure: BaseException | None = None
     is_loaded = False
@@ -80,7 +80,7 @@ def _report(failure: BaseException | None) -> int:
     return 1
 
 
-def _speak(session: Session, attempt: int | None, has_harm: bool) -> int | None:
+def _print_verdict(session: Session, attempt: int | None, has_harm: bool) -> int | None:
     answer = ask_why(session, attempt, for_terminal=os.isatty(2))
     folder = str(session.folder).removeprefix(os.path.join(session.facts["directory"], ""))
     stopped = f"stopped the {'job' if attempt is not None or session.has_ranks else 'program'}. "

@@ -58,7 +58,7 @@ class Standstill:
         frame = self._frames().get(self._session.thread)
         return frame is not None and _waits(frame, for_ever=True)
 
-    def whereabouts(self) -> dict[str, str]:
+    def thread_lines(self) -> dict[str, str]:
         """The line of each thread that the end is waiting for, by what to call the thread."""
         found = {}
         for thread, frame in self._frames().items():

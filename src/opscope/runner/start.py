@@ -8,18 +8,18 @@ from opscope.capture.stop import Stop
 from opscope.recording.layout import Mark, parts_in
 from opscope.recording.vocabulary import Ending
 from opscope.runner.aftermath import Aftermath
-from opscope.runner.job import Job, Speaker, descriptions, is_failure, met_harm
+from opscope.runner.job import Job, VerdictPrinter, descriptions, is_failure, met_harm
 from opscope.runner.launches import Launches
 
 
 class Supervisor:
-    """A process is alone, or a rank of a job, or starts the ranks. Without `speak`, it leaves the answer to another."""
+    """A process is alone, or a rank, or starts the ranks. Without `print_verdict`, another gives the answer."""
 
-    def __init__(self, session: Session, speak: Speaker | None) -> None:
-        self._session, self._speak = session, speak
+    def __init__(self, session: Session, print_verdict: VerdictPrinter | None) -> None:
+        self._session, self._print_verdict = session, print_verdict
         self._aftermath = Aftermath(session)
-        self._job = Job(session, speak, self._aftermath) if "world_size" in session.facts else None
-        self._speaking = threading.Lock()
+        self._job = Job(session, print_verdict, self._aftermath) if "world_size" in session.facts else None
+        self._printing = threading.Lock()
         self._early_status: int | None = None
         session.when_stopping.append(lambda: None if self._job else self._aftermath.watch(self._answer_early))
         self._launches = None if self._job else Launches(session, self._become_rank)
@@ -48,16 +48,16 @@ class Supervisor:
                 self._job.finish_last()
             elif self._launched_attempts():
                 session.note_launch(failed_by_itself=is_failure(failure) and not self._ranks_left(Mark.HALT))
-        with self._speaking:
+        with self._printing:
             session.close(failure)
         return self._job.conclude() if self._job else self._early_status or self._answer()
 
     def _answer_early(self) -> int:
         """The program is slow to end, and may be killed before it does."""
         session = self._session
-        with self._speaking:
+        with self._printing:
             if session.is_open:
-                session.rest(Ending.STOPPED)
+                session.flush_final(Ending.STOPPED)
                 if session.is_launcher and session.has_harm:
                     self._early_status = self._answer()
                 elif session.has_harm:
@@ -67,11 +67,13 @@ class Supervisor:
     def _answer(self) -> int | None:
         session = self._session
         launched = descriptions(session.folder, self._launched_attempts()).values()
-        return self._speak(None, session.has_harm or any(map(met_harm, launched))) if self._speak else None
+        return (
+            self._print_verdict(None, session.has_harm or any(map(met_harm, launched))) if self._print_verdict else None
+        )
 
     def _become_rank(self) -> None:
         self._session.has_ranks = True
-        self._job = self._job or Job(self._session, self._speak, self._aftermath)
+        self._job = self._job or Job(self._session, self._print_verdict, self._aftermath)
 
     def _launched_attempts(self) -> range:
         latest = max((attempt for attempt, _, _ in parts_in(self._session.folder)), default=0)

@@ -29,7 +29,7 @@ class Sums(Protocol):
 
 class _Moment(NamedTuple):
     step: int
-    lap: int
+    name_epoch: int
     has_begun: bool
     allowance: int
 
@@ -79,8 +79,8 @@ class Backlog:
 
     def _now(self) -> _Moment:
         steps = self._session.steps
-        return _Moment(steps.current, steps.lap, steps.has_begun, allowance.depth)
+        return _Moment(steps.current, steps.name_epoch, steps.has_begun, allowance.depth)
 
     def _go_to(self, moment: _Moment) -> None:
         steps = self._session.steps
-        steps.current, steps.lap, steps.has_begun, allowance.depth = moment
+        steps.current, steps.name_epoch, steps.has_begun, allowance.depth = moment

@@ -93,14 +93,14 @@ class Call:
             summary = Summary(*(self._measured[position][name] for name in Summary._fields))
             seq, seen = self.seq + position, self._shown.setdefault(position, [])
             where = node.site, seq, self.step, shape
-            events.ledger.do_with(lambda own: events.show(*where, own, summary, seen, is_uninitialised), array)
+            events.held_rows.do_with(lambda own: events.show(*where, own, summary, seen, is_uninitialised), array)
 
     def write(self, duration: int | None = None) -> None:
         """Guard mode knows too little of a call that was not replayed to give it a row."""
         session, graph = self._session, self._graph
         session.op_count += sum(itertools.compress(graph.is_first_output, self.ran)) if self.ran else graph.op_count
         if self._measured or not session.options.guards:
-            self._events.ledger.do(self._write, duration)
+            self._events.held_rows.do(self._write, duration)
 
     def _write(self, duration: int | None) -> None:
         session, graph, size = self._session, self._graph, len(self._graph.nodes)

@@ -1,11 +1,11 @@
-"""Follows non-finite elements through one op: which of the result's came from which strand, and which are new."""
+"""Follows non-finite elements through one op: which of the result's came from which taint source, and which are new."""
 
 from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
 
-from opscope.capture.arrays.runs import Held, Operand, Result, Run
+from opscope.capture.arrays.runs import Operand, OpRun, Result, TaintedElements
 from opscope.capture.arrays.values import Array, as_real, holds_floats, non_finite
 from opscope.capture.failures import pass_on_signal
 from opscope.capture.lineage import Flow, apportion, by_blame
@@ -15,7 +15,7 @@ _MOST_RERUNS = 6
 
 
 class Share(NamedTuple):
-    """Some of a result's non-finite elements. With a `cause` they begin a new strand."""
+    """Some of a result's non-finite elements. With a `cause` they begin a new taint source."""
 
     parent: Flow | None
     cause: Cause | None
@@ -24,18 +24,18 @@ class Share(NamedTuple):
 
 
 class _Source(NamedTuple):
-    """The elements of one strand in one operand. A container has no mask."""
+    """The elements of one taint source in one operand. A container has no mask."""
 
     flow: Flow
     operand: Operand
     mask: Array | None
 
 
-def share_out(run: Run, slot: int) -> list[Share]:
+def share_out(run: OpRun, slot: int) -> list[Share]:
     """Account for every non-finite element of one result."""
     result = run.results[slot]
     assert result.array is not None
-    unexplained, groups = non_finite(result.array), _sources_by_strand(run, result)
+    unexplained, groups = non_finite(result.array), _inputs_by_source(run, result)
     if not groups:
         return [Share(None, Cause.COMPUTED, unexplained)]
     suspects = [group[0].flow for group in groups]
@@ -44,40 +44,40 @@ def share_out(run: Run, slot: int) -> list[Share]:
     if unexplained.any():
         if run.traits.copies or run.traits.is_pointwise:
             shares.append(Share(None, Cause.COMPUTED, unexplained))
-        else:  # it took several strands together
+        else:  # it took several taint sources together
             shares += _inherited(run, result, groups[0], unexplained, tuple(suspects[1:]))
     return shares
 
 
-def elements_of(held: Held, array: Array) -> Array:
+def elements_of(held: TaintedElements, array: Array) -> Array:
     return non_finite(array) if held.mask is None or held.mask.shape != array.shape else held.mask
 
 
-def _sources_by_strand(run: Run, result: Result) -> list[list[_Source]]:
+def _inputs_by_source(run: OpRun, result: Result) -> list[list[_Source]]:
     sources = []
     for operand in run.operands:
-        strands = operand.taint.strands if operand.taint else ()
+        taint_sources = operand.taint.parts if operand.taint else ()
         if operand.array is None:
-            sources += [_Source(held.flow, operand, None) for held in _likely_contents(strands, result)]
+            sources += [_Source(held.flow, operand, None) for held in _likely_contents(taint_sources, result)]
         else:
-            sources += [_Source(held.flow, operand, elements_of(held, operand.array)) for held in strands]
+            sources += [_Source(held.flow, operand, elements_of(held, operand.array)) for held in taint_sources]
     groups: dict[Hashable, list[_Source]] = {}
     for source in sorted(sources, key=lambda source: by_blame(source.flow)):
-        groups.setdefault(source.flow.strand.key, []).append(source)
+        groups.setdefault(source.flow.source.key, []).append(source)
     return list(groups.values())
 
 
-def _likely_contents(strands: tuple[Held, ...], result: Result) -> list[Held]:
-    """Which of a container's strands came out of it: those of the same kind of value, and then of a like shape."""
+def _likely_contents(taint_sources: tuple[TaintedElements, ...], result: Result) -> list[TaintedElements]:
+    """Which of a container's parts came out of it: those of the same kind of value, and then of a like shape."""
     assert result.array is not None
     shape, kinds = result.array.shape, result.summary[:3]
-    alike = [held for held in strands if any(map(all, zip(held.flow.summary[:3], kinds, strict=True)))]
+    alike = [held for held in taint_sources if any(map(all, zip(held.flow.summary[:3], kinds, strict=True)))]
     fitting = [held for held in alike if held.shape and held.shape[1:] in (shape, shape[1:])]
-    return fitting or alike or list(strands)
+    return fitting or alike or list(taint_sources)
 
 
-def _reaches(run: Run, slot: int, groups: list[list[_Source]]) -> list[Array | None]:
-    """For each strand, the elements of the result that it makes non-finite by itself. None stands for any."""
+def _reaches(run: OpRun, slot: int, groups: list[list[_Source]]) -> list[Array | None]:
+    """For each taint source, the elements of the result that it makes non-finite by itself. None stands for any."""
     result = run.results[slot].array
     assert result is not None
     if run.traits.is_pointwise and not run.traits.masks:
@@ -96,8 +96,8 @@ def _union(masks: list[Array | None], result: Array) -> Array | None:
     return union
 
 
-def _rerun(run: Run, slot: int, groups: list[list[_Source]], kept: list[_Source]) -> Array | None:
-    """Run the op again on copies in which only the strand `kept` is non-finite."""
+def _rerun(run: OpRun, slot: int, groups: list[list[_Source]], kept: list[_Source]) -> Array | None:
+    """Run the op again on copies in which only the taint source `kept` is non-finite."""
     if run.rerun is None:
         return None
     arrays = {operand: operand.array for operand in run.operands}
@@ -110,18 +110,18 @@ def _rerun(run: Run, slot: int, groups: list[list[_Source]], kept: list[_Source]
         again, result = run.rerun([arrays[operand] for operand in run.operands])[slot], run.results[slot].array
     except Exception as error:
         pass_on_signal(error)
-        return None  # the op refuses the altered input, so the strands cannot be told apart
+        return None  # the op refuses the altered input, so the taint sources cannot be told apart
     is_comparable = again is not None and result is not None and again.shape == result.shape and holds_floats(again)
     return non_finite(again) if again is not None and is_comparable else None
 
 
-def _inherited(run: Run, result: Result, group: list[_Source], mask: Array, others: tuple[Flow, ...]) -> list[Share]:
-    """What becomes of a strand in this op. Only a deliberate one can change."""
+def _inherited(run: OpRun, result: Result, group: list[_Source], mask: Array, others: tuple[Flow, ...]) -> list[Share]:
+    """What becomes of a taint source in this op. Only a deliberate one can change."""
     traits, flow, array, kind = run.traits, group[0].flow, result.array, run.traits.type.kind
     assert array is not None
-    carried, cause = Share(flow, None, mask, others), flow.strand.cause
+    carried, cause = Share(flow, None, mask, others), flow.source.cause
     given = [(source.operand.array, source.mask) for source in group if source.operand.array is not None]
-    if traits.copies or not flow.strand.may_be_deliberate or not given:
+    if traits.copies or not flow.source.may_be_deliberate or not given:
         return [carried]
     if cause == Cause.UNINITIALISED:
         return [carried._replace(cause=Cause.USED)]

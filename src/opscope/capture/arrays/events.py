@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 from opscope.capture.arrays import values
-from opscope.capture.arrays.ledger import Ledger
+from opscope.capture.arrays.held_rows import HeldRows
 from opscope.capture.arrays.values import Array
 from opscope.capture.observers import Seen, tensor_info
 from opscope.capture.session import Session
@@ -15,7 +15,7 @@ from opscope.recording.summary import Summary
 
 class Events:
     def __init__(self, session: Session) -> None:
-        self.ledger = Ledger(session)
+        self.held_rows = HeldRows(session)
         self._session = session
 
     def measured(self, site: Site, array: Array | None, summary: Summary) -> tuple[Summary, dict[str, Any]]:
@@ -33,10 +33,10 @@ class Events:
         **columns: Any,
     ) -> int:
         """Returns the event's `seq`. `seen` gathers the outputs of one op, for `tell`."""
-        session, ledger = self._session, self.ledger
+        session, held_rows = self._session, self.held_rows
         step, time = session.steps.current, columns.pop("time", None) or session.now()
         if not (site.wants or site.wants_statistics or session.observers):
-            return ledger.add_event(site.id, step, time, None, edges, shape, summary, columns)
+            return held_rows.add_event(site.id, step, time, None, edges, shape, summary, columns)
         seq = session.writer.reserve(1)
 
         def write(array: Array | None) -> None:
@@ -46,12 +46,12 @@ class Events:
             if site.wants or session.observers:
                 self.show(site, seq, step, shape, array, measured, seen)
 
-        ledger.do_with(write, array)
+        held_rows.do_with(write, array)
         return seq
 
     def add_feed(self, seq: int | None, name: str) -> None:
         row = {"step": self._session.steps.current, "seq": seq, "name": name}
-        self.ledger.do(functools.partial(self._session.writer.add, "feeds", **row))
+        self.held_rows.do(functools.partial(self._session.writer.add, "feeds", **row))
 
     def show(
         self,
@@ -90,7 +90,7 @@ class Events:
 
     def tell(self, seen: list[Seen]) -> None:
         if self._session.observers:
-            self.ledger.do(self.tell_now, seen)
+            self.held_rows.do(self.tell_now, seen)
 
     def tell_now(self, seen: list[Seen]) -> None:
         for observer in self._session.observers if seen else ():

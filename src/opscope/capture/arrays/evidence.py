@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opscope.capture.arrays.runs import Result, Run
+from opscope.capture.arrays.runs import OpRun, Result
 from opscope.capture.arrays.values import Array, as_real, is_number, non_finite, raw_bytes, summarize
 from opscope.capture.lineage import Lineage
 from opscope.capture.lineage import Operand as Row
@@ -13,7 +13,7 @@ _SAMPLES = 3
 _MOST_OPERANDS = 8
 
 
-def gather(run: Run, result: Result, mask: Array, lineage: Lineage) -> list[Row]:
+def gather(run: OpRun, result: Result, mask: Array, lineage: Lineage) -> list[Row]:
     """Rows for the operands table: the result, then each input."""
     array = result.array
     assert array is not None

@@ -4,9 +4,9 @@ import numpy as np
 
 from opscope.capture.alarms import raise_alarm
 from opscope.capture.arrays.elements import elements_of
-from opscope.capture.arrays.ledger import Ledger
+from opscope.capture.arrays.held_rows import HeldRows
 from opscope.capture.arrays.returns import Returns
-from opscope.capture.arrays.runs import Event, Finding, Run, Taint
+from opscope.capture.arrays.runs import Event, NanTest, OpRun, Taint
 from opscope.capture.arrays.values import Array, as_real
 from opscope.capture.endings import is_unintended, was_deliberate
 from opscope.capture.lineage import Flow, by_blame
@@ -17,21 +17,21 @@ from opscope.recording.vocabulary import Cause, Harm, Kind, Phase
 
 
 class HarmChecks:
-    def __init__(self, session: Session, returns: Returns, ledger: Ledger) -> None:
-        self._session, self._returns, self._ledger = session, returns, ledger
-        self._found: tuple[Finding, int] | None = None  # and the step
+    def __init__(self, session: Session, returns: Returns, held_rows: HeldRows) -> None:
+        self._session, self._returns, self._held_rows = session, returns, held_rows
+        self._found: tuple[NanTest, int] | None = None  # and the step
 
     def report(self, kind: Harm, flow: Flow, seq: int, site: Site, *, stops: bool, target: str | None = None) -> None:
         """Record harm. In guard mode that brings out its step's rows, and if its birth is in doubt, an alarm."""
         session, count = self._session, self._session.harm_count
         session.harm(kind, flow, seq, site, stops=stops, target=target)
         if session.options.guards and session.harm_count > count:
-            self._ledger.release(flow.birth.step)
+            self._held_rows.release(flow.birth.step)
             if doubt := flow.birth.doubt:
                 since = min(link.step for link in flow.history() if link.doubt)
                 raise_alarm(session, "A non-finite value did harm", doubt, stops=False, born_since=since)
 
-    def op_ran(self, run: Run) -> Flow | None:
+    def op_ran(self, run: OpRun) -> Flow | None:
         """Returns the NaN that the op picked indices among, which is harm once they are used."""
         traits, op = run.traits, run.traits.type
         if op.kind == Kind.VIEW or run.event[1].place.phase == Phase.BACKWARD:
@@ -42,24 +42,24 @@ class HarmChecks:
             elif operand.taint:
                 self._check_indices(operand.taint)
         flow = _nan_in(run) if traits.chooses or traits.picks else None
-        if flow is None or flow.is_scaled or flow.strand.cause == Cause.ALLOWED:
+        if flow is None or flow.is_scaled or flow.source.cause == Cause.ALLOWED:
             return None
         if traits.chooses:
             self.report(Harm.CHOICE, flow, *run.event, stops=True, target=op.op)
-        return flow if traits.picks and not flow.strand.is_deliberate else None
+        return flow if traits.picks and not flow.source.is_deliberate else None
 
     def loss(self, taint: Taint, size: int, event: Event, *, is_scaled: bool = False) -> None:
-        flows = [flow for flow in taint.flows if not flow.is_scaled and flow.strand.cause != Cause.ALLOWED]
+        flows = [flow for flow in taint.flows if not flow.is_scaled and flow.source.cause != Cause.ALLOWED]
         if size > 1:
-            flows = [flow for flow in flows if not flow.strand.is_deliberate]  # the seed gradient may leave a mask out
+            flows = [flow for flow in flows if not flow.source.is_deliberate]  # the seed gradient may leave a mask out
         if flows:
             self.report(Harm.LOSS, flows[0], *event, stops=not is_scaled)
 
     def state(self, taint: Taint, before: Taint | None, event: Event, target: str, *, is_copy: bool) -> None:
         """`taint` was written into a parameter or other state, by assignment (`is_copy`) or by arithmetic."""
-        old = {flow.strand.key: flow for flow in (before.flows if before else ())}
+        old = {flow.source.key: flow for flow in (before.flows if before else ())}
         for flow in taint.flows:
-            was = old.get(flow.strand.key)
+            was = old.get(flow.source.key)
             is_new = was is None or (flow.summary.nan and not was.summary.nan)
             if is_new and self._spoils_state(flow, event, is_copy=is_copy):
                 self.report(Harm.STATE, flow, *event, stops=True, target=target)
@@ -68,10 +68,10 @@ class HarmChecks:
     def read_out(self, taint: Taint, array: Array, event: Event, name: str) -> None:
         step = self._session.steps.current
         self._check_indices(taint)
-        for finding in taint.findings:
-            if is_unintended(finding.flow) and array.dtype == bool:
-                self._found = finding, step
-        flows = [flow for flow in taint.flows if not flow.strand.is_deliberate]
+        for test in taint.tests:
+            if is_unintended(test.flow) and array.dtype == bool:
+                self._found = test, step
+        flows = [flow for flow in taint.flows if not flow.source.is_deliberate]
         if flows:
             self._returns.left(flows[0], array, step)
         if flows := [flow for flow in flows if not flow.is_scaled]:
@@ -87,8 +87,8 @@ class HarmChecks:
         if self._found is None or self._found[1] != self._session.steps.current:
             return
         flow, event, is_scalar, _ = self._found[0]
-        left_its_loop = is_scalar and not flow.is_scaled and not flow.strand.is_deliberate
-        if (left_its_loop if failure is None else was_deliberate(failure)) and not flow.strand.was_harmless:
+        left_its_loop = is_scalar and not flow.is_scaled and not flow.source.is_deliberate
+        if (left_its_loop if failure is None else was_deliberate(failure)) and not flow.source.was_harmless:
             self.report(Harm.ERROR, flow, *event, stops=True)
 
     def _check_indices(self, taint: Taint) -> None:
@@ -97,20 +97,20 @@ class HarmChecks:
 
     def _spoils_state(self, flow: Flow, event: Event, *, is_copy: bool) -> bool:
         """Initial values are not harm. Nor is a copy of only -inf: that is how masks and log-zeros are stored."""
-        strand, summary = flow.strand, flow.summary
+        source, summary = flow.source, flow.summary
         if is_constructing(event[1].place.stack):
             return False
-        if strand.is_deliberate:
-            return strand.cause == Cause.DATA and bool(summary.nan) and not is_copy and self._session.steps.has_begun
-        return not is_copy or (not strand.is_initial and bool(summary.nan or summary.pos_inf))
+        if source.is_deliberate:
+            return source.cause == Cause.DATA and bool(summary.nan) and not is_copy and self._session.steps.has_begun
+        return not is_copy or (not source.is_initial and bool(summary.nan or summary.pos_inf))
 
 
-def _nan_in(run: Run) -> Flow | None:
+def _nan_in(run: OpRun) -> Flow | None:
     flows = [
         held.flow
         for operand in run.operands
         if operand.taint and operand.array is not None
-        for held in operand.taint.strands
+        for held in operand.taint.parts
         if (elements_of(held, operand.array) & np.isnan(as_real(operand.array))).any()
     ]
     return min(flows, key=by_blame, default=None)

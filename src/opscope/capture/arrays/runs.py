@@ -23,7 +23,7 @@ class Traits(NamedTuple):
     picks: bool = False  # likewise, but only once its integer result is used
 
 
-class Finding(NamedTuple):
+class NanTest(NamedTuple):
     """A test such as `isnan` met this flow."""
 
     flow: Flow
@@ -32,8 +32,8 @@ class Finding(NamedTuple):
     step: int
 
 
-class Held(NamedTuple):
-    """The elements of one strand in one value. With no `mask`, they are all of its non-finite elements."""
+class TaintedElements(NamedTuple):
+    """The elements of one taint source in one value. With no `mask`, they are all of its non-finite elements."""
 
     flow: Flow
     mask: Array | None = None
@@ -44,22 +44,22 @@ class Held(NamedTuple):
 class Taint:
     """What a value carries of a non-finite history. A healthy value has none."""
 
-    strands: tuple[Held, ...] = ()
-    findings: tuple[Finding, ...] = ()  # it is the result of these tests
+    parts: tuple[TaintedElements, ...] = ()
+    tests: tuple[NanTest, ...] = ()  # it is the result of these tests
     choice: Flow | None = None  # it is indices that were picked among NaNs
 
     @property
     def is_deliberate(self) -> bool:
-        return all(held.flow.strand.is_deliberate for held in self.strands)
+        return all(held.flow.source.is_deliberate for held in self.parts)
 
     def is_spent(self, step: int) -> bool:
         """Whether it only tells of tests in earlier steps, as a count of skipped updates does for the rest of a run."""
-        return bool(self.findings) and all(finding.step < step for finding in self.findings)
+        return bool(self.tests) and all(test.step < step for test in self.tests)
 
     @property
     def flows(self) -> list[Flow]:
         """The likeliest culprit first."""
-        return sorted((held.flow for held in self.strands), key=by_blame)
+        return sorted((held.flow for held in self.parts), key=by_blame)
 
 
 @dataclass(eq=False, slots=True)
@@ -80,7 +80,7 @@ class Result(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Run:
+class OpRun:
     """`rerun` evaluates the op on other arrays, one for each operand, with no side effect."""
 
     traits: Traits

@@ -12,13 +12,13 @@ import numpy as np
 
 from opscope.capture.arrays.runs import Taint
 from opscope.capture.arrays.values import Array
-from opscope.capture.lineage import Strand
+from opscope.capture.lineage import TaintSource
 from opscope.capture.session import Session
 from opscope.recording.vocabulary import Cause
 
 _MOST_OUTCOMES = 64
-_CURIOUS_REPLAYS = 3
-_MOST_CURIOUS_OPS = 20_000
+_OPTIONAL_REPLAYS = 3
+_MOST_OPS_OF_AN_OPTIONAL_REPLAY = 20_000
 _TIMELESS = (Cause.LITERAL, Cause.ALLOWED)
 
 
@@ -29,14 +29,14 @@ class Outcome:
     finite: list[bool | None]
     leaving: dict[Hashable, Taint]
     is_suspect: bool  # a NaN met a check for harm, so that the next call may fare otherwise
-    stored: Container[Hashable] = ()  # the keys of strands that the state held already, such as a metric's total
+    stored: Container[Hashable] = ()  # the keys of taint sources that the state held already, such as a metric's total
 
 
 def pattern_of(probes: Array, arguments: Iterable[Taint | None]) -> Hashable:
-    """Which probes are NaN, Inf and -Inf, and which strands came in."""
+    """Which probes are NaN, Inf and -Inf, and which taint sources came in."""
     kinds = np.isnan(probes) + 2 * (probes == np.inf) + 3 * (probes == -np.inf)
-    strands = tuple(taint and tuple(flow.strand.key for flow in taint.flows) for taint in arguments)
-    return kinds.astype(np.int8).tobytes(), strands
+    taint_sources = tuple(taint and tuple(flow.source.key for flow in taint.flows) for taint in arguments)
+    return kinds.astype(np.int8).tobytes(), taint_sources
 
 
 class Triage:
@@ -45,7 +45,7 @@ class Triage:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._outcomes: dict[Hashable, Outcome] = {}
-        self._curious_replays = _CURIOUS_REPLAYS
+        self._optional_replays = _OPTIONAL_REPLAYS
 
     def remember(self, pattern: Hashable, outcome: Outcome) -> None:
         self._outcomes.pop(pattern, None)
@@ -60,17 +60,17 @@ class Triage:
         if self._session.has_fault:
             return outcome
         is_settled = all(
-            len(taint.strands) == 1 and self._is_no_news(taint.flows[0].strand, outcome)
+            len(taint.parts) == 1 and self._is_no_news(taint.flows[0].source, outcome)
             for taint in outcome.leaving.values()
         )
         return outcome if is_settled and not outcome.is_suspect else None
 
-    def _is_no_news(self, strand: Strand, outcome: Outcome) -> bool:
-        return strand.cause in _TIMELESS or strand.key in outcome.stored or self._session.has_reported(strand)
+    def _is_no_news(self, source: TaintSource, outcome: Outcome) -> bool:
+        return source.cause in _TIMELESS or source.key in outcome.stored or self._session.has_reported(source)
 
-    def is_curious(self, op_count: int) -> bool:
+    def take_optional_replay(self, op_count: int) -> bool:
         """Whether to replay a call that can do no harm, for its exact counts. A few short ones are."""
-        if op_count > _MOST_CURIOUS_OPS or not self._curious_replays:
+        if op_count > _MOST_OPS_OF_AN_OPTIONAL_REPLAY or not self._optional_replays:
             return False
-        self._curious_replays -= 1
+        self._optional_replays -= 1
         return True

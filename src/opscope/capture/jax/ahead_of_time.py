@@ -8,16 +8,16 @@ from typing import Any
 import jax
 
 from opscope.capture.jax import private
+from opscope.capture.jax.context import Context
 from opscope.capture.jax.dispatch import Dispatcher, opaque_op
-from opscope.capture.jax.kit import Kit
 from opscope.capture.patches import patch
 
 Function = Callable[..., Any]
 
 
 class AheadOfTime:
-    def __init__(self, kit: Kit, dispatcher: Dispatcher) -> None:
-        self._kit, self._session, self._dispatcher = kit, kit.session, dispatcher
+    def __init__(self, context: Context, dispatcher: Dispatcher) -> None:
+        self._context, self._session, self._dispatcher = context, context.session, dispatcher
         self._params: weakref.WeakKeyDictionary[Any, private.Params] = weakref.WeakKeyDictionary()
 
     def install(self, undo: ExitStack) -> None:
@@ -42,7 +42,7 @@ class AheadOfTime:
 
     def _call(self, call: Function, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
         params = self._params.get(compiled)
-        if self._kit.is_aside() or not private.is_top_level():
+        if self._context.is_aside() or not private.is_top_level():
             return call(compiled, *args, **kwargs)
         if params is None:
             return self._call_unknown(call, compiled, args, kwargs)
@@ -51,15 +51,15 @@ class AheadOfTime:
         return jax.tree.unflatten(compiled.out_tree, self._dispatcher.call(arguments, params))
 
     def _call_unknown(self, call: Function, compiled: Any, args: Any, kwargs: Any) -> Any:
-        kit, session = self._kit, self._session
+        context, session = self._context, self._session
         results = call(compiled, *args, **kwargs)
-        with kit.hidden(), session.bookkeeping("a compiled function"):
-            if spot := kit.locator.here():
-                kit.model_called(spot, id(compiled))
+        with context.hidden(), session.bookkeeping("a compiled function"):
+            if spot := context.locator.here():
+                context.model_called(spot, id(compiled))
                 arguments = jax.tree.leaves((args, kwargs))
                 names = [f"args[{at}]" for at in range(len(arguments))]
                 if session.is_in_window:
-                    op = opaque_op(kit, "executable", names, "it was compiled outside the recording")
+                    op = opaque_op(context, "executable", names, "it was compiled outside the recording")
                     op.record(spot, arguments, jax.tree.leaves(results))
-        self._dispatcher.attend_after(jax.tree.leaves((args, kwargs)), trains=False)
+        self._dispatcher.run_pending_after(jax.tree.leaves((args, kwargs)), trains=False)
         return results

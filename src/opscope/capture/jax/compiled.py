@@ -14,13 +14,13 @@ from opscope.capture.arrays.calls import Call, Graph
 from opscope.capture.arrays.runs import Taint
 from opscope.capture.arrays.triage import Triage
 from opscope.capture.jax import primitives, private
+from opscope.capture.jax.call_checker import CallChecker, is_suspect
+from opscope.capture.jax.context import Context
 from opscope.capture.jax.graphs import graph_of
-from opscope.capture.jax.inquiry import Inquiry, is_suspect
 from opscope.capture.jax.instrument import Taps
-from opscope.capture.jax.kit import Kit
 from opscope.capture.jax.locator import Spot
-from opscope.capture.jax.notes import Marks, Note
 from opscope.capture.jax.plan import Plan, Ran
+from opscope.capture.jax.value_records import Marks, ValueRecord
 from opscope.recording.vocabulary import GapId, Kind, Owner
 
 _MOST_FEEDS = 32
@@ -36,18 +36,18 @@ class Caller:
     graph: Graph
     taps: Taps
     triage: Triage
-    constants: list[Note]
+    constants: list[ValueRecord]
     ran: dict[bytes, list[bool] | None] = field(default_factory=dict)  # by which blocks ran
     trips: int = 0  # of guard mode's check, in the latest calls
 
 
 class CompiledFunction:
-    def __init__(self, kit: Kit, params: private.Params, spot: Spot) -> None:
-        self._kit, self._name = kit, params["name"]
-        tracebacks, primal_count = kit.locator.tracebacks, kit.thread.primal_count
+    def __init__(self, context: Context, params: private.Params, spot: Spot) -> None:
+        self._context, self._name = context, params["name"]
+        tracebacks, primal_count = context.locator.tracebacks, context.thread.primal_count
         self.plan = plan = Plan(params, tracebacks, is_transposed=spot.where.is_transposed, primal_count=primal_count)
         self._callers: dict[Spot, Caller] = {}
-        self._inquiry = Inquiry(kit, plan, self._name)
+        self._checker = CallChecker(context, plan, self._name)
         program, roles = plan.program, plan.roles
         self._is_model = any(
             primitives.kind_of(op.primitive) == Kind.MATMUL or any(f.file.owner == Owner.USER for f in op.where.frames)
@@ -55,32 +55,32 @@ class CompiledFunction:
         )
         self._marks = _marks_of(plan)
         self._parameters, self._feeds = _parameters_and_feeds(plan)
-        kit.has_optimizer |= roles.has_optimizer
+        context.has_optimizer |= roles.has_optimizer
         for op in program.ops:
             if op.hides_code and op in roles.live:
                 text = f"{op.primitive} was recorded as one op with checked outputs, as opscope cannot enter it"
-                kit.session.gap(GapId.OPAQUE_OP, text, hides_harm=False)
+                context.session.gap(GapId.OPAQUE_OP, text, hides_harm=False)
 
     def announce(self, spot: Spot) -> None:
         """Count the call towards the steps."""
         if spot.where.is_differentiated or spot.where.is_transposed:
             return
         if self.plan.roles.has_gradient:
-            self._kit.training_call_began(spot)
+            self._context.training_call_began(spot)
         elif self._is_model:
-            self._kit.model_called(spot, id(self))
+            self._context.model_called(spot, id(self))
 
     def caller(self, spot: Spot) -> Caller:
         if spot not in self._callers:
-            kit, plan, session = self._kit, self.plan, self._kit.session
-            graph = graph_of(session, kit.locator, spot, self._name, plan.program, plan.roles)
+            context, plan, session = self._context, self.plan, self._context.session
+            graph = graph_of(session, context.locator, spot, self._name, plan.program, plan.roles)
             for position in plan.probes.undefined:
                 graph.all_finite[position] = False
             sites = [(at, node.site) for at, node in enumerate(graph.nodes) if plan.can_hand_out(at)]
             always = plan.kept.union(at for at, site in sites if site.wants)
             once = frozenset(at for at, site in sites if site.wants_statistics) - always
             constants = [
-                kit.notes.find(value) or kit.notes.enter(value, spot, f"{self._name}/constant")
+                context.records.find(value) or context.records.enter(value, spot, f"{self._name}/constant")
                 for value in plan.program.constants
             ]
             self._callers[spot] = Caller(graph, Taps(always, once), Triage(session), constants)
@@ -88,54 +88,54 @@ class CompiledFunction:
 
     def executable(self, caller: Caller) -> Callable[[Sequence[Any]], Ran]:
         plan = self.plan
-        if self._kit.session.options.guards and plan.can_repeat and caller.trips < _TRIPS_BEFORE_TRACING:
+        if self._context.session.options.guards and plan.can_repeat and caller.trips < _TRIPS_BEFORE_TRACING:
             return plan.executable(plan.guard_probes, Taps(), False)
         return plan.executable(plan.probes, caller.taps, False)
 
     def record(self, spot: Spot, caller: Caller, arguments: Sequence[Any], ran: Ran, started: int) -> None:
-        kit, session = self._kit, self._kit.session
-        duration, find = time.perf_counter_ns() - started, kit.notes.find
-        notes = [find(value) or self._entered(value, at, spot) for at, value in enumerate(arguments)]
-        notes += caller.constants
-        call = Call(session, kit.events, caller.graph, [note.seq for note in notes], caller.graph.all_finite)
-        self._note_arguments(spot, notes)
-        taints, passes = self._look_into(caller, call, arguments, notes, ran)
+        context, session = self._context, self._context.session
+        duration, find = time.perf_counter_ns() - started, context.records.find
+        records = [find(value) or self._entered(value, at, spot) for at, value in enumerate(arguments)]
+        records += caller.constants
+        call = Call(session, context.events, caller.graph, [record.seq for record in records], caller.graph.all_finite)
+        self._note_arguments(spot, records)
+        taints, passes = self._look_into(caller, call, arguments, records, ran)
         call.write(duration)
         session.check_count += 1
         for _ in range(passes, ran.probes.passes(ran.vector)):
-            kit.pass_ended()
+            context.pass_ended()
         self._log_loss(ran)
-        kit.notes.keep_all(ran.results, call.seq, self._marks)
+        context.records.keep_all(ran.results, call.seq, self._marks)
         for slot, taint in taints.items():
-            kit.notes.spoil(ran.results[slot], taint)
-        if taints or kit.journal.is_armed or session.is_stopping:
-            self._keep_old_state(spot, arguments, notes, ran)
+            context.records.spoil(ran.results[slot], taint)
+        if taints or context.journal.is_armed or session.is_stopping:
+            self._keep_old_state(spot, arguments, records, ran)
 
-    def _keep_old_state(self, spot: Spot, arguments: Sequence[Any], notes: list[Note], ran: Ran) -> None:
-        kit, roles, names = self._kit, self.plan.roles, self.plan.program.argument_names
+    def _keep_old_state(self, spot: Spot, arguments: Sequence[Any], records: list[ValueRecord], ran: Ran) -> None:
+        context, roles, names = self._context, self.plan.roles, self.plan.program.argument_names
         for at in {*self._parameters, *itertools.compress(roles.updates, roles.returns_state)}:
-            if at is not None and notes[at].taint and roles.has_gradient:
-                kit.journal.given(arguments[at], notes[at].parameter or names[at])
-        is_update = roles.has_gradient or roles.has_optimizer or any(note.is_gradient for note in notes)
-        if is_update and kit.journal.is_armed and not (spot.where.is_differentiated or spot.where.is_transposed):
+            if at is not None and records[at].taint and roles.has_gradient:
+                context.journal.given(arguments[at], records[at].parameter or names[at])
+        is_update = roles.has_gradient or roles.has_optimizer or any(record.is_gradient for record in records)
+        if is_update and context.journal.is_armed and not (spot.where.is_differentiated or spot.where.is_transposed):
             links = [(slot, at) for slot, at in roles.links if at < len(arguments)]
-            kit.journal.call_ran(arguments, ran.results, links, names)
+            context.journal.call_ran(arguments, ran.results, links, names)
 
     def _look_into(
-        self, caller: Caller, call: Call, arguments: Sequence[Any], notes: list[Note], ran: Ran
+        self, caller: Caller, call: Call, arguments: Sequence[Any], records: list[ValueRecord], ran: Ran
     ) -> tuple[dict[int, Taint], int]:
         """Returns what `Inquiry.hold` does. A call that trips guard mode's check is made again, with every probe."""
-        for note in filter(_TAINT, notes):
-            if note.taint and note.taint.is_spent(call.step):
-                note.taint = None
+        for record in filter(_TAINT, records):
+            if record.taint and record.taint.is_spent(call.step):
+                record.taint = None
         plan, unsure, is_finite = self.plan, set[int](), np.isfinite(ran.vector).all()
-        given, inputs = [*filter(None, map(_TAINT, notes))], [*arguments, *plan.program.constants]
+        given, inputs = [*filter(None, map(_TAINT, records))], [*arguments, *plan.program.constants]
         has_suspect = any(map(is_suspect, given))
         if ran.probes.only_for_harm:
             if is_finite and not has_suspect:
                 caller.trips = 0
                 if given:
-                    self._inquiry.note_harmless(caller.graph, call, inputs, notes, {})
+                    self._checker.note_harmless(caller.graph, call, inputs, records, {})
                 return {}, 1
             vouched_for = ran.probes.finite(ran.vector, ())
             unsure = {position for position in plan.program.body.results if not vouched_for[position]}
@@ -146,13 +146,13 @@ class CompiledFunction:
         kept = self._hand_out(call, ran)
         taints, passes = dict[int, Taint](), 1
         if not is_finite or given:
-            taints, passes = self._inquiry.hold(caller.graph, caller.triage, call, inputs, notes, ran, kept, unsure)
+            taints, passes = self._checker.hold(caller.graph, caller.triage, call, inputs, records, ran, kept, unsure)
             has_suspect |= plan.probes.met_a_check(ran.vector)
         caller.trips = caller.trips + 1 if taints or has_suspect else 0
         return taints, passes
 
-    def _entered(self, value: Any, at: int, spot: Spot) -> Note:
-        return self._kit.notes.enter(value, spot, f"{self._name}/{self.plan.program.argument_names[at]}")
+    def _entered(self, value: Any, at: int, spot: Spot) -> ValueRecord:
+        return self._context.records.enter(value, spot, f"{self._name}/{self.plan.program.argument_names[at]}")
 
     def _which_ran(self, caller: Caller, ran: Ran) -> list[bool] | None:
         counters = self.plan.probes.counters
@@ -163,14 +163,14 @@ class CompiledFunction:
             caller.ran[path] = self.plan.probes.ran(ran.vector, caller.taps.always | caller.taps.once)
         return caller.ran[path]
 
-    def _note_arguments(self, spot: Spot, notes: list[Note]) -> None:
-        events, names = self._kit.events, self.plan.program.argument_names
+    def _note_arguments(self, spot: Spot, records: list[ValueRecord]) -> None:
+        events, names = self._context.events, self.plan.program.argument_names
         for at in self._parameters:
-            notes[at].parameter = notes[at].parameter or names[at]
+            records[at].parameter = records[at].parameter or names[at]
         if self._is_model and not spot.where.is_transposed:
-            for at in [at for at in self._feeds if not notes[at].parameter][:_MOST_FEEDS]:
-                if notes[at].seq is not None:
-                    events.add_feed(notes[at].seq, names[at])
+            for at in [at for at in self._feeds if not records[at].parameter][:_MOST_FEEDS]:
+                if records[at].seq is not None:
+                    events.add_feed(records[at].seq, names[at])
 
     def _hand_out(self, call: Call, ran: Ran) -> dict[int, deque[Any]]:
         """Give the call the values that were asked for. Returns those that a replay would need."""
@@ -186,7 +186,7 @@ class CompiledFunction:
         roles, avals = self.plan.roles, self.plan.program.avals
         if roles.has_gradient:
             plain = (op for op in roles.losses if op.block.parent is None and not avals[op.outputs[0]].shape)
-            self._kit.log_loss(next((ran.probes.first_input(op, ran.vector) for op in plain), None))
+            self._context.log_loss(next((ran.probes.first_input(op, ran.vector) for op in plain), None))
 
 
 def _marks_of(plan: Plan) -> list[Marks]:

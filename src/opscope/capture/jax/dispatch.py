@@ -14,12 +14,12 @@ from opscope.capture.arrays.runs import Traits
 from opscope.capture.failures import in_one_line, pass_on_signal
 from opscope.capture.jax import private
 from opscope.capture.jax.compiled import CompiledFunction
+from opscope.capture.jax.context import Context
 from opscope.capture.jax.eager import EagerOp, library_op
 from opscope.capture.jax.gradients import check_loss
-from opscope.capture.jax.kit import Kit
 from opscope.capture.jax.locator import Spot
+from opscope.capture.jax.op_location import is_library_function
 from opscope.capture.jax.program import CannotEnter
-from opscope.capture.jax.whereabouts import is_library_function
 from opscope.capture.sites import OpType
 from opscope.recording.vocabulary import GapId, Kind
 
@@ -39,13 +39,13 @@ class _Function:
 
 
 class Dispatcher:
-    def __init__(self, kit: Kit) -> None:
+    def __init__(self, context: Context) -> None:
         self.refused: Sequence[Any] = ()  # the results on which `jax_debug_nans` last raised
-        self._kit, self._session = kit, kit.session
+        self._context, self._session = context, context.session
         self._functions: weakref.WeakKeyDictionary[Any, list[_Function]] = weakref.WeakKeyDictionary()
 
     def call(self, arguments: Sequence[Any], params: private.Params) -> Sequence[Any]:
-        function, thread = self._function(params), self._kit.thread
+        function, thread = self._function(params), self._context.thread
         if thread.is_hidden:
             return function.as_given(*arguments)
         is_checked = private.needs_check_special()
@@ -58,7 +58,7 @@ class Dispatcher:
                 return function.as_given(*arguments)
         finally:
             thread.is_hidden, thread.primal_count = False, None
-        self.attend_after(arguments, trains=_trains(function, spot))
+        self.run_pending_after(arguments, trains=_trains(function, spot))
         if function.donated and isinstance(function.recorded_as, CompiledFunction):
             self._give_up_donated(function.donated, arguments, results)
         if is_checked:
@@ -67,16 +67,16 @@ class Dispatcher:
             self.refused = ()
         return results
 
-    def attend_after(self, arguments: Sequence[Any], *, trains: bool) -> None:
+    def run_pending_after(self, arguments: Sequence[Any], *, trains: bool) -> None:
         """A stop waits if the call has consumed an argument, as its results are then all that the program has."""
         arrays = (value for value in arguments if type(value) is private.ArrayImpl)
         if not (self._session.is_stopping and any(value.is_deleted() for value in arrays)):
-            self._kit.attend(trains=trains)
+            self._context.run_pending(trains=trains)
 
     def _give_up_donated(self, is_donated: Sequence[bool], arguments: Sequence[Any], results: Sequence[Any]) -> None:
         """They had to outlive the call, for a replay or a stop. One that a later stop may put back is spared."""
         with self._session.bookkeeping("donated arrays"):
-            held = self._kit.journal.held()
+            held = self._context.journal.held()
             for value in _taken(is_donated, arguments, results):
                 if id(value) not in held:
                     value.delete()
@@ -93,7 +93,7 @@ class Dispatcher:
         """Count the steps. Returns where the program is, if the call is to be recorded."""
         session, spot = self._session, None
         try:
-            if (spot := self._kit.locator.here()) is None:
+            if (spot := self._context.locator.here()) is None:
                 return None
             with session.lock:
                 if not session.op_count:
@@ -106,7 +106,7 @@ class Dispatcher:
         except Exception as error:
             session.failed(function.name, error)
             return None
-        self._kit.attend(trains=_trains(function, spot))
+        self._context.run_pending(trains=_trains(function, spot))
         has_own_steps = isinstance(recorded_as, CompiledFunction) and recorded_as.plan.roles.training_loop
         return spot if session.is_in_window or (has_own_steps and not session.stopper.has_stopped_program) else None
 
@@ -115,9 +115,9 @@ class Dispatcher:
         is_primitive = private.is_one_primitive(jaxpr)
         has_body = is_primitive and any(equation.primitive.name in ("scan", "while", "cond") for equation in jaxpr.eqns)
         if is_library_function(jaxpr) or (is_primitive and not has_body):
-            return library_op(self._kit, function.params, None if function.donated else function.as_given, spot)
+            return library_op(self._context, function.params, None if function.donated else function.as_given, spot)
         try:
-            return CompiledFunction(self._kit, function.params, spot)
+            return CompiledFunction(self._context, function.params, spot)
         except Exception as error:
             pass_on_signal(error)
             return self._as_one_op(function, error)
@@ -125,7 +125,7 @@ class Dispatcher:
     def _as_one_op(self, function: _Function, error: Exception) -> EagerOp:
         names = private.argument_names(function.params["jaxpr"].jaxpr)
         reason = str(error) if isinstance(error, CannotEnter) else f"that failed ({in_one_line(error)})"
-        return opaque_op(self._kit, function.name, names, reason)
+        return opaque_op(self._context, function.name, names, reason)
 
     def _recorded(self, function: _Function, spot: Spot, arguments: Sequence[Any]) -> Sequence[Any]:
         failure = None
@@ -143,7 +143,7 @@ class Dispatcher:
                 function.recorded_as = self._as_one_op(function, failure)
             assert isinstance(function.recorded_as, EagerOp)
             if spot.where.is_loss:
-                check_loss(self._kit, arguments[0], spot)
+                check_loss(self._context, arguments[0], spot)
             else:
                 function.recorded_as.record(spot, arguments, results)
         except Exception as error:
@@ -154,7 +154,7 @@ class Dispatcher:
         self, function: _Function, compiled: CompiledFunction, spot: Spot, arguments: Sequence[Any]
     ) -> Sequence[Any]:
         with self._session.lock:
-            self._kit.backlog.settle()
+            self._context.backlog.settle()
             caller = compiled.caller(spot)
         run = compiled.executable(caller)
         started = time.perf_counter_ns()
@@ -165,12 +165,12 @@ class Dispatcher:
         return ran.results
 
 
-def opaque_op(kit: Kit, name: str, argument_names: Sequence[str], reason: str) -> EagerOp:
+def opaque_op(context: Context, name: str, argument_names: Sequence[str], reason: str) -> EagerOp:
     """The losses and choices inside it go unchecked, so the run can no longer be called healthy."""
     text = f"{name} was recorded as one op with checked outputs, and not entered: {reason}"
-    kit.session.gap(GapId.OPAQUE_OP, text, hides_harm=True, warns=True)
+    context.session.gap(GapId.OPAQUE_OP, text, hides_harm=True, warns=True)
     doubt = f"it arose inside {name}, which was not entered: {reason}"
-    return EagerOp(kit, Traits(OpType(name, "jit", Kind.OTHER)), argument_names, None, doubt=doubt)
+    return EagerOp(context, Traits(OpType(name, "jit", Kind.OTHER)), argument_names, None, doubt=doubt)
 
 
 def _without_jax_checks() -> AbstractContextManager[Any]:

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from opscope.capture.arrays.follower import doubt_births
-from opscope.capture.arrays.runs import Operand, Result, Run, Taint, Traits
+from opscope.capture.arrays.runs import Operand, OpRun, Result, Taint, Traits
 from opscope.capture.arrays.values import Array, is_float, summarize
 from opscope.capture.jax import primitives, private
-from opscope.capture.jax.kit import Kit
+from opscope.capture.jax.context import Context
 from opscope.capture.jax.locator import Spot
-from opscope.capture.jax.notes import Note, to_host
+from opscope.capture.jax.value_records import ValueRecord, to_host
 from opscope.capture.observers import Seen
 from opscope.capture.sites import Attributes, OpType, Site
 from opscope.recording.summary import FINITE, UNMEASURED, Summary
@@ -27,7 +27,7 @@ class EagerOp:
 
     def __init__(
         self,
-        kit: Kit,
+        context: Context,
         traits: Traits,
         names: Sequence[str],
         rerun: Callable[..., Sequence[Any]] | None,
@@ -38,32 +38,32 @@ class EagerOp:
         static: Attributes = (),
         doubt: str | None = None,
     ) -> None:
-        self._kit, self._traits, self._names, self._rerun = kit, traits, names, rerun
+        self._context, self._traits, self._names, self._rerun = context, traits, names, rerun
         self._function, self._primal_count, self._settings, self._doubt = function, primal_count, settings, doubt
         self._static = static
         self._is_in_optimizer: dict[Spot, bool] = {}
 
     def record(self, spot: Spot, arguments: Sequence[Any], outputs: Sequence[Any]) -> None:
-        kit = self._kit
-        if not kit.backlog.is_needed:
+        context = self._context
+        if not context.backlog.is_needed:
             return self._record(spot, arguments, outputs)
         given = [value.copy() if isinstance(value, np.ndarray) else value for value in arguments]  # which may be reused
-        with kit.session.lock:
-            kit.watch_read_outs()
+        with context.session.lock:
+            context.watch_read_outs()
             for output in (output for output in outputs if not any(output is value for value in arguments)):
-                kit.notes.mark_pending(output)
+                context.records.mark_pending(output)
             floats = [output for output in outputs if is_float(_dtype(output))]
-            kit.backlog.add(functools.partial(self._record, spot, given, outputs), floats)
+            context.backlog.add(functools.partial(self._record, spot, given, outputs), floats)
 
     def _record(self, spot: Spot, arguments: Sequence[Any], outputs: Sequence[Any]) -> None:
-        kit, session, finite = self._kit, self._kit.session, self._kit.backlog.finite
+        context, session, finite = self._context, self._context.session, self._context.backlog.finite
         # This waits, so no lock yet.
         arrays = [to_host(own) if is_float(_dtype(own)) and id(own) not in finite else None for own in outputs]
         with session.lock:
-            notes = [kit.notes.find(value) or self._entered(value, spot) for value in arguments]
-            edges = tuple(note.seq for note in notes if note and note.seq is not None)
-            phase, parameter = self._phase(spot, notes, arguments, outputs)
-            numbers, is_tainted = self._numbers(arguments, notes), any(note and note.taint for note in notes)
+            records = [context.records.find(value) or self._entered(value, spot) for value in arguments]
+            edges = tuple(record.seq for record in records if record and record.seq is not None)
+            phase, parameter = self._phase(spot, records, arguments, outputs)
+            numbers, is_tainted = self._numbers(arguments, records), any(record and record.taint for record in records)
             results, seen, sites = [], list[Seen](), self._sites(spot, phase, outputs, numbers)
             for (site, iteration), output, array in zip(sites, outputs, arrays, strict=True):
                 summary = FINITE if id(output) in finite else self._summary(site, array)
@@ -71,52 +71,52 @@ class EagerOp:
                     array = to_host(output)
                 columns: dict[str, Any] = {} if iteration is None else {"iteration": iteration}
                 columns |= {} if numbers == site.attributes else {"attributes": numbers}
-                seq = kit.events.add(site, edges, getattr(output, "shape", None), array, summary, seen, **columns)
+                seq = context.events.add(site, edges, getattr(output, "shape", None), array, summary, seen, **columns)
                 results.append(Result(array, seq, site, summary))
             results = results or [self._without_output(spot, phase, edges, seen)]
             session.op_count += 1
-            kit.events.tell(seen)
+            context.events.tell(seen)
             is_followed = is_tainted or any(result.summary.bad for result in results)
-            taints = self._follow(arguments, notes, results) if is_followed else [None] * len(results)
+            taints = self._follow(arguments, records, results) if is_followed else [None] * len(results)
             for output, result, taint in zip(outputs, results, taints, strict=False):
-                note = kit.notes.keep(output, result.seq, taint)
-                note.parameter, note.is_gradient = parameter, phase != Phase.FORWARD and parameter is None
-                if taint and taint.strands and phase == Phase.OPTIMIZER and (parameter or self._is_in_optimizer[spot]):
-                    kit.updates.add(private.storage(output), taint, parameter)
-                if kit.journal.is_armed and phase != Phase.BACKWARD and not spot.where.is_differentiated:
-                    kit.journal.op_ran(
-                        self._traits.type.kind, arguments, output, note, is_update=phase != Phase.FORWARD
+                record = context.records.keep(output, result.seq, taint)
+                record.parameter, record.is_gradient = parameter, phase != Phase.FORWARD and parameter is None
+                if taint and taint.parts and phase == Phase.OPTIMIZER and (parameter or self._is_in_optimizer[spot]):
+                    context.updates.add(private.storage(output), taint, parameter)
+                if context.journal.is_armed and phase != Phase.BACKWARD and not spot.where.is_differentiated:
+                    context.journal.op_ran(
+                        self._traits.type.kind, arguments, output, record, is_update=phase != Phase.FORWARD
                     )
 
     def _summary(self, site: Site, array: Array | None) -> Summary:
         if array is None and is_float(site.dtype):
             text = "mutable arrays, and arrays that span several processes, were not checked"
-            self._kit.session.gap(GapId.UNREADABLE_VALUES, text, hides_harm=True)
+            self._context.session.gap(GapId.UNREADABLE_VALUES, text, hides_harm=True)
             return UNMEASURED
         return FINITE if array is None else summarize(array)
 
-    def _entered(self, value: Any, spot: Spot) -> Note | None:
+    def _entered(self, value: Any, spot: Spot) -> ValueRecord | None:
         """A number is a setting of the op, rather than an input. Only a NaN may have a history."""
         is_number = isinstance(value, int | float | np.generic) or (isinstance(value, np.ndarray) and not value.ndim)
-        return None if is_number and value == value else self._kit.notes.enter(value, spot)
+        return None if is_number and value == value else self._context.records.enter(value, spot)
 
-    def _numbers(self, arguments: Sequence[Any], notes: list[Note | None]) -> Attributes:
-        given = zip(self._names, arguments, notes, strict=True)
-        numbers = ((name, np.asarray(value).item()) for name, value, note in given if note is None)
+    def _numbers(self, arguments: Sequence[Any], records: list[ValueRecord | None]) -> Attributes:
+        given = zip(self._names, arguments, records, strict=True)
+        numbers = ((name, np.asarray(value).item()) for name, value, record in given if record is None)
         return (*self._settings, *self._static, *numbers)
 
     def _phase(
-        self, spot: Spot, notes: list[Note | None], arguments: Sequence[Any], outputs: Sequence[Any]
+        self, spot: Spot, records: list[ValueRecord | None], arguments: Sequence[Any], outputs: Sequence[Any]
     ) -> tuple[Phase, str | None]:
         """Also the parameter whose next value it computes, by meeting a gradient element by element."""
         if spot not in self._is_in_optimizer:
             self._is_in_optimizer[spot] = spot.where.is_in_optimizer
-            self._kit.has_optimizer |= spot.where.is_in_optimizer
+            self._context.has_optimizer |= spot.where.is_in_optimizer
         if spot.where.is_transposed:
             return Phase.BACKWARD, None
         if spot.where.is_differentiated or self._traits.type.kind == Kind.MATMUL:
             return Phase.OPTIMIZER if self._is_in_optimizer[spot] else Phase.FORWARD, None
-        has_gradient = any(note and note.is_gradient for note in notes)
+        has_gradient = any(record and record.is_gradient for record in records)
         phase = Phase.OPTIMIZER if has_gradient or self._is_in_optimizer[spot] else Phase.FORWARD
         if not (self._traits.is_pointwise and outputs):
             return phase, None
@@ -124,35 +124,37 @@ class EagerOp:
         is_update = phase == Phase.OPTIMIZER and self._traits.type.kind in (Kind.ADD, Kind.SUB, Kind.WHERE)
         if not is_update and self._traits.type.kind not in (Kind.CAST, Kind.VIEW):
             return phase, None
-        given = zip(notes, arguments, strict=True)
-        names = (note.parameter for note, value in given if note and np.shape(value) == outputs[0].shape)
+        given = zip(records, arguments, strict=True)
+        names = (record.parameter for record, value in given if record and np.shape(value) == outputs[0].shape)
         return phase, next(filter(None, names), None)
 
     def _sites(
         self, spot: Spot, phase: Phase, outputs: Sequence[Any], numbers: Attributes
     ) -> list[tuple[Site, int | None]]:
-        locator, session, where = self._kit.locator, self._kit.session, spot.where
+        locator, session, where = self._context.locator, self._context.session, spot.where
         forward = locator.forward_ops.behind(where) if where.is_transposed else None
         place = locator.place(spot, where, self._traits.type, phase, forward, is_whole=where.function == self._function)
         sites: list[tuple[Site, int | None]] = []
-        start, (node, iteration) = 0, session.sites.next_node(place, session.steps.lap)
+        start, (node, iteration) = 0, session.sites.next_node(place, session.steps.name_epoch)
         for slot, output in enumerate(outputs):
             if slot and slot == self._primal_count:
                 place = locator.place(spot, where, _DERIVATIVE, Phase.BACKWARD, sites[0][0])
-                start, (node, iteration) = slot, session.sites.next_node(place, session.steps.lap)
+                start, (node, iteration) = slot, session.sites.next_node(place, session.steps.name_epoch)
             sites.append((locator.site(place, node, slot - start, _dtype(output), numbers), iteration))
         if sites and where.is_differentiated and not where.is_transposed:
             locator.forward_ops.ran(where, sites[0][0])
         return sites
 
     def _without_output(self, spot: Spot, phase: Phase, edges: tuple[int, ...], seen: list[Seen]) -> Result:
-        site = self._kit.locator.only_site(spot, self._traits.type, phase, None)
-        return Result(None, self._kit.events.add(site, edges, None, None, UNMEASURED, seen), site, UNMEASURED)
+        site = self._context.locator.only_site(spot, self._traits.type, phase, None)
+        return Result(None, self._context.events.add(site, edges, None, None, UNMEASURED, seen), site, UNMEASURED)
 
-    def _follow(self, arguments: Sequence[Any], notes: list[Note | None], results: list[Result]) -> list[Taint | None]:
+    def _follow(
+        self, arguments: Sequence[Any], records: list[ValueRecord | None], results: list[Result]
+    ) -> list[Taint | None]:
         operands = [
-            Operand(name, to_host(value), note.taint if note else None, note.seq if note else None)
-            for name, value, note in zip(self._names, arguments, notes, strict=True)
+            Operand(name, to_host(value), record.taint if record else None, record.seq if record else None)
+            for name, value, record in zip(self._names, arguments, records, strict=True)
         ]
         operands += [Operand(name, np.asarray(value), None, None) for name, value in self._settings]
 
@@ -162,9 +164,9 @@ class EagerOp:
             given = zip(arguments, operands, arrays, strict=False)
             return [*map(to_host, self._rerun(*(old if new is operand.array else new for old, operand, new in given)))]
 
-        follow, count = self._kit.follower.follow, self._primal_count or len(results)
+        follow, count = self._context.follower.follow, self._primal_count or len(results)
         event, factors = (results[0].seq, results[0].site), results[count:]
-        taints = follow(Run(self._traits, event, operands, results[:count], self._rerun and rerun))
+        taints = follow(OpRun(self._traits, event, operands, results[:count], self._rerun and rerun))
         if any(factor.summary.bad for factor in factors):
             # A derivative is often computed from the result, so what is wrong with that comes first.
             operands += [
@@ -173,13 +175,13 @@ class EagerOp:
                 if taint and any(flow.birth is flow for flow in taint.flows)
             ]
             traits = primitives.as_factor(self._traits._replace(type=_DERIVATIVE))
-            taints += follow(Run(traits, (factors[0].seq, factors[0].site), operands, factors))
+            taints += follow(OpRun(traits, (factors[0].seq, factors[0].site), operands, factors))
         doubt_births(taints, self._doubt)
         return taints + [None] * (len(results) - len(taints))
 
 
-def library_op(kit: Kit, params: private.Params, rerun: private.Executable | None, spot: Spot) -> EagerOp:
-    jaxpr, name, count = params["jaxpr"].jaxpr, params["name"].strip("_"), kit.thread.primal_count
+def library_op(context: Context, params: private.Params, rerun: private.Executable | None, spot: Spot) -> EagerOp:
+    jaxpr, name, count = params["jaxpr"].jaxpr, params["name"].strip("_"), context.thread.primal_count
     own = jaxpr if count is None else private.only_first_results(jaxpr, count)
     is_derived = spot.where.is_transposed and private.source_context()[0] is not None  # unlike a hand-written rule
     traits = primitives.traits_of_function(f"{name}_grad" if is_derived else name, own)
@@ -198,7 +200,7 @@ def library_op(kit: Kit, params: private.Params, rerun: private.Executable | Non
     rerun = None if any(map(primitives.runs_once, jaxpr.eqns)) else rerun
     static = _axes_in(own)
     return EagerOp(
-        kit, traits, names, rerun, function=name, primal_count=count, settings=settings, static=static, doubt=doubt
+        context, traits, names, rerun, function=name, primal_count=count, settings=settings, static=static, doubt=doubt
     )
 
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from opscope.capture.arrays.values import is_float
 from opscope.capture.jax import primitives, private
-from opscope.capture.jax.kit import Kit
+from opscope.capture.jax.context import Context
 from opscope.capture.jax.locator import Spot
-from opscope.capture.jax.notes import to_host
-from opscope.capture.jax.whereabouts import LOSS_SCOPE
+from opscope.capture.jax.op_location import LOSS_SCOPE
+from opscope.capture.jax.value_records import to_host
 from opscope.capture.patches import patch, patch_item
 from opscope.recording.summary import UNMEASURED
 from opscope.recording.vocabulary import Phase
@@ -22,8 +22,8 @@ Function = Callable[..., Any]
 
 
 class GradientHooks:
-    def __init__(self, kit: Kit) -> None:
-        self._kit, self._session = kit, kit.session
+    def __init__(self, context: Context) -> None:
+        self._context, self._session = context, context.session
 
     def install(self, undo: ExitStack) -> None:
         patch(undo, *private.LINEARIZE, self._linearize)
@@ -34,12 +34,12 @@ class GradientHooks:
 
     def _linearize(self, linearize: Function, function: Function, primals: Any, /, **options: Any) -> Any:
         """`grad` and `vjp` come here. The loss is the function's result, if that is one number."""
-        if self._kit.is_aside() or not options.get("is_vjp"):
+        if self._context.is_aside() or not options.get("is_vjp"):
             return linearize(function, primals, **options)
         if not private.is_staging():
             with self._session.bookkeeping("a gradient"):
                 self._begin(function, primals)
-            self._kit.attend(trains=True)
+            self._context.run_pending(trains=True)
         linearized = linearize(function, primals, **options)
         results = list(linearized[0])
         if len(results) == 1 and np.ndim(results[0]) == 0 and is_float(str(getattr(results[0], "dtype", None))):
@@ -47,20 +47,20 @@ class GradientHooks:
         return linearized
 
     def _begin(self, function: Function, primals: Any) -> None:
-        kit, spot = self._kit, self._kit.locator.here()
+        context, spot = self._context, self._context.locator.here()
         if spot is None or spot.where.is_differentiated or spot.where.is_transposed:
             return
-        kit.gradient_began(spot)
-        notes = [kit.notes.find(value) for value in primals]
-        if any(note and not note.parameter for note in notes):
+        context.gradient_began(spot)
+        records = [context.records.find(value) for value in primals]
+        if any(record and not record.parameter for record in records):
             paths = [path for path, _ in jax.tree.flatten_with_path(primals.unflatten())[0]]
-            for note, path in zip(notes, paths, strict=False):
-                if note:
-                    note.parameter = f"the parameter {jax.tree_util.keystr(path[1:])}" if path[1:] else "a parameter"
-                    note.is_gradient = False
-        for value, note in zip(primals, notes, strict=True):
-            if note and note.taint and note.parameter:
-                kit.journal.given(value, note.parameter)
+            for record, path in zip(records, paths, strict=False):
+                if record:
+                    record.parameter = f"the parameter {jax.tree_util.keystr(path[1:])}" if path[1:] else "a parameter"
+                    record.is_gradient = False
+        for value, record in zip(primals, records, strict=True):
+            if record and record.taint and record.parameter:
+                context.journal.given(value, record.parameter)
 
     def _mark_loss(self, loss: Any) -> None:
         if private.is_being_differentiated(loss):
@@ -70,14 +70,14 @@ class GradientHooks:
             with jax.named_scope(LOSS_SCOPE):
                 jax.lax.neg(loss)
             return
-        with self._kit.hidden(), self._session.bookkeeping("a loss"):
-            spot = self._kit.locator.here()
+        with self._context.hidden(), self._session.bookkeeping("a loss"):
+            spot = self._context.locator.here()
             if spot and self._session.is_in_window:
-                check_loss(self._kit, loss, spot)
-        self._kit.attend(trains=True)
+                check_loss(self._context, loss, spot)
+        self._context.run_pending(trains=True)
 
     def _linearize_call(self, callee_of: Function, rule: Function, /, *args: Any, **params: Any) -> Any:
-        thread = self._kit.thread
+        thread = self._context.thread
         thread.primal_count = len(callee_of(params).out_avals)
         try:
             return rule(*args, **params)
@@ -85,16 +85,16 @@ class GradientHooks:
             thread.primal_count = None
 
 
-def check_loss(kit: Kit, loss: Any, spot: Spot) -> None:
+def check_loss(context: Context, loss: Any, spot: Spot) -> None:
     """Of a gradient that is taken eagerly."""
     if spot.where.is_differentiated or (array := to_host(loss)) is None:
         return
-    with kit.session.lock:
-        kit.log_loss(float(array.real) if array.ndim == 0 else None)
-        if (note := kit.notes.find(loss)) and note.taint and note.seq is not None:
-            site = kit.locator.only_site(spot, primitives.traits_of("grad").type, Phase.FORWARD, None)
-            seq = kit.events.add(site, (note.seq,), None, None, UNMEASURED, [])
-            kit.follower.harm.loss(note.taint, array.size, (seq, site))
+    with context.session.lock:
+        context.log_loss(float(array.real) if array.ndim == 0 else None)
+        if (record := context.records.find(loss)) and record.taint and record.seq is not None:
+            site = context.locator.only_site(spot, primitives.traits_of("grad").type, Phase.FORWARD, None)
+            seq = context.events.add(site, (record.seq,), None, None, UNMEASURED, [])
+            context.follower.harm.loss(record.taint, array.size, (seq, site))
 
 
 def _lower_unmarked(lower: Function, /, ctx: Any, jaxpr: Any, *args: Any, **kwargs: Any) -> Any:

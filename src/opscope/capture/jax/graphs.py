@@ -18,7 +18,7 @@ _laps = itertools.count(-2, -1)
 
 
 def graph_of(session: Session, locator: Locator, spot: Spot, name: str, program: Program, roles: Roles) -> Graph:
-    lap, forward_ops, nodes = next(_laps), ForwardOps(locator.forward_ops), list[Node]()
+    name_epoch, forward_ops, nodes = next(_laps), ForwardOps(locator.forward_ops), list[Node]()
     inputs, wholes = {position: at for at, position in enumerate(program.inputs)}, _wholes(program, roles)
     for op in program.ops:
         where, phase, first = op.where.within(spot.where), roles.phases[op], op.outputs[0]
@@ -31,7 +31,7 @@ def graph_of(session: Session, locator: Locator, spot: Spot, name: str, program:
         if op.primitive == "argument":
             node = f"{name}/{program.argument_names[first]}"
         else:
-            node, _ = session.sites.next_node(place, lap)
+            node, _ = session.sites.next_node(place, name_epoch)
         edges = [-1 - inputs[first]] if first in inputs else [at for at in op.inputs if isinstance(at, int)]
         sites: list[Site] = []
         for slot, position in enumerate(op.outputs):

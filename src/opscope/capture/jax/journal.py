@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from opscope.capture.arrays.damage import follows_gradient, is_damage
 from opscope.capture.arrays.runs import Taint
 from opscope.capture.jax import private
-from opscope.capture.jax.notes import Note, Notes
 from opscope.capture.jax.state import OPTIMIZER_STATE
+from opscope.capture.jax.value_records import ValueRecord, ValueRecords
 from opscope.capture.session import Session
 from opscope.capture.stop import Rollback
 from opscope.recording.vocabulary import Kind
@@ -34,9 +34,9 @@ class _Entry(NamedTuple):
 class Journal:
     """Callers hold the session's lock."""
 
-    def __init__(self, session: Session, notes: Notes) -> None:
+    def __init__(self, session: Session, records: ValueRecords) -> None:
         self.is_armed = False  # a gradient is not finite, so the next update may have to be undone
-        self._session, self._notes = session, notes
+        self._session, self._records = session, records
         self._entries: dict[int, _Entry] = {}
         self._gradient_seq, self._next_sweep = 0, _FIRST_SWEEP
 
@@ -50,19 +50,21 @@ class Journal:
         if not self._session.is_stopping:
             self._entries, self.is_armed = {}, False
 
-    def op_ran(self, kind: Kind, arguments: Sequence[Any], output: Any, note: Note, *, is_update: bool) -> None:
+    def op_ran(
+        self, kind: Kind, arguments: Sequence[Any], output: Any, record: ValueRecord, *, is_update: bool
+    ) -> None:
         """An eager op that works element by element."""
         found = [(value, entry) for value in arguments if _fits(value, output) and (entry := self._entry_of(value))]
-        if note.parameter:
-            found = [(value, entry) for value, entry in found if self._name_of(value) == note.parameter]
+        if record.parameter:
+            found = [(value, entry) for value, entry in found if self._name_of(value) == record.parameter]
         terms, successors = ([entry for _, entry in found if entry.succeeds == flag] for flag in (False, True))
         is_same_state = kind in (*_SUCCEEDING, *_PRESERVING)
         entries = terms or (successors if is_same_state else [])
         if len({id(entry.old) for entry in entries}) == 1 and (is_same_state or kind in _SCALING):
             succeeds = entries[0].succeeds or (is_update and kind in _SUCCEEDING)
-            self._add(output, entries[0].old, succeeds, note.parameter)
-        elif note.parameter and note.taint:
-            self._add(output, None, True, note.parameter)
+            self._add(output, entries[0].old, succeeds, record.parameter)
+        elif record.parameter and record.taint:
+            self._add(output, None, True, record.parameter)
 
     def call_ran(
         self, arguments: Sequence[Any], results: Sequence[Any], links: Sequence[tuple[int, int]], names: Sequence[str]
@@ -102,8 +104,8 @@ class Journal:
                 (rollback.restored if can_restore else rollback.spoilt).append(name or OPTIMIZER_STATE)
             if can_restore:
                 private.overwrite(array, old)
-                note = self._notes.find(old) or Note(None, None)
-                self._notes.keep(array, note.seq, note.taint).parameter = name
+                record = self._records.find(old) or ValueRecord(None, None)
+                self._records.keep(array, record.seq, record.taint).parameter = name
         return rollback
 
     def _find(self, value: Any) -> _Entry | None:
@@ -114,17 +116,17 @@ class Journal:
         """An array from before the gradient stands for itself."""
         if entry := self._find(value):
             return None if entry.old is None else entry
-        note = self._notes.find(value)
-        is_older = note is None or note.seq is None or note.is_entered or note.seq < self._gradient_seq
-        return _Entry(weakref.ref(value), value, False, None) if is_older or (note and note.parameter) else None
+        record = self._records.find(value)
+        is_older = record is None or record.seq is None or record.is_entered or record.seq < self._gradient_seq
+        return _Entry(weakref.ref(value), value, False, None) if is_older or (record and record.parameter) else None
 
     def _name_of(self, value: Any) -> str | None:
-        note = self._notes.find(value)
-        return note.parameter if note else None
+        record = self._records.find(value)
+        return record.parameter if record else None
 
     def _is_damaged(self, value: Any) -> bool:
-        note = self._notes.find(value)
-        return note is not None and is_damage(note.taint)
+        record = self._records.find(value)
+        return record is not None and is_damage(record.taint)
 
     def _add(self, array: Any, old: Any, succeeds: bool, name: str | None) -> None:
         if array is not old and type(array) is private.ArrayImpl:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from opscope.capture.jax import primitives, private
-from opscope.capture.jax.whereabouts import Tracebacks, Where
+from opscope.capture.jax.op_location import Tracebacks, Where
 from opscope.capture.session import Session
 from opscope.capture.sites import Attributes, OpType, Place, Site
 from opscope.capture.stacks import Stack
@@ -118,7 +118,7 @@ class Locator:
     def only_site(self, spot: Spot, op_type: OpType, phase: Phase, dtype: str | None, scope: str | None = None) -> Site:
         """That of the next run of a pseudo-op, such as an input or a read-out."""
         place = self.place(spot, spot.where._replace(function=None), op_type, phase, scope=scope)
-        node, _ = self._session.sites.next_node(place, self._session.steps.lap)
+        node, _ = self._session.sites.next_node(place, self._session.steps.name_epoch)
         return self.site(place, node, None if dtype is None else 0, dtype)
 
     def _new_spot(self, running: Any, credited: Any, name_stack: Any) -> Spot | None:

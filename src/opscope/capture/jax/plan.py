@@ -12,11 +12,11 @@ from opscope.capture.arrays.values import Array, is_number
 from opscope.capture.jax import private
 from opscope.capture.jax.host_ops import on_host
 from opscope.capture.jax.instrument import Instrumenter, Tapped, Taps
+from opscope.capture.jax.op_location import Tracebacks
 from opscope.capture.jax.probes import Probes
 from opscope.capture.jax.program import Block, Branches, Loop, Op, Program, Sharded
 from opscope.capture.jax.roles import Roles
 from opscope.capture.jax.shards import Evaluate, Shards
-from opscope.capture.jax.whereabouts import Tracebacks
 
 
 class Ran(NamedTuple):

@@ -24,7 +24,7 @@ class Probes:
         self.sums: dict[Block, list[int]] = {block: [] for block in program.body.and_descendants()}
         self.choices: dict[Block, list[Op]] = {block: [] for block in self.sums}  # their probes tell only of NaN
         self.spans: dict[Block, slice] = {}
-        self._witnesses: dict[int, int] = {}  # by position, the probed node that is finite only if this one is
+        self._covering_probes: dict[int, int] = {}  # by position, the probed node that is finite only if this one is
         self.undefined = _undefined(program)
         self._choose()
         self._sum_at: dict[int, int] = {}
@@ -73,9 +73,9 @@ class Probes:
                 if position in bad_inputs or position in self.undefined:
                     finite[position] = False
                 elif program.dtype(position) is not None:
-                    witness = self._witnesses.get(position)
-                    is_witnessed = witness is not None and is_fine[self._sum_at[witness]]
-                    finite[position] = bool(stays or is_witnessed or not program.holds_floats(position)) or None
+                    covering_probe = self._covering_probes.get(position)
+                    is_covered = covering_probe is not None and is_fine[self._sum_at[covering_probe]]
+                    finite[position] = bool(stays or is_covered or not program.holds_floats(position)) or None
         return finite
 
     def bad(self, vector: Array) -> list[int]:
@@ -100,11 +100,11 @@ class Probes:
             floats = [at for at in op.inputs if isinstance(at, int) and program.holds_floats(at)]
             if self.only_for_harm:
                 for position in filter(program.holds_floats, op.outputs):
-                    if position in leaving and position not in self._witnesses:
+                    if position in leaving and position not in self._covering_probes:
                         self._probe(position)
             elif self._can_give_birth(op):
                 for position in filter(program.holds_floats, op.outputs):
-                    if position not in self._witnesses or op.primitive not in primitives.OVERFLOWS:
+                    if position not in self._covering_probes or op.primitive not in primitives.OVERFLOWS:
                         self._probe(position)
             if op.primitive == "grad" or _reads_out(op):
                 for position in floats:
@@ -112,15 +112,15 @@ class Probes:
             traits = primitives.traits_of(op.primitive)
             if floats and (traits.chooses or (traits.picks and len(op.outputs) > 1)):
                 self.choices[op.block].append(op)
-            if op.equation is not None and (witness := self._witnesses.get(op.outputs[0])) is not None:
+            if op.equation is not None and (covering_probe := self._covering_probes.get(op.outputs[0])) is not None:
                 for at, source in enumerate(op.inputs):
                     is_beside = isinstance(source, int) and program.makers[source].block is op.block
                     if isinstance(source, int) and is_beside and primitives.keeps_non_finite(op.equation, at):
-                        self._witnesses.setdefault(source, witness)
+                        self._covering_probes.setdefault(source, covering_probe)
 
     def _probe(self, position: int) -> None:
-        if self._witnesses.get(position) != position:
-            self._witnesses[position] = position
+        if self._covering_probes.get(position) != position:
+            self._covering_probes[position] = position
             self.sums[self._program.makers[position].block].append(position)
 
     def _can_give_birth(self, op: Op) -> bool:

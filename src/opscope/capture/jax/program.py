@@ -10,7 +10,7 @@ import numpy as np
 
 from opscope.capture.arrays.values import is_float, summarize
 from opscope.capture.jax import primitives, private, shards
-from opscope.capture.jax.whereabouts import Tracebacks, Where, is_library_function
+from opscope.capture.jax.op_location import Tracebacks, Where, is_library_function
 
 # Their rules for differentiation are spent by the time that they run, so only the callee matters.
 _CALLEES = {

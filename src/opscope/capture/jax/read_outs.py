@@ -7,8 +7,8 @@ from typing import Any
 
 from opscope.capture.arrays.buffers import on_buffer_read
 from opscope.capture.jax import private
-from opscope.capture.jax.kit import Kit
-from opscope.capture.jax.notes import to_host
+from opscope.capture.jax.context import Context
+from opscope.capture.jax.value_records import to_host
 from opscope.capture.patches import Function, patch
 from opscope.capture.sites import OpType
 from opscope.capture.sources import OWN_FOLDER
@@ -26,44 +26,44 @@ _SAVES = ("__reduce__", "tobytes")
 class ReadOuts:
     """Installed only once some array has a non-finite history, so a program with none pays nothing."""
 
-    def __init__(self, kit: Kit) -> None:
-        self._kit, self._session = kit, kit.session
+    def __init__(self, context: Context) -> None:
+        self._context, self._session = context, context.session
 
     def install(self, undo: ExitStack) -> None:
         def host_value(fetch: Function, array: Any) -> Any:
-            self._kit.raise_postponed()
+            self._context.raise_postponed()
             self._read(array)
-            if not self._kit.thread.is_hidden:
-                self._kit.attend()
+            if not self._context.thread.is_hidden:
+                self._context.run_pending()
             return fetch(array)
 
         patch(undo, private.ArrayImpl, private.HOST_VALUE, host_value)
         with self._session.bookkeeping("what NumPy reads"):
-            undo.enter_context(on_buffer_read(private.ArrayImpl, self._read, self._kit.postpone))
+            undo.enter_context(on_buffer_read(private.ArrayImpl, self._read, self._context.postpone))
 
     def _read(self, value: Any) -> None:
-        kit = self._kit
-        if kit.thread.is_hidden or (note := kit.notes.find(value)) is None:
+        context = self._context
+        if context.thread.is_hidden or (record := context.records.find(value)) is None:
             return
-        if kit.updates and kit.journal.is_state(value) and is_cleaning_up():
+        if context.updates and context.journal.is_state(value) and is_cleaning_up():
             with self._session.bookkeeping("a read-out"):
-                kit.updates.settle()  # the program has gone on to save, so the step is over
-            kit.attend()
-            note = kit.notes.find(value) or note
-        if note.taint is None or (name := _reader(sys._getframe())) is None or not self._session.is_in_window:
+                context.updates.settle()  # the program has gone on to save, so the step is over
+            context.run_pending()
+            record = context.records.find(value) or record
+        if record.taint is None or (name := _reader(sys._getframe())) is None or not self._session.is_in_window:
             return
-        with kit.hidden(), self._session.bookkeeping("a read-out"):
-            spot, array = kit.locator.here(), to_host(value)
-            if spot is None or array is None or note.seq is None:
+        with context.hidden(), self._session.bookkeeping("a read-out"):
+            spot, array = context.locator.here(), to_host(value)
+            if spot is None or array is None or record.seq is None:
                 return
             if name in _SAVES:
-                for flow in note.taint.flows[:1]:
-                    kit.follower.returns.left(flow, array, self._session.steps.current)
+                for flow in record.taint.flows[:1]:
+                    context.follower.returns.left(flow, array, self._session.steps.current)
                 return
             name = _NAMES.get(name, "numpy")
-            site = kit.locator.only_site(spot, OpType(name, name, Kind.READ), Phase.FORWARD, None)
-            seq = kit.events.add(site, (note.seq,), None, None, UNMEASURED, [])
-            kit.follower.harm.read_out(note.taint, array, (seq, site), name)
+            site = context.locator.only_site(spot, OpType(name, name, Kind.READ), Phase.FORWARD, None)
+            seq = context.events.add(site, (record.seq,), None, None, UNMEASURED, [])
+            context.follower.harm.read_out(record.taint, array, (seq, site), name)
 
 
 def _reader(frame: FrameType | None) -> str | None:

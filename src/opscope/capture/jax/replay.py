@@ -12,15 +12,15 @@ import numpy as np
 
 from opscope.capture.arrays.calls import Call, Graph
 from opscope.capture.arrays.follower import doubt_births
-from opscope.capture.arrays.runs import Event, Operand, Result, Run, Taint, Traits
+from opscope.capture.arrays.runs import Event, Operand, OpRun, Result, Taint, Traits
 from opscope.capture.arrays.triage import pattern_of
 from opscope.capture.arrays.values import Array, is_number, summarize
 from opscope.capture.jax import primitives
-from opscope.capture.jax.kit import Kit
-from opscope.capture.jax.notes import to_host
+from opscope.capture.jax.context import Context
 from opscope.capture.jax.plan import Plan
 from opscope.capture.jax.program import Block, Branches, Constant, Loop, Op, Sharded, Source
 from opscope.capture.jax.shards import Evaluate
+from opscope.capture.jax.value_records import to_host
 from opscope.capture.session import allowance
 from opscope.recording.summary import UNMEASURED
 
@@ -50,14 +50,14 @@ class Replay:
     """`vector` has the real call's probes. `kept` has real values to use in place of its own, run by run."""
 
     def __init__(
-        self, kit: Kit, plan: Plan, graph: Graph, call: Call, vector: Array, kept: dict[int, deque[Array]]
+        self, context: Context, plan: Plan, graph: Graph, call: Call, vector: Array, kept: dict[int, deque[Array]]
     ) -> None:
         self.finite = list(call.finite)
         self.strays: set[int] = set()  # nodes at which it made a non-finite value that the real call did not have
         self.losses: dict[Hashable, BadLoss] = {}
         self.choices: set[Op] = set()  # those that met a NaN
         self.passes = 1  # of the training loop, that have begun
-        self._kit, self._plan, self._nodes, self._call = kit, plan, graph.nodes, call
+        self._context, self._plan, self._nodes, self._call = context, plan, graph.nodes, call
         self._vector, self._kept = vector, kept
         self._values: dict[int, Value] = {}
         self._iteration: int | None = None
@@ -111,7 +111,7 @@ class Replay:
             if traits.masks:
                 # The function made this NaN itself, unless it only answers one that it was given.
                 given = [_as_finite(value) if value.means_undefined else value for value in given]
-                is_answer = any(value.taint and value.taint.strands for value in given)
+                is_answer = any(value.taint and value.taint.parts for value in given)
                 traits = Traits(traits.type) if is_answer and summarize(np.asarray(outputs[0])).bad else traits
         if traits.chooses or traits.picks:
             if not self._plan.probes.met_nan(op, self._vector):
@@ -128,10 +128,10 @@ class Replay:
 
     def _note_loss(self, op: Op) -> None:
         loss = self._values[op.outputs[0]]
-        if loss.taint and loss.taint.strands and loss.array is not None:
+        if loss.taint and loss.taint.parts and loss.array is not None:
             flow = loss.taint.flows[0]
             self.losses.setdefault(
-                (op, flow.strand.key),
+                (op, flow.source.key),
                 BadLoss(op, loss.taint, self._plan.program.avals[op.outputs[0]].size, (flow.seq, flow.site)),
             )
 
@@ -150,7 +150,7 @@ class Replay:
             rerun = evaluate and functools.partial(_rerun, evaluate, given)
             event = self._call.seq + op.outputs[0], self._nodes[op.outputs[0]].site
             with allowance.extended(op.where.is_allowed):
-                taints = self._kit.follower.follow(Run(traits, event, operands, results, rerun, self._iteration))
+                taints = self._context.follower.follow(OpRun(traits, event, operands, results, rerun, self._iteration))
             self._doubt(op, taints)
         for position, data, result, taint in zip(op.outputs, outputs, results, taints, strict=False):
             self._values[position] = Value(data, result.array, taint, result.seq)
@@ -253,8 +253,8 @@ class Replay:
         results = []
         for position, data, array, known in zip(body.results, outputs, arrays, self._outcomes[pattern], strict=True):
             taint = None
-            if known and known.strands and array is not None and (result := self._result(position, array)).summary.bad:
-                taint = self._kit.follower.carried(known, result)
+            if known and known.parts and array is not None and (result := self._result(position, array)).summary.bad:
+                taint = self._context.follower.carried(known, result)
             results.append(Value(data, array, taint, self._call.seq + position))
         return results
 
@@ -264,7 +264,7 @@ class Replay:
 
     def _end_passes(self, count: int) -> None:
         for _ in range(min(count, self._plan.probes.passes(self._vector) - self.passes)):
-            self._kit.pass_ended()
+            self._context.pass_ended()
             self.passes += 1
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from opscope.capture.arrays.harm import HarmChecks
 from opscope.capture.arrays.runs import Taint
-from opscope.capture.lineage import Strand
+from opscope.capture.lineage import TaintSource
 
 OPTIMIZER_STATE = "the optimizer's state"
 _MOST_REMEMBERED = 2**14  # of a step that does not end
@@ -28,14 +28,14 @@ class PendingUpdates:
     def __init__(self, harm: HarmChecks) -> None:
         self._harm = harm
         self._updates: deque[_Update] = deque(maxlen=_MOST_REMEMBERED)
-        self._tested: dict[Strand, None] = {}
+        self._tested: dict[TaintSource, None] = {}
 
     def add(self, array: Any, taint: Taint, parameter: str | None) -> None:
         """With no `parameter`, it is something that an optimizer computed."""
         self._updates.append(_Update(weakref.ref(array), taint, parameter))
 
     def note_tests(self, taint: Taint) -> None:
-        self._tested.update((finding.flow.strand, None) for finding in taint.findings)
+        self._tested.update((test.flow.source, None) for test in taint.tests)
         while len(self._tested) > _MOST_REMEMBERED:
             del self._tested[next(iter(self._tested))]
 
@@ -49,7 +49,7 @@ class PendingUpdates:
         for array, taint, parameter in updates:
             flow = taint.flows[0]
             is_kept = array() is not None or (is_last and parameter is not None)
-            was_masked = flow.is_expected and flow.strand.masked_by is not None
-            if is_kept and not was_masked and flow.strand not in tested:
+            was_masked = flow.is_expected and flow.source.masked_by is not None
+            if is_kept and not was_masked and flow.source not in tested:
                 target = parameter or OPTIMIZER_STATE
                 self._harm.state(taint, None, (flow.seq, flow.site), target, is_copy=False)

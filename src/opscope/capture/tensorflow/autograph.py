@@ -45,10 +45,10 @@ def _original_position(generated_file: str, position: Position, original_file: s
     if node is None or not statements:
         return None
     wanted = _plain_text(node)
-    # `x += f(y)` is generated as two statements, and a loop or a branch as a call, which have no twin.
+    # `x += f(y)` is generated as two statements, and a loop or a branch as a call, which have no shadow.
     candidates = [node for node in ast.walk(statements[-1]) if isinstance(node, ast.expr | ast.AugAssign)]
-    twins = [candidate for candidate in candidates if _plain_text(candidate) == wanted]
-    return _position(min(twins, key=_position)) if twins else None
+    alike = [candidate for candidate in candidates if _plain_text(candidate) == wanted]
+    return _position(min(alike, key=_position)) if alike else None
 
 
 @functools.lru_cache(maxsize=64)

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from opscope.capture.arrays.follower import Follower
-from opscope.capture.arrays.runs import Held, Operand, Result, Run, Taint
+from opscope.capture.arrays.runs import Operand, OpRun, Result, Taint, TaintedElements
 from opscope.capture.arrays.values import as_real, non_finite
 from opscope.capture.exchanges import Exchange
 from opscope.capture.session import Session
@@ -29,7 +29,7 @@ class Collectives:
     def __init__(self, session: Session, follower: Follower) -> None:
         self._session, self._follower = session, follower
 
-    def follow(self, run: Run) -> list[Taint | None]:
+    def follow(self, run: OpRun) -> list[Taint | None]:
         """Of a collective that was given, or gave, something that is not finite."""
         op_type, own = run.traits.type.op, run.operands[0]
         keys = [operand.array for operand in run.operands[_GROUP : _INSTANCE + 1] if operand.array is not None]
@@ -51,7 +51,7 @@ class Collectives:
 
     def _taint(self, own: Operand, result: Result, exchange: Exchange | None, op_type: str) -> Taint:
         session = self._session
-        if own.taint and own.taint.strands and (not own.taint.is_deliberate or _explains(own, result)):
+        if own.taint and own.taint.parts and (not own.taint.is_deliberate or _explains(own, result)):
             return self._follower.carried(own.taint, result)
         if exchange is None:
             doubt = f"it came from another replica through {op_type}, whose two ends cannot be matched"
@@ -60,7 +60,7 @@ class Collectives:
             where = result.seq, result.site, session.steps.current, result.summary
             flow = session.exchanges.received(exchange, range(private.worker_count()), *where, adds=_ADDS[op_type])
         flow.is_scaled = self._follower.is_scaling
-        return Taint((Held(flow),))
+        return Taint((TaintedElements(flow),))
 
 
 def last_keys(plan: Plan) -> list[tuple[int, int]]:

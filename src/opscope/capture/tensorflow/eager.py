@@ -10,45 +10,47 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opscope.capture.arrays.follower import doubt_births
-from opscope.capture.arrays.runs import Event, Operand, Result, Run, Taint, Traits, flows_in
+from opscope.capture.arrays.runs import Event, Operand, OpRun, Result, Taint, Traits, flows_in
 from opscope.capture.arrays.values import in_own_memory, is_float, is_number, summarize
 from opscope.capture.observers import Seen
 from opscope.capture.sites import Attributes, Place, Site
 from opscope.capture.stacks import Stack
 from opscope.capture.tensorflow import ops, private
+from opscope.capture.tensorflow.context import Context
 from opscope.capture.tensorflow.kernels import rerun_op
-from opscope.capture.tensorflow.kit import Kit
 from opscope.capture.tensorflow.locator import Note, is_in_dataset
-from opscope.capture.tensorflow.tensors import Known, numbers_in, read_variable
+from opscope.capture.tensorflow.tensors import ValueRecord, numbers_in, read_variable
 from opscope.capture.tensorflow.writes import Writes
 from opscope.recording.summary import FINITE, UNMEASURED
 from opscope.recording.vocabulary import Cause, Phase
 
 _UPDATES = ("AssignAddVariableOp", "AssignSubVariableOp")
 _LARGEST_MEASURED_ANYWAY = 2**14
-_NOTHING: dict[Known, Any] = {}
+_NOTHING: dict[ValueRecord, Any] = {}
 
 
 class _Call(NamedTuple):
     op: ops.EagerOp
     inputs: Sequence[Any]
-    given: list[Known]
+    given: list[ValueRecord]
     attributes: Any
     place: Place
     node: str
     iteration: int | None
     edges: tuple[int, ...]
     is_tainted: bool
-    before: dict[Known, Any]  # the old values of the variables that it wrote
+    before: dict[ValueRecord, Any]  # the old values of the variables that it wrote
 
 
 class EagerOps:
-    def __init__(self, kit: Kit, writes: Writes) -> None:
-        self._kit, self._writes = kit, writes
-        self._session, self._locator, self._events = kit.session, kit.locator, kit.events
-        self._follower, self._tensors, self._tracker = kit.follower, kit.tensors, kit.tracker
-        self._thread, self._backlog = kit.locator.thread, kit.backlog
-        self._add_event = (kit.events.ledger if kit.session.options.guards else kit.session.writer).add_event
+    def __init__(self, context: Context, writes: Writes) -> None:
+        self._context, self._writes = context, writes
+        self._session, self._locator, self._events = context.session, context.locator, context.events
+        self._follower, self._tensors, self._tracker = context.follower, context.tensors, context.tracker
+        self._thread, self._backlog = context.locator.thread, context.backlog
+        self._add_event = (
+            context.events.held_rows if context.session.options.guards else context.session.writer
+        ).add_event
         self._gradient_places: dict[tuple[Note, str], Place] = {}
         self._refused: tuple[int, Taint, Event] | None = None
 
@@ -82,7 +84,7 @@ class EagerOps:
         except Exception as error:
             session.failed(f"the op {op.name}", error)
         if session.needs_attention and session.is_open and not thread.is_backward:
-            self._kit.attend(trains=place is not None and place.phase == Phase.OPTIMIZER)
+            self._context.run_pending(trains=place is not None and place.phase == Phase.OPTIMIZER)
 
     def arrive(self, frame: FrameType | None, *, is_batch: bool = False) -> Stack:
         """Setting up the next epoch's iterator, or finding that it has ended, begins no step."""
@@ -125,7 +127,7 @@ class EagerOps:
         attributes: Any,
         outputs: Sequence[Any],
         updated: Sequence[Any],
-        before: dict[Known, Any],
+        before: dict[ValueRecord, Any],
         place: Place,
         caller: FrameType | None,
         is_taped: bool,
@@ -140,13 +142,13 @@ class EagerOps:
                 edges += (known.seq,)
             if known.taint is not None:
                 is_tainted = True
-        node, iteration = session.sites.next_node(place, session.steps.lap)
+        node, iteration = session.sites.next_node(place, session.steps.name_epoch)
         session.op_count += 1
         site = None
         if not (is_tainted or iteration or session.observers):
             if len(outputs) == 1 and not op.writes:
                 site = self._record_healthy(op, place, node, edges, outputs[0], None)
-            elif op.name in _UPDATES and not self._kit.journal.is_armed:
+            elif op.name in _UPDATES and not self._context.journal.is_armed:
                 site = self._record_healthy(op, place, node, edges, updated[0], given[0])
         if site is None:
             call = _Call(op, inputs, given, attributes, place, node, iteration, edges, is_tainted, before)
@@ -157,7 +159,13 @@ class EagerOps:
             self._locator.forward_ops.add(attributes, site)
 
     def _record_healthy(
-        self, op: ops.EagerOp, place: Place, node: str, edges: tuple[int, ...], tensor: Any, variable: Known | None
+        self,
+        op: ops.EagerOp,
+        place: Place,
+        node: str,
+        edges: tuple[int, ...],
+        tensor: Any,
+        variable: ValueRecord | None,
     ) -> Site | None:
         """The ordinary op, in less time: one finite result at a site that is known, and that no watch asks for."""
         session, dtype = self._session, private.dtype_of(tensor)
@@ -206,7 +214,7 @@ class EagerOps:
         for (handle, known), result, taint in zip(
             written, results[len(outputs) :], taints[len(outputs) :], strict=True
         ):
-            self._kit.journal.wrote(known, handle, call.before.get(known), taint, is_update=is_update)
+            self._context.journal.wrote(known, handle, call.before.get(known), taint, is_update=is_update)
             self._tracker.wrote(known.variable or "", taint, known.taint, (result.seq, result.site))
             known.seq, known.taint = result.seq, taint
         if op.name == "MakeIterator":
@@ -215,7 +223,7 @@ class EagerOps:
 
     def _meet(
         self, op: ops.EagerOp, inputs: Sequence[Any], stack: Stack, caller: FrameType | None
-    ) -> tuple[list[Any], list[Known]]:
+    ) -> tuple[list[Any], list[ValueRecord]]:
         """Look at the inputs that no recorded op made."""
         tensors, inputs = self._tensors, [tensor for tensor in inputs if type(tensor) is private.EagerTensor]
         given = []
@@ -263,7 +271,7 @@ class EagerOps:
     def mark(self, traits: Traits, edges: tuple[int, ...], stack: Stack) -> Event:
         """Record a use of tensors that is no op to TensorFlow, to give harm a place."""
         place = self._locator.eager_place(traits.type, stack)
-        node, _ = self._session.sites.next_node(place, self._session.steps.lap)
+        node, _ = self._session.sites.next_node(place, self._session.steps.name_epoch)
         return self._without_output(place, node, edges, None, [])
 
     def converted(self, convert: Callable[..., Any], value: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -310,7 +318,7 @@ class EagerOps:
         rerun = (
             None if ops.is_stateful(op_type) else functools.partial(rerun_op, op_type, call.attributes, len(results))
         )
-        return self._tracker.op_ran(Run(call.op.traits, event, operands, results, rerun), is_replay=False)
+        return self._tracker.op_ran(OpRun(call.op.traits, event, operands, results, rerun), is_replay=False)
 
 
 def _needs_a_look(op: ops.EagerOp, dtype: str, shape: tuple[int, ...], edges: tuple[int, ...]) -> bool:

@@ -19,21 +19,21 @@ _OUR_NAME = re.compile(r"opscope(/[A-Z]\w*|_result|_argument|_report)_\d+")
 _COPY_SUFFIX = re.compile(r"_watched_\d+")
 
 
-def has_plain_twin(dataset: Any, make: Function, arguments: dict[str, Any]) -> None:
+def keep_plain_form(dataset: Any, make: Function, arguments: dict[str, Any]) -> None:
     """`dataset` holds a rewritten function, and `make(**arguments)` gives it as the program asked for it."""
     _remember(dataset, make, (), arguments)
 
 
 def plain(value: Any) -> Any:
     """A dataset, or a list with some, as it would be without opscope. Anything else is returned as it is."""
-    if type(value) in (list, tuple) and _has_twin(value):
+    if type(value) in (list, tuple) and _has_plain_form(value):
         return type(value)(map(plain, value))
-    return getattr(value, _PLAIN)() if _has_twin(value) else value
+    return getattr(value, _PLAIN)() if _has_plain_form(value) else value
 
 
-def _has_twin(value: Any) -> bool:
+def _has_plain_form(value: Any) -> bool:
     if type(value) in (list, tuple):
-        return any(map(_has_twin, value))
+        return any(map(_has_plain_form, value))
     return type(value) is private.EagerTensor and hasattr(value, _PLAIN)
 
 
@@ -58,7 +58,7 @@ def _follow_datasets() -> None:
 
     def derive(make: Function, /, *args: Any, **kwargs: Any) -> Any:
         dataset = make(*args, **kwargs)
-        if type(dataset) is private.EagerTensor and _has_twin([*args, *kwargs.values()]):
+        if type(dataset) is private.EagerTensor and _has_plain_form([*args, *kwargs.values()]):
             _remember(dataset, make, args, kwargs)
         return dataset
 
@@ -73,7 +73,7 @@ def _follow_datasets() -> None:
 
 
 def install(undo: ExitStack) -> None:
-    """Before the hooks that rewrite functions, or a plain twin would pass through them."""
+    """Before the hooks that rewrite functions, or a plain shadow would pass through them."""
     _follow_datasets()
     patch(undo, *private.BUILD_DEBUG_INFO, _debug_info)
     patch(undo, *private.EXPORT_RUN_METADATA, _run_metadata)

@@ -16,13 +16,13 @@ from opscope.capture.failures import pass_on_signal
 from opscope.capture.patches import patch
 from opscope.capture.stacks import Stack, is_constructing
 from opscope.capture.tensorflow import exports, private
+from opscope.capture.tensorflow.call_checker import Ran
+from opscope.capture.tensorflow.context import Context
 from opscope.capture.tensorflow.eager import EagerOps
-from opscope.capture.tensorflow.kit import Kit
 from opscope.capture.tensorflow.listings import Library
 from opscope.capture.tensorflow.planner import WatchError
 from opscope.capture.tensorflow.programs import DatasetProgram, Program, variables_among
 from opscope.capture.tensorflow.reports import Report, Reports, Watched, wanted_values
-from opscope.capture.tensorflow.review import Ran
 from opscope.capture.tensorflow.tensors import read_variable
 from opscope.recording.vocabulary import GapId
 
@@ -35,8 +35,13 @@ _callbacks: list[private.Callback] = []
 
 
 class Functions:
-    def __init__(self, kit: Kit, eager: EagerOps) -> None:
-        self._kit, self._session, self._eager, self._thread = kit, kit.session, eager, kit.locator.thread
+    def __init__(self, context: Context, eager: EagerOps) -> None:
+        self._context, self._session, self._eager, self._thread = (
+            context,
+            context.session,
+            eager,
+            context.locator.thread,
+        )
         self._programs: dict[bytes, Program | None] = {}
         self._failed: tuple[int, Program, list[Any]] | None = None
         # The callback is C, as one in Python could swallow what a signal handler raises.
@@ -61,17 +66,17 @@ class Functions:
             None, {variable: private.tensor_of(array) for variable, array in now.items() if array is not None}
         )
         try:
-            program.reviewer.explain_failure(Ran(report, inputs, known, [], variables))
+            program.checker.explain_failure(Ran(report, inputs, known, [], variables))
         except Exception as error:  # the answer is then the program's own exception
             pass_on_signal(error)
 
-    def _call(self, call: Function, context: Any, name: bytes, inputs: list[Any], count: int) -> Any:
+    def _call(self, call: Function, runtime: Any, name: bytes, inputs: list[Any], count: int) -> Any:
         session = self._session
         self._forget_dead()
         if name not in self._programs:
             self._prepare(name, inputs)
         if (program := self._programs[name]) is None:
-            return self._call_as_it_is(call, context, name, inputs, count)
+            return self._call_as_it_is(call, runtime, name, inputs, count)
         ran = None
         if program.lets_datasets_out:
             inputs = exports.plain(inputs)
@@ -81,13 +86,13 @@ class Functions:
                     ran = self._begin(program, inputs)
             except Exception as error:
                 session.failed("a call of a function", error)
-            self._kit.attend(trains=program.trains)
+            self._context.run_pending(trains=program.trains)
         rewritten, started = program.rewritten, time.perf_counter_ns()
         try:
-            outputs = call(context, rewritten.name.encode(), inputs, count + 1 + len(rewritten.extras))
+            outputs = call(runtime, rewritten.name.encode(), inputs, count + 1 + len(rewritten.extras))
         except tf.errors.OpError as error:
             if program.may_have_caused(error):
-                return self._call_instead(program, error, call, context, name, inputs, count)
+                return self._call_instead(program, error, call, runtime, name, inputs, count)
             private.rename_in_error(error, rewritten.original_names)
             self._failed = (session.op_count, program, inputs) if ran and _is_about_values(error) else None
             raise
@@ -102,13 +107,13 @@ class Functions:
             except Exception as error:
                 session.failed("a call of a function", error)
             if not self._thread.is_backward:
-                self._kit.attend(trains=program.trains)
+                self._context.run_pending(trains=program.trains)
         return outputs[:count] or None
 
     def _begin(self, program: Program, inputs: list[Any]) -> Ran | None:
-        kit, session, thread = self._kit, self._session, self._thread
-        stack = kit.locator.here()
-        kit.backlog.settle()
+        context, session, thread = self._context, self._session, self._thread
+        stack = context.locator.here()
+        context.backlog.settle()
         if not thread.is_backward:
             self._count_step(program, stack)
         if not session.is_in_window:
@@ -122,7 +127,7 @@ class Functions:
         if not thread.is_backward and thread.module is None:
             for argument, value, given in zip(program.feeds, program.plan.top.own_arguments, known, strict=False):
                 if given.seq is not None and value.is_plain:
-                    self._kit.events.add_feed(given.seq, argument)
+                    self._context.events.add_feed(given.seq, argument)
         ran = Ran(Report(None, {}), inputs, known, [], variables)
         for value in program.plan.watched_variables:
             assert value.variable is not None
@@ -134,26 +139,26 @@ class Functions:
         steps = self._session.steps
         if program.trains:
             steps.training_call_began(stack)
-            self._kit.journal.gradient_began()
+            self._context.journal.gradient_began()
         elif program.computes and self._thread.module is None and not is_constructing(stack):
             steps.model_called(
-                stack, id(program), expects_backward=private.is_taping(), will_train=self._kit.will_train(stack)
+                stack, id(program), expects_backward=private.is_taping(), will_train=self._context.will_train(stack)
             )
         else:
             return steps.visit(stack)
-        self._kit.model_ran()
+        self._context.model_ran()
 
     def _end(self, program: Program, ran: Ran, results: list[Any], extras: list[Any]) -> None:
-        top, tensors = program.plan.top, self._kit.tensors
-        self._kit.inbox.empty()
+        top, tensors = program.plan.top, self._context.tensors
+        self._context.inbox.empty()
         held = dict(zip(program.rewritten.extras, extras[1:], strict=True))
         ran.report, ran.results = Report(private.array_of(extras[0]), held, program.reports.take(top)), results
         if program.is_watched:
             ran.watched += wanted_values(top, ran.report) + program.reports.watched
-        with self._kit.hidden():
-            reviewed = program.reviewer.review(ran)
+        with self._context.hidden():
+            reviewed = program.checker.call_checker(ran)
             for group, at in program.last_keys:
-                self._kit.tracker.collectives.checked(group, private.array_of(ran.arguments[at]))
+                self._context.tracker.collectives.checked(group, private.array_of(ran.arguments[at]))
         for value, tensor, (seq, taint) in zip(top.results, results, reviewed, strict=True):
             if value is not None and value.dtype_name != "resource":
                 tensors.set(tensor, seq, taint)
@@ -163,14 +168,14 @@ class Functions:
         program: Program,
         ours: Exception,
         call: Function,
-        context: Any,
+        runtime: Any,
         name: bytes,
         inputs: list[Any],
         count: int,
     ) -> Any:
         """If the user's own function fails too, the error is the program's. Otherwise it runs as it is from now on."""
         try:
-            outputs = self._call_as_it_is(call, context, name, inputs, count)
+            outputs = self._call_as_it_is(call, runtime, name, inputs, count)
         except tf.errors.OpError as error:
             self._failed = (self._session.op_count, program, inputs) if _is_about_values(error) else None
             raise error from None
@@ -178,22 +183,24 @@ class Functions:
         self._session.failed(f"the inside of {name.decode()}", ours)
         return outputs
 
-    def _call_as_it_is(self, call: Function, context: Any, name: bytes, inputs: list[Any], count: int) -> Any:
-        outputs = call(context, name, inputs, count)
+    def _call_as_it_is(self, call: Function, runtime: Any, name: bytes, inputs: list[Any], count: int) -> Any:
+        outputs = call(runtime, name, inputs, count)
         if not self._thread.is_hidden:
             with self._session.bookkeeping("a call of a function"):
                 self._eager.record_opaque(name.decode(), inputs, outputs or ())
-            self._kit.attend()
+            self._context.run_pending()
         return outputs
 
     def _prepare(self, name: bytes, inputs: list[Any]) -> None:
-        session, kit = self._session, self._kit
+        session, context = self._session, self._context
         try:
-            with session.lock, kit.hidden():
+            with session.lock, context.hidden():
                 function = private.calling_function(sys._getframe())
                 library = self._library(function)
                 graph = library.function(name.decode()).graph
-                if name in _pinned or (library.draws_seeded_numbers(name.decode()) and not kit.locator.has_seen(graph)):
+                if name in _pinned or (
+                    library.draws_seeded_numbers(name.decode()) and not context.locator.has_seen(graph)
+                ):
                     self._programs[name] = None
                     text = f"{name.decode()} has a seeded random op, and is older than the recording"
                     session.gap(
@@ -203,11 +210,11 @@ class Functions:
                         warns=True,
                     )
                     return
-                caller = kit.locator.note("", "PartitionedCall", kit.locator.here())
+                caller = context.locator.note("", "PartitionedCall", context.locator.here())
                 device = next((tensor.device for tensor in inputs), "")
-                variables = variables_among(kit, inputs)
+                variables = variables_among(context, inputs)
                 self._programs[name] = program = Program(
-                    kit, library, name.decode(), variables, caller, device, reports=False
+                    context, library, name.decode(), variables, caller, device, reports=False
                 )
                 if function is not None:
                     self._lifetimes[weakref.ref(function, self._dead.append)] = name, program.function_names()
@@ -223,19 +230,19 @@ class Functions:
         return Library(private.eager_context().get_function_def, graphs, named)
 
     def _make_dataset(self, make: Function, /, *args: Any, **kwargs: Any) -> Any:
-        session, kit = self._session, self._kit
+        session, context = self._session, self._context
         if not tf.executing_eagerly() or self._thread.is_hidden:
             return make(*args, **kwargs)
         arguments, rewritten = inspect.signature(make).bind(*args, **kwargs).arguments, None
         try:
-            with session.lock, kit.hidden():
+            with session.lock, context.hidden():
                 function = private.atomic_function_of(arguments["f"])
                 library, name, captured = self._library(function), function.name.decode(), arguments["other_arguments"]
-                variables = variables_among(kit, captured, len(library.function(name).arguments) - len(captured))
-                caller = kit.locator.note("", "MapDataset", kit.locator.here())
-                source = kit.tensors.find(arguments["input_dataset"])
+                variables = variables_among(context, captured, len(library.function(name).arguments) - len(captured))
+                caller = context.locator.note("", "MapDataset", context.locator.here())
+                source = context.tensors.find(arguments["input_dataset"])
                 if program := DatasetProgram.make(
-                    kit, library, name, variables, caller, source.taint if source else None
+                    context, library, name, variables, caller, source.taint if source else None
                 ):
                     _callbacks.extend(program.all_callbacks())
                     rewritten = program.rewritten.name
@@ -247,7 +254,7 @@ class Functions:
             return make(**arguments)
         made = make(**arguments | {"f": rewritten})
         if type(made) is private.EagerTensor:  # unlike the results of a reduction
-            exports.has_plain_twin(made, make, arguments)
+            exports.keep_plain_form(made, make, arguments)
         return made
 
     def _forget_dead(self) -> None:
@@ -280,11 +287,11 @@ def _remove(name: bytes, functions: list[str]) -> None:
 
 @functools.cache
 def _keep_pinned_functions() -> None:
-    def call_pinned(call: Function, context: Any, name: bytes, inputs: list[Any], count: int) -> Any:
+    def call_pinned(call: Function, runtime: Any, name: bytes, inputs: list[Any], count: int) -> Any:
         if name not in _pinned:
-            return call(context, name, inputs, count)
+            return call(runtime, name, inputs, count)
         rewritten, extras = _pinned[name]
-        return call(context, rewritten, inputs, count + extras)[:count] or None
+        return call(runtime, rewritten, inputs, count + extras)[:count] or None
 
     patch(ExitStack(), *private.CALL_FUNCTION, call_pinned)
 

@@ -12,7 +12,7 @@ from opscope.capture.session import Session
 from opscope.capture.stop import Rollback
 from opscope.capture.tensorflow import private
 from opscope.capture.tensorflow.locator import is_within
-from opscope.capture.tensorflow.tensors import Known, read_variable
+from opscope.capture.tensorflow.tensors import ValueRecord, read_variable
 from opscope.capture.tensorflow.tracker import variable_label
 
 
@@ -30,7 +30,7 @@ class Journal:
     def __init__(self, session: Session) -> None:
         self.is_armed = False  # a gradient is not finite, so the next update may have to be undone whole
         self._session = session
-        self._entries: dict[Known, _Entry] = {}
+        self._entries: dict[ValueRecord, _Entry] = {}
         self._has_failed = False  # the update has, and so its finite writes are undone too
 
     @property
@@ -40,7 +40,7 @@ class Journal:
     def saw(self, taint: Taint) -> None:
         self.is_armed = self.is_armed or (not self._session.options.keep_going and follows_gradient(taint))
 
-    def wrote(self, known: Known, handle: Any, before: Any, taint: Taint | None, *, is_update: bool) -> None:
+    def wrote(self, known: ValueRecord, handle: Any, before: Any, taint: Taint | None, *, is_update: bool) -> None:
         """Call it while `known` still describes the value `before`. A write that is no update may be a repair."""
         is_damaging = is_damage(taint)
         if not (is_damaging or is_update):
@@ -59,7 +59,7 @@ class Journal:
     def step_began(self) -> None:
         self._forget({})
 
-    def roll_back(self, variables: list[Known]) -> Rollback:
+    def roll_back(self, variables: list[ValueRecord]) -> Rollback:
         restored = []
         entries, has_failed = self._entries, self._has_failed
         self._entries, self.is_armed, self._has_failed = {}, False, False
@@ -75,12 +75,12 @@ class Journal:
                 known.seq, known.taint = entry.seq, entry.taint
         return Rollback(restored, [variable_label(known.variable) for known in variables if _is_spoilt(known)])
 
-    def _forget(self, kept: dict[Known, _Entry]) -> None:
+    def _forget(self, kept: dict[ValueRecord, _Entry]) -> None:
         if not self._session.is_stopping:
             self._entries, self.is_armed, self._has_failed = kept, False, False
 
 
-def _is_spoilt(known: Known) -> bool:
+def _is_spoilt(known: ValueRecord) -> bool:
     """A metric's total is no part of the model."""
     taint = known.taint
     return taint is not None and is_damage(taint) and not is_within(taint.flows[0].site, private.METRIC_FRAME)

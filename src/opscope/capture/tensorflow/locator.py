@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
-from opscope.capture.arrays.kit import ThreadState
+from opscope.capture.arrays.context import ThreadState
 from opscope.capture.session import Session, allowance
 from opscope.capture.sites import OpType, Place, Site
 from opscope.capture.stacks import CALLERS, Frame, Stack
@@ -226,7 +226,7 @@ class Locator:
         """A forward op that never runs, because nothing needs its value, still has a gradient."""
         if note.site is None:
             place = self.place(ops.traits_of(note.op_type).type, note)
-            name = note.name or self._session.sites.next_node(place, self._session.steps.lap)[0]
+            name = note.name or self._session.sites.next_node(place, self._session.steps.name_epoch)[0]
             note.site = self._session.sites.add(place, name, None, None, None, (), is_watchable=False)
         return note.site
 

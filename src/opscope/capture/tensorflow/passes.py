@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from opscope.capture.arrays.calls import Call, Shape
-from opscope.capture.tensorflow.kit import Kit
+from opscope.capture.tensorflow.context import Context
 from opscope.capture.tensorflow.plan import Plan
 from opscope.capture.tensorflow.reports import Watched
 from opscope.capture.tensorflow.tensors import numbers_in
@@ -15,7 +15,7 @@ class Passes:
 
     def __init__(
         self,
-        kit: Kit,
+        context: Context,
         plan: Plan,
         arguments: Sequence[int | None],
         finite: list[bool | None],
@@ -25,7 +25,7 @@ class Passes:
         watched: Iterable[Watched],
     ) -> None:
         self.finite, self.index, self.count = finite, 0, count
-        self._kit, self._plan, self._arguments, self._ran, self._shapes = kit, plan, arguments, ran, shapes
+        self._context, self._plan, self._arguments, self._ran, self._shapes = context, plan, arguments, ran, shapes
         self._watched: defaultdict[int, list[Watched]] = defaultdict(list)
         for item in watched:
             self._watched[min(item.passes, count - 1)].append(item)
@@ -34,7 +34,7 @@ class Passes:
     def move_to(self, index: int) -> None:
         while self.index < min(index, self.count - 1):
             self.call.write()
-            self._kit.session.steps.pass_ended()
+            self._context.session.steps.pass_ended()
             self.index += 1
             self.call = self._open()
 
@@ -43,8 +43,10 @@ class Passes:
         self.call.write(duration)
 
     def _open(self) -> Call:
-        kit = self._kit
-        call = Call(kit.session, kit.events, self._plan.graph, self._arguments, self.finite, self._ran, self._shapes)
+        context = self._context
+        call = Call(
+            context.session, context.events, self._plan.graph, self._arguments, self.finite, self._ran, self._shapes
+        )
         for value, tensor, iteration, _ in self._watched.pop(self.index, ()):
             is_uninitialised = tensor is None and value.variable is not None
             call.watched(value.position, numbers_in(tensor), iteration, is_uninitialised=is_uninitialised)

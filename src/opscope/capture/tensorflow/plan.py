@@ -54,7 +54,7 @@ class Value:
     is_replayed: bool = False  # the real call cannot, so a watch gets it from a replay
     is_in_v1_flow: bool = False  # inside a version 1 cond or loop, where it cannot be fetched
     cell: int | None = None  # where its probe is
-    witness: "Value | None" = None  # a probed value that is finite only if this one is
+    covering_probe: "Value | None" = None  # a probed value that is finite only if this one is
     is_sized: bool = False  # the real call tells its size, which gives the one dimension that can vary
     size_cell: int | None = None
     losses: list["Value"] = field(default_factory=list)  # the marks of the backward passes that start from it

@@ -11,11 +11,11 @@ from opscope.capture.arrays.values import is_number, summarize
 from opscope.capture.session import Session
 from opscope.capture.tensorflow import ops, private
 from opscope.capture.tensorflow.choices import assign_cells, choose_outputs, role_of
+from opscope.capture.tensorflow.covering_probes import thin_probes
 from opscope.capture.tensorflow.listings import Key, Library, Listing
 from opscope.capture.tensorflow.locator import Locator, Note, is_in_dataset
 from opscope.capture.tensorflow.plan import Body, Op, Plan, Role, Value, Variable, Write
 from opscope.capture.tensorflow.training import LOSS
-from opscope.capture.tensorflow.witnesses import thin_probes
 from opscope.recording.errors import OpscopeError
 from opscope.recording.vocabulary import Kind, Phase
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from opscope.capture.arrays.calls import Shape
 from opscope.capture.arrays.values import Array
+from opscope.capture.tensorflow.covering_probes import stays_finite
 from opscope.capture.tensorflow.plan import Plan, Value, Variable, last_writes
-from opscope.capture.tensorflow.witnesses import stays_finite
 
 _MOST_REMEMBERED = 256
 _MOST_HEALTHS = 8
@@ -55,7 +55,7 @@ class Probes:
     def _find_health(self, is_finite: bytes) -> list[bool | None]:
         health = list(self._plan.graph.all_finite)
         for value in (value for value in self._plan.values if value.is_float):
-            cell = (value.witness or value).cell
+            cell = (value.covering_probe or value).cell
             health[value.position] = health[value.position] and ((cell is not None and is_finite[cell] > 0) or None)
         for op in (op for body in self._bodies for op in body.ops if stays_finite(op)):
             if all(given and health[given.position] for given in op.inputs):

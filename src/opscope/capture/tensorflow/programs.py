@@ -13,17 +13,17 @@ from opscope.capture.arrays.calls import Call
 from opscope.capture.arrays.runs import Taint
 from opscope.capture.arrays.values import summarize
 from opscope.capture.tensorflow import ops, private
+from opscope.capture.tensorflow.call_checker import CallChecker, Ran
 from opscope.capture.tensorflow.collectives import last_keys
+from opscope.capture.tensorflow.context import Context
 from opscope.capture.tensorflow.editing import PREFIX
-from opscope.capture.tensorflow.kit import Kit
 from opscope.capture.tensorflow.listings import Library
 from opscope.capture.tensorflow.locator import Note
 from opscope.capture.tensorflow.plan import Body, Op, Variable
 from opscope.capture.tensorflow.planner import Planner
 from opscope.capture.tensorflow.reports import Report, Reports, wanted_values
-from opscope.capture.tensorflow.review import Ran, Reviewer
 from opscope.capture.tensorflow.rewriter import Extra, Rewriter
-from opscope.capture.tensorflow.tensors import Known, numbers_in, read_variable
+from opscope.capture.tensorflow.tensors import ValueRecord, numbers_in, read_variable
 from opscope.formats.graph_dumps import dump_graph
 from opscope.recording.vocabulary import GapId
 
@@ -43,7 +43,7 @@ class Program:
 
     def __init__(
         self,
-        kit: Kit,
+        context: Context,
         library: Library,
         name: str,
         variables: dict[int, Variable],
@@ -52,11 +52,11 @@ class Program:
         *,
         reports: bool,
     ) -> None:
-        self.kit, self.library, self.caller = kit, library, caller
-        self.plan = Planner(kit.session, kit.locator, library, variables.get, caller).plan(
+        self.context, self.library, self.caller = context, library, caller
+        self.plan = Planner(context.session, context.locator, library, variables.get, caller).plan(
             library.function(name), device, reports=reports
         )
-        self.reviewer, self.reports = Reviewer(kit, self.plan), Reports(self.plan)
+        self.checker, self.reports = CallChecker(context, self.plan), Reports(self.plan)
         self.lets_datasets_out = _lets_datasets_out(library, name)
         self.datasets: list[DatasetProgram] = []
         self.callbacks: list[private.Callback] = []
@@ -71,11 +71,11 @@ class Program:
         self.last_keys = last_keys(self.plan)
         self.computes = library.computes_floats(name)
         self.feeds = [argument.name for argument in top.listing.arguments[: private.given_count(top.listing.graph)]]
-        kit.session.rewritten_graphs[name] = _as_graph(self.rewritten.functions)
+        context.session.rewritten_graphs[name] = _as_graph(self.rewritten.functions)
         if os.environ.get("TF_DUMP_GRAPH_PREFIX"):
             originals = {body.listing.name: body.listing.definition for body in self.plan.bodies()}
             dump_graph(f"{name}.before_opscope", _as_graph(list(originals.values())))
-            dump_graph(f"{name}.after_opscope", kit.session.rewritten_graphs[name])
+            dump_graph(f"{name}.after_opscope", context.session.rewritten_graphs[name])
 
     def may_have_caused(self, error: Any) -> bool:
         """Whether an error names a node of ours, or came before any op of the first call had an effect."""
@@ -92,10 +92,12 @@ class Program:
     def all_callbacks(self) -> list[private.Callback]:
         return self.callbacks + [callback for dataset in self.datasets for callback in dataset.all_callbacks()]
 
-    def known(self, arguments: Sequence[Any]) -> tuple[list[Known], dict[Variable, tuple[Any, Known]]]:
-        tensors, stack = self.kit.tensors, self.caller.run_stack
+    def known(self, arguments: Sequence[Any]) -> tuple[list[ValueRecord], dict[Variable, tuple[Any, ValueRecord]]]:
+        tensors, stack = self.context.tensors, self.caller.run_stack
         known = tensors.find_all(arguments) or [
-            Known(tensors, None) if tensor is None else tensors.find(tensor) or tensors.get(tensor, stack, is_feed=True)
+            ValueRecord(tensors, None)
+            if tensor is None
+            else tensors.find(tensor) or tensors.get(tensor, stack, is_feed=True)
             for tensor in arguments
         ]
         variables = {}
@@ -109,17 +111,17 @@ class Program:
     def _token_for(self, body: Body, extras: list[Extra]) -> str:
         def post(tensors: list[Any]) -> None:
             try:
-                self.kit.inbox.post(functools.partial(self._reported, body, extras, tensors))
+                self.context.inbox.post(functools.partial(self._reported, body, extras, tensors))
             except BaseException as interruption:
                 if threading.current_thread() is not threading.main_thread():
                     raise
-                self.kit.postpone(interruption)  # which TensorFlow would turn into an error of its own
+                self.context.postpone(interruption)  # which TensorFlow would turn into an error of its own
 
         self.callbacks.append(private.Callback(post))
         return self.callbacks[-1].token
 
     def _reported(self, body: Body, extras: list[Extra], tensors: list[Any]) -> None:
-        if self.kit.session.is_in_window:
+        if self.context.session.is_in_window:
             self.reports.add(body, extras, tensors)
 
     def _redirect(self, op: Op, node: Any) -> None:
@@ -134,7 +136,7 @@ class Program:
             variables = {
                 at: Variable(own.name, own.dtype, at, own.shape, own.is_initialised) for at, own in outer.items()
             }
-            if dataset := DatasetProgram.make(self.kit, self.library, name, variables, op.note, None):
+            if dataset := DatasetProgram.make(self.context, self.library, name, variables, op.note, None):
                 self.datasets.append(dataset)
                 node.attr["f"].func.name = dataset.rewritten.name
 
@@ -145,25 +147,33 @@ class DatasetProgram(Program):
 
     @classmethod
     def make(
-        cls, kit: Kit, library: Library, name: str, variables: dict[int, Variable], caller: Note, source: Taint | None
+        cls,
+        context: Context,
+        library: Library,
+        name: str,
+        variables: dict[int, Variable],
+        caller: Note,
+        source: Taint | None,
     ) -> "DatasetProgram | None":
         """None for a function that only moves values, as one that slices batches does. `source` taints its input."""
         if not library.computes_floats(name):
             return None
-        program = cls(kit, library, name, variables, caller, "", reports=True)
+        program = cls(context, library, name, variables, caller, "", reports=True)
         program._source = source
         if not program.trains and not program.is_watched:
             # One call with nothing measured, so that its ops can be looked up even if no element is ever reported.
             unknown: list[bool | None] = [None] * len(program.plan.values)
-            Call(kit.session, kit.events, program.plan.graph, [None] * len(program.plan.top.arguments), unknown).write()
-            kit.session.gap(GapId.PIPELINE_UNLISTED, _UNLISTED, hides_harm=False)
+            Call(
+                context.session, context.events, program.plan.graph, [None] * len(program.plan.top.arguments), unknown
+            ).write()
+            context.session.gap(GapId.PIPELINE_UNLISTED, _UNLISTED, hides_harm=False)
         return program
 
     def _reported(self, body: Body, extras: list[Extra], tensors: list[Any]) -> None:
-        session, top = self.kit.session, self.plan.top
+        session, top = self.context.session, self.plan.top
         if body is not top:
             return super()._reported(body, extras, tensors)
-        with self.kit.hidden():
+        with self.context.hidden():
             if self.trains and self.last_step == session.steps.current:
                 session.steps.pass_ended()
             self.last_step = session.steps.current
@@ -179,25 +189,25 @@ class DatasetProgram(Program):
         known, variables = self.known(arguments)
         results = [value and report.held.get(value) for value in top.results]
         watched, self.reports.watched = wanted_values(top, report) + self.reports.watched, []
-        reviewed = self.reviewer.review(Ran(report, arguments, known, results, variables, watched))
+        reviewed = self.checker.call_checker(Ran(report, arguments, known, results, variables, watched))
         for tensor, (_, taint) in zip(results, reviewed, strict=True):
             if taint and (array := numbers_in(tensor)) is not None:
-                self.kit.tracker.left_dataset_function(taint, array)
+                self.context.tracker.left_dataset_function(taint, array)
 
     def _element_arrived(self, tensor: Any) -> None:
         """A bad element was made by an earlier function of the pipeline, or was in its source, or else enters here."""
         if (array := numbers_in(tensor)) is not None and summarize(array).bad:
-            tensors = self.kit.tensors
+            tensors = self.context.tensors
             result = tensors.add_input(array, self.caller.run_stack, None)
-            source = self._source and self.kit.follower.carried(self._source, result)
-            tensors.set(tensor, result.seq, self.kit.tracker.arrived(result, source))
+            source = self._source and self.context.follower.carried(self._source, result)
+            tensors.set(tensor, result.seq, self.context.tracker.arrived(result, source))
 
 
-def variables_among(kit: Kit, tensors: Sequence[Any], first: int = 0) -> dict[int, Variable]:
+def variables_among(context: Context, tensors: Sequence[Any], first: int = 0) -> dict[int, Variable]:
     """By the index of the argument, which for the first of `tensors` is `first`."""
     variables = {}
     for at, tensor in enumerate(tensors, first):
-        known = kit.tensors.resource(tensor) if private.dtype_of(tensor) == "resource" else None
+        known = context.tensors.resource(tensor) if private.dtype_of(tensor) == "resource" else None
         if known and known.variable is not None and known.dtype is not None:
             array = read_variable(tensor, known.dtype)
             variables[at] = Variable(

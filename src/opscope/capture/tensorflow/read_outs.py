@@ -8,8 +8,8 @@ from opscope.capture.arrays.buffers import on_buffer_read
 from opscope.capture.patches import patch
 from opscope.capture.stacks import Stack
 from opscope.capture.tensorflow import ops, private
+from opscope.capture.tensorflow.context import Context
 from opscope.capture.tensorflow.eager import EagerOps
-from opscope.capture.tensorflow.kit import Kit
 from opscope.capture.tensorflow.tensors import numbers_in
 from opscope.recording.vocabulary import Kind
 
@@ -17,8 +17,8 @@ _METHODS = {"__float__": "float", "__int__": "int", "__bool__": "bool", "__forma
 
 
 class ReadOuts:
-    def __init__(self, kit: Kit, eager: EagerOps) -> None:
-        self._kit, self._session, self._eager = kit, kit.session, eager
+    def __init__(self, context: Context, eager: EagerOps) -> None:
+        self._context, self._session, self._eager = context, context.session, eager
 
     def install(self, undo: ExitStack) -> None:
         patch(undo, *private.READ_TENSOR, self._read)
@@ -27,37 +27,37 @@ class ReadOuts:
 
         def watch_buffers() -> None:
             with self._session.bookkeeping("what NumPy reads"):
-                undo.enter_context(on_buffer_read(private.EagerTensor, self._was_read, self._kit.postpone))
+                undo.enter_context(on_buffer_read(private.EagerTensor, self._was_read, self._context.postpone))
 
         # A healthy run never has that hook.
-        self._kit.tensors.on_first_suspect = watch_buffers
+        self._context.tensors.on_first_suspect = watch_buffers
 
     def _read(self, read: Callable[[Any], Any], tensor: Any) -> Any:
-        self._kit.raise_postponed()
+        self._context.raise_postponed()
         value = read(tensor)
         if self._was_read(tensor):
-            self._kit.attend()
+            self._context.run_pending()
         return value
 
     def _save(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A write that is still in the backlog may have to be undone first."""
-        self._kit.catch_up()
+        self._context.catch_up()
         return save(*args, **kwargs)
 
     def _was_read(self, tensor: Any) -> bool:
-        kit, session, known = self._kit, self._session, self._kit.tensors.find(tensor)
-        if known is None or known.taint is None or kit.locator.thread.is_hidden or not session.is_in_window:
+        context, session, known = self._context, self._session, self._context.tensors.find(tensor)
+        if known is None or known.taint is None or context.locator.thread.is_hidden or not session.is_in_window:
             return False
         with session.bookkeeping("a read-out"):
-            stack, array = kit.locator.here(), numbers_in(tensor)
+            stack, array = context.locator.here(), numbers_in(tensor)
             is_internal = any(frame.file.path.endswith(private.READS_FOR_ITSELF) for frame in stack.frames[-3:])
             if array is not None and is_internal:
-                for flow in [flow for flow in known.taint.flows if not flow.strand.is_deliberate][:1]:
-                    kit.follower.returns.left(flow, array, session.steps.current)
+                for flow in [flow for flow in known.taint.flows if not flow.source.is_deliberate][:1]:
+                    context.follower.returns.left(flow, array, session.steps.current)
             elif array is not None:
                 traits = ops.traits_of(_method(stack), Kind.READ)
                 event = self._eager.mark(traits, () if known.seq is None else (known.seq,), stack)
-                kit.follower.harm.read_out(known.taint, array, event, traits.type.op)
+                context.follower.harm.read_out(known.taint, array, event, traits.type.op)
         return True
 
 

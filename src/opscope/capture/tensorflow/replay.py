@@ -14,10 +14,11 @@ import numpy as np
 import tensorflow as tf
 
 from opscope.capture.arrays.follower import doubt_births
-from opscope.capture.arrays.runs import Held, Operand, Result, Run, Taint
+from opscope.capture.arrays.runs import Operand, OpRun, Result, Taint, TaintedElements
 from opscope.capture.arrays.values import Array, holds_floats, non_finite, summarize
 from opscope.capture.session import allowance
 from opscope.capture.tensorflow import ops, private
+from opscope.capture.tensorflow.context import Context
 from opscope.capture.tensorflow.kernels import (
     SPARE_ZERO_GRADIENTS,
     as_in_xla,
@@ -26,12 +27,11 @@ from opscope.capture.tensorflow.kernels import (
     run_node,
     scratch_variable,
 )
-from opscope.capture.tensorflow.kit import Kit
 from opscope.capture.tensorflow.passes import Passes
 from opscope.capture.tensorflow.plan import Body, Op, Plan, Role, Value, Variable, Write
 from opscope.capture.tensorflow.reports import Report
 from opscope.capture.tensorflow.tensors import numbers_in, read_variable
-from opscope.capture.tensorflow.v1_flow import leaving_v1_flow
+from opscope.capture.tensorflow.v1.flow import leaving_v1_flow
 from opscope.recording.summary import FINITE, UNMEASURED
 
 _MOST_OPS = 300_000
@@ -56,12 +56,14 @@ class Cell:
 
 
 class Replay:
-    def __init__(self, kit: Kit, plan: Plan, passes: Passes, variables: dict[Variable, Cell], *, failed: bool) -> None:
+    def __init__(
+        self, context: Context, plan: Plan, passes: Passes, variables: dict[Variable, Cell], *, failed: bool
+    ) -> None:
         self.variables = variables
         self.explained: set[Value] = set()  # those that the replay, too, found not to be finite
         self.lacks_draws = False  # what a random op gave could not be kept
         self.before: dict[Variable, Any] = {}  # their values as the last step began that met no fault before it
-        self._kit, self._plan, self._passes, self._has_failed = kit, plan, passes, failed
+        self._context, self._plan, self._passes, self._has_failed = context, plan, passes, failed
         self._cells: dict[Value, Cell] = {}
         self._scratch: set[Variable] = set()
         self._report, self._first_cell = Report(None, {}), 0
@@ -77,22 +79,22 @@ class Replay:
         return self._body(top)
 
     def adopt(self, taint: Taint | None, array: Array | None, value: Value, doubt: str) -> Taint | None:
-        """The taint of a real value, given that of its replayed twin."""
+        """The taint of a real value, given that of its replayed shadow."""
         if array is None or not holds_floats(array):
             return taint
         if not (summary := summarize(array)).bad:
             return None
         result = Result(array, self._seq(value), value.site, summary)
-        if taint is None or not taint.strands or (summary.nan and not any(flow.summary.nan for flow in taint.flows)):
-            return self._kit.follower.doubtful(result, doubt)
-        masks = [held.mask for held in taint.strands if held.mask is not None and held.mask.shape == array.shape]
-        is_same = len(taint.strands) == 1 or (masks and np.array_equal(np.any(masks, axis=0), non_finite(array)))
-        return taint if is_same else self._kit.follower.carried(taint, result)
+        if taint is None or not taint.parts or (summary.nan and not any(flow.summary.nan for flow in taint.flows)):
+            return self._context.follower.doubtful(result, doubt)
+        masks = [held.mask for held in taint.parts if held.mask is not None and held.mask.shape == array.shape]
+        is_same = len(taint.parts) == 1 or (masks and np.array_equal(np.any(masks, axis=0), non_finite(array)))
+        return taint if is_same else self._context.follower.carried(taint, result)
 
     def _restore(self, body: Body, report: Report) -> None:
         """Go to the state that a real run of `body` began in."""
         self._report, self._first_cell = report, body.cells.start
-        if self._plan.passes_within(body) and not self._kit.session.has_fault:
+        if self._plan.passes_within(body) and not self._context.session.has_fault:
             self.before |= {own: value for own, value in report.held.items() if isinstance(own, Variable)}
         for variable in body.written():
             cell, before = self.variables.setdefault(variable, Cell()), report.held.get(variable)
@@ -190,24 +192,24 @@ class Replay:
                 if op.role is Role.TAPED or ops.is_stateful(op.node.op)
                 else functools.partial(rerun_node, op.node, len(op.outputs))
             )
-            run = Run(op.traits, event, operands[ops.is_assignment(op.node.op) :], results, rerun, self._iteration)
+            run = OpRun(op.traits, event, operands[ops.is_assignment(op.node.op) :], results, rerun, self._iteration)
             taints = self._follow(op, run)
         for value, tensor, result, taint in zip(op.values, tensors, results, taints, strict=True):
             self._set(value, Cell(tensor, taint), result)
         for write in op.writes:
             cell, state = self._cells[write.value], self.variables.setdefault(write.variable, Cell())
-            self._kit.tracker.wrote(
+            self._context.tracker.wrote(
                 write.variable.name, cell.taint, state.taint, (self._seq(write.value), write.value.site)
             )
             state.taint, state.seq = cell.taint, cell.seq
         if op.node.op == "MakeIterator":
             given[1].taint = given[0].taint
 
-    def _follow(self, op: Op, run: Run) -> list[Taint | None]:
+    def _follow(self, op: Op, run: OpRun) -> list[Taint | None]:
         if self._has_failed and ops.validates(op.traits):
             for taint in (operand.taint for operand in run.operands if operand.taint):
-                found = Taint(tuple(Held(finding.flow) for finding in taint.findings)) if taint.findings else taint
-                self._kit.follower.harm.refused(found, run.event)
+                found = Taint(tuple(TaintedElements(test.flow) for test in taint.tests)) if taint.tests else taint
+                self._context.follower.harm.refused(found, run.event)
                 raise Refusal
         if op.node.op in ops.VARIABLES and op.first.variable:
             return [self.variables[op.first.variable].taint]
@@ -215,13 +217,15 @@ class Replay:
             outside = {
                 value: cell.taint for value, cell in self._cells.items() if cell.taint and not value.is_in_v1_flow
             }
-            return [leaving_v1_flow(self._kit, self._plan, self._report, op, result, outside) for result in run.results]
+            return [
+                leaving_v1_flow(self._context, self._plan, self._report, op, result, outside) for result in run.results
+            ]
         if op.node.op == "Const":
-            return [self._kit.follower.entered(run.results[0])]
+            return [self._context.follower.entered(run.results[0])]
         if op.node.op in ops.VARIABLE_READS and not run.operands[0].taint and run.results[0].summary.bad:
             doubt = "a variable already held it, and no recorded op had written it there"
-            return [self._kit.follower.doubtful(run.results[0], doubt)]
-        taints = self._kit.tracker.op_ran(run, is_replay=True)
+            return [self._context.follower.doubtful(run.results[0], doubt)]
+        taints = self._context.tracker.op_ran(run, is_replay=True)
         handed_on = [operand.taint for operand in run.operands]
         doubt_births((taint for taint in taints if taint not in handed_on), op.note.doubt)
         return taints
@@ -265,7 +269,7 @@ class Replay:
         return made_finite(tensor) if self._was_finite(value) else tensor
 
     def _was_finite(self, value: Value) -> bool:
-        cell = (value.witness or value).cell
+        cell = (value.covering_probe or value).cell
         return cell is not None and self._report.probes is not None and math.isfinite(self._probe(cell))
 
     def _result(self, value: Value, tensor: Any) -> Result:
@@ -285,7 +289,7 @@ class Replay:
         elif array is not None:
             self._passes.call.measure(value.position, array, summary, self._iteration)
         if cell.taint and array is not None:
-            follower = self._kit.follower
+            follower = self._context.follower
             for mark in value.losses:
                 follower.harm.loss(cell.taint, array.size, (self._seq(mark), mark.site), is_scaled=follower.is_scaling)
 

@@ -10,14 +10,14 @@ from typing import Any
 
 from opscope.capture.patches import patch
 from opscope.capture.tensorflow import private
-from opscope.capture.tensorflow.kit import Kit
+from opscope.capture.tensorflow.context import Context
 
 Function = Callable[..., Any]
 
 
 class Replicas:
-    def __init__(self, kit: Kit) -> None:
-        self._session, self._locator, self._thread = kit.session, kit.locator, kit.locator.thread
+    def __init__(self, context: Context) -> None:
+        self._session, self._locator, self._thread = context.session, context.locator, context.locator.thread
 
     def install(self, undo: ExitStack) -> None:
         patch(undo, *private.START_REPLICA, self._start)
@@ -40,7 +40,7 @@ class Replicas:
                 self._session.steps.acts_for[replica] = threading.current_thread()
         start(replica)
 
-    def _merge(self, merge: Function, context: Any, function: Function, /, *args: Any) -> Any:
+    def _merge(self, merge: Function, runtime: Any, function: Function, /, *args: Any) -> Any:
         thread, waiting = self._thread, None
         with self._session.bookkeeping("a replica"):
             waiting = self._locator.here()
@@ -52,4 +52,4 @@ class Replicas:
             finally:
                 thread.waiting = before
 
-        return merge(context, run_grafted, *args)
+        return merge(runtime, run_grafted, *args)

@@ -57,7 +57,7 @@ class Rewriter:
         copy = private.FunctionDef()
         copy.CopyFrom(definition)
         copy.signature.name = f"{definition.signature.name}_watched_{next(_numbers)}"
-        for name in ("api_implements", "api_preferred_device", "_implements"):  # or a plain twin could take its place
+        for name in ("api_implements", "api_preferred_device", "_implements"):  # or a plain shadow could take its place
             copy.attr.pop(name, None)
         self._done.functions.append(copy)
         self._done.original_names[copy.signature.name] = definition.signature.name

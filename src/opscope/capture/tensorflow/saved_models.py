@@ -7,7 +7,7 @@ from typing import Any
 
 from opscope.capture.patches import patch
 from opscope.capture.tensorflow import private
-from opscope.capture.tensorflow.kit import Kit
+from opscope.capture.tensorflow.context import Context
 from opscope.capture.tensorflow.locator import Note
 from opscope.formats.debug_info import saved_model_traces
 from opscope.recording.errors import OpscopeError
@@ -19,8 +19,8 @@ class _Loading(threading.local):
 
 
 class SavedModels:
-    def __init__(self, kit: Kit) -> None:
-        self._kit, self._loading = kit, _Loading()
+    def __init__(self, context: Context) -> None:
+        self._context, self._loading = context, _Loading()
 
     def install(self, undo: ExitStack) -> None:
         patch(undo, *private.LOAD_MODEL, self._load_model)
@@ -36,7 +36,7 @@ class SavedModels:
             self._loading.folder = None
 
     def _load_functions(self, load: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        session, functions = self._kit.session, load(*args, **kwargs)
+        session, functions = self._context.session, load(*args, **kwargs)
         with session.bookkeeping("a loaded model"):
             try:
                 traces = saved_model_traces(self._loading.folder) if self._loading.folder else {}
@@ -44,7 +44,7 @@ class SavedModels:
                 traces = {}
                 session.gap(GapId.NO_DEBUG_INFO, str(error), hides_harm=False, warns=True)
             for name, function in functions.items():
-                notes = self._kit.locator.notes_of(function.graph)
+                notes = self._context.locator.notes_of(function.graph)
                 notes.is_new = notes.is_loaded = True
                 for op in function.graph.get_operations():
                     if frames := traces.get((name, op.name)):

@@ -26,7 +26,7 @@ _LONGEST_SETTING = 8
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
-class Known:
+class ValueRecord:
     """Of one tensor. All the handles of a variable share one, which describes its latest value."""
 
     owner: "Tensors | None"
@@ -50,12 +50,12 @@ class Tensors:
         on_taint: Callable[[Taint], None],
     ) -> None:
         self._session, self._locator, self._events, self._follower = session, locator, events, follower
-        self._backlog, self._on_taint, self._pending = backlog, on_taint, Known(None, None)
+        self._backlog, self._on_taint, self._pending = backlog, on_taint, ValueRecord(None, None)
         self.on_first_suspect: Callable[[], None] | None = None
-        self._resources: weakref.WeakValueDictionary[str, Known] = weakref.WeakValueDictionary()
+        self._resources: weakref.WeakValueDictionary[str, ValueRecord] = weakref.WeakValueDictionary()
 
-    def find(self, tensor: Any) -> Known | None:
-        known: Known | None = getattr(tensor, "_opscope", None)
+    def find(self, tensor: Any) -> ValueRecord | None:
+        known: ValueRecord | None = getattr(tensor, "_opscope", None)
         if known is self._pending:
             self._backlog.settle()
             known = tensor._opscope
@@ -72,7 +72,7 @@ class Tensors:
         self._watch_buffers()
         self._backlog.add(self._locator.as_of_now(record), [*results, *others])
 
-    def find_all(self, tensors: Sequence[Any]) -> list[Known] | None:
+    def find_all(self, tensors: Sequence[Any]) -> list[ValueRecord] | None:
         """None unless each is known. Every eager op asks."""
         found = []
         for tensor in tensors:
@@ -82,8 +82,8 @@ class Tensors:
             found.append(known)
         return found
 
-    def set(self, tensor: Any, seq: int | None, taint: Taint | None = None) -> Known:
-        known = tensor._opscope = Known(self, seq, taint)
+    def set(self, tensor: Any, seq: int | None, taint: Taint | None = None) -> ValueRecord:
+        known = tensor._opscope = ValueRecord(self, seq, taint)
         if taint:
             self._on_taint(taint)
             if not taint.is_deliberate:
@@ -94,7 +94,7 @@ class Tensors:
         if known := self.find(source):
             copy._opscope = known
 
-    def get(self, tensor: Any, stack: Stack, *, is_feed: bool = False) -> Known:
+    def get(self, tensor: Any, stack: Stack, *, is_feed: bool = False) -> ValueRecord:
         """A tensor that no recorded op made enters the recording here. Numbers and axes given to ops stay out of it."""
         if known := self.find(tensor):
             return known
@@ -105,24 +105,24 @@ class Tensors:
             return self.set(tensor, None)
         shape = private.shape_of(tensor)
         if not is_feed and self._is_setting(tensor, dtype, shape):
-            return Known(self, None)
+            return ValueRecord(self, None)
         cause = Cause.EARLIER if self._session.options.first_step and shape else None
         return self.set(tensor, *self.enter(private.array_of(tensor), stack, tensor.device, cause))
 
-    def resource(self, handle: Any) -> Known:
+    def resource(self, handle: Any) -> ValueRecord:
         text = private.handle_text(handle)
         known = self._resources.get(text)
         if known is None:
-            known = self._resources[text] = Known(self, None)
+            known = self._resources[text] = ValueRecord(self, None)
             if match := _VARIABLE.match(text):
                 known.variable, known.dtype = match[1], int(match[2]) if match[2] else None
         handle._opscope = known
         return known
 
-    def variables(self) -> list[Known]:
+    def variables(self) -> list[ValueRecord]:
         return [known for known in self._resources.values() if known.variable]
 
-    def variable(self, handle: Any, stack: Stack) -> Known:
+    def variable(self, handle: Any, stack: Stack) -> ValueRecord:
         """Of a variable that is about to be read. If no recorded op has written it, its value enters here."""
         known = self.find(handle) or self.resource(handle)
         if known.seq is None and (array := read_variable(handle, known.dtype)) is not None:
@@ -136,7 +136,7 @@ class Tensors:
     def add_input(self, array: Array, stack: Stack, device: str | None) -> Result:
         summary, seen = summarize(array), list[Seen]()
         place = self._locator.eager_place(_INPUT, stack)
-        node, iteration = self._session.sites.next_node(place, self._session.steps.lap)
+        node, iteration = self._session.sites.next_node(place, self._session.steps.name_epoch)
         site = self._locator.site(place, node, 0, array.dtype.name, device)
         seq = self._events.add(site, (), array.shape, array, summary, seen, iteration=iteration)
         self._events.tell(seen)

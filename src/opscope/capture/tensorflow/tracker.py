@@ -5,7 +5,7 @@ import weakref
 from typing import Any
 
 from opscope.capture.arrays.follower import Follower
-from opscope.capture.arrays.runs import Event, Held, Result, Run, Taint, flows_in
+from opscope.capture.arrays.runs import Event, OpRun, Result, Taint, TaintedElements, flows_in
 from opscope.capture.arrays.values import Array, holds_floats
 from opscope.capture.lineage import Flow
 from opscope.capture.session import Session
@@ -27,7 +27,7 @@ class Tracker:
         self._piped: Flow | None = None  # the latest to come out of a tf.data function
         self._skipped_step: int | None = None
 
-    def op_ran(self, run: Run, *, is_replay: bool) -> list[Taint | None]:
+    def op_ran(self, run: OpRun, *, is_replay: bool) -> list[Taint | None]:
         site = run.event[1]
         if (same := _unchanged(run)) is not None:
             return [same]
@@ -49,18 +49,18 @@ class Tracker:
         if result.array is None or not result.summary.bad:
             return inside
         self._inbox.empty()
-        if inside and (inside.flows[0].strand.cause != Cause.DATA or self._piped is None):
+        if inside and (inside.flows[0].source.cause != Cause.DATA or self._piped is None):
             return inside
         found = self._follower.returns.find(result.array, self._session.steps.current)
         piped = self._piped if "TensorList" not in result.site.place.type.op else None
         if piped and (found is None or found.is_inferred) and (piped.summary.nan or not result.summary.nan):
-            taint = self._follower.carried(Taint((Held(piped),)), result)
+            taint = self._follower.carried(Taint((TaintedElements(piped),)), result)
             taint.flows[0].inferred = True
             return taint
         return inside if inside and found is None else self._follower.entered(result, Cause.DATA)
 
     def left_dataset_function(self, taint: Taint, array: Array) -> None:
-        if flow := next((flow for flow in taint.flows if not flow.strand.is_deliberate), None):
+        if flow := next((flow for flow in taint.flows if not flow.source.is_deliberate), None):
             self._follower.returns.left(flow, array, self._session.steps.current)
             self._piped = flow
 
@@ -70,7 +70,7 @@ class Tracker:
             is_copy = ops.traits_of(event[1].place.type.op).copies
             self._follower.harm.state(taint, before, event, variable_label(name), is_copy=is_copy)
 
-    def _scaler_found(self, run: Run, *, is_replay: bool) -> None:
+    def _scaler_found(self, run: OpRun, *, is_replay: bool) -> None:
         session, flows = self._session, flows_in(run.operands)
         if not flows or self._skipped_step == session.steps.current:
             return
@@ -88,16 +88,16 @@ def variable_label(name: str | None) -> str:
     return f"the variable {name}" if name and not re.fullmatch(r"Variable(_\d+)?", name) else "a variable"
 
 
-def _unchanged(run: Run) -> Taint | None:
+def _unchanged(run: OpRun) -> Taint | None:
     """The taint of a value that the op merely hands on, as an identity or a reshape does."""
     if run.traits.type.kind != Kind.VIEW or len(run.results) != 1 or not run.operands:
         return None
     taint, (result,) = run.operands[0].taint, run.results
     may_be_spoiled = bool(result.summary.bad) or result.array is None
-    return taint if taint and len(taint.strands) == int(may_be_spoiled) else None
+    return taint if taint and len(taint.parts) == int(may_be_spoiled) else None
 
 
-def _brings_values_in(run: Run) -> bool:
+def _brings_values_in(run: OpRun) -> bool:
     """Whether the op's floats come from something other than numbers: a dataset, a file, or Python."""
     op = run.traits.type
     if not any(result.summary.bad for result in run.results) or op.op in ops.VARIABLE_READS or op.kind == Kind.CAST:

@@ -13,8 +13,8 @@ import wrapt
 
 from opscope.capture.patches import patch
 from opscope.capture.tensorflow import ops, private
+from opscope.capture.tensorflow.context import Context
 from opscope.capture.tensorflow.eager import EagerOps
-from opscope.capture.tensorflow.kit import Kit
 from opscope.capture.tensorflow.locator import Note
 from opscope.capture.tensorflow.tensors import numbers_in
 from opscope.recording.vocabulary import Owner
@@ -25,9 +25,9 @@ LOSS = ops.traits_of("gradient")
 
 
 class TrainingHooks:
-    def __init__(self, kit: Kit, eager: EagerOps) -> None:
-        self._kit, self._eager, self._session, self._locator = kit, eager, kit.session, kit.locator
-        self._follower, self._tensors, self._thread = kit.follower, kit.tensors, kit.locator.thread
+    def __init__(self, context: Context, eager: EagerOps) -> None:
+        self._context, self._eager, self._session, self._locator = context, eager, context.session, context.locator
+        self._follower, self._tensors, self._thread = context.follower, context.tensors, context.locator.thread
 
     def install(self, undo: ExitStack) -> None:
         patch(undo, *private.CREATE_GRAPH_OP, self._create_graph_op)
@@ -72,12 +72,12 @@ class TrainingHooks:
                 for frame in self._locator.here().frames
                 if frame.code.co_name != "__init__" or frame.file.owner == Owner.USER
             ]
-            self._kit.has_optimizer |= bool(frames) and frames[-1].file.owner == Owner.USER
+            self._context.has_optimizer |= bool(frames) and frames[-1].file.owner == Owner.USER
         make(*args, **kwargs)
 
     def _update(self, update: Function, /, *args: Any, **kwargs: Any) -> Any:
         result = update(*args, **kwargs)
-        self._kit.catch_up(trains=True)  # or the stop could come in the middle of a checkpoint
+        self._context.catch_up(trains=True)  # or the stop could come in the middle of a checkpoint
         return result
 
     def _create_graph_op(self, create: Function, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -130,12 +130,12 @@ class TrainingHooks:
         return record(op_type, outputs, inputs, differentiate, *rest, **options)
 
     def _tape_gradient(self, differentiate: Function, tape: Any, targets: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._kit.backlog.settle()  # a gradient op needs the site of its forward op
+        self._context.backlog.settle()  # a gradient op needs the site of its forward op
         if not self._thread.is_backward and not self._thread.is_hidden:
             self._differentiating(targets)
         gradients = self._locator.in_gradient(None, differentiate, tape, targets, *args, **kwargs)
         if tf.executing_eagerly() and not self._thread.is_backward:
-            self._kit.attend(trains=True)
+            self._context.run_pending(trains=True)
         return gradients
 
     def _graph_gradients(self, differentiate: Function, targets: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -151,7 +151,7 @@ class TrainingHooks:
                 self._locator.notes_of(target.graph).losses[target.name] = self._here(LOSS.type.op)
             if is_eager:
                 session.steps.backward_began(stack)
-                self._kit.journal.gradient_began()
+                self._context.journal.gradient_began()
             for target in targets if is_eager and session.is_in_window else ():
                 if type(target) is not private.EagerTensor or (array := numbers_in(target)) is None:
                     continue
@@ -163,8 +163,8 @@ class TrainingHooks:
                 if known.taint:
                     self._follower.harm.loss(known.taint, array.size, event, is_scaled=self._follower.is_scaling)
         if is_eager:
-            self._kit.model_ran()
-            self._kit.attend(trains=True)
+            self._context.model_ran()
+            self._context.run_pending(trains=True)
 
     def _call_layer(self, call: Function, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         thread = self._thread
@@ -186,17 +186,17 @@ class TrainingHooks:
         with session.bookkeeping("a call of a model"):
             stack = self._locator.here()
             session.steps.model_called(
-                stack, id(layer), expects_backward=private.is_taping(), will_train=self._kit.will_train(stack)
+                stack, id(layer), expects_backward=private.is_taping(), will_train=self._context.will_train(stack)
             )
             for name, leaf in leaves if session.is_in_window else ():
                 if type(leaf) is private.EagerTensor:
-                    self._kit.events.add_feed(self._tensors.get(leaf, stack, is_feed=True).seq, name)
-        self._kit.model_ran()
-        self._kit.attend(trains=private.is_taping())
+                    self._context.events.add_feed(self._tensors.get(leaf, stack, is_feed=True).seq, name)
+        self._context.model_ran()
+        self._context.run_pending(trains=private.is_taping())
 
     def _scale_loss(self, scale: Function, scaler: Any, loss: Any) -> Any:
         self._follower.is_scaling = True
-        self._kit.tracker.scalers.add(scaler)
+        self._context.tracker.scalers.add(scaler)
         return scale(scaler, loss)
 
     def _here(self, op_type: str) -> Note:

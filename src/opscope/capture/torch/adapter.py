@@ -159,7 +159,7 @@ class TorchAdapter:
         finally:
             thread.is_hidden = False
         self._was_read(op, tensor)
-        self._session.attend()
+        self._session.run_pending()
         return result
 
     def _was_read(self, op: Op, tensor: Tensor) -> None:
@@ -175,7 +175,7 @@ class TorchAdapter:
     def _save(self, save: Function, /, *args: Any, **kwargs: Any) -> Any:
         with self._session.bookkeeping("a saved tensor"), private.unobserved():
             self._recorder.tracker.returns.may_be_saved(list(self._recorder.memories.tainted.values()))
-        self._session.attend()  # harm that has only now come to light must not overwrite a checkpoint
+        self._session.run_pending()  # harm that has only now come to light must not overwrite a checkpoint
         return save(*args, **kwargs)
 
     def _run_thread(self, run: Function, argument: Any) -> Any:

@@ -20,7 +20,7 @@ from opscope.capture.session import Session
 from opscope.capture.sites import Place
 from opscope.capture.torch import private
 from opscope.capture.torch.calls import Call, Operand, Output
-from opscope.capture.torch.elements import strands_in
+from opscope.capture.torch.elements import sources_in
 from opscope.capture.torch.events import Events
 from opscope.capture.torch.locator import Locator
 from opscope.capture.torch.memory import Memory, Region, covers_storage
@@ -39,7 +39,7 @@ _MOST_SOURCES_TOLD_APART = 8
 
 
 class _Own(NamedTuple):
-    """A strand in this process's own share of a result. Once it is kept, the tensors are flat."""
+    """A taint source in this process's own share of a result. Once it is kept, the tensors are flat."""
 
     flow: Flow
     mask: Tensor
@@ -116,7 +116,7 @@ class Collectives:
             split = running.split("input", len(inputs)) if transfer.splits_input else None
             for index, operand in enumerate(call.operands):
                 if operand.taint and operand.elements is not None:
-                    for flow, mask in strands_in(operand.taint, operand.elements, operand.elements):
+                    for flow, mask in sources_in(operand.taint, operand.elements, operand.elements):
                         found = summary_within(operand.elements, mask)
                         sent = session.lineage.carry(flow, running.seq, site, session.steps.current, found)
                         self._send(running, _Own(sent, mask, operand.elements), index, split)
@@ -168,18 +168,18 @@ class Collectives:
         place = self._locator.place(_RECEIVED, sys._getframe())
         return _Running(transfer, settings, group.group_name, ranks, me, sender, receiver, place)
 
-    def _send(self, running: _Running, strand: _Own, index: int, split: Split | None) -> None:
+    def _send(self, running: _Running, source: _Own, index: int, split: Split | None) -> None:
         assert running.exchange is not None
-        mask = strand.mask.flatten()
+        mask = source.mask.flatten()
         if split is None:
             own, targets = slice(None), None if running.receiver is None else [running.ranks[running.receiver]]
         else:
-            parts = {member: part for member, part in split.parts(index, strand.mask.shape) if mask[part].any()}
+            parts = {member: part for member, part in split.parts(index, source.mask.shape) if mask[part].any()}
             own, targets = parts.get(running.me, slice(0)), [running.ranks[member] for member in parts]
         if mask[own].numel():
-            kept = _Own(strand.flow, mask[own], as_real(strand.values).flatten()[own].clone())
+            kept = _Own(source.flow, mask[own], as_real(source.values).flatten()[own].clone())
             running.own.setdefault(split.pair(index) if split else index, []).append(kept)
-        self._session.exchanges.sent(running.exchange, strand.flow, targets)
+        self._session.exchanges.sent(running.exchange, source.flow, targets)
 
     def _keep_constants(self, running: _Running, tensors: list[Tensor]) -> None:
         """A buffer that begins as NaN or Inf on every rank is none the worse for being broadcast, as DDP does."""
@@ -187,8 +187,8 @@ class Collectives:
             if elements_of(tensor) is tensor and (memory := self._recorder.memories.find(tensor)) and memory.taint:
                 running.own[index] = [
                     _Own(flow, mask.flatten(), as_real(tensor).flatten().clone())
-                    for flow, mask in strands_in(memory.taint, tensor, tensor)
-                    if flow.strand.cause in (Cause.LITERAL, Cause.ALLOWED)
+                    for flow, mask in sources_in(memory.taint, tensor, tensor)
+                    if flow.source.cause in (Cause.LITERAL, Cause.ALLOWED)
                 ]
 
     def _learn_senders(self) -> None:
@@ -230,10 +230,10 @@ class Collectives:
         target = Operand(0, None, Role.OVERWRITTEN, tensor, tensor, memory, (), memory.taint)
         output = Output(tensor, memory, seq, site, summary, [], None, target)
         self._learn_senders()
-        strands = dict(self._share_out(awaited, output)) if summary.bad else {}
-        self._recorder.tracker.store(output, list(strands), list(strands.values()))
-        if strands:
-            self._recorder.harm.written(call, output, list(strands))
+        taint_sources = dict(self._share_out(awaited, output)) if summary.bad else {}
+        self._recorder.tracker.store(output, list(taint_sources), list(taint_sources.values()))
+        if taint_sources:
+            self._recorder.harm.written(call, output, list(taint_sources))
 
     def _share_out(self, awaited: _Awaited, output: Output) -> Iterator[tuple[Flow, Tensor]]:
         """What this process put in keeps its history. The rest was received: its NaN and its Inf, from each source."""
@@ -242,15 +242,15 @@ class Collectives:
         values, rest = as_real(output.elements).flatten(), non_finite(output.elements).flatten()
         parts = dict(split.parts(awaited.index, shape)) if split else {}
         own = parts.get(running.me, slice(0)) if split else slice(None)
-        strands = running.own.get(split.pair(awaited.index) if split else awaited.index, [])
-        for strand in sorted(strands, key=lambda strand: by_blame(strand.flow)):
-            if strand.mask.shape == rest[own].shape:
-                is_same = (values[own] == strand.values) | (values[own].isnan() & strand.values.isnan())
+        taint_sources = running.own.get(split.pair(awaited.index) if split else awaited.index, [])
+        for source in sorted(taint_sources, key=lambda source: by_blame(source.flow)):
+            if source.mask.shape == rest[own].shape:
+                is_same = (values[own] == source.values) | (values[own].isnan() & source.values.isnan())
                 mask = torch.zeros_like(rest)
-                mask[own] = rest[own] & strand.mask & is_same
+                mask[own] = rest[own] & source.mask & is_same
                 if mask.any():
                     rest &= ~mask
-                    yield session.lineage.carry(strand.flow, *where, summary_within(values, mask)), mask.view(shape)
+                    yield session.lineage.carry(source.flow, *where, summary_within(values, mask)), mask.view(shape)
         for members, within in _sources(running, parts, rest):
             for mask in (within & values.isnan(), within & values.isinf()):
                 if mask.any():

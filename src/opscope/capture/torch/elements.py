@@ -1,4 +1,4 @@
-"""Follows non-finite elements through one op: which of the result's came from which strand, and which are new."""
+"""Follows non-finite elements through one op: which of the result's came from which taint source, and which are new."""
 
 import math
 from collections.abc import Hashable, Iterator
@@ -19,7 +19,7 @@ _MOST_RERUNS = 6
 
 
 class Share(NamedTuple):
-    """Some of a result's non-finite elements (`mask`, or all of them). With a `cause` they begin a new strand."""
+    """Some of a result's non-finite elements (`mask`, or all of them). With a `cause` they begin a new taint source."""
 
     parent: Flow | None
     cause: Cause | None
@@ -28,7 +28,7 @@ class Share(NamedTuple):
 
 
 class _Source(NamedTuple):
-    """The elements of one strand in one operand."""
+    """The elements of one taint source in one operand."""
 
     flow: Flow
     operand: Operand
@@ -44,8 +44,8 @@ def labels_of(taint: Taint, tensor: Tensor) -> Tensor | None:
     return labels.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def strands_in(taint: Taint, layout: Tensor, values: Tensor) -> Iterator[tuple[Flow, Tensor]]:
-    """Each strand that really is in a view, with its elements. `values` is the view `layout`, or a copy of it."""
+def sources_in(taint: Taint, layout: Tensor, values: Tensor) -> Iterator[tuple[Flow, Tensor]]:
+    """Each taint source that really is in a view, with its elements. `values` is the view `layout`, or a copy of it."""
     if not taint.flows or not can_be_non_finite(values):
         return
     bad = non_finite(values)
@@ -60,13 +60,13 @@ def strands_in(taint: Taint, layout: Tensor, values: Tensor) -> Iterator[tuple[F
 
 
 def flows_in(operand: Operand) -> list[Flow]:
-    """The strands in an operand, the likeliest culprit first."""
+    """The taint sources in an operand, the likeliest culprit first."""
     taint, values = operand.taint, operand.before
     if taint is None or values is None:
         return []
     if taint.is_fresh and not is_unwritten(taint) and not operand.is_copy and covers_storage(values):
         return sorted(taint.flows, key=by_blame)
-    return sorted((flow for flow, _ in strands_in(taint, _layout(operand, values), values)), key=by_blame)
+    return sorted((flow for flow, _ in sources_in(taint, _layout(operand, values), values)), key=by_blame)
 
 
 def _layout(operand: Operand, values: Tensor) -> Tensor:
@@ -80,12 +80,12 @@ def share_out(call: Call, output: Output) -> list[Share]:
     flows = sorted((flow for _, taint in tainted for flow in taint.flows), key=by_blame)
     if op.copies and flows and all(operand.given.dtype == output.elements.dtype for operand, _ in tainted):
         # The common case in a healthy program, such as one mask on top of another, needs no look at the elements.
-        keys = {flow.strand.key for flow in flows} | ({Cause.LITERAL} if scalar is not None else set())
+        keys = {flow.source.key for flow in flows} | ({Cause.LITERAL} if scalar is not None else set())
         if len(keys) == 1 and all(taint.is_fresh or len(tainted) == 1 for _, taint in tainted):
             return [Share(None, Cause.LITERAL, None, (flows[0],)) if scalar is not None else Share(flows[0], None)]
     if scalar is None and len(tainted) == len(flows) == 1 and _adds_mask(call, output, *tainted[0]):
         return [Share(flows[0], None)]
-    groups = _sources_by_strand(call, tainted)
+    groups = _inputs_by_source(call, tainted)
     if not groups:
         return _newborn(call, output, scalar, None)
 
@@ -95,7 +95,7 @@ def share_out(call: Call, output: Output) -> list[Share]:
     if unexplained.any():
         if op.copies or op.is_pointwise:
             shares += _newborn(call, output, scalar, unexplained)
-        else:  # it took several strands together
+        else:  # it took several taint sources together
             shares += _inherited(call, output, groups[0], unexplained, tuple(suspects[1:]))
     return shares
 
@@ -106,11 +106,11 @@ def _adds_mask(call: Call, output: Output, operand: Operand, taint: Taint) -> bo
     if not is_sum or values is None or call.place.phase != Phase.FORWARD or output.summary.nan:
         return False
     mask = in_memory_order(values)
-    is_whole = taint.is_fresh and flow.strand.cause == Cause.LITERAL and mask.is_contiguous() and covers_storage(mask)
+    is_whole = taint.is_fresh and flow.source.cause == Cause.LITERAL and mask.is_contiguous() and covers_storage(mask)
     return is_whole and output.summary.bad * mask.numel() == flow.summary.bad * output.elements.numel()
 
 
-def _sources_by_strand(call: Call, tainted: list[tuple[Operand, Taint]]) -> list[list[_Source]]:
+def _inputs_by_source(call: Call, tainted: list[tuple[Operand, Taint]]) -> list[list[_Source]]:
     sources = []
     for operand, taint in tainted:
         if (values := operand.before) is None:
@@ -119,11 +119,11 @@ def _sources_by_strand(call: Call, tainted: list[tuple[Operand, Taint]]) -> list
             # Whatever was left in it is the cause, even a finite number.
             sources.append(_Source(taint.flows[0], operand, values, torch.ones_like(values, dtype=torch.bool)))
         else:
-            found = strands_in(taint, _layout(operand, values), values)
+            found = sources_in(taint, _layout(operand, values), values)
             sources += [_Source(flow, operand, values, mask) for flow, mask in found]
     groups: dict[Hashable, list[_Source]] = {}
     for source in sorted(sources, key=lambda source: by_blame(source.flow)):
-        groups.setdefault(source.flow.strand.key, []).append(source)
+        groups.setdefault(source.flow.source.key, []).append(source)
     return list(groups.values())
 
 
@@ -133,7 +133,7 @@ def _holds_huge_numbers(values: Tensor) -> bool:
 
 
 def _reaches(call: Call, output: Output, groups: list[list[_Source]], scalar: float | None) -> list[Tensor | None]:
-    """For each strand, the elements of the result that it makes non-finite by itself. None stands for any."""
+    """For each taint source, the elements of the result that it makes non-finite by itself. None stands for any."""
     result = output.elements
     if call.op.is_pointwise and call.is_regular:
         return [_union([source.mask for source in group], result) for group in groups]
@@ -153,7 +153,7 @@ def _union(masks: list[Tensor], result: Tensor) -> Tensor | None:
 
 
 def _rerun(call: Call, output: Output, groups: list[list[_Source]], kept: list[_Source]) -> Tensor | None:
-    """Run the op again on copies in which only the strand `kept` is non-finite."""
+    """Run the op again on copies in which only the taint source `kept` is non-finite."""
     stand_ins: dict[Operand, Tensor] = {}
     for operand in call.operands:
         if operand.role is not Role.READ:
@@ -179,7 +179,7 @@ def _rerun(call: Call, output: Output, groups: list[list[_Source]], kept: list[_
             **{name: arguments[call.op.positions[name]] for name in call.kwargs},
         )
     except RuntimeError:
-        return None  # the op refuses the altered input, so the strands cannot be told apart
+        return None  # the op refuses the altered input, so the taint sources cannot be told apart
     if output.target is not None:
         results = stand_ins[output.target]
     elif not isinstance(results, Tensor):
@@ -216,10 +216,10 @@ def _was_asked_for(call: Call, constant: float) -> bool:
 
 
 def _inherited(call: Call, output: Output, group: list[_Source], mask: Tensor, others: tuple[Flow, ...]) -> list[Share]:
-    """What becomes of a strand in this op. Only a deliberate one can change."""
+    """What becomes of a taint source in this op. Only a deliberate one can change."""
     op, flow, result = call.op, group[0].flow, output.elements
-    carried, cause = Share(flow, None, mask, others), flow.strand.cause
-    if op.copies or not flow.strand.may_be_deliberate:
+    carried, cause = Share(flow, None, mask, others), flow.source.cause
+    if op.copies or not flow.source.may_be_deliberate:
         return [carried]
     if cause == Cause.UNINITIALISED:
         return [carried._replace(cause=Cause.USED)]

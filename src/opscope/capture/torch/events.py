@@ -27,7 +27,7 @@ class Events:
         self._session = session
 
     def name(self, call: Call) -> None:
-        call.node, call.iteration = self._session.sites.next_node(call.place, self._session.steps.lap)
+        call.node, call.iteration = self._session.sites.next_node(call.place, self._session.steps.name_epoch)
 
     def add_without_output(self, call: Call) -> Event:
         return self.add(call, None, None, None, UNMEASURED, call.operands)

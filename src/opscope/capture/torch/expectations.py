@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from opscope.capture.lineage import Flow, Strand
+from opscope.capture.lineage import Flow, TaintSource
 from opscope.capture.sites import Site
 from opscope.capture.torch.calls import Call, Operand, Output
 from opscope.capture.torch.elements import flows_in
@@ -16,7 +16,7 @@ from opscope.recording.vocabulary import Cause, Kind
 _MOST_REGIONS = 64
 
 
-class Finding(NamedTuple):
+class NanTest(NamedTuple):
     """A test such as `isnan` met this flow."""
 
     flow: Flow
@@ -31,11 +31,11 @@ def region_of_data(flow: Flow, operand: Operand) -> Region | None:
         region: Region | None = flow.region
         return region
     is_strided = operand.given.layout is torch.strided and not operand.given.is_nested
-    return Region.of(operand.given) if flow.strand.cause == Cause.DATA and is_strided else None
+    return Region.of(operand.given) if flow.source.cause == Cause.DATA and is_strided else None
 
 
-def is_expected(strand: Strand, region: Region | None) -> bool:
-    return any(region is None or known is None or known.overlaps(region) for known in strand.expected_in)
+def is_expected(source: TaintSource, region: Region | None) -> bool:
+    return any(region is None or known is None or known.overlaps(region) for known in source.expected_in)
 
 
 class Expectations:
@@ -43,48 +43,48 @@ class Expectations:
         self._memories = memories
 
     def op_ran(self, call: Call, event: Event, outputs: list[Output]) -> None:
-        findings = [finding for operand in call.operands if operand.taint for finding in operand.taint.findings]
+        tests = [test for operand in call.operands if operand.taint for test in operand.taint.tests]
         if _is_test(call):
-            findings = [
-                Finding(flow, region_of_data(flow, operand), event, operand.given.numel() == 1)
+            tests = [
+                NanTest(flow, region_of_data(flow, operand), event, operand.given.numel() == 1)
                 for operand in call.operands[:1]
                 for flow in flows_in(operand)
                 if flow.summary.nan or call.op.base != "isnan"
             ]
-        if findings and outputs:
-            self._pass_on(findings, call, outputs[0])
+        if tests and outputs:
+            self._pass_on(tests, call, outputs[0])
         floats = [output for output in outputs if can_be_non_finite(output.elements)]
         if floats and not any(output.summary.bad for output in floats):
             masks = call.op.masks or _has_boolean_index(call)
             if masks or not call.op.copies:
                 self._made_finite(call, event[1], is_mask=masks)
 
-    def _pass_on(self, findings: list[Finding], call: Call, output: Output) -> None:
+    def _pass_on(self, tests: list[NanTest], call: Call, output: Output) -> None:
         """A test's result is a mask once it meets numbers. Reduced to a yes, a no or a count, it is only a question."""
         meets_numbers = any(can_be_non_finite(operand.given) for operand in call.operands) and not _is_test(call)
         if meets_numbers or (output.elements.dtype != torch.bool and output.elements.numel() > 1):
-            for finding in findings:
-                _mark(finding.flow.strand, finding.region, finding.event[1], is_mask=True)
+            for test in tests:
+                _mark(test.flow.source, test.region, test.event[1], is_mask=True)
         elif not output.memory.taint:
-            self._memories.set_taint(output.memory, Taint([], findings=findings[:4]))
+            self._memories.set_taint(output.memory, Taint([], tests=tests[:4]))
 
     def _made_finite(self, call: Call, site: Site, *, is_mask: bool) -> None:
-        def is_news(strand: Strand) -> bool:
-            return strand.cause == Cause.DATA or (strand.masked_by if is_mask else strand.absorbed_by) is None
+        def is_news(source: TaintSource) -> bool:
+            return source.cause == Cause.DATA or (source.masked_by if is_mask else source.absorbed_by) is None
 
         for operand in call.operands:
-            if operand.taint and any(is_news(flow.strand) for flow in operand.taint.flows):
+            if operand.taint and any(is_news(flow.source) for flow in operand.taint.flows):
                 for flow in flows_in(operand):
-                    _mark(flow.strand, region_of_data(flow, operand), site, is_mask=is_mask)
+                    _mark(flow.source, region_of_data(flow, operand), site, is_mask=is_mask)
 
 
-def _mark(strand: Strand, region: Region | None, site: Site, *, is_mask: bool) -> None:
+def _mark(source: TaintSource, region: Region | None, site: Site, *, is_mask: bool) -> None:
     if is_mask:
-        strand.masked_by = strand.masked_by or site
+        source.masked_by = source.masked_by or site
     else:
-        strand.absorbed_by = strand.absorbed_by or site
-    if region not in strand.expected_in:
-        strand.expected_in = [*strand.expected_in[-_MOST_REGIONS:], region]
+        source.absorbed_by = source.absorbed_by or site
+    if region not in source.expected_in:
+        source.expected_in = [*source.expected_in[-_MOST_REGIONS:], region]
 
 
 def _is_test(call: Call) -> bool:

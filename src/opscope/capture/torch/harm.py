@@ -14,9 +14,9 @@ from opscope.capture.session import Session
 from opscope.capture.stacks import Stack, is_constructing
 from opscope.capture.torch import private
 from opscope.capture.torch.calls import Call, Output
-from opscope.capture.torch.elements import flows_in, strands_in
+from opscope.capture.torch.elements import flows_in, sources_in
 from opscope.capture.torch.events import Event
-from opscope.capture.torch.expectations import Finding
+from opscope.capture.torch.expectations import NanTest
 from opscope.capture.torch.memory import Memories, Memory, Taint
 from opscope.capture.torch.modules import Modules, unnamed
 from opscope.capture.torch.tracker import Tracker
@@ -55,7 +55,7 @@ class HarmChecks:
         self._indexed_at: int | None = None
         self._discarded: Flow | None = None
         self._last_discarded: Flow | None = None  # if the latest update was skipped
-        self._found: tuple[Finding, int] | None = None  # and the step
+        self._found: tuple[NanTest, int] | None = None  # and the step
         self._outlived: set[Stack] = set()  # tests that found something, after which the program went on
         self._validated: _Refusal | None = None
         self._refused: _Refusal | None = None
@@ -66,7 +66,7 @@ class HarmChecks:
         if op.kind == Kind.VIEW or call.place.phase == Phase.BACKWARD:
             return
         self._check_indices(call)
-        if op.chooses and (flow := _nan_in(call)) and not flow.is_scaled and flow.strand.cause != Cause.ALLOWED:
+        if op.chooses and (flow := _nan_in(call)) and not flow.is_scaled and flow.source.cause != Cause.ALLOWED:
             self.report(Harm.CHOICE, flow, *self._mark(call), stops=True, target=op.type.op)
         elif op.base == "amp_foreach_non_finite_check_and_unscale":
             self._discarded = min(_flows(call), key=by_blame, default=self._discarded)
@@ -78,7 +78,7 @@ class HarmChecks:
             self._validated = _Refusal(flow, event, self._session.op_count)  # a later op raises if this one failed
         elif call.op.picks and outputs and not outputs[-1].elements.is_floating_point():
             flow = _nan_in(call)
-            if flow and not flow.strand.is_deliberate and not flow.is_scaled and outputs[-1].elements.numel():
+            if flow and not flow.source.is_deliberate and not flow.is_scaled and outputs[-1].elements.numel():
                 step, indices = self._session.steps.current, outputs[-1]
                 choice = self._session.lineage.carry(flow, indices.seq, indices.site, step, flow.summary)
                 self._memories.set_taint(indices.memory, Taint([], choice=choice))
@@ -92,25 +92,25 @@ class HarmChecks:
 
     def loss(self, call: Call, *, is_scaled: bool) -> None:
         self._went_on()
-        flows = [flow for flow in _flows(call) if not flow.is_scaled and flow.strand.cause != Cause.ALLOWED]
+        flows = [flow for flow in _flows(call) if not flow.is_scaled and flow.source.cause != Cause.ALLOWED]
         if any(operand.given.numel() > 1 for operand in call.operands):
-            flows = [flow for flow in flows if not flow.strand.is_deliberate]  # the seed gradient may leave a mask out
+            flows = [flow for flow in flows if not flow.source.is_deliberate]  # the seed gradient may leave a mask out
         if flows:
             self.report(Harm.LOSS, flows[0], *self._mark(call), stops=not is_scaled)
 
     def gradients(self, call: Call, target: str) -> None:
         """An update is about to use them."""
-        if flow := next((flow for flow in _flows(call) if flow.strand.cause != Cause.ALLOWED), None):
+        if flow := next((flow for flow in _flows(call) if flow.source.cause != Cause.ALLOWED), None):
             self.report(Harm.GRADIENT, flow, *self._mark(call), stops=True, target=target)
 
     def read_out(self, call: Call, event: Event | None = None) -> None:
         self._check_indices(call)
-        for finding in (finding for operand in call.operands if operand.taint for finding in operand.taint.findings):
-            if is_unintended(finding.flow) and call.operands[0].given.dtype == torch.bool:
+        for test in (test for operand in call.operands if operand.taint for test in operand.taint.tests):
+            if is_unintended(test.flow) and call.operands[0].given.dtype == torch.bool:
                 if self._found and self._found[1] < self._session.steps.current:
                     self._went_on()
-                self._found = finding, self._session.steps.current
-        flows = [flow for flow in _flows(call) if not flow.strand.is_deliberate]
+                self._found = test, self._session.steps.current
+        flows = [flow for flow in _flows(call) if not flow.source.is_deliberate]
         if flows and call.op.base != "print":
             self._tracker.returns.was_read(flows[0], self._session.steps.current, call.operands[0].given.numel())
         if flows := [flow for flow in flows if not flow.is_scaled]:
@@ -133,9 +133,9 @@ class HarmChecks:
     def written(self, call: Call, output: Output, flows: list[Flow]) -> None:
         """An op wrote `flows` into a tensor that was there before."""
         assert output.target is not None
-        old = {flow.strand.key: flow for flow in (output.target.taint.flows if output.target.taint else ())}
+        old = {flow.source.key: flow for flow in (output.target.taint.flows if output.target.taint else ())}
         for flow in sorted(flows, key=by_blame):
-            was = old.get(flow.strand.key)
+            was = old.get(flow.source.key)
             is_new = was is None or (flow.summary.nan and not was.summary.nan)
             if is_new and self._spoils_state(call, flow) and (name := self._state_name(output)):
                 self.report(Harm.STATE, flow, output.seq, output.site, stops=True, target=name)
@@ -150,16 +150,16 @@ class HarmChecks:
             flow for memory in list(self._memories.tainted.values()) if memory.taint for flow in memory.taint.flows
         ]
         for flow in flows if is_unused else ():
-            flow.strand.is_initial &= is_constructing(flow.birth.site.place.stack)
+            flow.source.is_initial &= is_constructing(flow.birth.site.place.stack)
         if any(map(_spoils_when_assigned, flows)):
             for description, tensor in self._modules.holders():
                 self.assigned(description, tensor, is_initial=False)
 
     def assigned(self, description: str, tensor: Tensor, *, is_initial: bool) -> None:
         for elements, memory in self._memories_of(tensor):
-            flows = [flow for flow, _ in strands_in(memory.taint, elements, elements)] if memory.taint else []
+            flows = [flow for flow, _ in sources_in(memory.taint, elements, elements)] if memory.taint else []
             for flow in sorted(flows, key=by_blame):
-                flow.strand.is_initial |= is_initial
+                flow.source.is_initial |= is_initial
                 if _spoils_when_assigned(flow):
                     self.report(Harm.STATE, flow, flow.seq, flow.site, stops=True, target=description)
                     return
@@ -172,10 +172,10 @@ class HarmChecks:
             flow, (seq, site), _ = self._refused
             self.report(Harm.ERROR, flow, seq, site, stops=True, target=site.place.type.op)
         elif self._found and self._found[1] == session.steps.current:
-            finding = self._found[0]
-            is_routine = failure is None and finding.event[1].place.stack in self._outlived
-            if _ended_program(finding, failure) and not (is_routine or finding.flow.strand.was_harmless):
-                self.report(Harm.ERROR, finding.flow, *finding.event, stops=True)
+            test = self._found[0]
+            is_routine = failure is None and test.event[1].place.stack in self._outlived
+            if _ended_program(test, failure) and not (is_routine or test.flow.source.was_harmless):
+                self.report(Harm.ERROR, test.flow, *test.event, stops=True)
         if self._last_discarded and not session.harm_count:
             session.lineage.write(self._last_discarded.birth)
 
@@ -194,10 +194,10 @@ class HarmChecks:
     def _spoils_state(self, call: Call, flow: Flow) -> bool:
         if call.op.copies:
             return _spoils_when_assigned(flow)
-        if flow.strand.is_deliberate:
-            return flow.strand.cause == Cause.DATA and bool(flow.summary.nan) and self._session.steps.has_begun
+        if flow.source.is_deliberate:
+            return flow.source.cause == Cause.DATA and bool(flow.summary.nan) and self._session.steps.has_begun
         if is_constructing(call.place.stack) or not (self._session.steps.has_begun or flow.summary.nan):
-            flow.strand.is_initial = True
+            flow.source.is_initial = True
             return False
         return True
 
@@ -233,15 +233,15 @@ def _nan_in(call: Call) -> Flow | None:
     flows = []
     for operand in call.operands:
         if operand.taint and (values := operand.before) is not None:
-            found = strands_in(operand.taint, values, values)
+            found = sources_in(operand.taint, values, values)
             flows += [flow for flow, mask in found if (mask & as_real(values).isnan()).any()]
     return min(flows, key=by_blame, default=None)
 
 
-def _ended_program(finding: Finding, failure: BaseException | None) -> bool:
-    flow, _, (_, site), is_scalar = finding
+def _ended_program(test: NanTest, failure: BaseException | None) -> bool:
+    flow, _, (_, site), is_scalar = test
     if failure is None:  # as in `if isnan(loss): break`
-        return is_scalar and not flow.is_scaled and not flow.strand.is_deliberate
+        return is_scalar and not flow.is_scaled and not flow.source.is_deliberate
     is_anomaly_mode = site.place.phase == Phase.BACKWARD  # whose check raises from inside the engine
     return is_anomaly_mode or was_deliberate(failure)
 
@@ -249,5 +249,5 @@ def _ended_program(finding: Finding, failure: BaseException | None) -> bool:
 def _spoils_when_assigned(flow: Flow) -> bool:
     """Initial values are not harm. Nor is a tensor with only -inf: that is how masks and log-zeros are stored."""
     return (
-        not flow.strand.is_deliberate and not flow.strand.is_initial and bool(flow.summary.nan or flow.summary.pos_inf)
+        not flow.source.is_deliberate and not flow.source.is_initial and bool(flow.summary.nan or flow.summary.pos_inf)
     )

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from opscope.capture.session import Session
 from opscope.capture.sites import Place, Site
-from opscope.capture.stacks import Foothold, Frame, Stack
+from opscope.capture.stacks import Frame, Stack, StackPrefix
 from opscope.capture.torch import private
 from opscope.capture.torch.modules import Modules
 from opscope.capture.torch.ops import Op
@@ -47,7 +47,7 @@ class _Nodes:
 
 class _ThreadState(threading.local):
     scope = OUTSIDE
-    foothold: Foothold | None = None  # whoever ends the scope lets go of it, as a frame holds its tensors
+    prefix: StackPrefix | None = None  # whoever ends the scope lets go of it, as a frame holds its tensors
     nodes: _Nodes | None = None
     backward_pass: int | None = None
     engine_stack: Stack
@@ -73,11 +73,11 @@ class Locator:
     def program_stack(self, frame: FrameType | None) -> Stack:
         """A model may lie a hundred frames deep, so this walks only as far as the call of the module."""
         thread, stacks = self.thread, self._session.stacks
-        if (foothold := thread.foothold) and (stack := stacks.beneath(foothold, frame)):
+        if (prefix := thread.prefix) and (stack := stacks.beneath(prefix, frame)):
             return stack
         stack = stacks.at(frame)
         if thread.scope.phase is Phase.OPTIMIZER and frame and not frame.f_code.co_flags & _RESUMABLE:
-            thread.foothold = frame, stack  # an update runs most of its ops from one loop
+            thread.prefix = frame, stack  # an update runs most of its ops from one loop
         return stack
 
     stack_at = program_stack  # which a replay overrides

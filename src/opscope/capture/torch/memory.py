@@ -15,7 +15,7 @@ from opscope.capture.torch import private
 from opscope.recording.vocabulary import Kind
 
 if TYPE_CHECKING:
-    from opscope.capture.torch.expectations import Finding
+    pass
 
 _MOST_PIECES = 256
 _MOST_VIEWS = 1024
@@ -68,14 +68,14 @@ def _interleaved_regions_meet(first: Region, second: Region) -> bool:
 
 @dataclass(slots=True)
 class Taint:
-    """The strands that may be in a storage. With several, `labels` holds for each element the index of its own."""
+    """The sources that may be in a storage. With several, `labels` holds for each element the index of its own."""
 
     flows: list[Flow]
     labels: Tensor | None = None
     is_fresh: bool = True  # nothing has written to the storage since, so a view of all of it does hold them
     bytes_written: int = 0
     choice: Flow | None = None  # instead, the storage holds indices that a NaN decided
-    findings: Sequence["Finding"] = ()  # or the result of a test for non-finite values
+    tests: Sequence["NanTest"] = ()  # or the result of a test for non-finite values
 
 
 def is_unwritten(taint: Taint) -> bool:

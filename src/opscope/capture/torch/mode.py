@@ -59,7 +59,7 @@ class RecordingMode(private.DispatchMode):
             except Exception as error:
                 self._failed(func, error)
         if session.needs_attention:
-            self.attend()
+            self.run_pending()
         if op is None:
             return func(*args, **kwargs)
         started = perf_counter_ns()
@@ -80,11 +80,11 @@ class RecordingMode(private.DispatchMode):
             except Exception as error:
                 self._failed(func, error)
         if session.needs_attention:
-            self.attend()
+            self.run_pending()
         return result
 
-    def attend(self) -> None:
-        self._session.attend()
+    def run_pending(self) -> None:
+        self._session.run_pending()
 
     def _back_up(self, op: Op, args: Any, kwargs: dict[str, Any]) -> None:
         if self._backups.size > _MOST_BACKED_UP:

@@ -171,7 +171,7 @@ class Recorder:
         """Something that we cannot see may fill these operands, so they no longer count as uninitialised."""
         for operand in call.operands:
             flows = operand.taint.flows if operand.taint else []
-            if operand.memory and flows and all(flow.strand.cause == Cause.UNINITIALISED for flow in flows):
+            if operand.memory and flows and all(flow.source.cause == Cause.UNINITIALISED for flow in flows):
                 self._memories.set_taint(operand.memory, None)
 
     def _add_operand(self, call: Call, position: int, index: int | None, role: Role, tensor: Tensor) -> None:
@@ -185,7 +185,7 @@ class Recorder:
             operand = Operand(position, index, role, tensor, elements, memory, (), memory.taint if memory else None)
         else:
             if memory is None:
-                memory = self._discover(elements, call, self._cause_of_stranger(tensor))
+                memory = self._discover(elements, call, self._cause_of_untracked(tensor))
             taint = memory.taint
             operand = Operand(position, index, role, tensor, elements, memory, memory.producers(elements), taint)
             if taint is not None:
@@ -354,7 +354,7 @@ class Recorder:
         self._events.name(call)
         return self._enter(call, elements, cause).memory
 
-    def _cause_of_stranger(self, tensor: Tensor) -> Cause:
+    def _cause_of_untracked(self, tensor: Tensor) -> Cause:
         """What to make of non-finite values that no recorded op produced."""
         if self.has_missed_ops:
             return Cause.OUTSIDE
@@ -370,7 +370,7 @@ class Recorder:
                 continue
             if summarize(elements).bad:
                 is_data = memory.is_foreign and not operand.given.requires_grad
-                cause = self._cause_of_stranger(operand.given) if is_data else Cause.OUTSIDE
+                cause = self._cause_of_untracked(operand.given) if is_data else Cause.OUTSIDE
                 found = self._discover(elements, call, cause)
                 operand.taint, operand.producers, call.is_tainted = found.taint, found.producers(elements), True
 

@@ -38,7 +38,7 @@ class Returns:
 
     def may_be_saved(self, memories: Iterable[Memory]) -> None:
         for memory in memories:
-            flows = [flow for flow in memory.taint.flows if not flow.strand.is_deliberate] if memory.taint else []
+            flows = [flow for flow in memory.taint.flows if not flow.source.is_deliberate] if memory.taint else []
             if flows and (storage := memory()) is not None and storage.nbytes() <= _LARGEST_SAVED and can_read(storage):
                 self._saved[_fingerprint(storage)] = min(flows, key=by_blame)
                 if len(self._saved) > _MOST_SAVED:

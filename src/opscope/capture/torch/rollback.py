@@ -140,8 +140,8 @@ def _still_spoilt(modules: Modules, memories: Memories) -> list[str]:
     found = []
     for (name, tensor, pieces), range_ in zip(holders, ranges([pieces for *_, pieces in holders]), strict=True):
         taints = [memory.taint for memory in map(memories.find, pieces) if memory and memory.taint]
-        strands = [flow.strand for taint in taints for flow in taint.flows]
-        is_intended = bool(strands) and all(strand.is_deliberate or strand.is_initial for strand in strands)
+        taint_sources = [flow.source for taint in taints for flow in taint.flows]
+        is_intended = bool(taint_sources) and all(source.is_deliberate or source.is_initial for source in taint_sources)
         if (range_.has_nan or (range_.is_bad and tensor.requires_grad)) and not is_intended:
             found.append((name, pieces[0]))
     return [*{id(piece.untyped_storage()): name for name, piece in reversed(found)}.values()][::-1]

@@ -34,7 +34,7 @@ Inputs = tuple[tuple[int, ...], Attributes, Memory | None]  # edges, attributes,
 
 
 @dataclass(eq=False, slots=True)
-class _Rut:
+class _CachedResult:
     """What follows from the dtype and shape that one run of an op gave in the last step, and will likely give again."""
 
     site: Site
@@ -95,34 +95,34 @@ class Shortcut:
 
     def record(self, op: Op, place: Place, args: Any, inputs: Inputs, result: Any, started: int, duration: int) -> bool:
         session, steps, repeats = self._session, self._steps, place.repeats
-        count = repeats.count if repeats.lap == steps.lap else 0
+        count = repeats.count if repeats.name_epoch == steps.name_epoch else 0
         time, (edges, attributes, memory) = started - session.started, inputs
         if (kind := type(result)) is Tensor or kind is Parameter:
-            rut = place.ruts.get(count)
+            cached = place.cached_results.get(count)
             if not result.is_cpu or result.layout is not _STRIDED or result.is_nested:
                 return False
             if op.takes_zero_tensors and private.is_zero_tensor(result):
                 return False
-            if rut is None or result.dtype is not rut.dtype or result.shape != rut.shape:
-                rut = self._new_rut(place, count, result)
-            if rut is None:
+            if cached is None or result.dtype is not cached.dtype or result.shape != cached.shape:
+                cached = self._cache_result(place, count, result)
+            if cached is None:
                 return False
-            site, storage, is_view = rut.site, result.untyped_storage(), False
+            site, storage, is_view = cached.site, result.untyped_storage(), False
             if memory is not None:
                 if result.nbytes != storage.nbytes():
                     return False
             elif (memory := self._find(id(storage))) is not None:
-                if memory.taint or memory.pieces or (rut.holds_floats and not memory.holds_floats):
+                if memory.taint or memory.pieces or (cached.holds_floats and not memory.holds_floats):
                     return False
                 is_view = True
-            if is_view or not rut.holds_floats:
+            if is_view or not cached.holds_floats:
                 low = high = _NULL
-            elif rut.ends and (rut.is_small or result.is_contiguous()):
-                aminmax(result, out=rut.ends)
-                low, high = rut.numbers
+            elif cached.ends and (cached.is_small or result.is_contiguous()):
+                aminmax(result, out=cached.ends)
+                low, high = cached.numbers
                 if not (low > -_INF and high < _INF):
                     return False
-            elif rut.is_single:
+            elif cached.is_single:
                 if not -_INF < (low := result.item()) < _INF:
                     return False
                 high = low
@@ -131,11 +131,13 @@ class Shortcut:
             else:
                 low, high = (_NULL if end is None else end for end in (summary.min, summary.max))
             changed = None if attributes == site.attributes else attributes
-            seq = self._writer.add_finite(site.id, steps.current, time, duration, edges, rut.shape, low, high, changed)
+            seq = self._writer.add_finite(
+                site.id, steps.current, time, duration, edges, cached.shape, low, high, changed
+            )
             if memory is None:
-                self._memories.add(storage, seq, rut.holds_floats)
+                self._memories.add(storage, seq, cached.holds_floats)
             elif is_view:
-                memory.viewed(identity(result), rut.shape, seq)
+                memory.viewed(identity(result), cached.shape, seq)
             else:
                 memory.writer, memory.views = seq, None
         elif (kind is float or kind is int or kind is bool) and count < len(repeats.names):
@@ -145,20 +147,22 @@ class Shortcut:
             self._writer.add_event(site.id, steps.current, time, duration, edges, None, UNMEASURED, None)
         else:
             return False
-        repeats.lap, repeats.count = steps.lap, count + 1
+        repeats.name_epoch, repeats.count = steps.name_epoch, count + 1
         session.op_count += 1
         nodes, end = self._locator.thread.nodes, next_node_number()
         if nodes is None or end > nodes.next_number:
             self._locator.claim_nodes(op, site, end, args, ())
         return True
 
-    def _new_rut(self, place: Place, count: int, result: Tensor) -> _Rut | None:
+    def _cache_result(self, place: Place, count: int, result: Tensor) -> _CachedResult | None:
         dtype, names = result.dtype, place.repeats.names
         site = place.sites.get((names[count], 0, dtype)) if count < len(names) else None
         if site is None or site.wants or dtype not in NATIVE_FLOATS | INTEGERS or private.is_zero_tensor(result):
             return None
         size = result.numel()
         ends = self._ends.get(dtype, (None, None)) if size > 1 else (None, None)
-        rut = _Rut(site, dtype, tuple(result.shape), dtype not in INTEGERS, size == 1, size <= _LARGEST_COPIED, *ends)
-        place.ruts[count] = rut
-        return rut
+        cached = _CachedResult(
+            site, dtype, tuple(result.shape), dtype not in INTEGERS, size == 1, size <= _LARGEST_COPIED, *ends
+        )
+        place.cached_results[count] = cached
+        return cached

@@ -1,4 +1,4 @@
-"""Keeps, for each storage, the strands of non-finite elements in it. Healthy ops never come here."""
+"""Keeps, for each storage, the taint sources of non-finite elements in it. Healthy ops never come here."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -69,7 +69,7 @@ class Tracker:
         where = output.seq, output.site, session.steps.current, summary
         returning = self._returning(call, output, cause) if parent is None else None
         region = self._region(parent, output) if parent else None
-        if cause in _TURNS and parent and parent.strand.cause == Cause.DATA and not is_expected(parent.strand, region):
+        if cause in _TURNS and parent and parent.source.cause == Cause.DATA and not is_expected(parent.source, region):
             cause = Cause.USED
         if cause is None or returning:
             source = returning or parent
@@ -79,7 +79,7 @@ class Tracker:
         else:
             cause = Cause.ALLOWED if allowance.depth else cause
             flow = session.lineage.begin(cause, *where, None if allowance.depth else parent)
-            flow.strand.is_initial = not session.steps.has_begun or is_constructing(call.place.stack)
+            flow.source.is_initial = not session.steps.has_begun or is_constructing(call.place.stack)
             if cause not in _NEEDS_NO_EVIDENCE:
                 session.lineage.attach(flow, evidence.gather(call, output, mask, session.lineage))
         flow.others = tuple(other.birth for other in others)
@@ -109,12 +109,12 @@ class Tracker:
             return
         taint = Taint(old.flows[:], old.labels, False, old.bytes_written) if old else Taint([])
         taint.is_fresh = old is None
-        keys = [flow.strand.key for flow in taint.flows]
+        keys = [flow.source.key for flow in taint.flows]
         for flow in sorted(flows, key=by_blame, reverse=True):
-            if flow.strand.key in keys:
-                taint.flows[keys.index(flow.strand.key)] = flow
+            if flow.source.key in keys:
+                taint.flows[keys.index(flow.source.key)] = flow
             else:
-                keys.append(flow.strand.key)
+                keys.append(flow.source.key)
                 taint.flows.append(flow)
         if len(keys) > 1:
             if taint.labels is None:
@@ -123,7 +123,7 @@ class Tracker:
                     taint.labels = torch.zeros(size, dtype=torch.int16, device=tensor.device)
             if (labels := labels_of(taint, tensor)) is not None:
                 for flow, mask in zip(flows, masks, strict=True):
-                    label = keys.index(flow.strand.key)
+                    label = keys.index(flow.source.key)
                     labels.fill_(label) if mask is None else labels.masked_fill_(mask, label)
         self._memories.set_taint(memory, taint)
 

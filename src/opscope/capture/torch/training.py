@@ -105,13 +105,13 @@ class TrainingHooks:
         thread = self._locator.thread
         if torch.compiler.is_compiling() or thread.is_hidden:
             return call(module, *args, **kwargs)
-        outer, foothold = thread.scope, thread.foothold
+        outer, prefix = thread.scope, thread.prefix
         try:
             self._enter(module, args, kwargs)
-            self._session.attend()
+            self._session.run_pending()
             return call(module, *args, **kwargs)
         finally:
-            thread.scope, thread.foothold = outer, foothold
+            thread.scope, thread.prefix = outer, prefix
 
     def _enter(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         thread, caller = self._locator.thread, self._locator.thread.scope.module
@@ -121,7 +121,7 @@ class TrainingHooks:
                 if caller is None:
                     self._model_called(id(module), module, args, kwargs)
                 thread.scope = self._locator.scope(label, label, Phase.FORWARD)
-                thread.foothold = sys._getframe(1), self._locator.program_stack(sys._getframe(1))
+                thread.prefix = sys._getframe(1), self._locator.program_stack(sys._getframe(1))
         except Exception as error:
             self._session.failed("the program's modules", error)
 
@@ -194,7 +194,7 @@ class TrainingHooks:
     ) -> Any:
         with traced_backward(self._session, self._locator, self._recorder, roots, is_scaled, is_logged):
             if private.current_node() is None:
-                self._session.attend(trains=True)
+                self._session.run_pending(trains=True)
             return run(roots, *args, **kwargs)
 
     def _scale(self, scale: Function, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -215,7 +215,7 @@ class TrainingHooks:
             self._modules.optimizers.add(optimizer)
             self._recorder.harm.state_changed()
             self._leave_failed_updates()
-        self._session.attend(trains=True)
+        self._session.run_pending(trains=True)
         thread = self._locator.thread
         self._updates.outer_scopes += (thread.scope,)
         thread.scope = self._locator.scope(type(optimizer).__name__, None, Phase.OPTIMIZER)
@@ -248,7 +248,7 @@ class TrainingHooks:
                     self._recorder.harm.gradients(call, target)
             is_tame &= found.peak < updates.LARGEST_TAME_GRADIENT and not self._recorder.memories.has_unintended
             self._backups.update_began(optimizer, is_tame=is_tame)
-        self._session.attend(trains=True)
+        self._session.run_pending(trains=True)
 
     def _as_forward(self, optimizer: Optimizer, closure: Function) -> Any:
         steps, thread = self._session.steps, self._locator.thread
@@ -271,7 +271,7 @@ class TrainingHooks:
     def _update_ended(self, *_: Any) -> None:
         *outer, self._locator.thread.scope = self._updates.outer_scopes or (OUTSIDE,)
         self._updates.outer_scopes, self._session.steps.held = tuple(outer), False
-        self._locator.thread.foothold = None
+        self._locator.thread.prefix = None
         with self._session.bookkeeping("the optimizer"):
             steps = self._session.steps
             self._backups.update_ended()
@@ -280,7 +280,7 @@ class TrainingHooks:
                 steps.backward_began(self._session.stacks.here())
                 self._step_marked()
         self._updated()
-        self._session.attend(trains=True)
+        self._session.run_pending(trains=True)
 
     def _updated(self) -> None:
         with self._session.bookkeeping("the optimizer"), private.unobserved():

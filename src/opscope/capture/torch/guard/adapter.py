@@ -14,7 +14,7 @@ from opscope.capture.torch.guard.mode import TapingMode
 from opscope.capture.torch.guard.player import Reading, Tracer
 from opscope.capture.torch.guard.tape import Probe
 from opscope.capture.torch.guard.taper import Taper
-from opscope.capture.torch.guard.tracer import ReplayLocator, ReplayMode, ReplayRecorder, TwinModules
+from opscope.capture.torch.guard.tracer import ReplayLocator, ReplayMode, ReplayRecorder, ShadowModules
 from opscope.capture.torch.ops import Op
 from opscope.capture.torch.ranges import ranges
 from opscope.capture.torch.training import Function
@@ -24,7 +24,7 @@ from opscope.recording.vocabulary import Harm
 
 class TorchGuard(TorchAdapter):
     def _assemble(self) -> GuardHooks:
-        session, modules = self._session, TwinModules()
+        session, modules = self._session, ShadowModules()
         self._modules, self._backups = modules, Backups(session, modules)
         locator = self._locator = ReplayLocator(session, modules)
         recorder = self._recorder = ReplayRecorder(session, modules, locator)

@@ -238,7 +238,7 @@ class Checks:
             raise_alarm(self._session, _SEEN[probe.kind].format(range_.word), reason, stops=is_certain)
 
     def _remember(self, leftover: Leftover, history: tuple[int, Taint] | None, reason: str) -> None:
-        """From now on the program's own storage has the history that the replay found for its twin."""
+        """From now on the program's own storage has the history that the replay found for its shadow."""
         memories, maker = self._tracer.recorder.memories, leftover.maker
         if (storage := leftover.block.storage()) is None:
             return
@@ -279,7 +279,7 @@ def _judges_other_values(action: object) -> bool:
 def _doubt_in(taint: Taint) -> str | None:
     """Of a value whose cause is unknown, so that trace mode's checks take it for no harm."""
     roots = ([*flow.history()][-1] for flow in taint.flows)
-    return next((root.doubt for root in roots if root.doubt and root.strand.cause is Cause.EARLIER), None)
+    return next((root.doubt for root in roots if root.doubt and root.source.cause is Cause.EARLIER), None)
 
 
 def _live_values(tape: Tape, left_out: set[int]) -> Iterator[tuple[Block, list[Tensor]]]:

@@ -88,20 +88,20 @@ class GuardHooks(TrainingHooks):
         taper, thread = self._taper, self._taper.thread
         if thread.is_hidden or guard_private.compiler_callback():
             return call(module, *args, **kwargs)
-        outer, foothold = thread.scope, thread.foothold
+        outer, prefix = thread.scope, thread.prefix
         try:
             self._enter(module, args, kwargs)
             if outer.module is None:
                 if private.current_node() is None:
                     self._model_begins()
-                self._session.attend()
+                self._session.run_pending()
             members: list[Module] = []
             if layers.is_pure(module, members) and layers.takes_plainly(args):
                 note, run = functools.partial(layers.note, members, args), lambda: call(module, *args, **kwargs)
                 return taper.run_whole(layers.Layers(), sys._getframe(), (args, kwargs), note, run)
             return call(module, *args, **kwargs)
         finally:
-            thread.scope, thread.foothold = outer, foothold
+            thread.scope, thread.prefix = outer, prefix
 
     def _model_begins(self) -> None:
         """A quiet moment at which to be done with the setting up, or with a long validation."""
@@ -147,7 +147,7 @@ class GuardHooks(TrainingHooks):
         taper, is_outermost = self._taper, private.current_node() is None
         unscaled, self._unscaled = self._unscaled if is_scaled else None, None
         if is_outermost:
-            self._session.attend(trains=True)
+            self._session.run_pending(trains=True)
         backward, taped = Backward(run, is_scaled, {}, {}), list[Open]()
 
         def note(opened: Open) -> None:
@@ -229,7 +229,7 @@ class GuardHooks(TrainingHooks):
             is_tame &= self.checks.check(gradients, optimizer, ends_tape=is_tame) < updates.LARGEST_TAME_GRADIENT
             with session.bookkeeping("the optimizer"), private.no_torch_function():
                 self._backups.update_began(optimizer, is_tame=is_tame)
-            session.attend(trains=True)
+            session.run_pending(trains=True)
         except BaseException:
             is_tame = False
             raise

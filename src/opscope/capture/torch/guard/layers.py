@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import Module
 
 from opscope.capture.torch.guard import private
+from opscope.capture.torch.guard.shadows import Shadows, Unreplayable
 from opscope.capture.torch.guard.taper import Autocasts, Open, autocasts, note_draws
-from opscope.capture.torch.guard.twins import Twins, Unreplayable
 from opscope.capture.torch.values import PLAIN_TYPES
 
 # Not among them: recurrent layers cache their weights, and transformer layers call a function that the user chose.
@@ -72,19 +72,19 @@ def note(members: list[Module], args: Any, opened: Open) -> None:
             tape.will_write(args[0], entry)
 
 
-def rebuilt(layers: Layers, member: Module, twins: Twins, in_scope: Callable[[Module, Any], Any]) -> Module:
+def rebuilt(layers: Layers, member: Module, shadows: Shadows, in_scope: Callable[[Module, Any], Any]) -> Module:
     """A module like the one that was called, on the replay's tensors. `in_scope` wraps its `forward`."""
     if id(member) not in layers.members:
         raise Unreplayable(f"a {type(member).__name__} was added to the model during the step")
     fields, uses = layers.members[id(member)]
     # What the program has hung on the layer is not on the tape. If the layer did read it, the replay fails.
     fields = {name: value for name, value in fields.items() if not isinstance(value, Tensor)}
-    state = iter(twins.decode(uses))
+    state = iter(shadows.decode(uses))
     fields = fields | {
         private.PARAMETERS: {name: next(state) for name in fields[private.PARAMETERS]},
         private.BUFFERS: {name: next(state) for name in fields[private.BUFFERS]},
         private.CHILDREN: {
-            name: rebuilt(layers, child, twins, in_scope) for name, child in fields[private.CHILDREN].items()
+            name: rebuilt(layers, child, shadows, in_scope) for name, child in fields[private.CHILDREN].items()
         },
     }
     module = private.bare_module(type(member), fields)

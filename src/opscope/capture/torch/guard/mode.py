@@ -65,7 +65,7 @@ class TapingMode(private.DispatchMode):
         except Exception as error:
             opened = taper.failed(error)  # type: ignore[func-returns-value]
         if session.needs_attention:
-            session.attend()
+            session.run_pending()
         if action is None:
             return func(*args, **kwargs)
         try:

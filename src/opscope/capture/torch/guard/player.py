@@ -1,4 +1,4 @@
-"""Runs a tape's entries again, on twins."""
+"""Runs a tape's entries again, on shadows."""
 
 import functools
 import warnings
@@ -21,11 +21,11 @@ from opscope.capture.torch.guard import private as guard_private
 from opscope.capture.torch.guard.callbacks import Callback, Custom
 from opscope.capture.torch.guard.graphs import GraphCall
 from opscope.capture.torch.guard.mode import Taped
+from opscope.capture.torch.guard.shadows import Shadows, Unreplayable, unrecorded
 from opscope.capture.torch.guard.taints import copied, forget, give
 from opscope.capture.torch.guard.tape import Block, Entry, Refill, Slot, Tape
 from opscope.capture.torch.guard.taper import Autocasts
-from opscope.capture.torch.guard.tracer import ReplayLocator, ReplayRecorder, TwinModules, as_program
-from opscope.capture.torch.guard.twins import Twins, Unreplayable, offstage
+from opscope.capture.torch.guard.tracer import ReplayLocator, ReplayRecorder, ShadowModules, as_program
 from opscope.capture.torch.locator import Scope
 from opscope.capture.torch.memory import Taint
 from opscope.capture.torch.ops import Op, tensors_in
@@ -66,7 +66,7 @@ class Updating(NamedTuple):
 
 class Tracer(NamedTuple):
     session: Session
-    modules: TwinModules
+    modules: ShadowModules
     locator: ReplayLocator
     recorder: ReplayRecorder
     mode: Any
@@ -77,7 +77,7 @@ class Player:
     """`recurred` fills with those of the `watched` entries whose arguments are non-finite in the replay too."""
 
     def __init__(self, tracer: Tracer, tape: Tape, watched: set[Entry]) -> None:
-        self.twins = Twins(tape, self._twin_made, self._hook)
+        self.shadows = Shadows(tape, self._shadow_made, self._hook)
         self.recurred: set[Entry] = set()
         self.from_others: set[int] = set()  # the ids of storages that a collective filled
         self.originals: dict[int, UntypedStorage] = {}  # by the id of the copy
@@ -87,13 +87,13 @@ class Player:
         self._calls_made: dict[int, int] = {}
 
     def play_all(self, entries: list[tuple[int, Entry]]) -> None:
-        steps, lap = self._tracer.session.steps, None
+        steps, name_epoch = self._tracer.session.steps, None
         for index, entry in entries:
-            steps.lap, lap = steps.lap + (entry.lap != lap), entry.lap
+            steps.name_epoch, name_epoch = steps.name_epoch + (entry.name_epoch != name_epoch), entry.name_epoch
             steps.current, steps.has_begun = entry.step, entry.has_begun
             self._play(entry)
             if not isinstance(entry.action, Refill):  # which took the place of the entry that it serves
-                self.twins.release(index)
+                self.shadows.release(index)
             if entry.forward is None and (place := self._tracer.locator.last_place):
                 self._places[entry] = place
 
@@ -103,19 +103,19 @@ class Player:
         return self._tracer.locator.scope("backward/grad", None, Phase.BACKWARD)
 
     def _play(self, entry: Entry) -> None:
-        twins = self.twins
+        shadows = self.shadows
         args, kwargs = (
-            twins.decode(list(entry.args)),
-            {name: twins.decode(use) for name, use in (entry.kwargs or {}).items()},
+            shadows.decode(list(entry.args)),
+            {name: shadows.decode(use) for name, use in (entry.kwargs or {}).items()},
         )
         if entry in self._watched:
-            with offstage():
+            with unrecorded():
                 if ranges([list(tensors_in(args[:1] if isinstance(entry.action, Backward) else args))])[0].is_bad:
                     self.recurred.add(entry)
         self._tracer.recorder.harm.state_changed()
         try:
             with self._circumstances(entry):
-                twins.bind(entry.results, self._act(entry, args, kwargs))
+                shadows.bind(entry.results, self._act(entry, args, kwargs))
         except (RuntimeError, ValueError, IndexError, TypeError):
             if not entry.may_fail:
                 raise
@@ -144,13 +144,13 @@ class Player:
             case Taped():
                 return self._op(entry, action.op, args, kwargs)
             case layers.Layers():
-                module = layers.rebuilt(action, action.root, self.twins, self._in_scope)
+                module = layers.rebuilt(action, action.root, self.shadows, self._in_scope)
                 with _autocast(action.autocasts):
                     return as_program(getattr(module, private.MODULE_CALL[1]), *args, **kwargs)
             case GraphCall():
                 return self._graph(action, args)
             case Custom():
-                return _CustomTwin.apply(self, action, *args)  # type: ignore[no-untyped-call]
+                return _CustomShadow.apply(self, action, *args)  # type: ignore[no-untyped-call]
             case Backward():
                 return self._backward(action, args, kwargs)
             case Refill():
@@ -178,21 +178,21 @@ class Player:
             self._fill_as_found(result, entry.results)
         return result
 
-    def _fill_as_found(self, twin: Tensor, slot: Slot | None) -> None:
+    def _fill_as_found(self, shadow: Tensor, slot: Slot | None) -> None:
         """New memory holds what it happens to. Only what the program's own memory still holds may count."""
         real = slot.block.storage() if slot and slot.block else None
         with private.unobserved():
-            if twin.is_meta or twin.layout is not torch.strided or not twin.numel():
+            if shadow.is_meta or shadow.layout is not torch.strided or not shadow.numel():
                 return
-            if real is not None and real.nbytes() == twin.untyped_storage().nbytes():
-                twin.untyped_storage().copy_(real)
+            if real is not None and real.nbytes() == shadow.untyped_storage().nbytes():
+                shadow.untyped_storage().copy_(real)
             else:
-                self._tracer.mode.unknown.add(twin.zero_().untyped_storage())
+                self._tracer.mode.unknown.add(shadow.zero_().untyped_storage())
 
     def _note_sent(self, values: Any) -> None:
         found = (self._tracer.recorder.memories.find(tensor) for tensor in tensors_in(values))
         flows = (flow for memory in found if memory and memory.taint for flow in memory.taint.flows)
-        self._sent = [flow for flow in flows if flow.summary.bad and not flow.strand.is_deliberate] or self._sent
+        self._sent = [flow for flow in flows if flow.summary.bad and not flow.source.is_deliberate] or self._sent
 
     def _graph(self, call: GraphCall, args: list[Any]) -> Any:
         locator = self._tracer.locator
@@ -207,24 +207,24 @@ class Player:
 
     def _backward(self, backward: Backward, args: list[Any], kwargs: dict[str, Any]) -> Any:
         session, _, locator, recorder, *_ = self._tracer
-        leaves = {slot: twin for slot in backward.leaves if (twin := self.twins.tensors.get(slot)) is not None}
-        for slot, twin in leaves.items():
-            gradient = self.twins.decode(backward.leaves[slot])
-            with offstage():
-                twin.grad = gradient
+        leaves = {slot: shadow for slot in backward.leaves if (shadow := self.shadows.tensors.get(slot)) is not None}
+        for slot, shadow in leaves.items():
+            gradient = self.shadows.decode(backward.leaves[slot])
+            with unrecorded():
+                shadow.grad = gradient
         roots, *others = (tuple(value) if isinstance(value, list) else value for value in args)
         kwargs = {name: tuple(value) if isinstance(value, list) else value for name, value in kwargs.items()}
         with traced_backward(session, locator, recorder, roots, backward.is_scaled, False):
-            self._tracer.mode.attend()
+            self._tracer.mode.run_pending()
             with _detecting_nan() if backward.detects_nan else nullcontext():
                 result = as_program(backward.run, roots, *others, **kwargs)
         for slot, gradient in backward.gradients.items():
-            twin, real = self.twins.tensors.get(slot), gradient.tensor()
-            if twin is not None and twin.grad is not None:
-                self.twins.bind(gradient, twin.grad)
-            elif real is not None and gradient not in self.twins.tensors:  # by a way that the replay did not take
-                with offstage():
-                    self.twins.bind(gradient, torch.zeros_like(real))
+            shadow, real = self.shadows.tensors.get(slot), gradient.tensor()
+            if shadow is not None and shadow.grad is not None:
+                self.shadows.bind(gradient, shadow.grad)
+            elif real is not None and gradient not in self.shadows.tensors:  # by a way that the replay did not take
+                with unrecorded():
+                    self.shadows.bind(gradient, torch.zeros_like(real))
         return result
 
     def _in_scope(self, module: Module, forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -250,19 +250,19 @@ class Player:
         count = self._calls_made[id(calls)] = self._calls_made.get(id(calls), 0) + 1
         if count > len(calls):
             raise Unreplayable("the replay's backward pass took another way than the program's")
-        self.twins.bind(calls[count - 1].given, gradients)
+        self.shadows.bind(calls[count - 1].given, gradients)
         self.play_nested(calls[count - 1].entries)
-        return self.twins.decode(calls[count - 1].returned)
+        return self.shadows.decode(calls[count - 1].returned)
 
-    def _hook(self, slot: Slot, twin: Tensor) -> None:
+    def _hook(self, slot: Slot, shadow: Tensor) -> None:
         def run(calls: list[Callback], gradient: Tensor) -> Any:
             has_more = self._calls_made.get(id(calls), 0) < len(calls)
             return (self.call_back(calls, (gradient,)) or [None])[0] if has_more else None
 
         for calls in (slot.hooks or {}).values():
-            twin.register_hook(functools.partial(run, calls))
+            shadow.register_hook(functools.partial(run, calls))
 
-    def _twin_made(self, block: Block, storage: UntypedStorage) -> None:
+    def _shadow_made(self, block: Block, storage: UntypedStorage) -> None:
         memories = self._tracer.recorder.memories
         if (original := block.storage()) is None:
             return
@@ -274,9 +274,9 @@ class Player:
 
     def _refill(self, refill: Refill) -> None:
         block, contents = refill
-        storage = self.twins.storage(block) if block.is_older else self.twins.storages.get(block)
-        if storage is not None and id(storage) not in self.twins.borrowed:
-            with offstage():
+        storage = self.shadows.storage(block) if block.is_older else self.shadows.storages.get(block)
+        if storage is not None and id(storage) not in self.shadows.borrowed:
+            with unrecorded():
                 Layout(torch.uint8, 0, (contents.nbytes(),), (1,)).over(storage)  # which makes room
                 if storage.nbytes() == contents.nbytes():
                     storage.copy_(contents)
@@ -297,13 +297,13 @@ class Player:
             forget(memories, storage)
 
 
-class _CustomTwin(torch.autograd.Function):
+class _CustomShadow(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, player: Player, custom: Custom, *given: Tensor | None) -> Any:
         context.player, context.custom = player, custom
         versions = list(map(guard_private.version, given))
         player.play_nested(custom.entries)
-        outputs = [None if use is None else player.twins.of(use[0]) for use in custom.outputs]
+        outputs = [None if use is None else player.shadows.of(use[0]) for use in custom.outputs]
         changed = [tensor for tensor, was in zip(given, versions, strict=True) if guard_private.version(tensor) != was]
         context.mark_dirty(*(tensor for tensor in changed if any(tensor is output for output in outputs)))
         context.mark_non_differentiable(

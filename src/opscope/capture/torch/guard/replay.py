@@ -14,10 +14,10 @@ from opscope.capture.lineage import Flow
 from opscope.capture.sites import Site
 from opscope.capture.torch import private
 from opscope.capture.torch.guard.player import Player, Tracer
+from opscope.capture.torch.guard.shadows import Unreplayable, unrecorded
 from opscope.capture.torch.guard.taints import copied
 from opscope.capture.torch.guard.tape import Block, Entry, Tape
 from opscope.capture.torch.guard.tracer import Enough
-from opscope.capture.torch.guard.twins import Unreplayable, offstage
 from opscope.capture.torch.memory import Taint
 from opscope.capture.torch.ranges import ranges
 from opscope.capture.torch.storages import Layout
@@ -51,17 +51,17 @@ class Replay:
         steps, player = session.steps, self._player
         before = steps.current, steps.has_begun, steps.held, session.facts["skipped_updates"]
         steps.held = True
-        modules.twin_of, modules.original_of = self._twin_of, self._original_of
+        modules.shadow_of, modules.original_of = self._shadow_of, self._original_of
         recorder.doubt_about, recorder.harm.report, mode.borrowed = (
             self._doubt_about,
             self._report,
-            player.twins.borrowed,
+            player.shadows.borrowed,
         )
         try:
             _in_new_thread(lambda: self._trace(entries))
         finally:
             steps.current, steps.has_begun, steps.held, session.facts["skipped_updates"] = before
-            del modules.twin_of, modules.original_of, recorder.doubt_about
+            del modules.shadow_of, modules.original_of, recorder.doubt_about
             recorder.harm.report = session.harm
             recorder.harm.state_changed()
 
@@ -72,11 +72,13 @@ class Replay:
         return self._since.get(doubt)
 
     def history_of(self, block: Block) -> tuple[int, Taint] | None:
-        """The event that last wrote the block's twin, and the strands in it, if it is non-finite too."""
-        twins, memories = self._player.twins, self._tracer.recorder.memories
-        whole = twins.storages.get(block)
-        with offstage():
-            parts = [elements_of(twin) for slot in block.slots or () if (twin := twins.tensors.get(slot)) is not None]
+        """The event that last wrote the block's shadow, and the taint sources in it, if it is non-finite too."""
+        shadows, memories = self._player.shadows, self._tracer.recorder.memories
+        whole = shadows.storages.get(block)
+        with unrecorded():
+            parts = [
+                elements_of(shadow) for slot in block.slots or () if (shadow := shadows.tensors.get(slot)) is not None
+            ]
             storages = [part.untyped_storage() for part in parts if part is not None]
             for storage in storages if whole is None else [whole, *storages]:
                 memory = memories.by_storage.get(id(storage))
@@ -88,7 +90,7 @@ class Replay:
         return None
 
     def why_not_recurred(self) -> str:
-        tape, has_lost_graph = self._tape, self._player.twins.has_lost_graph
+        tape, has_lost_graph = self._tape, self._player.shadows.has_lost_graph
         if self.failure:
             return f"the step could not be replayed: {self.failure}"
         if has_lost_graph:
@@ -125,7 +127,7 @@ class Replay:
         session.harm(kind, flow, seq, site, stops=stops, target=target)
         *_, root = history = list(flow.history())
         doubt = next((link.doubt for link in history if link.doubt), None)
-        if session.harm_count > count and (doubt or root.strand.cause in (Cause.EARLIER, Cause.OUTSIDE)):
+        if session.harm_count > count and (doubt or root.source.cause in (Cause.EARLIER, Cause.OUTSIDE)):
             reason = doubt or "it is older than the step that was replayed"  # the answer then has a command to give
             raise_alarm(
                 session, "A non-finite value did harm", reason, stops=stops, born_since=self._since.get(reason, 0)
@@ -141,18 +143,18 @@ class Replay:
             return doubt.reason
         return None
 
-    def _twin_of(self, tensor: Tensor) -> Tensor:
+    def _shadow_of(self, tensor: Tensor) -> Tensor:
         if not private.is_ordinary(tensor) or tensor.layout is not torch.strided or torch.nn.parameter.is_lazy(tensor):
             return tensor
         block = self._tape.block_of(tensor.untyped_storage())
-        if block is None or (storage := self._player.twins.storages.get(block)) is None:
+        if block is None or (storage := self._player.shadows.storages.get(block)) is None:
             return tensor
         return Layout.of(tensor).over(storage) if storage.nbytes() == tensor.untyped_storage().nbytes() else tensor
 
-    def _original_of(self, twin: Tensor) -> Tensor:
-        twins = self._player.twins.tensors
-        leaves = (slot.tensor() for slot in self._tape.leaves if twins.get(slot) is twin)
-        return next((leaf for leaf in leaves if leaf is not None), twin)
+    def _original_of(self, shadow: Tensor) -> Tensor:
+        shadows = self._player.shadows.tensors
+        leaves = (slot.tensor() for slot in self._tape.leaves if shadows.get(slot) is shadow)
+        return next((leaf for leaf in leaves if leaf is not None), shadow)
 
 
 def flat(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:

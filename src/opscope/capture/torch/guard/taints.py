@@ -1,4 +1,4 @@
-"""Moves the history of non-finite values between a storage and its twin."""
+"""Moves the history of non-finite values between a storage and its shadow."""
 
 import dataclasses
 

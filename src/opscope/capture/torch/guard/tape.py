@@ -46,7 +46,7 @@ class Entry:
     stack: Stack
     scope: Scope
     step: int
-    lap: int
+    name_epoch: int
     has_begun: bool
     has_grad: bool
     is_inference: bool

@@ -84,7 +84,7 @@ class Taper:
             stack,
             self.thread.scope,
             steps.current,
-            steps.lap,
+            steps.name_epoch,
             steps.has_begun,
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
@@ -139,7 +139,7 @@ class Taper:
                         prepare(opened)
             except Exception as error:
                 opened = self.failed(error)  # type: ignore[func-returns-value]
-            self._session.attend()
+            self._session.run_pending()
             try:
                 result = run()
             except Exception:

@@ -16,7 +16,7 @@ from opscope.capture.torch import private
 from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.calls import Call, Output
 from opscope.capture.torch.guard.graphs import Source
-from opscope.capture.torch.guard.twins import Unreplayable
+from opscope.capture.torch.guard.shadows import Unreplayable
 from opscope.capture.torch.locator import Locator, Scope
 from opscope.capture.torch.mode import RecordingMode
 from opscope.capture.torch.modules import Holder, Modules
@@ -38,15 +38,15 @@ def as_program(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     return function(*args, **kwargs)
 
 
-class TwinModules(Modules):
-    """During a replay, the state of a module is its twin."""
+class ShadowModules(Modules):
+    """During a replay, the state of a module is its shadow."""
 
-    twin_of: Callable[[Tensor], Tensor] = staticmethod(lambda tensor: tensor)
+    shadow_of: Callable[[Tensor], Tensor] = staticmethod(lambda tensor: tensor)
     original_of: Callable[[Tensor], Tensor] = staticmethod(lambda tensor: tensor)
 
     def holders(self) -> Iterator[Holder]:
         for description, tensor in super().holders():
-            yield from (Holder(description, self.twin_of(inner)) for inner in private.unwrapped(tensor))
+            yield from (Holder(description, self.shadow_of(inner)) for inner in private.unwrapped(tensor))
 
     def owner_of(self, parameter: Tensor) -> tuple[str, str] | None:
         return super().owner_of(self.original_of(parameter))
@@ -100,11 +100,11 @@ class ReplayRecorder(Recorder):
 
     doubt_about: Callable[[Tensor], str | None] = staticmethod(lambda tensor: None)
 
-    def _cause_of_stranger(self, tensor: Tensor) -> Cause:
+    def _cause_of_untracked(self, tensor: Tensor) -> Cause:
         """Under `opscope run` all data enters by a taped op, or is written by NumPy into memory that it shares."""
         is_shared = tensor.layout is torch.strided and not tensor.untyped_storage().resizable()
         if is_shared or not self._session.is_launcher or self._session.options.first_step:
-            return super()._cause_of_stranger(tensor)
+            return super()._cause_of_untracked(tensor)
         return Cause.EARLIER
 
     def _enter(self, call: Call, elements: Tensor, cause: Cause) -> Output:
@@ -142,7 +142,7 @@ class ReplayMode(RecordingMode):
             self.unknown |= set(written)  # which may never be used, as when DDP rebuilds its buckets
         return super().__torch_dispatch__(func, types, args, kwargs)
 
-    def attend(self) -> None:
+    def run_pending(self) -> None:
         """Observers and the stop wait for the program's own thread."""
         if self._session.is_stopping:
             raise Enough

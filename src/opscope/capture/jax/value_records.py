@@ -22,7 +22,7 @@ _HOST_TYPES = (np.ndarray, np.generic, bool, int, float, complex)
 
 
 @dataclass(eq=False, slots=True)
-class Note:
+class ValueRecord:
     """Kept on the array itself, so that it goes when the array does."""
 
     owner: object
@@ -56,7 +56,7 @@ def to_host(value: Any) -> Array | None:
     return array if is_number(array.dtype.name) else None
 
 
-class Notes:
+class ValueRecords:
     """Callers hold the session's lock. `on_taint` hears of each taint that an array is given."""
 
     def __init__(
@@ -69,47 +69,47 @@ class Notes:
         on_taint: Callable[[Taint], None],
     ) -> None:
         self._session, self._events, self._follower, self._locator = session, events, follower, locator
-        self._backlog, self._on_taint, self._pending = backlog, on_taint, Note(None, None)
+        self._backlog, self._on_taint, self._pending = backlog, on_taint, ValueRecord(None, None)
         self._owner = object()  # an array can outlive a recording, and meet the next
 
-    def find(self, value: Any) -> Note | None:
-        note: Note | None = getattr(
+    def find(self, value: Any) -> ValueRecord | None:
+        record: ValueRecord | None = getattr(
             value if type(value) is ArrayImpl else private.storage(value), "_opscope_note", None
         )
-        if note is self._pending:
+        if record is self._pending:
             self._backlog.settle()
-            note = private.storage(value)._opscope_note
-        return note if note is not None and note.owner is self._owner else None
+            record = private.storage(value)._opscope_note
+        return record if record is not None and record.owner is self._owner else None
 
     def mark_pending(self, value: Any) -> None:
         """Its op is in the backlog."""
         if type(value := private.storage(value)) is ArrayImpl:
             value._opscope_note = self._pending
 
-    def keep(self, value: Any, seq: int | None, taint: Taint | None = None) -> Note:
-        note = Note(self._owner, seq, taint)
+    def keep(self, value: Any, seq: int | None, taint: Taint | None = None) -> ValueRecord:
+        record = ValueRecord(self._owner, seq, taint)
         if type(value) is ArrayImpl or type(value := private.storage(value)) is ArrayImpl:
-            value._opscope_note = note
+            value._opscope_note = record
         if taint is not None:
             self._on_taint(taint)
-        return note
+        return record
 
     def keep_all(self, values: Sequence[Any], first_seq: int, marks: Sequence[Marks]) -> None:
         """For the many healthy results of a compiled call."""
         owner = self._owner
         for value, (position, is_gradient, updates, parameter) in zip(values, marks, strict=True):
             if type(value) is ArrayImpl or type(value := private.storage(value)) is ArrayImpl:
-                value._opscope_note = Note(owner, first_seq + position, None, is_gradient, updates, parameter)
+                value._opscope_note = ValueRecord(owner, first_seq + position, None, is_gradient, updates, parameter)
 
     def spoil(self, value: Any, taint: Taint) -> None:
-        if note := self.find(value):
-            note.taint = taint
+        if record := self.find(value):
+            record.taint = taint
             self._on_taint(taint)
 
-    def enter(self, value: Any, spot: Spot, scope: str | None = None) -> Note:
+    def enter(self, value: Any, spot: Spot, scope: str | None = None) -> ValueRecord:
         """Write the event of a value that comes from outside: from NumPy, from Python, or from before."""
         if (array := to_host(value)) is None:
-            return Note(self._owner, None)
+            return ValueRecord(self._owner, None)
         summary, seen = summarize(array), list[Seen]()
         site = self._locator.only_site(spot, primitives.traits_of("input").type, Phase.INPUT, array.dtype.name, scope)
         seq = self._events.add(site, (), array.shape, array, summary, seen)
@@ -118,6 +118,6 @@ class Notes:
         is_older = self._session.options.first_step and type(value) is ArrayImpl
         cause = Cause.EARLIER if is_older else None
         taint = self._follower.entered(Result(array, seq, site, summary), cause) if summary.bad else None
-        note = self.keep(value, seq, taint)
-        note.is_entered = True
-        return note
+        record = self.keep(value, seq, taint)
+        record.is_entered = True
+        return record

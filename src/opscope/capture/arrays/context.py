@@ -15,13 +15,13 @@ class ThreadState(threading.local):
     interruption: BaseException | None = None  # raised by a signal handler where it could not get out
 
 
-class BaseKit:
+class BaseContext:
     """Each adapter adds what is particular to its framework."""
 
     def __init__(self, session: Session, framework: str, sums: Sums, thread: ThreadState) -> None:
         self.session = session
         self.events = Events(session)
-        self.follower = Follower(session, self.events.ledger)
+        self.follower = Follower(session, self.events.held_rows)
         self.backlog = Backlog(session, sums, self.hidden)
         self.has_optimizer = False
         self._framework, self._thread, self._has_run_model = framework, thread, False
@@ -40,7 +40,7 @@ class BaseKit:
             self._thread.is_hidden = was_hidden
 
     def postpone(self, interruption: BaseException) -> None:
-        """It was raised in a call from C, which would lose it. This thread's next `attend` raises it again."""
+        """It was raised in a call from C, which would lose it. This thread's next `run_pending` raises it again."""
         self._thread.interruption, self.session.needs_attention = interruption, True
 
     def raise_postponed(self) -> None:
@@ -48,9 +48,9 @@ class BaseKit:
             self._thread.interruption = None
             raise interruption from None
 
-    def attend(self, *, trains: bool = False) -> None:
+    def run_pending(self, *, trains: bool = False) -> None:
         self.raise_postponed()
-        self.session.attend(trains=trains)
+        self.session.run_pending(trains=trains)
 
     def model_ran(self) -> None:
         """By its first step the program has made its imports."""

@@ -3,8 +3,8 @@
 All that is known of them is when each first went bad, and with which counts.
 """
 
-from opscope.capture.arrays.runs import Held, Result, Taint
-from opscope.capture.tensorflow.kit import Kit
+from opscope.capture.arrays.runs import Result, Taint, TaintedElements
+from opscope.capture.tensorflow.context import Context
 from opscope.capture.tensorflow.plan import Op, Plan, Value
 from opscope.capture.tensorflow.reports import Report
 from opscope.recording.vocabulary import Cause
@@ -14,16 +14,16 @@ _UNCLEAR = "it came out of a version 1 cond or while_loop in which {} could have
 
 
 def leaving_v1_flow(
-    kit: Kit, plan: Plan, report: Report, op: Op, result: Result, outside: dict[Value, Taint]
+    context: Context, plan: Plan, report: Report, op: Op, result: Result, outside: dict[Value, Taint]
 ) -> Taint | None:
     """The taint of a result of the Merge or Exit `op`. `outside` has those of the values that were fetched."""
     if not result.summary.bad:
         return None
-    lineage, step = kit.session.lineage, kit.session.steps.current
+    lineage, step = context.session.lineage, context.session.steps.current
     upstream = _upstream(plan, op)
-    given = [outside[value] for value in upstream if value in outside and outside[value].strands]
-    if unintended := [taint for taint in given if not taint.flows[0].strand.is_deliberate]:
-        return kit.follower.carried(unintended[0], result)
+    given = [outside[value] for value in upstream if value in outside and outside[value].parts]
+    if unintended := [taint for taint in given if not taint.flows[0].source.is_deliberate]:
+        return context.follower.carried(unintended[0], result)
     makers = {value: own for own in plan.top.ops for value in own.values}
     bad = {value: report.went_bad[value] for value in upstream if value in report.went_bad}
 
@@ -41,16 +41,16 @@ def leaving_v1_flow(
     computed = [value for value in roots if not makers[value].traits.copies]
     has_mask = bool(given) or any(makers[value].node.op == "Const" for value in roots)
     if has_mask and not computed and not result.summary.nan:
-        return kit.follower.carried(given[0], result) if given else kit.follower.entered(result, Cause.LITERAL)
+        return context.follower.carried(given[0], result) if given else context.follower.entered(result, Cause.LITERAL)
     if not computed:
-        return kit.follower.doubtful(result, _UNCLEAR.format("any op that reads a mask, or a saved value,"))
+        return context.follower.doubtful(result, _UNCLEAR.format("any op that reads a mask, or a saved value,"))
     first = min(computed, key=lambda value: bad[value][0])
     birth = lineage.begin(
         Cause.COMPUTED, result.seq - op.first.position + first.position, first.site, step, bad[first][1]
     )
     if len({value.site.place.stack.user_frame for value in computed}) > 1:
         birth.doubt = _UNCLEAR.format(" or ".join(value.site.node for value in computed[:4]))
-    taint = kit.follower.carried(Taint((Held(birth),)), result)
+    taint = context.follower.carried(Taint((TaintedElements(birth),)), result)
     taint.flows[0].skipped = True
     return taint
 

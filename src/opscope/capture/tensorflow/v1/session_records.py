@@ -9,16 +9,16 @@ import numpy as np
 from opscope.capture.arrays.values import Array, as_real, is_number, summarize
 from opscope.capture.stacks import Stack
 from opscope.capture.tensorflow import ops, private
+from opscope.capture.tensorflow.call_checker import CallChecker, Ran
+from opscope.capture.tensorflow.context import Context
 from opscope.capture.tensorflow.kernels import scratch_variable
-from opscope.capture.tensorflow.kit import Kit
 from opscope.capture.tensorflow.plan import Plan, Value, Variable
 from opscope.capture.tensorflow.planner import Planner
 from opscope.capture.tensorflow.reports import Report, Watched
-from opscope.capture.tensorflow.review import Ran, Reviewer
 from opscope.capture.tensorflow.rewriter import Extra
-from opscope.capture.tensorflow.session_plans import Fetch, list_run, read_variables
-from opscope.capture.tensorflow.session_taps import Taps
-from opscope.capture.tensorflow.tensors import Known
+from opscope.capture.tensorflow.tensors import ValueRecord
+from opscope.capture.tensorflow.v1.session_plans import Fetch, list_run, read_variables
+from opscope.capture.tensorflow.v1.session_taps import Taps
 from opscope.recording.vocabulary import Cause
 
 _State = dict[Variable, Array | None]
@@ -28,14 +28,14 @@ class Signature:
     """One set of feeds, fetches and targets in one session."""
 
     def __init__(
-        self, kit: Kit, graph: Any, feeds: list[Any], fetches: list[Any], targets: list[Any], fetch: Fetch
+        self, context: Context, graph: Any, feeds: list[Any], fetches: list[Any], targets: list[Any], fetch: Fetch
     ) -> None:
-        session = kit.session
+        session = context.session
         named = {watch.node for watch in session.options.watch if watch.node}
         library, listing = list_run(graph, feeds, fetches, targets, named, fetch)
-        caller = kit.locator.note("", "Session.run", session.stacks.here())
-        plan = self.plan = Planner(session, kit.locator, library, lambda _: None, caller).plan(listing, "")
-        self.reviewer, self.taps = Reviewer(kit, plan), Taps(plan)
+        caller = context.locator.note("", "Session.run", session.stacks.here())
+        plan = self.plan = Planner(session, context.locator, library, lambda _: None, caller).plan(listing, "")
+        self.checker, self.taps = CallChecker(context, plan), Taps(plan)
         outputs = (value for op in plan.top.ops for value in op.outputs if is_number(value.dtype_name))
         wanted = [value for value in outputs if value.is_kept or value.cell is not None]
         self.fetched = {value: graph.get_tensor_by_name("{}:{}".format(*value.key)) for value in wanted}
@@ -47,9 +47,9 @@ class Signature:
 
 
 class RunRecords:
-    def __init__(self, kit: Kit) -> None:
-        self._kit, self._session = kit, kit.session
-        self._variables: weakref.WeakKeyDictionary[Any, dict[str, Known]] = weakref.WeakKeyDictionary()
+    def __init__(self, context: Context) -> None:
+        self._context, self._session = context, context.session
+        self._variables: weakref.WeakKeyDictionary[Any, dict[str, ValueRecord]] = weakref.WeakKeyDictionary()
 
     def add(
         self,
@@ -61,7 +61,7 @@ class RunRecords:
         fetch: Fetch,
         duration: int,
     ) -> None:
-        kit, session, plan = self._kit, self._session, signature.plan
+        context, session, plan = self._context, self._session, signature.plan
         stack, count = session.stacks.here(), len(plan.top.results)
         written = [variable for variable in plan.variables if variable.is_written]
         after = dict(zip(written, read_variables([signature.variables[own] for own in written], fetch), strict=True))
@@ -70,7 +70,9 @@ class RunRecords:
         arrays |= {value: taken[0] for value, taken in tapped.items() if not value.is_in_v1_flow}
         arguments = [_tensor(array) for array in fed]
         known = [
-            kit.tensors.get(tensor, stack, is_feed=True) if tensor is not None else Known(kit.tensors, None)
+            context.tensors.get(tensor, stack, is_feed=True)
+            if tensor is not None
+            else ValueRecord(context.tensors, None)
             for tensor in arguments
         ]
         states = {variable: self._state(owner, variable, before[variable], stack) for variable in plan.variables}
@@ -81,7 +83,7 @@ class RunRecords:
         )
         is_healthy = np.isfinite(probes).all() and not any(own.taint for own in (*known, *states.values()))
         # Tensors of ours are made only for a replay.
-        is_plain = is_healthy and not (is_suspect or plan.has_bad_constant or signature.reviewer.replays_always)
+        is_plain = is_healthy and not (is_suspect or plan.has_bad_constant or signature.checker.replays_always)
         held = (
             {} if is_plain else {key: _tensor(array) for key, array in (arrays | before).items() if array is not None}
         )
@@ -95,31 +97,31 @@ class RunRecords:
         given = [_tensor(array) for array in results[:count]]
         report, watched = Report(probes, held, went_bad=went_bad), _watched(plan, arrays, tapped, before)
         ran = Ran(report, arguments, known, given, variables, watched, duration, is_suspect)
-        reviewed = signature.reviewer.review(ran)
+        reviewed = signature.checker.call_checker(ran)
         self._note_feeds_and_fetches(signature, known, reviewed, results[:count])
 
-    def variables(self) -> list[Known]:
+    def variables(self) -> list[ValueRecord]:
         return [known for states in self._variables.values() for known in states.values()]
 
     def _note_feeds_and_fetches(
-        self, signature: Signature, known: list[Known], reviewed: list[Any], results: list[Any]
+        self, signature: Signature, known: list[ValueRecord], reviewed: list[Any], results: list[Any]
     ) -> None:
-        session, top, first = self._session, signature.plan.top, signature.reviewer.last_seq
-        events = self._kit.events
+        session, top, first = self._session, signature.plan.top, signature.checker.last_seq
+        events = self._context.events
         add_fetch = functools.partial(session.writer.add, "fetches", step=session.steps.current)
         for value, given in zip(top.own_arguments, known, strict=True):
             events.add_feed(first + value.position if given.seq is None else given.seq, value.site.name)
         for result, (seq, taint), array in zip(top.results, reviewed, results, strict=True):
             assert result is not None
-            events.ledger.do(functools.partial(add_fetch, seq=seq, name=result.site.name))
+            events.held_rows.do(functools.partial(add_fetch, seq=seq, name=result.site.name))
             if taint:
-                self._kit.follower.harm.read_out(taint, np.asarray(array), (seq, result.site), "a fetch")
+                self._context.follower.harm.read_out(taint, np.asarray(array), (seq, result.site), "a fetch")
         for op in (op for op in top.ops if op.node.name in signature.target_names):
-            events.ledger.do(functools.partial(add_fetch, seq=first + op.first.position, name=op.node.name))
+            events.held_rows.do(functools.partial(add_fetch, seq=first + op.first.position, name=op.node.name))
 
-    def _state(self, owner: Any, variable: Variable, array: Array | None, stack: Stack) -> Known:
-        tensors = self._kit.tensors
-        state = self._variables.setdefault(owner, {}).setdefault(variable.name, Known(tensors, None))
+    def _state(self, owner: Any, variable: Variable, array: Array | None, stack: Stack) -> ValueRecord:
+        tensors = self._context.tensors
+        state = self._variables.setdefault(owner, {}).setdefault(variable.name, ValueRecord(tensors, None))
         state.variable = variable.name
         if array is not None and is_number(np.asarray(array).dtype.name):
             if state.seq is None:

@@ -1,7 +1,7 @@
 """Takes away the probes that a call can do without. Each costs a pass over a tensor, and keeps its op from fusing.
 
 Guard mode keeps those of the values that meet a check for harm, or that leave what one replay covers. Trace mode must
-also show that every other value was finite, for which a probe further on is often witness enough.
+also show that every other value was finite, for which a probe further on is often covering probe enough.
 """
 
 import re
@@ -30,11 +30,11 @@ def thin_probes(top: Body) -> None:
             value.is_probed |= value in leaving and body.is_guarded
         for op in reversed(body.ops):
             for value in (own for own in op.outputs if not own.is_checked and own not in leaving):
-                is_vouched_for = stays_finite(op) or (value.witness is not None and _only_overflows(op))
+                is_vouched_for = stays_finite(op) or (value.covering_probe is not None and _only_overflows(op))
                 value.is_probed &= not body.is_guarded and not is_vouched_for
             for value in (own for own in op.values if own.is_probed):
-                value.witness = None
-            _pass_witness_back(body, op)
+                value.covering_probe = None
+            _pass_covering_probe_back(body, op)
 
 
 def stays_finite(op: Op) -> bool:
@@ -51,15 +51,15 @@ def _only_overflows(op: Op) -> bool:
     return bool(_OVERFLOWS.fullmatch(family(op.node.op))) or op.traits.type.kind == Kind.MATMUL
 
 
-def _pass_witness_back(body: Body, op: Op) -> None:
+def _pass_covering_probe_back(body: Body, op: Op) -> None:
     name, result = family(op.node.op), op.first
     if op.role is not Role.COMPUTE or not result.is_float or 0 in (result.shape or ()) or not body.is_probed:
         return
-    if witness := result if result.is_probed else result.witness:
+    if covering_probe := result if result.is_probed else result.covering_probe:
         kept = op.inputs if _KEEPS.fullmatch(name) else op.inputs[:1] if name == "RealDiv" else []
         for given in kept:
             if given and given.is_float and given.body is body and not tf.as_dtype(given.dtype).is_complex:
-                given.witness = given.witness or witness
+                given.covering_probe = given.covering_probe or covering_probe
 
 
 def _leaving(top: Body) -> set[Value]:

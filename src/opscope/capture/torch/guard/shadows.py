@@ -1,4 +1,4 @@
-"""The tensors of a replay. Each is the twin of one of the program's, and none lets the replay change that one."""
+"""The tensors of a replay. Each is the shadow of one of the program's, and none lets the replay change that one."""
 
 import weakref
 from collections import defaultdict
@@ -18,14 +18,14 @@ class Unreplayable(Exception):
 
 
 @contextmanager
-def offstage() -> Iterator[None]:
-    """For making twins, which the recording must not show."""
+def unrecorded() -> Iterator[None]:
+    """For making shadows, which the recording must not show."""
     with torch.inference_mode(False), private.unobserved():
         yield
 
 
-class Twins:
-    """`made` is told of each older storage's twin, and `hook` of each twin whose original had hooks."""
+class Shadows:
+    """`made` is told of each older storage's shadow, and `hook` of each shadow whose original had hooks."""
 
     def __init__(
         self, tape: Tape, made: Callable[[Block, UntypedStorage], None], hook: Callable[[Slot, Tensor], None]
@@ -53,13 +53,13 @@ class Twins:
         elif type(slots) is Slot and isinstance(value, Tensor):
             self._keep(slots, value)
             if (block := slots.block) is not None and not block.is_older and block not in self.storages:
-                with offstage():
+                with unrecorded():
                     self.storages[block] = value.untyped_storage()
                 self._expiring[block.last_use].append(block)
 
     def of(self, slot: Slot) -> Tensor:
         if slot not in self.tensors:
-            with offstage():
+            with unrecorded():
                 self._keep(slot, self._new(slot))
         return self.tensors[slot]
 
@@ -79,7 +79,7 @@ class Twins:
         return self.storages[block]
 
     def release(self, index: int) -> None:
-        """Entry `index` is done. A twin goes once no later entry uses it, unless its original is still alive."""
+        """Entry `index` is done. A shadow goes once no later entry uses it, unless its original is still alive."""
         for due in [due for due in self._expiring if due <= index]:
             for item in self._expiring.pop(due):
                 if isinstance(item, Block):
@@ -88,27 +88,29 @@ class Twins:
                 elif item.tensor() is None and item not in self._tape.leaves:
                     self.tensors.pop(item, None)
 
-    def _keep(self, slot: Slot, twin: Tensor) -> None:
-        self.tensors[slot] = twin
+    def _keep(self, slot: Slot, shadow: Tensor) -> None:
+        self.tensors[slot] = shadow
         self._expiring[slot.last_use].append(slot)
 
     def _tensor(self, slot: Slot, requires_grad: bool) -> Tensor:
-        twin = self.of(slot)
-        if twin.requires_grad == requires_grad and not slot.hooks:
-            return twin
-        with offstage():
-            if twin.requires_grad and not requires_grad:
-                return twin.detach()
-            if requires_grad and not twin.requires_grad and not twin.is_inference():
-                twin = self.tensors[slot] = twin.requires_grad_() if slot in self._tape.leaves else self._severed(twin)
+        shadow = self.of(slot)
+        if shadow.requires_grad == requires_grad and not slot.hooks:
+            return shadow
+        with unrecorded():
+            if shadow.requires_grad and not requires_grad:
+                return shadow.detach()
+            if requires_grad and not shadow.requires_grad and not shadow.is_inference():
+                shadow = self.tensors[slot] = (
+                    shadow.requires_grad_() if slot in self._tape.leaves else self._severed(shadow)
+                )
             if requires_grad and slot.hooks and slot not in self._hooked:
                 self._hooked.add(slot)
-                self._hook(slot, twin)
-        return twin
+                self._hook(slot, shadow)
+        return shadow
 
-    def _severed(self, twin: Tensor) -> Tensor:
+    def _severed(self, shadow: Tensor) -> Tensor:
         with torch.enable_grad():
-            result: Tensor = _LostGraph.apply(torch.zeros((), requires_grad=True), twin, self)  # type: ignore[no-untyped-call]
+            result: Tensor = _LostGraph.apply(torch.zeros((), requires_grad=True), shadow, self)  # type: ignore[no-untyped-call]
         return result
 
     def _new(self, slot: Slot) -> Tensor:
@@ -127,18 +129,18 @@ class _LostGraph(torch.autograd.Function):
     """Stands for the graph behind a tensor that is older than the tape. That matters only if a gradient gets there."""
 
     @staticmethod
-    def forward(context: Any, _leaf: Tensor, twin: Tensor, twins: Twins) -> Tensor:
-        context.twins = weakref.proxy(twins)
-        return twin.detach()
+    def forward(context: Any, _leaf: Tensor, shadow: Tensor, shadows: Shadows) -> Tensor:
+        context.shadows = weakref.proxy(shadows)
+        return shadow.detach()
 
     @staticmethod
     def backward(context: Any, _gradient: Tensor) -> Any:
-        context.twins.has_lost_graph = True
+        context.shadows.has_lost_graph = True
         return None, None, None
 
 
 def _rewound(block: Block, storage: UntypedStorage) -> UntypedStorage:
-    with offstage():
+    with unrecorded():
         copy: UntypedStorage = storage.clone()
         for layout, old in reversed(block.undo or ()):
             layout.over(copy).copy_(old)

@@ -13,16 +13,16 @@ import numpy as np
 
 from opscope.capture.arrays.calls import Call, Graph
 from opscope.capture.arrays.expectations import note_expectations
-from opscope.capture.arrays.runs import Operand, Result, Run, Taint, Traits
+from opscope.capture.arrays.runs import Operand, OpRun, Result, Taint, Traits
 from opscope.capture.arrays.triage import Outcome, Triage, pattern_of
 from opscope.capture.arrays.values import Array, non_finite, summarize
 from opscope.capture.failures import in_one_line, pass_on_signal
 from opscope.capture.jax import primitives
+from opscope.capture.jax.context import Context
 from opscope.capture.jax.instrument import Taps
-from opscope.capture.jax.kit import Kit
-from opscope.capture.jax.notes import Note, to_host
 from opscope.capture.jax.plan import Plan, Ran
 from opscope.capture.jax.replay import BadLoss, Replay, Value
+from opscope.capture.jax.value_records import ValueRecord, to_host
 from opscope.capture.sites import Site
 from opscope.recording.summary import FINITE, Summary
 from opscope.recording.vocabulary import GapId, Harm, Phase
@@ -31,11 +31,11 @@ _MOST_PATTERNS = 64
 _MOST_DIFFERENCES = 8
 
 
-class Inquiry:
+class CallChecker:
     """Callers hold the session's lock."""
 
-    def __init__(self, kit: Kit, plan: Plan, name: str) -> None:
-        self._kit, self._plan, self._name = kit, plan, name
+    def __init__(self, context: Context, plan: Plan, name: str) -> None:
+        self._context, self._plan, self._name = context, plan, name
         self._certain: dict[Hashable, list[bool | None]] = {}
         self._failure: str | None = None
 
@@ -45,7 +45,7 @@ class Inquiry:
         triage: Triage,
         call: Call,
         inputs: Sequence[Any],
-        notes: Sequence[Note],
+        records: Sequence[ValueRecord],
         ran: Ran,
         kept: dict[int, deque[Array]],
         unsure: Collection[int],
@@ -54,7 +54,7 @@ class Inquiry:
 
         The probes do not vouch for the nodes that are `unsure`, having come from a repeat of the call.
         """
-        plan, follower, taints = self._plan, self._kit.follower, [note.taint for note in notes]
+        plan, follower, taints = self._plan, self._context.follower, [record.taint for record in records]
         pattern = pattern_of(ran.vector, taints)
         call.finite = self._what_is_certain(pattern, ran.vector, taints)
         if unsure:
@@ -64,40 +64,40 @@ class Inquiry:
         if outcome and _fits(outcome, spoiled) and not any(taint and taint.choice for taint in taints):
             call.finite = outcome.finite
             leaving = {slot: follower.carried(outcome.leaving[slot], result) for slot, result in spoiled.items()}
-            self.note_harmless(graph, call, inputs, notes, leaving)
+            self.note_harmless(graph, call, inputs, records, leaving)
             return leaving, 1
         is_due = bool(spoiled) or plan.probes.met_a_check(ran.vector) or any(map(is_suspect, taints))
-        if not is_due and not triage.is_curious(plan.op_runs(ran.vector)):
-            self.note_harmless(graph, call, inputs, notes, {})
+        if not is_due and not triage.take_optional_replay(plan.op_runs(ran.vector)):
+            self.note_harmless(graph, call, inputs, records, {})
             return {}, 1
 
-        replay = Replay(self._kit, plan, graph, call, ran.vector, kept)
+        replay = Replay(self._context, plan, graph, call, ran.vector, kept)
         values = self._replay(replay, inputs, taints)
         if is_due and (real := self._where_it_differs(replay, inputs, ran.vector)):
-            replay = Replay(self._kit, plan, graph, call, ran.vector, real)
+            replay = Replay(self._context, plan, graph, call, ran.vector, real)
             values = self._replay(replay, inputs, taints)
         call.finite = replay.finite
         leaving = {slot: self._taint_of(result, values[slot]) for slot, result in spoiled.items()}
-        answers = {slot: value.taint for slot, value in enumerate(values) if value.taint and not value.taint.strands}
+        answers = {slot: value.taint for slot, value in enumerate(values) if value.taint and not value.taint.parts}
         self._check_choices(graph, call, replay, ran.vector)
         self._check_losses(graph, call, replay, ran.vector, leaving)
         for slot, taint in leaving.items():
-            self._check_state(slot, ran.results[slot], taint, notes)
+            self._check_state(slot, ran.results[slot], taint, records)
         has_suspect = any(map(is_suspect, answers.values()))
         triage.remember(pattern, Outcome(replay.finite, dict(leaving.items()), has_suspect, self._stored(taints)))
         return answers | leaving, replay.passes
 
     def _stored(self, taints: list[Taint | None]) -> set[Hashable]:
         """The NaNs in running totals. In training those are state, which only a replay checks."""
-        updated = () if self._kit.session.steps.has_trained else self._plan.roles.updates
+        updated = () if self._context.session.steps.has_trained else self._plan.roles.updates
         flows = (flow for at in updated if at is not None and (taint := taints[at]) for flow in taint.flows)
-        return {flow.strand.key for flow in flows if flow.summary.nan and not flow.strand.is_deliberate}
+        return {flow.source.key for flow in flows if flow.summary.nan and not flow.source.is_deliberate}
 
     def _what_is_certain(self, pattern: Hashable, vector: Array, taints: list[Taint | None]) -> list[bool | None]:
         if pattern not in self._certain:
             if len(self._certain) >= _MOST_PATTERNS:
                 self._certain.clear()
-            bad = [at for at, taint in zip(self._plan.program.inputs, taints, strict=True) if taint and taint.strands]
+            bad = [at for at, taint in zip(self._plan.program.inputs, taints, strict=True) if taint and taint.parts]
             self._certain[pattern] = self._plan.probes.finite(vector, bad)
         return self._certain[pattern]
 
@@ -111,14 +111,14 @@ class Inquiry:
         return spoiled
 
     def note_harmless(
-        self, graph: Graph, call: Call, inputs: Sequence[Any], notes: Sequence[Note], leaving: dict[int, Taint]
+        self, graph: Graph, call: Call, inputs: Sequence[Any], records: Sequence[ValueRecord], leaving: dict[int, Taint]
     ) -> None:
         """With no replay to say how, a call that gave only finite results has still dealt with what it was given."""
-        for position, value, note in zip(self._plan.program.inputs, inputs, notes, strict=True):
-            if note.taint and note.taint.strands and not leaving and not note.taint.flows[0].is_expected:
+        for position, value, record in zip(self._plan.program.inputs, inputs, records, strict=True):
+            if record.taint and record.taint.parts and not leaving and not record.taint.flows[0].is_expected:
                 event = seq, site = call.seq + position, graph.nodes[position].site
-                operand = Operand("", to_host(value), note.taint, note.seq)
-                run = Run(Traits(site.place.type), event, [operand], [Result(np.zeros(()), seq, site, FINITE)])
+                operand = Operand("", to_host(value), record.taint, record.seq)
+                run = OpRun(Traits(site.place.type), event, [operand], [Result(np.zeros(()), seq, site, FINITE)])
                 note_expectations(run, call.step)
 
     def _replay(self, replay: Replay, inputs: Sequence[Any], taints: list[Taint | None]) -> list[Value]:
@@ -129,7 +129,7 @@ class Inquiry:
         except Exception as error:
             pass_on_signal(error)
             self._failure = in_one_line(error)
-            self._kit.session.gap(
+            self._context.session.gap(
                 GapId.REPLAY_FAILED, f"a call of {self._name} could not be replayed ({self._failure})", hides_harm=False
             )
             return [Value(None, None)] * len(self._plan.program.body.results)
@@ -159,17 +159,17 @@ class Inquiry:
         return {position: deque([real[position]]) for group in births for position in group}
 
     def _taint_of(self, real: Result, replayed: Value) -> Taint:
-        if replayed.taint is None or not replayed.taint.strands:
+        if replayed.taint is None or not replayed.taint.parts:
             return self._unexplained(real.seq, real.site, real.summary)
         assert real.array is not None and replayed.array is not None
         is_same = np.array_equal(non_finite(real.array), non_finite(replayed.array))
-        return replayed.taint if is_same else self._kit.follower.carried(replayed.taint, real)
+        return replayed.taint if is_same else self._context.follower.carried(replayed.taint, real)
 
     def _unexplained(self, seq: int, site: Site, summary: Summary) -> Taint:
         reason = "is finite there when replayed op by op, so the compiler's own arithmetic made it"
         reason = f"could not be replayed ({self._failure})" if self._failure else reason
         doubt = f"it came from the compiled {self._name}, which {reason}"
-        return self._kit.follower.doubtful(Result(None, seq, site, summary), doubt)
+        return self._context.follower.doubtful(Result(None, seq, site, summary), doubt)
 
     def _check_choices(self, graph: Graph, call: Call, replay: Replay, vector: Array) -> None:
         """The replay has reported those that it reproduced."""
@@ -178,11 +178,11 @@ class Inquiry:
             if primitives.traits_of(op.primitive).chooses and probes.met_nan(op, vector) and not op.where.is_allowed:
                 seq, site = call.seq + op.outputs[0], graph.nodes[op.outputs[0]].site
                 flow = self._unexplained(seq, site, Summary(1, 0, 0)).flows[0]
-                harm, target = self._kit.follower.harm, site.place.type.op
+                harm, target = self._context.follower.harm, site.place.type.op
                 harm.report(Harm.CHOICE, flow, seq, site, stops=True, target=target)
 
     def _check_losses(self, graph: Graph, call: Call, replay: Replay, vector: Array, leaving: dict[int, Taint]) -> None:
-        plan, harm = self._plan, self._kit.follower.harm
+        plan, harm = self._plan, self._context.follower.harm
         left = [flow for taint in leaving.values() for flow in taint.flows]
         is_skipped = plan.roles.tests_gradients and not any(plan.roles.returns_state[slot] for slot in leaving)
         for op in plan.roles.losses:
@@ -191,8 +191,8 @@ class Inquiry:
                 continue
             found = [loss for loss in replay.losses.values() if loss.op is op]
             for loss in found:
-                strands = {flow.strand for flow in loss.taint.flows}
-                has_left = any(flow.strand in strands or not flow.strand.is_deliberate for flow in left)
+                taint_sources = {flow.source for flow in loss.taint.flows}
+                has_left = any(flow.source in taint_sources or not flow.source.is_deliberate for flow in left)
                 if has_left or not self._was_a_trial(loss):
                     harm.loss(loss.taint, loss.size, loss.event, is_scaled=is_skipped)
             is_a_sum = op.block.parent is not None or plan.program.avals[op.outputs[0]].shape
@@ -205,29 +205,29 @@ class Inquiry:
         plan, source = self._plan, loss.op.inputs[0]
         is_read = isinstance(source, int) and plan.program.makers[source] in plan.roles.used
         is_training = plan.roles.has_optimizer and not loss.op.where.is_in_optimizer
-        return (is_read or plan.roles.can_turn_down or loss.taint.flows[0].strand.was_harmless) and not is_training
+        return (is_read or plan.roles.can_turn_down or loss.taint.flows[0].source.was_harmless) and not is_training
 
-    def _check_state(self, slot: int, result: Any, taint: Taint, notes: Sequence[Note]) -> None:
-        plan, kit, flow = self._plan, self._kit, taint.flows[0]
-        if (argument := plan.roles.updates[slot]) is None or not kit.session.steps.has_trained:
+    def _check_state(self, slot: int, result: Any, taint: Taint, records: Sequence[ValueRecord]) -> None:
+        plan, context, flow = self._plan, self._context, taint.flows[0]
+        if (argument := plan.roles.updates[slot]) is None or not context.session.steps.has_trained:
             return
-        name, event = notes[argument].parameter or plan.program.argument_names[argument], (flow.seq, flow.site)
+        name, event = records[argument].parameter or plan.program.argument_names[argument], (flow.seq, flow.site)
         is_update = plan.roles.phase(plan.program.body.results[slot]) == Phase.OPTIMIZER
         if is_update and plan.roles.has_gradient and not flow.is_scaled:
-            kit.follower.harm.state(taint, None, event, name, is_copy=False)
-        elif is_update or (notes[argument].parameter and any(note.is_gradient for note in notes)):
-            if not notes[argument].is_gradient:
-                kit.updates.add(result, taint, name)
-        elif notes[argument].updates == plan.program.argument_names[argument] and not flow.is_scaled:
+            context.follower.harm.state(taint, None, event, name, is_copy=False)
+        elif is_update or (records[argument].parameter and any(record.is_gradient for record in records)):
+            if not records[argument].is_gradient:
+                context.updates.add(result, taint, name)
+        elif records[argument].updates == plan.program.argument_names[argument] and not flow.is_scaled:
             # The program carries it from call to call, as it does running statistics.
-            kit.follower.harm.state(taint, None, event, name, is_copy=True)
+            context.follower.harm.state(taint, None, event, name, is_copy=True)
 
 
 def is_suspect(taint: Taint | None) -> bool:
     if taint is None:
         return False
-    flows = [*taint.flows, *(finding.flow for finding in taint.findings)]
-    return taint.choice is not None or any(not flow.strand.is_deliberate for flow in flows)
+    flows = [*taint.flows, *(test.flow for test in taint.tests)]
+    return taint.choice is not None or any(not flow.source.is_deliberate for flow in flows)
 
 
 def _fits(outcome: Outcome, spoiled: dict[int, Result]) -> bool:

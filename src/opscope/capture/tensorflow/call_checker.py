@@ -14,13 +14,13 @@ from opscope.capture.arrays.triage import Outcome, Triage, pattern_of
 from opscope.capture.arrays.values import Array, summarize
 from opscope.capture.failures import in_one_line, pass_on_signal
 from opscope.capture.tensorflow import ops
-from opscope.capture.tensorflow.kit import Kit
+from opscope.capture.tensorflow.context import Context
 from opscope.capture.tensorflow.passes import Passes
 from opscope.capture.tensorflow.plan import Plan, Value, Variable
 from opscope.capture.tensorflow.probes import Probes
 from opscope.capture.tensorflow.replay import CannotReplay, Cell, Refusal, Replay
 from opscope.capture.tensorflow.reports import Report, Watched
-from opscope.capture.tensorflow.tensors import Known, numbers_in, read_variable
+from opscope.capture.tensorflow.tensors import ValueRecord, numbers_in, read_variable
 from opscope.recording.summary import Summary
 from opscope.recording.vocabulary import GapId
 
@@ -37,37 +37,37 @@ class Ran:
 
     report: Report
     arguments: list[Any]
-    known: list[Known]
+    known: list[ValueRecord]
     results: list[Any]
-    variables: dict[Variable, tuple[Any, Known]]
+    variables: dict[Variable, tuple[Any, ValueRecord]]
     watched: list[Watched] = field(default_factory=list)
     duration: int | None = None
     is_suspect: bool = False  # it needs a replay, whatever came of others with such probes
     before: dict[Variable, Any] = field(default_factory=dict)  # the state after a loop's last good step
 
 
-class Reviewer:
+class CallChecker:
     """One for each plan. Callers hold the session's lock."""
 
-    def __init__(self, kit: Kit, plan: Plan) -> None:
-        self._kit, self._plan, self._probes, self._triage = kit, plan, Probes(plan), Triage(kit.session)
+    def __init__(self, context: Context, plan: Plan) -> None:
+        self._context, self._plan, self._probes, self._triage = context, plan, Probes(plan), Triage(context.session)
         self.last_seq = 0  # of the latest call's first position
         self.replays_always = any(value.is_wanted and value.is_replayed for value in plan.values)
         self._sent = [given.cell for op in plan.collectives if (given := op.inputs[0]) and given.cell is not None]
         self._wanted_arguments = [(at, value) for at, value in enumerate(plan.top.own_arguments) if value.is_wanted]
 
-    def review(self, ran: Ran) -> list[tuple[int | None, Taint | None]]:
+    def call_checker(self, ran: Ran) -> list[tuple[int | None, Taint | None]]:
         """Returns the event and the taint of each result."""
         plan, probes = self._plan, ran.report.probes
         assert probes is not None
         given = [*ran.known, *(known for _, known in ran.variables.values())]
         for known in given:
-            if known.taint and known.taint.is_spent(self._kit.session.steps.current):
+            if known.taint and known.taint.is_spent(self._context.session.steps.current):
                 known.taint = None
         taints = [known.taint for known in given]
         leaving: dict[Hashable, Taint] = {}
-        self._kit.session.check_count += 1
-        had_fault = self._kit.session.has_fault
+        self._context.session.check_count += 1
+        had_fault = self._context.session.has_fault
         if self._sent and not np.isfinite(probes[self._sent]).all():
             ran.is_suspect = True  # only a replay notes what was sent, which another worker may need
         is_plain = not (any(taints) or plan.has_bad_constant or self.replays_always or ran.is_suspect)
@@ -76,7 +76,7 @@ class Reviewer:
         elif outcome := self._recall(pattern := pattern_of(probes, taints), ran, probes):
             passes = self._open(ran, probes, outcome.finite)
             leaving = self._carried(ran, passes, outcome)
-        elif self._may_matter(ran, probes) or self._is_curious(probes):
+        elif self._may_matter(ran, probes) or self._takes_optional_replay(probes):
             passes, outcome = self._replayed(ran, probes)
             self._triage.remember(pattern, outcome)
             leaving = outcome.leaving
@@ -86,8 +86,8 @@ class Reviewer:
         self._log_loss(probes, passes)
         first = self.last_seq = passes.call.seq
         writes = self._probes.last_writes(probes)
-        if leaving or not self._kit.journal.is_idle or self._kit.session.has_fault:
-            self._keep_old_values(ran, writes, leaving, is_fault=self._kit.session.has_fault and not had_fault)
+        if leaving or not self._context.journal.is_idle or self._context.session.has_fault:
+            self._keep_old_values(ran, writes, leaving, is_fault=self._context.session.has_fault and not had_fault)
         for variable, written in writes.items():
             known = ran.variables[variable][1]
             known.seq, known.taint = first + written.position, leaving.get(variable) if leaving else None
@@ -99,7 +99,7 @@ class Reviewer:
         """The call raised, and brought nothing back. Look for an op that refused a non-finite value."""
         plan = self._plan
         unknown: list[bool | None] = [None] * len(plan.values)
-        passes = Passes(self._kit, plan, [known.seq for known in ran.known], unknown, None, None, 1, ())
+        passes = Passes(self._context, plan, [known.seq for known in ran.known], unknown, None, None, 1, ())
         try:
             self._replay(ran, passes, failed=True).run(ran.report, self._arguments(ran))
         except Refusal:
@@ -113,7 +113,7 @@ class Reviewer:
         self, ran: Ran, writes: dict[Variable, Value], leaving: dict[Hashable, Taint], *, is_fault: bool
     ) -> None:
         """A call that fails in training, or spoils a variable, is undone whole. A session's cannot be."""
-        journal = self._kit.journal
+        journal = self._context.journal
         is_update = is_fault and (bool(self._plan.passes) or any(is_damage(leaving.get(own)) for own in writes))
         if is_update:
             journal.update_failed()
@@ -128,16 +128,18 @@ class Reviewer:
         own = [Watched(value, ran.arguments[at], None, 0) for at, value in self._wanted_arguments if not value.is_kept]
         shapes, count = self._probes.shapes(probes), self._probes.passes(probes)
         seqs = [known.seq for known in ran.known]
-        return Passes(self._kit, self._plan, seqs, finite, self._probes.ran(probes), shapes, count, own + ran.watched)
+        return Passes(
+            self._context, self._plan, seqs, finite, self._probes.ran(probes), shapes, count, own + ran.watched
+        )
 
     def _log_loss(self, probes: Array, passes: Passes) -> None:
         if self._plan.passes:
             loss = self._plan.loss
             is_known = loss is not None and passes.count == 1 and loss.shape == () and loss.cell is not None
-            self._kit.session.log_step(float(probes[loss.cell]) if loss and is_known else None)
+            self._context.session.log_step(float(probes[loss.cell]) if loss and is_known else None)
 
     def _must_replay(self, ran: Ran) -> bool:
-        return self.replays_always or (ran.is_suspect and not self._kit.session.has_fault)
+        return self.replays_always or (ran.is_suspect and not self._context.session.has_fault)
 
     def _recall(self, pattern: Hashable, ran: Ran, probes: Array) -> Outcome | None:
         """The outcome of an earlier replay, if it will do for this call."""
@@ -149,11 +151,11 @@ class Reviewer:
             array is not None and self._may_hide_a_birth(outcome.leaving[key], summarize(array))
             for key, _, array in self._leavers(ran, outcome.leaving)
         )
-        return None if has_changed and self._triage.is_curious(self._probes.op_count(probes)) else outcome
+        return None if has_changed and self._triage.take_optional_replay(self._probes.op_count(probes)) else outcome
 
     def _may_hide_a_birth(self, replayed: Taint, now: Summary) -> bool:
         """Guard mode's few sums look the same when a computed infinity joins a mask. Only the counts differ."""
-        is_mask = bool(replayed.strands) and replayed.is_deliberate
+        is_mask = bool(replayed.parts) and replayed.is_deliberate
         return self._plan.top.is_guarded and is_mask and replayed.flows[0].summary[:3] != now[:3]
 
     def _may_matter(self, ran: Ran, probes: Array) -> bool:
@@ -164,9 +166,9 @@ class Reviewer:
             return True
         return any(known.taint for variable, (_, known) in ran.variables.items() if variable.is_written)
 
-    def _is_curious(self, probes: Array) -> bool:
+    def _takes_optional_replay(self, probes: Array) -> bool:
         has_no_lead = self._plan.top.is_guarded and np.isfinite(probes).all()
-        return not has_no_lead and self._triage.is_curious(self._probes.op_count(probes))
+        return not has_no_lead and self._triage.take_optional_replay(self._probes.op_count(probes))
 
     def _spoiled_results(self, ran: Ran) -> list[int]:
         """Only a result whose sum is bad has to be fetched."""
@@ -188,17 +190,17 @@ class Reviewer:
         leaving = {}
         for key, value, array in self._leavers(ran, outcome.leaving):
             taint = outcome.leaving[key]
-            if array is None or not taint.strands:
+            if array is None or not taint.parts:
                 leaving[key] = taint
             elif (summary := summarize(array)).bad:
                 result = Result(array, passes.call.seq + value.position, value.site, summary)
-                leaving[key] = self._kit.follower.carried(taint, result)
+                leaving[key] = self._context.follower.carried(taint, result)
                 if self._may_hide_a_birth(taint, summary):
                     leaving[key].flows[0].doubt = _CHANGING_MASK.format(value.site.name)
         return leaving
 
     def _replayed(self, ran: Ran, probes: Array) -> tuple[Passes, Outcome]:
-        session, plan, health = self._kit.session, self._plan, self._probes.health(probes)
+        session, plan, health = self._context.session, self._plan, self._probes.health(probes)
         # In a loop over steps, those before the first to go bad were healthy.
         passes = self._open(ran, probes, plan.graph.all_finite if self._probes.passes(probes) > 1 else health)
         replay, reason, cells = self._replay(ran, passes, failed=False), _NOT_REPRODUCED, list[Cell]()
@@ -213,13 +215,13 @@ class Reviewer:
         bad = self._probes.bad(probes)
         doubt = f"it was inside {plan.top.listing.name}, and {reason}{_first_suspect(bad, probes)}"
         leaving: dict[Hashable, Taint] = {}
-        twins: dict[Hashable, Cell] = dict([*enumerate(cells), *replay.variables.items()])
+        shadows: dict[Hashable, Cell] = dict([*enumerate(cells), *replay.variables.items()])
         for key, value, array in self._leavers(ran):
-            twin = twins.get(key)
-            if taint := replay.adopt(twin.taint if twin else None, array, value, doubt):
+            shadow = shadows.get(key)
+            if taint := replay.adopt(shadow.taint if shadow else None, array, value, doubt):
                 leaving[key] = taint
-                if isinstance(key, Variable) and taint.strands and taint.flows[0].doubt:
-                    self._kit.tracker.wrote(key.name, taint, None, (passes.call.seq + value.position, value.site))
+                if isinstance(key, Variable) and taint.parts and taint.flows[0].doubt:
+                    self._context.tracker.wrote(key.name, taint, None, (passes.call.seq + value.position, value.site))
         for value in (value for value in bad if value.is_checked and value not in replay.explained):
             self._unexplained(passes, value, float(probes[value.cell]), doubt, is_whole=is_whole)
         if plan.top.reports:  # missing data that passes through a dataset's function is known again from its source
@@ -239,13 +241,13 @@ class Reviewer:
     def _unexplained(self, passes: Passes, value: Value, total: float, doubt: str, *, is_whole: bool) -> None:
         """A check for harm saw a bad sum that the replay did not. Only that of a scalar cannot be an overflow."""
         if value.losses and value.shape == () and not value.body.is_repeated:
-            follower, first, mark = self._kit.follower, passes.call.seq, value.losses[0]
+            follower, first, mark = self._context.follower, passes.call.seq, value.losses[0]
             taint = follower.doubtful(
                 Result(None, first + value.position, value.site, summarize(np.array(total))), doubt
             )
             follower.harm.loss(taint, 1, (first + mark.position, mark.site), is_scaled=follower.is_scaling)
         elif not is_whole or math.isnan(total):
-            self._kit.session.gap(
+            self._context.session.gap(
                 GapId.REPLAY_FAILED,
                 f"{value.site.name} may not be finite, but {doubt}",
                 hides_harm=True,
@@ -256,18 +258,18 @@ class Reviewer:
         variables = {
             variable: Cell(handle, known.taint, known.seq) for variable, (handle, known) in ran.variables.items()
         }
-        return Replay(self._kit, self._plan, passes, variables, failed=failed)
+        return Replay(self._context, self._plan, passes, variables, failed=failed)
 
     def _arguments(self, ran: Ran) -> list[Cell]:
         return [Cell(tensor, known.taint) for tensor, known in zip(ran.arguments, ran.known, strict=True)]
 
 
 def _stored_nans(ran: Ran) -> dict[Variable, Hashable]:
-    """The key of the strand in each variable that held a computed NaN before the call."""
+    """The key of the taint source in each variable that held a computed NaN before the call."""
     flows = {
-        own: known.taint.flows[0] for own, (_, known) in ran.variables.items() if known.taint and known.taint.strands
+        own: known.taint.flows[0] for own, (_, known) in ran.variables.items() if known.taint and known.taint.parts
     }
-    return {own: flow.strand.key for own, flow in flows.items() if flow.summary.nan and not flow.strand.is_deliberate}
+    return {own: flow.source.key for own, flow in flows.items() if flow.summary.nan and not flow.source.is_deliberate}
 
 
 def _first_suspect(bad: list[Value], probes: Array) -> str:

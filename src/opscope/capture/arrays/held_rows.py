@@ -16,7 +16,7 @@ class _Held(deque[tuple[Callable[..., object], tuple[Any, ...], int]]):
     size = 0
 
 
-class Ledger:
+class HeldRows:
     """Callers hold the session's lock. The step before is held too, as an update is judged once its step is over."""
 
     def __init__(self, session: Session) -> None:

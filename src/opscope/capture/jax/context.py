@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from opscope.capture.arrays.kit import BaseKit, ThreadState
+from opscope.capture.arrays.context import BaseContext, ThreadState
 from opscope.capture.arrays.runs import Taint
 from opscope.capture.jax import private
 from opscope.capture.jax.journal import Journal
 from opscope.capture.jax.locator import Locator, Spot
-from opscope.capture.jax.notes import Notes
 from opscope.capture.jax.state import PendingUpdates
 from opscope.capture.jax.sums import DeviceSums
+from opscope.capture.jax.value_records import ValueRecords
 from opscope.capture.session import Session
 
 
@@ -17,14 +17,14 @@ class _ThreadState(ThreadState):
     primal_count: int | None = None  # the next call also returns what its gradient needs, after this many results
 
 
-class Kit(BaseKit):
+class Context(BaseContext):
     def __init__(self, session: Session, on_first_taint: Callable[[], None]) -> None:
         self.thread = _ThreadState()
         super().__init__(session, "jax", DeviceSums(), self.thread)
         self.locator = Locator(session)
-        self.notes = Notes(session, self.events, self.follower, self.locator, self.backlog, self._tainted)
+        self.records = ValueRecords(session, self.events, self.follower, self.locator, self.backlog, self._tainted)
         self.updates = PendingUpdates(self.follower.harm)
-        self.journal = Journal(session, self.notes)
+        self.journal = Journal(session, self.records)
         self._on_first_taint: Callable[[], None] | None = on_first_taint
         self._logged_step = -1
 

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from opscope.capture.arrays.kit import BaseKit
+from opscope.capture.arrays.context import BaseContext
 from opscope.capture.session import Session
 from opscope.capture.stacks import Stack
 from opscope.capture.tensorflow import private
@@ -14,7 +14,7 @@ from opscope.capture.tensorflow.tensors import Tensors
 from opscope.capture.tensorflow.tracker import Tracker
 
 
-class Kit(BaseKit):
+class Context(BaseContext):
     def __init__(self, session: Session) -> None:
         self.locator = Locator(session)
         super().__init__(session, "tensorflow", DeviceSums(), self.locator.thread)
@@ -23,15 +23,15 @@ class Kit(BaseKit):
         self.inbox = Inbox(session)
         self.tracker = Tracker(session, self.follower, self.inbox)
 
-    def attend(self, *, trains: bool = False) -> None:
+    def run_pending(self, *, trains: bool = False) -> None:
         """A replica goes on until the thread that waits for it can be stopped, so that there is one stop."""
         if not (self.locator.thread.is_replica and self.session.is_stopping):
-            super().attend(trains=trains)
+            super().run_pending(trains=trains)
 
     def catch_up(self, *, trains: bool = False) -> None:
         if tf.executing_eagerly() and not (self.locator.thread.is_hidden or self.locator.thread.is_backward):
             self.backlog.settle()
-            self.attend(trains=trains)
+            self.run_pending(trains=trains)
 
     def will_train(self, stack: Stack) -> bool:
         """Whether a call of a model only leads up to training. The batches of `evaluate` and `predict` are steps."""

@@ -12,19 +12,19 @@ import tensorflow as tf
 
 from opscope.capture.patches import patch
 from opscope.capture.tensorflow import private
-from opscope.capture.tensorflow.kit import Kit
+from opscope.capture.tensorflow.context import Context
 from opscope.capture.tensorflow.planner import WatchError
-from opscope.capture.tensorflow.session_plans import Fetch, read_variables
-from opscope.capture.tensorflow.session_records import RunRecords, Signature
+from opscope.capture.tensorflow.v1.session_plans import Fetch, read_variables
+from opscope.capture.tensorflow.v1.session_records import RunRecords, Signature
 from opscope.recording.vocabulary import GapId
 
 Function = Callable[..., Any]
 
 
 class SessionRuns:
-    def __init__(self, kit: Kit) -> None:
-        self._kit, self._session = kit, kit.session
-        self.records = RunRecords(kit)
+    def __init__(self, context: Context) -> None:
+        self._context, self._session = context, context.session
+        self.records = RunRecords(context)
         self._signatures: weakref.WeakKeyDictionary[Any, dict[Hashable, Signature]] = weakref.WeakKeyDictionary()
 
     def install(self, undo: ExitStack) -> None:
@@ -65,16 +65,16 @@ class SessionRuns:
         options: Any,
         metadata: Any,
     ) -> Any:
-        session, kit = self._session, self._kit
+        session, context = self._session, self._context
         as_asked = functools.partial(run, owner, handle, targets, fetches, feeds, options, metadata)
-        if kit.locator.thread.is_hidden:
+        if context.locator.thread.is_hidden:
             return as_asked()
         if handle is not None:
             return self._unrecorded(as_asked)
         with session.lock:
             session.steps.run_began()
-            kit.model_ran()
-        kit.attend()
+            context.model_ran()
+        context.run_pending()
         if not session.is_in_window:
             return as_asked()
 
@@ -82,7 +82,7 @@ class SessionRuns:
             return list(run(owner, None, [], tensors, {}, None, None)) if tensors else []
 
         try:
-            with session.lock, kit.hidden():
+            with session.lock, context.hidden():
                 signature = self._signature(owner, [key.deref() for key in feeds], fetches, targets, fetch)
             before = dict(
                 zip(signature.variables, read_variables(list(signature.variables.values()), fetch), strict=True)
@@ -97,9 +97,9 @@ class SessionRuns:
             signature, run, owner, [*fetches, *signature.fetched.values()], feeds, options, metadata
         )
         duration = time.perf_counter_ns() - started
-        with session.bookkeeping("a session's run"), kit.hidden(), private.eager_mode():
+        with session.bookkeeping("a session's run"), context.hidden(), private.eager_mode():
             self.records.add(signature, owner, list(feeds.values()), results, before, fetch, duration)
-        kit.attend(trains=bool(signature.plan.passes))
+        context.run_pending(trains=bool(signature.plan.passes))
         return results[: len(fetches)]
 
     def _signature(
@@ -108,7 +108,7 @@ class SessionRuns:
         key = tuple(tuple(item.name for item in items) for items in (feeds, fetches, targets))
         signatures = self._signatures.setdefault(owner, {})
         if key not in signatures:
-            signatures[key] = Signature(self._kit, owner.graph, feeds, fetches, targets, fetch)
+            signatures[key] = Signature(self._context, owner.graph, feeds, fetches, targets, fetch)
         return signatures[key]
 
     def _run_tapped(
