@@ -16,6 +16,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Protocol
 
+from opscope.capture.allowance import allowance
 from opscope.capture.exchanges import Exchanges
 from opscope.capture.failures import absorb, in_one_line, pass_on_signal
 from opscope.capture.lineage import Flow, Lineage, TaintSource
@@ -57,22 +58,6 @@ class Adapter(Protocol):
 
     def finish(self, failure: BaseException | None) -> None:
         """Make the last checks. `failure` is what ended the program, if it failed."""
-
-
-class _Allowance(threading.local):
-    depth = 0
-
-    @contextmanager
-    def extended(self, is_allowed: bool) -> Iterator[None]:
-        """For the replay of an op that may have been traced within `opscope.allow()`."""
-        self.depth += is_allowed
-        try:
-            yield
-        finally:
-            self.depth -= is_allowed
-
-
-allowance = _Allowance()
 
 
 def warn(text: str) -> None:

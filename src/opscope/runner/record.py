@@ -9,9 +9,10 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
+from opscope.capture.allowance import allowance
 from opscope.capture.observers import Callbacks
 from opscope.capture.options import Options, Steps
-from opscope.capture.session import Session, allowance, warn
+from opscope.capture.session import Session, warn
 from opscope.capture.stop import Stop
 from opscope.capture.watches import Watches
 from opscope.recording.records import OpInfo, TensorInfo

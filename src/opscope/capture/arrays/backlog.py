@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-from opscope.capture.session import Session, allowance
+from opscope.capture.allowance import allowance
+from opscope.capture.session import Session
 
 _FOR_TESTS = "OPSCOPE_CPU_AS_ACCELERATOR"
 _MOST_OPS = 1024

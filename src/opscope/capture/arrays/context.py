@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from opscope.capture.arrays.backlog import Backlog, Sums
 from opscope.capture.arrays.events import Events
-from opscope.capture.arrays.follower import Follower
+from opscope.capture.rules.follower import Follower
 from opscope.capture.session import Session
 
 

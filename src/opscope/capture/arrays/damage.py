@@ -1,7 +1,7 @@
 """Which non-finite state a stop should undo or name. A stored mask, or values that were loaded, are the program's."""
 
-from opscope.capture.arrays.runs import Taint
 from opscope.capture.lineage import Flow
+from opscope.capture.rules.runs import Taint
 from opscope.capture.stacks import is_constructing
 from opscope.recording.vocabulary import Cause, Kind, Phase
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opscope.capture.arrays.runs import Taint
 from opscope.capture.arrays.values import Array
 from opscope.capture.lineage import TaintSource
+from opscope.capture.rules.runs import Taint
 from opscope.capture.session import Session
 from opscope.recording.vocabulary import Cause
 

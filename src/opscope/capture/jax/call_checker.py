@@ -12,8 +12,6 @@ import jax
 import numpy as np
 
 from opscope.capture.arrays.calls import Call, Graph
-from opscope.capture.arrays.expectations import note_expectations
-from opscope.capture.arrays.runs import Operand, OpRun, Result, Taint, Traits
 from opscope.capture.arrays.triage import Outcome, Triage, pattern_of
 from opscope.capture.arrays.values import Array, non_finite, summarize
 from opscope.capture.failures import in_one_line, pass_on_signal
@@ -23,6 +21,8 @@ from opscope.capture.jax.instrument import Taps
 from opscope.capture.jax.plan import Plan, Ran
 from opscope.capture.jax.replay import BadLoss, Replay, Value
 from opscope.capture.jax.value_records import ValueRecord, to_host
+from opscope.capture.rules.expectations import note_expectations
+from opscope.capture.rules.runs import Operand, OpRun, Result, Taint, Traits
 from opscope.capture.sites import Site
 from opscope.recording.summary import FINITE, Summary
 from opscope.recording.vocabulary import GapId, Harm, Phase

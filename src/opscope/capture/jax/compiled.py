@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from opscope.capture.arrays.calls import Call, Graph
-from opscope.capture.arrays.runs import Taint
 from opscope.capture.arrays.triage import Triage
 from opscope.capture.jax import primitives, private
 from opscope.capture.jax.call_checker import CallChecker, is_suspect
@@ -21,6 +20,7 @@ from opscope.capture.jax.instrument import Taps
 from opscope.capture.jax.locator import Spot
 from opscope.capture.jax.plan import Plan, Ran
 from opscope.capture.jax.value_records import Marks, ValueRecord
+from opscope.capture.rules.runs import Taint
 from opscope.recording.vocabulary import GapId, Kind, Owner
 
 _MOST_FEEDS = 32

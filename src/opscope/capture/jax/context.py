@@ -3,13 +3,13 @@
 from collections.abc import Callable
 
 from opscope.capture.arrays.context import BaseContext, ThreadState
-from opscope.capture.arrays.runs import Taint
 from opscope.capture.jax import private
 from opscope.capture.jax.journal import Journal
 from opscope.capture.jax.locator import Locator, Spot
 from opscope.capture.jax.state import PendingUpdates
 from opscope.capture.jax.sums import DeviceSums
 from opscope.capture.jax.value_records import ValueRecords
+from opscope.capture.rules.runs import Taint
 from opscope.capture.session import Session
 
 

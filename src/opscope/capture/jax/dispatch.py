@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 
-from opscope.capture.arrays.runs import Traits
 from opscope.capture.failures import in_one_line, pass_on_signal
 from opscope.capture.jax import private
 from opscope.capture.jax.compiled import CompiledFunction
@@ -20,6 +19,7 @@ from opscope.capture.jax.gradients import check_loss
 from opscope.capture.jax.locator import Spot
 from opscope.capture.jax.op_location import is_library_function
 from opscope.capture.jax.program import CannotEnter
+from opscope.capture.rules.runs import Traits
 from opscope.capture.sites import OpType
 from opscope.recording.vocabulary import GapId, Kind
 

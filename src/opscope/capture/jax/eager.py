@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from opscope.capture.arrays.follower import doubt_births
-from opscope.capture.arrays.runs import Operand, OpRun, Result, Taint, Traits
 from opscope.capture.arrays.values import Array, is_float, summarize
 from opscope.capture.jax import primitives, private
 from opscope.capture.jax.context import Context
 from opscope.capture.jax.locator import Spot
 from opscope.capture.jax.value_records import ValueRecord, to_host
 from opscope.capture.observers import Seen
+from opscope.capture.rules.follower import doubt_births
+from opscope.capture.rules.runs import Operand, OpRun, Result, Taint, Traits
 from opscope.capture.sites import Attributes, OpType, Site
 from opscope.recording.summary import FINITE, UNMEASURED, Summary
 from opscope.recording.vocabulary import GapId, Kind, Phase

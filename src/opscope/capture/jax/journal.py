@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from opscope.capture.arrays.damage import follows_gradient, is_damage
-from opscope.capture.arrays.runs import Taint
 from opscope.capture.jax import private
 from opscope.capture.jax.state import OPTIMIZER_STATE
 from opscope.capture.jax.value_records import ValueRecord, ValueRecords
+from opscope.capture.rules.runs import Taint
 from opscope.capture.session import Session
 from opscope.capture.stop import Rollback
 from opscope.recording.vocabulary import Kind

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from opscope.capture.arrays.runs import Traits
 from opscope.capture.jax import private
+from opscope.capture.rules.runs import Traits
 from opscope.capture.sites import Attributes, OpType
 from opscope.recording.vocabulary import Kind
 

@@ -10,9 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from opscope.capture.allowance import allowance
 from opscope.capture.arrays.calls import Call, Graph
-from opscope.capture.arrays.follower import doubt_births
-from opscope.capture.arrays.runs import Event, Operand, OpRun, Result, Taint, Traits
 from opscope.capture.arrays.triage import pattern_of
 from opscope.capture.arrays.values import Array, is_number, summarize
 from opscope.capture.jax import primitives
@@ -21,7 +20,8 @@ from opscope.capture.jax.plan import Plan
 from opscope.capture.jax.program import Block, Branches, Constant, Loop, Op, Sharded, Source
 from opscope.capture.jax.shards import Evaluate
 from opscope.capture.jax.value_records import to_host
-from opscope.capture.session import allowance
+from opscope.capture.rules.follower import doubt_births
+from opscope.capture.rules.runs import Event, Operand, OpRun, Result, Taint, Traits
 from opscope.recording.summary import UNMEASURED
 
 # Past this many ops, an iteration of a loop runs compiled, and is followed only if its like has not been yet.

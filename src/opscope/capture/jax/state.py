@@ -8,9 +8,9 @@ import weakref
 from collections import deque
 from typing import Any, NamedTuple
 
-from opscope.capture.arrays.harm import HarmChecks
-from opscope.capture.arrays.runs import Taint
 from opscope.capture.lineage import TaintSource
+from opscope.capture.rules.harm import HarmChecks
+from opscope.capture.rules.runs import Taint
 
 OPTIMIZER_STATE = "the optimizer's state"
 _MOST_REMEMBERED = 2**14  # of a step that does not end

@@ -8,13 +8,13 @@ import numpy as np
 
 from opscope.capture.arrays.backlog import Backlog
 from opscope.capture.arrays.events import Events
-from opscope.capture.arrays.follower import Follower
-from opscope.capture.arrays.runs import Result, Taint
 from opscope.capture.arrays.values import Array, is_number, summarize
 from opscope.capture.jax import primitives, private
 from opscope.capture.jax.locator import Locator, Spot
 from opscope.capture.jax.private import ArrayImpl
 from opscope.capture.observers import Seen
+from opscope.capture.rules.follower import Follower
+from opscope.capture.rules.runs import Result, Taint
 from opscope.capture.session import Session
 from opscope.recording.vocabulary import Cause, Phase
 

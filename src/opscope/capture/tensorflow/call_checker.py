@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from opscope.capture.arrays.damage import is_damage
-from opscope.capture.arrays.runs import Result, Taint
 from opscope.capture.arrays.triage import Outcome, Triage, pattern_of
 from opscope.capture.arrays.values import Array, summarize
 from opscope.capture.failures import in_one_line, pass_on_signal
+from opscope.capture.rules.runs import Result, Taint
 from opscope.capture.tensorflow import ops
 from opscope.capture.tensorflow.context import Context
 from opscope.capture.tensorflow.passes import Passes

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from opscope.capture.arrays.follower import Follower
-from opscope.capture.arrays.runs import Operand, OpRun, Result, Taint, TaintedElements
 from opscope.capture.arrays.values import as_real, non_finite
 from opscope.capture.exchanges import Exchange
+from opscope.capture.rules.follower import Follower
+from opscope.capture.rules.runs import Operand, OpRun, Result, Taint, TaintedElements
 from opscope.capture.session import Session
 from opscope.capture.tensorflow import private
 from opscope.capture.tensorflow.plan import Plan

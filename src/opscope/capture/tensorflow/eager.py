@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opscope.capture.arrays.follower import doubt_births
-from opscope.capture.arrays.runs import Event, Operand, OpRun, Result, Taint, Traits, flows_in
 from opscope.capture.arrays.values import in_own_memory, is_float, is_number, summarize
 from opscope.capture.observers import Seen
+from opscope.capture.rules.follower import doubt_births
+from opscope.capture.rules.runs import Event, Operand, OpRun, Result, Taint, Traits, flows_in
 from opscope.capture.sites import Attributes, Place, Site
 from opscope.capture.stacks import Stack
 from opscope.capture.tensorflow import ops, private

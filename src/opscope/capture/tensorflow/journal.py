@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from opscope.capture.arrays.damage import follows_gradient, is_damage
-from opscope.capture.arrays.runs import Taint
 from opscope.capture.arrays.values import as_real, summarize
+from opscope.capture.rules.runs import Taint
 from opscope.capture.session import Session
 from opscope.capture.stop import Rollback
 from opscope.capture.tensorflow import private

@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
+from opscope.capture.allowance import allowance
 from opscope.capture.arrays.context import ThreadState
-from opscope.capture.session import Session, allowance
+from opscope.capture.session import Session
 from opscope.capture.sites import OpType, Place, Site
 from opscope.capture.stacks import CALLERS, Frame, Stack
 from opscope.capture.tensorflow import ops, private

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from opscope.capture.arrays.damage import COPYING
-from opscope.capture.arrays.runs import Traits
+from opscope.capture.rules.runs import Traits
 from opscope.capture.sites import Attributes, OpType
 from opscope.capture.tensorflow import private
 from opscope.formats.tensorflow_ops import family, kind_of

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opscope.capture.arrays.calls import Graph, Shape
-from opscope.capture.arrays.runs import Traits
 from opscope.capture.arrays.values import is_float, is_number
+from opscope.capture.rules.runs import Traits
 from opscope.capture.sites import Site
 from opscope.capture.tensorflow import ops, private
 from opscope.capture.tensorflow.listings import Key, Listing

@@ -10,8 +10,8 @@ from typing import Any
 import tensorflow as tf
 
 from opscope.capture.arrays.calls import Call
-from opscope.capture.arrays.runs import Taint
 from opscope.capture.arrays.values import summarize
+from opscope.capture.rules.runs import Taint
 from opscope.capture.tensorflow import ops, private
 from opscope.capture.tensorflow.call_checker import CallChecker, Ran
 from opscope.capture.tensorflow.collectives import last_keys

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from opscope.capture.arrays.follower import doubt_births
-from opscope.capture.arrays.runs import Operand, OpRun, Result, Taint, TaintedElements
+from opscope.capture.allowance import allowance
 from opscope.capture.arrays.values import Array, holds_floats, non_finite, summarize
-from opscope.capture.session import allowance
+from opscope.capture.rules.follower import doubt_births
+from opscope.capture.rules.runs import Operand, OpRun, Result, Taint, TaintedElements
 from opscope.capture.tensorflow import ops, private
 from opscope.capture.tensorflow.context import Context
 from opscope.capture.tensorflow.kernels import (

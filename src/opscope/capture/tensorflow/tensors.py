@@ -10,10 +10,10 @@ from typing import Any
 
 from opscope.capture.arrays.backlog import Backlog
 from opscope.capture.arrays.events import Events
-from opscope.capture.arrays.follower import Follower
-from opscope.capture.arrays.runs import Result, Taint
 from opscope.capture.arrays.values import Array, is_float, is_number, summarize
 from opscope.capture.observers import Seen
+from opscope.capture.rules.follower import Follower
+from opscope.capture.rules.runs import Result, Taint
 from opscope.capture.session import Session
 from opscope.capture.stacks import Stack
 from opscope.capture.tensorflow import ops, private

@@ -4,10 +4,10 @@ import re
 import weakref
 from typing import Any
 
-from opscope.capture.arrays.follower import Follower
-from opscope.capture.arrays.runs import Event, OpRun, Result, Taint, TaintedElements, flows_in
 from opscope.capture.arrays.values import Array, holds_floats
 from opscope.capture.lineage import Flow
+from opscope.capture.rules.follower import Follower
+from opscope.capture.rules.runs import Event, OpRun, Result, Taint, TaintedElements, flows_in
 from opscope.capture.session import Session
 from opscope.capture.tensorflow import ops, private
 from opscope.capture.tensorflow.collectives import Collectives

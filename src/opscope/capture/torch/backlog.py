@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 
+from opscope.capture.allowance import allowance
 from opscope.capture.patches import patch
-from opscope.capture.session import Session, allowance
+from opscope.capture.session import Session
 from opscope.capture.torch import batches, private
 from opscope.capture.torch.calls import Call, Output
 from opscope.capture.torch.events import DUE, DUE_IF_TAINTED, Event, Events

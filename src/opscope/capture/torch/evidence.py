@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opscope.capture.arrays.evidence import under_broadcast
 from opscope.capture.lineage import Lineage
 from opscope.capture.lineage import Operand as Row
+from opscope.capture.rules.evidence import under_broadcast
 from opscope.capture.torch.calls import Call, Output
 from opscope.capture.torch.values import as_real, dtype_name, is_plain_number, non_finite, raw_bytes, summarize
 from opscope.recording.schema import RESULT

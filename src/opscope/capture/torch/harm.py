@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.parameter import is_lazy
 
-from opscope.capture.endings import is_unintended, was_deliberate
 from opscope.capture.lineage import Flow, by_blame
+from opscope.capture.rules.endings import is_unintended, was_deliberate
 from opscope.capture.session import Session
 from opscope.capture.stacks import Stack, is_constructing
 from opscope.capture.torch import private

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from torch import Tensor, UntypedStorage
 
-from opscope.capture.endings import is_unintended
 from opscope.capture.lineage import Flow
+from opscope.capture.rules.endings import is_unintended
 from opscope.capture.torch import private
 from opscope.recording.vocabulary import Kind
 

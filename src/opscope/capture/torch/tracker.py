@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from opscope.capture.allowance import allowance
 from opscope.capture.lineage import Flow, by_blame
-from opscope.capture.session import Session, allowance
+from opscope.capture.session import Session
 from opscope.capture.stacks import Stack, is_constructing, names_constant
 from opscope.capture.torch import evidence, private
 from opscope.capture.torch.calls import Call, Operand, Output

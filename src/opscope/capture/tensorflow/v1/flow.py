@@ -3,7 +3,7 @@
 All that is known of them is when each first went bad, and with which counts.
 """
 
-from opscope.capture.arrays.runs import Result, Taint, TaintedElements
+from opscope.capture.rules.runs import Result, Taint, TaintedElements
 from opscope.capture.tensorflow.context import Context
 from opscope.capture.tensorflow.plan import Op, Plan, Value
 from opscope.capture.tensorflow.reports import Report

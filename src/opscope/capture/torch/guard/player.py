@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, UntypedStorage, fx
 from torch.nn import Module
 
+from opscope.capture.allowance import allowance
 from opscope.capture.lineage import Flow, by_blame
-from opscope.capture.session import Session, allowance
+from opscope.capture.session import Session
 from opscope.capture.sites import Place, Site
 from opscope.capture.torch import private
 from opscope.capture.torch.backward import traced_backward

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opscope.capture.allowance import allowance
 from opscope.capture.failures import absorb, in_one_line
-from opscope.capture.session import Session, allowance
+from opscope.capture.session import Session
 from opscope.capture.torch import private
 from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.guard import draws

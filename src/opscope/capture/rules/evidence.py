@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from opscope.capture.arrays.runs import OpRun, Result
 from opscope.capture.arrays.values import Array, as_real, is_number, non_finite, raw_bytes, summarize
 from opscope.capture.lineage import Lineage
 from opscope.capture.lineage import Operand as Row
+from opscope.capture.rules.runs import OpRun, Result
 from opscope.recording.schema import RESULT
 from opscope.recording.summary import Summary
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opscope.capture.arrays.runs import Operand, OpRun, Result, TaintedElements
 from opscope.capture.arrays.values import Array, as_real, holds_floats, non_finite
 from opscope.capture.failures import pass_on_signal
 from opscope.capture.lineage import Flow, apportion, by_blame
+from opscope.capture.rules.runs import Operand, OpRun, Result, TaintedElements
 from opscope.recording.vocabulary import Cause, Kind, Phase
 
 _MOST_RERUNS = 6

@@ -4,16 +4,17 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from opscope.capture.arrays import evidence
-from opscope.capture.arrays.elements import Share, share_out
-from opscope.capture.arrays.expectations import is_expected, note_discarded, note_expectations
-from opscope.capture.arrays.harm import HarmChecks
+from opscope.capture.allowance import allowance
 from opscope.capture.arrays.held_rows import HeldRows
-from opscope.capture.arrays.returns import Returns
-from opscope.capture.arrays.runs import OpRun, Result, Taint, TaintedElements, Traits
 from opscope.capture.arrays.values import Array, as_real, holds_floats, non_finite, summarize
 from opscope.capture.lineage import Flow, by_blame
-from opscope.capture.session import Session, allowance
+from opscope.capture.rules import evidence
+from opscope.capture.rules.elements import Share, share_out
+from opscope.capture.rules.expectations import is_expected, note_discarded, note_expectations
+from opscope.capture.rules.harm import HarmChecks
+from opscope.capture.rules.returns import Returns
+from opscope.capture.rules.runs import OpRun, Result, Taint, TaintedElements, Traits
+from opscope.capture.session import Session
 from opscope.capture.stacks import is_constructing, names_constant
 from opscope.recording.summary import Summary
 from opscope.recording.vocabulary import Cause, Phase

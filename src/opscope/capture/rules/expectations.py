@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from opscope.capture.arrays.runs import NanTest, OpRun, Taint, flows_in
 from opscope.capture.arrays.values import holds_floats, summarize
 from opscope.capture.lineage import Flow
+from opscope.capture.rules.runs import NanTest, OpRun, Taint, flows_in
 from opscope.capture.sites import Site
 
 _MOST_TESTS = 4

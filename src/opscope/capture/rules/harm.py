@@ -3,13 +3,13 @@
 import numpy as np
 
 from opscope.capture.alarms import raise_alarm
-from opscope.capture.arrays.elements import elements_of
 from opscope.capture.arrays.held_rows import HeldRows
-from opscope.capture.arrays.returns import Returns
-from opscope.capture.arrays.runs import Event, NanTest, OpRun, Taint
 from opscope.capture.arrays.values import Array, as_real
-from opscope.capture.endings import is_unintended, was_deliberate
 from opscope.capture.lineage import Flow, by_blame
+from opscope.capture.rules.elements import elements_of
+from opscope.capture.rules.endings import is_unintended, was_deliberate
+from opscope.capture.rules.returns import Returns
+from opscope.capture.rules.runs import Event, NanTest, OpRun, Taint
 from opscope.capture.session import Session
 from opscope.capture.sites import Site
 from opscope.capture.stacks import is_constructing
