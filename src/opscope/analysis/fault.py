@@ -22,6 +22,8 @@ _HARMS: dict[str, str] = {
     Harm.STATE: "{value} was written into {target}",
     Harm.CHOICE: "{value} reached a choice ({target})",
     Harm.SCALER: "{value} gradients made the loss scaler skip an update even at a scale of 1 or less",
+    Harm.STALL: "{value} made the program skip or zero its last {target} updates, beginning",
+    Harm.OVERFLOW: "An overflow vanished in {target} and changed its result",
     Harm.READ_OUT: "{value} was read out ({target})",
     Harm.ERROR: "{value} ended the program",
 }

@@ -10,4 +10,5 @@ def unexplained(part: Part) -> Why | None:
         return None
     alarm = next((alarm for alarm in alarms if alarm["stops"]), alarms[0])
     summary = f"{alarm['seen']} at step {alarm['step']}. Cannot tell where it was born, because {alarm['reason']}."
-    return Why("unknown", gaps=[alarm["reason"]], summary=summary, remedy=f"To trace it: {alarm['command']}")
+    remedy = f"To trace it: {alarm['command']}" if alarm["command"] else None
+    return Why("unknown", gaps=[alarm["reason"]], summary=summary, remedy=remedy)

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import PurePath
 
 from opscope.analysis import coverage, guarded, wording
 from opscope.analysis.catalog import Catalog, MissingRow
@@ -101,6 +102,14 @@ def _worth_a_look(reader: Reader, parts: list[Part]) -> list[str]:
     texts = []
     if skipped := max((part.facts.get("skipped_updates", 0) for part in parts), default=0):
         texts.append(f"The loss scaler skipped {count(skipped, 'update')} with non-finite gradients.")
+    for part in [part for part in parts if part.facts.get("discarded")][:1]:
+        for entry in part.facts["discarded"][:_MOST_LOOSE_ENDS]:
+            text = f"The program discarded a non-finite value {count(entry['count'], 'time')}"
+            text += f", at {PurePath(entry['file']).name}:{entry['line']}."
+            with suppress(MissingRow):
+                born = wording.op_and_line(Catalog(reader, part), entry["site"])
+                text += f" The first came from {born} at step {entry['step']}."
+            texts.append(text)
     for part in [part for part in parts if part.has_rows("flows")][:_MOST_LOOSE_ENDS]:
         catalog = Catalog(reader, part)
         with suppress(MissingRow):

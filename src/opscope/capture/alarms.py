@@ -1,4 +1,4 @@
-"""Harm that a check of guard mode saw, and that no replay explains."""
+"""Harm that a check saw, and that no recorded or replayed op explains."""
 
 import os
 import shlex
@@ -19,7 +19,7 @@ def raise_alarm(session: Session, seen: str, reason: str, *, stops: bool, born_s
     if len(alarms) >= _MOST_ALARMS and not is_first_stop:
         return
     alarm = {"step": step, "seen": seen, "reason": reason, "stops": stops}
-    alarm["command"] = tracing_command(session, step if born_since is None else born_since)
+    alarm["command"] = tracing_command(session, step if born_since is None else born_since) * session.options.guards
     session.facts["alarms"] = [*alarms, alarm]  # a new list, as the writer's thread may be reading the old
     if is_first_stop:
         session.stop_for_harm()

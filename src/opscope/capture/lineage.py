@@ -6,25 +6,24 @@ one tensor. Each flow points to the flow that it came from, so a history lives e
 
 import itertools
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from opscope.capture.sites import Site
 from opscope.recording.summary import Summary
-from opscope.recording.vocabulary import DELIBERATE, Cause
+from opscope.recording.vocabulary import DELIBERATE, Cause, Phase
 from opscope.recording.writer import Writer
 
 # A history longer than this loses its middle: a value can be carried for a million steps.
 _LONGEST_HISTORY = 256
 _ENDS_KEPT = 32
 _BIRTHS_REMEMBERED = 4
-_MOST_OTHERS = 4
 LARGEST_KEPT_OPERAND = 4 * 2**20
 _MOST_KEPT_BYTES = 64 * 2**20
 _MOST_HARMLESS_BYTES = 16 * 2**20
 
-Operand = dict[str, Any]  # a row of the operands table
+OperandRow = dict[str, Any]  # a row of the operands table
 
 
 class Arrival(NamedTuple):
@@ -40,9 +39,10 @@ class Arrival(NamedTuple):
 class TaintSource:
     cause: Cause
     key: Hashable  # taint sources with one key are blamed alike, so they need not be told apart within a tensor
-    operands: list[Operand] = field(default_factory=list)
+    operands: list[OperandRow] = field(default_factory=list)
     is_initial: bool = False  # born while the program was setting up
     has_had_nan: bool = False
+    is_discarded: bool = False  # the program tested for it, and took another way
     masked_by: Site | None = None
     absorbed_by: Site | None = None
     expected_in: list[Any] = field(default_factory=list)  # the regions that were masked or absorbed
@@ -76,12 +76,18 @@ class Flow:
     others: tuple["Flow", ...] = ()
     region: Any = None  # for data, the part of the entering tensor that it came from
     is_scaled: bool = False  # a gradient that a loss scaler will check, or a value computed from one
+    is_gradient: bool = False  # or a value computed from one
     skipped: bool = False
     inferred: bool = False
     is_written: bool = False
     is_expected: bool = False  # the program masked these very elements, or used them harmlessly
     iteration: int | None = None  # of the compiled loop that it is in
     doubt: str | None = None  # why it cannot be trusted as part of an answer
+    doubt_since: int | None = None  # the step from which tracing would settle that, if it is earlier than this flow's
+
+    @property
+    def is_unintended(self) -> bool:
+        return not self.source.is_deliberate or self.source.cause in (Cause.DATA, Cause.UNINITIALISED)
 
     @property
     def birth(self) -> "Flow":
@@ -94,37 +100,16 @@ class Flow:
             flow = flow.parent
 
 
-def by_blame(flow: Flow) -> tuple[bool, bool, bool, int]:
-    """Sorts first the flow that is likeliest to be at fault, where several reach one element."""
-    source = flow.source
-    return source.is_deliberate, source.was_harmless, not flow.summary.nan, flow.birth.seq
-
-
-class Claim(NamedTuple):
-    """The elements of a result that are put down to one of the taint sources in an op's inputs."""
-
-    position: int  # of the taint source
-    mask: Any
-    others: tuple[Flow, ...]  # the taint sources that reach some of them too
-
-
-def apportion(bad: Any, flows: list[Flow], reaches: Sequence[Any]) -> tuple[list[Claim], Any]:
-    """Give each `bad` element to the first taint source that reaches it, and return those that are left as well.
-
-    The masks are arrays of any framework. A reach of None stands for every element.
-    """
-    claims = []
-    for position, reach in enumerate(reaches):
-        mask = bad if reach is None else bad & reach
-        if mask.any():
-            others = [
-                flows[at]
-                for at, other in enumerate(reaches)
-                if at != position and (other is None or (other & mask).any())
-            ]
-            claims.append(Claim(position, mask, tuple(others[:_MOST_OTHERS])))
-            bad = bad & ~mask
-    return claims, bad
+def by_blame(flow: Flow) -> tuple[bool, bool, bool, bool, int]:
+    """Sorts first the flow that is likeliest to be at fault. A -Inf comes last, since it is also how zero is logged."""
+    source, summary = flow.source, flow.summary
+    return (
+        source.is_deliberate,
+        source.was_harmless,
+        not summary.nan,
+        not (summary.nan or summary.pos_inf),
+        flow.birth.seq,
+    )
 
 
 class Lineage:
@@ -158,7 +143,7 @@ class Lineage:
             flow.depth = 2 * _ENDS_KEPT
         return self._new(flow)
 
-    def attach(self, birth: Flow, operands: list[Operand]) -> None:
+    def attach(self, birth: Flow, operands: list[OperandRow]) -> None:
         """Keep the inputs of the op that began a taint source. The first birth at each place is written at once."""
         birth.source.operands = operands
         size = _size(operands)
@@ -187,7 +172,9 @@ class Lineage:
     def write_loose_ends(self) -> None:
         """Write the latest NaNs that the program computed and never dealt with, for a verdict with no harm to show."""
         for birth in self._latest_births.values():
-            if birth.source.has_had_nan and not birth.source.was_harmless and not birth.is_scaled:
+            if birth.source.has_had_nan and not (
+                birth.source.was_harmless or birth.source.is_discarded or birth.is_scaled
+            ):
                 self.write(birth)
 
     def pinned_seqs(self) -> set[int]:
@@ -195,6 +182,7 @@ class Lineage:
 
     def _new(self, flow: Flow) -> Flow:
         flow.is_scaled = flow.parent is not None and flow.parent.is_scaled
+        flow.is_gradient = flow.site.place.phase == Phase.BACKWARD or bool(flow.parent and flow.parent.is_gradient)
         flow.source.has_had_nan |= bool(flow.summary.nan)
         self._alive.add(flow)
         return flow
@@ -242,5 +230,5 @@ class Lineage:
             self._writer.add("operands", flow=birth.id, **operand)
 
 
-def _size(operands: Iterable[Operand]) -> int:
+def _size(operands: Iterable[OperandRow]) -> int:
     return sum(len(operand.get("data") or b"") for operand in operands)

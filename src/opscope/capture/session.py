@@ -14,12 +14,11 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import FrameType
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from opscope.capture.allowance import allowance
 from opscope.capture.exchanges import Exchanges
 from opscope.capture.failures import absorb, in_one_line, pass_on_signal
-from opscope.capture.lineage import Flow, Lineage, TaintSource
+from opscope.capture.lineage import Lineage, TaintSource
 from opscope.capture.membership import Membership, membership
 from opscope.capture.observers import Observer
 from opscope.capture.options import Options
@@ -35,6 +34,9 @@ from opscope.recording.printable import printable
 from opscope.recording.version import __version__
 from opscope.recording.vocabulary import Ending, GapId, Harm
 from opscope.recording.writer import Writer, could_not_write
+
+if TYPE_CHECKING:
+    from opscope.capture.rules.harm import Incident
 
 _MOST_GAPS = 50
 _MOST_HARMS = 50
@@ -185,16 +187,16 @@ class Session:
         text = f"could not record {doing}, first at step {self.steps.current} ({in_one_line(error)})"
         self.gap(GapId.INTERNAL_ERROR, text, hides_harm=True, warns=is_first, key=("failed", doing))
 
-    def harm(self, kind: Harm, flow: Flow, seq: int, site: Site, *, stops: bool, target: str | None = None) -> None:
+    def harm(self, incident: "Incident") -> None:
         """Record harm. If it ends the run, the next `run_pending` does so."""
+        kind, flow, (seq, site), step, stops, target = incident
         key = kind, flow.source.key, stops
         is_first_fault = stops and not self._fault_steps
-        if allowance.depth or key in self._harms_seen or (self.harm_count >= _MOST_HARMS and not is_first_fault):
+        if key in self._harms_seen or (self.harm_count >= _MOST_HARMS and not is_first_fault):
             return
         self._harms_seen.add(key)
         self.lineage.write(flow)
         self.exchanges.write_held()
-        step = flow.step if seq == flow.seq else self.steps.current
         self.writer.add(
             "harms", id=self.harm_count, kind=kind, seq=seq, site=site.id, step=step, flow=flow.id, stops=stops,
             target=target,

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import operator
-import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable
@@ -16,8 +15,6 @@ from opscope.recording.vocabulary import Owner
 from opscope.recording.writer import Writer
 
 CALLERS = (Owner.USER, Owner.LIBRARY)
-_NAMES_INF = re.compile(r"(?<![a-z])inf(inity)?(?![a-z])", re.I)
-_NAMES_NAN = re.compile(r"\bnan\b", re.I)
 _CODE, _OFFSET = operator.attrgetter("f_code"), operator.attrgetter("f_lasti")
 _NO_CODE = compile("", "", "exec")
 # Of a deeper stack, as in a recursive model, the middle is left out. Else its cost would grow with the square.
@@ -37,11 +34,6 @@ class Frame:
     offset: int
     file: SourceFile
     position: Position
-
-    @property
-    def text(self) -> str:
-        line, end_line, _, _ = self.position
-        return "".join(self.file.lines[line - 1 : end_line]) if line else ""
 
 
 @dataclass(eq=False, slots=True)
@@ -74,14 +66,6 @@ def is_constructing(stack: Stack) -> bool:
             return True
         is_above_user |= frame.file.owner == Owner.USER
     return False
-
-
-def names_constant(stack: Stack, *, is_nan: bool, depth: int = 2) -> bool:
-    """Whether the source spells out a NaN, or an infinity. Nothing else tells a constant from a computed number."""
-    callers = [frame for frame in stack.frames if frame.file.owner in CALLERS]
-    return any(
-        (_NAMES_NAN if is_nan else _NAMES_INF).search(frame.text) for frame in (*callers[-depth:], *stack.frames[-1:])
-    )
 
 
 @functools.lru_cache(maxsize=4096)

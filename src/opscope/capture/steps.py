@@ -60,7 +60,7 @@ class Steps:
     def __init__(self, outer_frames: int, on_step: Callable[[], None]) -> None:
         self.current = 0
         self.has_begun = False  # setting up is over: a model was called or differentiated
-        self.has_trained = False
+        self.backward_passes = 0
         self.anchor: _Anchor | None = None
         self.held = False  # within one update, as when L-BFGS calls its closure again
         self.name_epoch = 0  # op names are numbered afresh in each epoch
@@ -80,6 +80,15 @@ class Steps:
     def count(self) -> int:
         """Steps so far. What merely follows the last pass is no step."""
         return self.current + (not self._is_empty or not self.current)
+
+    @property
+    def has_trained(self) -> bool:
+        return self.backward_passes > 0
+
+    def is_in_training_loop(self, stack: Stack) -> bool:
+        """And in no loop within that one."""
+        loops = self._loops_around(stack)[:1]
+        return bool(loops) and (loops[0].calls_backward or loops == self._training_loops[:1])
 
     def end_by_hand(self) -> None:
         self._by_hand = self.has_begun = True
@@ -136,7 +145,7 @@ class Steps:
             self.anchor = _Anchor(stack, loop, self._thread(), False)
 
     def backward_began(self, stack: Stack) -> None:
-        self.has_trained = True
+        self.backward_passes += 1
         if self.anchor and not self.anchor.is_backward and self.anchor.thread is not self._thread():
             self.anchor = None
         if not self._is_counting():

@@ -9,6 +9,7 @@ import traceback
 from typing import NamedTuple
 
 from opscope.capture.failures import is_signal_handler
+from opscope.capture.syntax import parse
 
 _CLEANING_METHODS = ("__exit__", "__aexit__", "__del__")
 
@@ -70,9 +71,6 @@ def is_cleaning_up() -> bool:
 @functools.lru_cache(maxsize=256)
 def _finally_lines(filename: str) -> frozenset[int]:
     """From the source, since the bytecode of a `finally` block that no exception has entered is like any other."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(filename)))
-    except (SyntaxError, ValueError, RecursionError):
-        return frozenset()
+    tree = parse("".join(linecache.getlines(filename))).root
     blocks = (node.finalbody for node in ast.walk(tree) if isinstance(node, ast.Try | ast.TryStar) and node.finalbody)
     return frozenset(line for block in blocks for line in range(block[0].lineno, (block[-1].end_lineno or 0) + 1))

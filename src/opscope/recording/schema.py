@@ -111,6 +111,7 @@ _COUNT, _RANK, _SECONDS, _TEXT = range(LARGEST["BIGINT"]), range(2**20 + 1), 2.0
 FACT_ENTRIES: dict[str, dict[str, Form]] = {
     "gaps": {"text": str, "hides_harm": bool},
     "alarms": {"step": _COUNT, "seen": str, "reason": str, "stops": bool, "command": str},
+    "discarded": {"file": str, "line": _COUNT, "count": _COUNT, "site": _COUNT, "step": _COUNT},
 }
 # The keys of process.json.
 FACTS: dict[str, Form] = {

@@ -105,6 +105,8 @@ class Harm(StrEnum):
     STATE = "state"
     CHOICE = "choice"
     SCALER = "scaler"  # a loss scaler still skips at a scale of 1 or less
+    STALL = "stall"  # the program skips or zeroes every update
+    OVERFLOW = "overflow"  # it vanished in arithmetic, and changed the result
     READ_OUT = "read_out"
     ERROR = "error"  # the program ended on an op or a check that refused the value
 

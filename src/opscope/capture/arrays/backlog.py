@@ -9,9 +9,9 @@ import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-from opscope.capture.allowance import allowance
+from opscope.capture.moment import Clock, Moment
 from opscope.capture.session import Session
 
 _FOR_TESTS = "OPSCOPE_CPU_AS_ACCELERATOR"
@@ -28,20 +28,15 @@ class Sums(Protocol):
     def fetch(self, sums: Sequence[Any]) -> Sequence[float]: ...
 
 
-class _Moment(NamedTuple):
-    step: int
-    name_epoch: int
-    has_begun: bool
-    allowance: int
-
-
 class Backlog:
     """`hidden` keeps what is done with the framework out of the recording."""
 
-    def __init__(self, session: Session, sums: Sums, hidden: Callable[[], AbstractContextManager[None]]) -> None:
+    def __init__(
+        self, session: Session, clock: Clock, sums: Sums, hidden: Callable[[], AbstractContextManager[None]]
+    ) -> None:
         self.finite: set[int] = set()  # while ops are being recorded, the ids of the arrays that need no look
-        self._session, self._sums, self._hidden = session, sums, hidden
-        self._ops: list[tuple[_Moment, Callable[[], object]]] = []
+        self._session, self._clock, self._sums, self._hidden = session, clock, sums, hidden
+        self._ops: list[tuple[Moment, Callable[[], object]]] = []
         self._started: list[tuple[Any, Any]] = []
         self._elements = 0
 
@@ -58,30 +53,21 @@ class Backlog:
             if (total := self._sums.start(array)) is not None:
                 self._started.append((array, total))
                 self._elements += math.prod(array.shape)
-        self._ops.append((self._now(), record))
+        self._ops.append((self._clock.now(), record))
         if len(self._ops) >= _MOST_OPS or self._elements >= _MOST_ELEMENTS:
             self.settle()
 
     def settle(self) -> None:
         if not self._ops:
             return
-        with self._session.bookkeeping("a batch of ops"), self._hidden():
-            ops, started, now = self._ops, self._started, self._now()
+        with self._session.bookkeeping("a batch of ops"), self._hidden(), self._clock.turned_back():
+            ops, started = self._ops, self._started
             self._ops, self._started, self._elements = [], [], 0
             try:
                 totals = self._sums.fetch([total for _, total in started]) if started else ()
                 self.finite = {id(own) for (own, _), total in zip(started, totals, strict=True) if math.isfinite(total)}
                 for moment, record in ops:
-                    self._go_to(moment)
+                    self._clock.turn_to(moment)
                     record()
             finally:
                 self.finite = set()
-                self._go_to(now)
-
-    def _now(self) -> _Moment:
-        steps = self._session.steps
-        return _Moment(steps.current, steps.name_epoch, steps.has_begun, allowance.depth)
-
-    def _go_to(self, moment: _Moment) -> None:
-        steps = self._session.steps
-        steps.current, steps.name_epoch, steps.has_begun, allowance.depth = moment

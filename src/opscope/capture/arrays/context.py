@@ -4,9 +4,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from opscope.capture.arrays import values
 from opscope.capture.arrays.backlog import Backlog, Sums
 from opscope.capture.arrays.events import Events
-from opscope.capture.rules.follower import Follower
+from opscope.capture.following import follower_for
+from opscope.capture.moment import Clock, Scaling
 from opscope.capture.session import Session
 
 
@@ -21,8 +23,12 @@ class BaseContext:
     def __init__(self, session: Session, framework: str, sums: Sums, thread: ThreadState) -> None:
         self.session = session
         self.events = Events(session)
-        self.follower = Follower(session, self.events.held_rows)
-        self.backlog = Backlog(session, sums, self.hidden)
+        # A gradient that overflows float16 is taken to be that of a scaler, even of one written by hand.
+        self.clock = Clock(session.steps, Scaling.BY_HAND)
+        self.follower = follower_for(
+            session, self.clock, values, lambda flow: self.events.held_rows.release(flow.birth.step)
+        )
+        self.backlog = Backlog(session, self.clock, sums, self.hidden)
         self.has_optimizer = False
         self._framework, self._thread, self._has_run_model = framework, thread, False
 

@@ -14,7 +14,10 @@ from opscope.recording.summary import FINITE, Summary
 
 Array = NDArray[Any]
 
+xp = np
+
 _SMALL = 2**14
+_WIDER = {"float16": np.float32, "bfloat16": np.float64, "float32": np.float64}
 _FAST_FLOATS = (np.dtype("float32"), np.dtype("float64"))
 
 
@@ -31,6 +34,31 @@ def is_number(dtype: str | None) -> bool:
 
 def holds_floats(array: Array | None) -> bool:
     return array is not None and (array.dtype in _FAST_FLOATS or is_float(array.dtype.name))
+
+
+def holds_numbers(array: Array) -> bool:
+    return is_number(array.dtype.name)
+
+
+def dtype_of(array: Array) -> str:
+    return array.dtype.name
+
+
+def first_true(mask: Array, count: int) -> list[int]:
+    return [int(position) for position in np.flatnonzero(mask)[:count]]
+
+
+def with_ones(array: Array, mask: Array) -> Array:
+    return np.where(mask, np.ones((), array.dtype), array)
+
+
+def widened(array: Array) -> Array | None:
+    wider = _WIDER.get(array.dtype.name)
+    return None if wider is None else array.astype(wider)
+
+
+def beside(array: Array, _other: Array) -> Array:
+    return array
 
 
 def as_real(array: Array) -> Array:
@@ -88,13 +116,13 @@ def in_own_memory(value: Any) -> Any:
     return value if base is value or isinstance(base, np.ndarray) else value.copy()
 
 
-def statistics(array: Array, summary: Summary) -> tuple[Summary, dict[str, Any]]:
-    """What `--detail stats` adds. The mean and norm are those of the finite elements."""
+def statistics(array: Array, summary: Summary, data: bytes | None = None) -> tuple[Summary, dict[str, Any]]:
+    """What `--detail stats` adds. The mean and norm are those of the finite elements. `data` is its own bytes."""
     if not is_number(array.dtype.name):
         return summary, {}
     wide = (np.abs(array) if array.dtype.kind == "c" else array).astype(np.float64).ravel()
     zeros = wide.size - int(np.count_nonzero(wide))
-    columns: dict[str, Any] = {"fingerprint": zlib.crc32(raw_bytes(array)[1]), "zeros": zeros, "norm": 0.0}
+    columns: dict[str, Any] = {"fingerprint": zlib.crc32(data or raw_bytes(array)[1]), "zeros": zeros, "norm": 0.0}
     columns["sketch"] = sketch(array)
     if summary.bad:
         wide = wide[np.isfinite(wide)]

@@ -47,6 +47,7 @@ class JaxAdapter:
     def step_began(self) -> None:
         self._context.backlog.settle()
         self._context.updates.settle()
+        self._context.follower.harm.step_ended()
         self._context.journal.step_began()
 
     def step_marked(self) -> None:
@@ -68,7 +69,7 @@ class JaxAdapter:
         if isinstance(failure, FloatingPointError):
             for record in filter(None, map(context.records.find, self._dispatcher.refused)):
                 if record.taint and record.taint.parts:
-                    harm.refused(record.taint, (record.taint.flows[0].seq, record.taint.flows[0].site))
+                    harm.refused(record.taint.flows, (record.taint.flows[0].seq, record.taint.flows[0].site))
         harm.program_ended(failure)
         if self._session.facts["framework"] == "jax":
             names = ("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl")

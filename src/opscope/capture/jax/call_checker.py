@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from opscope.capture.arrays import values as array_ops
 from opscope.capture.arrays.calls import Call, Graph
 from opscope.capture.arrays.triage import Outcome, Triage, pattern_of
 from opscope.capture.arrays.values import Array, non_finite, summarize
@@ -21,7 +22,7 @@ from opscope.capture.jax.instrument import Taps
 from opscope.capture.jax.plan import Plan, Ran
 from opscope.capture.jax.replay import BadLoss, Replay, Value
 from opscope.capture.jax.value_records import ValueRecord, to_host
-from opscope.capture.rules.expectations import note_expectations
+from opscope.capture.rules.expectations import note_lost
 from opscope.capture.rules.runs import Operand, OpRun, Result, Taint, Traits
 from opscope.capture.sites import Site
 from opscope.recording.summary import FINITE, Summary
@@ -119,7 +120,7 @@ class CallChecker:
                 event = seq, site = call.seq + position, graph.nodes[position].site
                 operand = Operand("", to_host(value), record.taint, record.seq)
                 run = OpRun(Traits(site.place.type), event, [operand], [Result(np.zeros(()), seq, site, FINITE)])
-                note_expectations(run, call.step)
+                note_lost(run, [None], array_ops)
 
     def _replay(self, replay: Replay, inputs: Sequence[Any], taints: list[Taint | None]) -> list[Value]:
         try:
@@ -179,7 +180,7 @@ class CallChecker:
                 seq, site = call.seq + op.outputs[0], graph.nodes[op.outputs[0]].site
                 flow = self._unexplained(seq, site, Summary(1, 0, 0)).flows[0]
                 harm, target = self._context.follower.harm, site.place.type.op
-                harm.report(Harm.CHOICE, flow, seq, site, stops=True, target=target)
+                harm.report(Harm.CHOICE, flow, (seq, site), stops=True, target=target)
 
     def _check_losses(self, graph: Graph, call: Call, replay: Replay, vector: Array, leaving: dict[int, Taint]) -> None:
         plan, harm = self._plan, self._context.follower.harm

@@ -63,7 +63,7 @@ class ReadOuts:
             name = _NAMES.get(name, "numpy")
             site = context.locator.only_site(spot, OpType(name, name, Kind.READ), Phase.FORWARD, None)
             seq = context.events.add(site, (record.seq,), None, None, UNMEASURED, [])
-            context.follower.harm.read_out(record.taint, array, (seq, site), name)
+            context.follower.harm.read_out(record.taint, array, site.place.stack, (seq, site), name)
 
 
 def _reader(frame: FrameType | None) -> str | None:

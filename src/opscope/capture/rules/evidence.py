@@ -2,10 +2,8 @@
 
 import numpy as np
 
-from opscope.capture.arrays.values import Array, as_real, is_number, non_finite, raw_bytes, summarize
-from opscope.capture.lineage import Lineage
-from opscope.capture.lineage import Operand as Row
-from opscope.capture.rules.runs import OpRun, Result
+from opscope.capture.lineage import Lineage, OperandRow
+from opscope.capture.rules.runs import Array, ArrayOps, OpRun, Result
 from opscope.recording.schema import RESULT
 from opscope.recording.summary import Summary
 
@@ -13,48 +11,48 @@ _SAMPLES = 3
 _MOST_OPERANDS = 8
 
 
-def gather(run: OpRun, result: Result, mask: Array, lineage: Lineage) -> list[Row]:
+def gather(run: OpRun, result: Result, mask: Array | None, lineage: Lineage, ops: ArrayOps) -> list[OperandRow]:
     """Rows for the operands table: the result, then each input."""
-    array = result.array
-    assert array is not None
+
+    def measured(values: Array, summary: Summary, sample_at: list[int]) -> OperandRow:
+        dtype, data = ops.raw_bytes(values) if lineage.has_room(values.nbytes) else (None, None)
+        real = ops.as_real(values)
+        return {
+            "dtype": ops.dtype_of(values),
+            "shape": list(values.shape),
+            **summary._asdict(),
+            "sample_at": sample_at,
+            "sample": [real[tuple(map(int, np.unravel_index(at, values.shape)))].item() for at in sample_at],
+            "data": data if dtype == ops.dtype_of(values) else None,
+        }
+
+    array: Array = result.array
+    bad = ops.non_finite(array) if mask is None else ops.xp.broadcast_to(mask, array.shape)
     # A NaN says more than an infinity, which a later op may yet absorb.
-    offending = _first_positions(mask & np.isnan(as_real(array))) or _first_positions(mask)
-    rows = [_row(RESULT, "result", array, result.summary, offending, lineage) | {"seq": result.seq, "whole": True}]
-    for position, operand in enumerate(run.operands[:_MOST_OPERANDS]):
-        values = operand.array
-        if values is None or not is_number(values.dtype.name):
-            continue
-        summary = summarize(as_real(values))
-        if run.traits.is_pointwise and values.ndim <= array.ndim:
-            positions = [under_broadcast(at, array.shape, values.shape) for at in offending]
-        else:
-            positions = _first_positions(non_finite(values)) if summary.bad else []
-        row = _row(position, operand.name, values, summary, positions, lineage)
-        if run.iteration:  # the operand's event describes another iteration
-            row["data"] = None
-        rows.append(row | {"seq": operand.seq, "whole": operand.seq is not None})
+    nans = ops.first_true(bad & ops.xp.isnan(ops.as_real(array)), _SAMPLES) if result.summary.nan else []
+    offending = nans or ops.first_true(bad, _SAMPLES)
+    first = {"position": RESULT, "name": "result", "seq": result.seq, "whole": True}
+    rows = [first | measured(array, result.summary, offending)]
+    for at, operand in enumerate(run.operands):
+        values, position = operand.array, at if operand.position is None else operand.position
+        row: OperandRow = {"position": position, "name": operand.name, "seq": operand.seq}
+        whole = {"whole": operand.is_whole and operand.seq is not None}
+        if operand.number is not None:
+            rows.append(row | {"sample": [float(operand.number)] * len(offending)})
+        elif at < _MOST_OPERANDS and values is not None and ops.holds_numbers(values):
+            summary = ops.summarize(ops.as_real(values))
+            if run.traits.is_pointwise and run.lines_up and values.ndim <= array.ndim:
+                positions = [_under_broadcast(own, array.shape, values.shape) for own in offending]
+            else:
+                positions = ops.first_true(ops.non_finite(values), _SAMPLES) if summary.bad else []
+            # In a loop, the operand's event describes another iteration.
+            rows.append(row | whole | measured(values, summary, positions) | ({"data": None} if run.iteration else {}))
+        elif at < _MOST_OPERANDS and operand.dtype:
+            rows.append(row | whole | {"dtype": operand.dtype})
     return rows
 
 
-def _row(position: int, name: str, values: Array, summary: Summary, sample_at: list[int], lineage: Lineage) -> Row:
-    dtype, data = raw_bytes(values) if lineage.has_room(values.nbytes) else (None, None)
-    return {
-        "position": position,
-        "name": name,
-        "dtype": values.dtype.name,
-        "shape": list(values.shape),
-        **summary._asdict(),
-        "sample_at": sample_at,
-        "sample": as_real(values.ravel()[sample_at]).tolist(),
-        "data": data if dtype == values.dtype.name else None,
-    }
-
-
-def _first_positions(mask: Array) -> list[int]:
-    return [int(position) for position in np.flatnonzero(mask)[:_SAMPLES]]
-
-
-def under_broadcast(position: int, result_shape: tuple[int, ...], shape: tuple[int, ...]) -> int:
+def _under_broadcast(position: int, result_shape: tuple[int, ...], shape: tuple[int, ...]) -> int:
     if not shape:
         return 0
     return int(np.ravel_multi_index(np.unravel_index(position, result_shape)[-len(shape) :], shape, mode="clip"))

@@ -1,21 +1,17 @@
 """Gives each result of an op the history of its non-finite elements. Healthy ops never come here."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from opscope.capture.allowance import allowance
-from opscope.capture.arrays.held_rows import HeldRows
-from opscope.capture.arrays.values import Array, as_real, holds_floats, non_finite, summarize
-from opscope.capture.lineage import Flow, by_blame
-from opscope.capture.rules import evidence
-from opscope.capture.rules.elements import Share, share_out
-from opscope.capture.rules.expectations import is_expected, note_discarded, note_expectations
+from opscope.capture.lineage import Flow, Lineage, by_blame
+from opscope.capture.moment import Clock, Scaling
+from opscope.capture.rules import evidence, expectations, literals, overflows
+from opscope.capture.rules.elements import Attribution, Share
 from opscope.capture.rules.harm import HarmChecks
-from opscope.capture.rules.returns import Returns
-from opscope.capture.rules.runs import OpRun, Result, Taint, TaintedElements, Traits
-from opscope.capture.session import Session
-from opscope.capture.stacks import is_constructing, names_constant
+from opscope.capture.rules.returns import Return
+from opscope.capture.rules.runs import Array, ArrayOps, OpRun, Region, Result, Taint, TaintedElements, Traits, size
+from opscope.capture.stacks import is_constructing
 from opscope.recording.summary import Summary
 from opscope.recording.vocabulary import Cause, Phase
 
@@ -25,108 +21,113 @@ _MOST_CONTENTS = 8
 
 
 class Follower:
-    """Callers hold the session's lock."""
+    """Callers hold the session's lock. An adapter calls `follow`, or else its three stages one by one."""
 
-    def __init__(self, session: Session, held_rows: HeldRows) -> None:
-        self.is_scaling = False  # the program has a loss scaler, which will check its gradients
-        self.returns = Returns()
-        self.harm = HarmChecks(session, self.returns, held_rows)
-        self._session = session
+    def __init__(self, lineage: Lineage, clock: Clock, harm: HarmChecks, ops: ArrayOps, *, widens: bool) -> None:
+        self.clock, self.harm, self.returns = clock, harm, harm.returns
+        self._lineage, self._ops, self._widens = lineage, ops, widens
 
     def follow(self, run: OpRun) -> list[Taint | None]:
         """The taint of each result of an op that read a tainted value or gave a non-finite one."""
         with np.errstate(all="ignore"):
             if bad := next((result for result in run.results if result.summary.bad), None):
-                self._name_literals(run, bad)
-            picked = self.harm.op_ran(run)
-            answer = note_expectations(run, self._session.steps.current)
-            taints = [
-                self._taint(run, slot) or self._side_taint(run, slot, picked, answer)
-                for slot in range(len(run.results))
-            ]
-            if bad and run.traits.masks:
-                note_discarded(run, taints)
-            return taints
+                self._name_constants(run, bad)
+            self.harm.before_op(run.traits, run.operands, run.event[1].place, run.event)
+            return self.after_op(run, [self.taint_of(run, slot) for slot in range(len(run.results))])
 
-    def entered(self, result: Result, cause: Cause | None = None) -> Taint:
+    def taint_of(self, run: OpRun, slot: int) -> Taint | None:
+        result = run.results[slot]
+        if result.array is None:
+            return _contents(run)
+        shares = Attribution(run, slot, self._ops).shares() if result.summary.bad else []
+        is_only = len(shares) == 1
+        parts = tuple(
+            TaintedElements(self._flow(run, result, share, is_only=is_only), None if is_only else share.mask)
+            for share in shares
+        )
+        is_birth = any(flow.birth is flow and flow.source.cause == Cause.COMPUTED for flow, *_ in parts)
+        is_birth &= not any(part.flow.is_scaled for part in parts)
+        overflow = overflows.follow(run, slot, self._ops, is_birth=is_birth) if self._widens else overflows.Overflow()
+        if overflow.vanished:
+            self.harm.overflow_vanished(overflow.vanished, (result.seq, result.site))
+        return Taint(parts, wide=overflow.wide) if parts else None
+
+    def after_op(self, run: OpRun, taints: Sequence[Taint | None]) -> list[Taint | None]:
+        """Notes what the op shows that the program expects. A result that has no taint yet may get one."""
+        ops, step = self._ops, self.clock.now().step
+        found = expectations.tests_in(run, step, ops)
+        answer = expectations.answer_of(run, found, ops)
+        self.harm.after_op(run, found or [], expectations.note_lost(run, taints, ops))
+        picked = self.harm.picked_among(run)
+        everything = []
+        for slot, (result, taint) in enumerate(zip(run.results, taints, strict=True)):
+            if picked and result.array is not None and not ops.holds_floats(result.array) and size(result.array):
+                taint = Taint(choice=self._lineage.carry(picked, result.seq, result.site, step, picked.summary))
+            everything.append(taint or (None if slot else answer))
+        return everything
+
+    def entered(self, result: Result, cause: Cause | None = None, *, may_return: bool = True) -> Taint:
         """`result` is non-finite, and no recorded op computed it. With no `cause`, it is a constant or else data."""
-        session, array = self._session, result.array
-        assert array is not None
-        step, stack = session.steps.current, result.site.place.stack
-        is_spelled_out = names_constant(stack, is_nan=bool(result.summary.nan), depth=1 if array.ndim else 2)
-        if not (is_spelled_out and array.size == 1) and (found := self.returns.find(array, step)):
-            flow = session.lineage.carry(found.flow, result.seq, result.site, step, result.summary)
-            flow.inferred = found.is_inferred
-            return Taint((TaintedElements(flow),))
-        cause = cause or (Cause.LITERAL if is_spelled_out or not array.ndim else Cause.DATA)
+        array: Array = result.array
+        is_nan, stack = bool(result.summary.nan), result.site.place.stack
+        is_constant = literals.is_written_out(stack, is_nan=is_nan, depth=1 if array.ndim else 2)
+        may_return &= not (is_constant and size(array) == 1)
+        if may_return and (found := self.returns.find(array, self.clock.now().step)):
+            return Taint((TaintedElements(self._returned(found, result, result.summary)),))
+        cause = cause or (Cause.LITERAL if is_constant or not array.ndim else Cause.DATA)
         run = OpRun(Traits(result.site.place.type), (result.seq, result.site), (), (result,))
-        return Taint((TaintedElements(self._flow(run, result, Share(None, cause, non_finite(array)), is_only=True)),))
+        return Taint((TaintedElements(self._flow(run, result, Share(None, cause), is_only=True)),))
 
     def carried(self, taint: Taint, result: Result) -> Taint:
         """`taint` has reached `result` by a way that was not followed, so its elements are no longer told apart."""
-        step = self._session.steps.current
-        flow = self._session.lineage.carry(taint.flows[0], result.seq, result.site, step, result.summary)
+        flow = self._lineage.carry(taint.flows[0], result.seq, result.site, self.clock.now().step, result.summary)
         return Taint((TaintedElements(flow),))
 
     def doubtful(self, result: Result, doubt: str) -> Taint:
         """`result` is non-finite, and its birth was not seen. `doubt` says why."""
-        step = self._session.steps.current
-        flow = self._session.lineage.begin(Cause.COMPUTED, result.seq, result.site, step, result.summary)
+        flow = self._lineage.begin(Cause.COMPUTED, result.seq, result.site, self.clock.now().step, result.summary)
         flow.doubt = doubt
         return Taint((TaintedElements(flow),))
 
-    def _name_literals(self, run: OpRun, result: Result) -> None:
+    def _name_constants(self, run: OpRun, result: Result) -> None:
+        """A non-finite operand that has no taint is a constant of the graph."""
         for operand in run.operands:
-            if operand.taint is None and operand.array is not None and (summary := summarize(operand.array)).bad:
-                literal = Result(operand.array, result.seq, result.site, summary)
-                share = Share(None, Cause.LITERAL, non_finite(operand.array))
-                operand.taint = Taint((TaintedElements(self._flow(run, literal, share, is_only=True)),))
+            if operand.taint is None and operand.array is not None and (own := self._ops.summarize(operand.array)).bad:
+                constant = Result(operand.array, result.seq, result.site, own)
+                flow = self._flow(run, constant, Share(None, Cause.LITERAL), is_only=True)
+                operand.taint = Taint((TaintedElements(flow),))
 
-    def _taint(self, run: OpRun, slot: int) -> Taint | None:
-        result = run.results[slot]
-        if result.array is None:
-            return _contents(run)
-        if not result.summary.bad:
-            return None
-        shares = share_out(run, slot)
-        is_only = len(shares) == 1
-        flows = [self._flow(run, result, share, is_only=is_only) for share in shares]
-        return Taint(
-            tuple(
-                TaintedElements(flow, None if is_only else share.mask)
-                for flow, share in zip(flows, shares, strict=True)
-            )
-        )
-
-    def _side_taint(self, run: OpRun, slot: int, picked: Flow | None, answer: Taint | None) -> Taint | None:
-        result = run.results[slot]
-        if picked is None or result.array is None or holds_floats(result.array):
-            return answer if slot == 0 else None
-        step = self._session.steps.current
-        return Taint(choice=self._session.lineage.carry(picked, result.seq, result.site, step, picked.summary))
+    def _returned(self, found: Return, result: Result, summary: Summary) -> Flow:
+        flow = self._lineage.carry(found.flow, result.seq, result.site, self.clock.now().step, summary)
+        flow.inferred = found.is_inferred
+        return flow
 
     def _flow(self, run: OpRun, result: Result, share: Share, *, is_only: bool) -> Flow:
-        session, (parent, cause, mask, others), place = self._session, share, result.site.place
-        assert result.array is not None
-        summary = result.summary if is_only else _within(result.array, mask)
-        where = result.seq, result.site, session.steps.current, summary
-        if cause in _TURNS and parent and parent.source.cause == Cause.DATA and not is_expected(parent):
+        (parent, cause, mask, others), place, moment = share, result.site.place, self.clock.now()
+        summary = result.summary if is_only or mask is None else summary_within(result.array, mask, self._ops)
+        where, region = (result.seq, result.site, moment.step, summary), _region(run, parent)
+        is_data = parent is not None and parent.source.cause == Cause.DATA
+        if cause in _TURNS and parent and is_data and not expectations.is_expected(parent, region):
             cause = Cause.USED
-        if cause is None:
+        if cause == Cause.SCALAR and parent is None and (found := self.returns.as_number(moment.step)):
+            flow = self._returned(found, result, summary)
+        elif cause is None:
             assert parent is not None
-            flow = session.lineage.carry(parent, *where)
+            flow = self._lineage.carry(parent, *where)
         else:
-            cause = Cause.ALLOWED if allowance.depth else cause
-            flow = session.lineage.begin(cause, *where, None if allowance.depth else parent)
-            if flow.parent and flow.parent.source.is_deliberate:  # which this op is blamed for only if that is so
-                flow.doubt = next((link.doubt for link in flow.parent.history() if link.doubt), None)
-            flow.source.is_initial = is_constructing(place.stack)
+            cause, before = (Cause.ALLOWED, None) if moment.is_allowed else (cause, parent)
+            flow = self._lineage.begin(cause, *where, before)
+            if before and before.source.is_deliberate:  # which this op is blamed for only if that is so
+                flow.doubt = next((link.doubt for link in before.history() if link.doubt), None)
+            flow.source.is_initial = not moment.has_begun or is_constructing(place.stack)
             if cause not in _NEEDS_NO_EVIDENCE:
-                session.lineage.attach(flow, evidence.gather(run, result, mask, session.lineage))
-        flow.others, flow.iteration = tuple(other.birth for other in others), run.iteration
-        if place.phase == Phase.BACKWARD:
-            # A gradient that overflows float16 is taken to be that of a scaler, even of one written by hand.
-            flow.is_scaled |= self.is_scaling or (cause == Cause.COMPUTED and result.array.dtype == np.float16)
+                self._lineage.attach(flow, evidence.gather(run, result, mask, self._lineage, self._ops))
+        flow.others, flow.iteration, flow.region = tuple(other.birth for other in others), run.iteration, region
+        if place.phase == Phase.BACKWARD or (parent is None and moment.scaling is Scaling.SCALER):
+            overflowed_half = cause == Cause.COMPUTED and self._ops.dtype_of(result.array) == "float16"
+            flow.is_scaled |= (
+                overflowed_half if moment.scaling is Scaling.BY_HAND else moment.scaling is not Scaling.NONE
+            )
         return flow
 
 
@@ -137,16 +138,21 @@ def doubt_births(taints: Iterable[Taint | None], doubt: str | None) -> None:
             flow.doubt = doubt
 
 
+def summary_within(array: Array, mask: Array, ops: ArrayOps) -> Summary:
+    return ops.summarize(ops.xp.where(mask, ops.as_real(array), 0))._replace(min=None, max=None)
+
+
+def _region(run: OpRun, parent: Flow | None) -> Region | None:
+    taints = (operand.taint for operand in run.operands if parent and parent.source.cause == Cause.DATA)
+    return next((taint.region_of(parent) for taint in taints if taint and parent in taint.possible_flows), None)
+
+
 def _contents(run: OpRun) -> Taint | None:
-    """A container holds whatever went into it, the latest of each taint source."""
+    """A container holds whatever went into it, the latest of each source."""
     contents = {}
     for operand in run.operands:
-        for held in operand.taint.parts if operand.taint else ():
-            shape = held.shape if operand.array is None else operand.array.shape
-            contents[held.flow.source.key, shape] = TaintedElements(held.flow, None, shape)
-    kept = sorted(contents.values(), key=lambda held: by_blame(held.flow))[:_MOST_CONTENTS]
+        for part in operand.taint.parts if operand.taint else ():
+            shape = part.shape if operand.array is None else operand.array.shape
+            contents[part.flow.source.key, shape] = TaintedElements(part.flow, None, shape)
+    kept = sorted(contents.values(), key=lambda part: by_blame(part.flow))[:_MOST_CONTENTS]
     return Taint(tuple(kept)) if kept else None
-
-
-def _within(array: Array, mask: Array) -> Summary:
-    return summarize(as_real(array)[mask])

@@ -51,6 +51,7 @@ class TensorFlowAdapter:
 
     def step_began(self) -> None:
         self._context.backlog.settle()
+        self._context.follower.harm.step_ended()
         self._context.journal.step_began()
 
     def step_marked(self) -> None:

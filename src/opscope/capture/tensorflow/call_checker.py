@@ -12,6 +12,7 @@ from opscope.capture.arrays.damage import is_damage
 from opscope.capture.arrays.triage import Outcome, Triage, pattern_of
 from opscope.capture.arrays.values import Array, summarize
 from opscope.capture.failures import in_one_line, pass_on_signal
+from opscope.capture.moment import Scaling
 from opscope.capture.rules.runs import Result, Taint
 from opscope.capture.tensorflow import ops
 from opscope.capture.tensorflow.context import Context
@@ -245,7 +246,9 @@ class CallChecker:
             taint = follower.doubtful(
                 Result(None, first + value.position, value.site, summarize(np.array(total))), doubt
             )
-            follower.harm.loss(taint, 1, (first + mark.position, mark.site), is_scaled=follower.is_scaling)
+            follower.harm.loss(
+                taint, 1, (first + mark.position, mark.site), is_scaled=follower.clock.scaling is Scaling.EVERY_GRADIENT
+            )
         elif not is_whole or math.isnan(total):
             self._context.session.gap(
                 GapId.REPLAY_FAILED,

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from opscope.capture.arrays.values import as_real, non_finite
 from opscope.capture.exchanges import Exchange
+from opscope.capture.moment import Scaling
 from opscope.capture.rules.follower import Follower
 from opscope.capture.rules.runs import Operand, OpRun, Result, Taint, TaintedElements
 from opscope.capture.session import Session
@@ -59,7 +60,7 @@ class Collectives:
         else:
             where = result.seq, result.site, session.steps.current, result.summary
             flow = session.exchanges.received(exchange, range(private.worker_count()), *where, adds=_ADDS[op_type])
-        flow.is_scaled = self._follower.is_scaling
+        flow.is_scaled = self._follower.clock.scaling is Scaling.EVERY_GRADIENT
         return Taint((TaintedElements(flow),))
 
 

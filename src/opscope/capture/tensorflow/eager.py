@@ -266,7 +266,7 @@ class EagerOps:
 
     def program_ended(self) -> None:
         if self._refused and self._refused[0] == self._session.op_count:
-            self._follower.harm.refused(*self._refused[1:])
+            self._follower.harm.refused(self._refused[1].flows, self._refused[2])
 
     def mark(self, traits: Traits, edges: tuple[int, ...], stack: Stack) -> Event:
         """Record a use of tensors that is no op to TensorFlow, to give harm a place."""

@@ -57,7 +57,7 @@ class ReadOuts:
             elif array is not None:
                 traits = ops.traits_of(_method(stack), Kind.READ)
                 event = self._eager.mark(traits, () if known.seq is None else (known.seq,), stack)
-                context.follower.harm.read_out(known.taint, array, event, traits.type.op)
+                context.follower.harm.read_out(known.taint, array, stack, event, traits.type.op)
         return True
 
 

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from opscope.capture.allowance import allowance
 from opscope.capture.arrays.values import Array, holds_floats, non_finite, summarize
+from opscope.capture.moment import Scaling
 from opscope.capture.rules.follower import doubt_births
 from opscope.capture.rules.runs import Operand, OpRun, Result, Taint, TaintedElements
 from opscope.capture.tensorflow import ops, private
@@ -209,7 +210,7 @@ class Replay:
         if self._has_failed and ops.validates(op.traits):
             for taint in (operand.taint for operand in run.operands if operand.taint):
                 found = Taint(tuple(TaintedElements(test.flow) for test in taint.tests)) if taint.tests else taint
-                self._context.follower.harm.refused(found, run.event)
+                self._context.follower.harm.refused(found.flows, run.event)
                 raise Refusal
         if op.node.op in ops.VARIABLES and op.first.variable:
             return [self.variables[op.first.variable].taint]
@@ -291,7 +292,12 @@ class Replay:
         if cell.taint and array is not None:
             follower = self._context.follower
             for mark in value.losses:
-                follower.harm.loss(cell.taint, array.size, (self._seq(mark), mark.site), is_scaled=follower.is_scaling)
+                follower.harm.loss(
+                    cell.taint,
+                    array.size,
+                    (self._seq(mark), mark.site),
+                    is_scaled=follower.clock.scaling is Scaling.EVERY_GRADIENT,
+                )
 
     def _next_pass(self) -> None:
         self._is_after_pass = False

@@ -81,7 +81,7 @@ class Tracker:
             scale = None if variable is None else read_variable(variable.handle, variable.dtype.as_datatype_enum)
             # By the time of a replay, the scaler has halved its scale.
             if scale is not None and scale * (2 if is_replay else 1) <= 1:
-                self._follower.harm.report(Harm.SCALER, flows[0], *run.event, stops=True)
+                self._follower.harm.report(Harm.SCALER, flows[0], run.event, stops=True)
 
 
 def variable_label(name: str | None) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 import wrapt
 
+from opscope.capture.moment import Scaling
 from opscope.capture.patches import patch
 from opscope.capture.tensorflow import ops, private
 from opscope.capture.tensorflow.context import Context
@@ -161,7 +162,9 @@ class TrainingHooks:
                 if array.size == 1 and array.dtype.kind != "c" and not self._thread.replica:
                     session.log_step(float(array.item()))
                 if known.taint:
-                    self._follower.harm.loss(known.taint, array.size, event, is_scaled=self._follower.is_scaling)
+                    self._follower.harm.loss(
+                        known.taint, array.size, event, is_scaled=self._follower.clock.scaling is Scaling.EVERY_GRADIENT
+                    )
         if is_eager:
             self._context.model_ran()
             self._context.run_pending(trains=True)
@@ -195,7 +198,7 @@ class TrainingHooks:
         self._context.run_pending(trains=private.is_taping())
 
     def _scale_loss(self, scale: Function, scaler: Any, loss: Any) -> Any:
-        self._follower.is_scaling = True
+        self._follower.clock.scaling = Scaling.EVERY_GRADIENT
         self._context.tracker.scalers.add(scaler)
         return scale(scaler, loss)
 

@@ -39,7 +39,7 @@ _READ_OUTS = {
 class TorchAdapter:
     def __init__(self, session: Session, undo: ExitStack) -> None:
         self._session = session
-        hooks = self._assemble()
+        hooks = self._hooks = self._assemble()
         self._thread = self._locator.thread
         self._has_children = False
         session.sources.framework_folders.append(os.path.join(os.path.dirname(torch.__file__), ""))
@@ -74,9 +74,13 @@ class TorchAdapter:
 
     def step_began(self) -> None:
         with private.unobserved():
-            self._recorder.harm.sweep()
+            self._recorder.tracker.state.sweep()
+            self._hooks.step_ended()
             if self._backups.made:
-                self._backups.settle(may_be_spoilt=self._recorder.memories.has_unintended)
+                self._backups.settle(
+                    may_be_spoilt=self._recorder.memories.has_unintended,
+                    is_unrepaired=bool(self._recorder.tracker.harm.spoilt_state),
+                )
 
     def step_marked(self) -> None:
         session = self._session
@@ -113,7 +117,7 @@ class TorchAdapter:
     def finish(self, failure: BaseException | None) -> None:
         self._note_settings()
         with private.unobserved():
-            self._recorder.harm.program_ended(failure)
+            self._recorder.tracker.program_ended(failure)
         if self._has_children and not self._session.has_ranks:
             text = "the program started other processes, and their ops were not recorded"
             self._session.gap(GapId.UNRECORDED_PROCESS, text, hides_harm=not self._session.steps.has_trained)
@@ -166,7 +170,7 @@ class TorchAdapter:
         recorder = self._recorder
         with self._session.bookkeeping("a read-out"), private.unobserved():
             if call := recorder.observe(op, [tensor], sys._getframe()):
-                recorder.harm.read_out(call)
+                recorder.tracker.read_out(call)
                 if op.base == "numpy":  # which shares the tensor's memory
                     recorder.exposed(call)
                     for memory in filter(None, (operand.memory for operand in call.operands)):
@@ -174,7 +178,7 @@ class TorchAdapter:
 
     def _save(self, save: Function, /, *args: Any, **kwargs: Any) -> Any:
         with self._session.bookkeeping("a saved tensor"), private.unobserved():
-            self._recorder.tracker.returns.may_be_saved(list(self._recorder.memories.tainted.values()))
+            self._recorder.tracker.saving()
         self._session.run_pending()  # harm that has only now come to light must not overwrite a checkpoint
         return save(*args, **kwargs)
 

@@ -14,15 +14,14 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 
-from opscope.capture.allowance import allowance
+from opscope.capture.moment import Clock, Moment
 from opscope.capture.patches import patch
+from opscope.capture.rules.runs import Event
 from opscope.capture.session import Session
 from opscope.capture.torch import batches, private
 from opscope.capture.torch.calls import Call, Output
-from opscope.capture.torch.events import DUE, DUE_IF_TAINTED, Event, Events
-from opscope.capture.torch.memory import is_unwritten
+from opscope.capture.torch.events import DUE, DUE_IF_TAINTED, Events
 from opscope.capture.torch.ops import Op, Role
-from opscope.capture.torch.tracker import Tracker
 from opscope.recording.summary import Summary
 from opscope.recording.vocabulary import GapId, Kind
 
@@ -35,21 +34,11 @@ _DEVICES_WITH_STREAMS = ("cuda", "xpu")
 _VALIDATING = (Kind.LINALG, Kind.LOSS)
 
 
-class _Moment(NamedTuple):
-    """What the meaning of an op's values depends on, and may have changed by the time that they are known."""
-
-    step: int
-    has_begun: bool
-    allowance: int
-    is_scaling: bool
-    is_scaling_by_hand: bool
-
-
 class _Entry(NamedTuple):
     call: Call
     first: Event
     outputs: list[Output]
-    moment: _Moment
+    moment: Moment
 
 
 @dataclass(slots=True)
@@ -66,11 +55,11 @@ Conclude = Callable[[Call, Event, list[Output], dict[int, Summary]], None]
 class Backlog:
     """`conclude` finishes an op, given the summaries that were fetched, by `seq`. Callers hold the session's lock."""
 
-    def __init__(self, session: Session, tracker: Tracker, events: Events, conclude: Conclude) -> None:
+    def __init__(self, session: Session, clock: Clock, events: Events, conclude: Conclude) -> None:
         self._takes_cpu = bool(os.environ.get(_FOR_TESTS))
         self.has_met_device = self._takes_cpu
         self.is_capturing = False  # ops now only build a CUDA graph, and to wait for the device would spoil it
-        self._session, self._tracker, self._events, self._conclude = session, tracker, events, conclude
+        self._session, self._clock, self._events, self._conclude = session, clock, events, conclude
         self._entries: list[_Entry] = []
         self._ranges: dict[int, Any] = {}  # by seq
         self._held: dict[int, _Held] = {}  # by storage
@@ -91,7 +80,7 @@ class Backlog:
         session = self._session
         if op.func is None or op.transfer or op.is_collective or op.is_opaque or op.kind in _VALIDATING:
             return False
-        if op.base == "amp_update_scale" or (op.chooses and any(role is Role.READ for _, role in op.arguments)):
+        if op.base == "amp_update_scale" or (op.traits.chooses and any(role is Role.READ for _, role in op.arguments)):
             return False
         copies_bytes = op.base == "copy" and args[0].dtype == torch.uint8  # perhaps of floats, as `deepcopy` does
         wants_values = session.observers or session.options.watch or self._events.wants_statistics
@@ -143,7 +132,7 @@ class Backlog:
             if output.summary is DUE and batches.has_range(output.elements):
                 self._ranges[output.seq] = batches.start_range(output.elements)
         self._streams.update(_streams_of(distinct.values()))
-        self._entries.append(_Entry(call, first, outputs, self._now()))
+        self._entries.append(_Entry(call, first, outputs, self._clock.now()))
         if len(self._entries) >= _MOST_OPS or self._bytes > self._budget or _is_urgent(call):
             self.drain()
 
@@ -157,23 +146,22 @@ class Backlog:
         session = self._session
         if not (session.is_open and (self._entries or self._events.waiting)):
             return
-        with session.bookkeeping("the ops on a device"), private.as_within_an_op():
+        with session.bookkeeping("the ops on a device"), private.as_within_an_op(), self._clock.turned_back():
             if self._is_draining:
                 return
-            entries, now = self._entries, self._now()
+            entries = self._entries
             self._is_draining, self._entries = True, []
             try:
                 summaries = {}
                 with session.bookkeeping("a batch of summaries"):  # without them, each op reads its own
                     summaries = self._fetch(entries)
                 for call, first, outputs, moment in entries:
-                    self._go_to(moment)
+                    self._clock.turn_to(moment)
                     try:
                         self._conclude(call, first, outputs, summaries)
                     except Exception as error:
                         session.failed(call.op.type.kernel, error)
             finally:
-                self._go_to(now)
                 self._is_draining, self._bytes = False, 0
                 self._held, self._ranges, self._streams = {}, {}, set()
                 self._events.release()
@@ -193,7 +181,7 @@ class Backlog:
                 spoiled.add(memory.key)
             elif output.summary is not DUE_IF_TAINTED or not batches.has_range(output.elements):
                 continue
-            if memory.key in spoiled or (memory.taint and not is_unwritten(memory.taint)):
+            if memory.key in spoiled or (memory.taint and not memory.taint.is_unwritten):
                 to_count[output.seq] = output.elements
         counted = zip(to_count, batches.counted_summaries(list(to_count.values())), strict=True)
         return {seq: summary for seq, summary in found.items() if summary} | dict(counted)
@@ -205,14 +193,6 @@ class Backlog:
             self._bytes += 0 if type(tensor) is Parameter else storage.nbytes()  # which would live on anyway
         held.views.append(view)
         return view
-
-    def _now(self) -> _Moment:
-        steps, tracker = self._session.steps, self._tracker
-        return _Moment(steps.current, steps.has_begun, allowance.depth, tracker.is_scaling, tracker.is_scaling_by_hand)
-
-    def _go_to(self, moment: _Moment) -> None:
-        steps, tracker = self._session.steps, self._tracker
-        steps.current, steps.has_begun, allowance.depth, tracker.is_scaling, tracker.is_scaling_by_hand = moment
 
     def _resize(self, resize: Callable[..., Any], storage: UntypedStorage, /, *args: Any, **kwargs: Any) -> Any:
         if id(storage) in self._held:  # FSDP frees a storage in this way

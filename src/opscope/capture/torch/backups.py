@@ -16,7 +16,7 @@ from opscope.capture.torch import private
 from opscope.capture.torch.modules import Modules
 from opscope.capture.torch.rollback import Backup, Contents, Data, Item, Pass, needed, storage_ids
 from opscope.capture.torch.storages import has_storage
-from opscope.capture.torch.values import can_be_non_finite
+from opscope.capture.torch.values import holds_floats
 
 _STEPS_KEPT = 2  # of a backup whose tensor is non-finite, which does harm when it is next used
 _STEPS_BETWEEN_INDEXINGS = 16
@@ -81,7 +81,7 @@ class Backups:
 
     def will_write(self, tensor: Tensor, old: Tensor | None = None) -> None:
         """`old` is a copy of it that has been made anyway."""
-        if not (self.is_on and has_storage(tensor) and can_be_non_finite(tensor)):
+        if not (self.is_on and has_storage(tensor) and holds_floats(tensor)):
             return
         is_state = self._may_be_state(tensor) if old is None or self._is_by_hand else True
         if old is not None:
@@ -90,10 +90,10 @@ class Backups:
             self._add(Contents(self._pass, tensor, tensor.detach().clone()))
             self.size += tensor.nbytes
 
-    def settle(self, *, may_be_spoilt: bool) -> None:
-        """What has been written so far was checked, and did no harm."""
+    def settle(self, *, may_be_spoilt: bool, is_unrepaired: bool) -> None:
+        """What has been written so far was checked, and has done no harm yet. State that `is_unrepaired` will."""
         if self.made and not self._session.is_stopping:
-            oldest = self._session.steps.current - _STEPS_KEPT
+            oldest = 0 if is_unrepaired else self._session.steps.current - _STEPS_KEPT
             spoilt = needed(self.made) if may_be_spoilt or self._has_spoilt else []
             self.forget()
             self.made = [backup for backup in spoilt if backup.after.step >= oldest]
@@ -140,4 +140,4 @@ def _are_alike(old: Tensor | None, new: Tensor | None) -> bool:
     """Else the model is being moved, sharded or converted, and to keep the old tensor would keep the old model."""
     if old is None or new is None or not (private.is_ordinary(old) and has_storage(old) and has_storage(new)):
         return False
-    return can_be_non_finite(old) and (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
+    return holds_floats(old) and (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)

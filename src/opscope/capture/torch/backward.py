@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from opscope.capture.moment import Scaling
 from opscope.capture.session import Session
 from opscope.capture.torch import exactness, private
 from opscope.capture.torch.locator import Locator
@@ -32,12 +33,12 @@ def traced_backward(
                 program = sys._getframe(2)  # beyond the frames of this context manager
                 locator.backward_stack = locator.stack_at(program)
                 if call := recorder.observe(_BACKWARD, tensors, program):
-                    recorder.harm.loss(call, is_scaled=is_scaled)
+                    recorder.tracker.loss(call, is_scaled=is_scaled)
                     factor = private.constant_factor(tensors[0]) if tensors else None
-                    recorder.tracker.is_scaling = is_scaled
                     if is_scaled:
                         recorder.tracker.scaled_step = session.steps.current
-                    recorder.tracker.is_scaling_by_hand = factor is not None and factor > 1
+                    by_hand = Scaling.BY_HAND if factor is not None and factor > 1 else Scaling.NONE
+                    recorder.tracker.clock.scaling = Scaling.SCALER if is_scaled else by_hand
                     loss = call.operands[0].elements if call.operands else None
                     if is_logged and loss is not None and loss.numel() == 1:
                         session.log_step(None if loss.is_complex() else loss.item() / ((is_scaled and factor) or 1))
@@ -45,4 +46,4 @@ def traced_backward(
 
 
 def _stop_scaling(recorder: Recorder) -> None:
-    recorder.tracker.is_scaling = recorder.tracker.is_scaling_by_hand = False
+    recorder.tracker.clock.scaling = Scaling.NONE

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from opscope.capture.observers import Seen
+from opscope.capture.rules.runs import Taint
 from opscope.capture.sites import Attributes, Place, Site
-from opscope.capture.torch.memory import Memory, Taint
+from opscope.capture.torch.memory import Memory
 from opscope.capture.torch.ops import Op, Role
+from opscope.capture.torch.taints import StorageTaint, ViewTaint
 from opscope.recording.summary import Summary
 
 
@@ -23,8 +25,9 @@ class Operand:
     elements: Tensor | None  # None if they cannot be read; once an in-place op has run, a copy from before it
     memory: Memory | None
     producers: tuple[int, ...]
-    taint: Taint | None
+    taint: StorageTaint | None
     is_copy: bool = False
+    view_taint: ViewTaint | None = None
 
     @property
     def before(self) -> Tensor | None:
@@ -47,6 +50,7 @@ class Call:
     is_regular: bool = True  # every tensor is strided, so their elements line up as their shapes say
     by_index: dict[int | None, list[Operand]] | None = None
     seen: list[Seen] | None = None
+    taints: dict[int, Taint | None] = field(default_factory=dict)  # of its results, by seq
     node: str = ""
     iteration: int | None = None
     started: int = 0

@@ -9,33 +9,49 @@ import time
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from opscope.capture.exchanges import Exchange
 from opscope.capture.lineage import Flow, by_blame
+from opscope.capture.rules.follower import summary_within
+from opscope.capture.rules.runs import Taint, TaintedElements
 from opscope.capture.session import Session
 from opscope.capture.sites import Place
 from opscope.capture.torch import private
+from opscope.capture.torch import values as tensor_ops
 from opscope.capture.torch.calls import Call, Operand, Output
-from opscope.capture.torch.elements import sources_in
 from opscope.capture.torch.events import Events
 from opscope.capture.torch.locator import Locator
-from opscope.capture.torch.memory import Memory, Region, covers_storage
-from opscope.capture.torch.ops import Argument, Role, pseudo_op
-from opscope.capture.torch.tracker import summary_within
+from opscope.capture.torch.memory import Memories, Memory
+from opscope.capture.torch.ops import Argument, Op, Role, pseudo_op
+from opscope.capture.torch.storages import Region, covers_storage
+from opscope.capture.torch.tracker import Tracker
 from opscope.capture.torch.transfers import STAGE, WAIT, Split, Transfer, tensors_in
-from opscope.capture.torch.values import as_real, can_be_non_finite, elements_of, non_finite, summarize
+from opscope.capture.torch.values import as_real, elements_of, holds_floats, non_finite, summarize
 from opscope.recording.vocabulary import Cause, Kind
 
-if TYPE_CHECKING:
-    from opscope.capture.torch.recorder import Recorder
-
-_RECEIVED = replace(pseudo_op("received", Kind.MOVE), copies=True)
+_RECEIVED = pseudo_op("received", Kind.MOVE)
 _STAGING = [Argument("inputs", Role.READ), Argument("out", Role.OVERWRITTEN)]
 _MOST_SOURCES_TOLD_APART = 8
+
+
+class Ops(Protocol):
+    """What is needed of the recorder, since a collective's parts are recorded as ops."""
+
+    @property
+    def memories(self) -> Memories: ...
+
+    @property
+    def tracker(self) -> Tracker: ...
+
+    def begin(self, op: Op, place: Place, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call: ...
+
+    def end(self, call: Call, result: Any) -> None: ...
+
+    def read(self, call: Call, position: int, tensors: list[Tensor]) -> None: ...
 
 
 class _Own(NamedTuple):
@@ -88,7 +104,7 @@ class _Awaited(NamedTuple):
 class Collectives:
     """Callers hold the session's lock."""
 
-    def __init__(self, session: Session, recorder: "Recorder", locator: Locator, events: Events) -> None:
+    def __init__(self, session: Session, recorder: Ops, locator: Locator, events: Events) -> None:
         self.awaited: dict[int, list[_Awaited]] = {}  # by storage
         self._session, self._recorder, self._locator, self._events = session, recorder, locator, events
         self._running: dict[int, _Running] = {}  # by call, between `before` and `after`
@@ -116,8 +132,8 @@ class Collectives:
             split = running.split("input", len(inputs)) if transfer.splits_input else None
             for index, operand in enumerate(call.operands):
                 if operand.taint and operand.elements is not None:
-                    for flow, mask in sources_in(operand.taint, operand.elements, operand.elements):
-                        found = summary_within(operand.elements, mask)
+                    for flow, mask, _ in operand.taint.parts_in(operand.elements, operand.elements):
+                        found = summary_within(operand.elements, mask, tensor_ops)
                         sent = session.lineage.carry(flow, running.seq, site, session.steps.current, found)
                         self._send(running, _Own(sent, mask, operand.elements), index, split)
             if transfer.name == "broadcast" and not inputs:
@@ -187,7 +203,7 @@ class Collectives:
             if elements_of(tensor) is tensor and (memory := self._recorder.memories.find(tensor)) and memory.taint:
                 running.own[index] = [
                     _Own(flow, mask.flatten(), as_real(tensor).flatten().clone())
-                    for flow, mask in sources_in(memory.taint, tensor, tensor)
+                    for flow, mask, _ in memory.taint.parts_in(tensor, tensor)
                     if flow.source.cause in (Cause.LITERAL, Cause.ALLOWED)
                 ]
 
@@ -201,7 +217,7 @@ class Collectives:
 
     def _await(self, running: _Running, tensor: Tensor, index: int, split: Split | None) -> None:
         memories, storage = self._recorder.memories, tensor.untyped_storage()
-        memory = memories.find(tensor) or memories.add(storage, running.seq, can_be_non_finite(tensor))
+        memory = memories.find(tensor) or memories.add(storage, running.seq, holds_floats(tensor))
         memory.written(tensor, running.seq, is_whole=False)
         # No op takes the shortcut with a storage that is in pieces.
         memory.pieces = memory.pieces or {Region.of(tensor): running.seq}
@@ -230,10 +246,8 @@ class Collectives:
         target = Operand(0, None, Role.OVERWRITTEN, tensor, tensor, memory, (), memory.taint)
         output = Output(tensor, memory, seq, site, summary, [], None, target)
         self._learn_senders()
-        taint_sources = dict(self._share_out(awaited, output)) if summary.bad else {}
-        self._recorder.tracker.store(output, list(taint_sources), list(taint_sources.values()))
-        if taint_sources:
-            self._recorder.harm.written(call, output, list(taint_sources))
+        parts = tuple(TaintedElements(*share) for share in self._share_out(awaited, output)) if summary.bad else ()
+        self._recorder.tracker.store(call, output, Taint(parts) if parts else None)
 
     def _share_out(self, awaited: _Awaited, output: Output) -> Iterator[tuple[Flow, Tensor]]:
         """What this process put in keeps its history. The rest was received: its NaN and its Inf, from each source."""
@@ -250,12 +264,18 @@ class Collectives:
                 mask[own] = rest[own] & source.mask & is_same
                 if mask.any():
                     rest &= ~mask
-                    yield session.lineage.carry(source.flow, *where, summary_within(values, mask)), mask.view(shape)
+                    yield (
+                        session.lineage.carry(source.flow, *where, summary_within(values, mask, tensor_ops)),
+                        mask.view(shape),
+                    )
         for members, within in _sources(running, parts, rest):
             for mask in (within & values.isnan(), within & values.isinf()):
                 if mask.any():
                     assert running.exchange is not None
-                    sources, found = [running.ranks[member] for member in members], summary_within(values, mask)
+                    sources, found = (
+                        [running.ranks[member] for member in members],
+                        summary_within(values, mask, tensor_ops),
+                    )
                     flow = session.exchanges.received(
                         running.exchange, sources, *where, found, adds=running.transfer.adds
                     )

@@ -1,19 +1,20 @@
 """Writes the event of one output: its site, edges and summary, and its value if that is watched."""
 
+import dataclasses
 import functools
+import time
 from collections import deque
 from typing import Any
 
 from torch import Tensor
 
 from opscope.capture.observers import Seen, tensor_info
+from opscope.capture.rules.runs import Event
 from opscope.capture.session import Session
 from opscope.capture.sites import Site
 from opscope.capture.torch import values
 from opscope.capture.torch.calls import Call, Operand
 from opscope.recording.summary import UNMEASURED, Summary
-
-Event = tuple[int, Site]
 
 # These stand for a summary that the backlog will give, and are told apart by identity.
 DUE, DUE_IF_TAINTED = Summary(), Summary()
@@ -31,6 +32,12 @@ class Events:
 
     def add_without_output(self, call: Call) -> Event:
         return self.add(call, None, None, None, UNMEASURED, call.operands)
+
+    def mark(self, call: Call) -> Event:
+        """Record a call as an event with no output, to give harm a place where no result does."""
+        marker = dataclasses.replace(call, started=time.perf_counter_ns())
+        self.name(marker)
+        return self.add_without_output(marker)
 
     def add(
         self,
@@ -56,15 +63,15 @@ class Events:
             extra["attributes"] = call.attributes
         if call.iteration is not None:
             extra["iteration"] = call.iteration
-        if site.wants_statistics and elements is not None and values.is_plain_number(elements):
+        if site.wants_statistics and elements is not None and values.holds_numbers(elements):
             summary, columns = values.statistics(elements, summary)
             extra |= columns
-        step, time, duration = session.steps.current, call.started - session.started, None if slot else call.duration
+        step, began, duration = session.steps.current, call.started - session.started, None if slot else call.duration
         if self.waiting or _is_due(summary):
             seq = session.writer.reserve(1)
-            self.waiting.append((seq, [site.id, step, time, duration, edges, shape, summary, extra or None]))
+            self.waiting.append((seq, [site.id, step, began, duration, edges, shape, summary, extra or None]))
         else:
-            seq = session.writer.add_event(site.id, step, time, duration, edges, shape, summary, extra or None)
+            seq = session.writer.add_event(site.id, step, began, duration, edges, shape, summary, extra or None)
         if site.keeps_value and elements is not None:
             self._keep(site, seq, elements)
         if session.observers:
@@ -96,7 +103,7 @@ class Events:
         return site
 
     def _keep(self, site: Site, seq: int, elements: Tensor) -> None:
-        if values.is_plain_number(elements):
+        if values.holds_numbers(elements):
             self._session.keep(site, seq, elements.shape, elements.nbytes, lambda: values.raw_bytes(elements))
         else:
             self._session.not_kept(site, "has no plain values")

@@ -3,83 +3,16 @@
 import functools
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from torch import Tensor, UntypedStorage
 
-from opscope.capture.lineage import Flow
-from opscope.capture.rules.endings import is_unintended
 from opscope.capture.torch import private
-from opscope.recording.vocabulary import Kind
-
-if TYPE_CHECKING:
-    pass
+from opscope.capture.torch.storages import Region
+from opscope.capture.torch.taints import StorageTaint
 
 _MOST_PIECES = 256
 _MOST_VIEWS = 1024
-_OVERLAP_EFFORT = 1000
-
-
-class Region(NamedTuple):
-    """The bytes of a storage that one view covers."""
-
-    start: int
-    end: int
-    item_size: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    is_solid: bool
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "Region":
-        size = tensor.element_size()
-        shape, strides = tuple(tensor.shape), tuple(stride * size for stride in tensor.stride())
-        start = int(tensor.storage_offset()) * size
-        span = size + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
-        return cls(start, start + span if tensor.numel() else start, size, shape, strides, tensor.is_contiguous())
-
-    def overlaps(self, other: "Region") -> bool:
-        if self.start >= other.end or other.start >= self.end:
-            return False
-        return (self.is_solid and other.is_solid) or _interleaved_regions_meet(self, other)
-
-    def contains(self, other: "Region") -> bool:
-        return self == other or (self.is_solid and self.start <= other.start and other.end <= self.end)
-
-
-@functools.lru_cache(maxsize=4096)
-def _interleaved_regions_meet(first: Region, second: Region) -> bool:
-    """NumPy solves this exactly, given arrays with the same layout. Their memory is never touched."""
-
-    def phantom(region: Region) -> Any:
-        interface = {
-            "version": 3,
-            "data": (4096 + region.start, True),
-            "typestr": f"|V{region.item_size}",
-            "shape": region.shape,
-            "strides": region.strides,
-        }
-        return np.asarray(type("Phantom", (), {"__array_interface__": interface})())
-
-    return bool(np.may_share_memory(phantom(first), phantom(second), max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type]
-
-
-@dataclass(slots=True)
-class Taint:
-    """The sources that may be in a storage. With several, `labels` holds for each element the index of its own."""
-
-    flows: list[Flow]
-    labels: Tensor | None = None
-    is_fresh: bool = True  # nothing has written to the storage since, so a view of all of it does hold them
-    bytes_written: int = 0
-    choice: Flow | None = None  # instead, the storage holds indices that a NaN decided
-    tests: Sequence["NanTest"] = ()  # or the result of a test for non-finite values
-
-
-def is_unwritten(taint: Taint) -> bool:
-    return taint.is_fresh and len(taint.flows) == 1 and taint.flows[0].site.place.type.kind == Kind.EMPTY
 
 
 class Memory(weakref.ref[UntypedStorage]):
@@ -90,7 +23,7 @@ class Memory(weakref.ref[UntypedStorage]):
     writer: int
     pieces: dict[Region, int] | None
     views: dict[int, tuple[int, Any]] | None
-    taint: Taint | None
+    taint: StorageTaint | None
     untaint: object
     is_foreign: bool
     holds_floats: bool
@@ -128,10 +61,6 @@ class Memory(weakref.ref[UntypedStorage]):
         self.pieces[region] = seq
 
 
-def covers_storage(tensor: Tensor) -> bool:
-    return tensor.nbytes == tensor.untyped_storage().nbytes()
-
-
 class Memories:
     """No callback of a weak reference is written in Python, where a signal's handler could run and go unheard."""
 
@@ -150,7 +79,7 @@ class Memories:
         self.by_storage[memory.key] = memory
         return memory
 
-    def set_taint(self, memory: Memory, taint: Taint | None) -> None:
+    def set_taint(self, memory: Memory, taint: StorageTaint | None) -> None:
         memory.taint = taint
         if taint is None:
             self.tainted.pop(memory.key, None)
@@ -161,7 +90,7 @@ class Memories:
     @property
     def has_unintended(self) -> bool:
         taints = (memory.taint for memory in list(self.tainted.values()))
-        return any(is_unintended(flow) for taint in taints if taint and not is_unwritten(taint) for flow in taint.flows)
+        return any(flow.is_unintended for taint in taints if taint and not taint.is_unwritten for flow in taint.flows)
 
     def clear(self) -> None:
         self.by_storage.clear()

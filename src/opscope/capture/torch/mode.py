@@ -88,7 +88,10 @@ class RecordingMode(private.DispatchMode):
 
     def _back_up(self, op: Op, args: Any, kwargs: dict[str, Any]) -> None:
         if self._backups.size > _MOST_BACKED_UP:
-            self._backups.settle(may_be_spoilt=self._recorder.memories.has_unintended)
+            self._backups.settle(
+                may_be_spoilt=self._recorder.memories.has_unintended,
+                is_unrepaired=bool(self._recorder.tracker.harm.spoilt_state),
+            )
         for tensor in operands(op, args, kwargs)[1]:
             self._backups.will_write(tensor)
 
@@ -99,7 +102,7 @@ class RecordingMode(private.DispatchMode):
     def _note_refusal(self, call: Call) -> None:
         with self._session.lock, private.unobserved():
             try:
-                self._recorder.harm.op_failed(call)
+                self._recorder.tracker.refusals.op_failed(call)
             except Exception as error:
                 self._failed(call.op.type.kernel, error)
 

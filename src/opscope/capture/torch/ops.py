@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opscope.capture.rules.runs import Traits
 from opscope.capture.sites import OpType
 from opscope.capture.torch import private
 from opscope.capture.torch.transfers import STAGE, TRANSFERS, WAIT, Transfer
@@ -105,6 +106,7 @@ class Op:
     func: Any
     type: OpType
     kind: Kind
+    traits: Traits
     base: str  # the name without foreach or underscores
     arguments: list[Argument]
     positions: dict[str, int]
@@ -122,19 +124,14 @@ class Op:
     counts_no_versions: bool = False  # it writes or views, but leaves the versions to its inner ops, as foreach does
     reshapes: bool = False  # in place, without writing elements
     by_index: bool = False  # element i of each list belongs to output i
-    is_pointwise: bool = False
-    copies: bool = False  # does no arithmetic
     is_repeatable: bool = False
-    is_test: bool = False
-    masks: bool = False
-    chooses: bool = False
-    picks: bool = False  # a choice only if the program goes on to use the indices
     training_flag: int | None = None  # the argument that says whether running statistics are updated
 
 
 def pseudo_op(name: str, kind: Kind) -> Op:
     """Something that the recording shows as an op, though PyTorch's dispatcher does not."""
-    return Op(None, OpType(name, name, kind), kind, name, [], {})
+    type_ = OpType(name, name, kind)
+    return Op(None, type_, kind, Traits(type_, copies=kind in _COPYING), name, [], {})
 
 
 def describe(func: Any) -> Op:
@@ -150,7 +147,9 @@ def describe(func: Any) -> Op:
     kind = _kind(base, func) if is_aten else Kind.MOVE if namespace == "fsdp" else Kind.OTHER
     arguments = [_argument(argument, index, base, is_aten) for index, argument in enumerate(schema.arguments)]
     positions = {argument.name: index for index, argument in enumerate(schema.arguments)}
-    op = Op(private.without_wrapper(func), OpType(name, str(func), kind), kind, base, arguments, positions)
+    by_index = is_aten and name.startswith(("foreach_", "fused_", "amp_foreach_"))
+    traits = _traits(OpType(name, str(func), kind), base, _is_pointwise(func, base, by_index))
+    op = Op(private.without_wrapper(func), traits.type, kind, traits, base, arguments, positions, by_index=by_index)
     op.is_recorded = namespace not in ("profiler", "prim") and not name.startswith(("sym_", "wrap_tensor_autograd"))
     if is_aten and base in _RUNNING_STATISTICS:
         # These write their running statistics without saying so in the schema.
@@ -166,20 +165,28 @@ def describe(func: Any) -> Op:
     op.reshapes = torch.Tag.inplace_view in func.tags
     op.writes = (op.updates or op.overwrites or op.training_flag is not None) and not op.reshapes
     op.takes_zero_tensors = kind != Kind.VIEW and private.has_kernel(func, "ZeroTensor")
-    op.by_index = is_aten and name.startswith(("foreach_", "fused_", "amp_foreach_"))
-    op.copies = kind in _COPYING
-    op.is_pointwise = kind == Kind.CAST or (not op.copies and _is_pointwise(func, base, op.by_index))
     op.is_repeatable = is_aten and not op.by_index and torch.Tag.nondeterministic_seeded not in func.tags
-    op.is_test = base in _TESTS
-    op.masks = kind == Kind.WHERE or base in _NAN_AWARE
-    op.chooses = kind == Kind.CHOICE or base == "topk" or (base == "normal" and name == base)
-    op.picks = base in _PICKING
     gives_one = is_aten and (name == "item" or [str(result.type) for result in schema.returns] == ["Tensor"])
     is_special = op.overwrites or op.reshapes or op.training_flag is not None or kind in (Kind.EMPTY, Kind.INPUT)
     op.is_ordinary = gives_one and not is_special and all(other.role is not Role.UPDATED for other in arguments[1:])
     op.used_names = tuple("" if role is Role.IGNORED else label for label, role in arguments)
     op.attribute_names = frozenset(label for label, role in arguments if role is Role.ATTRIBUTE)
     return op
+
+
+def _traits(type_: OpType, base: str, is_pointwise: bool) -> Traits:
+    kind = type_.kind
+    return Traits(
+        type_,
+        is_pointwise=kind == Kind.CAST or (is_pointwise and kind not in _COPYING),
+        copies=kind in _COPYING,
+        masks=kind == Kind.WHERE or base in _NAN_AWARE,
+        is_test=base in _TESTS,
+        is_comparison=base in ("eq", "ne"),
+        chooses=kind == Kind.CHOICE or base == "topk" or type_.op == "normal",
+        picks=base in _PICKING,
+        scatters=base in ("index_add", "scatter_add"),
+    )
 
 
 def _kind(base: str, func: Any) -> Kind:

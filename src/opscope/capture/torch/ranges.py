@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opscope.capture.torch import private
-from opscope.capture.torch.values import NATIVE_FLOATS, PLAIN_TYPES, as_real, can_be_non_finite, elements_of
+from opscope.capture.torch.values import NATIVE_FLOATS, PLAIN_TYPES, as_real, elements_of, holds_floats
 
 _LARGEST_JOINED = 2**15  # elements. Below this, copying costs less than a reduction of its own
 _STRIDED = torch.strided
@@ -66,7 +66,7 @@ def _joined(group: Sequence[Tensor]) -> list[Tensor]:
     for tensor in group:
         is_plain = type(tensor) in PLAIN_TYPES and tensor.layout is _STRIDED and not tensor.is_nested
         if not is_plain or tensor.dtype not in NATIVE_FLOATS:
-            if not can_be_non_finite(tensor) or (elements := elements_of(tensor)) is None:
+            if not holds_floats(tensor) or (elements := elements_of(tensor)) is None:
                 continue
             tensor = as_real(elements) if elements.data_ptr() else elements
         if not tensor.data_ptr():  # it is on the meta device, or its memory was freed, or it stands for zeros

@@ -3,7 +3,6 @@
 Enum members are bound to module names, because Python 3.11 is slow to look them up.
 """
 
-import dataclasses
 import time
 from collections.abc import Iterable
 from types import FrameType
@@ -12,21 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opscope.capture.rules.runs import Event
 from opscope.capture.session import Session
 from opscope.capture.sites import Place
 from opscope.capture.torch import private
 from opscope.capture.torch.backlog import Backlog
 from opscope.capture.torch.calls import Call, Operand, Output
 from opscope.capture.torch.collectives import Collectives
-from opscope.capture.torch.events import DUE, DUE_IF_TAINTED, Event, Events
-from opscope.capture.torch.expectations import Expectations
-from opscope.capture.torch.harm import HarmChecks
+from opscope.capture.torch.events import DUE, DUE_IF_TAINTED, Events
 from opscope.capture.torch.locator import Locator
-from opscope.capture.torch.memory import Memories, Memory, covers_storage, is_unwritten
+from opscope.capture.torch.memory import Memories, Memory
 from opscope.capture.torch.modules import Modules
 from opscope.capture.torch.ops import STATISTICS_ARGUMENTS, Argument, Op, Role, pseudo_op
+from opscope.capture.torch.storages import covers_storage
 from opscope.capture.torch.tracker import Tracker
-from opscope.capture.torch.values import can_be_non_finite, elements_of, summarize
+from opscope.capture.torch.values import elements_of, holds_floats, summarize
 from opscope.recording.summary import FINITE, UNMEASURED, Summary
 from opscope.recording.vocabulary import Cause, GapId, Kind, Phase
 
@@ -47,11 +46,9 @@ class Recorder:
         self.has_missed_ops = False
         self._session, self._locator, self._events = session, locator, Events(session)
         self._memories = Memories()
-        self._tracker = Tracker(session, self._memories)
-        self._harm = HarmChecks(session, self._memories, modules, self._tracker, self.mark)
-        self._expectations = Expectations(self._memories)
+        self._tracker = Tracker(session, self._memories, modules, self._events)
         self._collectives = Collectives(session, self, locator, self._events)
-        self.backlog = Backlog(session, self._tracker, self._events, self._conclude)
+        self.backlog = Backlog(session, self._tracker.clock, self._events, self._conclude)
 
     @property
     def memories(self) -> Memories:
@@ -62,11 +59,6 @@ class Recorder:
     def tracker(self) -> Tracker:
         self.drain()
         return self._tracker
-
-    @property
-    def harm(self) -> HarmChecks:
-        self.drain()
-        return self._harm
 
     def drain(self) -> None:
         self.backlog.drain()
@@ -104,9 +96,9 @@ class Recorder:
             self._collectives.before(call)
         elif call.is_tainted and op.func is not None:
             with private.unobserved():
-                self._harm.before_op(call)
+                self._tracker.before_op(call)
         if op.base == "amp_update_scale":
-            self._harm.scale_updating(call)
+            self._tracker.scaler.scale_updating(call)
         return call
 
     def end(self, call: Call, result: Any) -> None:
@@ -135,12 +127,6 @@ class Recorder:
             self.backlog.add(call, first, followed)
         elif call.is_tainted:
             self._after_tainted_op(call, first, followed)
-
-    def mark(self, call: Call) -> Event:
-        """Record a call as an event with no output."""
-        marker = dataclasses.replace(call, started=time.perf_counter_ns())
-        self._events.name(marker)
-        return self._events.add_without_output(marker)
 
     def observe(self, op: Op, tensors: Iterable[Tensor], frame: FrameType | None) -> Call | None:
         """A use of tensors that is no op to PyTorch. Their values are looked at afresh, whoever wrote them."""
@@ -221,8 +207,8 @@ class Recorder:
         memory = self._memories.by_storage.get(id(storage))
         is_alias = memory is not None and (target is None or op.reshapes)
         if op.kind is _EMPTY:
-            summary = UNMEASURED if can_be_non_finite(elements) else FINITE
-        elif is_alias and memory is not None and (memory.holds_floats or not can_be_non_finite(elements)):
+            summary = UNMEASURED if holds_floats(elements) else FINITE
+        elif is_alias and memory is not None and (memory.holds_floats or not holds_floats(elements)):
             return self._record_view(call, slot, tensor, elements, memory, inputs, followed)
         elif is_alias or op.kind is _ENTRY:
             output = self._enter(call, elements, Cause.DATA)
@@ -234,7 +220,7 @@ class Recorder:
         readable = None if op.kind is _EMPTY else elements
         if memory is None:
             event = self._events.add(call, slot, tensor, readable, summary, inputs)
-            memory = self._memories.add(storage, event[0], can_be_non_finite(elements))
+            memory = self._memories.add(storage, event[0], holds_floats(elements))
         else:
             is_whole = elements.nbytes == storage.nbytes()
             event = self._events.add(
@@ -251,7 +237,7 @@ class Recorder:
         """What `begin` and `end` left undone for an op in the backlog. Every op before it has been concluded."""
         self._catch_up(call)
         if call.is_tainted:
-            self._harm.before_op(call)
+            self._tracker.before_op(call)
         followed = []
         for output in outputs:
             summary, is_view = output.summary, output.summary is DUE_IF_TAINTED
@@ -279,20 +265,21 @@ class Recorder:
     def _after_tainted_op(self, call: Call, first: Event, followed: list[Output]) -> None:
         if call.op.kind != Kind.VIEW:
             with private.unobserved():
-                self._harm.after_op(call, first, followed)
-                self._expectations.op_ran(call, first, followed)
+                self._tracker.after_op(call, first, followed)
             if call.op.is_collective:
                 self.exposed(call)
 
     def _follow(self, call: Call, output: Output) -> None:
         if call.op.kind is _EMPTY:
-            if can_be_non_finite(output.elements):
+            if holds_floats(output.elements):
                 self._tracker.allocated(output)
-        elif output.summary.bad or output.memory.taint:
+        elif (
+            output.summary.bad
+            or output.memory.taint
+            or any(own.taint and own.taint.wide is not None for own in output.inputs)
+        ):
             with private.unobserved():
-                flows = self._tracker.produced(call, output)
-                if flows and output.target is not None:
-                    self._harm.written(call, output, flows)
+                self._tracker.produced(call, output)
         if call.op.base == "copy" and output.elements.dtype == torch.uint8 and output.inputs:
             source = output.inputs[0]
             if source.given.dtype == torch.uint8 and source.memory is not None and source.memory.holds_floats:
@@ -326,7 +313,7 @@ class Recorder:
         return event
 
     def _summary_of_view(self, memory: Memory) -> Summary:
-        if memory.taint is not None and is_unwritten(memory.taint):
+        if memory.taint is not None and memory.taint.is_unwritten:
             return UNMEASURED
         return DUE if memory.taint is not None or self._events.wants_statistics else FINITE
 
@@ -342,7 +329,7 @@ class Recorder:
             memory.written(elements, seq, is_whole=covers_storage(elements))
         memory.is_foreign |= cause != Cause.OUTSIDE
         # Until all of it has been looked at, each float view of it enters in its own right.
-        memory.holds_floats |= can_be_non_finite(elements) and (covers_storage(elements) or call.op is _INPUT)
+        memory.holds_floats |= holds_floats(elements) and (covers_storage(elements) or call.op is _INPUT)
         output = Output(elements, memory, seq, site, summary, [], None, None)
         if summary.bad:
             with private.unobserved():
@@ -362,7 +349,7 @@ class Recorder:
 
     def _look_for_unseen_writes(self, call: Call, inputs: list[Operand]) -> None:
         """NumPy, an extension or another process may have written to an input since we last saw it finite."""
-        fills = call.op.copies and call.non_finite_scalar(None) is not None
+        fills = call.op.traits.copies and call.non_finite_scalar(None) is not None
         is_explained = fills or any(operand.taint for operand in inputs)
         for operand in inputs:
             memory, elements = operand.memory, operand.before
@@ -378,14 +365,14 @@ class Recorder:
         if tensor.is_meta:
             if self._session.steps.has_begun:  # before that they only stand for weights that have yet to be loaded
                 self._session.gap(GapId.UNREADABLE_VALUES, "meta tensors have no values to check", hides_harm=False)
-        elif can_be_non_finite(tensor):
+        elif holds_floats(tensor):
             kind = "mkldnn" if type(tensor) is Tensor else type(tensor).__name__
             self._session.gap(GapId.UNREADABLE_VALUES, f"the values of {kind} tensors cannot be read", hides_harm=True)
 
 
 def _is_worth_copying(call: Call, operand: Operand) -> bool:
     elements = operand.elements
-    if operand.role is not _UPDATED or elements is None or call.op.reshapes or not can_be_non_finite(elements):
+    if operand.role is not _UPDATED or elements is None or call.op.reshapes or not holds_floats(elements):
         return False
     return operand.taint is not None or (call.place.phase is _FORWARD and elements.nbytes <= _LARGEST_PRECAUTION)
 

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
 from opscope.capture.stop import Rollback
 from opscope.capture.torch import private
 from opscope.capture.torch.memory import Memories
 from opscope.capture.torch.modules import Modules
 from opscope.capture.torch.ranges import ranges
-from opscope.capture.torch.storages import Layout, can_read, has_storage
+from opscope.capture.torch.storages import Layout, can_read, pieces_of
 from opscope.capture.torch.values import summarize
 
 
@@ -96,7 +95,7 @@ class Data(Backup):
 
 
 def storage_ids(tensor: Tensor | None) -> list[int]:
-    return [id(piece.untyped_storage()) for piece in _pieces(tensor)]
+    return [id(piece.untyped_storage()) for piece in pieces_of(tensor)]
 
 
 def needed(backups: list[Backup]) -> list[Backup]:
@@ -135,7 +134,7 @@ def roll_back(backups: list[Backup], modules: Modules, memories: Memories) -> Ro
 
 def _still_spoilt(modules: Modules, memories: Memories) -> list[str]:
     """An infinity counts only in a weight, as buffers hold masks and the starts of running extremes."""
-    holders = [(name, tensor, _pieces(tensor)) for name, tensor in modules.holders()]
+    holders = [(name, tensor, pieces_of(tensor)) for name, tensor in modules.holders()]
     holders = [holder for holder in holders if all(can_read(piece.untyped_storage()) for piece in holder[2])]
     found = []
     for (name, tensor, pieces), range_ in zip(holders, ranges([pieces for *_, pieces in holders]), strict=True):
@@ -147,15 +146,10 @@ def _still_spoilt(modules: Modules, memories: Memories) -> list[str]:
     return [*{id(piece.untyped_storage()): name for name, piece in reversed(found)}.values()][::-1]
 
 
-def _pieces(tensor: Tensor | None) -> list[Tensor]:
-    inner = () if tensor is None or is_lazy(tensor) else private.unwrapped(tensor)
-    return [piece for piece in inner if has_storage(piece)]
-
-
 def _gradient(tensor: Tensor) -> Tensor | None:
     return tensor.grad if private.is_leaf(tensor) else None
 
 
 def _badness(tensor: Tensor | None) -> tuple[int, int]:
-    summaries = [summarize(piece) for piece in _pieces(tensor) if can_read(piece.untyped_storage())]
+    summaries = [summarize(piece) for piece in pieces_of(tensor) if can_read(piece.untyped_storage())]
     return sum(summary.bad for summary in summaries), sum(summary.nan or 0 for summary in summaries)

@@ -1,16 +1,20 @@
 """The memory under a tensor: where the tensor lies in it, whose it is, and whether it can be read."""
 
 import ctypes
+import functools
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 from torch.nn.parameter import is_lazy
 from torch.utils.dlpack import from_dlpack
 
 from opscope.capture.torch import private
-from opscope.capture.torch.values import PLAIN_TYPES
+from opscope.capture.torch.values import PLAIN_TYPES, elements_of
+
+_OVERLAP_EFFORT = 1000
 
 
 class Layout(NamedTuple):
@@ -28,9 +32,63 @@ class Layout(NamedTuple):
         return empty.set_(storage, self.offset, self.shape, self.strides)
 
 
+class Region(NamedTuple):
+    """The bytes of a storage that one view covers."""
+
+    start: int
+    end: int
+    item_size: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    is_solid: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Region":
+        size = tensor.element_size()
+        shape, strides = tuple(tensor.shape), tuple(stride * size for stride in tensor.stride())
+        start = int(tensor.storage_offset()) * size
+        span = size + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+        return cls(start, start + span if tensor.numel() else start, size, shape, strides, tensor.is_contiguous())
+
+    def overlaps(self, other: "Region") -> bool:
+        if self.start >= other.end or other.start >= self.end:
+            return False
+        return (self.is_solid and other.is_solid) or _interleaved_regions_meet(self, other)
+
+    def contains(self, other: "Region") -> bool:
+        return self == other or (self.is_solid and self.start <= other.start and other.end <= self.end)
+
+
+@functools.lru_cache(maxsize=4096)
+def _interleaved_regions_meet(first: Region, second: Region) -> bool:
+    """NumPy solves this exactly, given arrays with the same layout. Their memory is never touched."""
+
+    def phantom(region: Region) -> Any:
+        interface = {
+            "version": 3,
+            "data": (4096 + region.start, True),
+            "typestr": f"|V{region.item_size}",
+            "shape": region.shape,
+            "strides": region.strides,
+        }
+        return np.asarray(type("Phantom", (), {"__array_interface__": interface})())
+
+    return bool(np.may_share_memory(phantom(first), phantom(second), max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type]
+
+
+def covers_storage(tensor: Tensor) -> bool:
+    return tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
 def has_storage(tensor: Tensor) -> bool:
     is_plain = type(tensor) in PLAIN_TYPES or not (private.has_own_dispatch(type(tensor)) or is_lazy(tensor))
     return is_plain and private.has_storage(tensor) and not tensor.is_nested
+
+
+def pieces_of(tensor: Tensor | None) -> list[Tensor]:
+    """The strided tensors that hold its elements."""
+    inner = () if tensor is None or is_lazy(tensor) else map(elements_of, private.unwrapped(tensor))
+    return [piece for piece in inner if piece is not None and has_storage(piece)]
 
 
 def is_private(storage: UntypedStorage) -> bool:

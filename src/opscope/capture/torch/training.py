@@ -15,6 +15,7 @@ from torch.nn.modules import module as module_hooks
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from opscope.capture.moment import Scaling
 from opscope.capture.patches import StandIn, patch
 from opscope.capture.session import Session
 from opscope.capture.stacks import is_constructing
@@ -88,18 +89,18 @@ class TrainingHooks:
         self._state_assigned(role, module, name, tensor)
 
     def _state_assigned(self, role: str, module: Module, name: str, tensor: Tensor | None) -> None:
-        self._recorder.harm.state_changed()
+        self._recorder.tracker.state.changed()
         if tensor is not None and self._recorder.memories.tainted:
             is_initial = is_constructing(self._session.stacks.here())
             with private.unobserved():
-                description = f"the {role} {name} of {type(module).__name__}"
-                self._recorder.harm.assigned(description, tensor, is_initial=is_initial)
+                label = type(module).__name__ if is_initial else self._modules.label(module)
+                self._recorder.tracker.state.assigned(f"the {role} {label}.{name}", tensor, is_initial=is_initial)
 
     def _restore_module(self, restore: Function, module: Module, state: Any) -> None:
         restore(module, state)
         with self._session.bookkeeping("the program's modules"):
             self._modules.restored(module)
-            self._recorder.harm.state_changed()
+            self._recorder.tracker.state.changed()
 
     def _call_module(self, call: Function, module: Module, /, *args: Any, **kwargs: Any) -> Any:
         thread = self._locator.thread
@@ -198,12 +199,12 @@ class TrainingHooks:
             return run(roots, *args, **kwargs)
 
     def _scale(self, scale: Function, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
-        tracker = self._recorder.tracker
-        tracker.is_scaling = self._next_backward_is_scaled = scaler.is_enabled()
+        clock, self._next_backward_is_scaled = self._recorder.tracker.clock, scaler.is_enabled()
+        clock.scaling = Scaling.SCALER if scaler.is_enabled() else Scaling.NONE
         try:
             return scale(scaler, *args, **kwargs)
         finally:
-            tracker.is_scaling = False
+            clock.scaling = Scaling.NONE
 
     def _make_optimizer(self, initialise: Function, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
         initialise(optimizer, *args, **kwargs)
@@ -213,7 +214,7 @@ class TrainingHooks:
     def _update_begins(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
         with self._session.bookkeeping("the optimizer"):
             self._modules.optimizers.add(optimizer)
-            self._recorder.harm.state_changed()
+            self._recorder.tracker.state.changed()
             self._leave_failed_updates()
         self._session.run_pending(trains=True)
         thread = self._locator.thread
@@ -245,10 +246,35 @@ class TrainingHooks:
             if found.is_bad and updates.applies_any_gradient(optimizer):
                 bad, target = updates.bad_gradients(optimizer, self._modules)
                 if call := self._recorder.observe(updates.UPDATE, bad, sys._getframe()):
-                    self._recorder.harm.gradients(call, target)
+                    self._recorder.tracker.gradients(call, target)
+            self._gradients_checked(optimizer, gradients, found.peak)
             is_tame &= found.peak < updates.LARGEST_TAME_GRADIENT and not self._recorder.memories.has_unintended
             self._backups.update_began(optimizer, is_tame=is_tame)
         self._session.run_pending(trains=True)
+
+    def _gradients_checked(self, optimizer: Optimizer, gradients: list[Tensor], peak: float) -> None:
+        harm = self._recorder.tracker.harm
+        harm.discards.updated(is_zero=bool(gradients) and not peak)
+        if updates.applies_any_gradient(optimizer):
+            harm.update_begins()
+
+    def step_ended(self) -> None:
+        """Every value of the step has been looked at."""
+        harm, modules = self._recorder.tracker.harm, self._modules
+        harm.discards.sees_updates, harm.discards.gradient_count = bool(modules.optimizers), len(modules.leaves)
+        harm.step_ended(self._may_yet_test_gradients)
+
+    def _may_yet_test_gradients(self) -> bool:
+        """They are being accumulated for an update, or a sampler has moved its proposal along them."""
+        if self._modules.optimizers:
+            return any(
+                own.is_bad for own in ranges([updates.gradients_of(each)[0] for each in self._modules.optimizers])
+            )
+        taints = (memory.taint for memory in list(self._recorder.memories.tainted.values()))
+        flows = (flow for taint in taints if taint for flow in taint.flows)
+        return not self._accumulates and any(
+            own.is_gradient and own.site.place.phase != Phase.BACKWARD for own in flows
+        )
 
     def _as_forward(self, optimizer: Optimizer, closure: Function) -> Any:
         steps, thread = self._session.steps, self._locator.thread
@@ -284,7 +310,7 @@ class TrainingHooks:
 
     def _updated(self) -> None:
         with self._session.bookkeeping("the optimizer"), private.unobserved():
-            self._recorder.harm.sweep()
+            self._recorder.tracker.state.sweep()
 
 
 def _tensors_within(named: Mapping[Any, Any], prefix: str = "", depth: int = 2) -> Iterator[tuple[str, Tensor]]:

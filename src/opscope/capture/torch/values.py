@@ -1,21 +1,23 @@
 """Reads the values of tensors: summaries, statistics and raw bytes. Nothing here changes a tensor."""
 
 import math
-import zlib
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from opscope.capture.arrays.values import statistics as array_statistics
 from opscope.capture.torch import private
 from opscope.recording.arrays import decode
-from opscope.recording.sketch import sketch
 from opscope.recording.summary import FINITE, Summary
+
+xp = torch
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 NATIVE_FLOATS = {torch.float32, torch.float16, torch.bfloat16, torch.float64}
 INTEGERS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float64, torch.float32: torch.float64}
 _STRIDED = torch.strided
 _INF = math.inf
 
@@ -36,8 +38,37 @@ def elements_of(tensor: Tensor) -> Tensor | None:
         return private.coo_values(tensor) if tensor.is_sparse else tensor.values()
 
 
-def can_be_non_finite(tensor: Tensor) -> bool:
-    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
+def holds_floats(tensor: Tensor | None) -> bool:
+    return tensor is not None and (tensor.dtype.is_floating_point or tensor.dtype.is_complex)
+
+
+def dtype_of(tensor: Tensor) -> str:
+    return dtype_name(tensor.dtype)
+
+
+def first_true(mask: Tensor, count: int) -> list[int]:
+    """Without listing them all."""
+    flat, positions, start = mask.reshape(-1).view(torch.uint8), list[int](), 0
+    while len(positions) < count and start < len(flat):
+        start += int(flat[start:].argmax())
+        if not flat[start]:
+            break
+        positions.append(start)
+        start += 1
+    return positions
+
+
+def with_ones(tensor: Tensor, mask: Tensor) -> Tensor:
+    return tensor.masked_fill(mask, 1)
+
+
+def widened(tensor: Tensor) -> Tensor | None:
+    wider = _WIDER.get(tensor.dtype)
+    return None if wider is None or (wider is torch.float64 and tensor.is_mps) else tensor.to(wider)
+
+
+def beside(tensor: Tensor, other: Tensor) -> Tensor:
+    return tensor.to(other.device)
 
 
 def summarize(tensor: Tensor) -> Summary:
@@ -86,7 +117,7 @@ def _true_count(mask: Tensor) -> int:
 
 
 def _summarize_unusual(tensor: Tensor) -> Summary:
-    if not can_be_non_finite(tensor) or private.is_zero_tensor(tensor):
+    if not holds_floats(tensor) or private.is_zero_tensor(tensor):
         return FINITE
     if tensor.dtype.is_complex:
         # Complex numbers have no order, so the range is that of their parts.
@@ -119,8 +150,8 @@ def non_finite(tensor: Tensor) -> Tensor:
     return as_real(tensor).mul(0).isnan()  # several times faster than isfinite
 
 
-def is_plain_number(tensor: Tensor) -> bool:
-    return (can_be_non_finite(tensor) or tensor.dtype in INTEGERS) and not private.is_zero_tensor(tensor)
+def holds_numbers(tensor: Tensor) -> bool:
+    return (holds_floats(tensor) or tensor.dtype in INTEGERS) and not private.is_zero_tensor(tensor)
 
 
 def raw_bytes(tensor: Tensor) -> tuple[str, bytes]:
@@ -137,26 +168,13 @@ def raw_bytes(tensor: Tensor) -> tuple[str, bytes]:
 
 
 def to_numpy(tensor: Tensor | None) -> Any:
-    if tensor is None or not is_plain_number(tensor):
+    if tensor is None or not holds_numbers(tensor):
         return None
     dtype, data = raw_bytes(tensor)
     return decode(dtype, tensor.shape, data)
 
 
 def statistics(tensor: Tensor, summary: Summary) -> tuple[Summary, dict[str, Any]]:
-    """What `--detail stats` adds. The mean and norm are those of the finite elements."""
+    """What `--detail stats` adds. The fingerprint needs every byte on the host anyway."""
     dtype, data = raw_bytes(tensor)
-    columns: dict[str, Any] = {"fingerprint": zlib.crc32(data), "zeros": 0, "norm": 0.0}
-    columns["sketch"] = sketch(decode(dtype, [-1], data))
-    if not tensor.numel():
-        return summary, columns
-    tensor = _resolved(tensor)
-    wide = (tensor.abs() if tensor.dtype.is_complex else tensor).to("cpu" if tensor.is_mps else tensor.device).double()
-    columns["zeros"] = wide.numel() - _true_count(wide)
-    if summary.bad:
-        wide = wide.nan_to_num(0.0, 0.0, 0.0)
-    elif summary.min is None:
-        summary = summarize(wide)
-    if finite := wide.numel() - summary.bad:
-        columns.update(mean=wide.sum().item() / finite, norm=torch.linalg.vector_norm(wide).item())
-    return summary, columns
+    return array_statistics(decode(dtype, [-1], data), summary, data)

@@ -115,7 +115,9 @@ class RunRecords:
             assert result is not None
             events.held_rows.do(functools.partial(add_fetch, seq=seq, name=result.site.name))
             if taint:
-                self._context.follower.harm.read_out(taint, np.asarray(array), (seq, result.site), "a fetch")
+                self._context.follower.harm.read_out(
+                    taint, np.asarray(array), result.site.place.stack, (seq, result.site), "a fetch"
+                )
         for op in (op for op in top.ops if op.node.name in signature.target_names):
             events.held_rows.do(functools.partial(add_fetch, seq=first + op.first.position, name=op.node.name))
 

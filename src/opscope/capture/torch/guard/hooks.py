@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from opscope.capture.moment import Scaling
 from opscope.capture.patches import patch
 from opscope.capture.torch import private, updates
 from opscope.capture.torch.guard import layers
@@ -81,6 +82,9 @@ class GuardHooks(TrainingHooks):
             )
         elif tape.is_full and taper.thread.scope is OUTSIDE and not tape.has_open_graph():
             self.checks.check(ends_tape=True)
+        if has_ended:
+            with self._session.bookkeeping("the end of a step"), private.unobserved():
+                self.step_ended()
 
     def _call_module(self, call: Function, module: Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -134,12 +138,8 @@ class GuardHooks(TrainingHooks):
         return choose(compile_with)
 
     def _scale(self, scale: Function, scaler: Any, /, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        self._taper.is_scaling = self._next_backward_is_scaled = scaler.is_enabled()
         self._unscaled = outputs if isinstance(outputs, Tensor) else None
-        try:
-            return scale(scaler, outputs, *args, **kwargs)
-        finally:
-            self._taper.is_scaling = False
+        return super()._scale(scale, scaler, outputs, *args, **kwargs)
 
     def _differentiate(
         self, run: Function, roots: Any, args: Any, kwargs: Any, *, is_scaled: bool, is_logged: bool
@@ -198,12 +198,12 @@ class GuardHooks(TrainingHooks):
             losses = [tensor.detach() for tensor in tensors]
             if loss and (opened := taper.mark(Backward(_nothing, loss.is_scaled, {}, {}), [losses], {})):
                 opened.tape.probes.append(Probe(Harm.LOSS, opened.entry, losses))
-        was_scaling = taper.is_scaling
-        taper.is_scaling |= bool(loss and loss.is_scaled)
+        scaling = taper.clock.scaling
+        taper.clock.scaling = Scaling.SCALER if loss and loss.is_scaled else scaling
         try:
             return run(roots, *args, **kwargs)
         finally:
-            taper.is_scaling = was_scaling
+            taper.clock.scaling = scaling
 
     def _update_begins(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or self._taper.thread.is_hidden:
@@ -226,8 +226,10 @@ class GuardHooks(TrainingHooks):
                 self._is_mid_graph = len(self._modules.optimizers) > 1 and self._open_graphs.exist_on(taper.tape)
                 is_compiled = guard_private.is_within_compiled_call(session.stacks.here())
             is_tame = is_tame and not (is_compiled or self.checks.is_state_tainted or self._is_mid_graph)
-            is_tame &= self.checks.check(gradients, optimizer, ends_tape=is_tame) < updates.LARGEST_TAME_GRADIENT
+            peak = self.checks.check(gradients, optimizer, ends_tape=is_tame)
+            is_tame &= peak < updates.LARGEST_TAME_GRADIENT
             with session.bookkeeping("the optimizer"), private.no_torch_function():
+                self._gradients_checked(optimizer, gradients, peak)
                 self._backups.update_began(optimizer, is_tame=is_tame)
             session.run_pending(trains=True)
         except BaseException:

@@ -7,21 +7,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opscope.capture.rules import reactions
 from opscope.capture.session import Session
+from opscope.capture.stacks import Stack
 from opscope.capture.torch import private
 from opscope.capture.torch.exactness import run_as_without_mode
 from opscope.capture.torch.guard import draws
 from opscope.capture.torch.guard.tape import Probe
 from opscope.capture.torch.guard.taper import Open, Taper
 from opscope.capture.torch.ops import Op, describe, operands, tensors_in
-from opscope.capture.torch.storages import has_storage
+from opscope.capture.torch.ranges import ends_of
 from opscope.capture.torch.values import NATIVE_FLOATS, elements_of
 from opscope.recording.vocabulary import Harm, Kind
 
 _NO_KWARGS: dict[str, Any] = {}
 _ENTRANCE = Kind.INPUT
 _JUST_TENSOR = (Tensor,)
-_COMPARISONS = ("eq", "ne")  # as which `isfinite` arrives
 _FATAL_ON_NAN = ("multinomial", "poisson")  # on a GPU these end in a device-side assertion
 
 
@@ -89,8 +90,8 @@ class TapingMode(private.DispatchMode):
             op.is_opaque or torch.Tag.nondeterministic_seeded in func.tags or not op.type.kernel.startswith("aten")
         )
         writes = op.updates or op.overwrites or op.training_flag is not None
-        is_special = op.chooses or op.picks or op.is_collective or op.kind in (Kind.INPUT, Kind.READ)
-        is_special |= op.is_test or op.base in _COMPARISONS
+        is_special = op.traits.chooses or op.traits.picks or op.is_collective or op.kind in (Kind.INPUT, Kind.READ)
+        is_special |= op.traits.is_test or op.traits.is_comparison
         self._kept_alive.append(func)
         return self._known.setdefault(id(func), Taped(op, is_random, not (is_random or writes or is_special)))
 
@@ -104,7 +105,7 @@ class TapingMode(private.DispatchMode):
                 tape.will_write(tensor, entry)
         if op.base == "amp_update_scale":
             tape.probes.append(Probe(Harm.SCALER, entry, [args[0].clone(), args[2].clone()]))
-        elif op.chooses or op.picks:
+        elif op.traits.chooses or op.traits.picks:
             found = (elements_of(tensor) for tensor in read if tensor.dtype in NATIVE_FLOATS)
             if peaks := [values.amax() for values in found if values is not None and values.numel()]:
                 tape.probes.append(Probe(Harm.CHOICE, entry, peaks))
@@ -119,10 +120,23 @@ class TapingMode(private.DispatchMode):
         if op.is_collective:
             for tensor in tensors_in([*args, result]):
                 tape.exchanged(tensor)
-        elif (op.is_test or op.base in _COMPARISONS) and isinstance(args[0], Tensor):
-            if args[0].numel() == 1 and args[0].dtype in NATIVE_FLOATS and has_storage(args[0]):
-                tape.keep_for_check(args[0].untyped_storage())
+        elif op.traits.is_test or op.traits.is_comparison:
+            if _is_test(op, args) and (args[0].numel() == 1 or _is_acted_on(entry.stack)):
+                tape.probes.append(Probe(Harm.ERROR, entry, ends_of([args[0]])))
         elif op.kind is Kind.INPUT:
             tape.entered(result, entry)
         elif op.kind is Kind.READ and isinstance(result, float | complex) and not math.isfinite(abs(result)):
             tape.probes.append(Probe(Harm.READ_OUT, entry, [args[0].clone()]))
+
+
+def _is_test(op: Op, args: Any) -> bool:
+    """`isfinite` arrives as `x == x` and `abs(x) != inf`."""
+    if not (isinstance(args[0], Tensor) and args[0].dtype in NATIVE_FLOATS):
+        return False
+    return op.traits.is_test or args[1] is args[0] or (isinstance(args[1], float) and math.isinf(args[1]))
+
+
+def _is_acted_on(stack: Stack) -> bool:
+    """Else it only makes a mask, which needs no replay."""
+    test = reactions.of_test(stack)
+    return test is not None and test.reaction is not reactions.Reaction.MASKS

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, UntypedStorage, fx
 from torch.nn import Module
 
-from opscope.capture.allowance import allowance
 from opscope.capture.lineage import Flow, by_blame
+from opscope.capture.moment import Scaling
 from opscope.capture.session import Session
 from opscope.capture.sites import Place, Site
 from opscope.capture.torch import private
@@ -21,17 +21,17 @@ from opscope.capture.torch.guard import draws, layers
 from opscope.capture.torch.guard import private as guard_private
 from opscope.capture.torch.guard.callbacks import Callback, Custom
 from opscope.capture.torch.guard.graphs import GraphCall
+from opscope.capture.torch.guard.histories import forget, give
 from opscope.capture.torch.guard.mode import Taped
 from opscope.capture.torch.guard.shadows import Shadows, Unreplayable, unrecorded
-from opscope.capture.torch.guard.taints import copied, forget, give
 from opscope.capture.torch.guard.tape import Block, Entry, Refill, Slot, Tape
 from opscope.capture.torch.guard.taper import Autocasts
 from opscope.capture.torch.guard.tracer import ReplayLocator, ReplayRecorder, ShadowModules, as_program
 from opscope.capture.torch.locator import Scope
-from opscope.capture.torch.memory import Taint
 from opscope.capture.torch.ops import Op, tensors_in
 from opscope.capture.torch.ranges import ranges
 from opscope.capture.torch.storages import Layout
+from opscope.capture.torch.taints import StorageTaint
 from opscope.capture.torch.updates import UPDATE
 from opscope.recording.vocabulary import Kind, Phase
 
@@ -90,8 +90,8 @@ class Player:
     def play_all(self, entries: list[tuple[int, Entry]]) -> None:
         steps, name_epoch = self._tracer.session.steps, None
         for index, entry in entries:
-            steps.name_epoch, name_epoch = steps.name_epoch + (entry.name_epoch != name_epoch), entry.name_epoch
-            steps.current, steps.has_begun = entry.step, entry.has_begun
+            steps.name_epoch += entry.moment.name_epoch != name_epoch
+            name_epoch = entry.moment.name_epoch
             self._play(entry)
             if not isinstance(entry.action, Refill):  # which took the place of the entry that it serves
                 self.shadows.release(index)
@@ -113,7 +113,7 @@ class Player:
             with unrecorded():
                 if ranges([list(tensors_in(args[:1] if isinstance(entry.action, Backward) else args))])[0].is_bad:
                     self.recurred.add(entry)
-        self._tracer.recorder.harm.state_changed()
+        self._tracer.recorder.tracker.state.changed()
         try:
             with self._circumstances(entry):
                 shadows.bind(entry.results, self._act(entry, args, kwargs))
@@ -123,22 +123,24 @@ class Player:
 
     @contextmanager
     def _circumstances(self, entry: Entry) -> Iterator[None]:
-        locator, tracker = self._tracer.locator, self._tracer.recorder.tracker
+        locator, clock = self._tracer.locator, self._tracer.recorder.tracker.clock
         thread = locator.thread
-        outer = locator.taped, thread.scope, thread.is_hidden, allowance.depth, tracker.is_scaling
+        outer = locator.taped, thread.scope, thread.is_hidden
         locator.taped, thread.scope, thread.is_hidden = entry.stack, entry.scope, True
         locator.behind = self._behind(entry.forward) if entry.forward else None
-        allowance.depth = int(entry.is_allowed)
-        tracker.is_scaling |= entry.is_scaling
         try:
             with ExitStack() as settings:
+                settings.enter_context(clock.turned_back())
+                present = clock.now()  # which, within a backward pass, knows whether that is scaled
+                scaling = entry.moment.scaling if present.scaling is Scaling.NONE else present.scaling
+                clock.turn_to(entry.moment._replace(name_epoch=present.name_epoch, scaling=scaling))
                 if entry.is_inference != torch.is_inference_mode_enabled():
                     settings.enter_context(torch.inference_mode(entry.is_inference))
                 settings.enter_context(torch.set_grad_enabled(entry.has_grad))
                 settings.enter_context(draws.repeated(entry.draws))
                 yield
         finally:
-            locator.taped, thread.scope, thread.is_hidden, allowance.depth, tracker.is_scaling = outer
+            locator.taped, thread.scope, thread.is_hidden = outer
 
     def _act(self, entry: Entry, args: list[Any], kwargs: dict[str, Any]) -> Any:
         match action := entry.action:
@@ -162,9 +164,9 @@ class Player:
                 recorder.fed(kwargs.items(), None)
             elif isinstance(action, Updating):
                 if call := recorder.observe(UPDATE, args, None):
-                    recorder.harm.gradients(call, action.target)
+                    recorder.tracker.gradients(call, action.target)
             elif call := recorder.observe(action.op, args, None):
-                recorder.harm.read_out(call)
+                recorder.tracker.read_out(call)
         return None
 
     def _op(self, entry: Entry, op: Op, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -269,7 +271,7 @@ class Player:
             return
         self.originals[id(storage)] = original
         if storage is not original and (known := memories.by_storage.get(id(original))) and known.taint:
-            give(memories, storage, known.writer, copied(known.taint))
+            give(memories, storage, known.writer, known.taint.copy())
         elif block.undo is None and id(original) in self._tape.received:
             self._arrived(storage)
 
@@ -292,7 +294,7 @@ class Player:
             flow for flow in (known.taint.flows if known and known.taint else ()) if flow.summary.bad
         ] or self._sent
         if flows := sorted(flows, key=by_blame)[:1]:
-            memories.set_taint(known or memories.add(storage, flows[0].seq, True), Taint(flows, is_fresh=False))
+            memories.set_taint(known or memories.add(storage, flows[0].seq, True), StorageTaint(flows, is_fresh=False))
         else:
             self.from_others.add(id(storage))
             forget(memories, storage)

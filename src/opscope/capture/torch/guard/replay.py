@@ -3,34 +3,22 @@
 import _thread
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from opscope.capture.alarms import raise_alarm
 from opscope.capture.failures import in_one_line
-from opscope.capture.lineage import Flow
-from opscope.capture.sites import Site
 from opscope.capture.torch import private
+from opscope.capture.torch.guard.histories import Doubt
 from opscope.capture.torch.guard.player import Player, Tracer
 from opscope.capture.torch.guard.shadows import Unreplayable, unrecorded
-from opscope.capture.torch.guard.taints import copied
 from opscope.capture.torch.guard.tape import Block, Entry, Tape
 from opscope.capture.torch.guard.tracer import Enough
-from opscope.capture.torch.memory import Taint
 from opscope.capture.torch.ranges import ranges
 from opscope.capture.torch.storages import Layout
+from opscope.capture.torch.taints import StorageTaint
 from opscope.capture.torch.values import elements_of
-from opscope.recording.vocabulary import Cause, Harm
-
-
-class Doubt(NamedTuple):
-    """Why a storage's non-finite values have no history, and the step from which tracing would give them one."""
-
-    reason: str
-    since: int
-
+from opscope.recording.vocabulary import Harm
 
 Doubts = weakref.WeakKeyDictionary[UntypedStorage, Doubt]
 
@@ -42,36 +30,28 @@ class Replay:
         self.failure = tape.flaw
         self._tracer, self._tape, self._doubts, self._confirmed = tracer, tape, doubts, confirmed
         self._player = Player(tracer, tape, watched)
-        self._since: dict[str, int] = {}  # for the reason of each doubt that it met
 
     def run(self, entries: list[tuple[int, Entry]]) -> None:
         if self.failure:
             return
         session, modules, _, recorder, mode, _ = self._tracer
         steps, player = session.steps, self._player
-        before = steps.current, steps.has_begun, steps.held, session.facts["skipped_updates"]
+        before = steps.held, session.facts["skipped_updates"]
         steps.held = True
         modules.shadow_of, modules.original_of = self._shadow_of, self._original_of
-        recorder.doubt_about, recorder.harm.report, mode.borrowed = (
-            self._doubt_about,
-            self._report,
-            player.shadows.borrowed,
-        )
+        recorder.doubt_about, mode.borrowed = self._doubt_about, player.shadows.borrowed
         try:
-            _in_new_thread(lambda: self._trace(entries))
+            with recorder.tracker.harm.only(self._confirmed):
+                _in_new_thread(lambda: self._trace(entries))
         finally:
-            steps.current, steps.has_begun, steps.held, session.facts["skipped_updates"] = before
+            steps.held, session.facts["skipped_updates"] = before
             del modules.shadow_of, modules.original_of, recorder.doubt_about
-            recorder.harm.report = session.harm
-            recorder.harm.state_changed()
+            recorder.tracker.state.changed()
 
     def has_recurred(self, entry: Entry) -> bool:
         return entry in self._player.recurred
 
-    def since(self, doubt: str) -> int | None:
-        return self._since.get(doubt)
-
-    def history_of(self, block: Block) -> tuple[int, Taint] | None:
+    def history_of(self, block: Block) -> tuple[int, StorageTaint] | None:
         """The event that last wrote the block's shadow, and the taint sources in it, if it is non-finite too."""
         shadows, memories = self._player.shadows, self._tracer.recorder.memories
         whole = shadows.storages.get(block)
@@ -84,7 +64,7 @@ class Replay:
                 memory = memories.by_storage.get(id(storage))
                 if memory and memory.taint and memory.taint.flows and ranges([[flat(storage, block.dtype)]])[0].is_bad:
                     is_alike = storage.nbytes() == block.size
-                    return memory.writer, copied(memory.taint) if is_alike else Taint(
+                    return memory.writer, memory.taint.copy() if is_alike else StorageTaint(
                         memory.taint.flows[:1], None, False
                     )
         return None
@@ -120,28 +100,12 @@ class Replay:
         finally:
             private.pop_mode_if_on_top(mode)
 
-    def _report(self, kind: Harm, flow: Flow, seq: int, site: Site, *, stops: bool, target: str | None = None) -> None:
-        if kind not in self._confirmed:
-            return
-        session, count = self._tracer.session, self._tracer.session.harm_count
-        session.harm(kind, flow, seq, site, stops=stops, target=target)
-        *_, root = history = list(flow.history())
-        doubt = next((link.doubt for link in history if link.doubt), None)
-        if session.harm_count > count and (doubt or root.source.cause in (Cause.EARLIER, Cause.OUTSIDE)):
-            reason = doubt or "it is older than the step that was replayed"  # the answer then has a command to give
-            raise_alarm(
-                session, "A non-finite value did harm", reason, stops=stops, born_since=self._since.get(reason, 0)
-            )
-
-    def _doubt_about(self, tensor: Tensor) -> str | None:
+    def _doubt_about(self, tensor: Tensor) -> Doubt | None:
         key = id(tensor.untyped_storage())
         if key in self._player.from_others:
-            return "it arrived from another rank"
+            return Doubt("it arrived from another rank", self._tape.first_step)
         original = self._player.originals.get(key)
-        if original is not None and (doubt := self._doubts.get(original)):
-            self._since[doubt.reason] = doubt.since
-            return doubt.reason
-        return None
+        return None if original is None else self._doubts.get(original)
 
     def _shadow_of(self, tensor: Tensor) -> Tensor:
         if not private.is_ordinary(tensor) or tensor.layout is not torch.strided or torch.nn.parameter.is_lazy(tensor):

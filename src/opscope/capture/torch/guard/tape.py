@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
+from opscope.capture.moment import Moment
 from opscope.capture.stacks import Stack
 from opscope.capture.torch import private
 from opscope.capture.torch.backups import Backups
@@ -45,13 +46,9 @@ class Entry:
     action: Any
     stack: Stack
     scope: Scope
-    step: int
-    name_epoch: int
-    has_begun: bool
+    moment: Moment
     has_grad: bool
     is_inference: bool
-    is_allowed: bool
-    is_scaling: bool
     nodes: int = 0  # how many autograd nodes its thread had made once it had run
     forward: "Entry | None" = None  # for a gradient op that was taped by itself
     args: Any = ()
@@ -137,7 +134,6 @@ class Tape:
     leaves: dict[Slot, None] = field(default_factory=dict)
     probes: list[Probe] = field(default_factory=list)
     functions: weakref.WeakKeyDictionary[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
-    tested: list[UntypedStorage] = field(default_factory=list)
     received: set[int] = field(default_factory=set)
     shared: list[Block | Slot] = field(default_factory=list)  # held, and by the program too when last counted
     own_bytes: int = 0  # that only the tape keeps alive, beyond one copy of what was written over
@@ -267,11 +263,6 @@ class Tape:
         """`entry` brought this tensor in from outside PyTorch."""
         if (block := self.slots[id(tensor)].block) and block.is_older:
             _unchecked(block, tensor, entry)
-
-    def keep_for_check(self, storage: UntypedStorage) -> None:
-        """A number that the program tested, as in `if isnan(loss): break`."""
-        if is_private(storage) and storage.nbytes() <= _SMALL_BYTES:
-            self.tested.append(storage)
 
     def gradients(self) -> list[tuple[Slot, Tensor]]:
         """Of the leaves that have one."""

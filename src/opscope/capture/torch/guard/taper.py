@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opscope.capture.allowance import allowance
 from opscope.capture.failures import absorb, in_one_line
+from opscope.capture.moment import Clock
 from opscope.capture.session import Session
 from opscope.capture.torch import private
 from opscope.capture.torch.backups import Backups
@@ -46,11 +46,11 @@ class Taper:
     poll: Callable[[], None]
     check_now: Callable[[], object]
 
-    def __init__(self, session: Session, locator: Locator, backups: Backups) -> None:
+    def __init__(self, session: Session, locator: Locator, backups: Backups, clock: Clock) -> None:
         self.tape = Tape(0, backups)
         self.thread, self.own = locator.thread, _Thread()
         self.is_due = False
-        self.is_scaling = False
+        self.clock = clock
         self.is_resting = False  # a CUDA graph is being captured, or the fault was found and the program goes on
         self._session, self._stack_at = session, locator.program_stack
 
@@ -84,13 +84,9 @@ class Taper:
             action,
             stack,
             self.thread.scope,
-            steps.current,
-            steps.name_epoch,
-            steps.has_begun,
+            self.clock.now(),
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
-            allowance.depth > 0,
-            self.is_scaling,
             private.next_node_number(),
         )
         tape = self.tape

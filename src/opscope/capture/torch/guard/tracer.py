@@ -16,6 +16,7 @@ from opscope.capture.torch import private
 from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.calls import Call, Output
 from opscope.capture.torch.guard.graphs import Source
+from opscope.capture.torch.guard.histories import Doubt
 from opscope.capture.torch.guard.shadows import Unreplayable
 from opscope.capture.torch.locator import Locator, Scope
 from opscope.capture.torch.mode import RecordingMode
@@ -98,7 +99,7 @@ class ReplayLocator(Locator):
 class ReplayRecorder(Recorder):
     """`doubt_about` tells why a non-finite value that no replayed op made cannot be taken for data."""
 
-    doubt_about: Callable[[Tensor], str | None] = staticmethod(lambda tensor: None)
+    doubt_about: Callable[[Tensor], Doubt | None] = staticmethod(lambda tensor: None)
 
     def _cause_of_untracked(self, tensor: Tensor) -> Cause:
         """Under `opscope run` all data enters by a taped op, or is written by NumPy into memory that it shares."""
@@ -111,7 +112,8 @@ class ReplayRecorder(Recorder):
         doubt = self.doubt_about(elements)
         output = super()._enter(call, elements, Cause.EARLIER if doubt else cause)
         for flow in output.memory.taint.flows if output.memory.taint and doubt else ():
-            flow.doubt = flow.doubt or doubt
+            if doubt and not flow.doubt:
+                flow.doubt, flow.doubt_since = doubt
             flow.is_scaled |= self.tracker.may_be_scaled(elements)
         return output
 
@@ -137,7 +139,7 @@ class ReplayMode(RecordingMode):
             raise Unreplayable(f"{op.type.op} wrote to a tensor whose old contents were not kept")
         self.unknown -= set(written)
         if op.kind is not Kind.VIEW and not self.unknown.isdisjoint(read):
-            if not (op.copies and written):
+            if not (op.traits.copies and written):
                 raise Unreplayable(_UNWRITTEN)
             self.unknown |= set(written)  # which may never be used, as when DDP rebuilds its buckets
         return super().__torch_dispatch__(func, types, args, kwargs)
