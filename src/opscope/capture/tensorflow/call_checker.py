@@ -57,7 +57,7 @@ class CallChecker:
         self._sent = [given.cell for op in plan.collectives if (given := op.inputs[0]) and given.cell is not None]
         self._wanted_arguments = [(at, value) for at, value in enumerate(plan.top.own_arguments) if value.is_wanted]
 
-    def call_checker(self, ran: Ran) -> list[tuple[int | None, Taint | None]]:
+    def check(self, ran: Ran) -> list[tuple[int | None, Taint | None]]:
         """Returns the event and the taint of each result."""
         plan, probes = self._plan, ran.report.probes
         assert probes is not None

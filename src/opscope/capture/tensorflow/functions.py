@@ -156,7 +156,7 @@ class Functions:
         if program.is_watched:
             ran.watched += wanted_values(top, ran.report) + program.reports.watched
         with self._context.hidden():
-            reviewed = program.checker.call_checker(ran)
+            reviewed = program.checker.check(ran)
             for group, at in program.last_keys:
                 self._context.tracker.collectives.checked(group, private.array_of(ran.arguments[at]))
         for value, tensor, (seq, taint) in zip(top.results, results, reviewed, strict=True):

@@ -189,7 +189,7 @@ class DatasetProgram(Program):
         known, variables = self.known(arguments)
         results = [value and report.held.get(value) for value in top.results]
         watched, self.reports.watched = wanted_values(top, report) + self.reports.watched, []
-        reviewed = self.checker.call_checker(Ran(report, arguments, known, results, variables, watched))
+        reviewed = self.checker.check(Ran(report, arguments, known, results, variables, watched))
         for tensor, (_, taint) in zip(results, reviewed, strict=True):
             if taint and (array := numbers_in(tensor)) is not None:
                 self.context.tracker.left_dataset_function(taint, array)

@@ -32,7 +32,7 @@ from opscope.capture.tensorflow.passes import Passes
 from opscope.capture.tensorflow.plan import Body, Op, Plan, Role, Value, Variable, Write
 from opscope.capture.tensorflow.reports import Report
 from opscope.capture.tensorflow.tensors import numbers_in, read_variable
-from opscope.capture.tensorflow.v1.flow import leaving_v1_flow
+from opscope.capture.tensorflow.v1_flow import leaving_v1_flow
 from opscope.recording.summary import FINITE, UNMEASURED
 
 _MOST_OPS = 300_000

@@ -97,7 +97,7 @@ class RunRecords:
         given = [_tensor(array) for array in results[:count]]
         report, watched = Report(probes, held, went_bad=went_bad), _watched(plan, arrays, tapped, before)
         ran = Ran(report, arguments, known, given, variables, watched, duration, is_suspect)
-        reviewed = signature.checker.call_checker(ran)
+        reviewed = signature.checker.check(ran)
         self._note_feeds_and_fetches(signature, known, reviewed, results[:count])
 
     def variables(self) -> list[ValueRecord]:
