@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import opscope
-from opscope.analysis.growth import rising_tail
 from opscope.analysis.results import TrendPoint
+from opscope.analysis.why.growth import rising_tail
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 INF, NAN = math.inf, math.nan

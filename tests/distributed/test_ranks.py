@@ -9,8 +9,8 @@ import pytest
 from harness import Run, execute, line_of, run_preloaded, write_script
 
 import opscope
-from opscope.analysis import why
 from opscope.analysis.catalog import Catalog
+from opscope.analysis.why.fault import explain_harm
 from opscope.capture.membership import membership
 from opscope.recording.layout import Mark, claim_part
 from opscope.recording.reader import Reader
@@ -135,7 +135,7 @@ def test_every_kind_of_collective_leads_back_to_the_rank_that_made_the_value(tmp
     catalogs = [Catalog(reader, part) for part in reader.parts]
     for name, case in expected.items():
         (harm,) = catalogs[case["reader"]].select("harms", "step = ?", case["step"])
-        answer = why.explain_harm(catalogs[case["reader"]], harm, [])
+        answer = explain_harm(catalogs[case["reader"]], harm, [])
         found[name] = case | {"guilty": None, "op": None}
         if answer:
             site = answer.origin

@@ -6,7 +6,7 @@ import sys
 
 from rich.console import Console
 
-from opscope.analysis.why import why
+from opscope.analysis.why.verdict import why
 from opscope.recording.parts import Part
 from opscope.recording.reader import Reader
 from opscope.views.commands import STATUS

@@ -7,10 +7,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from opscope.analysis.catalog import Catalog, among
-from opscope.analysis.dump_why import why_in_dump
 from opscope.analysis.inspection.outline import Outline
 from opscope.analysis.results import Why
-from opscope.analysis.why import why
+from opscope.analysis.why.dumps import why_in_dump
+from opscope.analysis.why.verdict import why
 from opscope.recording.errors import OpscopeError
 from opscope.recording.parts import Part
 from opscope.recording.reader import Reader, Row

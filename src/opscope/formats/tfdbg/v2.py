@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from opscope.formats import protos
 from opscope.formats.opening import V2_PREFIX
-from opscope.formats.tfdbg import v2_losses
+from opscope.formats.tfdbg import v2_missing_records
 from opscope.formats.tfdbg.tables import part_of
 from opscope.formats.tfdbg.v2_order import timeline_of
 from opscope.formats.tfdbg.v2_records import STREAMS, FileSet, Records
@@ -79,10 +79,10 @@ class Dump:
         if run.metadata and 0 < run.metadata.wall_time < (started or 2**33):
             started = run.metadata.wall_time
         timeline = timeline_of(records, started)
-        damage, timeline.drops = v2_losses.dropped(records, timeline)
-        damage += v2_losses.cut_off(records, timeline)
+        damage, timeline.drops = v2_missing_records.dropped(records, timeline)
+        damage += v2_missing_records.cut_off(records, timeline)
         damage += [] if run.metadata else [f"{next(iter(records.sets)).name}.metadata is missing or damaged"]
-        gaps = [{"text": text, "hides_harm": True} for text in v2_losses.unmeasured(records, timeline)]
+        gaps = [{"text": text, "hides_harm": True} for text in v2_missing_records.unmeasured(records, timeline)]
         if len(self._runs) > 1 and not attempt:
             text = f"the folder holds {len(self._runs)} runs, which are shown as attempts 0 to {len(self._runs) - 1}"
             gaps.append({"text": text, "hides_harm": False})
@@ -92,7 +92,7 @@ class Dump:
             "gaps": gaps,
             "versions": {"tensorflow": described.tensorflow_version} if described.tensorflow_version else {},
             "settings": {"tfdbg_run_id": described.tfdbg_run_id or None},
-            "options": {"format": "tfdbg2", "tensor_debug_mode": v2_losses.mode_names(records) or None},
+            "options": {"format": "tfdbg2", "tensor_debug_mode": v2_missing_records.mode_names(records) or None},
         }
         return part_of(self._folder, attempt, timeline, facts, damage)
 

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 
 from opscope.analysis import wording
-from opscope.analysis.birth import Birth
 from opscope.analysis.catalog import Catalog
-from opscope.analysis.explanation import Explanation
-from opscope.analysis.mechanisms import explain
-from opscope.analysis.origin import Origin, find_origin
 from opscope.analysis.results import HarmDone, PathSite, Why
-from opscope.analysis.why import why
+from opscope.analysis.why.birth import Birth
+from opscope.analysis.why.explanation import Explanation
+from opscope.analysis.why.mechanisms import explain
+from opscope.analysis.why.origin import Origin, find_origin
+from opscope.analysis.why.verdict import why
 from opscope.recording.phrases import bad_counts
 from opscope.recording.reader import Reader, Row
 from opscope.recording.vocabulary import Cause, Harm, Kind, Phase

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass
 
 from opscope.analysis.catalog import Catalog
-from opscope.analysis.crossings import cross
+from opscope.analysis.why.crossings import cross
 from opscope.recording.reader import Row
 from opscope.recording.vocabulary import DELIBERATE, Cause, Harm, Kind
 

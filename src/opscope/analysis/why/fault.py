@@ -3,12 +3,13 @@
 import re
 from dataclasses import replace
 
-from opscope.analysis import guarded, wording
-from opscope.analysis.birth import Birth
+from opscope.analysis import wording
 from opscope.analysis.catalog import Catalog, MissingRow
-from opscope.analysis.mechanisms import UNDEFINED_FORMS, explain
-from opscope.analysis.origin import Origin, find_origin, is_arrival, local_history
 from opscope.analysis.results import Excerpt, HarmDone, PathSite, Why
+from opscope.analysis.why import guarded
+from opscope.analysis.why.birth import Birth
+from opscope.analysis.why.mechanisms import UNDEFINED_FORMS, explain
+from opscope.analysis.why.origin import Origin, find_origin, is_arrival, local_history
 from opscope.recording.parts import Part
 from opscope.recording.reader import Row
 from opscope.recording.records import Site

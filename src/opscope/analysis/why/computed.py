@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from opscope.analysis import growth, upstream
-from opscope.analysis.birth import Birth, Value
 from opscope.analysis.dtypes import LIMITS
-from opscope.analysis.explanation import Explanation
+from opscope.analysis.why import growth, upstream
+from opscope.analysis.why.birth import Birth, Value
+from opscope.analysis.why.explanation import Explanation
 from opscope.analysis.wording import line_of, number, op_and_line
 from opscope.recording.vocabulary import Kind, Phase
 

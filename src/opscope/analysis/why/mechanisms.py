@@ -4,11 +4,11 @@ import math
 from dataclasses import replace
 
 from opscope.analysis import wording
-from opscope.analysis.birth import Birth
 from opscope.analysis.catalog import Catalog
-from opscope.analysis.computed import SAFE_WHERE, explain_computed
-from opscope.analysis.explanation import Explanation
-from opscope.analysis.origin import Origin
+from opscope.analysis.why.birth import Birth
+from opscope.analysis.why.computed import SAFE_WHERE, explain_computed
+from opscope.analysis.why.explanation import Explanation
+from opscope.analysis.why.origin import Origin
 from opscope.analysis.wording import line_of, op_and_line
 from opscope.recording.reader import Row
 from opscope.recording.vocabulary import Cause, Kind, Phase

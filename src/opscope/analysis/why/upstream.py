@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from opscope.analysis.birth import Value
 from opscope.analysis.catalog import Catalog
 from opscope.analysis.dtypes import LIMITS
+from opscope.analysis.why.birth import Value
 from opscope.recording.reader import Row
 from opscope.recording.vocabulary import Kind, Phase
 

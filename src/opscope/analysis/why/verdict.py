@@ -3,10 +3,11 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from opscope.analysis import coverage, guarded, wording
+from opscope.analysis import coverage, wording
 from opscope.analysis.catalog import Catalog, MissingRow
-from opscope.analysis.fault import explain_harm
 from opscope.analysis.results import Why
+from opscope.analysis.why import guarded
+from opscope.analysis.why.fault import explain_harm
 from opscope.recording.errors import OpscopeError
 from opscope.recording.parts import Part
 from opscope.recording.phrases import count

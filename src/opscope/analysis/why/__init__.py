@@ -1,0 +1,1 @@
+"""Explains a fault: the verdict, the op to blame, and the mechanism in words."""
