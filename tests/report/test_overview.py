@@ -14,11 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from reading.programs import Recorded
+from spoilt.spoilers import edit, edit_facts
 
 import opscope
 from opscope.analysis import wording
 from opscope.analysis.overview.heat import heat_map
-from opscope.analysis.overview.redaction import without_numbers
 from opscope.recording.layout import claim_part
 from opscope.recording.summary import Summary
 from opscope.recording.writer import Writer
@@ -79,15 +79,31 @@ def test_without_values_no_value_is_anywhere(runs, fault, fault_page, tmp_path):
 
     sound, failed = opscope.open(runs / "sound"), opscope.open(runs / "exception")
     assert "731.25" in failed.why().summary
-    others = [report_page(failed, values=False), diff_page(sound.diff(fault), sound, fault, values=False)]
+    others = [report_page(failed, values=False), diff_page(sound, fault, values=False)]
     for text in (page, *(other.text for other in others)):
         assert "<image" not in text and not SECRETS.search(re.sub("<svg.*?</svg>", "", without_source(text)))
 
 
-@given(st.floats(allow_nan=False, allow_infinity=False), st.integers(0, 10**6))
-def test_a_sentence_loses_its_values_and_keeps_the_rest(value, count):
-    sentence = "mat2[3, 14] = {0}, x from {0} to {0}, gave inf ({1:,} of 9,999,999 elements) at step {1}, a_2.py:{1}."
-    assert without_numbers(sentence.format(wording.number(value), count)) == sentence.format("…", count)
+@given(st.floats(-1e308, 1e308), st.integers(0, 10**6))
+def test_a_value_is_blanked_only_while_that_is_asked_for(value, count):
+    with wording.values_blanked():
+        assert {wording.number(value), wording.number(count, ".0f"), wording.attribute("index", [count])} == {"…"}
+        assert [wording.number(-np.inf), wording.attribute("shape", [count])] == ["-inf", f"[{count}]"]
+    assert float(wording.number(value)) == pytest.approx(value, rel=1e-4)
+
+
+def test_without_values_no_quoted_exception_keeps_its_message(runs, tmp_path):
+    folder = shutil.copytree(runs / "fault", tmp_path / "quoting")
+    failure = "(IndexError: index 731 is out of bounds)"
+    edit(folder, "flows", doubt=lambda _: f"its replay failed {failure}")
+    alarm = {"step": 3, "seen": "NaN reached the loss", "reason": f"it broke {failure}", "stops": True, "command": ""}
+    edit_facts(folder, gaps=[{"text": f"could not record an op {failure}", "hides_harm": True}], alarms=[alarm])
+    for lead in ("its replay failed", "it broke"):
+        recording = opscope.open(folder)
+        assert f"{lead} {failure}" in recording.why().summary
+        for page in (report_page(recording, values=False), diff_page(recording, recording, values=False)):
+            assert f"{lead} (IndexError)" in page.text and "index 731" not in page.text
+        shutil.rmtree(folder / "attempt-0.rank-0/harms", ignore_errors=True)
 
 
 @given(arrays.arrays(arrays.floating_dtypes(endianness="="), arrays.array_shapes(max_dims=3, max_side=45)))

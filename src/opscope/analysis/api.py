@@ -1,5 +1,6 @@
 """The Python interface to a recording."""
 
+import functools
 import os
 import re
 import shlex
@@ -95,16 +96,19 @@ class Recording:
         steps: range | None = None,
         rank_a: int | None = None,
         rank_b: int | None = None,
+        values: bool = True,
     ) -> "Diff":
         """The first op at which this run, A, and the `other`, B, part. Without a tolerance it compares bit for bit."""
         from opscope.analysis.diff.distance import Tolerance
         from opscope.analysis.diff.runs import Run, diff
+        from opscope.analysis.overview.redaction import diff_without_values
 
         if steps is not None and (not steps or steps.step != 1):
             raise OpscopeError(f"steps must be a range of consecutive steps, not {steps!r}")
         tolerance = None if rtol is None and atol is None else Tolerance(rtol or 0.0, atol or 0.0)
         other = other if isinstance(other, Recording) else Recording(other)
-        return diff(Run(self._reader, rank_a), Run(other._reader, rank_b), tolerance, steps)
+        compare = functools.partial(diff, Run(self._reader, rank_a), Run(other._reader, rank_b), tolerance, steps)
+        return compare() if values else diff_without_values(compare, self._reader, other._reader)
 
     def run_info(self) -> RunInfo:
         """What ran, and how much of it was recorded."""

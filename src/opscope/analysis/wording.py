@@ -1,13 +1,21 @@
 """How explanations write numbers, elements and places."""
 
 import itertools
+import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import numpy as np
 
 from opscope.analysis.catalog import Catalog
 from opscope.recording.phrases import place
 from opscope.recording.reader import Row
 from opscope.recording.vocabulary import Kind
+
+BLANK = "…"
+_shows_values = ContextVar("shows_values", default=True)
 
 # Remedies are written in PyTorch's words. These are the same in TensorFlow's, and in JAX's.
 _IDIOMS = {
@@ -28,11 +36,41 @@ def in_words_of(framework: str | None, remedy: str | None) -> str | None:
     return remedy
 
 
-def number(value: float) -> str:
+@contextmanager
+def values_blanked() -> Iterator[None]:
+    """Sentences that are worded within it hold no values, so they must not be cached."""
+    token = _shows_values.set(False)
+    try:
+        yield
+    finally:
+        _shows_values.reset(token)
+
+
+def number(value: float, spec: str | None = None) -> str:
+    """The way into a sentence for any number that a tensor may have held. Counts and limits are written plainly."""
     if math.isnan(value):
         return "NaN"
+    if math.isfinite(value) and not _shows_values.get():
+        return BLANK
+    if spec is not None:
+        return format(value, spec)
     text = f"{value:.8g}" if 0 < abs(abs(value) - 1) < 1e-4 else f"{value:.5g}"
     return f"{text}.0" if text.lstrip("-").isdigit() and abs(value) < 10 else text
+
+
+def percent(error: float) -> str:
+    return number(error, ".2g") if error < 0.001 else f"{number(100 * error, '.3g')}%"
+
+
+def attribute(name: str, value: object) -> str:
+    """Any number that an op was given may have been read out of a tensor."""
+    if isinstance(value, float):
+        is_single = math.isfinite(value) and abs(value) < 1e38 and float(np.float32(value)) == value
+        text = str(np.float32(value) if is_single else value)  # 1e-05, and not 9.999999747378752e-06
+    else:
+        text = "not given" if value is None else value if isinstance(value, str) else json.dumps(value)
+    is_shown = _shows_values.get() or name in ("op", "dtype", "device", "shape") or not any(map(str.isdigit, text))
+    return text if is_shown else BLANK
 
 
 def element(name: str, index: Sequence[int]) -> str:

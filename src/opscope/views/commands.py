@@ -190,14 +190,13 @@ class Commands:
         if options.no_values and options.output is None:
             raise OpscopeError("--no-values is for the page that -o FILE writes")
         other = self.recording if options.other is None else Recording(os.path.expanduser(options.other))
-        answer = self.recording.diff(
-            other, rtol=options.rtol, atol=options.atol, steps=options.steps, rank_a=rank_a, rank_b=rank_b
-        )
+        how = {"rtol": options.rtol, "atol": options.atol, "steps": options.steps, "rank_a": rank_a, "rank_b": rank_b}
+        answer = self.recording.diff(other, **how)
         notes = []
         if options.output is not None:
             from opscope.views.report.pages import diff_page, draw_report
 
-            page = diff_page(answer, self.recording, other, values=not options.no_values)
+            page = diff_page(self.recording, other, values=not options.no_values, known=answer, **how)
             notes = [draw_report(page.write(options.output)).plain]
         lines = draw_diff(answer, self.width if self._wraps else None)
         return Page(

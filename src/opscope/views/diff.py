@@ -5,9 +5,8 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from opscope.analysis.diff.parting import percent
 from opscope.analysis.diff.results import Change, Counts, Diff, Parting, Stage, StepGrowth
-from opscope.analysis.wording import number
+from opscope.analysis.wording import number, percent
 from opscope.recording.phrases import count, file_name
 from opscope.recording.records import Site
 from opscope.views.prose import VERDICT_STYLES, draw_excerpt, wrapped

@@ -1,6 +1,5 @@
 """Puts into words what differs at the op where two runs part."""
 
-import json
 import math
 import re
 from collections.abc import Iterable
@@ -13,7 +12,7 @@ from opscope.analysis.diff.matching import Matching, is_same_op
 from opscope.analysis.diff.relevance import JUMP, Relevance
 from opscope.analysis.diff.results import Cause, Change, Parting
 from opscope.analysis.results import Excerpt
-from opscope.analysis.wording import op_and_line
+from opscope.analysis.wording import attribute, op_and_line
 from opscope.recording.vocabulary import Kind
 
 _MOST_NAMED = 6
@@ -33,10 +32,6 @@ _PLAIN = {
     "underflow or a comparison of near ties does.",
     Cause.DRIFT: "No op makes the error jump. It builds up from rounding, and passes the tolerance here.",
 }
-
-
-def percent(error: float) -> str:
-    return f"{error:.2g}" if error < 0.001 else f"{100 * error:.3g}%"
 
 
 class Narrator:
@@ -169,11 +164,4 @@ class Narrator:
 
 
 def _sentence(change: Change) -> str:
-    return f"{change.name} is {_shown(change.a)} in A and {_shown(change.b)} in B."
-
-
-def _shown(value: object) -> str:
-    if isinstance(value, float):
-        is_single = math.isfinite(value) and abs(value) < 1e38 and float(np.float32(value)) == value
-        return str(np.float32(value) if is_single else value)  # 1e-05, and not 9.999999747378752e-06
-    return "not given" if value is None else value if isinstance(value, str) else json.dumps(value)
+    return f"{change.name} is {attribute(change.name, change.a)} in A and {attribute(change.name, change.b)} in B."

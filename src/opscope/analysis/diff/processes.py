@@ -10,10 +10,11 @@ from opscope.analysis.diff.causes import Root
 from opscope.analysis.diff.distance import Tolerance
 from opscope.analysis.diff.events import NONE, Array, Events
 from opscope.analysis.diff.matching import Matching, State
-from opscope.analysis.diff.parting import Narrator, percent
+from opscope.analysis.diff.parting import Narrator
 from opscope.analysis.diff.relevance import Relevance
 from opscope.analysis.diff.results import Cause, Counts, Parting, Stage, StepGrowth
 from opscope.analysis.diff.search import Search
+from opscope.analysis.wording import percent
 from opscope.recording.phrases import count
 from opscope.recording.vocabulary import Phase
 

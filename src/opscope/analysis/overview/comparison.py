@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from opscope.analysis.diff.results import Diff
 from opscope.analysis.dtypes import narrowest
-from opscope.analysis.overview.redaction import diff_without_values
 from opscope.analysis.overview.results import Chart, Comparison, Curve, Overview, Point
 from opscope.recording.records import Site
 
@@ -17,8 +16,6 @@ _POINTS = 240
 
 
 def compare(diff: Diff, a: "Recording", b: "Recording", values: bool, share: float) -> Comparison:
-    diff = diff if values else diff_without_values(diff)
-
     def side(recording: "Recording", letter: str) -> Overview:
         sites: list[Site | None] = [getattr(op, letter) for op in (diff.first, *diff.path) if op]
         along = list({site.seq: site for site in sites if site and sites[0]}.values())

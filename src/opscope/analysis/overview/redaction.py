@@ -1,54 +1,25 @@
 """Takes the values out of an overview: elements, ranges, magnitudes and losses. Shapes, counts and positions stay."""
 
-import re
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import replace
 
+from opscope.analysis import wording
 from opscope.analysis.diff.results import Change, Diff, Parting
+from opscope.analysis.inspection.index import Index
 from opscope.analysis.overview.results import Overview
-
-_HIDDEN = "…"
-# Any number is a value unless it is known not to be. A value is never written as a bare 0 or 1, but as 0.0 or 1.0.
-_NUMBERS = re.compile(
-    r"""(?P<kept>
-        \[-?\d+(?:,\ -?\d+)*\]
-      | \b(?:step|rank|attempt|iteration|module|largest\ \w+\ is)\ \d[\d.e+]*
-      | (?:\d[\d,]*\ of\ )?\d[\d,]*\ (?:element|step|op|update|rank|class|NaN|[+-]Inf)
-      | [^\W\d][\w.@/:]*
-      | (?<!to\ )-?[01](?![\d]|[.,]\d|e[-+]?\d|\ to\ )
-    ) | [-+]?\d(?:[\d,]*\d)?(?:\.\d+)?(?:e[-+]?\d+)?""",
-    re.VERBOSE,
-)
-_FRACTIONS = re.compile(r"(?<![\w.])-?\d+(?:\.\d+(?:e[-+]?\d+)?|e[-+]?\d+)(?!\.?\w)")
+from opscope.recording.reader import Reader
 
 
-def without_numbers(text: str) -> str:
-    return _NUMBERS.sub(lambda match: match["kept"] or _HIDDEN, text)
-
-
-def without_values(whole: Overview, errors: Iterable[str]) -> Overview:
-    """An exception's message can quote a tensor, so only its type stays. Gaps count rows and steps in whole numbers."""
-    errors = sorted(set(errors), key=len, reverse=True)
-
-    def without_errors(text: str) -> str:
-        for error in errors:
-            text = text.replace(error, re.split(r"[^\w.]", error)[0])
-        return _FRACTIONS.sub(_HIDDEN, text)
-
-    why = replace(
-        whole.why,
-        summary=without_errors(whole.why.summary),
-        mechanism=whole.why.mechanism and without_numbers(whole.why.mechanism),
-        details=[without_numbers(detail) for detail in whole.why.details],
-        gaps=[without_errors(gap) for gap in whole.why.gaps],
-        elements=[],
-        trend=[],
-    )
-    error = whole.info.error and without_errors(whole.info.error)
+def without_values(whole: Overview, index: Index) -> Overview:
+    with wording.values_blanked():
+        why = index.why_in(None)
+    cut = _message_cutter(index.reader)
+    why = replace(why, summary=cut(why.summary), gaps=list(map(cut, whole.why.gaps)), elements=[], trend=[])
+    error = whole.info.error and cut(whole.info.error)
     return replace(
         whole,
         why=why,
-        info=replace(whole.info, error=error, gaps=[without_errors(gap) for gap in whole.info.gaps]),
+        info=replace(whole.info, error=error, gaps=list(map(cut, whole.info.gaps))),
         has_values=False,
         path=[replace(stop, min=None, max=None) for stop in whole.path],
         heat_maps=[replace(grid, cells=None, min=None, max=None) for grid in whole.heat_maps if any(grid.bad)],
@@ -67,26 +38,42 @@ def without_values(whole: Overview, errors: Iterable[str]) -> Overview:
     )
 
 
-def diff_without_values(diff: Diff) -> Diff:
-    return replace(
-        diff,
-        summary=without_numbers(diff.summary),
-        first=diff.first and _parting_without_values(diff.first),
-        others=[_parting_without_values(other) for other in diff.others],
-        path=[replace(stage, error=None) for stage in diff.path],
-        growth=[],
-        gaps=[without_numbers(gap) for gap in diff.gaps],
-        notes=[without_numbers(note) for note in diff.notes],
-    )
+def diff_without_values(compare: Callable[[], Diff], *readers: Reader) -> Diff:
+    cut = _message_cutter(*readers)
+    with wording.values_blanked():
+        diff = compare()
+        return replace(
+            diff,
+            summary=cut(diff.summary),
+            first=diff.first and _parting_without_values(diff.first),
+            others=[_parting_without_values(other) for other in diff.others],
+            path=[replace(stage, error=None) for stage in diff.path],
+            growth=[],
+            gaps=list(map(cut, diff.gaps)),
+        )
 
 
 def _parting_without_values(parting: Parting) -> Parting:
-    """A number among an op's attributes may have been read out of a tensor."""
     changes = [
-        Change(change.name, *(side if side is None else without_numbers(str(side)) for side in (change.a, change.b)))
-        for change in parting.changes
+        Change(row.name, *(side if side is None else wording.attribute(row.name, side) for side in (row.a, row.b)))
+        for row in parting.changes
     ]
-    explanation, details = without_numbers(parting.explanation), list(map(without_numbers, parting.details))
-    return replace(
-        parting, explanation=explanation, details=details, changes=changes, figures=[], error=None, input_error=None
-    )
+    return replace(parting, changes=changes, figures=[], error=None, input_error=None)
+
+
+def _message_cutter(*readers: Reader) -> Callable[[str], str]:
+    """What capture worded may quote an exception, whose message follows a colon and can quote a tensor."""
+    facts = [part.facts for reader in readers for part in reader.parts]
+    recorded = [own.get("error") or "" for own in facts]
+    recorded += [gap["text"] for own in facts for gap in own.get("gaps", ())]
+    recorded += [alarm["reason"] for own in facts for alarm in own.get("alarms", ())]
+    recorded += [row["doubt"] or "" for reader in readers for row in reader.query("SELECT DISTINCT doubt FROM flows")]
+    quotes = sorted({text for text in recorded if ": " in text}, key=len, reverse=True)
+
+    def cut(text: str) -> str:
+        for quote in quotes:
+            lead = quote.partition(": ")[0]
+            text = text.replace(quote, lead + ")" * (lead.count("(") - lead.count(")")))
+        return text
+
+    return cut

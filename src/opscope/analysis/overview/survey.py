@@ -39,8 +39,7 @@ def overview(index: Index, rank: int | None, along: Sequence[Site] | None, value
             hint = "; --rank N shows another" if info.ranks[1:] and along is None else ""
             allowance.left_out.append(f"the source, charts and limits of every process but {shown}{hint}")
     found = replace(found, stacks=stacks.stacks, calls=stacks.calls, left_out=allowance.left_out)
-    errors = [error for part in index.reader.parts if (error := part.facts.get("error"))]
-    return found if values else without_values(found, errors)
+    return found if values else without_values(found, index)
 
 
 def _with_process(

@@ -57,7 +57,7 @@ class Value:
         if self.row["min"] is None:
             return f"{self.name} (overwritten in place)" if self.size is None else self.name
         low, high = wording.number(self.row["min"]), wording.number(self.row["max"])
-        return f"{self.name} = {low}" if low == high else f"{self.name} from {low} to {high}"
+        return f"{self.name} = {low}" if low == high != wording.BLANK else f"{self.name} from {low} to {high}"
 
 
 class Birth:

@@ -146,7 +146,8 @@ def _lost_epsilon(birth: Birth) -> Explanation | None:
     result = "log of zero" if birth.kind == Kind.LOG else "division by zero"
     rounds = "is lost beside 1" if lost.beside_one else "rounds to 0"
     text = (
-        f"epsilon underflow: {lost.epsilon:.3g} {rounds} in {lost.dtype}, which leaves a {result}: {birth.equation()}."
+        f"epsilon underflow: {number(lost.epsilon, '.3g')} {rounds} in {lost.dtype}, which leaves a {result}: "
+        f"{birth.equation()}."
     )
     remedy = "Do this step in float32, or use an epsilon of at least 1e-4."
     if lost.beside_one:
@@ -244,7 +245,7 @@ def _loss(birth: Birth) -> Explanation | None:
     if birth.op == "SparseSoftmaxCrossEntropyWithLogits" and len(birth.inputs) == 2 and birth.inputs[0].row["shape"]:
         classes, labels = birth.inputs[0].row["shape"][-1], birth.inputs[1].row
         if None not in (labels["min"], labels["max"]) and (labels["min"] < 0 or labels["max"] >= classes):
-            span = f"{labels['min']:.0f} to {labels['max']:.0f}"
+            span = f"{number(labels['min'], '.0f')} to {number(labels['max'], '.0f')}"
             text = f"label out of range: the labels go from {span}, but there are {classes} classes."
             return Explanation(
                 "domain", text, f"Keep the labels from 0 to {classes - 1}, or give the model more outputs."
@@ -266,7 +267,7 @@ def _overflow(birth: Birth) -> Explanation | None:
     if limits is None or not (is_plain or _is_huge(birth)):
         return None
     op = f"the gradient of {birth.forward['op']} ({birth.op})" if birth.forward else birth.op
-    text = f"overflow in {op}: {birth.equation()}. The largest {birth.dtype} is {number(limits.largest)}."
+    text = f"overflow in {op}: {birth.equation()}. The largest {birth.dtype} is {limits.largest:.5g}."
     remedy = "Scale or normalise the values that come in."
     if birth.kind == Kind.EXP:
         text += f" exp passes it above {math.log(limits.largest):.4g}."

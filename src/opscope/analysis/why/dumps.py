@@ -140,6 +140,6 @@ def _from_counts(birth: Birth) -> Explanation:
         Kind.MATMUL,
         Kind.SUM,
     ):
-        limit = f" The largest {birth.dtype} is {wording.number(birth.limits.largest)}." if birth.limits else ""
+        limit = f" The largest {birth.dtype} is {birth.limits.largest:.5g}." if birth.limits else ""
         return Explanation("overflow", f"overflow: {gave}.{limit}", "Scale, normalise or clip the values that come in.")
     return Explanation("unknown", f"{gave} from finite inputs. A dump in FULL_TENSOR mode would show their values.")

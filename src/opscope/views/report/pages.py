@@ -72,7 +72,10 @@ def report_page(recording: Recording, *, values: bool = True, rank: int | None =
     return _fitted(draw)
 
 
-def diff_page(diff: Diff, a: Recording, b: Recording, *, values: bool = True) -> Html:
+def diff_page(a: Recording, b: Recording, *, values: bool = True, known: Diff | None = None, **options: Any) -> Html:
+    """The `known` answer for these `options` saves comparing again, unless its sentences must lose their values."""
+    diff = known if known and values else a.diff(b, values=values, **options)
+
     def draw(share: float) -> Html:
         both = compare(diff, a, b, values, share)
         left_out = list(dict.fromkeys([*both.a.left_out, *both.b.left_out]))
