@@ -48,7 +48,7 @@ def annotate(index: Index, path: str, scope: Scope, tensors: bool, most: int | N
     for process, file in copies:
         if process.lines(file["id"]) != texts:  # edited between attempts, so its line numbers mean other lines
             continue
-        lines_of = _places(process, f"file = {file['id']}")
+        lines_of = places_of_stacks(process, f"file = {file['id']}")
         for site, tally in site_tallies(process, scope):
             if not (tensors and site["slot"] is None):
                 for _, line in lines_of.get(site["stack"], ()):
@@ -64,7 +64,7 @@ def source_files(index: Index, path: str | None, scope: Scope) -> list[SourceFil
     credits: defaultdict[tuple[str, str], _Credit] = defaultdict(_Credit)
     nodes: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
     for process in index.processes(scope.rank):
-        places, dumps = _places(process, "true"), _dump_counts(process, scope)
+        places, dumps = places_of_stacks(process, "true"), _dump_counts(process, scope)
         by_stack = defaultdict(list)
         for site, tally in site_tallies(process, scope):
             by_stack[site["stack"]].append((site, tally))
@@ -109,7 +109,7 @@ def _matching(files: list[tuple[Process, Row]], wanted: str) -> list[tuple[Proce
     return [(process, file) for process, file in files if file["path"] == chosen[0]]
 
 
-def _places(process: Process, where: str) -> dict[int, set[tuple[int, int]]]:
+def places_of_stacks(process: Process, where: str) -> dict[int, set[tuple[int, int]]]:
     """For each stack, the distinct (file, line) of its frames, so that recursion counts an op once."""
     rows = process.reader.query(f"""
         SELECT DISTINCT stack, file, line

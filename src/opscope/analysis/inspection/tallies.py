@@ -1,4 +1,4 @@
-"""Sums the events of each site in one scan, for the views by line, by file and by cost."""
+"""Sums the events of each site in one scan, for the report and the views by line, by file and by cost."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -43,26 +43,40 @@ class Tally:
             self.time = (self.time or 0) + other.time
 
 
+def ranges(process: Process, step: int | None = None) -> str:
+    """In SQL, the range of every run. Steps that the disk budget dropped were healthy, and their trends remain."""
+    ends = "if(isfinite(min), min, NULL) AS min, if(isfinite(max), max, NULL) AS max"
+    return f"""(
+        SELECT site, seq, step, {ends}, {BADNESS} AS badness, NOT finite AS bad, duration
+        FROM events WHERE {process.own} AND {Scope(step).in_step}
+        UNION ALL SELECT site, NULL, last_step, {ends}, 0, false, NULL
+        FROM trends WHERE {process.own} AND {step is None})"""
+
+
+def site_sums(process: Process, columns: str, step: int | None = None) -> dict[int, Row]:
+    """By site, the aggregates `columns` of its runs, beside those of a Tally."""
+    rows = process.reader.query(f"""
+        SELECT site, max(badness) AS badness, min(min) AS min, max(max) AS max, {columns}
+        FROM {ranges(process, step)} GROUP BY site""")
+    return {row.pop("site"): row for row in rows}
+
+
+def has_values(site: Row) -> bool:
+    """Memory that is only allocated has none yet, and would mark every layer's line as not measured."""
+    return site["slot"] is not None and site["kind"] != Kind.EMPTY
+
+
 def site_tallies(process: Process, scope: Scope) -> list[tuple[Row, Tally]]:
     """The sites in `scope`. Over all steps, that includes those whose events are gone."""
     if scope.step not in process.tallies:
-        columns = f"site, max({BADNESS}) AS badness, min(min) AS min, max(max) AS max, sum(duration)::BIGINT AS time"
-        rows = process.select("events", f"{scope.in_step} GROUP BY site", columns=columns)
-        if scope.step is None and process.has_rows("trends"):
-            columns = "site, 0 AS badness, min(min) AS min, max(max) AS max, NULL AS time"
-            rows += process.select("trends", "true GROUP BY site", columns=columns)
-        sums: dict[int, Tally] = {}
-        for row in rows:
-            sums.setdefault(row.pop("site"), Tally()).add(Tally(**row))
-        process.tallies[scope.step] = sums
+        rows = site_sums(process, "sum(duration)::BIGINT AS time", scope.step)
+        process.tallies[scope.step] = {site: Tally(**row) for site, row in rows.items()}
     sums, found = process.tallies[scope.step], []
     for site in process.sites if scope.has_all_sites else scope.choose(process.sites):
         if scope.step is None or site["id"] in sums:
             # An op of a dump or a model that has no run says nothing about the health of its line.
             tally = sums.get(site["id"]) or Tally(-1 if process.part.is_foreign else HEALTHS.index("unmeasured"))
-            # Memory that is only allocated has no values yet, and would mark every layer's line as not measured.
-            has_values = site["slot"] is not None and site["kind"] != Kind.EMPTY
-            found.append((site, tally if has_values else Tally(time=tally.time)))
+            found.append((site, tally if has_values(site) else Tally(time=tally.time)))
     return found
 
 

@@ -7,8 +7,9 @@ from dataclasses import replace
 from opscope.analysis.catalog import among
 from opscope.analysis.dtypes import LIMITS, narrowest
 from opscope.analysis.inspection.index import Process
+from opscope.analysis.inspection.tallies import ranges
 from opscope.analysis.overview.allowance import Allowance
-from opscope.analysis.overview.measures import Measure, ranges
+from opscope.analysis.overview.measures import Measure
 from opscope.analysis.overview.results import Chart, Curve, Point
 from opscope.recording.vocabulary import Phase
 

@@ -4,13 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
+from opscope.analysis.catalog import among
 from opscope.analysis.inspection.events import HEALTHS
 from opscope.analysis.inspection.index import Process
 from opscope.analysis.inspection.results import Health
+from opscope.analysis.inspection.source import places_of_stacks
 from opscope.analysis.overview.allowance import Allowance
 from opscope.analysis.overview.measures import Measure
 from opscope.analysis.overview.results import Line, Listing, Op
-from opscope.analysis.overview.stacks import StackTable, frames_of
+from opscope.analysis.overview.stacks import StackTable
 from opscope.recording.records import Site
 from opscope.recording.vocabulary import Kind, Owner
 
@@ -70,15 +72,12 @@ def _reading_order(measure: Measure, on_path: set[str]) -> tuple[bool, bool, boo
 
 def _credits(process: Process, measures: Iterable[Measure]) -> dict[_Place, list[Measure]]:
     tensors = [measure for measure in measures if measure.site["slot"] is not None]
-    stacks = frames_of(process, (measure.site["stack"] for measure in tensors))
     # A library's file that only passes calls on, as a decorator does, makes no op of its own.
-    innermost = {process.row("stacks", stack)["library_frame"] for stack in stacks} - {None}
-    files = {process.row("frames", frame)["file"] for frame in innermost}
-    places_of: dict[int, set[_Place]] = {}
-    for stack, frames in stacks.items():
-        rows = [process.row("frames", frame) for frame in frames]
-        rows = [row for row in rows if row["file"] in files or process.row("files", row["file"])["owner"] == Owner.USER]
-        places_of[stack] = {(row["file"], row["line"]) for row in rows if row["line"]}
+    stacks = among("id", (measure.site["stack"] for measure in tensors))
+    innermost = f"id IN (SELECT library_frame FROM stacks WHERE {process.own} AND {stacks})"
+    makes_ops = f"id IN (SELECT file FROM frames WHERE {process.own} AND {innermost})"
+    files = process.select("files", f"(owner = '{Owner.USER}' OR {makes_ops})", columns="id")
+    places_of = places_of_stacks(process, f"line > 0 AND {among('file', (file['id'] for file in files))}")
     credits = defaultdict(list)
     for measure in tensors:
         for place in places_of.get(measure.site["stack"], ()):

@@ -1,19 +1,26 @@
-"""Sums up each site of a process over all its runs, in one scan."""
+"""What a report needs to know of each site beyond its tally: its peaks, and when they came."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
 from opscope.analysis.dtypes import LIMITS
-from opscope.analysis.inspection.events import BADNESS, HEALTHS
 from opscope.analysis.inspection.index import Process
-from opscope.analysis.inspection.results import Health
+from opscope.analysis.inspection.tallies import Tally, has_values, site_sums
 from opscope.recording.reader import Row
 from opscope.recording.vocabulary import Kind
 
+_PEAK = "nullif(greatest(abs(min), abs(max)), 0)"
+_SUMS = f"""
+    count(seq) AS runs, count(*) FILTER (bad) AS bad_runs, min(seq) AS first_seq,
+    count(*) FILTER (min IS NULL AND NOT bad) AS runs_without_range,
+    bool_and(min = max AND min = round(min)) FILTER (seq IS NOT NULL) AS is_whole,
+    arg_min(step, min) AS min_step, arg_max(step, max) AS max_step,
+    min({_PEAK}) AS least, arg_min(step, {_PEAK}) AS least_step"""
 
-@dataclass
-class Measure:
+
+@dataclass(kw_only=True)
+class Measure(Tally):
     """`least` is the smallest magnitude above zero that a whole run of the op had.
 
     An end that `is_mask` was put there by the program to stand for infinity, and says nothing of overflow. `is_whole`
@@ -24,11 +31,8 @@ class Measure:
     runs: int = 0
     bad_runs: int = 0
     runs_without_range: int = 0
-    badness: int | None = None
     first_seq: int | None = None
-    min: float | None = None
     min_step: int = 0
-    max: float | None = None
     max_step: int = 0
     least: float | None = None
     least_step: int = 0
@@ -36,10 +40,8 @@ class Measure:
     min_is_mask: bool = False
     max_is_mask: bool = False
 
-    @property
-    def health(self) -> Health | None:
-        has_values = self.site["slot"] is not None and self.site["kind"] != Kind.EMPTY
-        return HEALTHS[self.badness] if has_values and self.badness is not None else None
+    def __post_init__(self) -> None:
+        self.badness = self.badness if has_values(self.site) else -1
 
     @property
     def is_computed_float(self) -> bool:
@@ -61,14 +63,6 @@ class Measure:
         return max(real, default=None) if self.is_computed_float else None
 
 
-def ranges(process: Process) -> str:
-    """In SQL, the range of every run. Steps that the disk budget dropped were healthy, and their trends remain."""
-    ends = "if(isfinite(min), min, NULL) AS min, if(isfinite(max), max, NULL) AS max"
-    return f"""(
-        SELECT site, seq, step, {ends}, {BADNESS} AS badness, NOT finite AS bad FROM events WHERE {process.own}
-        UNION ALL SELECT site, NULL, last_step, {ends}, 0, false FROM trends WHERE {process.own})"""
-
-
 def lacks_ranges(measures: Collection[Measure]) -> bool:
     """As in compiled code, unless it was recorded with --detail stats."""
     floats = [measure for measure in measures if measure.is_computed_float]
@@ -77,14 +71,7 @@ def lacks_ranges(measures: Collection[Measure]) -> bool:
 
 def measure_sites(process: Process) -> dict[int, Measure]:
     """By site, in order of first use."""
-    rows = process.reader.query(f"""
-        SELECT site, count(seq) AS runs, count(*) FILTER (bad) AS bad_runs, max(badness) AS badness,
-            count(*) FILTER (min IS NULL AND NOT bad) AS runs_without_range,
-            bool_and(min = max AND min = round(min)) FILTER (seq IS NOT NULL) AS is_whole,
-            min(seq) AS first_seq, min(min) AS min, arg_min(step, min) AS min_step, max(max) AS max,
-            arg_max(step, max) AS max_step, min(peak) AS least, arg_min(step, peak) AS least_step
-        FROM (SELECT *, nullif(greatest(abs(min), abs(max)), 0) AS peak FROM {ranges(process)}) GROUP BY site""")
-    sums = {row.pop("site"): row for row in rows}
+    sums = site_sums(process, _SUMS)
     columns = "id, name, op, kind, slot, dtype, phase, module, stack, attributes"
     sites = process.select("sites", "true ORDER BY id", columns=columns)
-    return {site["id"]: Measure(site, **sums.get(site["id"], {})) for site in sites}
+    return {site["id"]: Measure(site=site, **sums.get(site["id"], {})) for site in sites}

@@ -1,8 +1,5 @@
 """Numbers the stacks that an overview refers to, so that each stack and each frame is held once."""
 
-from collections.abc import Iterable
-from contextlib import suppress
-
 from opscope.analysis.catalog import MissingRow
 from opscope.analysis.inspection.index import Process
 from opscope.analysis.overview.results import Call
@@ -29,13 +26,20 @@ class StackTable:
     def number(self, process: Process, stack: int) -> int:
         """A stack that is very deep, as in recursion, keeps its two ends."""
         if (process.own, stack) not in self._numbers:
-            frames = frames_of(process, [stack]).get(stack, [])
-            calls = [self.call(process, frame) for frame in frames]
+            calls = self._calls_in(process, stack)
             if len(calls) > _DEEPEST:
                 calls[_DEEPEST // 2 : -_DEEPEST // 2] = [_CUT]
             numbers = tuple(self._calls.setdefault(call, len(self._calls)) for call in calls)
             self._numbers[process.own, stack] = self._stacks.setdefault(numbers, len(self._stacks))
         return self._numbers[process.own, stack]
+
+    def _calls_in(self, process: Process, stack: int) -> list[Call]:
+        """Empty if a damaged segment took a part of it."""
+        try:
+            process.load("frames", frames := process.row("stacks", stack)["frames"])
+            return [self.call(process, frame) for frame in frames]
+        except MissingRow:
+            return []
 
     def call(self, process: Process, frame: int) -> Call:
         row = process.row("frames", frame)
@@ -47,21 +51,3 @@ class StackTable:
         if (process.own, file) not in self._texts:
             self._texts[process.own, file] = process.lines(file)
         return self._texts[process.own, file]
-
-
-def frames_of(process: Process, stacks: Iterable[int]) -> dict[int, list[int]]:
-    """Loads stacks with their frames and files. One that a damaged segment took a part of is left out."""
-    stacks = set(stacks)
-    found: dict[int, list[int]] = {}
-    process.load("stacks", stacks)
-    for stack in stacks:
-        with suppress(MissingRow):
-            found[stack] = process.row("stacks", stack)["frames"]
-    frames = {frame for members in found.values() for frame in members}
-    process.load("frames", frames)
-    sound = set()
-    for frame in frames:
-        with suppress(MissingRow):
-            process.row("files", process.row("frames", frame)["file"])
-            sound.add(frame)
-    return {stack: members for stack, members in found.items() if sound.issuperset(members)}
