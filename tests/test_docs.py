@@ -1,9 +1,11 @@
 """The examples in the manual run, and print what it shows.
 
 The commands of an `sh` block must succeed, and those of a `console` block must also print the text that follows them,
-in which `…` stands for anything. A block with no language is a synopsis, whose commands are only parsed.
+in which `…` stands for anything, and `~1.5` for any number. A block with no language is a synopsis, whose commands are
+only parsed.
 """
 
+import math
 import re
 import shlex
 import shutil
@@ -19,6 +21,10 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These pages share one folder with the recording `rec` in it, and their Python blocks are whole programs.
 READ_REC = ("commands", "format", "inspect", "models", "reader-api", "report", "tfdbg", "watches")
+NUMBER = r"-?\d+(?:\.\d+)?(?:e[-+]?\d+)?"
+DECIMAL = r"-?\d+(?:\.\d+(?:e[-+]?\d+)?|e[-+]\d+)"
+# Processors round differently, which can move the last of the four digits that a table shows.
+TOLERANCE = 1.5e-3
 
 
 def blocks(page):
@@ -39,15 +45,39 @@ def is_runnable(page):
     return page.stem in READ_REC or not {"console", "sh"}.isdisjoint(dict(blocks(page)))
 
 
-def as_pattern(shown):
-    """Figures after the point differ between processors."""
-    pieces = re.split(r"(…\n?|-?\d+\.\d+| {2,})", shown)
-    special = {0: ".*", 1: r"-?[\d.e+-]+", 2: " +"}
-    kinds = [0 if "…" in piece else 2 if piece.isspace() else 1 for piece in pieces]
-    return "".join(
-        special[kind] if at % 2 else re.escape(piece)
-        for at, (piece, kind) in enumerate(zip(pieces, kinds, strict=True))
-    )
+def is_as_shown(shown, printed):
+    numbers = set(re.findall(NUMBER, printed))
+
+    def pattern(piece):
+        if "…" in piece:
+            return ".*"
+        if piece.isspace():
+            return " +"
+        if piece.startswith("~"):
+            return NUMBER
+        near = [number for number in numbers if math.isclose(float(number), float(piece), rel_tol=TOLERANCE)]
+        return rf"(?<![\d-])(?:{'|'.join(map(re.escape, [piece, *near]))})(?!\d|e[-+]?\d)"
+
+    pieces = re.split(rf"(…\n?|~{NUMBER}|{DECIMAL}| {{2,}})", shown)
+    whole = "".join(pattern(piece) if at % 2 else re.escape(piece) for at, piece in enumerate(pieces))
+    return bool(re.fullmatch(whole, printed, re.S))
+
+
+@pytest.mark.parametrize(
+    ("shown", "right", "wrong"),
+    [
+        ("loss 0.69", "loss 0.69", "loss 0.96"),
+        ("0 .. 2.234", "0 .. 2.235", "0 .. 2.254"),
+        ("x = 0.0.", "x = 0.0.", "x = 1e-30."),
+        ("x = 1.0", "x = 0.9999", "x = -1.0"),
+        ("eps 1e-08", "eps 1.0001e-08", "eps 1e-07"),
+        ("at step 1000", "at step 1000", "at step 1001"),
+        ("…0.5…", "0.25 0.5001 0.75", "10.5 -0.5 0.55 0.5e-3"),
+        ("ran ~1.5 s", "ran 20 s", "ran nan s"),
+    ],
+)
+def test_a_wrong_number_is_not_as_shown(shown, right, wrong):
+    assert is_as_shown(shown, right) and not is_as_shown(shown, wrong)
 
 
 def run_program(words, folder):
@@ -112,8 +142,7 @@ def test_the_examples_run_and_print_what_the_page_shows(page, tmp_path, type_in,
         for words, shown in commands(block) if language in ("console", "sh") else ():
             if words != MAKES_REC:
                 printed = type_in(words, folder)
-                is_as_shown = language == "sh" or re.fullmatch(as_pattern(shown), printed, re.S)
-                assert is_as_shown, f"{shlex.join(words)} printed:\n{printed}"
+                assert language == "sh" or is_as_shown(shown, printed), f"{shlex.join(words)} printed:\n{printed}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
