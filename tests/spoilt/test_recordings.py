@@ -47,6 +47,32 @@ def test_no_spoiling_gets_a_traceback_or_hides_harm_or_acts_on_a_terminal(tmp_pa
     assert (done.returncode, done.stdout, done.stderr.count("seed ")) == (0, "", seeds), done.stderr
 
 
+@pytest.mark.parametrize("column", ["inputs", "shape"])
+def test_an_unchecked_cell_of_a_long_run_raises_only_our_error(column, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("opscope.recording.soundness._MOST_VALUES_CHECKED", 0)
+    origin = opscope.open(folder).why().origin
+    edit(folder, "events", **{column: lambda _: [None]})
+    recording, errors = opscope.open(folder), []
+    for call in (
+        recording.why,
+        lambda: list(recording.tensors()),
+        lambda: recording.op(origin),
+        lambda: recording.diff(STORED / "torch"),
+        lambda: recording.export(tmp_path / "dump"),
+        lambda: recording.report(tmp_path / "page.html", values=False),
+    ):
+        try:
+            call()
+        except opscope.OpscopeError as error:
+            errors.append(str(error))
+    assert any(error.startswith(f"cannot make sense of {folder}") for error in errors), errors
+
+
+def test_a_wrong_argument_is_not_blamed_on_the_recording(folder):
+    with pytest.raises(opscope.OpscopeError, match=r"bad arguments to tensors: .*'steps'"):
+        opscope.open(folder).tensors(steps=1)
+
+
 def odd(text):
     return text and text + ODD
 

@@ -32,7 +32,7 @@ from opscope.analysis.inspection.results import (
 from opscope.analysis.inspection.selection import Selection
 from opscope.analysis.results import RunInfo, Why
 from opscope.formats.opening import foreign_source
-from opscope.recording.errors import OpscopeError, surprises
+from opscope.recording.errors import OpscopeError, surprises, without_surprises
 from opscope.recording.filters import TensorFilter
 from opscope.recording.phrases import suggestion
 from opscope.recording.reader import Reader
@@ -52,6 +52,7 @@ if TYPE_CHECKING:
 Target = Site | str | int
 
 
+@without_surprises
 class Recording:
     """A recording, dump or model on disk. Its methods return what the commands print. See `opscope.open`.
 

@@ -1,7 +1,13 @@
 """The error that users see as one line."""
 
-from collections.abc import Iterator
+import functools
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FunctionType
+from typing import Any, TypeVar
+
+_Class = TypeVar("_Class", bound=type)
 
 
 class OpscopeError(Exception):
@@ -20,6 +26,28 @@ def surprises(path: object) -> Iterator[None]:
     except Exception as error:
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
         raise OpscopeError(f"cannot make sense of {path} ({cause}); it is damaged, or opscope has a bug") from error
+
+
+def without_surprises(cls: _Class) -> _Class:
+    """Has each public method of a class with a `path` raise nothing but `OpscopeError`."""
+    for name, method in list(vars(cls).items()):
+        if isinstance(method, FunctionType) and not name.startswith("_"):
+            setattr(cls, name, _guarded(method))
+    return cls
+
+
+def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(self: Any, /, *arguments: Any, **options: Any) -> Any:
+        with surprises(self.path):
+            try:
+                return method(self, *arguments, **options)
+            except TypeError as error:
+                if len(list(traceback.walk_tb(error.__traceback__))) > 2:  # from below the method, where rows are read
+                    raise
+                raise OpscopeError(f"bad arguments to {method.__name__}: {error}") from error
+
+    return call
 
 
 @contextmanager

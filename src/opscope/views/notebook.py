@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from opscope.analysis import api, results
+from opscope.recording.errors import without_surprises
 
 if TYPE_CHECKING:
     from opscope.views.report.pages import Html, Report
@@ -31,6 +32,7 @@ class Why(results.Why):
         return _framed(report_page(recording, brief=True), "none") if recording and recording.why() == self else None
 
 
+@without_surprises
 class Recording(api.Recording):
     __doc__ = api.Recording.__doc__
 

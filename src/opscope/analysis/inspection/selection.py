@@ -8,7 +8,7 @@ from typing import overload
 from opscope.analysis.inspection.events import SIZE, load_events, load_values
 from opscope.analysis.inspection.index import Index, Scope
 from opscope.analysis.inspection.results import Event
-from opscope.recording.errors import OpscopeError
+from opscope.recording.errors import OpscopeError, surprises
 from opscope.recording.filters import HAS_INF_OR_NAN, TensorFilter, tensor_filter
 from opscope.recording.reader import Reader
 from opscope.recording.records import Site
@@ -86,10 +86,11 @@ class Selection(Sequence[Event]):
 
     def _load(self, keys: Iterator[Key]) -> Iterator[Event]:
         while batch := list(itertools.islice(keys, _BATCH)):
-            loaded = {
-                place: load_events(self._index.of(*place), (key[2] for key in batch if key[:2] == place))
-                for place in {key[:2] for key in batch}
-            }
+            with surprises(self._reader.path):  # the method that gave this selection has long returned
+                loaded = {
+                    place: load_events(self._index.of(*place), (key[2] for key in batch if key[:2] == place))
+                    for place in {key[:2] for key in batch}
+                }
             yield from (event for key in batch if (event := loaded[key[:2]].get(key[2])))
 
     def _filtered(self, test: TensorFilter) -> Iterator[Event]:
