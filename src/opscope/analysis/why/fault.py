@@ -1,15 +1,15 @@
 """The whole answer for one harm: its origin, mechanism and path, or why the origin cannot be told."""
 
-import re
 from dataclasses import replace
 
 from opscope.analysis import wording
 from opscope.analysis.catalog import Catalog, MissingRow
-from opscope.analysis.results import Excerpt, HarmDone, PathSite, Why
+from opscope.analysis.results import HarmDone, PathSite, Why
 from opscope.analysis.why import guarded
 from opscope.analysis.why.birth import Birth
 from opscope.analysis.why.mechanisms import UNDEFINED_FORMS, explain
 from opscope.analysis.why.origin import Origin, find_origin, is_arrival, local_history
+from opscope.analysis.why.syntax import heading_only
 from opscope.recording.parts import Part
 from opscope.recording.reader import Row
 from opscope.recording.records import Site
@@ -81,7 +81,7 @@ def _explained(catalog: Catalog, origin: Origin, harm: Row, later_harms: list[Ro
         mechanism_id=explanation.id,
         details=details,
         remedy=wording.in_words_of(catalog.part.facts.get("framework"), explanation.remedy),
-        source=[_heading_only(home.excerpt(frame)) for frame in home.inner_frames(blamed["site"])],
+        source=[heading_only(home.excerpt(frame)) for frame in home.inner_frames(blamed["site"])],
         elements=birth.elements(),
         trend=explanation.trend,
         other_sources=_other_sources(catalog, origin),
@@ -99,15 +99,6 @@ def _other_sources(catalog: Catalog, origin: Origin) -> list[Site]:
     # What was received, or made of something received, is most likely this very value by another way.
     others = [flow for flow in others if flow["cause"] not in _SECOND_HAND or not catalog.part.facts.get("exchanges")]
     return [catalog.of(flow).site(flow) for flow in others[:_MOST_OTHERS]]
-
-
-def _heading_only(excerpt: Excerpt) -> Excerpt:
-    """Python places a loop's fetch of its next item on the whole loop, body and all."""
-    if not excerpt.lines or not re.match(r"(async\s+)?(for|with)\b", excerpt.lines[0][excerpt.start or 0 :]):
-        return excerpt
-    ends = (at for at, line in enumerate(excerpt.lines) if re.search(r":\s*(#.*)?$", line))
-    lines = excerpt.lines[: next(ends, 0) + 1]
-    return replace(excerpt, lines=lines, end=len(lines[-1]))
 
 
 def _reason_to_doubt(catalog: Catalog, origin: Origin) -> str | None:

@@ -1,12 +1,12 @@
 """Looks a few ops upstream of a birth, among finite values: where a zero came from, and what was meant to stop it."""
 
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from opscope.analysis.catalog import Catalog
 from opscope.analysis.dtypes import LIMITS
 from opscope.analysis.why.birth import Value
+from opscope.analysis.why.syntax import floats_in
 from opscope.recording.reader import Row
 from opscope.recording.vocabulary import Kind, Phase
 
@@ -83,11 +83,9 @@ def lost_epsilon(catalog: Catalog, value: Value) -> LostEpsilon | None:
 
 
 def _spelled_out(catalog: Catalog, site: Row) -> list[float]:
-    """The small numbers in an op's own expression. TensorFlow has rounded them by the time that the op sees them."""
+    """The floats in an op's own expression. TensorFlow has rounded them by the time that the op sees them."""
     frames = catalog.inner_frames(site["id"]) if catalog.part.facts.get("framework") == "tensorflow" else []
-    excerpt = catalog.excerpt(frames[-1]) if frames else None
-    text = excerpt.lines[0][excerpt.start : excerpt.end] if excerpt and len(excerpt.lines) == 1 else ""
-    return [float(number) for number in re.findall(r"(?<![\w.])\d+(?:\.\d*)?e-\d+", text)]
+    return floats_in(catalog.excerpt(frames[-1])) if frames else []
 
 
 def rounds_to_zero(constant: float, dtype: str) -> bool:
