@@ -1,15 +1,20 @@
-"""Snapshots each source file the first time that it appears in a stack."""
+"""Snapshots each source file the first time that it appears in a stack, and holds back text that did not run."""
 
+import inspect
 import linecache
 import os
 import socket
 import sys
 import sysconfig
 import time
-from collections.abc import Callable
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from opscope.formats.owners import owner_of
@@ -35,29 +40,55 @@ def known_sources(command: list[str], caller: FrameType) -> list[str]:
     return [path for path in paths if os.path.exists(path) and not path.startswith(OWN_FOLDER)]
 
 
+@dataclass
+class _Snapshot:
+    """A file's text, as read for one import of it, which `spec` stands for. It can be wrong only if it `is_edited`."""
+
+    lines: list[str]
+    namespace: dict[str, Any]
+    spec: object
+    is_edited: bool
+
+    @cached_property
+    def codes(self) -> set[CodeType]:
+        """Code objects are equal only if their names, constants, lines and columns are."""
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                codes = [compile("".join(self.lines), "", "exec", dont_inherit=True)]
+        except (SyntaxError, ValueError):
+            return set()
+        for code in codes:
+            codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+        return set(codes)
+
+
 class Sources:
     def __init__(self, writer: Writer, part: Path, on_edited: Callable[[str], None]) -> None:
-        self._on_edited, self._started = on_edited, time.time()
-        self._read_early: dict[str, list[str]] = {}
+        self._on_edited, self._started = on_edited, _process_start()
+        self._snapshots: dict[str, list[_Snapshot]] = {}
         self.framework_folders: list[str] = []
         self._writer, self._part = writer, part
-        self._files: dict[str, SourceFile] = {}
+        self._files: dict[tuple[str, int | None], SourceFile] = {}  # by name and snapshot
         self._host = socket.gethostname()
         self._standard_library = os.path.join(sysconfig.get_path("stdlib"), "")
 
     def get(self, filename: str, module_globals: dict[str, Any]) -> SourceFile:
-        if filename not in self._files:
-            lines = self._read_early.pop(filename, None) or self._read(filename, module_globals)
+        key = filename, (version := self._version_that_ran(filename, module_globals))
+        if key not in self._files:
+            if version is None:
+                self._on_edited(filename)
+            lines = [] if version is None else self._snapshots[filename][version].lines
             path = filename if filename.startswith("<") else os.path.abspath(filename)
             file = SourceFile(len(self._files), path, self.owner(path, module_globals), lines)
             text = "".join(lines) if lines and self._may_copy(file) else None
             self._writer.add("files", id=file.id, host=self._host, path=path, owner=file.owner, text=text)
-            self._files[filename] = file
-        return self._files[filename]
+            self._files[key] = file
+        return self._files[key]
 
     def masked(self, message: str, command: list[str]) -> str:
         """A message of the program's, which may repeat a credential from its command, environment or source."""
-        own = [*self._read_early.values(), *(file.lines for file in self._files.values() if file.owner == Owner.USER)]
+        users = (known for name, known in self._snapshots.items() if self.owner(name, known[0].namespace) == Owner.USER)
+        own = [snapshot.lines for known in users for snapshot in known]
         return masked_text(message, credentials_in(command, os.environ, map("".join, own)))
 
     def _may_copy(self, file: SourceFile) -> bool:
@@ -74,22 +105,40 @@ class Sources:
 
     def read_imported(self) -> None:
         """Read the user's modules now: one may be edited long before its first op, as with evaluation code."""
-        for module in list(sys.modules.values()):
-            # Past any __getattribute__, since looking at a lazy module would import it.
-            names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+        for names in _namespaces():
             path: Any = names.get("__file__")
-            is_new = isinstance(path, str) and path not in self._files and path not in self._read_early
+            is_new = isinstance(path, str) and path not in self._snapshots
             is_generated = str(names.get("__name__")).startswith("__") and names["__name__"] != "__main__"
             if is_new and not is_generated and path.endswith(".py") and self.owner(path, names) == Owner.USER:
-                self._read_early[path] = self._read(path, names)
+                self._snapshots[path] = [self._read(path, names)]
 
-    def _read(self, filename: str, module_globals: dict[str, Any]) -> list[str]:
-        with suppress(OSError):
-            if self._started < os.path.getmtime(filename) <= time.time():
-                self._on_edited(filename)
+    def _version_that_ran(self, filename: str, module_globals: dict[str, Any]) -> int | None:
+        """The snapshot that compiles to the file's live code, if any does. A module that is reloaded has several."""
+        known = self._snapshots.get(filename)
+        if known is None:
+            known = self._snapshots[filename] = [self._read(filename, module_globals)]
+        names = module_globals if module_globals.get("__file__") == filename else known[-1].namespace
+        if names.get("__file__") == filename and all(names.get("__spec__") is not old.spec for old in known):
+            known.append(self._read(filename, names))
+        if not known[0].is_edited and all(later.lines == known[0].lines for later in known[1:]):
+            return 0
+        live = set(_live_code(filename, names))
+        if not live and names.get("__name__") != "__main__":  # nothing vouches for it; a script has yet to start
+            return None
+        return next((at for at, snapshot in enumerate(known) if live <= snapshot.codes), None)
+
+    def _read(self, filename: str, module_globals: dict[str, Any]) -> _Snapshot:
         # Through linecache, which also holds notebook cells and can ask an importer for zipped source.
         linecache.checkcache(filename)
-        return linecache.getlines(filename, module_globals)
+        lines, is_edited = linecache.getlines(filename, module_globals), False
+        with suppress(OSError, ValueError):
+            status = os.stat(filename)
+            is_edited = max(status.st_mtime, status.st_ctime) > self._started  # a copy may keep its old mtime
+        if module_globals.keys() <= {"__name__"}:  # a stand-in, for a frame that has ended or comes from a graph
+            module_globals = next((own for own in _namespaces() if own.get("__file__") == filename), module_globals)
+        if module_globals.get("__file__") != filename:  # those of an `exec` must not be kept alive
+            module_globals = {"__name__": module_globals.get("__name__")}
+        return _Snapshot(lines, module_globals, module_globals.get("__spec__"), is_edited)
 
     def owner(self, path: str, module_globals: dict[str, Any]) -> Owner:
         is_main = module_globals.get("__name__") == "__main__"
@@ -102,3 +151,37 @@ class Sources:
         if not _PACKAGE_FOLDERS.isdisjoint(path.split(os.sep)):
             return Owner.LIBRARY
         return Owner.PYTHON if path.startswith(self._standard_library) else Owner.USER
+
+
+def _namespaces() -> Iterator[dict[str, Any]]:
+    """Past any __getattribute__, since looking at a lazy module would import it."""
+    modules = (module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType))
+    return (object.__getattribute__(module, "__dict__") for module in modules)
+
+
+def _live_code(filename: str, namespace: dict[str, Any]) -> Iterator[CodeType]:
+    """What is running of a file, and what its module defines, since a compiled function's frames have ended."""
+    running = (frame.f_code for frame, _ in traceback.walk_stack(None) if frame.f_code.co_filename == filename)
+    is_cell = namespace.get("__name__") == "__main__" and "__file__" not in namespace  # compiled statement by statement
+    yield from (code for code in running if not (is_cell and code.co_name == "<module>"))
+    pending, seen = list(namespace.values()), set()
+    for value in pending:
+        if id(value) in seen or not (callable(value) or type(value) is classmethod):
+            continue
+        seen.add(id(value))
+        if type(value) is FunctionType and value.__code__.co_filename == filename:
+            yield value.__code__
+        if type(value) in (staticmethod, classmethod):
+            pending.append(value.__func__)
+        elif not issubclass(type(value), type):
+            pending.append(inspect.getattr_static(value, "__wrapped__", None))
+        elif vars(value).get("__module__") == namespace.get("__name__"):
+            pending += vars(value).values()
+
+
+def _process_start() -> float:
+    """A module may have been imported and edited before the recording began. Only Linux tells how long before."""
+    with suppress(OSError, ValueError, IndexError, AttributeError):
+        ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19]) + 1
+        return time.time() - max(time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK"), 0)
+    return time.time()
