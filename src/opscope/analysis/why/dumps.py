@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 
 from opscope.analysis import wording
-from opscope.analysis.birth import Birth
 from opscope.analysis.catalog import Catalog
-from opscope.analysis.explanation import Explanation
-from opscope.analysis.mechanisms import explain
-from opscope.analysis.origin import Origin, find_origin
 from opscope.analysis.results import HarmDone, PathSite, Why
-from opscope.analysis.why import why
+from opscope.analysis.why.birth import Birth
+from opscope.analysis.why.explanation import Explanation
+from opscope.analysis.why.mechanisms import explain
+from opscope.analysis.why.origin import Origin, find_origin
+from opscope.analysis.why.verdict import why
 from opscope.recording.phrases import bad_counts
 from opscope.recording.reader import Reader, Row
 from opscope.recording.vocabulary import Cause, Harm, Kind, Phase
@@ -140,6 +140,6 @@ def _from_counts(birth: Birth) -> Explanation:
         Kind.MATMUL,
         Kind.SUM,
     ):
-        limit = f" The largest {birth.dtype} is {wording.number(birth.limits.largest)}." if birth.limits else ""
+        limit = f" The largest {birth.dtype} is {birth.limits.largest:.5g}." if birth.limits else ""
         return Explanation("overflow", f"overflow: {gave}.{limit}", "Scale, normalise or clip the values that come in.")
     return Explanation("unknown", f"{gave} from finite inputs. A dump in FULL_TENSOR mode would show their values.")
