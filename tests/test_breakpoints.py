@@ -10,6 +10,7 @@ TRAINING = """
     for step in range(10):
         x = torch.full((1,), float(step))
         (weight / (x - 8)).sum().backward()
+        torch.optim.SGD([weight], 0).step()
         print("done", step, flush=True)
 """
 

@@ -1,4 +1,4 @@
-"""Whole programs with a known answer, run as a user would. The answers are model-labelled."""
+"""Whole programs with a known answer, run as a user would, in both modes. The answers are model-labelled."""
 
 import json
 from pathlib import Path
@@ -9,34 +9,37 @@ from harness import CASES, cli, run_preloaded, run_script, strict_json
 import opscope
 
 EXPECTED = [
-    pytest.param(file.parent / name, case, id=f"{file.parent.name}/{name}")
+    pytest.param(file.parent / name, case, mode, id=f"{file.parent.name}/{name}-{mode}")
     for file in sorted(CASES.glob("*/expected.json"))
     for name, case in json.loads(file.read_text()).items()
+    for mode in case.get("modes", ["trace", "guard"])
 ]
 # These run in a new process, where the adapter attaches during the program's own imports.
 IMPORT_THEIR_FRAMEWORK = {
-    "torch_box_log.py",
-    "torch_compile_acos.py",
-    "tf_fit_log_loss.py",
-    "tf_std_gradient.py",
-    "jax_scan_euler.py",
+    ("torch_box_log.py", "trace"),
+    ("torch_compile_acos.py", "trace"),
+    ("tf_fit_log_loss.py", "trace"),
+    ("tf_std_gradient.py", "guard"),
+    ("jax_scan_euler.py", "trace"),
 }
+STATUSES = {"healthy": 0, "fault": 3, "unknown": 4}
 
 
-@pytest.mark.parametrize(("script", "expected"), EXPECTED)
-def test_case(script, expected, tmp_path):
-    status = 3 if expected["verdict"] == "fault" else 0
-    if script.name in IMPORT_THEIR_FRAMEWORK:
-        run = run_script(script, tmp_path / "recording")
+@pytest.mark.parametrize(("script", "expected", "mode"), EXPECTED)
+def test_case(script, expected, mode, tmp_path):
+    verdict = expected.get(f"{mode}_verdict", expected["verdict"])
+    if (script.name, mode) in IMPORT_THEIR_FRAMEWORK:
+        run = run_script(script, tmp_path / "recording", "--mode", mode)
         why = cli("why", run.recording, "--json")
-        assert (strict_json(why.stdout)["verdict"], why.returncode) == (expected["verdict"], status)
+        assert (strict_json(why.stdout)["verdict"], why.returncode) == (verdict, STATUSES[verdict])
     else:
-        run = run_preloaded(script, tmp_path / "recording", framework=expected["framework"])
+        run = run_preloaded(script, tmp_path / "recording", "--mode", mode, framework=expected["framework"])
     answer = opscope.open(run.recording).why()
 
-    assert (answer.verdict, run.status) == (expected["verdict"], status), run.stderr
-    if status:
+    assert (answer.verdict, run.status) == (verdict, expected.get("status", STATUSES[verdict])), run.stderr
+    if verdict == "fault":
         assert Path(answer.origin.file) == script
         assert answer.origin.line in expected["lines"], run.stderr
         assert expected.get("step") in (None, answer.origin.step)
+        assert answer.origin.phase == expected["phase"]
         assert f"{script.name}:{answer.origin.line}" in run.stderr

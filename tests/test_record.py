@@ -19,11 +19,12 @@ def patched_names():
 
 def test_a_fault_leaves_the_block_with_the_answer_and_every_hook_is_removed(tmp_path):
     weight, reached = torch.zeros(1, requires_grad=True), []
-    torch.optim.SGD([weight])  # imports more of PyTorch, which changes these classes by itself
+    optimizer = torch.optim.SGD([weight])  # imports more of PyTorch, which changes these classes by itself
     before = patched_names()
 
     with pytest.raises(opscope.Fault, match="log of zero") as raised, opscope.record(tmp_path) as recording:
         weight.log().backward()
+        optimizer.step()
         reached.append("after")
 
     assert (reached, raised.value.path) == ([], recording.path)

@@ -349,7 +349,8 @@ def test_a_replay_leaves_no_trace_in_the_program(record, capsys):
     outcomes = []
     torch.manual_seed(0)
     program()
-    assert record(program, mode="guard", keep_going=True).why().origin.step == 2
+    recording = record(program, mode="guard")
+    assert (recording.why().verdict, {tensor.step for tensor in recording.tensors()}) == ("healthy", {2})
     (plain_log, plain_state, plain_output), (log, state, output) = outcomes
     assert (log, output) == (plain_log, plain_output)
     assert all(itertools.starmap(torch.equal, zip(state, plain_state, strict=True)))

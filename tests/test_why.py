@@ -4,6 +4,7 @@ import inspect
 import io
 import math
 import random
+import re
 
 import numpy as np
 import pytest
@@ -437,7 +438,7 @@ def test_a_bad_loss_that_the_program_finds_is_a_fault_if_it_ends_the_run(leaves,
 
     answer = record(program).why()
     assert answer.verdict == verdict
-    assert leaves or "NaN from sqrt" in answer.details[0]
+    assert leaves or re.fullmatch(r"The program discarded a .* once, at .* from sqrt, .* step 1.", answer.details[0])
 
 
 def test_a_model_that_is_only_written_is_checked_at_the_end(record):

@@ -1,30 +1,10 @@
 """What is particular to guard mode in TensorFlow. The conformance suite has what all frameworks share."""
 
-import json
 import math
 
 import pytest
 import tensorflow as tf
-from harness import CASES, line_of, run_preloaded
-
-import opscope
-
-
-@pytest.mark.parametrize(
-    "case",
-    [
-        "tensorflow/tf_fit_dropout_share.py",
-        "tensorflow/tf_fit_loss_scale.py",
-        "tensorflow/tf_v1_softmax_log.py",
-    ],
-)
-def test_a_whole_program_gets_the_answer_of_trace_mode(case, tmp_path):
-    script = CASES / case
-    expected = json.loads(script.with_name("expected.json").read_text())[script.name]
-    run = run_preloaded(script, tmp_path / "recording", "--mode", "guard", framework="tensorflow")
-    why = opscope.open(run.recording).why()
-    assert why.verdict == expected["verdict"], run.stderr
-    assert why.origin.line in expected["lines"] if expected["lines"] else run.status == 0
+from harness import line_of
 
 
 def test_a_replay_leaves_variables_and_random_numbers_as_they_were(record):

@@ -16,6 +16,7 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Protocol
 
+from opscope.capture import children
 from opscope.capture.exchanges import Exchanges
 from opscope.capture.failures import absorb, in_one_line, pass_on_signal
 from opscope.capture.lineage import Lineage, TaintSource
@@ -244,6 +245,10 @@ class Session:
     def has_fault(self) -> bool:
         return bool(self._fault_steps)
 
+    @property
+    def fault_step(self) -> int:
+        return max(self._fault_steps, default=self.steps.current)
+
     def has_reported(self, source: TaintSource) -> bool:
         return any(key == source.key for _, key, _ in self._harms_seen)
 
@@ -375,6 +380,8 @@ class Session:
                 "no PyTorch, TensorFlow or JAX op ran in this process, so nothing was checked",
                 hides_harm=True,
             )
+        if (self.part / children.MARK).exists():
+            self.gap(GapId.UNRECORDED_PROCESS, "other processes ran a model, unrecorded", hides_harm=True)
         for watch in self.sites.unmatched_watches:
             is_unreplayed = options.guards and not self.has_harm
             warn(not_replayed(watch) if is_unreplayed else matched_nothing(watch, self.sites.names))
@@ -438,7 +445,8 @@ def _watch_forks() -> None:
 
     def in_child() -> None:
         if held:
-            held.pop()._detach()
+            (session := held.pop())._detach()
+            children.watch_for_models(session.part, lambda: Session.active is not None)
 
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=before, after_in_parent=in_parent, after_in_child=in_child)

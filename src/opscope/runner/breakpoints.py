@@ -40,7 +40,7 @@ class Breakpoints(Observer):
         return FAULT_BREAK in self._armed + self._until
 
     def fault_found(self) -> None:
-        self._pause(FAULT_BREAK, f"a NaN or Inf did harm at step {self._session.steps.current}", None)
+        self._pause(FAULT_BREAK, f"a NaN or Inf did harm at step {self._session.fault_step}", None)
 
     def _first_passing(self, name: str, events: list[Seen]) -> Seen | None:
         try:

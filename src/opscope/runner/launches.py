@@ -1,7 +1,9 @@
 """Records the ranks that the program starts itself, each into its own part of the same recording."""
 
+import ast
 import base64
 import functools
+import linecache
 import os
 import pickle
 import re
@@ -17,11 +19,15 @@ from typing import Any
 
 import wrapt
 
+from opscope.capture.children import FRAMEWORKS
 from opscope.capture.membership import Membership, membership
 from opscope.capture.options import Options
 from opscope.capture.patches import patch
 from opscope.capture.session import Session
+from opscope.capture.syntax import parse
+from opscope.formats.owners import owner_of
 from opscope.recording.layout import parts_in
+from opscope.recording.vocabulary import GapId, Owner
 from opscope.runner.answer import python_running
 
 Function = Callable[..., Any]
@@ -37,6 +43,7 @@ class Launch:
     options: Options
     command: list[str]
     first_attempt: int
+    parent: Path  # the part of the process that starts it
     prints_verdict: bool = False  # the process that started it is a rank too, and so cannot answer for all
 
 
@@ -45,18 +52,24 @@ class Launches:
 
     def __init__(self, session: Session, became_rank: Callable[[], None]) -> None:
         self._session, self._became_rank = session, became_rank
-        self._launch = Launch(session.folder, session.options, session.facts["command"], session.attempt + 1)
+        self._launch = Launch(
+            session.folder, session.options, session.facts["command"], session.attempt + 1, session.part
+        )
         self._is_spawning = False
         self.undo = ExitStack()
         patch(self.undo, subprocess.Popen, "__init__", self._open_process)
-        wrapt.register_post_import_hook(self._torch_imported, "torch")
+        self._has_framework = False
+        for framework in FRAMEWORKS:
+            wrapt.register_post_import_hook(self._framework_imported, framework)
 
-    def _torch_imported(self, torch: ModuleType) -> None:
+    def _framework_imported(self, framework: ModuleType) -> None:
         # Not sooner: as it is imported, it takes note of `__main__`, which must be the program's by then.
         import multiprocessing.process
 
-        if self._session.is_open:
-            patch(self.undo, torch.multiprocessing, "start_processes", self._start_processes)
+        if self._session.is_open and framework.__name__ == "torch":
+            patch(self.undo, framework.multiprocessing, "start_processes", self._start_processes)
+        if self._session.is_open and not self._has_framework:
+            self._has_framework = True
             patch(self.undo, multiprocessing.process.BaseProcess, "start", self._start_process)
 
     def _start_processes(
@@ -102,12 +115,26 @@ class Launches:
                 self._session.note_launch()
             packed = base64.b64encode(pickle.dumps((launch, theirs._replace(first_attempt=launch.first_attempt))))
             args = [*args[:at], *python_running("opscope.runner.ranks"), packed.decode(), *args[at:]]
+        elif self._session.is_open and (script := _model_script(args)):
+            text = f"the program started {script}, which may have run a model, unrecorded"
+            self._session.gap(GapId.UNRECORDED_PROCESS, text, hides_harm=True)
         open_process(popen, args, *rest, **named)
 
 
 def unpack(packed: str) -> tuple[Launch, Membership]:
     launch, member = pickle.loads(base64.b64decode(packed))
     return launch, member
+
+
+def _model_script(command: Any) -> str | None:
+    """The script that `command` has this very Python run, if it is the user's and imports a framework."""
+    script = os.fsdecode(command[at]) if (at := _start_of_program(command)) else ""
+    if not os.path.isfile(script) or owner_of(os.path.abspath(script)) != Owner.USER:
+        return None
+    nodes = list(ast.walk(parse("".join(linecache.getlines(script))).root))
+    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    modules += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
+    return script if any(module.partition(".")[0] in FRAMEWORKS for module in modules) else None
 
 
 def _start_of_program(command: Any) -> int | None:

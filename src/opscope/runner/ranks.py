@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import wrapt
 
 from opscope.capture.adapters import attach_on_import
+from opscope.capture.children import watch_for_models
 from opscope.capture.membership import Membership
 from opscope.capture.patches import patch
 from opscope.capture.session import Session
@@ -72,6 +73,7 @@ def run_if_rank(launch: Launch, process: Any) -> None:
 
     with _Rank(launch, sys._getframe()) as rank, ExitStack() as undo:
         wrapt.register_post_import_hook(torch_imported, "torch")
+        watch_for_models(launch.parent, lambda: Session.active is not None)
         type(process).run(process)
 
 

@@ -105,7 +105,8 @@ def _worth_a_look(reader: Reader, parts: list[Part]) -> list[str]:
         texts.append(f"The loss scaler skipped {count(skipped, 'update')} with non-finite gradients.")
     for part in [part for part in parts if part.facts.get("discarded")][:1]:
         for entry in part.facts["discarded"][:_MOST_LOOSE_ENDS]:
-            text = f"The program discarded a non-finite value {count(entry['count'], 'time')}"
+            times = "once" if entry["count"] == 1 else count(entry["count"], "time")
+            text = f"The program discarded a non-finite value {times}"
             text += f", at {PurePath(entry['file']).name}:{entry['line']}."
             with suppress(MissingRow):
                 born = wording.op_and_line(Catalog(reader, part), entry["site"])

@@ -70,12 +70,19 @@ def _bindings(tree: Tree) -> dict[tuple[type, str], list[ast.AST | None]]:
     found: dict[tuple[type, str], list[ast.AST | None]] = {}
     for node in ast.walk(tree.root):
         if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
-            statement = next(tree.around(node))
-            value = statement.value if isinstance(statement, ast.Assign | ast.AnnAssign) else None
-            found.setdefault((type(node), last_name(node)), []).append(value)
+            found.setdefault((type(node), last_name(node)), []).append(_assigned_to(node, tree))
         elif isinstance(node, ast.arguments):
             plain = [*node.posonlyargs, *node.args]
             defaults = [*[None] * (len(plain) - len(node.defaults)), *node.defaults, *node.kw_defaults]
             for argument, default in zip([*plain, *node.kwonlyargs], defaults, strict=True):
                 found.setdefault((ast.Name, argument.arg), []).append(default)
     return found
+
+
+def _assigned_to(target: ast.AST, tree: Tree) -> ast.AST | None:
+    outer = next(tree.around(target))
+    if isinstance(outer, ast.Tuple):
+        values = _assigned_to(outer, tree)
+        is_paired = isinstance(values, ast.Tuple) and len(values.elts) == len(outer.elts)
+        return values.elts[outer.elts.index(target)] if is_paired else None  # type: ignore[union-attr, arg-type]
+    return outer.value if isinstance(outer, ast.Assign | ast.AnnAssign) else None

@@ -218,7 +218,7 @@ def _of_branch(
         return Reaction.SKIPS if isinstance(branch, ast.Assert) and is_caught else Reaction.LEAVES
     bad, good = (branch.body, branch.orelse) if is_taken is not False else (branch.orelse, branch.body)
     function = next((at for at, outer in enumerate(outers) if isinstance(outer, Function)), len(outers))
-    for statement in bad if is_taken is not None else [*bad, *good]:
+    for statement in _statements(bad if is_taken is not None else [*bad, *good]):
         match statement:
             case ast.Continue():
                 return Reaction.SKIPS
@@ -234,3 +234,11 @@ def _of_branch(
                 return Reaction.LEAVES
     only_reports = bool(bad) and all(isinstance(item, ast.Expr) and last_name(item.value) in _REPORTS for item in bad)
     return Reaction.REPORTS if only_reports and not (good and loops) else Reaction.SKIPS
+
+
+def _statements(block: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """With those under a further condition, such as too many bad batches, which is taken to hold."""
+    for statement in block:
+        if isinstance(statement, ast.If):
+            yield from (inner for inner in _statements(statement.body) if not isinstance(inner, ast.Raise))
+        yield statement

@@ -1,5 +1,6 @@
 """The check of a step: which of its values are non-finite, and whether they call for a replay."""
 
+import itertools
 import threading
 from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Sequence
@@ -117,8 +118,9 @@ class Checks:
         is_news = any(self._is_news(leftover, gradients) for leftover in leftovers)
         if is_last and tape.refusal and _judges_other_values(tape.refusal[0].action):
             tripped.append((probes[-1], Range()))
-        # The program may have zeroed gradients that were not finite.
-        is_news = is_news or bool(gradients and not of_gradients.peak and tape.entries and self._has_patience("zeros"))
+        is_news = is_news or bool(
+            gradients and not of_gradients.peak and _may_mask_gradients(tape) and self._has_patience("zeros")
+        )
         harm = self._tracer.recorder.tracker.harm
         if tripped or is_news or (is_last and leftovers):
             self._replay(tape, tripped, leftovers)
@@ -297,6 +299,12 @@ class Checks:
             yield
         finally:
             steps.current = now
+
+
+def _may_mask_gradients(tape: Tape) -> bool:
+    since_backward = itertools.takewhile(lambda entry: not isinstance(entry.action, Backward), reversed(tape.entries))
+    traits = (entry.action.op.traits for entry in since_backward if isinstance(entry.action, Taped))
+    return any(own.masks or own.is_test for own in traits) or any(slot.hooks for slot in tape.slots.values())
 
 
 def _judges_other_values(action: object) -> bool:
