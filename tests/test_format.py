@@ -136,7 +136,7 @@ def test_a_merge_caught_halfway_is_read_once(lengths, data):
 def test_wide_rows_that_compress_well_are_merged_a_few_at_a_time(tmp_path, name, cells):
     table = TableFiles(tmp_path, name)
     for seq in range(16):
-        table.append(pa.Table.from_pylist([{"seq": seq, "step": 0, **cells}], table.schema), seq)
+        table.append([pa.Table.from_pylist([{"seq": seq, "step": 0, **cells}], table.schema)], seq)
         table.merge_small(largest=2**20)
 
     (merged,) = map(pq.ParquetFile, table.folder.iterdir())

@@ -236,7 +236,8 @@ def test_what_no_check_foresaw_is_still_one_line(folder):
     given = {"seq": seqs, "site": pa.repeat(0, len(seqs)), "step": seqs, "time": pa.array(range(len(seqs)))}
     given["inputs"] = pa.repeat(pa.scalar([None], pa.list_(pa.int64())), len(seqs))
     given["min"] = pa.array([1 / (1 + seq) for seq in range(len(seqs))])
-    table.append(pa.table({name: given.get(name, pa.nulls(len(seqs))) for name in table.schema.names}, table.schema), 0)
+    rows = pa.table({name: given.get(name, pa.nulls(len(seqs))) for name in table.schema.names}, table.schema)
+    table.append([rows], 0)
     name = opscope.open(folder).find(0).name
 
     done, prompt = cli("li", folder, name, "--step", 0), cli("inspect", folder, input=f"li {name} --step 0\nri\n")

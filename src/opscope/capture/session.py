@@ -394,7 +394,7 @@ class Session:
     def _note_edit(self, path: str) -> None:
         self.gap(
             GapId.SOURCE_EDITED,
-            f"{path} changed after the run began, so its snapshot may not be what ran",
+            f"{path} was edited after its import, so its lines are not shown",
             hides_harm=False,
         )
 

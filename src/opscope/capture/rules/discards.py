@@ -22,6 +22,7 @@ class Seen(NamedTuple):
     event: Event
     test: CodeTest
     moment: Moment
+    is_partial: bool = False  # it says nothing of the gradient as a whole
 
 
 class Stall(NamedTuple):
@@ -37,6 +38,7 @@ class Discards:
     def __init__(self, count: Callable[[CodeTest, Flow], None], is_in_training_loop: Callable[[Stack], bool]) -> None:
         self.stall: Stall | None = None
         self.sees_updates = False
+        self.may_train = True  # a sampler takes gradients too, and may refuse any number of proposals
         self.gradient_count: int | None = None  # how many arrays a backward pass gives, if that is known
         self._count, self._is_in_training_loop = count, is_in_training_loop
         self._seen: deque[Seen] = deque(maxlen=_MOST_SEEN)
@@ -68,9 +70,13 @@ class Discards:
             if is_before_backward and self._is_in_training_loop(seen.event[1].place.stack):
                 self._lengthen_stall(seen)
 
+    def compared(self, seen: Seen) -> None:
+        """That can cover a loss, and no more, since a comparison is silent about a NaN."""
+        self._seen.append(seen._replace(is_partial=True))
+
     def masked(self, seen: Seen, *, is_whole: bool | None) -> None:
         """`is_whole` is None where one answer chose between whole arrays, which is to skip and not to clean."""
-        self._seen.append(seen)
+        self._seen.append(seen._replace(is_partial=is_whole is False))
         self._concerns_update(seen)
         if is_whole is not None:
             self._cleaned.append(is_whole)
@@ -85,7 +91,8 @@ class Discards:
         sources = {link.source for link in loss.history()}
         for seen in self._seen:
             is_related = any(link.source in sources for link in seen.flow.history())
-            if seen.flow.is_gradient or (is_related and (seen.test.reaction in _BRANCHES or seen.flow.id >= loss.id)):
+            is_of_gradient = seen.flow.is_gradient and not seen.is_partial
+            if is_of_gradient or (is_related and (seen.test.reaction in _BRANCHES or seen.flow.id >= loss.id)):
                 loss.source.is_discarded = loss.source.cause != Cause.DATA
                 self._concerns_update(seen)
                 return True
@@ -120,7 +127,8 @@ class Discards:
             self._count(seen.test, seen.flow)
 
     def _lengthen_stall(self, seen: Seen) -> None:
-        self.stall = Stall(self.stall.first, self.stall.length + 1) if self.stall else Stall(seen, 1)
+        if self.may_train:
+            self.stall = Stall(self.stall.first, self.stall.length + 1) if self.stall else Stall(seen, 1)
 
 
 def _is_repeat(seen: Seen, last: Seen | None) -> bool:

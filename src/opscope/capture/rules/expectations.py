@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from opscope.capture.lineage import Flow
 from opscope.capture.rules.runs import ArrayOps, NanTest, Operand, OpRun, Region, Taint, size
 from opscope.capture.sites import Site
-from opscope.recording.vocabulary import Cause
+from opscope.recording.vocabulary import Cause, Phase
 
 _MOST_TESTS = 4
 _MOST_REGIONS = 64
@@ -74,7 +74,9 @@ def note_lost(run: OpRun, taints: Sequence[Taint | None], ops: ArrayOps) -> list
         taint = operand.taint
         possible = taint.possible_flows if taint and operand.array is not None else []
         if taint and any(flow.source.key not in passed and _is_news(flow, is_mask) for flow in possible):
-            for flow in (flow for flow in taint.flows if flow.source.key not in passed):
+            # What a derivative makes of a value from the forward pass says nothing of what the program expects.
+            own = (flow for flow in taint.flows if flow.is_gradient or run.event[1].place.phase != Phase.BACKWARD)
+            for flow in (flow for flow in own if flow.source.key not in passed):
                 _mark(flow, taint.region_of(flow), run.event[1], is_mask=is_mask)
                 lost.append((flow, operand))
     return lost if is_mask else []

@@ -14,7 +14,7 @@ from opscope.capture.rules.discards import Discards, Seen
 from opscope.capture.rules.endings import Endings
 from opscope.capture.rules.reactions import CodeTest, Reaction
 from opscope.capture.rules.returns import Returns
-from opscope.capture.rules.runs import Array, ArrayOps, Event, NanTest, Operand, OpRun, Taint, Traits, size
+from opscope.capture.rules.runs import Array, ArrayOps, Event, NanTest, Operand, OpRun, Taint, Traits, flows_in, size
 from opscope.capture.sites import Place
 from opscope.capture.stacks import Stack, is_constructing
 from opscope.recording.vocabulary import Cause, Harm, Kind, Phase
@@ -102,11 +102,16 @@ class HarmChecks:
         for flow in (test.flow for test in tests if test.flow.is_unintended and not test.flow.is_scaled):
             if code := reactions.of_test(place.stack):
                 self._tested(Seen(flow, run.event, code, moment))
+        # To compare a loss with a limit, or with that of the last sample, is to test it too.
+        asks = place.phase != Phase.BACKWARD and any(_is_answer(result.array, self._ops) for result in run.results)
+        for flow in flows_in(run.operands) if asks and self._pending_of(Harm.LOSS) else ():
+            if code := reactions.at(place.stack):
+                self.discards.compared(Seen(flow, run.event, code, moment))
         # A derivative has masks of its own, which are not the program's.
         for flow, operand in masked if place.forward is None else ():
             if flow.is_gradient and not flow.is_scaled and (code := reactions.at(place.stack)):
                 conditions = [own.array for own in run.operands if own.array is not None and own.taint is None]
-                is_skip = any(self._ops.dtype_of(own) == "bool" and size(own) == 1 for own in conditions)
+                is_skip = any(_is_answer(own, self._ops) for own in conditions)
                 is_whole = None if is_skip else flow.summary.bad >= size(operand.array)
                 self.discards.masked(Seen(flow, run.event, code, moment), is_whole=is_whole)
 
@@ -150,7 +155,7 @@ class HarmChecks:
     @property
     def spoilt_state(self) -> list[str]:
         """What the program has yet to use or repair. An adapter tells `state` of each write to it."""
-        return [incident.target or "" for incident in self._pending.values() if incident.kind == Harm.STATE]
+        return [incident.target or "" for incident in self._pending_of(Harm.STATE)]
 
     def spoils_if_assigned(self, flow: Flow) -> bool:
         """A tensor with only -inf does not: that is how masks and log-zeros are stored."""
@@ -195,7 +200,7 @@ class HarmChecks:
         moment = self._clock.now()
         if self._pending:
             self._pending = {key: own for key, own in self._pending.items() if not _is_start(own)}
-            losses = [incident for incident in self._pending.values() if incident.kind == Harm.LOSS and incident.stops]
+            losses = [incident for incident in self._pending_of(Harm.LOSS) if incident.stops]
             untested = [incident for incident in losses if not self.discards.covers_loss(incident.flow)]
             if untested and moment.step - untested[0].step < _MOST_STEPS_PENDING and may_yet_be_tested():
                 return
@@ -211,6 +216,9 @@ class HarmChecks:
         self._settle(_ANY, is_last=True)
         self.discards.step_ended(moment)
         self._check_stall(_LEAST_STALL)
+
+    def _pending_of(self, kind: Harm) -> list[Incident]:
+        return [incident for incident in self._pending.values() if incident.kind == kind]
 
     def _incident(self, kind: Harm, flow: Flow, event: LateEvent, stops: bool, target: str | None) -> Incident | None:
         moment = self._clock.now()
@@ -261,7 +269,7 @@ class HarmChecks:
             self._host.harm_found(incident)
 
     def _state_is_used(self, taint: Taint) -> None:
-        spoilt = [incident.flow for incident in self._pending.values() if incident.kind == Harm.STATE]
+        spoilt = [incident.flow for incident in self._pending_of(Harm.STATE)]
         if spoilt and any(link in spoilt for flow in taint.flows for link in flow.history()):
             self._settle([Harm.STATE])
 
@@ -297,6 +305,10 @@ class HarmChecks:
 
 def _is_start(incident: Incident) -> bool:
     return incident.kind == Harm.STATE and incident.flow.source.is_initial
+
+
+def _is_answer(array: Array | None, ops: ArrayOps) -> bool:
+    return array is not None and ops.dtype_of(array) == "bool" and size(array) == 1
 
 
 def _made(event: LateEvent) -> Event:

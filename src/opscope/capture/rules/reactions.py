@@ -110,7 +110,11 @@ class _Value:
         for node in self._nodes:
             if not (isinstance(node, ast.Call | ast.Compare) and self.is_in(node)):
                 continue
-            if _finds_bad(node, self._tree) is not None or _FILTERS.fullmatch(last_name(node)):
+            if (
+                _finds_bad(node, self._tree) is not None
+                or _FILTERS.fullmatch(last_name(node))
+                or self._skips_past(node)
+            ):
                 yield node
             elif isinstance(node, ast.Call) and callees and (inner := self._within_callee(node)):
                 for test in inner.tests(callees - 1):
@@ -120,6 +124,12 @@ class _Value:
     def branches(self) -> list[ast.If | ast.While | ast.Assert]:
         found = (node for node in self._nodes if isinstance(node, ast.If | ast.While | ast.Assert))
         return [node for node in found if self.is_in(node.test)]
+
+    def _skips_past(self, node: ast.AST) -> bool:
+        """As in `if loss > 1e4: continue`."""
+        is_limit = isinstance(node, ast.Compare) and isinstance(node.comparators[-1], ast.Constant)
+        branch = next((outer for outer in self._tree.around(node) if isinstance(outer, ast.stmt)), None)
+        return is_limit and isinstance(branch, ast.If) and any(isinstance(item, ast.Continue) for item in branch.body)
 
     def _within_callee(self, call: ast.Call) -> "_Value | None":
         for callee in ast.walk(self._tree.root):

@@ -262,6 +262,7 @@ class TrainingHooks:
         """Every value of the step has been looked at."""
         harm, modules = self._recorder.tracker.harm, self._modules
         harm.discards.sees_updates, harm.discards.gradient_count = bool(modules.optimizers), len(modules.leaves)
+        harm.discards.may_train = self._accumulates or bool(modules.optimizers) or modules.has_loose_weights
         harm.step_ended(self._may_yet_test_gradients)
 
     def _may_yet_test_gradients(self) -> bool:
