@@ -206,8 +206,11 @@ def _reaction(tree: Tree, test: ast.AST, callers: list[Frame], calls: list[ast.C
             is_negated = bool(sum(map(_is_negation, holders)) % 2)
             is_taken = None if at or is_true is None else is_true != is_negated
             return _of_branch(branch, is_taken, [(own, branch), *places[at + 1 :]])
-        if any(isinstance(outer, ast.Call) and last_name(outer) in _REPORTS for outer in own.around(node)):
-            return Reaction.REPORTS
+        for outer in own.around(node):
+            if isinstance(outer, ast.comprehension | ast.IfExp):  # a filter, whatever becomes of what passes it
+                break
+            if isinstance(outer, ast.Call) and last_name(outer) in _REPORTS:
+                return Reaction.REPORTS
         if not answer.is_returned:
             break
     return Reaction.MASKS

@@ -89,7 +89,8 @@ class Call:
         for name, value in self.attributes:
             if isinstance(value, list) and self.op.by_index and index is not None and index < len(value):
                 value = value[index]
-            if isinstance(value, int | float) and not isinstance(value, bool):
+            is_flag = isinstance(value, bool) and name in self.op.attribute_names  # unlike the divisor in `x / False`
+            if isinstance(value, int | float) and not is_flag:
                 yield name, value
 
     def non_finite_scalar(self, index: int | None) -> float | None:
