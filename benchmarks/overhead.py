@@ -42,6 +42,7 @@ WORKLOADS = {
     "torch-transformer": Workload("torch_steps.py transformer", 1.05, 1.25),
     "torch-cnn": Workload("torch_steps.py cnn", 1.05, 1.25),
     "torch-small": Workload("torch_steps.py small", 1.3, 4.5, runs_long=True),
+    "torch-masked": Workload("torch_steps.py masked"),
     "torch-distilgpt2": Workload("gpt2_steps.py"),
     "tf-transformer-eager": Workload("tf_steps.py transformer eager"),
     "tf-transformer-graph": Workload("tf_steps.py transformer graph", 1.05, 1.15),
