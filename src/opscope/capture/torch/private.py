@@ -51,6 +51,7 @@ _infra_mode = required("_C._get_dispatch_mode")
 _INFRA_KEYS = list(required("_C._TorchDispatchModeKey").__members__.values())
 _functorch = required("_C._functorch")
 _GUARDS = [required(f"_C.{name}") for name in ("_DisableTorchDispatch", "DisableTorchFunction", "_DisableFuncTorch")]
+_set_grad_enabled = required("_C._set_grad_enabled")
 _no_autocast = required("_C._DisableAutocast")
 _JIT_TRACER = required("_C._parse_dispatch_key")("Tracer")
 _NO_DISPATCH = required("_C._disabled_torch_dispatch_impl")
@@ -123,8 +124,16 @@ def is_tracing() -> bool:
 @contextmanager
 def unobserved() -> Iterator[None]:
     """For our own ops: no mode, subclass, transform or graph sees them."""
-    with _GUARDS[0](), _GUARDS[1](), _GUARDS[2](), torch.no_grad():
-        yield
+    # Not `no_grad`. A signal handler's exception can leave this generator to be closed later, when it must not turn
+    # the program's gradients off.
+    had_grad = torch.is_grad_enabled()
+    with _GUARDS[0](), _GUARDS[1](), _GUARDS[2]():
+        try:
+            _set_grad_enabled(False)
+            yield
+        finally:
+            if had_grad:
+                _set_grad_enabled(True)
 
 
 @contextmanager
