@@ -7,10 +7,11 @@ from torch import Tensor
 from opscope.capture.torch import private
 from opscope.capture.torch.adapter import TorchAdapter
 from opscope.capture.torch.backups import Backups
+from opscope.capture.torch.guard.entries import Reading
 from opscope.capture.torch.guard.graphs import Graphs
 from opscope.capture.torch.guard.hooks import GuardHooks
 from opscope.capture.torch.guard.mode import TapingMode
-from opscope.capture.torch.guard.player import Reading, Tracer
+from opscope.capture.torch.guard.player import Tracer
 from opscope.capture.torch.guard.tape import Probe
 from opscope.capture.torch.guard.taper import Taper
 from opscope.capture.torch.guard.tracer import ReplayLocator, ReplayMode, ReplayRecorder, ShadowModules

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any
 
@@ -14,26 +13,9 @@ from torch.autograd import Function
 from opscope.capture.patches import StandIn, patch
 from opscope.capture.torch import private
 from opscope.capture.torch.guard import private as guard_private
-from opscope.capture.torch.guard.tape import Entry, Slot, Tape
+from opscope.capture.torch.guard.entries import Callback, Custom, Slot
+from opscope.capture.torch.guard.tape import Tape
 from opscope.capture.torch.guard.taper import Taper
-
-
-@dataclass(eq=False, slots=True)
-class Callback:
-    """One call from the autograd engine: the slots of the gradients it was given, its ops, and what it returned."""
-
-    given: Any = None
-    entries: list[Entry] = field(default_factory=list)
-    returned: Any = None
-
-
-@dataclass(eq=False, slots=True)
-class Custom:
-    """The action of an entry. `outputs` are those of the function's `forward`."""
-
-    entries: list[Entry] = field(default_factory=list)
-    outputs: Any = None
-    backward: list[Callback] = field(default_factory=list)
 
 
 class Callbacks:

@@ -14,12 +14,12 @@ from torch.optim import Optimizer
 from opscope.capture.alarms import raise_alarm
 from opscope.capture.lineage import Flow, by_blame
 from opscope.capture.torch import private, updates
+from opscope.capture.torch.guard.entries import Action, Backward, Block, Entry, Taped, Updating
 from opscope.capture.torch.guard.histories import Doubt, forget, give
-from opscope.capture.torch.guard.mode import Taped
-from opscope.capture.torch.guard.player import Backward, Tracer, Updating
+from opscope.capture.torch.guard.player import Tracer
 from opscope.capture.torch.guard.replay import Doubts, Replay, flat
 from opscope.capture.torch.guard.slices import connected_to
-from opscope.capture.torch.guard.tape import Block, Entry, Probe, Tape
+from opscope.capture.torch.guard.tape import Probe, Tape
 from opscope.capture.torch.guard.taper import Taper
 from opscope.capture.torch.ranges import Range, ranges
 from opscope.capture.torch.storages import can_read, has_storage
@@ -152,11 +152,7 @@ class Checks:
             if probe.is_logged:
                 with session.lock:
                     session.writer.add("steps", step=probe.entry.moment.step, time=session.now(), loss=own[0].low)
-            if (
-                probe.kind is Harm.LOSS
-                and probe.entry.action.is_scaled
-                and probe.entry.moment.step not in self._scaled_steps
-            ):
+            if probe.kind is Harm.LOSS and probe.is_scaled and probe.entry.moment.step not in self._scaled_steps:
                 self._scaled_steps.append(probe.entry.moment.step)
             if probe.kind is Harm.SCALER:
                 scale, found_inf = own
@@ -168,7 +164,7 @@ class Checks:
                     yield probe, worst
             elif worst.has_nan if probe.kind is Harm.CHOICE else worst.is_bad:
                 is_single_loss = probe.kind is Harm.LOSS and probe.tensors[0].numel() == 1
-                is_harm = is_single_loss and not (probe.entry.action.is_scaled or probe.entry.moment.is_allowed)
+                is_harm = is_single_loss and not (probe.is_scaled or probe.entry.moment.is_allowed)
                 is_followed_by_backward = probe.entry.moment.backward_passes < session.steps.backward_passes
                 is_harm |= probe.kind is Harm.ERROR and (
                     is_last
@@ -264,7 +260,7 @@ class Checks:
             and "world_size" in self._session.facts
         ):
             return  # such as the norm of gradients that overflowed on another rank, and that the scaler will discard
-        is_certain = probe.kind is Harm.LOSS and probe.tensors[0].numel() == 1 and not entry.action.is_scaled
+        is_certain = probe.kind is Harm.LOSS and probe.tensors[0].numel() == 1 and not probe.is_scaled
         is_certain = (is_certain and not is_tested) or probe.kind is Harm.GRADIENT
         with self._at(entry):
             raise_alarm(self._session, _SEEN[probe.kind].format(range_.word), reason, stops=is_certain)
@@ -307,7 +303,7 @@ def _may_mask_gradients(tape: Tape) -> bool:
     return any(own.masks or own.is_test for own in traits) or any(slot.hooks for slot in tape.slots.values())
 
 
-def _judges_other_values(action: object) -> bool:
+def _judges_other_values(action: Action) -> bool:
     """Whether it raises on a NaN that is not among its arguments, as the check after a factorisation does."""
     if isinstance(action, Backward):
         return action.detects_nan

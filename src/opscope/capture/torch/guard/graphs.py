@@ -15,7 +15,8 @@ from opscope.capture.session import Session
 from opscope.capture.sources import OWN_FOLDER
 from opscope.capture.stacks import Frame
 from opscope.capture.torch.guard import private
-from opscope.capture.torch.guard.taper import Autocasts, Open, Taper, autocasts, note_draws
+from opscope.capture.torch.guard.entries import Graph, GraphCall
+from opscope.capture.torch.guard.taper import Open, Taper, autocasts, note_draws
 
 _KEEPS_STATISTICS = ("batch_norm", "instance_norm")  # which write without counting a version
 
@@ -25,21 +26,6 @@ class Source(NamedTuple):
 
     frames: tuple[Frame, ...]
     module: int | None
-
-
-class Graph(NamedTuple):
-    owner: fx.GraphModule
-    nodes: fx.Graph
-    held: list[Tensor]  # its last inputs, which the compiler built into it, such as an optimizer's state
-    written: list[int]  # the positions of the inputs that it changes
-
-
-class GraphCall:
-    """The action of an entry."""
-
-    __slots__ = ("autocasts", "graph")
-    graph: Graph
-    autocasts: Autocasts
 
 
 class Graphs:
@@ -74,9 +60,9 @@ class Graphs:
             return compiled
 
         def run(*args: Any) -> Any:
-            given = (*args, *graph.held)
-            prepare = functools.partial(_note, graph, given)
-            return self._taper.run_whole(GraphCall(), sys._getframe(), (given, {}), prepare, lambda: compiled(*args))
+            call, given = GraphCall(), (*args, *graph.held)
+            prepare = functools.partial(_note, call, graph, given)
+            return self._taper.run_whole(call, sys._getframe(), (given, {}), prepare, lambda: compiled(*args))
 
         return run
 
@@ -104,9 +90,9 @@ def _is_written(placeholder: fx.Node) -> bool:
     return bool(private.version(example)) or (may_be_statistic and keeps_statistics)
 
 
-def _note(graph: Graph, args: Any, opened: Open) -> None:
+def _note(call: GraphCall, graph: Graph, args: Any, opened: Open) -> None:
     tape, _, entry = opened
-    entry.action.graph, entry.action.autocasts, tape.has_graphs = graph, autocasts(), True
+    call.graph, call.autocasts, tape.has_graphs = graph, autocasts(), True
     note_draws(opened, args)
     for position in graph.written:
         tape.will_write(args[position], entry)

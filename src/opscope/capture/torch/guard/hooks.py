@@ -18,9 +18,10 @@ from opscope.capture.torch.guard import layers
 from opscope.capture.torch.guard import private as guard_private
 from opscope.capture.torch.guard.callbacks import Callbacks
 from opscope.capture.torch.guard.checks import Checks
+from opscope.capture.torch.guard.entries import Backward, Feeding, Layers
 from opscope.capture.torch.guard.graphs import Graphs
 from opscope.capture.torch.guard.open_graphs import OpenGraphs
-from opscope.capture.torch.guard.player import Backward, Feeding, Tracer
+from opscope.capture.torch.guard.player import Tracer
 from opscope.capture.torch.guard.tape import Probe
 from opscope.capture.torch.guard.taper import Open, Taper
 from opscope.capture.torch.locator import OUTSIDE
@@ -101,8 +102,9 @@ class GuardHooks(TrainingHooks):
                 self._session.run_pending()
             members: list[Module] = []
             if layers.is_pure(module, members) and layers.takes_plainly(args):
-                note, run = functools.partial(layers.note, members, args), lambda: call(module, *args, **kwargs)
-                return taper.run_whole(layers.Layers(), sys._getframe(), (args, kwargs), note, run)
+                action = Layers()
+                note, run = functools.partial(layers.note, action, members, args), lambda: call(module, *args, **kwargs)
+                return taper.run_whole(action, sys._getframe(), (args, kwargs), note, run)
             return call(module, *args, **kwargs)
         finally:
             thread.scope, thread.prefix = outer, prefix

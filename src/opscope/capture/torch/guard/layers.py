@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn import Module
 
 from opscope.capture.torch.guard import private
+from opscope.capture.torch.guard.entries import Layers
 from opscope.capture.torch.guard.shadows import Shadows, Unreplayable
-from opscope.capture.torch.guard.taper import Autocasts, Open, autocasts, note_draws
+from opscope.capture.torch.guard.taper import Open, autocasts, note_draws
 from opscope.capture.torch.values import PLAIN_TYPES
 
 # Not among them: recurrent layers cache their weights, and transformer layers call a function that the user chose.
@@ -22,15 +23,6 @@ _PURE_TYPES = {
     if isinstance(kind, type) and kind.__module__.rpartition(".")[2] in _HOMES.split() and "Lazy" not in name
 } - {nn.SyncBatchNorm, nn.TripletMarginWithDistanceLoss} | {nn.Sequential}
 _RANDOM = {kind for kind in _PURE_TYPES if re.search("Dropout|RReLU|Attention|Fractional", kind.__name__)}
-
-
-class Layers:
-    """The action of an entry. `members` has each module's `__dict__` as it was, and the uses of its state."""
-
-    __slots__ = ("autocasts", "members", "root")
-    root: Module
-    members: dict[int, tuple[dict[str, Any], list[Any]]]
-    autocasts: Autocasts
 
 
 def is_pure(module: Module, members: list[Module]) -> bool:
@@ -53,9 +45,8 @@ def takes_plainly(args: Any) -> bool:
     return is_plain and private.modules_run_plainly()
 
 
-def note(members: list[Module], args: Any, opened: Open) -> None:
+def note(layers: Layers, members: list[Module], args: Any, opened: Open) -> None:
     tape, into, entry = opened
-    layers: Layers = entry.action
     layers.root, layers.members, layers.autocasts = members[0], {}, autocasts()
     for member in members:
         fields, uses = member.__dict__, []

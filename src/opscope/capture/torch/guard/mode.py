@@ -2,7 +2,7 @@
 
 import math
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from opscope.capture.stacks import Stack
 from opscope.capture.torch import private
 from opscope.capture.torch.exactness import run_as_without_mode
 from opscope.capture.torch.guard import draws
+from opscope.capture.torch.guard.entries import Taped
 from opscope.capture.torch.guard.tape import Probe
 from opscope.capture.torch.guard.taper import Open, Taper
 from opscope.capture.torch.ops import Op, describe, operands, tensors_in
@@ -24,14 +25,6 @@ _NO_KWARGS: dict[str, Any] = {}
 _ENTRANCE = Kind.INPUT
 _JUST_TENSOR = (Tensor,)
 _FATAL_ON_NAN = ("multinomial", "poisson")  # on a GPU these end in a device-side assertion
-
-
-class Taped(NamedTuple):
-    """The action of an op's entry."""
-
-    op: Op
-    draws: bool
-    is_simple: bool
 
 
 class TapingMode(private.DispatchMode):

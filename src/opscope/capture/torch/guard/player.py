@@ -4,7 +4,6 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -19,13 +18,24 @@ from opscope.capture.torch import private
 from opscope.capture.torch.backward import traced_backward
 from opscope.capture.torch.guard import draws, layers
 from opscope.capture.torch.guard import private as guard_private
-from opscope.capture.torch.guard.callbacks import Callback, Custom
-from opscope.capture.torch.guard.graphs import GraphCall
+from opscope.capture.torch.guard.entries import (
+    Autocasts,
+    Backward,
+    Block,
+    Callback,
+    Custom,
+    Entry,
+    Feeding,
+    GraphCall,
+    Layers,
+    Refill,
+    Slot,
+    Taped,
+    Updating,
+)
 from opscope.capture.torch.guard.histories import forget, give
-from opscope.capture.torch.guard.mode import Taped
 from opscope.capture.torch.guard.shadows import Shadows, Unreplayable, unrecorded
-from opscope.capture.torch.guard.tape import Block, Entry, Refill, Slot, Tape
-from opscope.capture.torch.guard.taper import Autocasts
+from opscope.capture.torch.guard.tape import Tape
 from opscope.capture.torch.guard.tracer import ReplayLocator, ReplayRecorder, ShadowModules, as_program
 from opscope.capture.torch.locator import Scope
 from opscope.capture.torch.ops import Op, tensors_in
@@ -34,35 +44,6 @@ from opscope.capture.torch.storages import Layout
 from opscope.capture.torch.taints import StorageTaint
 from opscope.capture.torch.updates import UPDATE
 from opscope.recording.vocabulary import Kind, Phase
-
-
-@dataclass(eq=False, slots=True)
-class Backward:
-    """The action of an entry. `leaves` holds each leaf's gradient before it, and `gradients` its slot afterwards."""
-
-    run: Callable[..., Any]
-    is_scaled: bool
-    leaves: dict[Slot, Any]
-    gradients: dict[Slot, Any]
-    detects_nan: bool = field(
-        default_factory=lambda: torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
-    )
-
-
-class Feeding(NamedTuple):
-    """The action of an entry whose `kwargs` were given to the model."""
-
-
-class Reading(NamedTuple):
-    """The action of an entry for a read-out that is no op."""
-
-    op: Op
-
-
-class Updating(NamedTuple):
-    """The action of an entry whose `args` are the non-finite gradients that an optimizer was about to use."""
-
-    target: str
 
 
 class Tracer(NamedTuple):
@@ -146,7 +127,7 @@ class Player:
         match action := entry.action:
             case Taped():
                 return self._op(entry, action.op, args, kwargs)
-            case layers.Layers():
+            case Layers():
                 module = layers.rebuilt(action, action.root, self.shadows, self._in_scope)
                 with _autocast(action.autocasts):
                     return as_program(getattr(module, private.MODULE_CALL[1]), *args, **kwargs)

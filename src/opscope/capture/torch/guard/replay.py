@@ -9,10 +9,11 @@ from torch import Tensor, UntypedStorage
 
 from opscope.capture.failures import in_one_line
 from opscope.capture.torch import private
+from opscope.capture.torch.guard.entries import Block, Entry
 from opscope.capture.torch.guard.histories import Doubt
 from opscope.capture.torch.guard.player import Player, Tracer
 from opscope.capture.torch.guard.shadows import Unreplayable, unrecorded
-from opscope.capture.torch.guard.tape import Block, Entry, Tape
+from opscope.capture.torch.guard.tape import Tape
 from opscope.capture.torch.guard.tracer import Enough
 from opscope.capture.torch.ranges import ranges
 from opscope.capture.torch.storages import Layout

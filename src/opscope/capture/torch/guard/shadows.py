@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from opscope.capture.torch import private
-from opscope.capture.torch.guard.tape import Block, Slot, Tape
+from opscope.capture.torch.guard.entries import Block, Slot
+from opscope.capture.torch.guard.tape import Tape
 
 
 class Unreplayable(Exception):

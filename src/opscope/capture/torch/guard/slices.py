@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from opscope.capture.torch.guard.mode import Taped
-from opscope.capture.torch.guard.tape import Block, Entry, Slot, Tape
+from opscope.capture.torch.guard.entries import Block, Entry, Slot, Taped
+from opscope.capture.torch.guard.tape import Tape
 
 
 def connected_to(blocks: list[Block], tape: Tape) -> list[tuple[int, Entry]]:

@@ -18,14 +18,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from opscope.capture.moment import Moment
-from opscope.capture.stacks import Stack
 from opscope.capture.torch import private
 from opscope.capture.torch.backups import Backups
+from opscope.capture.torch.guard.entries import Backward, Block, Entry, Refill, Slot, Use
 from opscope.capture.torch.guard.private import is_orphan
-from opscope.capture.torch.locator import Scope
 from opscope.capture.torch.private import is_leaf
-from opscope.capture.torch.storages import Layout, can_read, copy_of, has_storage, is_private
+from opscope.capture.torch.storages import Layout, can_read, copy_of, has_storage
 from opscope.capture.torch.values import PLAIN_TYPES, elements_of
 from opscope.recording.vocabulary import Harm
 
@@ -39,79 +37,6 @@ _SMALL_BYTES = 2**16
 _MOST_RECEIVED_BYTES = 256 * 2**20
 
 
-@dataclass(eq=False, slots=True)
-class Entry:
-    """One thing that ran, and the circumstances. In `args` and `kwargs` a tuple is a `Use`, and a list any sequence."""
-
-    action: Any
-    stack: Stack
-    scope: Scope
-    moment: Moment
-    has_grad: bool
-    is_inference: bool
-    nodes: int = 0  # how many autograd nodes its thread had made once it had run
-    forward: "Entry | None" = None  # for a gradient op that was taped by itself
-    args: Any = ()
-    kwargs: Any = None
-    results: Any = None
-    draws: Any = ()
-    may_fail: bool = False
-    is_entrance: bool = False  # it only brings a tensor in from outside PyTorch
-
-
-class Block:
-    """One storage. If it `is_older` than the tape, `held` is it or a copy. Else `slots` are the results in it."""
-
-    __slots__ = (
-        "dtype", "held", "is_older", "is_stale", "last_use", "maker", "size", "slots", "storage", "unchecked", "undo",
-        "wants_copy",
-    )  # fmt: skip
-
-    def __init__(self, storage: UntypedStorage, dtype: torch.dtype, maker: Entry | None) -> None:
-        self.storage, self.size, self.dtype, self.maker = weakref.ref(storage), storage.nbytes(), dtype, maker
-        self.is_older = maker is None
-        self.wants_copy = self.is_older and not is_private(storage)
-        self.held = storage if self.is_older and not self.wants_copy else None
-        self.slots: list[Slot] | None = [] if maker else None
-        self.undo: list[tuple[Layout, Tensor]] | None = None
-        self.unchecked: list[Layout] | None = None
-        self.is_stale = False  # another process may have written to it since its last use
-        self.last_use = 0
-
-    @property
-    def contents(self) -> UntypedStorage | None:
-        """Of an older one. None if its memory was borrowed, and has gone."""
-        if self.held is not None:
-            return self.held
-        return storage if (storage := self.storage()) is not None and can_read(storage) else None
-
-    @property
-    def is_saved_whole(self) -> bool:
-        return bool(self.undo) and self.undo[-1][1].nbytes >= self.size > 0  # type: ignore[index]
-
-
-class Slot:
-    """One tensor. A `layout` says that no taped op returned it, and where it lies in its block."""
-
-    __slots__ = ("block", "held", "hooks", "last_use", "layout", "tensor")
-
-    def __init__(self, tensor: Tensor, block: Block | None, layout: Layout | None = None) -> None:
-        self.tensor: Any = weakref.ref(tensor)
-        self.block, self.layout, self.last_use = block, layout, 0
-        self.held: Tensor | None = None  # if it is older than the tape and has no plain storage
-        self.hooks: dict[object, list[Any]] | None = None
-
-
-Use = tuple[Slot, bool]  # and whether the tensor required a gradient just then
-
-
-class Refill(NamedTuple):
-    """The action of an entry that gives a block the contents which a collective left in it."""
-
-    block: Block
-    contents: UntypedStorage
-
-
 class Probe(NamedTuple):
     """Values that would be harm of this kind if they were not finite."""
 
@@ -119,6 +44,10 @@ class Probe(NamedTuple):
     entry: Entry
     tensors: list[Tensor]
     is_logged: bool = False
+
+    @property
+    def is_scaled(self) -> bool:
+        return isinstance(self.entry.action, Backward) and self.entry.action.is_scaled
 
 
 @dataclass(eq=False)

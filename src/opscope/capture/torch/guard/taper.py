@@ -17,13 +17,12 @@ from opscope.capture.torch import private
 from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.guard import draws
 from opscope.capture.torch.guard import private as guard_private
-from opscope.capture.torch.guard.tape import Entry, Tape
+from opscope.capture.torch.guard.entries import Action, Autocasts, Entry
+from opscope.capture.torch.guard.tape import Tape
 from opscope.capture.torch.locator import Locator
 from opscope.capture.torch.ranges import ends_of
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
-
-Autocasts = list[tuple[str, torch.dtype]]
 
 
 class _Thread(threading.local):
@@ -58,7 +57,7 @@ class Taper:
     def is_on(self) -> bool:
         return self._session.is_in_window and not self.is_resting
 
-    def mark(self, action: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Open | None:
+    def mark(self, action: Action, args: Sequence[Any], kwargs: dict[str, Any]) -> Open | None:
         """Tapes a use of tensors that is no op. It makes no check, so the caller may hold the session's lock."""
         try:
             if opened := self.arrive(action, sys._getframe(1), may_check=False):
@@ -69,7 +68,7 @@ class Taper:
             return self.failed(error)  # type: ignore[func-returns-value]
         return opened
 
-    def arrive(self, action: Any, frame: FrameType | None, *, may_check: bool = True) -> Open | None:
+    def arrive(self, action: Action, frame: FrameType | None, *, may_check: bool = True) -> Open | None:
         """The program is about to do `action`. None if that is not to be taped."""
         session, steps, nested = self._session, self._session.steps, self.own.nested
         with session.lock:
@@ -117,7 +116,7 @@ class Taper:
 
     def run_whole(
         self,
-        action: Any,
+        action: Action,
         frame: FrameType | None,
         arguments: tuple[Any, dict[str, Any]],
         prepare: Callable[[Open], None],
