@@ -8,13 +8,10 @@ from opscope.capture.torch import private
 from opscope.capture.torch.adapter import TorchAdapter
 from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.guard.entries import Reading
-from opscope.capture.torch.guard.graphs import Graphs
 from opscope.capture.torch.guard.hooks import GuardHooks
-from opscope.capture.torch.guard.mode import TapingMode
-from opscope.capture.torch.guard.player import Tracer
 from opscope.capture.torch.guard.tape import Probe
 from opscope.capture.torch.guard.taper import Taper
-from opscope.capture.torch.guard.tracer import ReplayLocator, ReplayMode, ReplayRecorder, ShadowModules
+from opscope.capture.torch.guard.tracer import Tracer
 from opscope.capture.torch.ops import Op
 from opscope.capture.torch.ranges import ranges
 from opscope.capture.torch.training import Function
@@ -23,19 +20,13 @@ from opscope.recording.vocabulary import Harm
 
 class TorchGuard(TorchAdapter):
     def _assemble(self) -> GuardHooks:
-        session, modules = self._session, ShadowModules()
-        self._modules, self._backups = modules, Backups(session, modules)
-        locator = self._locator = ReplayLocator(session, modules)
-        recorder = self._recorder = ReplayRecorder(session, modules, locator)
-        taper = self._taper = Taper(session, locator, self._backups, recorder.tracker.clock)
-        graphs = Graphs(session, taper)
-        self._mode = taper.mode = TapingMode(session, taper)
-        self._tracer = Tracer(
-            session, modules, locator, recorder, ReplayMode(session, locator, recorder), graphs.sources
-        )
-        hooks = GuardHooks(self._tracer, taper, graphs, self.step_marked)
+        session, tracer = self._session, Tracer(self._session)
+        self._modules, self._locator, self._recorder = tracer.modules, tracer.locator, tracer.recorder
+        self._backups = Backups(session, tracer.modules)
+        self._taper = Taper(session, tracer.locator, self._backups, tracer.recorder.tracker.clock)
+        hooks = GuardHooks(tracer, self._taper, self.step_marked)
         private.hide_from_compiler(self._read_out.__code__)
-        self._checks = hooks.checks
+        self._checks, self._mode = hooks.checks, hooks.mode
         return hooks
 
     def step_began(self) -> None:

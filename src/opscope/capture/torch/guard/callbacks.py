@@ -13,14 +13,15 @@ from torch.autograd import Function
 from opscope.capture.patches import StandIn, patch
 from opscope.capture.torch import private
 from opscope.capture.torch.guard import private as guard_private
-from opscope.capture.torch.guard.entries import Callback, Custom, Slot
+from opscope.capture.torch.guard.entries import Callback, Custom
+from opscope.capture.torch.guard.mode import TapingMode
 from opscope.capture.torch.guard.tape import Tape
 from opscope.capture.torch.guard.taper import Taper
 
 
 class Callbacks:
-    def __init__(self, taper: Taper) -> None:
-        self._taper = taper
+    def __init__(self, taper: Taper, mode: TapingMode) -> None:
+        self._taper, self._mode = taper, mode
 
     def install(self, undo: ExitStack) -> None:
         patch(undo, Function, "apply", self._call_function)
@@ -35,8 +36,7 @@ class Callbacks:
         return self._apply(MethodType(apply, kind), args, kwargs)
 
     def _is_taping(self, values: Any) -> bool:
-        taper = self._taper
-        if taper.thread.is_hidden or not private.has_mode(taper.mode) or private.is_tracing():
+        if self._taper.thread.is_hidden or not private.has_mode(self._mode) or private.is_tracing():
             return False
         is_plain = all(private.is_ordinary(value) for value in values if isinstance(value, Tensor))
         return is_plain and guard_private.transform_in_progress() is None
@@ -44,7 +44,7 @@ class Callbacks:
     def _apply(self, apply: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         taper, custom, opened = self._taper, Custom(), None
         try:
-            if not kwargs and self._is_taping(args) and (opened := taper.arrive(custom, sys._getframe())):
+            if not kwargs and self._is_taping(args) and (opened := self._mode.arrive(custom, sys._getframe())):
                 with private.unobserved():
                     taper.given(opened, [value if isinstance(value, Tensor) else None for value in args])
         except Exception as error:
@@ -52,7 +52,7 @@ class Callbacks:
         if not opened:
             return apply(*args, **kwargs)
         try:
-            with taper.within(custom.entries):
+            with self._mode.within(custom.entries):
                 result = apply(*args)
         except BaseException:
             opened.into.extend(custom.entries)
@@ -83,14 +83,15 @@ class Callbacks:
     def _register_hook(self, register: Callable[..., Any], tensor: Tensor, hook: Callable[..., Any]) -> Any:
         if torch.compiler.is_compiling() or not callable(hook) or not self._is_taping([tensor]):
             return register(tensor, hook)
-        # A parameter outlives the tape. Anything else may be gone by the time its hook runs.
+        # A leaf outlives the tape, and is alive when its hook runs. It is kept by id, as `swap_tensors` refuses a
+        # tensor with a weak reference. Anything else may be gone by then.
         key, leaf = object(), id(tensor) if tensor.is_leaf else None
-        made = None if leaf else self._taper.tape.slots.get(id(tensor))
+        made = None if leaf else self._taper.tape.slot_of(tensor)
 
         def run_hook(call: Callable[..., Any], _instance: Any, args: Any, kwargs: Any) -> Any:
             tape = self._taper.tape
-            slot: Slot | None = tape.slots.get(leaf) if leaf else made
-            if slot is None or private.is_tracing():
+            slot = tape.slots.get(leaf) if leaf else made
+            if slot is None or (leaf and slot.tensor() is None) or private.is_tracing():
                 return call(*args, **kwargs)
             slot.hooks = slot.hooks or {}
             return self._called_back(tape, slot.hooks.setdefault(key, []), lambda: call(*args, **kwargs), args)
@@ -106,7 +107,7 @@ class Callbacks:
             calls.append(callback)
         except Exception as error:
             taper.failed(error)
-        with taper.within(callback.entries):
+        with self._mode.within(callback.entries):
             result = run()
         try:
             callback.returned = tape.encode(_listed(result), callback.entries, backward)

@@ -15,12 +15,12 @@ from opscope.capture.alarms import raise_alarm
 from opscope.capture.lineage import Flow, by_blame
 from opscope.capture.torch import private, updates
 from opscope.capture.torch.guard.entries import Action, Backward, Block, Entry, Taped, Updating
-from opscope.capture.torch.guard.histories import Doubt, forget, give
-from opscope.capture.torch.guard.player import Tracer
-from opscope.capture.torch.guard.replay import Doubts, Replay, flat
+from opscope.capture.torch.guard.histories import Doubt, Doubts, forget, give
+from opscope.capture.torch.guard.replay import Replay, flat
 from opscope.capture.torch.guard.slices import connected_to
 from opscope.capture.torch.guard.tape import Probe, Tape
 from opscope.capture.torch.guard.taper import Taper
+from opscope.capture.torch.guard.tracer import Tracer
 from opscope.capture.torch.ranges import Range, ranges
 from opscope.capture.torch.storages import can_read, has_storage
 from opscope.capture.torch.taints import StorageTaint
@@ -88,12 +88,12 @@ class Checks:
     def end_tape(self) -> None:
         tape, memories = self._taper.tape, self._tracer.recorder.memories
         self._taper.tape = tape.successor(self._session.steps.current)
-        for key in list(memories.tainted):
-            block, memory = tape.blocks.get(key), memories.tainted.get(key)
-            if block and block.undo is not None and memory and memory.taint:
+        for memory in list(memories.tainted.values()):
+            block = None if (storage := memory()) is None else tape.block_of(storage)
+            if block and block.undo is not None and memory.taint:
                 memory.taint.is_fresh = False
                 if block.is_saved_whole:
-                    forget(memories, block.storage())
+                    forget(memories, storage)
 
     def _check(
         self, tape: Tape, gradients: Sequence[Tensor], optimizer: Optimizer | None, ends_tape: bool, is_last: bool

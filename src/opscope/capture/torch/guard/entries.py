@@ -97,7 +97,7 @@ class Layers:
 
     __slots__ = ("autocasts", "members", "root")
     root: Module
-    members: dict[int, tuple[dict[str, Any], list[Any]]]
+    members: dict[Module, tuple[dict[str, Any], list[Any]]]
     autocasts: Autocasts
 
 

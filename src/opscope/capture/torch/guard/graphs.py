@@ -2,36 +2,28 @@
 
 import functools
 import sys
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, fx
 
 from opscope.capture.patches import patch
 from opscope.capture.session import Session
 from opscope.capture.sources import OWN_FOLDER
-from opscope.capture.stacks import Frame
 from opscope.capture.torch.guard import private
 from opscope.capture.torch.guard.entries import Graph, GraphCall
-from opscope.capture.torch.guard.taper import Open, Taper, autocasts, note_draws
+from opscope.capture.torch.guard.mode import TapingMode
+from opscope.capture.torch.guard.taper import Open, autocasts, note_draws
+from opscope.capture.torch.guard.tracer import Source, Sources
 
 _KEEPS_STATISTICS = ("batch_norm", "instance_norm")  # which write without counting a version
 
 
-class Source(NamedTuple):
-    """Where in the compiled function a node comes from, and the id of the innermost module there."""
-
-    frames: tuple[Frame, ...]
-    module: int | None
-
-
 class Graphs:
-    def __init__(self, session: Session, taper: Taper) -> None:
-        self.sources: weakref.WeakKeyDictionary[fx.Node, Source] = weakref.WeakKeyDictionary()
-        self._session, self._taper = session, taper
+    def __init__(self, session: Session, mode: TapingMode, sources: Sources) -> None:
+        self._session, self._mode, self._sources = session, mode, sources
 
     def install(self, undo: ExitStack, compiler: Any) -> None:
         patch(undo, *private.node_creation(compiler), self._create_node)
@@ -48,7 +40,7 @@ class Graphs:
                     call for call in private.frames_being_compiled(tracer) if OWN_FOLDER not in call[0].co_filename
                 ]
                 frames = tuple(self._session.stacks.frame_in(*call) for call in reversed(calls))
-                self.sources[node] = Source(frames, next(reversed(private.modules_being_compiled(tracer)), None))
+                self._sources[node] = Source(frames, next(reversed(private.modules_being_compiled(tracer)), None))
         return node
 
     def _compile(self, compile_: Callable[..., Any], output: Any, module: fx.GraphModule, inputs: Any) -> Any:
@@ -62,7 +54,7 @@ class Graphs:
         def run(*args: Any) -> Any:
             call, given = GraphCall(), (*args, *graph.held)
             prepare = functools.partial(_note, call, graph, given)
-            return self._taper.run_whole(call, sys._getframe(), (given, {}), prepare, lambda: compiled(*args))
+            return self._mode.run_whole(call, sys._getframe(), (given, {}), prepare, lambda: compiled(*args))
 
         return run
 
@@ -73,8 +65,8 @@ class Graphs:
         copies = {node: nodes.placeholder(node.name) for node in inputs}
         nodes.output(nodes.graph_copy(module.graph, copies))
         for original, copy in copies.items():
-            if source := self.sources.get(original):
-                self.sources[copy] = source
+            if source := self._sources.get(original):
+                self._sources[copy] = source
         written = [position for position, node in enumerate(inputs) if _is_written(node)]
         return Graph(module, nodes, list(held.values()), written)
 

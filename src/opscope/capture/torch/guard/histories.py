@@ -1,5 +1,6 @@
 """Moves the history of non-finite values between a storage and its shadow."""
 
+import weakref
 from typing import NamedTuple
 
 from torch import UntypedStorage
@@ -13,6 +14,9 @@ class Doubt(NamedTuple):
 
     reason: str
     since: int
+
+
+Doubts = weakref.WeakKeyDictionary[UntypedStorage, Doubt]
 
 
 def give(memories: Memories, storage: UntypedStorage, writer: int, taint: StorageTaint) -> None:

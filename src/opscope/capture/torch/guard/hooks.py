@@ -20,10 +20,11 @@ from opscope.capture.torch.guard.callbacks import Callbacks
 from opscope.capture.torch.guard.checks import Checks
 from opscope.capture.torch.guard.entries import Backward, Feeding, Layers
 from opscope.capture.torch.guard.graphs import Graphs
+from opscope.capture.torch.guard.mode import TapingMode
 from opscope.capture.torch.guard.open_graphs import OpenGraphs
-from opscope.capture.torch.guard.player import Tracer
 from opscope.capture.torch.guard.tape import Probe
 from opscope.capture.torch.guard.taper import Open, Taper
+from opscope.capture.torch.guard.tracer import Tracer
 from opscope.capture.torch.locator import OUTSIDE
 from opscope.capture.torch.training import Function, TrainingHooks
 from opscope.recording.vocabulary import GapId, Harm
@@ -33,22 +34,23 @@ _MOST_STEPS_OF_AN_OPEN_GRAPH = 2  # after that it is taken for a result that not
 
 
 class GuardHooks(TrainingHooks):
-    def __init__(self, tracer: Tracer, taper: Taper, graphs: Graphs, step_marked: Callable[[], None]) -> None:
+    def __init__(self, tracer: Tracer, taper: Taper, step_marked: Callable[[], None]) -> None:
         super().__init__(
             tracer.session, tracer.modules, tracer.locator, tracer.recorder, taper.tape.backups, step_marked
         )
         self.checks = Checks(tracer, taper)
-        self._taper, self._graphs, self._open_graphs = taper, graphs, OpenGraphs()
+        self.mode = TapingMode(tracer.session, taper, self.checks, self.poll)
+        self._taper, self._open_graphs = taper, OpenGraphs()
+        self._graphs = Graphs(tracer.session, self.mode, tracer.sources)
         self._is_mid_graph = False  # a later backward pass may run through ops from before this update
         self._polled_step, self._updated_step = 0, -1
         self._is_set_up = self._was_resting = False
         self._feeds: dict[str, Tensor] = {}
         self._unscaled: Tensor | None = None
-        taper.poll, taper.check_now = self.poll, functools.partial(self.checks.check, ends_tape=False)
 
     def install(self, undo: ExitStack) -> None:
         super().install(undo)
-        Callbacks(self._taper).install(undo)
+        Callbacks(self._taper, self.mode).install(undo)
         patch(undo, *guard_private.MODULE_CONVERSION, self._convert)
         patch(undo, torch.utils, "swap_tensors", self._swap)
         patch(undo, torch.cuda.CUDAGraph, "capture_begin", self._capture_begins)
@@ -90,7 +92,7 @@ class GuardHooks(TrainingHooks):
     def _call_module(self, call: Function, module: Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return call(module, *args, **kwargs)
-        taper, thread = self._taper, self._taper.thread
+        thread = self._taper.thread
         if thread.is_hidden or guard_private.compiler_callback():
             return call(module, *args, **kwargs)
         outer, prefix = thread.scope, thread.prefix
@@ -104,7 +106,7 @@ class GuardHooks(TrainingHooks):
             if layers.is_pure(module, members) and layers.takes_plainly(args):
                 action = Layers()
                 note, run = functools.partial(layers.note, action, members, args), lambda: call(module, *args, **kwargs)
-                return taper.run_whole(action, sys._getframe(), (args, kwargs), note, run)
+                return self.mode.run_whole(action, sys._getframe(), (args, kwargs), note, run)
             return call(module, *args, **kwargs)
         finally:
             thread.scope, thread.prefix = outer, prefix
@@ -181,8 +183,8 @@ class GuardHooks(TrainingHooks):
 
         is_plain = all(isinstance(root, Tensor) and private.is_ordinary(root) for root in roots)
         is_plain &= bool(taper.tape.flaw) or not (taper.tape.has_subclass_nodes or self._has_sharded_weights())
-        if is_plain and roots and guard_private.transform_in_progress() is None and guard_private.is_on_top(taper.mode):
-            return taper.run_whole(backward, sys._getframe(), ((roots, *args), kwargs), note, differentiate)
+        if is_plain and roots and guard_private.transform_in_progress() is None and guard_private.is_on_top(self.mode):
+            return self.mode.run_whole(backward, sys._getframe(), ((roots, *args), kwargs), note, differentiate)
         return self._differentiate_op_by_op(run, roots, args, kwargs, backward if is_outermost else None)
 
     def _has_sharded_weights(self) -> bool:
@@ -193,7 +195,7 @@ class GuardHooks(TrainingHooks):
     def _differentiate_op_by_op(self, run: Function, roots: Any, args: Any, kwargs: Any, loss: Backward | None) -> Any:
         """The graph is not one that a replay can build: it belongs to a transform, or to a tensor subclass."""
         taper = self._taper
-        if not (private.has_mode(taper.mode) and taper.is_on):
+        if not (private.has_mode(self.mode) and taper.is_on):
             return run(roots, *args, **kwargs)
         with private.unobserved():
             tensors = [inner for root in roots if isinstance(root, Tensor) for inner in private.unwrapped(root)]
@@ -218,7 +220,7 @@ class GuardHooks(TrainingHooks):
 
     def _gradients_ready(self, optimizer: Optimizer) -> None:
         taper, session = self._taper, self._session
-        if not taper.is_on or taper.own.nested is not None or not guard_private.is_on_top(taper.mode):
+        if not taper.is_on or taper.own.nested is not None or not guard_private.is_on_top(self.mode):
             return
         is_tame, self._updated_step = False, session.steps.current
         try:
@@ -240,13 +242,13 @@ class GuardHooks(TrainingHooks):
         finally:
             taper.own.is_updating = is_tame
             if not is_tame:
-                private.push_mode(taper.mode)
+                private.push_mode(self.mode)
 
     def _updated(self) -> None:
         taper = self._taper
         if taper.own.is_updating:
             taper.own.is_updating = False
-            private.push_mode(taper.mode)
+            private.push_mode(self.mode)
         elif taper.is_on and taper.own.nested is None and not self._updates.outer_scopes:
             self.checks.check(ends_tape=not self._is_mid_graph)
 

@@ -56,7 +56,7 @@ def note(layers: Layers, members: list[Module], args: Any, opened: Open) -> None
             uses.append(None if tensor is None else tape.use(tensor, into, entry))
             if tensor is not None and member.training and "momentum" in fields:  # running statistics
                 tape.will_write(tensor, entry)
-        layers.members[id(member)] = fields.copy(), uses
+        layers.members[member] = fields.copy(), uses
         if type(member) in _RANDOM and not entry.draws:
             note_draws(opened, args)
         if fields.get("inplace") and args:
@@ -65,9 +65,9 @@ def note(layers: Layers, members: list[Module], args: Any, opened: Open) -> None
 
 def rebuilt(layers: Layers, member: Module, shadows: Shadows, in_scope: Callable[[Module, Any], Any]) -> Module:
     """A module like the one that was called, on the replay's tensors. `in_scope` wraps its `forward`."""
-    if id(member) not in layers.members:
+    if member not in layers.members:
         raise Unreplayable(f"a {type(member).__name__} was added to the model during the step")
-    fields, uses = layers.members[id(member)]
+    fields, uses = layers.members[member]
     # What the program has hung on the layer is not on the tape. If the layer did read it, the replay fails.
     fields = {name: value for name, value in fields.items() if not isinstance(value, Tensor)}
     state = iter(shadows.decode(uses))

@@ -1,7 +1,10 @@
-"""The dispatch mode that tapes single ops. It looks at no value, so it never waits for a device."""
+"""The dispatch mode that tapes single ops, and steps aside for what is taped whole. It never waits for a device."""
 
 import math
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -13,7 +16,9 @@ from opscope.capture.stacks import Stack
 from opscope.capture.torch import private
 from opscope.capture.torch.exactness import run_as_without_mode
 from opscope.capture.torch.guard import draws
-from opscope.capture.torch.guard.entries import Taped
+from opscope.capture.torch.guard import private as guard_private
+from opscope.capture.torch.guard.checks import Checks
+from opscope.capture.torch.guard.entries import Action, Entry, Taped
 from opscope.capture.torch.guard.tape import Probe
 from opscope.capture.torch.guard.taper import Open, Taper
 from opscope.capture.torch.ops import Op, describe, operands, tensors_in
@@ -30,9 +35,9 @@ _FATAL_ON_NAN = ("multinomial", "poisson")  # on a GPU these end in a device-sid
 class TapingMode(private.DispatchMode):
     """Whatever goes wrong in taping an op, the op itself runs exactly once and its result is returned."""
 
-    def __init__(self, session: Session, taper: Taper) -> None:
+    def __init__(self, session: Session, taper: Taper, checks: Checks, poll: Callable[[], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._session, self._taper = session, taper
+        self._session, self._taper, self._checks, self._poll = session, taper, checks, poll
         self._known: dict[int, Taped] = {}
         self._kept_alive: list[Any] = []
         private.hide_from_compiler(self.__torch_dispatch__.__code__)
@@ -51,7 +56,7 @@ class TapingMode(private.DispatchMode):
         action = opened = None
         try:
             action = self._known.get(id(func)) or self._learn(func)
-            if action.op.is_recorded and (opened := taper.arrive(action, sys._getframe().f_back)):
+            if action.op.is_recorded and (opened := taper.arrive(action, sys._getframe().f_back, self._poll)):
                 opened.entry.is_entrance = action.op.kind is _ENTRANCE
                 taper.given(opened, args, kwargs)
                 if not action.is_simple:
@@ -76,6 +81,65 @@ class TapingMode(private.DispatchMode):
         except Exception as error:
             taper.failed(error)
         return result
+
+    def arrive(self, action: Action, frame: FrameType) -> Open | None:
+        return self._taper.arrive(action, frame, self._poll)
+
+    def run_whole(
+        self,
+        action: Action,
+        frame: FrameType | None,
+        arguments: tuple[Any, dict[str, Any]],
+        prepare: Callable[[Open], None],
+        run: Callable[[], Any],
+    ) -> Any:
+        """Runs something at full speed, as one entry. `prepare` adds what a replay needs besides the arguments."""
+        taper = self._taper
+        if taper.thread.is_hidden or not guard_private.is_on_top(self):
+            return run()
+        taper.thread.is_hidden, opened = True, None
+        try:
+            private.pop_mode(None)  # first in the block, since a signal's handler may raise after any call
+            try:
+                if opened := taper.arrive(action, frame, self._poll):
+                    with self._session.lock, private.no_torch_function():
+                        taper.given(opened, *arguments)
+                        prepare(opened)
+            except Exception as error:
+                opened = taper.failed(error)  # type: ignore[func-returns-value]
+            self._session.run_pending()
+            try:
+                result = run()
+            except Exception:
+                if opened:
+                    taper.refused(opened, [*arguments[0], *arguments[1].values()])
+                raise
+            try:
+                if opened:
+                    opened.entry.nodes = private.next_node_number()
+                    with private.no_torch_function():
+                        taper.close(opened, result)
+            except Exception as error:
+                taper.failed(error)
+            return result
+        finally:
+            taper.thread.is_hidden = False
+            private.push_mode(self)
+
+    @contextmanager
+    def within(self, entries: list[Entry]) -> Iterator[None]:
+        """Tapes into `entries`, even where the autograd engine has called back with the mode off."""
+        taper = self._taper
+        was_nested, was_hidden, was_on = taper.own.nested, taper.thread.is_hidden, private.has_mode(self)
+        taper.own.nested, taper.thread.is_hidden = entries, False
+        if not was_on:
+            private.push_mode(self)
+        try:
+            yield
+        finally:
+            taper.own.nested, taper.thread.is_hidden = was_nested, was_hidden
+            if not was_on:
+                private.pop_mode_if_on_top(self)
 
     def _learn(self, func: Any) -> Taped:
         op = describe(func)
@@ -105,7 +169,7 @@ class TapingMode(private.DispatchMode):
             if op.base in _FATAL_ON_NAN and into is tape.entries and any(peak.isnan() for peak in peaks):
                 entry.may_fail = True
                 into.append(entry)
-                self._taper.check_now()
+                self._checks.check(ends_tape=False)
 
     def _conclude(self, opened: Open, op: Op, args: Any, result: Any) -> None:
         tape, _, entry = opened

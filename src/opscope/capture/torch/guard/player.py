@@ -4,7 +4,7 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, fx
@@ -12,7 +12,6 @@ from torch.nn import Module
 
 from opscope.capture.lineage import Flow, by_blame
 from opscope.capture.moment import Scaling
-from opscope.capture.session import Session
 from opscope.capture.sites import Place, Site
 from opscope.capture.torch import private
 from opscope.capture.torch.backward import traced_backward
@@ -33,10 +32,10 @@ from opscope.capture.torch.guard.entries import (
     Taped,
     Updating,
 )
-from opscope.capture.torch.guard.histories import forget, give
+from opscope.capture.torch.guard.histories import Doubts, forget, give
 from opscope.capture.torch.guard.shadows import Shadows, Unreplayable, unrecorded
 from opscope.capture.torch.guard.tape import Tape
-from opscope.capture.torch.guard.tracer import ReplayLocator, ReplayRecorder, ShadowModules, as_program
+from opscope.capture.torch.guard.tracer import Tracer, as_program
 from opscope.capture.torch.locator import Scope
 from opscope.capture.torch.ops import Op, tensors_in
 from opscope.capture.torch.ranges import ranges
@@ -46,27 +45,16 @@ from opscope.capture.torch.updates import UPDATE
 from opscope.recording.vocabulary import Kind, Phase
 
 
-class Tracer(NamedTuple):
-    session: Session
-    modules: ShadowModules
-    locator: ReplayLocator
-    recorder: ReplayRecorder
-    mode: Any
-    sources: Any
-
-
 class Player:
     """`recurred` fills with those of the `watched` entries whose arguments are non-finite in the replay too."""
 
-    def __init__(self, tracer: Tracer, tape: Tape, watched: set[Entry]) -> None:
-        self.shadows = Shadows(tape, self._shadow_made, self._hook)
+    def __init__(self, tracer: Tracer, tape: Tape, doubts: Doubts, watched: set[Entry]) -> None:
+        self.shadows = Shadows(tape, doubts, self._shadow_made, self._hook)
         self.recurred: set[Entry] = set()
-        self.from_others: set[int] = set()  # the ids of storages that a collective filled
-        self.originals: dict[int, UntypedStorage] = {}  # by the id of the copy
         self._tracer, self._tape, self._watched = tracer, tape, watched
         self._places: dict[Entry, Place] = {}
         self._sent: list[Flow] = []
-        self._calls_made: dict[int, int] = {}
+        self._calls_made: set[Callback] = set()
 
     def play_all(self, entries: list[tuple[int, Entry]]) -> None:
         steps, name_epoch = self._tracer.session.steps, None
@@ -171,7 +159,7 @@ class Player:
             if real is not None and real.nbytes() == shadow.untyped_storage().nbytes():
                 shadow.untyped_storage().copy_(real)
             else:
-                self._tracer.mode.unknown.add(shadow.zero_().untyped_storage())
+                self.shadows.unwritten.add(shadow.zero_().untyped_storage())
 
     def _note_sent(self, values: Any) -> None:
         found = (self._tracer.recorder.memories.find(tensor) for tensor in tensors_in(values))
@@ -190,7 +178,7 @@ class Player:
             locator.sources = None
 
     def _backward(self, backward: Backward, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        session, _, locator, recorder, *_ = self._tracer
+        session, locator, recorder = self._tracer.session, self._tracer.locator, self._tracer.recorder
         leaves = {slot: shadow for slot in backward.leaves if (shadow := self.shadows.tensors.get(slot)) is not None}
         for slot, shadow in leaves.items():
             gradient = self.shadows.decode(backward.leaves[slot])
@@ -212,7 +200,7 @@ class Player:
         return result
 
     def _in_scope(self, module: Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-        _, modules, locator, *_ = self._tracer
+        modules, locator = self._tracer.modules, self._tracer.locator
 
         def run(*args: Any, **kwargs: Any) -> Any:
             outer = locator.thread.scope
@@ -231,16 +219,16 @@ class Player:
 
     def call_back(self, calls: list[Callback], gradients: tuple[Tensor, ...]) -> Any:
         """Does what the program's callback did when the engine called it for the same time."""
-        count = self._calls_made[id(calls)] = self._calls_made.get(id(calls), 0) + 1
-        if count > len(calls):
+        if (call := next((call for call in calls if call not in self._calls_made), None)) is None:
             raise Unreplayable("the replay's backward pass took another way than the program's")
-        self.shadows.bind(calls[count - 1].given, gradients)
-        self.play_nested(calls[count - 1].entries)
-        return self.shadows.decode(calls[count - 1].returned)
+        self._calls_made.add(call)
+        self.shadows.bind(call.given, gradients)
+        self.play_nested(call.entries)
+        return self.shadows.decode(call.returned)
 
     def _hook(self, slot: Slot, shadow: Tensor) -> None:
         def run(calls: list[Callback], gradient: Tensor) -> Any:
-            has_more = self._calls_made.get(id(calls), 0) < len(calls)
+            has_more = not self._calls_made.issuperset(calls)
             return (self.call_back(calls, (gradient,)) or [None])[0] if has_more else None
 
         for calls in (slot.hooks or {}).values():
@@ -250,21 +238,21 @@ class Player:
         memories = self._tracer.recorder.memories
         if (original := block.storage()) is None:
             return
-        self.originals[id(storage)] = original
+        self.shadows.originals[storage] = original
         if storage is not original and (known := memories.by_storage.get(id(original))) and known.taint:
             give(memories, storage, known.writer, known.taint.copy())
-        elif block.undo is None and id(original) in self._tape.received:
+        elif block.undo is None and original in self._tape.received:
             self._arrived(storage)
 
     def _refill(self, refill: Refill) -> None:
         block, contents = refill
         storage = self.shadows.storage(block) if block.is_older else self.shadows.storages.get(block)
-        if storage is not None and id(storage) not in self.shadows.borrowed:
+        if storage is not None and storage not in self.shadows.borrowed:
             with unrecorded():
                 Layout(torch.uint8, 0, (contents.nbytes(),), (1,)).over(storage)  # which makes room
                 if storage.nbytes() == contents.nbytes():
                     storage.copy_(contents)
-                    self._tracer.mode.unknown.discard(storage)
+                    self.shadows.unwritten.discard(storage)
             self._arrived(storage)
 
     def _arrived(self, storage: UntypedStorage) -> None:
@@ -277,7 +265,7 @@ class Player:
         if flows := sorted(flows, key=by_blame)[:1]:
             memories.set_taint(known or memories.add(storage, flows[0].seq, True), StorageTaint(flows, is_fresh=False))
         else:
-            self.from_others.add(id(storage))
+            self.shadows.from_others.add(storage)
             forget(memories, storage)
 
 

@@ -1,7 +1,6 @@
 """One replay: traces a tape in a thread of its own, and passes what it learnt on to the program's tensors."""
 
 import _thread
-import weakref
 from collections.abc import Callable
 
 import torch
@@ -10,18 +9,16 @@ from torch import Tensor, UntypedStorage
 from opscope.capture.failures import in_one_line
 from opscope.capture.torch import private
 from opscope.capture.torch.guard.entries import Block, Entry
-from opscope.capture.torch.guard.histories import Doubt
-from opscope.capture.torch.guard.player import Player, Tracer
+from opscope.capture.torch.guard.histories import Doubts
+from opscope.capture.torch.guard.player import Player
 from opscope.capture.torch.guard.shadows import Unreplayable, unrecorded
 from opscope.capture.torch.guard.tape import Tape
-from opscope.capture.torch.guard.tracer import Enough
+from opscope.capture.torch.guard.tracer import Enough, Tracer
 from opscope.capture.torch.ranges import ranges
 from opscope.capture.torch.storages import Layout
 from opscope.capture.torch.taints import StorageTaint
 from opscope.capture.torch.values import elements_of
 from opscope.recording.vocabulary import Harm
-
-Doubts = weakref.WeakKeyDictionary[UntypedStorage, Doubt]
 
 
 class Replay:
@@ -29,24 +26,21 @@ class Replay:
 
     def __init__(self, tracer: Tracer, tape: Tape, doubts: Doubts, confirmed: set[Harm], watched: set[Entry]) -> None:
         self.failure = tape.flaw
-        self._tracer, self._tape, self._doubts, self._confirmed = tracer, tape, doubts, confirmed
-        self._player = Player(tracer, tape, watched)
+        self._tracer, self._tape, self._confirmed = tracer, tape, confirmed
+        self._player = Player(tracer, tape, doubts, watched)
 
     def run(self, entries: list[tuple[int, Entry]]) -> None:
         if self.failure:
             return
-        session, modules, _, recorder, mode, _ = self._tracer
-        steps, player = session.steps, self._player
+        session, recorder = self._tracer.session, self._tracer.recorder
+        steps = session.steps
         before = steps.held, session.facts["skipped_updates"]
         steps.held = True
-        modules.shadow_of, modules.original_of = self._shadow_of, self._original_of
-        recorder.doubt_about, mode.borrowed = self._doubt_about, player.shadows.borrowed
         try:
-            with recorder.tracker.harm.only(self._confirmed):
+            with self._tracer.current.using(self._player.shadows), recorder.tracker.harm.only(self._confirmed):
                 _in_new_thread(lambda: self._trace(entries))
         finally:
             steps.held, session.facts["skipped_updates"] = before
-            del modules.shadow_of, modules.original_of, recorder.doubt_about
             recorder.tracker.state.changed()
 
     def has_recurred(self, entry: Entry) -> bool:
@@ -100,26 +94,6 @@ class Replay:
             self.failure = str(error) if isinstance(error, Unreplayable) else in_one_line(error)
         finally:
             private.pop_mode_if_on_top(mode)
-
-    def _doubt_about(self, tensor: Tensor) -> Doubt | None:
-        key = id(tensor.untyped_storage())
-        if key in self._player.from_others:
-            return Doubt("it arrived from another rank", self._tape.first_step)
-        original = self._player.originals.get(key)
-        return None if original is None else self._doubts.get(original)
-
-    def _shadow_of(self, tensor: Tensor) -> Tensor:
-        if not private.is_ordinary(tensor) or tensor.layout is not torch.strided or torch.nn.parameter.is_lazy(tensor):
-            return tensor
-        block = self._tape.block_of(tensor.untyped_storage())
-        if block is None or (storage := self._player.shadows.storages.get(block)) is None:
-            return tensor
-        return Layout.of(tensor).over(storage) if storage.nbytes() == tensor.untyped_storage().nbytes() else tensor
-
-    def _original_of(self, shadow: Tensor) -> Tensor:
-        shadows = self._player.shadows.tensors
-        leaves = (slot.tensor() for slot in self._tape.leaves if shadows.get(slot) is shadow)
-        return next((leaf for leaf in leaves if leaf is not None), shadow)
 
 
 def flat(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:

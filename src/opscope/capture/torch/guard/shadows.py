@@ -11,7 +11,9 @@ from torch import Tensor, UntypedStorage
 
 from opscope.capture.torch import private
 from opscope.capture.torch.guard.entries import Block, Slot
+from opscope.capture.torch.guard.histories import Doubt, Doubts
 from opscope.capture.torch.guard.tape import Tape
+from opscope.capture.torch.storages import Layout
 
 
 class Unreplayable(Exception):
@@ -29,13 +31,20 @@ class Shadows:
     """`made` is told of each older storage's shadow, and `hook` of each shadow whose original had hooks."""
 
     def __init__(
-        self, tape: Tape, made: Callable[[Block, UntypedStorage], None], hook: Callable[[Slot, Tensor], None]
+        self,
+        tape: Tape,
+        doubts: Doubts,
+        made: Callable[[Block, UntypedStorage], None],
+        hook: Callable[[Slot, Tensor], None],
     ) -> None:
         self.tensors: dict[Slot, Tensor] = {}
         self.storages: dict[Block, UntypedStorage] = {}
-        self.borrowed: set[int] = set()  # the ids of the program's own storages, which the replay only reads
+        self.borrowed = weakref.WeakSet[UntypedStorage]()  # the program's own, which the replay only reads
+        self.unwritten = weakref.WeakSet[UntypedStorage]()  # allocated, and holding who knows what
+        self.from_others = weakref.WeakSet[UntypedStorage]()  # filled by a collective
+        self.originals = weakref.WeakKeyDictionary[UntypedStorage, UntypedStorage]()  # of older storages' shadows
         self.has_lost_graph = False
-        self._tape, self._made, self._hook = tape, made, hook
+        self._tape, self._doubts, self._made, self._hook = tape, doubts, made, hook
         self._hooked: set[Slot] = set()
         self._expiring: defaultdict[int, list[Slot | Block]] = defaultdict(list)
 
@@ -74,10 +83,30 @@ class Shadows:
             if contents is None:  # no op read it
                 contents = torch.zeros(block.size, dtype=torch.uint8).untyped_storage()
             if block.undo is None:
-                self.borrowed.add(id(contents))
+                self.borrowed.add(contents)
             self.storages[block] = contents if block.undo is None else _rewound(block, contents)
             self._made(block, self.storages[block])
         return self.storages[block]
+
+    def standing_for(self, tensor: Tensor) -> Tensor:
+        """The same elements of its storage's shadow, or else the tensor itself."""
+        if not private.is_ordinary(tensor) or tensor.layout is not torch.strided or torch.nn.parameter.is_lazy(tensor):
+            return tensor
+        block = self._tape.block_of(tensor.untyped_storage())
+        if block is None or (storage := self.storages.get(block)) is None:
+            return tensor
+        return Layout.of(tensor).over(storage) if storage.nbytes() == tensor.untyped_storage().nbytes() else tensor
+
+    def leaf_behind(self, shadow: Tensor) -> Tensor:
+        leaves = (slot.tensor() for slot in self._tape.leaves if self.tensors.get(slot) is shadow)
+        return next((leaf for leaf in leaves if leaf is not None), shadow)
+
+    def doubt_about(self, shadow: Tensor) -> Doubt | None:
+        """Why a non-finite value in it that no replayed op made cannot be taken for data."""
+        if (storage := shadow.untyped_storage()) in self.from_others:
+            return Doubt("it arrived from another rank", self._tape.first_step)
+        original = self.originals.get(storage)
+        return None if original is None else self._doubts.get(original)
 
     def release(self, index: int) -> None:
         """Entry `index` is done. A shadow goes once no later entry uses it, unless its original is still alive."""
@@ -124,6 +153,20 @@ class Shadows:
         if not is_copy and storage.nbytes() != slot.block.size:
             raise Unreplayable("memory that the step used has been resized since")
         return slot.layout.over(storage)
+
+
+class Current:
+    """The shadows of the replay in progress, for the parts of the tracer, which outlive it."""
+
+    shadows: Shadows | None = None
+
+    @contextmanager
+    def using(self, shadows: Shadows) -> Iterator[None]:
+        self.shadows = shadows
+        try:
+            yield
+        finally:
+            self.shadows = None
 
 
 class _LostGraph(torch.autograd.Function):

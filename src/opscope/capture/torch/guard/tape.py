@@ -63,7 +63,7 @@ class Tape:
     leaves: dict[Slot, None] = field(default_factory=dict)
     probes: list[Probe] = field(default_factory=list)
     functions: weakref.WeakKeyDictionary[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
-    received: set[int] = field(default_factory=set)
+    received: weakref.WeakSet[UntypedStorage] = field(default_factory=weakref.WeakSet)
     shared: list[Block | Slot] = field(default_factory=list)  # held, and by the program too when last counted
     own_bytes: int = 0  # that only the tape keeps alive, beyond one copy of what was written over
     uncounted_bytes: int = 0
@@ -205,7 +205,7 @@ class Tape:
         """A collective has been given this tensor, or has returned it."""
         if has_storage(tensor):
             storage = tensor.untyped_storage()
-            self.received.add(id(storage))
+            self.received.add(storage)
             if block := self.block_of(storage):
                 block.is_stale = True
 
@@ -213,6 +213,10 @@ class Tape:
         """The id alone does not tell, as a new storage may take that of a freed one."""
         block = self.blocks.get(id(storage))
         return block if block is not None and block.storage() is storage else None
+
+    def slot_of(self, tensor: Tensor) -> Slot | None:
+        slot = self.slots.get(id(tensor))
+        return slot if slot is not None and slot.tensor() is tensor else None
 
     def maker_of(self, node: Any) -> Entry | None:
         """The entry that made an autograd node."""

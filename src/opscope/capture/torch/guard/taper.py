@@ -1,9 +1,9 @@
-"""Adds entries to the tape, and switches the taping of a thread off for what is taped as a whole."""
+"""Adds entries to the tape."""
 
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -39,11 +39,7 @@ class Open(NamedTuple):
 
 
 class Taper:
-    """`poll` is called between entries whenever `is_due` is set, and may begin a new tape."""
-
-    mode: Any
-    poll: Callable[[], None]
-    check_now: Callable[[], object]
+    """`is_due` asks for a poll before the next entry."""
 
     def __init__(self, session: Session, locator: Locator, backups: Backups, clock: Clock) -> None:
         self.tape = Tape(0, backups)
@@ -60,7 +56,7 @@ class Taper:
     def mark(self, action: Action, args: Sequence[Any], kwargs: dict[str, Any]) -> Open | None:
         """Tapes a use of tensors that is no op. It makes no check, so the caller may hold the session's lock."""
         try:
-            if opened := self.arrive(action, sys._getframe(1), may_check=False):
+            if opened := self.arrive(action, sys._getframe(1), None):
                 with private.no_torch_function():
                     self.given(opened, args, kwargs)
                     self.close(opened, None)
@@ -68,15 +64,15 @@ class Taper:
             return self.failed(error)  # type: ignore[func-returns-value]
         return opened
 
-    def arrive(self, action: Action, frame: FrameType | None, *, may_check: bool = True) -> Open | None:
-        """The program is about to do `action`. None if that is not to be taped."""
+    def arrive(self, action: Action, frame: FrameType | None, poll: Callable[[], None] | None) -> Open | None:
+        """The program is about to do `action`. None if that is not to be taped. `poll` may begin a new tape."""
         session, steps, nested = self._session, self._session.steps, self.own.nested
         with session.lock:
             stack, node = self._stack_at(frame), private.current_node()
             if node is None:
                 steps.visit(stack)
-        if self.is_due and may_check and nested is None and node is None and not self.is_resting:
-            self.poll()
+        if self.is_due and poll and nested is None and node is None and not self.is_resting:
+            poll()
         if self.is_resting or not session.is_in_window:
             return None
         entry = Entry(
@@ -114,46 +110,6 @@ class Taper:
         self.tape.flaw = self.tape.flaw or f"the step could not be taped ({in_one_line(error)})"
         absorb(error)
 
-    def run_whole(
-        self,
-        action: Action,
-        frame: FrameType | None,
-        arguments: tuple[Any, dict[str, Any]],
-        prepare: Callable[[Open], None],
-        run: Callable[[], Any],
-    ) -> Any:
-        """Runs something at full speed, as one entry. `prepare` adds what a replay needs besides the arguments."""
-        if self.thread.is_hidden or not guard_private.is_on_top(self.mode):
-            return run()
-        self.thread.is_hidden, opened = True, None
-        try:
-            private.pop_mode(None)  # first in the block, since a signal's handler may raise after any call
-            try:
-                if opened := self.arrive(action, frame):
-                    with self._session.lock, private.no_torch_function():
-                        self.given(opened, *arguments)
-                        prepare(opened)
-            except Exception as error:
-                opened = self.failed(error)  # type: ignore[func-returns-value]
-            self._session.run_pending()
-            try:
-                result = run()
-            except Exception:
-                if opened:
-                    self.refused(opened, [*arguments[0], *arguments[1].values()])
-                raise
-            try:
-                if opened:
-                    opened.entry.nodes = private.next_node_number()
-                    with private.no_torch_function():
-                        self.close(opened, result)
-            except Exception as error:
-                self.failed(error)
-            return result
-        finally:
-            self.thread.is_hidden = False
-            private.push_mode(self.mode)
-
     def refused(self, opened: Open, arguments: list[Any]) -> None:
         """The action raised. If that ends the program, a non-finite argument may be the reason."""
         tape, into, entry = opened
@@ -163,20 +119,6 @@ class Taper:
         with suppress(RuntimeError), private.unobserved():
             given = [value for value in arguments if isinstance(value, Tensor) and private.is_ordinary(value)]
             tape.refusal = entry, ends_of(given)
-
-    @contextmanager
-    def within(self, entries: list[Entry]) -> Iterator[None]:
-        """Tapes into `entries`, even where the autograd engine has called back with the mode off."""
-        was_nested, was_hidden, was_on = self.own.nested, self.thread.is_hidden, private.has_mode(self.mode)
-        self.own.nested, self.thread.is_hidden = entries, False
-        if not was_on:
-            private.push_mode(self.mode)
-        try:
-            yield
-        finally:
-            self.own.nested, self.thread.is_hidden = was_nested, was_hidden
-            if not was_on:
-                private.pop_mode_if_on_top(self.mode)
 
 
 def note_draws(opened: Open, arguments: Iterable[Any]) -> None:

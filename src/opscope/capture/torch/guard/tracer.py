@@ -3,21 +3,19 @@
 import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, UntypedStorage, fx
+from torch import Tensor, fx
 
 from opscope.capture.session import Session
 from opscope.capture.sites import Place, Site
 from opscope.capture.sources import OWN_FOLDER
-from opscope.capture.stacks import Stack
+from opscope.capture.stacks import Frame, Stack
 from opscope.capture.torch import private
 from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.calls import Call, Output
-from opscope.capture.torch.guard.graphs import Source
-from opscope.capture.torch.guard.histories import Doubt
-from opscope.capture.torch.guard.shadows import Unreplayable
+from opscope.capture.torch.guard.shadows import Current, Unreplayable
 from opscope.capture.torch.locator import Locator, Scope
 from opscope.capture.torch.mode import RecordingMode
 from opscope.capture.torch.modules import Holder, Modules
@@ -28,6 +26,16 @@ from opscope.recording.vocabulary import Cause, Kind, Phase
 
 _RUN_NODE = fx.Interpreter.run_node.__code__
 _UNWRITTEN = "it read memory that no op had written, such as the result of a Triton or C++ kernel"
+
+
+class Source(NamedTuple):
+    """Where in the compiled function a node comes from, and the id of the innermost module there."""
+
+    frames: tuple[Frame, ...]
+    module: int | None
+
+
+Sources = weakref.WeakKeyDictionary[fx.Node, Source]
 
 
 class Enough(BaseException):
@@ -42,22 +50,26 @@ def as_program(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 class ShadowModules(Modules):
     """During a replay, the state of a module is its shadow."""
 
-    shadow_of: Callable[[Tensor], Tensor] = staticmethod(lambda tensor: tensor)
-    original_of: Callable[[Tensor], Tensor] = staticmethod(lambda tensor: tensor)
+    def __init__(self, current: Current) -> None:
+        super().__init__()
+        self._current = current
 
     def holders(self) -> Iterator[Holder]:
+        shadows = self._current.shadows
         for description, tensor in super().holders():
-            yield from (Holder(description, self.shadow_of(inner)) for inner in private.unwrapped(tensor))
+            for inner in private.unwrapped(tensor):
+                yield Holder(description, shadows.standing_for(inner) if shadows else inner)
 
     def owner_of(self, parameter: Tensor) -> tuple[str, str] | None:
-        return super().owner_of(self.original_of(parameter))
+        shadows = self._current.shadows
+        return super().owner_of(shadows.leaf_behind(parameter) if shadows else parameter)
 
 
 class ReplayLocator(Locator):
     """`taped` is the stack of the entry being replayed, and `sources` are set while that is a compiled graph."""
 
     taped: Stack
-    sources: Any = None
+    sources: Sources | None = None
     graph_scope: Scope
     behind: Site | Scope | None = None  # set while that is a gradient op
     last_place: Place | None = None
@@ -97,9 +109,11 @@ class ReplayLocator(Locator):
 
 
 class ReplayRecorder(Recorder):
-    """`doubt_about` tells why a non-finite value that no replayed op made cannot be taken for data."""
+    """Tells data from the non-finite values that were made before the tape began."""
 
-    doubt_about: Callable[[Tensor], Doubt | None] = staticmethod(lambda tensor: None)
+    def __init__(self, session: Session, modules: Modules, locator: Locator, current: Current) -> None:
+        super().__init__(session, modules, locator)
+        self._current = current
 
     def _cause_of_untracked(self, tensor: Tensor) -> Cause:
         """Under `opscope run` all data enters by a taped op, or is written by NumPy into memory that it shares."""
@@ -109,7 +123,7 @@ class ReplayRecorder(Recorder):
         return Cause.EARLIER
 
     def _enter(self, call: Call, elements: Tensor, cause: Cause) -> Output:
-        doubt = self.doubt_about(elements)
+        doubt = shadows.doubt_about(elements) if (shadows := self._current.shadows) else None
         output = super()._enter(call, elements, Cause.EARLIER if doubt else cause)
         for flow in output.memory.taint.flows if output.memory.taint and doubt else ():
             if doubt and not flow.doubt:
@@ -121,30 +135,42 @@ class ReplayRecorder(Recorder):
 class ReplayMode(RecordingMode):
     """Refuses any op that would write to the program's own memory, or talk to another process."""
 
-    def __init__(self, session: Session, locator: Locator, recorder: Recorder) -> None:
+    def __init__(self, session: Session, locator: Locator, recorder: Recorder, current: Current) -> None:
         super().__init__(session, locator, recorder, Backups(session, Modules()))  # which is never turned on
-        self.borrowed: set[int] = set()
-        self.unknown: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()  # allocated, and not yet written
+        self._current = current
         self._described: dict[Any, Any] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op = self._described.get(func) or self._described.setdefault(func, describe(func))
+        shadows = self._current.shadows
+        assert shadows is not None
         if op.is_collective:
             raise Unreplayable("compiled code exchanges values with other ranks, which one rank cannot replay alone")
         read, written = (
             [tensor.untyped_storage() for tensor in tensors if has_storage(tensor)]
             for tensors in operands(op, args, kwargs or {})
         )
-        if op.base != "set" and any(id(storage) in self.borrowed for storage in written):
+        if op.base != "set" and not shadows.borrowed.isdisjoint(written):
             raise Unreplayable(f"{op.type.op} wrote to a tensor whose old contents were not kept")
-        self.unknown -= set(written)
-        if op.kind is not Kind.VIEW and not self.unknown.isdisjoint(read):
+        shadows.unwritten -= set(written)
+        if op.kind is not Kind.VIEW and not shadows.unwritten.isdisjoint(read):
             if not (op.traits.copies and written):
                 raise Unreplayable(_UNWRITTEN)
-            self.unknown |= set(written)  # which may never be used, as when DDP rebuilds its buckets
+            shadows.unwritten |= set(written)  # which may never be used, as when DDP rebuilds its buckets
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def run_pending(self) -> None:
         """Observers and the stop wait for the program's own thread."""
         if self._session.is_stopping:
             raise Enough
+
+
+class Tracer:
+    """Its parts last for the whole run, so that one replay knows the histories that another found."""
+
+    def __init__(self, session: Session) -> None:
+        self.session, self.current, self.sources = session, Current(), Sources()
+        self.modules = ShadowModules(self.current)
+        self.locator = ReplayLocator(session, self.modules)
+        self.recorder = ReplayRecorder(session, self.modules, self.locator, self.current)
+        self.mode = ReplayMode(session, self.locator, self.recorder, self.current)
