@@ -2,12 +2,14 @@
 
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
+from opscope.capture.moment import Moment
 from opscope.capture.session import Session
 from opscope.capture.sites import Place, Site
 from opscope.capture.sources import OWN_FOLDER
@@ -174,3 +176,11 @@ class Tracer:
         self.locator = ReplayLocator(session, self.modules)
         self.recorder = ReplayRecorder(session, self.modules, self.locator, self.current)
         self.mode = ReplayMode(session, self.locator, self.recorder, self.current)
+
+    @contextmanager
+    def at(self, moment: Moment) -> Iterator[None]:
+        """For saying something of an earlier step."""
+        clock = self.recorder.tracker.clock
+        with clock.turned_back():
+            clock.turn_to(moment)
+            yield
