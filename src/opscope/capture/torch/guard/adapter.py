@@ -46,7 +46,8 @@ class TorchGuard(TorchAdapter):
         self._checks.end_tape()
 
     def _save(self, save: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if self._taper.is_on and not self._thread.is_hidden:  # so that what is loaded later has its history
+        is_between_entries = self._taper.own.nested is None and not self._thread.is_hidden
+        if self._taper.is_on and is_between_entries:  # so that what is loaded later has its history
             self._checks.check(ends_tape=False)
         return super()._save(save, *args, **kwargs)
 

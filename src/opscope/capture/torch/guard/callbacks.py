@@ -52,7 +52,7 @@ class Callbacks:
         if not opened:
             return apply(*args, **kwargs)
         try:
-            with self._mode.within(custom.entries):
+            with self._mode.within(opened.tape, custom.entries):
                 result = apply(*args)
         except BaseException:
             opened.into.extend(custom.entries)
@@ -107,7 +107,7 @@ class Callbacks:
             calls.append(callback)
         except Exception as error:
             taper.failed(error)
-        with self._mode.within(callback.entries):
+        with self._mode.within(tape, callback.entries):
             result = run()
         try:
             callback.returned = tape.encode(_listed(result), callback.entries, backward)

@@ -116,7 +116,7 @@ class GuardHooks(TrainingHooks):
         taper = self._taper
         if taper.own.is_updating:  # the update ended in an exception, which no hook reports
             self._updated()
-        if taper.is_due and not taper.is_resting:
+        if taper.is_due and taper.own.nested is None and not taper.is_resting:
             self.poll()
         self._end_if_full(anyway=not self._is_set_up)
         feeds, self._feeds, self._is_set_up = self._feeds, {}, True

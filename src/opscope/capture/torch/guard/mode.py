@@ -19,7 +19,7 @@ from opscope.capture.torch.guard import draws
 from opscope.capture.torch.guard import private as guard_private
 from opscope.capture.torch.guard.checks import Checks
 from opscope.capture.torch.guard.entries import Action, Entry, Taped
-from opscope.capture.torch.guard.tape import Probe
+from opscope.capture.torch.guard.tape import Probe, Tape
 from opscope.capture.torch.guard.taper import Open, Taper
 from opscope.capture.torch.ops import Op, describe, operands, tensors_in
 from opscope.capture.torch.ranges import ends_of
@@ -127,17 +127,17 @@ class TapingMode(private.DispatchMode):
             private.push_mode(self)
 
     @contextmanager
-    def within(self, entries: list[Entry]) -> Iterator[None]:
+    def within(self, tape: Tape, entries: list[Entry]) -> Iterator[None]:
         """Tapes into `entries`, even where the autograd engine has called back with the mode off."""
         taper = self._taper
-        was_nested, was_hidden, was_on = taper.own.nested, taper.thread.is_hidden, private.has_mode(self)
-        taper.own.nested, taper.thread.is_hidden = entries, False
+        before, was_on = (taper.own.nested, taper.own.nested_on, taper.thread.is_hidden), private.has_mode(self)
+        taper.own.nested, taper.own.nested_on, taper.thread.is_hidden = entries, tape, False
         if not was_on:
             private.push_mode(self)
         try:
             yield
         finally:
-            taper.own.nested, taper.thread.is_hidden = was_nested, was_hidden
+            taper.own.nested, taper.own.nested_on, taper.thread.is_hidden = before
             if not was_on:
                 private.pop_mode_if_on_top(self)
 

@@ -27,6 +27,7 @@ _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 
 class _Thread(threading.local):
     nested: list[Entry] | None = None  # the entries of the custom function or hook that it is in
+    nested_on: Tape | None = None  # the tape that those belong to
     is_updating = False  # it is in an update that runs untaped
 
 
@@ -75,6 +76,7 @@ class Taper:
             poll()
         if self.is_resting or not session.is_in_window:
             return None
+        tape = self.tape
         entry = Entry(
             action,
             stack,
@@ -84,7 +86,8 @@ class Taper:
             torch.is_inference_mode_enabled(),
             private.next_node_number(),
         )
-        tape = self.tape
+        if nested is not None and self.own.nested_on is not tape:  # another thread has ended that one
+            nested = None
         if node is not None and nested is None:
             entry.forward = tape.maker_of(node) or entry
         return tuple.__new__(Open, (tape, tape.entries if nested is None else nested, entry))
