@@ -64,7 +64,7 @@ class Player:
             self._play(entry)
             if not isinstance(entry.action, Refill):  # which took the place of the entry that it serves
                 self.shadows.release(index)
-            if entry.forward is None and (place := self._tracer.locator.last_place):
+            if place := self._tracer.locator.last_place:
                 self._places[entry] = place
 
     def _behind(self, forward: Entry) -> Site | Scope:

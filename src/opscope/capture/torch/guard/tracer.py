@@ -79,11 +79,12 @@ class ReplayLocator(Locator):
     def place(self, op: Op, frame: FrameType | None) -> Place:
         if self.behind is None:
             self.last_place = super().place(op, frame)
-            return self.last_place
-        key = self.taped, op, self.thread.scope, self.behind
-        if key not in self._places:
-            self._places[key] = self._new_place(op, self.taped, self.thread.scope, self.behind)
-        return self._places[key]
+        else:
+            key = self.taped, op, self.thread.scope, self.behind
+            if key not in self._places:
+                self._places[key] = self._new_place(op, self.taped, self.thread.scope, self.behind)
+            self.last_place = self._places[key]
+        return self.last_place
 
     def stack_at(self, frame: FrameType | None) -> Stack:
         stacks, inner = self._session.stacks, []
