@@ -72,7 +72,8 @@ class Block:
 class Slot:
     """One tensor. A `layout` says that no taped op returned it, and where it lies in its block."""
 
-    __slots__ = ("block", "held", "hooks", "last_use", "layout", "tensor")
+    __slots__ = ("block", "copied_from", "held", "hooks", "last_use", "layout", "tensor")
+    copied_from: list[UntypedStorage]  # set with `held`: the storage of its elements, once `held` is a copy
 
     def __init__(self, tensor: Tensor, block: Block | None, layout: Layout | None = None) -> None:
         self.tensor: Any = weakref.ref(tensor)

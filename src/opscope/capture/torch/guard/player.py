@@ -20,7 +20,6 @@ from opscope.capture.torch.guard import private as guard_private
 from opscope.capture.torch.guard.entries import (
     Autocasts,
     Backward,
-    Block,
     Callback,
     Custom,
     Entry,
@@ -234,14 +233,12 @@ class Player:
         for calls in (slot.hooks or {}).values():
             shadow.register_hook(functools.partial(run, calls))
 
-    def _shadow_made(self, block: Block, storage: UntypedStorage) -> None:
+    def _shadow_made(self, original: UntypedStorage, storage: UntypedStorage) -> None:
         memories = self._tracer.recorder.memories
-        if (original := block.storage()) is None:
-            return
         self.shadows.originals[storage] = original
         if storage is not original and (known := memories.by_storage.get(id(original))) and known.taint:
             give(memories, storage, known.writer, known.taint.copy())
-        elif block.undo is None and original in self._tape.received:
+        elif storage in self.shadows.borrowed and original in self._tape.received:
             self._arrived(storage)
 
     def _refill(self, refill: Refill) -> None:

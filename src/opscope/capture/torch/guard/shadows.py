@@ -13,7 +13,7 @@ from opscope.capture.torch import private
 from opscope.capture.torch.guard.entries import Block, Slot
 from opscope.capture.torch.guard.histories import Doubt, Doubts
 from opscope.capture.torch.guard.tape import Tape
-from opscope.capture.torch.storages import Layout
+from opscope.capture.torch.storages import Layout, pieces_of
 
 
 class Unreplayable(Exception):
@@ -28,13 +28,13 @@ def unrecorded() -> Iterator[None]:
 
 
 class Shadows:
-    """`made` is told of each older storage's shadow, and `hook` of each shadow whose original had hooks."""
+    """`made` is told of each older storage and its shadow, and `hook` of each shadow whose original had hooks."""
 
     def __init__(
         self,
         tape: Tape,
         doubts: Doubts,
-        made: Callable[[Block, UntypedStorage], None],
+        made: Callable[[UntypedStorage, UntypedStorage], None],
         hook: Callable[[Slot, Tensor], None],
     ) -> None:
         self.tensors: dict[Slot, Tensor] = {}
@@ -85,7 +85,8 @@ class Shadows:
             if block.undo is None:
                 self.borrowed.add(contents)
             self.storages[block] = contents if block.undo is None else _rewound(block, contents)
-            self._made(block, self.storages[block])
+            if (original := block.storage()) is not None:
+                self._made(original, self.storages[block])
         return self.storages[block]
 
     def standing_for(self, tensor: Tensor) -> Tensor:
@@ -145,6 +146,8 @@ class Shadows:
 
     def _new(self, slot: Slot) -> Tensor:
         if slot.held is not None:
+            for original, piece in zip(slot.copied_from, pieces_of(slot.held), strict=False):
+                self._made(original, piece.untyped_storage())
             return slot.held.detach()
         if slot.layout is None or slot.block is None:
             raise Unreplayable("the replay did not make a tensor that the step had made")

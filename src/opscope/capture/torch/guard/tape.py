@@ -23,7 +23,7 @@ from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.guard.entries import Backward, Block, Entry, Refill, Slot, Use
 from opscope.capture.torch.guard.private import is_orphan
 from opscope.capture.torch.private import is_leaf
-from opscope.capture.torch.storages import Layout, can_read, copy_of, has_storage
+from opscope.capture.torch.storages import Layout, can_read, copy_of, has_storage, pieces_of
 from opscope.capture.torch.values import PLAIN_TYPES, elements_of
 from opscope.recording.vocabulary import Harm
 
@@ -176,7 +176,7 @@ class Tape:
         """The tensor is on the tape, and `entry` is about to change it."""
         slot, old = self.slots[id(tensor)], None
         if slot.held is tensor and not self.flaw:
-            slot.held = tensor.detach().clone()
+            slot.held, slot.copied_from = tensor.detach().clone(), [own.untyped_storage() for own in pieces_of(tensor)]
         if (block := slot.block) is None:
             return
         if block.is_older:
@@ -245,7 +245,7 @@ class Tape:
             slot, block.last_use = Slot(tensor, block, Layout.of(tensor)), len(self.entries)
         else:
             slot = Slot(tensor, None)
-            slot.held = tensor
+            slot.held, slot.copied_from = tensor, []
             self.shared.append(slot)
             self.uncounted_bytes += _size_without_storage(tensor)
         self.slots[id(tensor)] = slot
