@@ -55,14 +55,14 @@ class Callbacks:
             with self._mode.within(opened.tape, custom.entries):
                 result = apply(*args)
         except BaseException:
-            opened.into.extend(custom.entries)
+            opened.add(*custom.entries)
             raise
         try:
             tape, _, entry = opened
             outputs = [value if isinstance(value, Tensor) else None for value in _listed(result)]
             if not all(value is None or private.is_ordinary(value) for value in outputs):
                 tape.has_subclass_nodes = True
-                opened.into.extend(custom.entries)
+                opened.add(*custom.entries)
                 return result
             custom.outputs = tape.encode(outputs, custom.entries, entry)
             for node in (value.grad_fn for value in outputs if value is not None):

@@ -27,7 +27,7 @@ class Checks:
         self._tracer, self._session, self._taper = tracer, tracer.session, taper
         self._patience = Patience(tracer.session)
         self._probes, self._leftovers = Probes(tracer, self._patience), Leftovers(tracer, self._patience)
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
 
     def check(
         self,
@@ -35,13 +35,18 @@ class Checks:
         optimizer: Optimizer | None = None,
         *,
         ends_tape: bool,
+        may_wait: bool = False,
         is_last: bool = False,
     ) -> float:
-        """Returns the largest magnitude in the `gradients` of `optimizer`. A replay always ends the tape."""
+        """Returns the largest magnitude in the `gradients` of `optimizer`. A replay always ends the tape.
+
+        One that `may_wait` does not end while another thread is adding to it.
+        """
         session, was_stopping = self._session, self._session.is_stopping
-        with self._lock, private.unobserved():
+        with self.lock, private.unobserved():
             try:
-                return self._check(self._taper.tape, gradients, optimizer, ends_tape, is_last)
+                tape = self._taper.tape
+                return self._check(tape, gradients, optimizer, ends_tape=ends_tape, may_wait=may_wait, is_last=is_last)
             except Exception as error:
                 self.end_tape()
                 session.failed("a check of guard mode", error)
@@ -61,16 +66,26 @@ class Checks:
                     forget(memories, storage)
 
     def _check(
-        self, tape: Tape, gradients: Sequence[Tensor], optimizer: Optimizer | None, ends_tape: bool, is_last: bool
+        self,
+        tape: Tape,
+        gradients: Sequence[Tensor],
+        optimizer: Optimizer | None,
+        *,
+        ends_tape: bool,
+        may_wait: bool,
+        is_last: bool,
     ) -> float:
         self._session.check_count += bool(tape.entries)
         self._patience.check_begins()
-        probes, tape.probes = tape.probes, []
         refusal = Probe(Harm.ERROR, *tape.refusal) if is_last and tape.refusal else None
-        probes += [refusal] if refusal else []
-        others = [tensor for _, tensors in live_values(tape, set(map(id, gradients))) for tensor in tensors]
-        groups = [[tensor] for probe in probes for tensor in probe.tensors]
-        of_gradients, of_others, *found = ranges([gradients, others, *groups])
+        tape.probes += [refusal] if refusal else []
+        length, probes, found = _look(tape, gradients)
+        if any(own.is_bad for own in found):
+            self._taper.halt_other_threads()
+            length, probes, found = (length, probes, found) if len(tape.entries) == length else _look(tape, gradients)
+        del tape.probes[: len(probes)]
+        of_gradients, of_others, *found = found
+        is_outdated = bool(tape.running) or len(tape.entries) > length
 
         tripped = list(self._probes.tripped(probes, iter(found), is_last=is_last, is_updating=optimizer is not None))
         leftovers = self._leftovers.on(tape) if of_gradients.is_bad or of_others.is_bad else []
@@ -86,6 +101,8 @@ class Checks:
             self._replay(tape, tripped, leftovers)
             if tracker.harm.discards.is_update_at_stake:  # each one in a row must be counted
                 self._patience.refund()
+        elif may_wait and is_outdated:
+            pass
         elif ends_tape and (leftovers or not of_gradients.is_bad):  # else no taped op made them, as under FSDP
             self.end_tape()
             for leftover in leftovers:
@@ -116,9 +133,7 @@ class Checks:
         replay = Replay(self._tracer, tape, self._leftovers.doubts, confirmed, {probe.entry for probe, _ in tripped})
         known = [(memory(), memory.writer, memory.taint) for memory in memories.tainted.values()]
         is_whole = bool(tripped) or any(entry.moment.has_begun for entry in tape.entries)
-        replay.run(
-            list(enumerate(tape.entries)) if is_whole else connected_to([item.block for item in leftovers], tape)
-        )
+        replay.run(list(tape.entries) if is_whole else connected_to([item.block for item in leftovers], tape))
         histories = [replay.history_of(leftover.block) for leftover in leftovers]
         reason = replay.why_not_recurred()
 
@@ -140,3 +155,10 @@ class Checks:
                     self._leftovers.unexplained(leftover, history, reason)
         self.is_state_tainted |= any(leftover.state and leftover.range.has_nan for leftover in leftovers)
         self._taper.is_resting = session.has_fault or any(alarm["stops"] for alarm in session.facts["alarms"])
+
+
+def _look(tape: Tape, gradients: Sequence[Tensor]) -> tuple[int, list[Probe], list[Range]]:
+    """The tape's length and probes, and the ranges of the gradients, the other live values and each probed tensor."""
+    length, probes = len(tape.entries), list(tape.probes)
+    others = [tensor for _, tensors in live_values(tape, set(map(id, gradients))) for tensor in tensors]
+    return length, probes, ranges([gradients, others, *([tensor] for probe in probes for tensor in probe.tensors)])

@@ -14,6 +14,7 @@ from opscope.capture.stacks import Stack
 from opscope.capture.torch.locator import Scope
 from opscope.capture.torch.ops import Op
 from opscope.capture.torch.storages import Layout, can_read, is_private
+from opscope.recording.vocabulary import Kind
 
 Autocasts = list[tuple[str, torch.dtype]]
 
@@ -28,6 +29,7 @@ class Entry:
     moment: Moment
     has_grad: bool
     is_inference: bool
+    position: int  # how many entries the tape had when it began. Other threads may add more before it ends
     nodes: int = 0  # how many autograd nodes its thread had made once it had run
     forward: "Entry | None" = None  # for a gradient op that was taped by itself
     args: Any = ()
@@ -35,7 +37,11 @@ class Entry:
     results: Any = None
     draws: Any = ()
     may_fail: bool = False
-    is_entrance: bool = False  # it only brings a tensor in from outside PyTorch
+
+    @property
+    def is_entrance(self) -> bool:
+        """Whether it only brings a tensor in from outside PyTorch."""
+        return isinstance(self.action, Taped) and self.action.op.kind is Kind.INPUT
 
 
 class Block:

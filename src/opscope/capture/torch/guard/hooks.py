@@ -1,6 +1,7 @@
 """What guard mode does at each point of a training step, and when it checks."""
 
 import functools
+import math
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -30,6 +31,7 @@ from opscope.capture.torch.training import Function, TrainingHooks
 from opscope.recording.vocabulary import GapId, Harm
 
 _MOST_ACCUMULATED_STEPS = 64
+_MOST_STEPS_OF_WAITING = 16
 _MOST_STEPS_OF_AN_OPEN_GRAPH = 2  # after that it is taken for a result that nothing will differentiate
 
 
@@ -71,6 +73,10 @@ class GuardHooks(TrainingHooks):
 
     def poll(self) -> None:
         """Check a step that ended without an update, and a tape that has grown too long."""
+        with self.checks.lock:
+            self._poll()
+
+    def _poll(self) -> None:
         taper, steps = self._taper, self._session.steps
         tape, has_ended = taper.tape, steps.current > self._polled_step
         is_unchecked = has_ended and self._updated_step < self._polled_step
@@ -79,10 +85,9 @@ class GuardHooks(TrainingHooks):
             self._is_mid_graph = False
             self.checks.check(ends_tape=True)
         elif tape.entries and (is_unchecked or tape.is_overfull or (has_ended and tape.is_full)):
-            may_accumulate = bool(tape.leaves and self._modules.optimizers) and not tape.is_full
-            self.checks.check(
-                ends_tape=not may_accumulate or steps.current - tape.first_step >= _MOST_ACCUMULATED_STEPS
-            )
+            age = math.inf if tape.is_full else steps.current - tape.first_step
+            may_accumulate = bool(tape.leaves and self._modules.optimizers) and age < _MOST_ACCUMULATED_STEPS
+            self.checks.check(ends_tape=not may_accumulate, may_wait=age < _MOST_STEPS_OF_WAITING)
         elif tape.is_full and taper.thread.scope is OUTSIDE and not tape.has_open_graph():
             self.checks.check(ends_tape=True)
         if has_ended:

@@ -27,7 +27,6 @@ from opscope.capture.torch.values import NATIVE_FLOATS, elements_of
 from opscope.recording.vocabulary import Harm, Kind
 
 _NO_KWARGS: dict[str, Any] = {}
-_ENTRANCE = Kind.INPUT
 _JUST_TENSOR = (Tensor,)
 _FATAL_ON_NAN = ("multinomial", "poisson")  # on a GPU these end in a device-side assertion
 
@@ -57,7 +56,6 @@ class TapingMode(private.DispatchMode):
         try:
             action = self._known.get(id(func)) or self._learn(func)
             if action.op.is_recorded and (opened := taper.arrive(action, sys._getframe().f_back, self._poll)):
-                opened.entry.is_entrance = action.op.kind is _ENTRANCE
                 taper.given(opened, args, kwargs)
                 if not action.is_simple:
                     self._prepare(opened, action, args, kwargs)
@@ -168,7 +166,7 @@ class TapingMode(private.DispatchMode):
                 tape.probes.append(Probe(Harm.CHOICE, entry, peaks))
             if op.base in _FATAL_ON_NAN and into is tape.entries and any(peak.isnan() for peak in peaks):
                 entry.may_fail = True
-                into.append(entry)
+                opened.add(entry)
                 self._checks.check(ends_tape=False)
 
     def _conclude(self, opened: Open, op: Op, args: Any, result: Any) -> None:

@@ -1,6 +1,8 @@
 """Runs a tape's entries again, on shadows."""
 
 import functools
+import itertools
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -55,14 +57,14 @@ class Player:
         self._sent: list[Flow] = []
         self._calls_made: set[Callback] = set()
 
-    def play_all(self, entries: list[tuple[int, Entry]]) -> None:
+    def play_all(self, entries: list[Entry]) -> None:
         steps, name_epoch = self._tracer.session.steps, None
-        for index, entry in entries:
+        earliest_left = itertools.accumulate((entry.position for entry in entries[:0:-1]), min, initial=sys.maxsize)
+        for entry, position in zip(entries, reversed(list(earliest_left)), strict=False):
             steps.name_epoch += entry.moment.name_epoch != name_epoch
             name_epoch = entry.moment.name_epoch
             self._play(entry)
-            if not isinstance(entry.action, Refill):  # which took the place of the entry that it serves
-                self.shadows.release(index)
+            self.shadows.release(position)
             if place := self._tracer.locator.last_place:
                 self._places[entry] = place
 

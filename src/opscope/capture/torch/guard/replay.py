@@ -29,7 +29,7 @@ class Replay:
         self._tracer, self._tape, self._confirmed = tracer, tape, confirmed
         self._player = Player(tracer, tape, doubts, watched)
 
-    def run(self, entries: list[tuple[int, Entry]]) -> None:
+    def run(self, entries: list[Entry]) -> None:
         if self.failure:
             return
         session, recorder = self._tracer.session, self._tracer.recorder
@@ -81,9 +81,9 @@ class Replay:
             "uninitialised memory or a write from outside PyTorch"
         )
 
-    def _trace(self, entries: list[tuple[int, Entry]]) -> None:
+    def _trace(self, entries: list[Entry]) -> None:
         locator, mode = self._tracer.locator, self._tracer.mode
-        locator.taped = entries[0][1].stack
+        locator.taped = entries[0].stack
         locator.begin_counting_nodes()
         private.push_mode(mode)
         try:

@@ -109,9 +109,9 @@ class Shadows:
         original = self.originals.get(storage)
         return None if original is None else self._doubts.get(original)
 
-    def release(self, index: int) -> None:
-        """Entry `index` is done. A shadow goes once no later entry uses it, unless its original is still alive."""
-        for due in [due for due in self._expiring if due <= index]:
+    def release(self, position: int) -> None:
+        """No entry that began before `position` is left. A shadow goes once no later entry uses it, unless its original is still alive."""
+        for due in [due for due in self._expiring if due < position]:
             for item in self._expiring.pop(due):
                 if isinstance(item, Block):
                     if item.storage() is None:

@@ -8,13 +8,13 @@ from opscope.capture.torch.guard.entries import Block, Entry, Slot, Taped
 from opscope.capture.torch.guard.tape import Tape
 
 
-def connected_to(blocks: list[Block], tape: Tape) -> list[tuple[int, Entry]]:
-    """The entries that a chain of shared tensors links to the blocks, either way, with their positions."""
-    entries = list(enumerate(tape.entries))
-    if not all(isinstance(entry.action, Taped) for _, entry in entries):
+def connected_to(blocks: list[Block], tape: Tape) -> list[Entry]:
+    """The entries that a chain of shared tensors links to the blocks, either way."""
+    entries = list(tape.entries)
+    if not all(isinstance(entry.action, Taped) for entry in entries):
         return entries
     touched = [
-        set(_places([list(entry.args), list((entry.kwargs or {}).values()), entry.results])) for _, entry in entries
+        set(_places([list(entry.args), list((entry.kwargs or {}).values()), entry.results])) for entry in entries
     ]
     users: defaultdict[Block | Slot, list[int]] = defaultdict(list)
     for index, places in enumerate(touched):

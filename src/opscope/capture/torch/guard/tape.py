@@ -57,6 +57,7 @@ class Tape:
     copies_made: weakref.WeakKeyDictionary[UntypedStorage, int] = field(default_factory=weakref.WeakKeyDictionary)
     first_node: int = field(default_factory=private.next_node_number)
     entries: list[Entry] = field(default_factory=list)
+    running: set[Entry] = field(default_factory=set)  # begun, and not yet among the entries
     slots: dict[int, Slot] = field(default_factory=dict)
     blocks: dict[int, Block] = field(default_factory=dict)
     displaced: list[Block] = field(default_factory=list)  # of freed storages, whose id a new one has taken

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from types import FrameType
@@ -22,6 +23,7 @@ from opscope.capture.torch.guard.tape import Tape
 from opscope.capture.torch.locator import Locator
 from opscope.capture.torch.ranges import ends_of
 
+_LONGEST_WAIT = 1.0  # seconds. An entry of another thread may be waiting for this one
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 
 
@@ -37,6 +39,11 @@ class Open(NamedTuple):
     tape: Tape
     into: list[Entry]
     entry: Entry
+
+    def add(self, *entries: Entry) -> None:
+        """It has not run to its end, and these stand for it."""
+        self.into.extend(entries)
+        self.tape.running.discard(self.entry)
 
 
 class Taper:
@@ -84,8 +91,10 @@ class Taper:
             self.clock.now(),
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
+            len(tape.entries),
             private.next_node_number(),
         )
+        tape.running.add(entry)
         if nested is not None and self.own.nested_on is not tape:  # another thread has ended that one
             nested = None
         if node is not None and nested is None:
@@ -104,9 +113,17 @@ class Taper:
         with self._session.lock:
             entry.results = tape.produced(result, entry)
             into.append(entry)
+            tape.running.discard(entry)
             if tape.is_count_due:
                 tape.count_own_bytes()
                 self.is_due |= tape.is_full
+
+    def halt_other_threads(self) -> None:
+        """Lets their entries end. Each then polls before its next, which waits for the check in progress."""
+        self.is_due, deadline = True, time.monotonic() + _LONGEST_WAIT
+        while self.tape.running and time.monotonic() < deadline:
+            time.sleep(_LONGEST_WAIT / 1000)
+        self.tape.running.clear()
 
     def failed(self, error: Exception) -> None:
         """A failure of ours. The checks go on, but no replay of this tape can be trusted."""
@@ -115,9 +132,9 @@ class Taper:
 
     def refused(self, opened: Open, arguments: list[Any]) -> None:
         """The action raised. If that ends the program, a non-finite argument may be the reason."""
-        tape, into, entry = opened
+        tape, _, entry = opened
         entry.may_fail = True
-        into.append(entry)
+        opened.add(entry)
         # Not the tensors themselves: a program that ran out of memory needs its graph freed before it tries again.
         with suppress(RuntimeError), private.unobserved():
             given = [value for value in arguments if isinstance(value, Tensor) and private.is_ordinary(value)]
