@@ -40,7 +40,7 @@ class Checks:
     ) -> float:
         """Returns the largest magnitude in the `gradients` of `optimizer`. A replay always ends the tape.
 
-        One that `may_wait` does not end while another thread is adding to it.
+        One that `may_wait` goes on while it alone can explain a live value, or another thread is adding to it.
         """
         session, was_stopping = self._session, self._session.is_stopping
         with self.lock, private.unobserved():
@@ -85,7 +85,6 @@ class Checks:
             length, probes, found = (length, probes, found) if len(tape.entries) == length else _look(tape, gradients)
         del tape.probes[: len(probes)]
         of_gradients, of_others, *found = found
-        is_outdated = bool(tape.running) or len(tape.entries) > length
 
         tripped = list(self._probes.tripped(probes, iter(found), is_last=is_last, is_updating=optimizer is not None))
         leftovers = self._leftovers.on(tape) if of_gradients.is_bad or of_others.is_bad else []
@@ -97,13 +96,13 @@ class Checks:
         is_news = self._is_news(tape, leftovers, of_gradients if gradients else None)
 
         tracker = self._tracer.recorder.tracker
+        is_still_needed = may_wait and bool(leftovers or tape.running or len(tape.entries) > length)
+        is_untaped = of_gradients.is_bad and not leftovers  # as under FSDP, and the update's ops will show them
         if tripped or is_news or (is_last and leftovers):
             self._replay(tape, tripped, leftovers)
             if tracker.harm.discards.is_update_at_stake:  # each one in a row must be counted
                 self._patience.refund()
-        elif may_wait and is_outdated:
-            pass
-        elif ends_tape and (leftovers or not of_gradients.is_bad):  # else no taped op made them, as under FSDP
+        elif ends_tape and not (is_still_needed or is_untaped):
             self.end_tape()
             for leftover in leftovers:
                 self._leftovers.take_as_before(leftover)
