@@ -14,11 +14,10 @@ from opscope.capture.session import Session
 from opscope.capture.sources import OWN_FOLDER
 from opscope.capture.torch.guard import private
 from opscope.capture.torch.guard.entries import Graph, GraphCall
+from opscope.capture.torch.guard.graph_writes import written_among
 from opscope.capture.torch.guard.mode import TapingMode
 from opscope.capture.torch.guard.taper import Open, autocasts, note_draws
 from opscope.capture.torch.guard.tracer import Source, Sources
-
-_KEEPS_STATISTICS = ("batch_norm", "instance_norm")  # which write without counting a version
 
 
 class Graphs:
@@ -67,19 +66,7 @@ class Graphs:
         for original, copy in copies.items():
             if source := self._sources.get(original):
                 self._sources[copy] = source
-        written = [position for position, node in enumerate(inputs) if _is_written(node)]
-        return Graph(module, nodes, list(held.values()), written)
-
-
-def _is_written(placeholder: fx.Node) -> bool:
-    example = placeholder.meta.get("example_value")
-    if not isinstance(example, Tensor):
-        return False
-    may_be_statistic = example.dim() == 1 and not example.requires_grad
-    users = [getattr(user.target, "__name__", str(user.target)) for user in placeholder.users]
-    is_nested = any(private.takes_subgraphs(user.target) for user in placeholder.users)
-    keeps_statistics = is_nested or any(word in user for user in users for word in _KEEPS_STATISTICS)
-    return bool(private.version(example)) or (may_be_statistic and keeps_statistics)
+        return Graph(module, nodes, list(held.values()), written_among(inputs, module))
 
 
 def _note(call: GraphCall, graph: Graph, args: Any, opened: Open) -> None:

@@ -18,7 +18,6 @@ compiler_callback: Callable[[], Any] = required("_C._dynamo.eval_frame.get_eval_
 any_autocast: Callable[[], bool] = required("_C._is_any_autocast_enabled")
 _mode_at = required("_C._get_dispatch_stack_at")
 _frames = required("_C._dynamo.eval_frame")
-_HigherOrderOperator = required("_ops.HigherOrderOperator")
 _storage_users = required("_C._storage_Use_Count")
 _forward_ad = required("autograd.forward_ad")
 
@@ -41,10 +40,6 @@ def is_orphan(storage: Any) -> bool:
 
 def version(tensor: Tensor | None) -> int | None:
     return None if tensor is None or tensor.is_inference() else tensor._version
-
-
-def takes_subgraphs(target: Any) -> bool:
-    return isinstance(target, _HigherOrderOperator)
 
 
 def has_hooks(fields: dict[str, Any]) -> bool:
