@@ -177,6 +177,16 @@ class Lineage:
             ):
                 self.write(birth)
 
+    def mark(self) -> int:
+        return next(self._ids)
+
+    def doubt_since(self, mark: int, doubt: str, step: int) -> None:
+        """No flow that was made after the mark can be trusted. Tracing from `step` would settle them."""
+        for flow in list(self._alive):
+            if flow.id > mark and not flow.doubt:
+                flow.doubt, flow.doubt_since = doubt, step
+        self._latest_births = {key: birth for key, birth in self._latest_births.items() if birth.id < mark}
+
     def pinned_seqs(self) -> set[int]:
         return self._written_seqs | {flow.seq for flow in self._alive}
 

@@ -57,22 +57,26 @@ class HarmChecks:
         self._host, self._clock, self._ops, self._endings = host, clock, ops, Endings()
         self._pending: dict[object, Incident] = {}  # in the order in which they came
         self._confirmed: Container[Harm] = _ANY
+        self._found: Callable[[Incident], None] = host.harm_found
 
     @contextmanager
-    def only(self, confirmed: Container[Harm]) -> Iterator[None]:
-        """For a replay, which may go wrong in other ways than the program's own values did."""
-        self._confirmed = confirmed
+    def only(self, confirmed: Container[Harm], withhold: Callable[[Incident], None]) -> Iterator[None]:
+        """For a replay, which may go wrong in other ways than the program did. It must `release` what it is given."""
+        self._confirmed, self._found = confirmed, withhold
         try:
             yield
         finally:
-            self._confirmed = _ANY
+            self._confirmed, self._found = _ANY, self._host.harm_found
+
+    def release(self, incident: Incident) -> None:
+        self._host.harm_found(incident)
 
     def report(self, kind: Harm, flow: Flow, event: LateEvent, *, stops: bool, target: str | None = None) -> None:
         """Harm that nothing can make good. If it ends the run, what is pending has had its chance, and came first."""
         if incident := self._incident(kind, flow, event, stops, target):
             if stops:
                 self._settle(_ANY, is_update=kind in (Harm.GRADIENT, Harm.STATE))
-            self._host.harm_found(incident)
+            self._found(incident)
 
     def before_op(self, traits: Traits, operands: Sequence[Operand], place: Place, event: LateEvent) -> None:
         """A choice is checked before it is made, since sampling from NaN fails, or kills a GPU's context."""
@@ -256,7 +260,7 @@ class HarmChecks:
             if is_harm or not (only_stops or (incident.kind == Harm.STATE and not is_last)):
                 del self._pending[key]
             if is_harm:
-                self._host.harm_found(incident)
+                self._found(incident)
 
     def _tested(self, seen: Seen) -> None:
         self.discards.tested(seen)
@@ -266,7 +270,7 @@ class HarmChecks:
         if (stall := self.discards.stall) and stall.length >= least:
             first, self.discards.stall = stall.first, None
             incident = Incident(Harm.STALL, first.flow, first.event, first.moment.step, True, str(stall.length))
-            self._host.harm_found(incident)
+            self._found(incident)
 
     def _state_is_used(self, taint: Taint) -> None:
         spoilt = [incident.flow for incident in self._pending_of(Harm.STATE)]
