@@ -42,18 +42,14 @@ class Checks:
 
         One that `may_wait` goes on while it alone can explain a live value, or another thread is adding to it.
         """
-        session, was_stopping = self._session, self._session.is_stopping
         with self.lock, private.unobserved():
             try:
                 tape = self._taper.tape
                 return self._check(tape, gradients, optimizer, ends_tape=ends_tape, may_wait=may_wait, is_last=is_last)
             except Exception as error:
                 self.end_tape()
-                session.failed("a check of guard mode", error)
+                self._session.failed("a check of guard mode", error)
                 return float("inf")
-            finally:
-                if session.is_stopping and not was_stopping:
-                    session.stop()  # this thread, and not only the replay's
 
     def end_tape(self) -> None:
         tape, memories = self._taper.tape, self._tracer.recorder.memories
@@ -99,7 +95,7 @@ class Checks:
         is_still_needed = may_wait and bool(leftovers or tape.running or len(tape.entries) > length)
         is_untaped = of_gradients.is_bad and not leftovers  # as under FSDP, and the update's ops will show them
         if tripped or is_news or (is_last and leftovers):
-            self._replay(tape, tripped, leftovers)
+            self._replay(tape, [probe for probe in probes if probe is not refusal], tripped, leftovers)
             if tracker.harm.discards.is_update_at_stake:  # each one in a row must be counted
                 self._patience.refund()
         elif ends_tape and not (is_still_needed or is_untaped):
@@ -125,14 +121,16 @@ class Checks:
         are_zero = of_gradients is not None and not of_gradients.peak
         return are_zero and may_mask_gradients(tape) and self._patience.spend("zeros")
 
-    def _replay(self, tape: Tape, tripped: list[Tripped], leftovers: list[Leftover]) -> None:
+    def _replay(self, tape: Tape, probes: list[Probe], tripped: list[Tripped], leftovers: list[Leftover]) -> None:
         session, recorder = self._session, self._tracer.recorder
         memories = recorder.memories
         confirmed = {probe.kind for probe, _ in tripped} | {Harm.STATE for leftover in leftovers if leftover.state}
-        replay = Replay(self._tracer, tape, self._leftovers.doubts, confirmed, {probe.entry for probe, _ in tripped})
+        watched = {probe.entry for probe in probes} | {probe.entry for probe, _ in tripped}
+        replay = Replay(self._tracer, tape, self._leftovers.doubts, confirmed, watched)
         known = [(memory(), memory.writer, memory.taint) for memory in memories.tainted.values()]
         is_whole = bool(tripped) or any(entry.moment.has_begun for entry in tape.entries)
-        replay.run(list(tape.entries) if is_whole else connected_to([item.block for item in leftovers], tape))
+        entries = list(tape.entries) if is_whole else connected_to([item.block for item in leftovers], tape)
+        replay.run(entries, probes)
         histories = [replay.history_of(leftover.block) for leftover in leftovers]
         reason = replay.why_not_recurred()
 

@@ -24,6 +24,11 @@ def before(arguments: Iterable[Any]) -> Draws:
     return [(source, _state(source)) for source in sources]
 
 
+def have_moved(draws: Draws) -> bool:
+    with private.unobserved():
+        return not all(torch.equal(state, _state(source)) for source, state in draws)
+
+
 @contextmanager
 def repeated(draws: Draws) -> Iterator[None]:
     """Afterwards the generators are as the program left them."""

@@ -49,12 +49,12 @@ class Block:
 
     __slots__ = (
         "dtype", "held", "is_older", "is_stale", "last_use", "maker", "size", "slots", "storage", "unchecked", "undo",
-        "wants_copy",
+        "wants_copy", "writer",
     )  # fmt: skip
 
     def __init__(self, storage: UntypedStorage, dtype: torch.dtype, maker: Entry | None) -> None:
         self.storage, self.size, self.dtype, self.maker = weakref.ref(storage), storage.nbytes(), dtype, maker
-        self.is_older = maker is None
+        self.is_older, self.writer = maker is None, maker  # the entry that last changed it
         self.wants_copy = self.is_older and not is_private(storage)
         self.held = storage if self.is_older and not self.wants_copy else None
         self.slots: list[Slot] | None = [] if maker else None

@@ -39,19 +39,26 @@ from opscope.capture.torch.guard.tape import Tape
 from opscope.capture.torch.guard.tracer import Tracer, as_program
 from opscope.capture.torch.locator import Scope
 from opscope.capture.torch.ops import Op, tensors_in
-from opscope.capture.torch.ranges import ranges
+from opscope.capture.torch.ranges import Range, ranges
 from opscope.capture.torch.storages import Layout
 from opscope.capture.torch.taints import StorageTaint
 from opscope.capture.torch.updates import UPDATE
+from opscope.capture.torch.values import holds_floats
 from opscope.recording.vocabulary import Kind, Phase
 
 
 class Player:
-    """`recurred` fills with those of the `watched` entries whose arguments are non-finite in the replay too."""
+    """`given` fills with the ranges of the `watched` entries' arguments, and `played` with the entries that ended.
+
+    Each is noted with whether the replay was still exact. It is not once it has left out other ranks or a part of a
+    backward pass, or has drawn random numbers in the place of a compiled kernel, which draws others.
+    """
 
     def __init__(self, tracer: Tracer, tape: Tape, doubts: Doubts, watched: set[Entry]) -> None:
         self.shadows = Shadows(tape, doubts, self._shadow_made, self._hook)
-        self.recurred: set[Entry] = set()
+        self.given: dict[Entry, tuple[list[Range], bool]] = {}
+        self.played: dict[Entry, bool] = {}
+        self.is_exact, self.has_finished = True, False
         self._tracer, self._tape, self._watched = tracer, tape, watched
         self._places: dict[Entry, Place] = {}
         self._sent: list[Flow] = []
@@ -67,6 +74,7 @@ class Player:
             self.shadows.release(position)
             if place := self._tracer.locator.last_place:
                 self._places[entry] = place
+        self.has_finished = True
 
     def _behind(self, forward: Entry) -> Site | Scope:
         if (place := self._places.get(forward)) and place.sites:
@@ -81,15 +89,25 @@ class Player:
         )
         if entry in self._watched:
             with unrecorded():
-                if ranges([list(tensors_in(args[:1] if isinstance(entry.action, Backward) else args))])[0].is_bad:
-                    self.recurred.add(entry)
+                tensors = filter(holds_floats, tensors_in(args[:1] if isinstance(entry.action, Backward) else args))
+                self.given[entry] = ranges([[tensor] for tensor in tensors]), self.is_exact
         self._tracer.recorder.tracker.state.changed()
         try:
             with self._circumstances(entry):
                 shadows.bind(entry.results, self._act(entry, args, kwargs))
+                self.is_exact = self.is_exact and not self._may_have_differed(entry)
+            self.played[entry] = self.is_exact
         except (RuntimeError, ValueError, IndexError, TypeError):
             if not entry.may_fail:
                 raise
+
+    def _may_have_differed(self, entry: Entry) -> bool:
+        match action := entry.action:
+            case Backward():
+                return self.shadows.has_lost_graph or is_distributed()
+            case GraphCall():
+                return draws.have_moved(entry.draws)
+        return isinstance(action, Taped) and action.op.is_collective
 
     @contextmanager
     def _circumstances(self, entry: Entry) -> Iterator[None]:
@@ -196,6 +214,7 @@ class Player:
             if shadow is not None and shadow.grad is not None:
                 self.shadows.bind(gradient, shadow.grad)
             elif real is not None and gradient not in self.shadows.tensors:  # by a way that the replay did not take
+                self.is_exact = False
                 with unrecorded():
                     self.shadows.bind(gradient, torch.zeros_like(real))
         return result
@@ -285,6 +304,10 @@ class _CustomShadow(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Any:
         return None, None, *context.player.call_back(context.custom.backward, gradients)
+
+
+def is_distributed() -> bool:
+    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
 
 
 @contextmanager

@@ -7,18 +7,24 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from opscope.capture.failures import in_one_line
+from opscope.capture.moment import Moment
+from opscope.capture.rules.harm import Incident
 from opscope.capture.torch import private
+from opscope.capture.torch.guard.comparison import has_reproduced
 from opscope.capture.torch.guard.entries import Block, Entry
 from opscope.capture.torch.guard.histories import Doubts
-from opscope.capture.torch.guard.player import Player
+from opscope.capture.torch.guard.player import Player, is_distributed
 from opscope.capture.torch.guard.shadows import Unreplayable, unrecorded
-from opscope.capture.torch.guard.tape import Tape
+from opscope.capture.torch.guard.tape import Probe, Tape
 from opscope.capture.torch.guard.tracer import Enough, Tracer
 from opscope.capture.torch.ranges import ranges
 from opscope.capture.torch.storages import Layout
 from opscope.capture.torch.taints import StorageTaint
 from opscope.capture.torch.values import elements_of
 from opscope.recording.vocabulary import Harm
+
+_NOT_REPRODUCED = "the replay gave other values than the step did"
+_SOMETIMES = "as with a nondeterministic kernel, uninitialised memory or a write from outside PyTorch"
 
 
 class Replay:
@@ -28,23 +34,34 @@ class Replay:
         self.failure = tape.flaw
         self._tracer, self._tape, self._confirmed = tracer, tape, confirmed
         self._player = Player(tracer, tape, doubts, watched)
+        self._withheld: list[tuple[Moment, Incident]] = []
 
-    def run(self, entries: list[Entry]) -> None:
+    def run(self, entries: list[Entry], probes: list[Probe]) -> None:
+        """What it finds is reported once it has been compared with the step, and with a doubt if the two differ."""
         if self.failure:
             return
-        session, recorder = self._tracer.session, self._tracer.recorder
-        steps = session.steps
+        tracer, session, tracker = self._tracer, self._tracer.session, self._tracer.recorder.tracker
+        steps, mark, discarded = session.steps, session.lineage.mark(), session.facts.get("discarded", [])
         before = steps.held, session.facts["skipped_updates"]
         steps.held = True
         try:
-            with self._tracer.current.using(self._player.shadows), recorder.tracker.harm.only(self._confirmed):
+            with tracer.current.using(self._player.shadows), tracker.harm.only(self._confirmed, self._withhold):
                 _in_new_thread(lambda: self._trace(entries))
         finally:
             steps.held, session.facts["skipped_updates"] = before
-            recorder.tracker.state.changed()
+            tracker.state.changed()
+        doubt = self._doubt(probes)
+        with session.lock:
+            if doubt:
+                session.lineage.doubt_since(mark, doubt, self._tape.first_step)
+                session.facts["discarded"] = discarded
+            for moment, incident in self._withheld:
+                with tracer.at(moment):
+                    tracker.harm.release(incident)
 
     def has_recurred(self, entry: Entry) -> bool:
-        return entry in self._player.recurred
+        """Whether a watched entry had a non-finite argument in the replay too."""
+        return entry in self._player.given and any(own.is_bad for own in self._player.given[entry][0])
 
     def history_of(self, block: Block) -> tuple[int, StorageTaint] | None:
         """The event that last wrote the block's shadow, and the taint sources in it, if it is non-finite too."""
@@ -70,20 +87,32 @@ class Replay:
             return f"the step could not be replayed: {self.failure}"
         if has_lost_graph:
             return "it did not recur in the replay, which had to leave out a part of the backward pass"
-        is_one_of_many = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if is_one_of_many and torch.distributed.get_world_size() > 1:
+        if is_distributed() and torch.distributed.get_world_size() > 1:
             reason = "it did not recur when this rank replayed the step alone, so it came from another rank"
             return reason + (", or happens only when compiled" if tape.has_graphs else "")
         if tape.has_graphs:
             return "it did not recur without torch.compile, so it happens only when compiled, or only sometimes"
-        return (
-            "it did not recur in the replay, so it happens only sometimes, as with a nondeterministic kernel, "
-            "uninitialised memory or a write from outside PyTorch"
-        )
+        return f"it did not recur in the replay, so it happens only sometimes, {_SOMETIMES}"
+
+    def _doubt(self, probes: list[Probe]) -> str | None:
+        try:
+            if has_reproduced(self._player, self._tape, probes):
+                return None
+        except RuntimeError as error:  # such as running out of memory
+            return f"the replay could not be compared with the step: {in_one_line(error)}"
+        if self._tape.has_graphs:
+            return f"{_NOT_REPRODUCED}, perhaps because it ran without torch.compile"
+        return f"{_NOT_REPRODUCED}, {_SOMETIMES}"
+
+    def _withhold(self, incident: Incident) -> None:
+        session = self._tracer.session
+        self._withheld.append((self._tracer.recorder.tracker.clock.now(), incident))
+        if incident.stops and not session.options.keep_going:
+            self._tracer.mode.has_enough = session.needs_attention = True
 
     def _trace(self, entries: list[Entry]) -> None:
         locator, mode = self._tracer.locator, self._tracer.mode
-        locator.taped = entries[0].stack
+        locator.taped, mode.has_enough = entries[0].stack, False
         locator.begin_counting_nodes()
         private.push_mode(mode)
         try:

@@ -110,7 +110,7 @@ class Shadows:
         return None if original is None else self._doubts.get(original)
 
     def release(self, position: int) -> None:
-        """No entry that began before `position` is left. A shadow goes once no later entry uses it, unless its original is still alive."""
+        """No entry that began before `position` is left. Their shadows go, unless the originals are still alive."""
         for due in [due for due in self._expiring if due < position]:
             for item in self._expiring.pop(due):
                 if isinstance(item, Block):

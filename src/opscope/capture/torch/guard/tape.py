@@ -115,7 +115,7 @@ class Tape:
                 tape.shared.append(block)
             slot.hooks = None
         for block in (*self.blocks.values(), *self.displaced):
-            block.maker = block.slots = None  # cycles, which only the garbage collector would free
+            block.maker = block.writer = block.slots = None  # cycles, which only the garbage collector would free
         return tape
 
     def encode(self, value: Any, into: list[Entry], entry: Entry) -> Any:
@@ -180,6 +180,7 @@ class Tape:
             slot.held, slot.copied_from = tensor.detach().clone(), [own.untyped_storage() for own in pieces_of(tensor)]
         if (block := slot.block) is None:
             return
+        block.writer = entry
         if block.is_older:
             _unchecked(block, tensor, entry)
             if block.undo is None:

@@ -140,6 +140,7 @@ class ReplayMode(RecordingMode):
 
     def __init__(self, session: Session, locator: Locator, recorder: Recorder, current: Current) -> None:
         super().__init__(session, locator, recorder, Backups(session, Modules()))  # which is never turned on
+        self.has_enough = False
         self._current = current
         self._described: dict[Any, Any] = {}
 
@@ -164,7 +165,7 @@ class ReplayMode(RecordingMode):
 
     def run_pending(self) -> None:
         """Observers and the stop wait for the program's own thread."""
-        if self._session.is_stopping:
+        if self.has_enough or self._session.is_stopping:
             raise Enough
 
 
