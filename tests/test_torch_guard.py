@@ -5,6 +5,7 @@ import gc
 import inspect
 import itertools
 import math
+import threading
 import weakref
 
 import pytest
@@ -241,6 +242,24 @@ def statistic_hung_on_a_layer():
     train(model, loss_of)
 
 
+def second_derivative_by_a_transform():
+    def length(x):
+        return torch.linalg.vector_norm(x).square()  # born
+
+    print(torch.func.jacrev(torch.func.grad(length))(torch.zeros(2)))
+
+
+def mask_made_some_steps_before_its_harm():
+    model = mlp().eval()
+    with torch.no_grad():
+        for width in (3, 3, 4):
+            scores = model(torch.randn(6, 4)).masked_fill(torch.arange(4) < width, -math.inf)
+            for _ in range(3):
+                values = model(torch.randn(6, 4))
+            print((scores.softmax(-1) * values).sum().item())  # born
+            del scores
+
+
 FAULTS = [dropout_decides, own_generator, accumulated, within_a_layer, staging_buffer, left_from_an_earlier_step]
 FAULTS += [
     gradient_hook,
@@ -256,6 +275,8 @@ FAULTS += [
     average_assigned_to_a_copy,
     scaler_with_two_optimizers,
     statistic_hung_on_a_layer,
+    second_derivative_by_a_transform,
+    mask_made_some_steps_before_its_harm,
 ]
 
 
@@ -267,6 +288,151 @@ def test_the_answer_is_that_of_trace_mode(record, program, arguments):
     assert guarded.verdict == "fault", guarded.summary
     assert guarded.origin.line == marked_line(program)
     assert gist(guarded) == gist(traced)
+
+
+@pytest.mark.parametrize("interruption", ["a model's call", "a checkpoint", "another thread's update"])
+def test_a_check_does_not_cut_a_custom_function_in_two(record, tmp_path, interruption):
+    def program():
+        model, table = nn.Linear(4, 4), torch.zeros(4)
+        updates = torch.optim.SGD(model.parameters())
+
+        class Fill(torch.autograd.Function):
+            @staticmethod
+            def forward(context, x):
+                for row in range(4):
+                    if interruption == "a model's call":
+                        model(x)
+                    elif interruption == "a checkpoint":
+                        torch.save(x * math.inf, tmp_path / "checkpoint")
+                    else:
+                        (thread := threading.Thread(target=updates.step)).start()
+                        thread.join()
+                    table[row] = 2
+                return x * 1
+
+        with torch.no_grad():
+            Fill.apply(torch.ones(4))
+        roots = (table - 1).sqrt()
+        (model(roots).sum() + torch.zeros(()).log()).backward()  # born
+        updates.step()
+
+    assert record(program, mode="guard").why().origin.line == marked_line(program)
+
+
+def test_ops_of_another_thread_may_come_between_the_start_and_the_end_of_an_entry(record):
+    def program():
+        class Slow(torch.autograd.Function):
+            @staticmethod
+            def forward(context, x):
+                result = x * 0
+                (thread := threading.Thread(target=lambda: torch.ones(2) + 1)).start()
+                thread.join()
+                return result
+
+            @staticmethod
+            def backward(context, gradient):
+                return gradient
+
+        model = mlp()
+        train(model, lambda x, step: Slow.apply(model(x)).log().sum())  # born
+
+    assert record(program, mode="guard").why().origin.line == marked_line(program)
+
+
+def unseen_ones():
+    """A replay takes them for zeros."""
+    tensor = torch.zeros(4)
+    tensor.numpy()[:] = 1
+    return tensor
+
+
+@pytest.mark.parametrize("keep_going", [False, True])
+@pytest.mark.parametrize("evidence", ["a live tensor", "an older storage", "a tested value", "a choice", "a loss"])
+def test_a_replay_that_differs_from_its_step_gives_no_line(record, evidence, keep_going):
+    model, kept, total = nn.Linear(4, 4), [], torch.zeros(4)
+
+    def loss_of(x, step):
+        if step != 2:
+            return model(x).sum()
+        ones = unseen_ones()
+        if evidence == "a live tensor":
+            kept.append(ones * 2)
+        elif evidence == "an older storage":
+            total.add_(ones)
+        elif evidence == "a tested value":
+            ones.sum().isnan()
+        elif evidence == "a choice":
+            ones.argmax()
+        else:
+            (model.bias.exp() * ones).sum().backward()
+        innocent = (ones - 0.5).sqrt()
+        return (model(x) * innocent).sum() * torch.tensor(-1.0).log()
+
+    why = record(lambda: train(model, loss_of), mode="guard", keep_going=keep_going).why()
+    assert (why.verdict, why.origin) == ("unknown", None)
+    assert "the replay gave other values than the step did" in why.summary
+    assert why.remedy == 'To trace it: opscope.record(steps="2:3")'
+
+
+def test_what_a_differing_replay_learnt_gives_no_line_later(record):
+    model, kept = nn.Linear(4, 4), []
+
+    def loss_of(x, step):
+        if step == 1:
+            ones = unseen_ones()
+            kept.extend([ones, (ones - 0.5).sqrt() * torch.tensor(-1.0).log()])
+        return (model(x) * (kept[1] if step == 3 else 1)).sum()
+
+    why = record(lambda: train(model, loss_of), mode="guard").why()
+    assert (why.verdict, why.origin) == ("unknown", None)
+    assert "the replay gave other values than the step did" in why.summary
+    assert why.remedy == 'To trace it: opscope.record(steps="1:4")'
+
+
+@pytest.mark.parametrize("difference", ["rounding", "random numbers"])
+def test_a_compiled_kernel_may_differ_as_compiled_kernels_do(record, difference):
+    def backend(graph, inputs):
+        def run(*args):
+            torch.rand(1)
+            return [result * 1.02 for result in graph(*args)]
+
+        return run
+
+    def program():
+        model, rate = nn.Linear(4, 4), 0.5 if difference == "random numbers" else 0.0
+        compiled = torch.compile(lambda x: F.dropout(model(x), rate), backend=backend)
+
+        def loss_of(x, step):
+            kept[:] = [compiled(x)]
+            return (kept[0].abs().sum() * (step != 2)).log()  # born
+
+        train(model, loss_of)
+
+    kept = []
+    assert record(program, mode="guard").why().origin.line == marked_line(program)
+
+
+WRITES = {
+    "foreach": lambda weight, change: torch._foreach_sub_([weight], [change]),
+    "foreach op": lambda weight, change: torch.ops.aten._foreach_sub_.List([weight], [change]),
+    "foreach on a view": lambda weight, change: torch._foreach_sub_([weight[:2]], [change[:2]]),
+    "data": lambda weight, change: weight.data.sub_(change),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_any_write_of_a_compiled_graph_is_checked_and_undone(record, write):
+    model, update = nn.Linear(4, 4, bias=False), torch.compile(WRITES[write], backend="eager", fullgraph=True)
+
+    def program():
+        for step in range(3):
+            model.zero_grad()
+            (model(torch.ones(4)).abs() * (step != 1)).sqrt().sum().backward()  # born
+            update(model.weight.data, model.weight.grad)
+
+    origin = record(program, mode="guard").why().origin
+    assert (origin.line, origin.step) == (marked_line(program), 1)
+    assert model.weight.isfinite().all()
 
 
 STAGES = {
@@ -578,7 +744,7 @@ COMPILED_UPDATE = """
     import torch
 
     model = torch.nn.Linear(4, 2, bias=False)
-    updates = torch.optim.Adam(model.parameters())
+    updates = torch.optim.Adam(model.parameters(), foreach=FOREACH)
     update = torch.compile(lambda: updates.step(), backend="eager")
     for step in range(4):
         updates.zero_grad()
@@ -588,8 +754,9 @@ COMPILED_UPDATE = """
 """
 
 
-def test_a_compiled_update_is_checked_and_is_replayed_on_copies(tmp_path):
-    script = write_script(tmp_path, COMPILED_UPDATE)
+@pytest.mark.parametrize("foreach", ["False", "True"])
+def test_a_compiled_update_is_checked_and_is_replayed_on_copies(tmp_path, foreach):
+    script = write_script(tmp_path, COMPILED_UPDATE.replace("FOREACH", foreach))
     run = run_preloaded(script, tmp_path / "recording", "--mode", "guard", "--keep-going")
     why = opscope.open(run.recording).why()
     assert (run.status, run.stdout, why.gaps) == (3, "4\n", [])

@@ -46,7 +46,7 @@ def _schemas(target: Any, name: str) -> list[Any]:
 
 def _examples(value: Any) -> list[Tensor]:
     found: list[Any] = []
-    fx.node.map_arg(value, lambda node: found.append(node.meta.get("example_value")))  # type: ignore[arg-type, func-returns-value]
+    fx.node.map_arg(value, lambda node: found.append(node.meta.get("example_value")))
     return list(tensors_in(found))
 
 

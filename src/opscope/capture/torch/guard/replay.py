@@ -53,7 +53,7 @@ class Replay:
         doubt = self._doubt(probes)
         with session.lock:
             if doubt:
-                session.lineage.doubt_since(mark, doubt, self._tape.first_step)
+                session.lineage.doubt_since(mark, doubt, entries[0].moment.step)
                 session.facts["discarded"] = discarded
             for moment, incident in self._withheld:
                 with tracer.at(moment):
