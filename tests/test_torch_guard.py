@@ -252,12 +252,12 @@ def second_derivative_by_a_transform():
 def mask_made_some_steps_before_its_harm():
     model = mlp().eval()
     with torch.no_grad():
-        for width in (3, 3, 4):
-            scores = model(torch.randn(6, 4)).masked_fill(torch.arange(4) < width, -math.inf)
-            for _ in range(3):
-                values = model(torch.randn(6, 4))
-            print((scores.softmax(-1) * values).sum().item())  # born
-            del scores
+        for step in range(12):
+            values = model(torch.randn(6, 4))
+            if step % 4 == 0:
+                scores = values.masked_fill(torch.arange(4) <= step // 2 - 1, -math.inf)
+            elif step % 4 == 3:
+                print((scores.softmax(-1) * values).sum().item())  # born
 
 
 FAULTS = [dropout_decides, own_generator, accumulated, within_a_layer, staging_buffer, left_from_an_earlier_step]
@@ -294,7 +294,8 @@ def test_the_answer_is_that_of_trace_mode(record, program, arguments):
 def test_a_check_does_not_cut_a_custom_function_in_two(record, tmp_path, interruption):
     def program():
         model, table = nn.Linear(4, 4), torch.zeros(4)
-        updates = torch.optim.SGD(model.parameters())
+        if interruption != "a model's call":
+            model(table)  # which ends the setting up
 
         class Fill(torch.autograd.Function):
             @staticmethod
@@ -305,14 +306,14 @@ def test_a_check_does_not_cut_a_custom_function_in_two(record, tmp_path, interru
                     elif interruption == "a checkpoint":
                         torch.save(x * math.inf, tmp_path / "checkpoint")
                     else:
-                        (thread := threading.Thread(target=updates.step)).start()
+                        (thread := threading.Thread(target=torch.optim.SGD(model.parameters()).step)).start()
                         thread.join()
                     table[row] = 2
                 return x * 1
 
         with torch.no_grad():
             Fill.apply(torch.ones(4))
-        roots = (table - 1).sqrt()
+        updates, roots = torch.optim.SGD(model.parameters()), (table - 1).sqrt()
         (model(roots).sum() + torch.zeros(()).log()).backward()  # born
         updates.step()
 
