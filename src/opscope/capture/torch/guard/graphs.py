@@ -2,50 +2,27 @@
 
 import functools
 import sys
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, fx
 
 from opscope.capture.patches import patch
 from opscope.capture.session import Session
 from opscope.capture.sources import OWN_FOLDER
-from opscope.capture.stacks import Frame
 from opscope.capture.torch.guard import private
-from opscope.capture.torch.guard.taper import Autocasts, Open, Taper, autocasts, note_draws
-
-_KEEPS_STATISTICS = ("batch_norm", "instance_norm")  # which write without counting a version
-
-
-class Source(NamedTuple):
-    """Where in the compiled function a node comes from, and the id of the innermost module there."""
-
-    frames: tuple[Frame, ...]
-    module: int | None
-
-
-class Graph(NamedTuple):
-    owner: fx.GraphModule
-    nodes: fx.Graph
-    held: list[Tensor]  # its last inputs, which the compiler built into it, such as an optimizer's state
-    written: list[int]  # the positions of the inputs that it changes
-
-
-class GraphCall:
-    """The action of an entry."""
-
-    __slots__ = ("autocasts", "graph")
-    graph: Graph
-    autocasts: Autocasts
+from opscope.capture.torch.guard.entries import Graph, GraphCall
+from opscope.capture.torch.guard.graph_writes import written_among
+from opscope.capture.torch.guard.mode import TapingMode
+from opscope.capture.torch.guard.taper import Open, autocasts, note_draws
+from opscope.capture.torch.guard.tracer import Source, Sources
 
 
 class Graphs:
-    def __init__(self, session: Session, taper: Taper) -> None:
-        self.sources: weakref.WeakKeyDictionary[fx.Node, Source] = weakref.WeakKeyDictionary()
-        self._session, self._taper = session, taper
+    def __init__(self, session: Session, mode: TapingMode, sources: Sources) -> None:
+        self._session, self._mode, self._sources = session, mode, sources
 
     def install(self, undo: ExitStack, compiler: Any) -> None:
         patch(undo, *private.node_creation(compiler), self._create_node)
@@ -62,7 +39,7 @@ class Graphs:
                     call for call in private.frames_being_compiled(tracer) if OWN_FOLDER not in call[0].co_filename
                 ]
                 frames = tuple(self._session.stacks.frame_in(*call) for call in reversed(calls))
-                self.sources[node] = Source(frames, next(reversed(private.modules_being_compiled(tracer)), None))
+                self._sources[node] = Source(frames, next(reversed(private.modules_being_compiled(tracer)), None))
         return node
 
     def _compile(self, compile_: Callable[..., Any], output: Any, module: fx.GraphModule, inputs: Any) -> Any:
@@ -74,9 +51,9 @@ class Graphs:
             return compiled
 
         def run(*args: Any) -> Any:
-            given = (*args, *graph.held)
-            prepare = functools.partial(_note, graph, given)
-            return self._taper.run_whole(GraphCall(), sys._getframe(), (given, {}), prepare, lambda: compiled(*args))
+            call, given = GraphCall(), (*args, *graph.held)
+            prepare = functools.partial(_note, call, graph, given)
+            return self._mode.run_whole(call, sys._getframe(), (given, {}), prepare, lambda: compiled(*args))
 
         return run
 
@@ -87,26 +64,14 @@ class Graphs:
         copies = {node: nodes.placeholder(node.name) for node in inputs}
         nodes.output(nodes.graph_copy(module.graph, copies))
         for original, copy in copies.items():
-            if source := self.sources.get(original):
-                self.sources[copy] = source
-        written = [position for position, node in enumerate(inputs) if _is_written(node)]
-        return Graph(module, nodes, list(held.values()), written)
+            if source := self._sources.get(original):
+                self._sources[copy] = source
+        return Graph(module, nodes, list(held.values()), written_among(inputs, module))
 
 
-def _is_written(placeholder: fx.Node) -> bool:
-    example = placeholder.meta.get("example_value")
-    if not isinstance(example, Tensor):
-        return False
-    may_be_statistic = example.dim() == 1 and not example.requires_grad
-    users = [getattr(user.target, "__name__", str(user.target)) for user in placeholder.users]
-    is_nested = any(private.takes_subgraphs(user.target) for user in placeholder.users)
-    keeps_statistics = is_nested or any(word in user for user in users for word in _KEEPS_STATISTICS)
-    return bool(private.version(example)) or (may_be_statistic and keeps_statistics)
-
-
-def _note(graph: Graph, args: Any, opened: Open) -> None:
+def _note(call: GraphCall, graph: Graph, args: Any, opened: Open) -> None:
     tape, _, entry = opened
-    entry.action.graph, entry.action.autocasts, tape.has_graphs = graph, autocasts(), True
+    call.graph, call.autocasts, tape.has_graphs = graph, autocasts(), True
     note_draws(opened, args)
     for position in graph.written:
         tape.will_write(args[position], entry)

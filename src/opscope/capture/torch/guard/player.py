@@ -1,11 +1,12 @@
 """Runs a tape's entries again, on shadows."""
 
 import functools
+import itertools
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, fx
@@ -13,90 +14,67 @@ from torch.nn import Module
 
 from opscope.capture.lineage import Flow, by_blame
 from opscope.capture.moment import Scaling
-from opscope.capture.session import Session
 from opscope.capture.sites import Place, Site
 from opscope.capture.torch import private
 from opscope.capture.torch.backward import traced_backward
 from opscope.capture.torch.guard import draws, layers
 from opscope.capture.torch.guard import private as guard_private
-from opscope.capture.torch.guard.callbacks import Callback, Custom
-from opscope.capture.torch.guard.graphs import GraphCall
-from opscope.capture.torch.guard.histories import forget, give
-from opscope.capture.torch.guard.mode import Taped
+from opscope.capture.torch.guard.entries import (
+    Autocasts,
+    Backward,
+    Callback,
+    Custom,
+    Entry,
+    Feeding,
+    GraphCall,
+    Layers,
+    Refill,
+    Slot,
+    Taped,
+    Updating,
+)
+from opscope.capture.torch.guard.histories import Doubts, forget, give
 from opscope.capture.torch.guard.shadows import Shadows, Unreplayable, unrecorded
-from opscope.capture.torch.guard.tape import Block, Entry, Refill, Slot, Tape
-from opscope.capture.torch.guard.taper import Autocasts
-from opscope.capture.torch.guard.tracer import ReplayLocator, ReplayRecorder, ShadowModules, as_program
+from opscope.capture.torch.guard.tape import Tape
+from opscope.capture.torch.guard.tracer import Tracer, as_program
 from opscope.capture.torch.locator import Scope
 from opscope.capture.torch.ops import Op, tensors_in
-from opscope.capture.torch.ranges import ranges
+from opscope.capture.torch.ranges import Range, ranges
 from opscope.capture.torch.storages import Layout
 from opscope.capture.torch.taints import StorageTaint
 from opscope.capture.torch.updates import UPDATE
+from opscope.capture.torch.values import holds_floats
 from opscope.recording.vocabulary import Kind, Phase
 
 
-@dataclass(eq=False, slots=True)
-class Backward:
-    """The action of an entry. `leaves` holds each leaf's gradient before it, and `gradients` its slot afterwards."""
-
-    run: Callable[..., Any]
-    is_scaled: bool
-    leaves: dict[Slot, Any]
-    gradients: dict[Slot, Any]
-    detects_nan: bool = field(
-        default_factory=lambda: torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
-    )
-
-
-class Feeding(NamedTuple):
-    """The action of an entry whose `kwargs` were given to the model."""
-
-
-class Reading(NamedTuple):
-    """The action of an entry for a read-out that is no op."""
-
-    op: Op
-
-
-class Updating(NamedTuple):
-    """The action of an entry whose `args` are the non-finite gradients that an optimizer was about to use."""
-
-    target: str
-
-
-class Tracer(NamedTuple):
-    session: Session
-    modules: ShadowModules
-    locator: ReplayLocator
-    recorder: ReplayRecorder
-    mode: Any
-    sources: Any
-
-
 class Player:
-    """`recurred` fills with those of the `watched` entries whose arguments are non-finite in the replay too."""
+    """`given` fills with the ranges of the `watched` entries' arguments, and `played` with the entries that ended.
 
-    def __init__(self, tracer: Tracer, tape: Tape, watched: set[Entry]) -> None:
-        self.shadows = Shadows(tape, self._shadow_made, self._hook)
-        self.recurred: set[Entry] = set()
-        self.from_others: set[int] = set()  # the ids of storages that a collective filled
-        self.originals: dict[int, UntypedStorage] = {}  # by the id of the copy
+    Each is noted with whether the replay was still exact. It is not once it has left out other ranks or a part of a
+    backward pass, or has drawn random numbers in the place of a compiled kernel, which draws others.
+    """
+
+    def __init__(self, tracer: Tracer, tape: Tape, doubts: Doubts, watched: set[Entry]) -> None:
+        self.shadows = Shadows(tape, doubts, self._shadow_made, self._hook)
+        self.given: dict[Entry, tuple[list[Range], bool]] = {}
+        self.played: dict[Entry, bool] = {}
+        self.is_exact, self.has_finished = True, False
         self._tracer, self._tape, self._watched = tracer, tape, watched
         self._places: dict[Entry, Place] = {}
         self._sent: list[Flow] = []
-        self._calls_made: dict[int, int] = {}
+        self._calls_made: set[Callback] = set()
 
-    def play_all(self, entries: list[tuple[int, Entry]]) -> None:
+    def play_all(self, entries: list[Entry]) -> None:
         steps, name_epoch = self._tracer.session.steps, None
-        for index, entry in entries:
+        earliest_left = itertools.accumulate((entry.position for entry in entries[:0:-1]), min, initial=sys.maxsize)
+        for entry, position in zip(entries, reversed(list(earliest_left)), strict=False):
             steps.name_epoch += entry.moment.name_epoch != name_epoch
             name_epoch = entry.moment.name_epoch
             self._play(entry)
-            if not isinstance(entry.action, Refill):  # which took the place of the entry that it serves
-                self.shadows.release(index)
-            if entry.forward is None and (place := self._tracer.locator.last_place):
+            self.shadows.release(position)
+            if place := self._tracer.locator.last_place:
                 self._places[entry] = place
+        self.has_finished = True
 
     def _behind(self, forward: Entry) -> Site | Scope:
         if (place := self._places.get(forward)) and place.sites:
@@ -111,15 +89,25 @@ class Player:
         )
         if entry in self._watched:
             with unrecorded():
-                if ranges([list(tensors_in(args[:1] if isinstance(entry.action, Backward) else args))])[0].is_bad:
-                    self.recurred.add(entry)
+                tensors = filter(holds_floats, tensors_in(args[:1] if isinstance(entry.action, Backward) else args))
+                self.given[entry] = ranges([[tensor] for tensor in tensors]), self.is_exact
         self._tracer.recorder.tracker.state.changed()
         try:
             with self._circumstances(entry):
                 shadows.bind(entry.results, self._act(entry, args, kwargs))
+                self.is_exact = self.is_exact and not self._may_have_differed(entry)
+            self.played[entry] = self.is_exact
         except (RuntimeError, ValueError, IndexError, TypeError):
             if not entry.may_fail:
                 raise
+
+    def _may_have_differed(self, entry: Entry) -> bool:
+        match action := entry.action:
+            case Backward():
+                return self.shadows.has_lost_graph or is_distributed()
+            case GraphCall():
+                return draws.have_moved(entry.draws)
+        return isinstance(action, Taped) and action.op.is_collective
 
     @contextmanager
     def _circumstances(self, entry: Entry) -> Iterator[None]:
@@ -146,7 +134,7 @@ class Player:
         match action := entry.action:
             case Taped():
                 return self._op(entry, action.op, args, kwargs)
-            case layers.Layers():
+            case Layers():
                 module = layers.rebuilt(action, action.root, self.shadows, self._in_scope)
                 with _autocast(action.autocasts):
                     return as_program(getattr(module, private.MODULE_CALL[1]), *args, **kwargs)
@@ -190,7 +178,7 @@ class Player:
             if real is not None and real.nbytes() == shadow.untyped_storage().nbytes():
                 shadow.untyped_storage().copy_(real)
             else:
-                self._tracer.mode.unknown.add(shadow.zero_().untyped_storage())
+                self.shadows.unwritten.add(shadow.zero_().untyped_storage())
 
     def _note_sent(self, values: Any) -> None:
         found = (self._tracer.recorder.memories.find(tensor) for tensor in tensors_in(values))
@@ -209,7 +197,7 @@ class Player:
             locator.sources = None
 
     def _backward(self, backward: Backward, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        session, _, locator, recorder, *_ = self._tracer
+        session, locator, recorder = self._tracer.session, self._tracer.locator, self._tracer.recorder
         leaves = {slot: shadow for slot in backward.leaves if (shadow := self.shadows.tensors.get(slot)) is not None}
         for slot, shadow in leaves.items():
             gradient = self.shadows.decode(backward.leaves[slot])
@@ -226,12 +214,13 @@ class Player:
             if shadow is not None and shadow.grad is not None:
                 self.shadows.bind(gradient, shadow.grad)
             elif real is not None and gradient not in self.shadows.tensors:  # by a way that the replay did not take
+                self.is_exact = False
                 with unrecorded():
                     self.shadows.bind(gradient, torch.zeros_like(real))
         return result
 
     def _in_scope(self, module: Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-        _, modules, locator, *_ = self._tracer
+        modules, locator = self._tracer.modules, self._tracer.locator
 
         def run(*args: Any, **kwargs: Any) -> Any:
             outer = locator.thread.scope
@@ -250,40 +239,38 @@ class Player:
 
     def call_back(self, calls: list[Callback], gradients: tuple[Tensor, ...]) -> Any:
         """Does what the program's callback did when the engine called it for the same time."""
-        count = self._calls_made[id(calls)] = self._calls_made.get(id(calls), 0) + 1
-        if count > len(calls):
+        if (call := next((call for call in calls if call not in self._calls_made), None)) is None:
             raise Unreplayable("the replay's backward pass took another way than the program's")
-        self.shadows.bind(calls[count - 1].given, gradients)
-        self.play_nested(calls[count - 1].entries)
-        return self.shadows.decode(calls[count - 1].returned)
+        self._calls_made.add(call)
+        self.shadows.bind(call.given, gradients)
+        self.play_nested(call.entries)
+        return self.shadows.decode(call.returned)
 
     def _hook(self, slot: Slot, shadow: Tensor) -> None:
         def run(calls: list[Callback], gradient: Tensor) -> Any:
-            has_more = self._calls_made.get(id(calls), 0) < len(calls)
+            has_more = not self._calls_made.issuperset(calls)
             return (self.call_back(calls, (gradient,)) or [None])[0] if has_more else None
 
         for calls in (slot.hooks or {}).values():
             shadow.register_hook(functools.partial(run, calls))
 
-    def _shadow_made(self, block: Block, storage: UntypedStorage) -> None:
+    def _shadow_made(self, original: UntypedStorage, storage: UntypedStorage) -> None:
         memories = self._tracer.recorder.memories
-        if (original := block.storage()) is None:
-            return
-        self.originals[id(storage)] = original
+        self.shadows.originals[storage] = original
         if storage is not original and (known := memories.by_storage.get(id(original))) and known.taint:
             give(memories, storage, known.writer, known.taint.copy())
-        elif block.undo is None and id(original) in self._tape.received:
+        elif storage in self.shadows.borrowed and original in self._tape.received:
             self._arrived(storage)
 
     def _refill(self, refill: Refill) -> None:
         block, contents = refill
         storage = self.shadows.storage(block) if block.is_older else self.shadows.storages.get(block)
-        if storage is not None and id(storage) not in self.shadows.borrowed:
+        if storage is not None and storage not in self.shadows.borrowed:
             with unrecorded():
                 Layout(torch.uint8, 0, (contents.nbytes(),), (1,)).over(storage)  # which makes room
                 if storage.nbytes() == contents.nbytes():
                     storage.copy_(contents)
-                    self._tracer.mode.unknown.discard(storage)
+                    self.shadows.unwritten.discard(storage)
             self._arrived(storage)
 
     def _arrived(self, storage: UntypedStorage) -> None:
@@ -296,7 +283,7 @@ class Player:
         if flows := sorted(flows, key=by_blame)[:1]:
             memories.set_taint(known or memories.add(storage, flows[0].seq, True), StorageTaint(flows, is_fresh=False))
         else:
-            self.from_others.add(id(storage))
+            self.shadows.from_others.add(storage)
             forget(memories, storage)
 
 
@@ -317,6 +304,10 @@ class _CustomShadow(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Any:
         return None, None, *context.player.call_back(context.custom.backward, gradients)
+
+
+def is_distributed() -> bool:
+    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
 
 
 @contextmanager

@@ -1,26 +1,30 @@
 """One replay: traces a tape in a thread of its own, and passes what it learnt on to the program's tensors."""
 
 import _thread
-import weakref
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from opscope.capture.failures import in_one_line
+from opscope.capture.moment import Moment
+from opscope.capture.rules.harm import Incident
 from opscope.capture.torch import private
-from opscope.capture.torch.guard.histories import Doubt
-from opscope.capture.torch.guard.player import Player, Tracer
+from opscope.capture.torch.guard.comparison import has_reproduced
+from opscope.capture.torch.guard.entries import Block, Entry
+from opscope.capture.torch.guard.histories import Doubts
+from opscope.capture.torch.guard.player import Player, is_distributed
 from opscope.capture.torch.guard.shadows import Unreplayable, unrecorded
-from opscope.capture.torch.guard.tape import Block, Entry, Tape
-from opscope.capture.torch.guard.tracer import Enough
+from opscope.capture.torch.guard.tape import Probe, Tape
+from opscope.capture.torch.guard.tracer import Enough, Tracer
 from opscope.capture.torch.ranges import ranges
 from opscope.capture.torch.storages import Layout
 from opscope.capture.torch.taints import StorageTaint
 from opscope.capture.torch.values import elements_of
 from opscope.recording.vocabulary import Harm
 
-Doubts = weakref.WeakKeyDictionary[UntypedStorage, Doubt]
+_NOT_REPRODUCED = "the replay gave other values than the step did"
+_SOMETIMES = "as with a nondeterministic kernel, uninitialised memory or a write from outside PyTorch"
 
 
 class Replay:
@@ -28,28 +32,36 @@ class Replay:
 
     def __init__(self, tracer: Tracer, tape: Tape, doubts: Doubts, confirmed: set[Harm], watched: set[Entry]) -> None:
         self.failure = tape.flaw
-        self._tracer, self._tape, self._doubts, self._confirmed = tracer, tape, doubts, confirmed
-        self._player = Player(tracer, tape, watched)
+        self._tracer, self._tape, self._confirmed = tracer, tape, confirmed
+        self._player = Player(tracer, tape, doubts, watched)
+        self._withheld: list[tuple[Moment, Incident]] = []
 
-    def run(self, entries: list[tuple[int, Entry]]) -> None:
+    def run(self, entries: list[Entry], probes: list[Probe]) -> None:
+        """What it finds is reported once it has been compared with the step, and with a doubt if the two differ."""
         if self.failure:
             return
-        session, modules, _, recorder, mode, _ = self._tracer
-        steps, player = session.steps, self._player
+        tracer, session, tracker = self._tracer, self._tracer.session, self._tracer.recorder.tracker
+        steps, mark, discarded = session.steps, session.lineage.mark(), session.facts.get("discarded", [])
         before = steps.held, session.facts["skipped_updates"]
         steps.held = True
-        modules.shadow_of, modules.original_of = self._shadow_of, self._original_of
-        recorder.doubt_about, mode.borrowed = self._doubt_about, player.shadows.borrowed
         try:
-            with recorder.tracker.harm.only(self._confirmed):
+            with tracer.current.using(self._player.shadows), tracker.harm.only(self._confirmed, self._withhold):
                 _in_new_thread(lambda: self._trace(entries))
         finally:
             steps.held, session.facts["skipped_updates"] = before
-            del modules.shadow_of, modules.original_of, recorder.doubt_about
-            recorder.tracker.state.changed()
+            tracker.state.changed()
+        doubt = self._doubt(probes)
+        with session.lock:
+            if doubt:
+                session.lineage.doubt_since(mark, doubt, entries[0].moment.step)
+                session.facts["discarded"] = discarded
+            for moment, incident in self._withheld:
+                with tracer.at(moment):
+                    tracker.harm.release(incident)
 
     def has_recurred(self, entry: Entry) -> bool:
-        return entry in self._player.recurred
+        """Whether a watched entry had a non-finite argument in the replay too."""
+        return entry in self._player.given and any(own.is_bad for own in self._player.given[entry][0])
 
     def history_of(self, block: Block) -> tuple[int, StorageTaint] | None:
         """The event that last wrote the block's shadow, and the taint sources in it, if it is non-finite too."""
@@ -75,20 +87,32 @@ class Replay:
             return f"the step could not be replayed: {self.failure}"
         if has_lost_graph:
             return "it did not recur in the replay, which had to leave out a part of the backward pass"
-        is_one_of_many = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if is_one_of_many and torch.distributed.get_world_size() > 1:
+        if is_distributed() and torch.distributed.get_world_size() > 1:
             reason = "it did not recur when this rank replayed the step alone, so it came from another rank"
             return reason + (", or happens only when compiled" if tape.has_graphs else "")
         if tape.has_graphs:
             return "it did not recur without torch.compile, so it happens only when compiled, or only sometimes"
-        return (
-            "it did not recur in the replay, so it happens only sometimes, as with a nondeterministic kernel, "
-            "uninitialised memory or a write from outside PyTorch"
-        )
+        return f"it did not recur in the replay, so it happens only sometimes, {_SOMETIMES}"
 
-    def _trace(self, entries: list[tuple[int, Entry]]) -> None:
+    def _doubt(self, probes: list[Probe]) -> str | None:
+        try:
+            if has_reproduced(self._player, self._tape, probes):
+                return None
+        except RuntimeError as error:  # such as running out of memory
+            return f"the replay could not be compared with the step: {in_one_line(error)}"
+        if self._tape.has_graphs:
+            return f"{_NOT_REPRODUCED}, perhaps because it ran without torch.compile"
+        return f"{_NOT_REPRODUCED}, {_SOMETIMES}"
+
+    def _withhold(self, incident: Incident) -> None:
+        session = self._tracer.session
+        self._withheld.append((self._tracer.recorder.tracker.clock.now(), incident))
+        if incident.stops and not session.options.keep_going:
+            self._tracer.mode.has_enough = session.needs_attention = True
+
+    def _trace(self, entries: list[Entry]) -> None:
         locator, mode = self._tracer.locator, self._tracer.mode
-        locator.taped = entries[0][1].stack
+        locator.taped, mode.has_enough = entries[0].stack, False
         locator.begin_counting_nodes()
         private.push_mode(mode)
         try:
@@ -99,26 +123,6 @@ class Replay:
             self.failure = str(error) if isinstance(error, Unreplayable) else in_one_line(error)
         finally:
             private.pop_mode_if_on_top(mode)
-
-    def _doubt_about(self, tensor: Tensor) -> Doubt | None:
-        key = id(tensor.untyped_storage())
-        if key in self._player.from_others:
-            return Doubt("it arrived from another rank", self._tape.first_step)
-        original = self._player.originals.get(key)
-        return None if original is None else self._doubts.get(original)
-
-    def _shadow_of(self, tensor: Tensor) -> Tensor:
-        if not private.is_ordinary(tensor) or tensor.layout is not torch.strided or torch.nn.parameter.is_lazy(tensor):
-            return tensor
-        block = self._tape.block_of(tensor.untyped_storage())
-        if block is None or (storage := self._player.shadows.storages.get(block)) is None:
-            return tensor
-        return Layout.of(tensor).over(storage) if storage.nbytes() == tensor.untyped_storage().nbytes() else tensor
-
-    def _original_of(self, shadow: Tensor) -> Tensor:
-        shadows = self._player.shadows.tensors
-        leaves = (slot.tensor() for slot in self._tape.leaves if shadows.get(slot) is shadow)
-        return next((leaf for leaf in leaves if leaf is not None), shadow)
 
 
 def flat(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:

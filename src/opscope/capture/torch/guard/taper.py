@@ -1,9 +1,10 @@
-"""Adds entries to the tape, and switches the taping of a thread off for what is taped as a whole."""
+"""Adds entries to the tape."""
 
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -17,17 +18,18 @@ from opscope.capture.torch import private
 from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.guard import draws
 from opscope.capture.torch.guard import private as guard_private
-from opscope.capture.torch.guard.tape import Entry, Tape
+from opscope.capture.torch.guard.entries import Action, Autocasts, Entry
+from opscope.capture.torch.guard.tape import Tape
 from opscope.capture.torch.locator import Locator
 from opscope.capture.torch.ranges import ends_of
 
+_LONGEST_WAIT = 1.0  # seconds. An entry of another thread may be waiting for this one
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
-
-Autocasts = list[tuple[str, torch.dtype]]
 
 
 class _Thread(threading.local):
     nested: list[Entry] | None = None  # the entries of the custom function or hook that it is in
+    nested_on: Tape | None = None  # the tape that those belong to
     is_updating = False  # it is in an update that runs untaped
 
 
@@ -38,13 +40,14 @@ class Open(NamedTuple):
     into: list[Entry]
     entry: Entry
 
+    def add(self, *entries: Entry) -> None:
+        """It has not run to its end, and these stand for it."""
+        self.into.extend(entries)
+        self.tape.running.discard(self.entry)
+
 
 class Taper:
-    """`poll` is called between entries whenever `is_due` is set, and may begin a new tape."""
-
-    mode: Any
-    poll: Callable[[], None]
-    check_now: Callable[[], object]
+    """`is_due` asks for a poll before the next entry."""
 
     def __init__(self, session: Session, locator: Locator, backups: Backups, clock: Clock) -> None:
         self.tape = Tape(0, backups)
@@ -58,10 +61,10 @@ class Taper:
     def is_on(self) -> bool:
         return self._session.is_in_window and not self.is_resting
 
-    def mark(self, action: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Open | None:
+    def mark(self, action: Action, args: Sequence[Any], kwargs: dict[str, Any]) -> Open | None:
         """Tapes a use of tensors that is no op. It makes no check, so the caller may hold the session's lock."""
         try:
-            if opened := self.arrive(action, sys._getframe(1), may_check=False):
+            if opened := self.arrive(action, sys._getframe(1), None):
                 with private.no_torch_function():
                     self.given(opened, args, kwargs)
                     self.close(opened, None)
@@ -69,17 +72,18 @@ class Taper:
             return self.failed(error)  # type: ignore[func-returns-value]
         return opened
 
-    def arrive(self, action: Any, frame: FrameType | None, *, may_check: bool = True) -> Open | None:
-        """The program is about to do `action`. None if that is not to be taped."""
+    def arrive(self, action: Action, frame: FrameType | None, poll: Callable[[], None] | None) -> Open | None:
+        """The program is about to do `action`. None if that is not to be taped. `poll` may begin a new tape."""
         session, steps, nested = self._session, self._session.steps, self.own.nested
         with session.lock:
             stack, node = self._stack_at(frame), private.current_node()
             if node is None:
                 steps.visit(stack)
-        if self.is_due and may_check and nested is None and node is None and not self.is_resting:
-            self.poll()
+        if self.is_due and poll and nested is None and node is None and not self.is_resting:
+            poll()
         if self.is_resting or not session.is_in_window:
             return None
+        tape = self.tape
         entry = Entry(
             action,
             stack,
@@ -87,9 +91,12 @@ class Taper:
             self.clock.now(),
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
+            len(tape.entries),
             private.next_node_number(),
         )
-        tape = self.tape
+        tape.running.add(entry)
+        if nested is not None and self.own.nested_on is not tape:  # another thread has ended that one
+            nested = None
         if node is not None and nested is None:
             entry.forward = tape.maker_of(node) or entry
         return tuple.__new__(Open, (tape, tape.entries if nested is None else nested, entry))
@@ -106,78 +113,32 @@ class Taper:
         with self._session.lock:
             entry.results = tape.produced(result, entry)
             into.append(entry)
+            tape.running.discard(entry)
             if tape.is_count_due:
                 tape.count_own_bytes()
                 self.is_due |= tape.is_full
+
+    def halt_other_threads(self) -> None:
+        """Lets their entries end. Each then polls before its next, which waits for the check in progress."""
+        self.is_due, deadline = True, time.monotonic() + _LONGEST_WAIT
+        while self.tape.running and time.monotonic() < deadline:
+            time.sleep(_LONGEST_WAIT / 1000)
+        self.tape.running.clear()
 
     def failed(self, error: Exception) -> None:
         """A failure of ours. The checks go on, but no replay of this tape can be trusted."""
         self.tape.flaw = self.tape.flaw or f"the step could not be taped ({in_one_line(error)})"
         absorb(error)
 
-    def run_whole(
-        self,
-        action: Any,
-        frame: FrameType | None,
-        arguments: tuple[Any, dict[str, Any]],
-        prepare: Callable[[Open], None],
-        run: Callable[[], Any],
-    ) -> Any:
-        """Runs something at full speed, as one entry. `prepare` adds what a replay needs besides the arguments."""
-        if self.thread.is_hidden or not guard_private.is_on_top(self.mode):
-            return run()
-        self.thread.is_hidden, opened = True, None
-        try:
-            private.pop_mode(None)  # first in the block, since a signal's handler may raise after any call
-            try:
-                if opened := self.arrive(action, frame):
-                    with self._session.lock, private.no_torch_function():
-                        self.given(opened, *arguments)
-                        prepare(opened)
-            except Exception as error:
-                opened = self.failed(error)  # type: ignore[func-returns-value]
-            self._session.run_pending()
-            try:
-                result = run()
-            except Exception:
-                if opened:
-                    self.refused(opened, [*arguments[0], *arguments[1].values()])
-                raise
-            try:
-                if opened:
-                    opened.entry.nodes = private.next_node_number()
-                    with private.no_torch_function():
-                        self.close(opened, result)
-            except Exception as error:
-                self.failed(error)
-            return result
-        finally:
-            self.thread.is_hidden = False
-            private.push_mode(self.mode)
-
     def refused(self, opened: Open, arguments: list[Any]) -> None:
         """The action raised. If that ends the program, a non-finite argument may be the reason."""
-        tape, into, entry = opened
+        tape, _, entry = opened
         entry.may_fail = True
-        into.append(entry)
+        opened.add(entry)
         # Not the tensors themselves: a program that ran out of memory needs its graph freed before it tries again.
         with suppress(RuntimeError), private.unobserved():
             given = [value for value in arguments if isinstance(value, Tensor) and private.is_ordinary(value)]
             tape.refusal = entry, ends_of(given)
-
-    @contextmanager
-    def within(self, entries: list[Entry]) -> Iterator[None]:
-        """Tapes into `entries`, even where the autograd engine has called back with the mode off."""
-        was_nested, was_hidden, was_on = self.own.nested, self.thread.is_hidden, private.has_mode(self.mode)
-        self.own.nested, self.thread.is_hidden = entries, False
-        if not was_on:
-            private.push_mode(self.mode)
-        try:
-            yield
-        finally:
-            self.own.nested, self.thread.is_hidden = was_nested, was_hidden
-            if not was_on:
-                private.pop_mode_if_on_top(self.mode)
 
 
 def note_draws(opened: Open, arguments: Iterable[Any]) -> None:
