@@ -88,7 +88,7 @@ def test_guard_mode_keeps_no_file_and_a_bounded_part_of_the_inputs_of_a_loop_wit
 @MODES
 def test_what_a_signal_handler_raises_reaches_the_program_and_a_later_fault_is_still_found(mode, run):
     source = """
-        import random, signal, traceback, torch
+        import gc, random, signal, traceback, torch
         class Preempted(Exception): pass
         raised = caught = left_off = 0
         def handler(*_):
@@ -113,6 +113,7 @@ def test_what_a_signal_handler_raises_reaches_the_program_and_a_later_fault_is_s
             except Preempted as error:
                 caught += 1
                 in_update = "_use_grad" in [frame.name for frame in traceback.extract_tb(error.__traceback__)]
+            gc.collect(1)  # which closes whatever the exception left open
             left_off += not (torch.is_grad_enabled() or in_update)
             torch.set_grad_enabled(True)  # PyTorch's own update may have been cut short between two switches
         print(raised - caught + left_off)

@@ -52,6 +52,8 @@ _INFRA_KEYS = list(required("_C._TorchDispatchModeKey").__members__.values())
 _functorch = required("_C._functorch")
 _GUARDS = [required(f"_C.{name}") for name in ("_DisableTorchDispatch", "DisableTorchFunction", "_DisableFuncTorch")]
 _set_grad_enabled = required("_C._set_grad_enabled")
+_is_excluded = required("_C._dispatch_tls_is_dispatch_key_excluded")
+_preserve_keys = required("_C._PreserveDispatchKeyGuard")
 _no_autocast = required("_C._DisableAutocast")
 _JIT_TRACER = required("_C._parse_dispatch_key")("Tracer")
 _NO_DISPATCH = required("_C._disabled_torch_dispatch_impl")
@@ -123,17 +125,27 @@ def is_tracing() -> bool:
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """For our own ops: no mode, subclass, transform or graph sees them."""
-    # Not `no_grad`. A signal handler's exception can leave this generator to be closed later, when it must not turn
-    # the program's gradients off.
-    had_grad = torch.is_grad_enabled()
-    with _GUARDS[0](), _GUARDS[1](), _GUARDS[2]():
-        try:
-            _set_grad_enabled(False)
-            yield
-        finally:
-            if had_grad:
-                _set_grad_enabled(True)
+    """For our own ops: no mode, subclass, transform or graph sees them.
+
+    A signal handler's exception can leave this generator to be closed at any later time. The dispatcher may have put
+    its keys back by then, and to restore those of an op, or to turn gradients off, would end the program's training.
+    """
+    had_grad, present_keys = torch.is_grad_enabled(), None
+    try:
+        with _GUARDS[0](), _GUARDS[1](), _GUARDS[2]():
+            try:
+                _set_grad_enabled(False)
+                yield
+            except GeneratorExit:
+                if not _is_excluded(torch.DispatchKey.FuncTorchDynamicLayerFrontMode):
+                    (present_keys := _preserve_keys()).__enter__()
+                raise
+            finally:
+                if had_grad:
+                    _set_grad_enabled(True)
+    finally:
+        if present_keys:
+            present_keys.__exit__(None, None, None)
 
 
 @contextmanager
