@@ -85,6 +85,11 @@ class Steps:
     def has_trained(self) -> bool:
         return self.backward_passes > 0
 
+    @property
+    def is_in_inner_loop(self) -> bool:
+        """Whether the latest backward pass was in a loop within another."""
+        return len(self._training_loops) > 1
+
     def is_in_training_loop(self, stack: Stack) -> bool:
         """And in no loop within that one."""
         loops = self._loops_around(stack)[:1]
@@ -106,6 +111,7 @@ class Steps:
             anchor = self.anchor
             self._advance()
             self.anchor, self._is_empty = anchor, False
+            self.backward_passes += 1
 
     def visit(self, stack: Stack) -> None:
         """The program is at `stack`, outside any backward pass."""

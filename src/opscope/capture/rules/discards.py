@@ -31,6 +31,13 @@ class Stall(NamedTuple):
     length: int
 
 
+class Discard(NamedTuple):
+    """What one step did about a non-finite loss or gradient."""
+
+    first: Seen
+    is_lost: bool  # its update was skipped or zeroed, and not merely cleaned
+
+
 class Discards:
     """`count` is told of each discard. An adapter that sees every update says so, and reports each."""
 
@@ -44,6 +51,7 @@ class Discards:
         self._last_branch: Seen | None = None
         self._is_counted = False
         self._cleaned: list[bool] = []  # for each gradient that was masked element by element, whether wholly
+        self._has_skipped = False
         self._update_was_zero: bool | None = None
         self._backward_passes = 0
 
@@ -51,6 +59,16 @@ class Discards:
     def is_update_at_stake(self) -> bool:
         """Whether this step has discarded a loss or a gradient, or the last ones have."""
         return self._of_update is not None or self.stall is not None
+
+    @property
+    def of_step(self) -> Discard | None:
+        """So far."""
+        return Discard(self._of_update, self._is_lost()) if self._of_update else None
+
+    def repeat(self, discard: Discard, moment: Moment) -> None:
+        """Compiled code has done the same again, and its ops were not followed."""
+        self._concerns_update(discard.first._replace(moment=moment))
+        self.updated(is_zero=discard.is_lost)
 
     def tested(self, seen: Seen) -> None:
         if seen.test.reaction is Reaction.REPORTS:
@@ -72,7 +90,9 @@ class Discards:
         """`is_whole` is None where one answer chose between whole arrays, which is to skip and not to clean."""
         self._seen.append(seen)
         self._concerns_update(seen)
-        if is_whole is not None:
+        if is_whole is None:
+            self._has_skipped = True
+        else:
             self._cleaned.append(is_whole)
 
     def updated(self, *, is_zero: bool) -> None:
@@ -104,14 +124,13 @@ class Discards:
             self.stall = None
         self._seen.clear()
         self._of_update = self._update_was_zero = None
-        self._is_counted, self._cleaned = False, []
+        self._is_counted, self._has_skipped, self._cleaned = False, False, []
 
     def _is_lost(self) -> bool:
-        """Whether this step's update was skipped or zeroed, and not merely cleaned."""
-        if self.sees_updates and (self._cleaned or self._update_was_zero is not None):
+        if self._update_was_zero is not None or (self.sees_updates and self._cleaned):
             return bool(self._update_was_zero)
         is_all_masked = all(self._cleaned) and len(self._cleaned) >= (self.gradient_count or len(self._cleaned) + 1)
-        return not self._cleaned or is_all_masked
+        return self._has_skipped or not self._cleaned or is_all_masked
 
     def _concerns_update(self, seen: Seen) -> None:
         self._of_update = self._of_update or seen

@@ -3,7 +3,7 @@
 Most harm is first only *pending*, since the program may yet test for the value and discard it, or repair it.
 """
 
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
@@ -105,8 +105,8 @@ class HarmChecks:
         # A derivative has masks of its own, which are not the program's.
         for flow, operand in masked if place.forward is None else ():
             if flow.is_gradient and not flow.is_scaled and (code := reactions.at(place.stack)):
-                conditions = [own.array for own in run.operands if own.array is not None and own.taint is None]
-                is_skip = any(self._ops.dtype_of(own) == "bool" and size(own) == 1 for own in conditions)
+                conditions = [own.array for own in run.operands if own.array is not None and size(own.array) == 1]
+                is_skip = size(operand.array) > 1 and any(self._ops.dtype_of(own) == "bool" for own in conditions)
                 is_whole = None if is_skip else flow.summary.bad >= size(operand.array)
                 self.discards.masked(Seen(flow, run.event, code, moment), is_whole=is_whole)
 
@@ -128,15 +128,23 @@ class HarmChecks:
             self.report(Harm.GRADIENT, flow, event, stops=True, target=target)
 
     def state(
-        self, taint: Taint | None, before: Taint | None, event: Event | None, target: str, *, is_copy: bool
+        self,
+        taint: Taint | None,
+        before: Taint | None,
+        event: Event | None,
+        target: str,
+        *,
+        is_copy: bool,
+        identity: Hashable = None,
     ) -> None:
         """A parameter or other state now has `taint`, by assignment (`is_copy`) or by arithmetic.
 
-        With no `event`, each flow stands for its own writing.
+        With no `event`, each flow stands for its own writing. `identity` tells apart state of one name.
         """
-        flows, held = taint.flows if taint else [], self._pending.get((Harm.STATE, target))
+        key = Harm.STATE, target, identity
+        flows, held = taint.flows if taint else [], self._pending.get(key)
         if held and not any(link.source is held.flow.source for flow in flows for link in flow.history()):
-            del self._pending[Harm.STATE, target]
+            del self._pending[key]
         old = {flow.source.key: flow for flow in (before.possible_flows if before else ())}
         for flow in flows:
             was, where = old.get(flow.source.key), event or (flow.seq, flow.site)
@@ -145,7 +153,7 @@ class HarmChecks:
             ):
                 if flow.is_gradient or where[1].place.phase == Phase.OPTIMIZER:
                     return self.report(Harm.STATE, flow, where, stops=True, target=target)
-                return self._hold((Harm.STATE, target), Harm.STATE, flow, where, stops=True, target=target)
+                return self._hold(key, Harm.STATE, flow, where, stops=True, target=target)
 
     @property
     def spoilt_state(self) -> list[str]:

@@ -122,7 +122,7 @@ class _Value:
         return [node for node in found if self.is_in(node.test)]
 
     def _within_callee(self, call: ast.Call) -> "_Value | None":
-        for callee in ast.walk(self._tree.root):
+        for callee in ast.walk(self._tree.root) if call not in self._sources else ():  # which has run already
             if isinstance(callee, ast.FunctionDef) and callee.name == last_name(call):
                 names = [argument.arg for argument in callee.args.args if argument.arg not in ("self", "cls")]
                 given = [*zip(names, call.args, strict=False), *((word.arg, word.value) for word in call.keywords)]
