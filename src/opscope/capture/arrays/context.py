@@ -1,15 +1,19 @@
 """The parts that all the hooks of one adapter work with, for the length of one recording."""
 
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from opscope.capture.arrays import values
 from opscope.capture.arrays.backlog import Backlog, Sums
 from opscope.capture.arrays.events import Events
+from opscope.capture.arrays.scaling import HandScaling
 from opscope.capture.following import follower_for
-from opscope.capture.moment import Clock, Scaling
+from opscope.capture.moment import Clock
+from opscope.capture.rules.runs import Taint
 from opscope.capture.session import Session
+from opscope.recording.vocabulary import Phase
 
 
 class ThreadState(threading.local):
@@ -23,14 +27,16 @@ class BaseContext:
     def __init__(self, session: Session, framework: str, sums: Sums, thread: ThreadState) -> None:
         self.session = session
         self.events = Events(session)
-        # A gradient that overflows float16 is taken to be that of a scaler, even of one written by hand.
-        self.clock = Clock(session.steps, Scaling.BY_HAND)
+        self.clock = Clock(session.steps)
+        self.scaling = HandScaling(self.clock)
         self.follower = follower_for(
             session, self.clock, values, lambda flow: self.events.held_rows.release(flow.birth.step)
         )
+        self.harm = self.follower.harm
         self.backlog = Backlog(session, self.clock, sums, self.hidden)
         self.has_optimizer = False
         self._framework, self._thread, self._has_run_model = framework, thread, False
+        self._from_gradients: weakref.WeakSet[Taint] = weakref.WeakSet()
 
     @property
     def has_yet_to_train(self) -> bool:
@@ -57,6 +63,15 @@ class BaseContext:
     def run_pending(self, *, trains: bool = False) -> None:
         self.raise_postponed()
         self.session.run_pending(trains=trains)
+
+    def note_taint(self, taint: Taint) -> None:
+        """An array of the program's has it."""
+        if any(flow.is_gradient and flow.site.place.phase != Phase.BACKWARD for flow, *_ in taint.parts):
+            self._from_gradients.add(taint)
+
+    def step_ended(self) -> None:
+        """What the program has computed from a bad gradient, and still holds, may be a sum of several or a proposal."""
+        self.harm.step_ended(lambda: bool(self._from_gradients))
 
     def model_ran(self) -> None:
         """By its first step the program has made its imports."""

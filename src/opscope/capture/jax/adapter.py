@@ -45,10 +45,12 @@ class JaxAdapter:
         private.forget_cached_calls()
 
     def step_began(self) -> None:
-        self._context.backlog.settle()
-        self._context.updates.settle()
-        self._context.follower.harm.step_ended()
-        self._context.journal.step_began()
+        context = self._context
+        context.backlog.settle()
+        context.updates.step_ended(has_optimizer=context.has_optimizer)
+        context.step_ended()
+        if not context.updates:
+            context.journal.step_began(keeps_damage=context.updates.is_unsettled)
 
     def step_marked(self) -> None:
         pass
@@ -63,7 +65,7 @@ class JaxAdapter:
         return rollback
 
     def finish(self, failure: BaseException | None) -> None:
-        context, harm = self._context, self._context.follower.harm
+        context, harm = self._context, self._context.harm
         context.backlog.settle()
         context.updates.settle(is_last=True)
         if isinstance(failure, FloatingPointError):

@@ -4,6 +4,7 @@ The real call has the last word. Harm that it did not show is not reported, and 
 is reported with no origin.
 """
 
+import itertools
 from collections import deque
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any
@@ -56,7 +57,7 @@ class CallChecker:
         The probes do not vouch for the nodes that are `unsure`, having come from a repeat of the call.
         """
         plan, follower, taints = self._plan, self._context.follower, [record.taint for record in records]
-        pattern = pattern_of(ran.vector, taints)
+        pattern, discards = pattern_of(ran.vector, taints), self._context.harm.discards
         call.finite = self._what_is_certain(pattern, ran.vector, taints)
         if unsure:
             call.finite = [None if at in unsure and finite else finite for at, finite in enumerate(call.finite)]
@@ -64,15 +65,18 @@ class CallChecker:
         outcome = triage.recall(pattern)
         if outcome and _fits(outcome, spoiled) and not any(taint and taint.choice for taint in taints):
             call.finite = outcome.finite
+            if outcome.discard:
+                discards.repeat(outcome.discard, follower.clock.now())
             leaving = {slot: follower.carried(outcome.leaving[slot], result) for slot, result in spoiled.items()}
             self.note_harmless(graph, call, inputs, records, leaving)
             return leaving, 1
         is_due = bool(spoiled) or plan.probes.met_a_check(ran.vector) or any(map(is_suspect, taints))
-        if not is_due and not triage.take_optional_replay(plan.op_runs(ran.vector)):
+        is_due = triage.may_hide_overflow(ran.vector, op_count := plan.op_runs(ran.vector)) or is_due
+        if not is_due and not triage.take_optional_replay(op_count):
             self.note_harmless(graph, call, inputs, records, {})
             return {}, 1
 
-        replay = Replay(self._context, plan, graph, call, ran.vector, kept)
+        replay, discarded_before = Replay(self._context, plan, graph, call, ran.vector, kept), discards.of_step
         values = self._replay(replay, inputs, taints)
         if is_due and (real := self._where_it_differs(replay, inputs, ran.vector)):
             replay = Replay(self._context, plan, graph, call, ran.vector, real)
@@ -81,12 +85,27 @@ class CallChecker:
         leaving = {slot: self._taint_of(result, values[slot]) for slot, result in spoiled.items()}
         answers = {slot: value.taint for slot, value in enumerate(values) if value.taint and not value.taint.parts}
         self._check_choices(graph, call, replay, ran.vector)
-        self._check_losses(graph, call, replay, ran.vector, leaving)
+        has_bad_loss = self._check_losses(graph, call, replay, ran.vector, leaving)
+        if replay.losses and not has_bad_loss and self._has_moved(inputs, ran):
+            discards.updated(is_zero=False)
         for slot, taint in leaving.items():
-            self._check_state(slot, ran.results[slot], taint, records)
-        has_suspect = any(map(is_suspect, answers.values()))
-        triage.remember(pattern, Outcome(replay.finite, dict(leaving.items()), has_suspect, self._stored(taints)))
+            self._check_state(slot, ran.results[slot], taint, inputs, records)
+        discard = None if discarded_before else discards.of_step
+        is_open = (has_bad_loss and not discard) or any(
+            plan.roles.updates[slot] is not None for slot in leaving if discard
+        )
+        has_suspect = is_open or bool(discard and replay.passes > 1) or bool(replay.discarded_losses)
+        has_suspect |= any(map(is_suspect, answers.values()))
+        triage.remember(
+            pattern, Outcome(replay.finite, dict(leaving.items()), has_suspect, self._stored(taints), discard)
+        )
         return answers | leaving, replay.passes
+
+    def _has_moved(self, inputs: Sequence[Any], ran: Ran) -> bool:
+        """Whether the call took a step, after the trials that it turned down."""
+        roles = self._plan.roles
+        pairs = itertools.compress(zip(roles.updates, ran.results, strict=True), roles.returns_state)
+        return any(at is not None and not np.array_equal(inputs[at], result) for at, result in pairs)
 
     def _stored(self, taints: list[Taint | None]) -> set[Hashable]:
         """The NaNs in running totals. In training those are state, which only a replay checks."""
@@ -179,13 +198,13 @@ class CallChecker:
             if primitives.traits_of(op.primitive).chooses and probes.met_nan(op, vector) and not op.where.is_allowed:
                 seq, site = call.seq + op.outputs[0], graph.nodes[op.outputs[0]].site
                 flow = self._unexplained(seq, site, Summary(1, 0, 0)).flows[0]
-                harm, target = self._context.follower.harm, site.place.type.op
+                harm, target = self._context.harm, site.place.type.op
                 harm.report(Harm.CHOICE, flow, (seq, site), stops=True, target=target)
 
-    def _check_losses(self, graph: Graph, call: Call, replay: Replay, vector: Array, leaving: dict[int, Taint]) -> None:
-        plan, harm = self._plan, self._context.follower.harm
+    def _check_losses(self, graph: Graph, call: Call, replay: Replay, vector: Array, leaving: dict[int, Taint]) -> bool:
+        """Returns whether one was bad, and was more than a trial."""
+        plan, harm, is_bad = self._plan, self._context.harm, False
         left = [flow for taint in leaving.values() for flow in taint.flows]
-        is_skipped = plan.roles.tests_gradients and not any(plan.roles.returns_state[slot] for slot in leaving)
         for op in plan.roles.losses:
             total = plan.probes.first_input(op, vector)
             if np.isfinite(total) or op.where.is_allowed:
@@ -195,11 +214,18 @@ class CallChecker:
                 taint_sources = {flow.source for flow in loss.taint.flows}
                 has_left = any(flow.source in taint_sources or not flow.source.is_deliberate for flow in left)
                 if has_left or not self._was_a_trial(loss):
-                    harm.loss(loss.taint, loss.size, loss.event, is_scaled=is_skipped)
+                    harm.loss(loss.taint, loss.size, loss.event)
+                    is_bad = True
+            if found or op in replay.discarded_losses:
+                continue
             is_a_sum = op.block.parent is not None or plan.program.avals[op.outputs[0]].shape
-            if not found and (np.isnan(total) or not is_a_sum) and plan.program.dtype(op.outputs[0]) != "float64":
+            if (np.isnan(total) or not is_a_sum) and plan.program.dtype(op.outputs[0]) != "float64":
                 event = call.seq + op.outputs[0], graph.nodes[op.outputs[0]].site
-                harm.loss(self._unexplained(*event, summarize(np.array(total))), 1, event, is_scaled=is_skipped)
+                harm.loss(self._unexplained(*event, summarize(np.array(total))), 1, event)
+                is_bad = True
+        if is_bad and any(plan.roles.returns_state) and not self._context.updates.will_be_tested:
+            harm.update_begins()
+        return is_bad
 
     def _was_a_trial(self, loss: BadLoss) -> bool:
         """A line search or a sampler tries points where the objective is not finite, and turns them down."""
@@ -208,20 +234,23 @@ class CallChecker:
         is_training = plan.roles.has_optimizer and not loss.op.where.is_in_optimizer
         return (is_read or plan.roles.can_turn_down or loss.taint.flows[0].source.was_harmless) and not is_training
 
-    def _check_state(self, slot: int, result: Any, taint: Taint, records: Sequence[ValueRecord]) -> None:
+    def _check_state(
+        self, slot: int, result: Any, taint: Taint, inputs: Sequence[Any], records: Sequence[ValueRecord]
+    ) -> None:
         plan, context, flow = self._plan, self._context, taint.flows[0]
         if (argument := plan.roles.updates[slot]) is None or not context.session.steps.has_trained:
             return
         name, event = records[argument].parameter or plan.program.argument_names[argument], (flow.seq, flow.site)
         is_update = plan.roles.phase(plan.program.body.results[slot]) == Phase.OPTIMIZER
-        if is_update and plan.roles.has_gradient and not flow.is_scaled:
-            context.follower.harm.state(taint, None, event, name, is_copy=False)
+        if is_update and plan.roles.has_gradient and not (flow.is_scaled or context.updates.will_be_tested):
+            context.harm.state(taint, None, event, name, is_copy=False)
         elif is_update or (records[argument].parameter and any(record.is_gradient for record in records)):
             if not records[argument].is_gradient:
                 context.updates.add(result, taint, name)
         elif records[argument].updates == plan.program.argument_names[argument] and not flow.is_scaled:
-            # The program carries it from call to call, as it does running statistics.
-            context.follower.harm.state(taint, None, event, name, is_copy=True)
+            context.updates.carried(result, taint, name)
+            if name in context.harm.spoilt_state:
+                context.journal.given(result, name, inputs[argument])
 
 
 def is_suspect(taint: Taint | None) -> bool:

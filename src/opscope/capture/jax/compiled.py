@@ -108,14 +108,14 @@ class CompiledFunction:
         context.records.keep_all(ran.results, call.seq, self._marks)
         for slot, taint in taints.items():
             context.records.spoil(ran.results[slot], taint)
-        if taints or context.journal.is_armed or session.is_stopping:
+        if taints or context.journal.is_armed or session.is_stopping or context.updates.is_unsettled:
             self._keep_old_state(spot, arguments, records, ran)
 
     def _keep_old_state(self, spot: Spot, arguments: Sequence[Any], records: list[ValueRecord], ran: Ran) -> None:
         context, roles, names = self._context, self.plan.roles, self.plan.program.argument_names
         for at in {*self._parameters, *itertools.compress(roles.updates, roles.returns_state)}:
-            if at is not None and records[at].taint and roles.has_gradient:
-                context.journal.given(arguments[at], records[at].parameter or names[at])
+            if at is not None and (taint := records[at].taint) and roles.has_gradient:
+                context.taken_up(arguments[at], taint, records[at].parameter or names[at])
         is_update = roles.has_gradient or roles.has_optimizer or any(record.is_gradient for record in records)
         if is_update and context.journal.is_armed and not (spot.where.is_differentiated or spot.where.is_transposed):
             links = [(slot, at) for slot, at in roles.links if at < len(arguments)]
@@ -124,7 +124,7 @@ class CompiledFunction:
     def _look_into(
         self, caller: Caller, call: Call, arguments: Sequence[Any], records: list[ValueRecord], ran: Ran
     ) -> tuple[dict[int, Taint], int]:
-        """Returns what `Inquiry.hold` does. A call that trips guard mode's check is made again, with every probe."""
+        """Returns what `CallChecker.hold` does. A call that trips guard mode's check is made again, with every probe."""
         for record in filter(_TAINT, records):
             if record.taint and record.taint.is_spent(call.step):
                 record.taint = None

@@ -23,7 +23,7 @@ class Context(BaseContext):
         super().__init__(session, "jax", DeviceSums(), self.thread)
         self.locator = Locator(session)
         self.records = ValueRecords(session, self.events, self.follower, self.locator, self.backlog, self._tainted)
-        self.updates = PendingUpdates(self.follower.harm)
+        self.updates = PendingUpdates(self.harm, session.steps)
         self.journal = Journal(session, self.records)
         self._on_first_taint: Callable[[], None] | None = on_first_taint
         self._logged_step = -1
@@ -38,13 +38,18 @@ class Context(BaseContext):
 
     def gradient_began(self, spot: Spot) -> None:
         self.session.steps.backward_began(spot.stack)
-        self._mark_gradient()
+        self._mark_gradient(spot)
         self.model_ran()
 
     def training_call_began(self, spot: Spot) -> None:
         self.session.steps.training_call_began(spot.stack)
-        self._mark_gradient()
+        self._mark_gradient(spot)
         self.model_ran()
+
+    def taken_up(self, value: object, taint: Taint, name: str) -> None:
+        """State that is not finite when the training takes it up."""
+        self.journal.given(value, name)
+        self.updates.taken_up(taint, name)
 
     def log_loss(self, loss: float | None) -> None:
         if self._logged_step != self.session.steps.current:
@@ -62,11 +67,12 @@ class Context(BaseContext):
             tell, self._on_first_taint = self._on_first_taint, None
             tell()
 
-    def _mark_gradient(self) -> None:
+    def _mark_gradient(self, spot: Spot) -> None:
         self.backlog.settle()
+        self.updates.gradient_stack = spot.stack
         self.journal.gradient_began()
 
     def _tainted(self, taint: Taint) -> None:
-        self.updates.note_tests(taint)
+        self.note_taint(taint)
         self.journal.saw(taint)
         self.watch_read_outs()

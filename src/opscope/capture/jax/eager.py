@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opscope.capture.arrays.values import Array, is_float, summarize
-from opscope.capture.jax import primitives, private
+from opscope.capture.jax import primitives, private, wide
 from opscope.capture.jax.context import Context
 from opscope.capture.jax.locator import Spot
 from opscope.capture.jax.value_records import ValueRecord, to_host
@@ -37,14 +37,17 @@ class EagerOp:
         settings: Attributes = (),
         static: Attributes = (),
         doubt: str | None = None,
+        jaxpr: Any = None,
     ) -> None:
         self._context, self._traits, self._names, self._rerun = context, traits, names, rerun
         self._function, self._primal_count, self._settings, self._doubt = function, primal_count, settings, doubt
-        self._static = static
+        self._static, self._jaxpr = static, jaxpr
         self._is_in_optimizer: dict[Spot, bool] = {}
 
     def record(self, spot: Spot, arguments: Sequence[Any], outputs: Sequence[Any]) -> None:
         context = self._context
+        if context.scaling.is_undecided and spot.where.is_transposed and outputs:
+            context.scaling.gradient_op_ran(self._traits.type.kind, np.shape(outputs[0]), lambda: to_host(outputs[0]))
         if not context.backlog.is_needed:
             return self._record(spot, arguments, outputs)
         given = [value.copy() if isinstance(value, np.ndarray) else value for value in arguments]  # which may be reused
@@ -160,6 +163,8 @@ class EagerOp:
 
         def rerun(arrays: list[Array | None]) -> list[Array | None]:
             assert self._rerun is not None
+            if wide.is_widened(arrays, [operand.array for operand in operands]):
+                return wide.of_function(self._jaxpr, arrays)
             # Only what was altered is passed anew, as a Python number must stay one.
             given = zip(arguments, operands, arrays, strict=False)
             return [*map(to_host, self._rerun(*(old if new is operand.array else new for old, operand, new in given)))]
@@ -198,10 +203,8 @@ def library_op(context: Context, params: private.Params, rerun: private.Executab
     elif private.is_one_primitive(jaxpr) and any(map(primitives.hides_code, jaxpr.eqns)):
         doubt = f"it arose inside {name}, which opscope cannot enter"
     rerun = None if any(map(primitives.runs_once, jaxpr.eqns)) else rerun
-    static = _axes_in(own)
-    return EagerOp(
-        context, traits, names, rerun, function=name, primal_count=count, settings=settings, static=static, doubt=doubt
-    )
+    options = {"settings": settings, "static": _axes_in(own), "jaxpr": params["jaxpr"]}
+    return EagerOp(context, traits, names, rerun, function=name, primal_count=count, doubt=doubt, **options)
 
 
 def _axes_in(jaxpr: Any) -> Attributes:

@@ -36,6 +36,7 @@ class GradientHooks:
         """`grad` and `vjp` come here. The loss is the function's result, if that is one number."""
         if self._context.is_aside() or not options.get("is_vjp"):
             return linearize(function, primals, **options)
+        self._context.harm.discards.gradient_count = len(primals)
         if not private.is_staging():
             with self._session.bookkeeping("a gradient"):
                 self._begin(function, primals)
@@ -51,6 +52,7 @@ class GradientHooks:
         if spot is None or spot.where.is_differentiated or spot.where.is_transposed:
             return
         context.gradient_began(spot)
+        context.scaling.gradient_began()
         records = [context.records.find(value) for value in primals]
         if any(record and not record.parameter for record in records):
             paths = [path for path, _ in jax.tree.flatten_with_path(primals.unflatten())[0]]
@@ -60,7 +62,7 @@ class GradientHooks:
                     record.is_gradient = False
         for value, record in zip(primals, records, strict=True):
             if record and record.taint and record.parameter:
-                context.journal.given(value, record.parameter)
+                context.taken_up(value, record.taint, record.parameter)
 
     def _mark_loss(self, loss: Any) -> None:
         if private.is_being_differentiated(loss):
@@ -94,7 +96,7 @@ def check_loss(context: Context, loss: Any, spot: Spot) -> None:
         if (record := context.records.find(loss)) and record.taint and record.seq is not None:
             site = context.locator.only_site(spot, primitives.traits_of("grad").type, Phase.FORWARD, None)
             seq = context.events.add(site, (record.seq,), None, None, UNMEASURED, [])
-            context.follower.harm.loss(record.taint, array.size, (seq, site))
+            context.harm.loss(record.taint, array.size, (seq, site))
 
 
 def _lower_unmarked(lower: Function, /, ctx: Any, jaxpr: Any, *args: Any, **kwargs: Any) -> Any:

@@ -46,9 +46,10 @@ class Journal:
     def gradient_began(self) -> None:
         self._gradient_seq = self._session.writer.reserve(0)
 
-    def step_began(self) -> None:
+    def step_began(self, *, keeps_damage: bool) -> None:
         if not self._session.is_stopping:
-            self._entries, self.is_armed = {}, False
+            entries = self._entries.items() if keeps_damage else ()
+            self._entries, self.is_armed = {key: own for key, own in entries if self._is_damaged(own.array())}, False
 
     def op_ran(
         self, kind: Kind, arguments: Sequence[Any], output: Any, record: ValueRecord, *, is_update: bool
@@ -78,10 +79,10 @@ class Journal:
                 taken.add(at)
                 self._add(result, entry.old, True, self._name_of(value) or names[at])
 
-    def given(self, value: Any, name: str) -> None:
-        """State that was not finite when the training took it up."""
+    def given(self, value: Any, name: str, old: Any = None) -> None:
+        """State that is not finite, and the array that it succeeded if that is at hand."""
         if type(value) is private.ArrayImpl and self._find(value) is None:
-            self._add(value, None, True, name)
+            self._add(value, old, True, name)
 
     def is_state(self, value: Any) -> bool:
         return (entry := self._find(value)) is not None and entry.succeeds

@@ -8,7 +8,7 @@ from opscope.capture.arrays.values import Array
 from opscope.capture.jax import primitives
 from opscope.capture.jax.program import Block, Constant, Op, Program
 from opscope.capture.jax.roles import Roles
-from opscope.recording.vocabulary import Kind
+from opscope.recording.vocabulary import Kind, Phase
 
 
 class Probes:
@@ -33,8 +33,9 @@ class Probes:
         self._counter_at = np.array([self.spans[op.block].start for op in program.makers], int)
         self._is_live = np.array([op in roles.live for op in program.makers], bool)
         self.counters = np.array([span.start for span in self.spans.values()])
-        checked = [op for op in program.ops if op in roles.live and _reads_out(op)] + roles.losses
-        self._checks = [self._sum_at[at] for op in checked for at in op.inputs if at in self._sum_at]
+        checked = [op for op in program.ops if op in roles.live and self._is_check(op)] + roles.losses
+        covering = (self._covering_probes.get(at) for op in checked for at in op.inputs if isinstance(at, int))
+        self._checks = [self._sum_at[at] for at in covering if at is not None]
         self._checks += self._choice_at.values()
 
     def runs_of(self, block: Block, vector: Array, within: Block | None = None) -> int:
@@ -60,7 +61,7 @@ class Probes:
         return choice in self._choice_at and bool(np.isnan(vector[self._choice_at[choice]]))
 
     def met_a_check(self, vector: Array) -> bool:
-        """Whether a loss, a choice or a print may have been given something non-finite."""
+        """Whether a loss, a choice, a print or a test of a gradient may have been given something non-finite."""
         return not np.isfinite(vector[self._checks]).all()
 
     def finite(self, vector: Array, bad_inputs: Sequence[int]) -> list[bool | None]:
@@ -106,7 +107,7 @@ class Probes:
                 for position in filter(program.holds_floats, op.outputs):
                     if position not in self._covering_probes or op.primitive not in primitives.OVERFLOWS:
                         self._probe(position)
-            if op.primitive == "grad" or _reads_out(op):
+            if op.primitive == "grad" or self._is_check(op):
                 for position in floats:
                     self._probe(position)
             traits = primitives.traits_of(op.primitive)
@@ -117,6 +118,14 @@ class Probes:
                     is_beside = isinstance(source, int) and program.makers[source].block is op.block
                     if isinstance(source, int) and is_beside and primitives.keeps_non_finite(op.equation, at):
                         self._covering_probes.setdefault(source, covering_probe)
+
+    def _is_check(self, op: Op) -> bool:
+        """A print, or a test by which an update may be skipped."""
+        traits = primitives.traits_of(op.primitive)
+        is_test = traits.is_test or (
+            traits.is_comparison and isinstance(op.inputs[0], int) and op.inputs[0] == op.inputs[1]
+        )
+        return traits.type.kind == Kind.READ or (is_test and self._roles.phases[op] == Phase.OPTIMIZER)
 
     def _probe(self, position: int) -> None:
         if self._covering_probes.get(position) != position:
@@ -162,7 +171,3 @@ def _tested_for_the_caller(program: Program) -> set[int]:
         asked.update(at for at in inputs if program.dtype(at) == "bool")
         tested.update(inputs if traits.is_test or traits.is_comparison else ())
     return tested
-
-
-def _reads_out(op: Op) -> bool:
-    return primitives.kind_of(op.primitive) == Kind.READ

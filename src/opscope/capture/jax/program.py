@@ -13,7 +13,7 @@ from opscope.capture.jax import primitives, private, shards
 from opscope.capture.jax.op_location import Tracebacks, Where, is_library_function
 
 # Their rules for differentiation are spent by the time that they run, so only the callee matters.
-_CALLEES = {
+CALLEES = {
     "jit": "jaxpr",
     "remat2": "jaxpr",
     "closed_call": "call_jaxpr",
@@ -200,7 +200,7 @@ class Program:
 
     def _equation(self, equation: Any, inputs: list[Source], where: Where, block: Block) -> list[Source]:
         name, params = equation.primitive.name, equation.params
-        if name in _CALLEES:
+        if name in CALLEES:
             return self._call(equation, inputs, where, block)
         if name == "scan":
             return self._scan(equation, inputs, where, block)
@@ -221,7 +221,7 @@ class Program:
 
     def _call(self, equation: Any, inputs: list[Source], where: Where, block: Block) -> list[Source]:
         params = equation.params
-        callee = params[_CALLEES[equation.primitive.name]]
+        callee = params[CALLEES[equation.primitive.name]]
         if params.get("differentiated") and params["prevent_cse"]:
             inputs = self._behind_barrier(inputs, params["prevent_cse"], where, block)
         if equation.primitive.name != "jit":

@@ -57,13 +57,15 @@ class ReadOuts:
             if spot is None or array is None or record.seq is None:
                 return
             if name in _SAVES:
+                if context.journal.is_state(value):
+                    context.harm.saving()
                 for flow in record.taint.flows[:1]:
                     context.follower.returns.left(flow, array, self._session.steps.current)
                 return
             name = _NAMES.get(name, "numpy")
             site = context.locator.only_site(spot, OpType(name, name, Kind.READ), Phase.FORWARD, None)
             seq = context.events.add(site, (record.seq,), None, None, UNMEASURED, [])
-            context.follower.harm.read_out(record.taint, array, site.place.stack, (seq, site), name)
+            context.harm.read_out(record.taint, array, site.place.stack, (seq, site), name)
 
 
 def _reader(frame: FrameType | None) -> str | None:

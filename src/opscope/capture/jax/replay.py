@@ -3,7 +3,7 @@
 import functools
 from collections import Counter, deque
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -14,12 +14,13 @@ from opscope.capture.allowance import allowance
 from opscope.capture.arrays.calls import Call, Graph
 from opscope.capture.arrays.triage import pattern_of
 from opscope.capture.arrays.values import Array, is_number, summarize
-from opscope.capture.jax import primitives
+from opscope.capture.jax import primitives, wide
 from opscope.capture.jax.context import Context
 from opscope.capture.jax.plan import Plan
 from opscope.capture.jax.program import Block, Branches, Constant, Loop, Op, Sharded, Source
 from opscope.capture.jax.shards import Evaluate
 from opscope.capture.jax.value_records import to_host
+from opscope.capture.rules.discards import Discard
 from opscope.capture.rules.follower import doubt_births
 from opscope.capture.rules.runs import Event, Operand, OpRun, Result, Taint, Traits
 from opscope.recording.summary import UNMEASURED
@@ -27,6 +28,7 @@ from opscope.recording.summary import UNMEASURED
 # Past this many ops, an iteration of a loop runs compiled, and is followed only if its like has not been yet.
 _OPS_FOLLOWED_IN_FULL = 2000
 _REPEATS_FOLLOWED = 2
+_OPS_FOR_NEW_STALLS = 50_000
 _PASS_THROUGH = ("copy", "optimization_barrier", "sharding_constraint", "pvary", "name")
 
 
@@ -55,6 +57,7 @@ class Replay:
         self.finite = list(call.finite)
         self.strays: set[int] = set()  # nodes at which it made a non-finite value that the real call did not have
         self.losses: dict[Hashable, BadLoss] = {}
+        self.discarded_losses: set[Op] = set()  # in passes that have ended
         self.choices: set[Op] = set()  # those that met a NaN
         self.passes = 1  # of the training loop, that have begun
         self._context, self._plan, self._nodes, self._call = context, plan, graph.nodes, call
@@ -64,7 +67,7 @@ class Replay:
         self._op_count = 0
         self._has_trained_in_pass = False
         self._followed: Counter[Hashable] = Counter()
-        self._outcomes: dict[Hashable, list[Taint | None]] = {}
+        self._outcomes: dict[Hashable, tuple[list[Taint | None], Discard | None]] = {}
 
     def run(self, inputs: Sequence[Any], taints: Sequence[Taint | None]) -> list[Value]:
         program = self._plan.program
@@ -118,9 +121,25 @@ class Replay:
                 traits = traits._replace(chooses=False, picks=False)
             elif given[0].array is not None and summarize(given[0].array).nan:
                 self.choices.add(op)
+        if op.primitive == "select_n" and self._is_one_answer(op.inputs[0]) and given[0].array is not None:
+            given[0] = replace(given[0], array=np.asarray(given[0].array.flat[0]))
+        scaling, program = self._context.scaling, self._plan.program
+        if scaling.is_undecided and self._plan.roles.is_gradient(op) and program.holds_floats(op.outputs[0]):
+            scaling.gradient_op_ran(traits.type.kind, program.shape(op.outputs[0]), lambda: to_host(outputs[0]))
         self._give(op, given, outputs, traits, evaluate)
-        if op in self._plan.roles.losses and not op.where.is_allowed:
-            self._note_loss(op)
+        if op in self._plan.roles.losses:
+            scaling.gradient_began()
+            if not op.where.is_allowed:
+                self._note_loss(op)
+
+    def _is_one_answer(self, condition: Source) -> bool:
+        """`where` broadcasts its condition first, which hides that it chooses between whole arrays."""
+        program = self._plan.program
+        if not isinstance(condition, int) or (op := program.makers[condition]).primitive != "broadcast_in_dim":
+            return False
+        return (
+            isinstance(op.inputs[0], int) and program.shape(op.inputs[0]) == () and 0 not in op.equation.params["shape"]
+        )
 
     def _real_or(self, op: Op, outputs: Sequence[Any]) -> list[Any]:
         pairs = zip(op.outputs, outputs, strict=False)
@@ -147,7 +166,7 @@ class Replay:
                 _line_up(operands, results[0].array.ndim)
             settings = primitives.settings_of(op.equation) if op.equation else ()
             operands += [Operand(name, np.asarray(setting), None, None) for name, setting in settings]
-            rerun = evaluate and functools.partial(_rerun, evaluate, given)
+            rerun = evaluate and functools.partial(_rerun, op, evaluate, given)
             event = self._call.seq + op.outputs[0], self._nodes[op.outputs[0]].site
             with allowance.extended(op.where.is_allowed):
                 taints = self._context.follower.follow(OpRun(traits, event, operands, results, rerun, self._iteration))
@@ -243,15 +262,21 @@ class Replay:
         kinds = tuple(array is not None and tuple(map(bool, summarize(array)[:3])) for array in arrays)
         pattern = body, kinds, pattern_of(vector, (value.taint for value in given))
         self._followed[pattern] += 1
-        if self._followed[pattern] <= _REPEATS_FOLLOWED:
-            results = self._block(body)
-            self._outcomes[pattern] = [value.taint for value in results]
+        discards, (taints, discard) = self._context.harm.discards, self._outcomes.get(pattern, ([], None))
+        may_begin_stall = discard and discard.is_lost and not discards.stall and self._op_count < _OPS_FOR_NEW_STALLS
+        if self._followed[pattern] <= _REPEATS_FOLLOWED or may_begin_stall:
+            results, is_pass = self._block(body), body is self._plan.roles.training_loop
+            if is_pass:
+                self._drop_discarded_losses()
+            self._outcomes[pattern] = [value.taint for value in results], discards.of_step if is_pass else None
             return results
+        if discard:
+            discards.repeat(discard, self._context.clock.now())
         if (training := self._plan.roles.training_loop) and training is not body and self._holds_training(body):
             self._end_passes(self._plan.probes.runs_of(training, vector, within=body) - 1)
             self._has_trained_in_pass = True
         results = []
-        for position, data, array, known in zip(body.results, outputs, arrays, self._outcomes[pattern], strict=True):
+        for position, data, array, known in zip(body.results, outputs, arrays, taints, strict=True):
             taint = None
             if known and known.parts and array is not None and (result := self._result(position, array)).summary.bad:
                 taint = self._context.follower.carried(known, result)
@@ -264,8 +289,16 @@ class Replay:
 
     def _end_passes(self, count: int) -> None:
         for _ in range(min(count, self._plan.probes.passes(self._vector) - self.passes)):
+            self._drop_discarded_losses()
             self._context.pass_ended()
             self.passes += 1
+
+    def _drop_discarded_losses(self) -> None:
+        """The others wait for the end of the call, which shows whether they were only trials."""
+        for key, loss in list(self.losses.items()):
+            flow = loss.taint.flows[0]
+            if flow.step == self._context.session.steps.current and self._context.harm.discards.covers_loss(flow):
+                self.discarded_losses.add(self.losses.pop(key).op)
 
 
 def _iterations(loop: Loop, real_runs: int) -> Iterable[int]:
@@ -316,9 +349,11 @@ def _as_finite(value: Value) -> Value:
     return Value(value.data, np.ones_like(value.array))
 
 
-def _rerun(evaluate: Evaluate, given: Sequence[Value], arrays: list[Array | None]) -> list[Array | None]:
+def _rerun(op: Op, evaluate: Evaluate, given: Sequence[Value], arrays: list[Array | None]) -> list[Array | None]:
     operands = [
         value.data if array is value.array or array is None else array.reshape(np.shape(value.data))
         for value, array in zip(given, arrays, strict=False)
     ]
+    if wide.is_widened(arrays, [value.array for value in given]):
+        return wide.of_equation(op.equation, operands) if op.equation else [None] * len(op.outputs)
     return [to_host(data) for data in evaluate(*operands)]

@@ -25,9 +25,6 @@ class Roles:
         self.phases = dict(self._phases(forward))
         self.has_gradient = not is_transposed and any(op.where.is_transposed for op in program.ops)
         self.has_optimizer = any(op.where.is_in_optimizer for op in self.live)
-        self.tests_gradients = any(
-            op.primitive == "is_finite" and self.phases[op] == Phase.OPTIMIZER for op in self.live
-        )
         self.can_turn_down = any(map(self._chooses_old_or_new, self.live))
         self.training_loop = self._training_loop()
         self.updates = [self._updated_argument(position) for position in results]  # by slot, as are the next two

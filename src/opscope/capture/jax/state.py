@@ -1,19 +1,22 @@
-"""Harm to parameters and optimizer state that the program may yet throw away.
+"""Which arrays are parameters or other state that has gone bad.
 
-An update in JAX is a new array, which is state only if the program goes on with it. So a spoiled one waits until the
-step is over, and is harm unless the program has masked it, tested it or let go of it by then.
+An update in JAX is a new array, which is state only if the program goes on with it. So a spoilt one waits until the
+step is over, and is harm unless the program has discarded it or let go of it by then.
 """
 
 import weakref
 from collections import deque
 from typing import Any, NamedTuple
 
-from opscope.capture.lineage import TaintSource
+from opscope.capture.rules import reactions
 from opscope.capture.rules.harm import HarmChecks
 from opscope.capture.rules.runs import Taint
+from opscope.capture.stacks import Stack
+from opscope.capture.steps import Steps
 
 OPTIMIZER_STATE = "the optimizer's state"
 _MOST_REMEMBERED = 2**14  # of a step that does not end
+_LONGEST_TRAJECTORY = 64
 
 
 class _Update(NamedTuple):
@@ -25,31 +28,62 @@ class _Update(NamedTuple):
 class PendingUpdates:
     """Callers hold the session's lock."""
 
-    def __init__(self, harm: HarmChecks) -> None:
-        self._harm = harm
+    def __init__(self, harm: HarmChecks, steps: Steps) -> None:
+        self.gradient_stack: Stack | None = None  # where the latest gradient was taken
+        self._harm, self._steps = harm, steps
         self._updates: deque[_Update] = deque(maxlen=_MOST_REMEMBERED)
-        self._tested: dict[TaintSource, None] = {}
+        self._discarded: weakref.WeakSet[Taint] = weakref.WeakSet()
+        self._carried: dict[str, weakref.ref[Any]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._updates)
+
+    @property
+    def will_be_tested(self) -> bool:
+        """Whether the code goes on to test what came of the latest gradient, and so may keep its old parameters."""
+        return self.gradient_stack is not None and reactions.of_read_out(self.gradient_stack) is not None
+
+    @property
+    def is_unsettled(self) -> bool:
+        """Whether the program holds an array that is harm if it goes on with it."""
+        return bool(self._discarded or self._harm.spoilt_state)
 
     def add(self, array: Any, taint: Taint, parameter: str | None) -> None:
         """With no `parameter`, it is something that an optimizer computed."""
         self._updates.append(_Update(weakref.ref(array), taint, parameter))
 
-    def note_tests(self, taint: Taint) -> None:
-        self._tested.update((test.flow.source, None) for test in taint.tests)
-        while len(self._tested) > _MOST_REMEMBERED:
-            del self._tested[next(iter(self._tested))]
+    def carried(self, array: Any, taint: Taint, name: str) -> None:
+        """State that goes from call to call outside the update, as running statistics do."""
+        self._harm.state(taint, None, None, name, is_copy=True)
+        self._carried[name] = weakref.ref(array)
 
-    def __bool__(self) -> bool:
-        return bool(self._updates)
+    def taken_up(self, taint: Taint, name: str) -> None:
+        """A gradient is about to be taken at this parameter."""
+        if taint in self._discarded:
+            self._report(taint, name)
+
+    def step_ended(self, *, has_optimizer: bool) -> None:
+        """The passes of a sampler's inner loop move a proposal, which is tested after the last."""
+        for name in [name for name, array in self._carried.items() if array() is None]:
+            del self._carried[name]
+            self._harm.state(None, None, None, name, is_copy=True)  # it was replaced without being used
+        if self._updates and not has_optimizer and self._steps.is_in_inner_loop and self.will_be_tested:
+            flow = self._updates[0].taint.flows[0]
+            if self._steps.current - flow.step < _LONGEST_TRAJECTORY and not self._harm.discards.covers(flow):
+                return
+        self.settle()
 
     def settle(self, *, is_last: bool = False) -> None:
         """At the end the program's own variables may be gone, so a parameter need not be alive."""
-        updates, tested = sorted(self._updates, key=lambda update: update.parameter is None), self._tested
-        self._updates, self._tested = deque(maxlen=_MOST_REMEMBERED), {}
+        updates = sorted(self._updates, key=lambda update: update.parameter is None)
+        self._updates.clear()
         for array, taint, parameter in updates:
             flow = taint.flows[0]
-            is_kept = array() is not None or (is_last and parameter is not None)
             was_masked = flow.is_expected and flow.source.masked_by is not None
-            if is_kept and not was_masked and flow.source not in tested:
-                target = parameter or OPTIMIZER_STATE
-                self._harm.state(taint, None, (flow.seq, flow.site), target, is_copy=False)
+            if was_masked or self._harm.discards.covers(flow) or (flow.is_scaled and self.will_be_tested):
+                self._discarded.add(taint)
+            elif array() is not None or (is_last and parameter is not None):
+                self._report(taint, parameter or OPTIMIZER_STATE)
+
+    def _report(self, taint: Taint, name: str) -> None:
+        self._harm.state(taint, None, (taint.flows[0].seq, taint.flows[0].site), name, is_copy=False)

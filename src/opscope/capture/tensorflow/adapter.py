@@ -51,8 +51,8 @@ class TensorFlowAdapter:
 
     def step_began(self) -> None:
         self._context.backlog.settle()
-        self._context.follower.harm.step_ended()
-        self._context.journal.step_began()
+        self._context.step_ended()
+        self._context.journal.step_began(keeps_damage=bool(self._context.harm.spoilt_state))
 
     def step_marked(self) -> None:
         self._context.model_ran()
@@ -75,7 +75,7 @@ class TensorFlowAdapter:
         with self._context.hidden():
             self._functions.program_ended()
             self._eager.program_ended()
-            self._context.follower.harm.program_ended(failure)
+            self._context.harm.program_ended(failure)
 
     def _run_thread(self, run: Callable[[Any], None], thread: threading.Thread) -> None:
         self._context.locator.thread.is_ours = True

@@ -12,7 +12,6 @@ from opscope.capture.arrays.damage import is_damage
 from opscope.capture.arrays.triage import Outcome, Triage, pattern_of
 from opscope.capture.arrays.values import Array, summarize
 from opscope.capture.failures import in_one_line, pass_on_signal
-from opscope.capture.moment import Scaling
 from opscope.capture.rules.runs import Result, Taint
 from opscope.capture.tensorflow import ops
 from opscope.capture.tensorflow.context import Context
@@ -77,6 +76,8 @@ class CallChecker:
         elif outcome := self._recall(pattern := pattern_of(probes, taints), ran, probes):
             passes = self._open(ran, probes, outcome.finite)
             leaving = self._carried(ran, passes, outcome)
+            if outcome.discard:
+                self._context.harm.discards.repeat(outcome.discard, self._context.clock.now())
         elif self._may_matter(ran, probes) or self._takes_optional_replay(probes):
             passes, outcome = self._replayed(ran, probes)
             self._triage.remember(pattern, outcome)
@@ -91,6 +92,10 @@ class CallChecker:
             self._keep_old_values(ran, writes, leaving, is_fault=self._context.session.has_fault and not had_fault)
         for variable, written in writes.items():
             known = ran.variables[variable][1]
+            if known.taint and variable not in leaving:
+                self._context.tracker.wrote(
+                    variable.name, known, None, known.taint, (first + written.position, written.site)
+                )
             known.seq, known.taint = first + written.position, leaving.get(variable) if leaving else None
         return [
             (first + value.position if value else None, leaving.get(at)) for at, value in enumerate(plan.top.results)
@@ -140,7 +145,9 @@ class CallChecker:
             self._context.session.log_step(float(probes[loss.cell]) if loss and is_known else None)
 
     def _must_replay(self, ran: Ran) -> bool:
-        return self.replays_always or (ran.is_suspect and not self._context.session.has_fault)
+        taints = (known.taint for _, known in ran.variables.values() if self._context.harm.spoilt_state)
+        may_use_spoilt = any(map(is_damage, taints))
+        return self.replays_always or ((ran.is_suspect or may_use_spoilt) and not self._context.session.has_fault)
 
     def _recall(self, pattern: Hashable, ran: Ran, probes: Array) -> Outcome | None:
         """The outcome of an earlier replay, if it will do for this call."""
@@ -161,6 +168,8 @@ class CallChecker:
 
     def _may_matter(self, ran: Ran, probes: Array) -> bool:
         """Whether something that is not finite may have met a check for harm, or left the call."""
+        if self._triage.may_hide_overflow(probes, self._probes.op_count(probes)):
+            return True
         if self._must_replay(ran) or any(value.is_checked for value in self._probes.bad(probes)):
             return True
         if self._spoiled_results(ran) or any(own and own.dtype_name == "variant" for own in self._plan.top.results):
@@ -202,6 +211,8 @@ class CallChecker:
 
     def _replayed(self, ran: Ran, probes: Array) -> tuple[Passes, Outcome]:
         session, plan, health = self._context.session, self._plan, self._probes.health(probes)
+        harm = self._context.harm
+        discarded_before = harm.discards.of_step
         # In a loop over steps, those before the first to go bad were healthy.
         passes = self._open(ran, probes, plan.graph.all_finite if self._probes.passes(probes) > 1 else health)
         replay, reason, cells = self._replay(ran, passes, failed=False), _NOT_REPRODUCED, list[Cell]()
@@ -222,9 +233,13 @@ class CallChecker:
             if taint := replay.adopt(shadow.taint if shadow else None, array, value, doubt):
                 leaving[key] = taint
                 if isinstance(key, Variable) and taint.parts and taint.flows[0].doubt:
-                    self._context.tracker.wrote(key.name, taint, None, (passes.call.seq + value.position, value.site))
+                    event = passes.call.seq + value.position, value.site
+                    self._context.tracker.wrote(key.name, ran.variables[key][1], taint, None, event)
         for value in (value for value in bad if value.is_checked and value not in replay.explained):
             self._unexplained(passes, value, float(probes[value.cell]), doubt, is_whole=is_whole)
+        if plan.updates:
+            harm.update_begins()
+        discard = None if discarded_before or passes.count > 1 or harm.spoilt_state else harm.discards.of_step
         if plan.top.reports:  # missing data that passes through a dataset's function is known again from its source
             leaving = {key: own for key, own in leaving.items() if isinstance(key, Variable) or not own.is_deliberate}
         found, sums = replay.explained, set(bad)
@@ -235,9 +250,11 @@ class CallChecker:
         stored = _stored_nans(ran)
         rewritten = {value for variable, value in plan.last_writes.items() if variable in stored}
         meets_nan = any(value.is_checked and math.isnan(probes[value.cell]) for value in sums - rewritten)
+        may_have_skipped = any(value.losses or (value.is_checked and value.is_gradient) for value in sums & found)
         is_about_to_overflow = any(value in sums and value not in found for value in plan.last_writes.values())
-        is_suspect = (meets_nan or is_about_to_overflow) and not session.has_fault
-        return passes, Outcome(finite if is_whole else health, leaving, is_suspect, set(stored.values()))
+        is_open = (meets_nan or may_have_skipped) and not discard
+        is_suspect = (is_open or is_about_to_overflow) and not session.has_fault
+        return passes, Outcome(finite if is_whole else health, leaving, is_suspect, set(stored.values()), discard)
 
     def _unexplained(self, passes: Passes, value: Value, total: float, doubt: str, *, is_whole: bool) -> None:
         """A check for harm saw a bad sum that the replay did not. Only that of a scalar cannot be an overflow."""
@@ -246,9 +263,7 @@ class CallChecker:
             taint = follower.doubtful(
                 Result(None, first + value.position, value.site, summarize(np.array(total))), doubt
             )
-            follower.harm.loss(
-                taint, 1, (first + mark.position, mark.site), is_scaled=follower.clock.scaling is Scaling.EVERY_GRADIENT
-            )
+            self._context.check_loss(taint, 1, (first + mark.position, mark.site))
         elif not is_whole or math.isnan(total):
             self._context.session.gap(
                 GapId.REPLAY_FAILED,
@@ -259,7 +274,7 @@ class CallChecker:
 
     def _replay(self, ran: Ran, passes: Passes, *, failed: bool) -> Replay:
         variables = {
-            variable: Cell(handle, known.taint, known.seq) for variable, (handle, known) in ran.variables.items()
+            variable: Cell(handle, known.taint, known.seq, known) for variable, (handle, known) in ran.variables.items()
         }
         return Replay(self._context, self._plan, passes, variables, failed=failed)
 

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from opscope.capture.tensorflow import ops, private
+from opscope.capture.tensorflow import ops
 from opscope.capture.tensorflow.listings import Listing
-from opscope.capture.tensorflow.locator import is_within
 from opscope.capture.tensorflow.plan import Body, Op, Role, Value
 from opscope.recording.vocabulary import Kind
 
@@ -29,8 +28,8 @@ def choose_outputs(body: Body, op: Op, needed: frozenset[int]) -> None:
         value.is_replayed = not _can_keep(body, value)
         if value.is_in_v1_flow or op.node.op in ops.VARIABLES:
             value.is_kept = value.is_probed = value.is_checked = False
-    is_scalers = op.traits.is_test and is_within(op.first.site, private.SCALER_CHECK_FRAME)
-    if op.traits.chooses or op.traits.picks or kind == Kind.READ or is_scalers or ops.is_collective(op.node.op):
+    is_skip = op.traits.is_test and any(given and given.is_gradient for given in op.inputs)  # of an update, perhaps
+    if op.traits.chooses or op.traits.picks or kind == Kind.READ or is_skip or ops.is_collective(op.node.op):
         for given in op.inputs:
             if given and given.is_float and not given.is_in_v1_flow and not given.variable:
                 given.is_probed = given.is_checked = True

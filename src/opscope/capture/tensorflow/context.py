@@ -3,6 +3,8 @@
 import tensorflow as tf
 
 from opscope.capture.arrays.context import BaseContext
+from opscope.capture.moment import Scaling
+from opscope.capture.rules.runs import Event, Taint
 from opscope.capture.session import Session
 from opscope.capture.stacks import Stack
 from opscope.capture.tensorflow import private
@@ -19,7 +21,7 @@ class Context(BaseContext):
         self.locator = Locator(session)
         super().__init__(session, "tensorflow", DeviceSums(), self.locator.thread)
         self.journal = Journal(session)
-        self.tensors = Tensors(session, self.locator, self.events, self.follower, self.backlog, self.journal.saw)
+        self.tensors = Tensors(session, self.locator, self.events, self.follower, self.backlog, self._tainted)
         self.inbox = Inbox(session)
         self.tracker = Tracker(session, self.follower, self.inbox)
 
@@ -36,3 +38,10 @@ class Context(BaseContext):
     def will_train(self, stack: Stack) -> bool:
         """Whether a call of a model only leads up to training. The batches of `evaluate` and `predict` are steps."""
         return self.has_yet_to_train and stack.last_index(*private.KERAS_TRAINER_FRAME) is None
+
+    def check_loss(self, taint: Taint, count: int, event: Event) -> None:
+        self.harm.loss(taint, count, event, is_scaled=self.clock.scaling is Scaling.EVERY_GRADIENT)
+
+    def _tainted(self, taint: Taint) -> None:
+        self.note_taint(taint)
+        self.journal.saw(taint)

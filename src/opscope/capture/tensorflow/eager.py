@@ -76,6 +76,8 @@ class EagerOps:
                     place = self._locator.eager_place(op.traits.type, self.arrive(caller, is_batch=op.gives_batch))
                     if forward and forward.site and place.forward:
                         self._gradient_places[forward, op.name] = place
+                if thread.is_backward and self._context.scaling.is_undecided and outputs:
+                    self._note_scaling(op, outputs[0])
                 if session.is_in_window:
                     updated = self._new_values(inputs) if op.writes and not op.is_assignment else ()
                     record = self._postpone if self._backlog.is_needed else self._record
@@ -92,6 +94,11 @@ class EagerOps:
         if not self._thread.is_backward and (is_batch or not is_in_dataset(stack)):
             self._session.steps.visit(stack)
         return stack
+
+    def _note_scaling(self, op: ops.EagerOp, result: Any) -> None:
+        if is_float(private.dtype_of(result)):
+            kind, shape = op.traits.type.kind, private.shape_of(result)
+            self._context.scaling.gradient_op_ran(kind, shape, lambda: private.array_of(result))
 
     def _new_values(self, inputs: Sequence[Any]) -> list[Any]:
         """Of the variables that an op has updated."""
@@ -215,7 +222,7 @@ class EagerOps:
             written, results[len(outputs) :], taints[len(outputs) :], strict=True
         ):
             self._context.journal.wrote(known, handle, call.before.get(known), taint, is_update=is_update)
-            self._tracker.wrote(known.variable or "", taint, known.taint, (result.seq, result.site))
+            self._tracker.wrote(known.variable or "", known, taint, known.taint, (result.seq, result.site))
             known.seq, known.taint = result.seq, taint
         if op.name == "MakeIterator":
             given[1].seq, given[1].taint = event[0], given[0].taint

@@ -54,10 +54,12 @@ class Journal:
 
     def gradient_began(self) -> None:
         """The update before it has done no harm. Statistics that the forward pass spoilt may yet have."""
-        self._forget({known: entry for known, entry in self._entries.items() if is_damage(known.taint)})
+        self.step_began(keeps_damage=True)
 
-    def step_began(self) -> None:
-        self._forget({})
+    def step_began(self, *, keeps_damage: bool) -> None:
+        if not self._session.is_stopping:
+            kept = {known: own for known, own in self._entries.items() if keeps_damage and is_damage(known.taint)}
+            self._entries, self.is_armed, self._has_failed = kept, False, False
 
     def roll_back(self, variables: list[ValueRecord]) -> Rollback:
         restored = []
@@ -74,10 +76,6 @@ class Journal:
                     restored.append(variable_label(known.variable))
                 known.seq, known.taint = entry.seq, entry.taint
         return Rollback(restored, [variable_label(known.variable) for known in variables if _is_spoilt(known)])
-
-    def _forget(self, kept: dict[ValueRecord, _Entry]) -> None:
-        if not self._session.is_stopping:
-            self._entries, self.is_armed, self._has_failed = kept, False, False
 
 
 def _is_spoilt(known: ValueRecord) -> bool:

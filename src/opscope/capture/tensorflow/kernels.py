@@ -47,7 +47,20 @@ def as_in_xla(node: Any, inputs: list[Any], result: Any) -> Any:
 
 def rerun_op(op_type: str, attributes: Any, count: int, arrays: list[Array | None]) -> list[Array | None]:
     inputs = [private.tensor_of(array) for array in arrays if array is not None]
+    attributes = attributes and _for_dtypes(op_type, attributes, {tensor.dtype for tensor in inputs})
     return [numbers_in(tensor) for tensor in private.run_op(op_type, count, inputs, attributes)]
+
+
+def _for_dtypes(op_type: str, attributes: tuple[Any, ...], dtypes: set[Any]) -> tuple[Any, ...]:
+    """The attributes for inputs that may have been widened."""
+    floats, given = (
+        [dtype for dtype in dtypes if dtype.is_floating],
+        dict(zip(attributes[::2], attributes[1::2], strict=True)),
+    )
+    for argument in private.op_def(op_type).input_arg if len(floats) == 1 else ():
+        if argument.type_attr in given and tf.as_dtype(given[argument.type_attr]).is_floating:
+            given[argument.type_attr] = floats[0].as_datatype_enum
+    return tuple(itertools.chain.from_iterable(given.items()))
 
 
 def rerun_node(node: Any, count: int, arrays: list[Array | None]) -> list[Array | None]:

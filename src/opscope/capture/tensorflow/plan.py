@@ -50,6 +50,7 @@ class Value:
     is_known: bool = True  # a replay can get it
     is_probed: bool = False
     is_checked: bool = False  # it meets a check for harm
+    is_gradient: bool = False  # or is computed from one
     is_kept: bool = False  # the real call hands it out
     is_replayed: bool = False  # the real call cannot, so a watch gets it from a replay
     is_in_v1_flow: bool = False  # inside a version 1 cond or loop, where it cannot be fetched
@@ -162,6 +163,11 @@ class Plan:
     @functools.cached_property
     def last_writes(self) -> dict[Variable, Value]:
         return last_writes(self.top.walk())
+
+    @functools.cached_property
+    def updates(self) -> bool:
+        """Whether it writes to a variable what it has computed from a gradient."""
+        return any(write.value.is_gradient for body in self.top.walk() for op in body.ops for write in op.writes)
 
     @functools.cached_property
     def collectives(self) -> list[Op]:

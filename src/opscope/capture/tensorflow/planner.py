@@ -149,6 +149,9 @@ class Planner:
         note.site = first.site
         op = Op(node, traits, note, role, inputs, first, values, writes, bodies)
         self._connect(op, is_session=listing.definition is None)
+        sources = [*inputs, *(result for inner in bodies for result in inner.results)]
+        for value in (own for own in op.values if own.is_float):
+            value.is_gradient = note.phase == Phase.BACKWARD or any(own and own.is_gradient for own in sources)
         choose_outputs(body, op, needed)
         if node.op == "Const" and first.is_float:
             self._has_bad_constant |= bool(summarize(tf.make_ndarray(node.attr["value"].tensor)).bad)

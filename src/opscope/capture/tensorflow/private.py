@@ -78,7 +78,8 @@ LOAD_FUNCTIONS = function_deserialization, "load_function_def_library"
 VECTORIZE_OP = pfor._PforInput, "__init__"
 START_REPLICA = mirrored_run._MirroredReplicaThread, "start"
 MERGE_REPLICAS = mirrored_run._MirroredReplicaContext, "_merge_call"
-SAVE_VARIABLES = (resource_variable_ops.BaseResourceVariable, "numpy"), (checkpoint.TrackableSaver, "save")
+READ_VARIABLE = resource_variable_ops.BaseResourceVariable, "numpy"
+SAVE_CHECKPOINT = checkpoint.TrackableSaver, "save"
 BUILD_DEBUG_INFO = tf_stack.GraphDebugInfoBuilder, "Build"
 EXPORT_RUN_METADATA = context.Context, "export_run_metadata"
 KERAS_UPDATE = "keras.src.optimizers.base_optimizer", "BaseOptimizer", "apply"
@@ -98,6 +99,7 @@ VECTORIZER_FRAME = "parallel_for/pfor.py", None
 SESSION_FRAME = "client/session.py", None
 STRATEGY_FRAME = "distribute/mirrored_run.py", None
 KERAS_TRAINER_FRAME = "tensorflow/trainer.py", None
+KERAS_SAVING_FRAME = "saving/saving_lib.py", None
 # These parts of Keras only pass a call on, so a layer's or a loss's own line says more.
 KERAS_PLUMBING = ("backend", "ops", "trainers", "utils")
 SCALER_CHECK_FRAME = "loss_scale_optimizer.py", "check_finite"

@@ -1,5 +1,6 @@
 """The ways by which a tensor's values leave TensorFlow."""
 
+import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -22,8 +23,8 @@ class ReadOuts:
 
     def install(self, undo: ExitStack) -> None:
         patch(undo, *private.READ_TENSOR, self._read)
-        for owner, name in private.SAVE_VARIABLES:
-            patch(undo, owner, name, self._save)
+        patch(undo, *private.READ_VARIABLE, functools.partial(self._save, False))
+        patch(undo, *private.SAVE_CHECKPOINT, functools.partial(self._save, True))
 
         def watch_buffers() -> None:
             with self._session.bookkeeping("what NumPy reads"):
@@ -39,9 +40,15 @@ class ReadOuts:
             self._context.run_pending()
         return value
 
-    def _save(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _save(self, is_checkpoint: bool, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A write that is still in the backlog may have to be undone first."""
-        self._context.catch_up()
+        context = self._context
+        context.catch_up()
+        if context.harm.spoilt_state and not context.locator.thread.is_hidden:
+            with self._session.bookkeeping("a checkpoint"):
+                if is_checkpoint or context.locator.here().last_index(*private.KERAS_SAVING_FRAME) is not None:
+                    context.harm.saving()
+            context.catch_up()
         return save(*args, **kwargs)
 
     def _was_read(self, tensor: Any) -> bool:
@@ -57,7 +64,7 @@ class ReadOuts:
             elif array is not None:
                 traits = ops.traits_of(_method(stack), Kind.READ)
                 event = self._eager.mark(traits, () if known.seq is None else (known.seq,), stack)
-                context.follower.harm.read_out(known.taint, array, stack, event, traits.type.op)
+                context.harm.read_out(known.taint, array, stack, event, traits.type.op)
         return True
 
 

@@ -15,7 +15,6 @@ import tensorflow as tf
 
 from opscope.capture.allowance import allowance
 from opscope.capture.arrays.values import Array, holds_floats, non_finite, summarize
-from opscope.capture.moment import Scaling
 from opscope.capture.rules.follower import doubt_births
 from opscope.capture.rules.runs import Operand, OpRun, Result, Taint, TaintedElements
 from opscope.capture.tensorflow import ops, private
@@ -34,6 +33,7 @@ from opscope.capture.tensorflow.reports import Report
 from opscope.capture.tensorflow.tensors import numbers_in, read_variable
 from opscope.capture.tensorflow.v1.flow import leaving_v1_flow
 from opscope.recording.summary import FINITE, UNMEASURED
+from opscope.recording.vocabulary import Phase
 
 _MOST_OPS = 300_000
 _MOST_XLA_CHECKS = 16
@@ -54,6 +54,7 @@ class Cell:
     tensor: Any = None
     taint: Taint | None = None
     seq: int | None = None
+    known: object = None  # the record of a variable
 
 
 class Replay:
@@ -108,6 +109,8 @@ class Replay:
     def _body(self, body: Body) -> list[Cell]:
         if self._is_after_pass and self._plan.passes_within(body):
             self._next_pass()
+        if body in self._plan.passes:
+            self._context.scaling.gradient_began()
         for op in body.ops:
             self._ops_left -= 1
             if self._ops_left < 0:
@@ -160,9 +163,14 @@ class Replay:
         body, passes, outer = op.bodies[1], self._passes, (self._report, self._first_cell, self._iteration)
         cells = [self._get(value) for value in op.inputs]
         first_pass = passes.index + self._is_after_pass
+        discards, discard = self._context.harm.discards, None
         for report in self._report.inner.get(body, ()):
             if self._plan.passes_within(body):
                 self._is_after_pass = False
+                for dropped in report.dropped:
+                    passes.move_to(first_pass + dropped)
+                    if discard:
+                        discards.repeat(discard, self._context.clock.now())
                 passes.move_to(first_pass + report.passes)
             self._iteration = report.iteration
             self._restore(body, report)
@@ -171,6 +179,9 @@ class Replay:
                     real, reason = report.held.get(value), "it came from an iteration of a loop that was not kept"
                     self._set(value, Cell(real, self.adopt(cell.taint, numbers_in(real), value, reason)))
             cells = self._body(body)
+            if self._plan.passes_within(body) and self._plan.updates:
+                self._context.harm.update_begins()
+                discard = discards.of_step
         self._report, self._first_cell, self._iteration = outer
         return [Cell(None, cell.taint) for cell in cells]
 
@@ -181,7 +192,9 @@ class Replay:
         tensors += [self._written(op, write) for write in op.writes if write.value not in op.outputs]
         results = [self._result(value, tensor) for value, tensor in zip(op.values, tensors, strict=True)]
         taints: list[Taint | None] = [None] * len(results)
-        event = self._seq(op.first), op.first.site
+        event, scaling = (self._seq(op.first), op.first.site), self._context.scaling
+        if scaling.is_undecided and op.note.phase == Phase.BACKWARD and op.first.is_float:
+            scaling.gradient_op_ran(op.traits.type.kind, op.first.full_shape, lambda: results[0].array)
         if any(cell.taint for cell in given) or any(result.summary.bad for result in results):
             names = ops.operand_names(op.node.op, len(given))
             operands = [
@@ -200,7 +213,7 @@ class Replay:
         for write in op.writes:
             cell, state = self._cells[write.value], self.variables.setdefault(write.variable, Cell())
             self._context.tracker.wrote(
-                write.variable.name, cell.taint, state.taint, (self._seq(write.value), write.value.site)
+                write.variable.name, state.known, cell.taint, state.taint, (self._seq(write.value), write.value.site)
             )
             state.taint, state.seq = cell.taint, cell.seq
         if op.node.op == "MakeIterator":
@@ -210,7 +223,7 @@ class Replay:
         if self._has_failed and ops.validates(op.traits):
             for taint in (operand.taint for operand in run.operands if operand.taint):
                 found = Taint(tuple(TaintedElements(test.flow) for test in taint.tests)) if taint.tests else taint
-                self._context.follower.harm.refused(found.flows, run.event)
+                self._context.harm.refused(found.flows, run.event)
                 raise Refusal
         if op.node.op in ops.VARIABLES and op.first.variable:
             return [self.variables[op.first.variable].taint]
@@ -290,14 +303,8 @@ class Replay:
         elif array is not None:
             self._passes.call.measure(value.position, array, summary, self._iteration)
         if cell.taint and array is not None:
-            follower = self._context.follower
             for mark in value.losses:
-                follower.harm.loss(
-                    cell.taint,
-                    array.size,
-                    (self._seq(mark), mark.site),
-                    is_scaled=follower.clock.scaling is Scaling.EVERY_GRADIENT,
-                )
+                self._context.check_loss(cell.taint, array.size, (self._seq(mark), mark.site))
 
     def _next_pass(self) -> None:
         self._is_after_pass = False

@@ -26,6 +26,7 @@ class Report:
     iteration: int = 0
     passes: int = 0  # backward passes in the earlier iterations
     is_repeat: bool = False
+    dropped: list[int] = field(default_factory=list)  # the `passes` of the repeats before it that were not kept
     # When and how each value inside version 1 control flow first did.
     went_bad: dict[Value, tuple[float, Summary]] = field(default_factory=dict)
 
@@ -38,7 +39,7 @@ class Watched(NamedTuple):
 
 
 class Reports:
-    """Gathers those of one call. Of iterations whose probes are bad alike, the first and the last are kept."""
+    """Gathers those of one call. Of iterations in a row whose probes are bad alike, the first and last are kept."""
 
     def __init__(self, plan: Plan) -> None:
         self.watched: list[Watched] = []
@@ -59,10 +60,13 @@ class Reports:
             return
         kept, patterns = self._pending.setdefault(body, []), self._patterns.setdefault(body, set())
         pattern = pattern_of(probes, ())
-        report.is_repeat = pattern in patterns or len(kept) >= _MOST_KEPT
+        is_new_row = bool(kept and self._plan.passes_within(body)) and kept[-1].iteration != report.iteration - 1
+        report.is_repeat = (pattern in patterns and not is_new_row) or len(kept) >= _MOST_KEPT
         patterns.add(pattern)
         if report.is_repeat and kept and kept[-1].is_repeat:
-            kept.pop()
+            last = kept.pop()
+            report.dropped = last.dropped
+            report.dropped.append(last.passes)
         kept.append(report)
 
     def take(self, outer: Body) -> dict[Body, list[Report]]:

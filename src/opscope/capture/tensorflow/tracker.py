@@ -64,11 +64,11 @@ class Tracker:
             self._follower.returns.left(flow, array, self._session.steps.current)
             self._piped = flow
 
-    def wrote(self, name: str, taint: Taint | None, before: Taint | None, event: Event) -> None:
-        """A metric's total is a result on its way out, which is harm only once it is read."""
-        if taint and not is_within(event[1], private.METRIC_FRAME):
+    def wrote(self, name: str, known: object, taint: Taint | None, before: Taint | None, event: Event) -> None:
+        """`known` stands for the variable. A metric's total is a result on its way out, and harm only once read."""
+        if (taint or before) and not is_within(event[1], private.METRIC_FRAME):
             is_copy = ops.traits_of(event[1].place.type.op).copies
-            self._follower.harm.state(taint, before, event, variable_label(name), is_copy=is_copy)
+            self._follower.harm.state(taint, before, event, variable_label(name), is_copy=is_copy, identity=known)
 
     def _scaler_found(self, run: OpRun, *, is_replay: bool) -> None:
         session, flows = self._session, flows_in(run.operands)
@@ -94,6 +94,8 @@ def _unchanged(run: OpRun) -> Taint | None:
         return None
     taint, (result,) = run.operands[0].taint, run.results
     may_be_spoiled = bool(result.summary.bad) or result.array is None
+    if taint and taint.wide is not None and result.array is not None and taint.wide.shape != result.array.shape:
+        return None
     return taint if taint and len(taint.parts) == int(may_be_spoiled) else None
 
 

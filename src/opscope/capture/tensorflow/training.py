@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 import wrapt
 
@@ -28,7 +29,7 @@ LOSS = ops.traits_of("gradient")
 class TrainingHooks:
     def __init__(self, context: Context, eager: EagerOps) -> None:
         self._context, self._eager, self._session, self._locator = context, eager, context.session, context.locator
-        self._follower, self._tensors, self._thread = context.follower, context.tensors, context.locator.thread
+        self._tensors, self._thread = context.tensors, context.locator.thread
 
     def install(self, undo: ExitStack) -> None:
         patch(undo, *private.CREATE_GRAPH_OP, self._create_graph_op)
@@ -76,10 +77,22 @@ class TrainingHooks:
             self._context.has_optimizer |= bool(frames) and frames[-1].file.owner == Owner.USER
         make(*args, **kwargs)
 
-    def _update(self, update: Function, /, *args: Any, **kwargs: Any) -> Any:
-        result = update(*args, **kwargs)
+    def _update(self, update: Function, optimizer: Any, /, grads: Any, *args: Any, **kwargs: Any) -> Any:
+        if tf.executing_eagerly() and not self._thread.is_hidden:
+            self._context.backlog.settle()
+            with self._session.bookkeeping("an update"), self._context.hidden():
+                self._update_begins(grads)
+            self._context.run_pending(trains=True)
+        result = update(optimizer, grads, *args, **kwargs)
         self._context.catch_up(trains=True)  # or the stop could come in the middle of a checkpoint
         return result
+
+    def _update_begins(self, gradients: Any) -> None:
+        harm = self._context.harm
+        harm.update_begins()
+        if harm.discards.is_update_at_stake and isinstance(gradients, list | tuple):
+            arrays = (own.values if isinstance(own, tf.IndexedSlices) else own for own in gradients if own is not None)
+            harm.discards.updated(is_zero=not any(np.asarray(own).any() for own in arrays))
 
     def _create_graph_op(self, create: Function, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
         op = create(graph, *args, **kwargs)
@@ -135,6 +148,8 @@ class TrainingHooks:
         if not self._thread.is_backward and not self._thread.is_hidden:
             self._differentiating(targets)
         gradients = self._locator.in_gradient(None, differentiate, tape, targets, *args, **kwargs)
+        if not self._thread.is_backward:
+            self._context.harm.discards.gradient_count = sum(own is not None for own in gradients)
         if tf.executing_eagerly() and not self._thread.is_backward:
             self._context.run_pending(trains=True)
         return gradients
@@ -153,6 +168,7 @@ class TrainingHooks:
             if is_eager:
                 session.steps.backward_began(stack)
                 self._context.journal.gradient_began()
+                self._context.scaling.gradient_began()
             for target in targets if is_eager and session.is_in_window else ():
                 if type(target) is not private.EagerTensor or (array := numbers_in(target)) is None:
                     continue
@@ -162,9 +178,7 @@ class TrainingHooks:
                 if array.size == 1 and array.dtype.kind != "c" and not self._thread.replica:
                     session.log_step(float(array.item()))
                 if known.taint:
-                    self._follower.harm.loss(
-                        known.taint, array.size, event, is_scaled=self._follower.clock.scaling is Scaling.EVERY_GRADIENT
-                    )
+                    self._context.check_loss(known.taint, array.size, event)
         if is_eager:
             self._context.model_ran()
             self._context.run_pending(trains=True)
@@ -198,7 +212,7 @@ class TrainingHooks:
         self._context.run_pending(trains=private.is_taping())
 
     def _scale_loss(self, scale: Function, scaler: Any, loss: Any) -> Any:
-        self._follower.clock.scaling = Scaling.EVERY_GRADIENT
+        self._context.clock.scaling, self._context.scaling.is_undecided = Scaling.EVERY_GRADIENT, False
         self._context.tracker.scalers.add(scaler)
         return scale(scaler, loss)
 
