@@ -4,6 +4,7 @@ import inspect
 import io
 import math
 import random
+import re
 
 import numpy as np
 import pytest
@@ -14,8 +15,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import opscope
-from opscope.analysis.growth import rising_tail
 from opscope.analysis.results import TrendPoint
+from opscope.analysis.why.growth import rising_tail
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 INF, NAN = math.inf, math.nan
@@ -437,7 +438,7 @@ def test_a_bad_loss_that_the_program_finds_is_a_fault_if_it_ends_the_run(leaves,
 
     answer = record(program).why()
     assert answer.verdict == verdict
-    assert leaves or "NaN from sqrt" in answer.details[0]
+    assert leaves or re.fullmatch(r"The program discarded a .* once, at .* from sqrt, .* step 1.", answer.details[0])
 
 
 def test_a_model_that_is_only_written_is_checked_at_the_end(record):

@@ -1,5 +1,6 @@
 """The Python interface to a recording."""
 
+import functools
 import os
 import re
 import shlex
@@ -31,7 +32,7 @@ from opscope.analysis.inspection.results import (
 from opscope.analysis.inspection.selection import Selection
 from opscope.analysis.results import RunInfo, Why
 from opscope.formats.opening import foreign_source
-from opscope.recording.errors import OpscopeError, surprises
+from opscope.recording.errors import OpscopeError, surprises, without_surprises
 from opscope.recording.filters import TensorFilter
 from opscope.recording.phrases import suggestion
 from opscope.recording.reader import Reader
@@ -51,6 +52,7 @@ if TYPE_CHECKING:
 Target = Site | str | int
 
 
+@without_surprises
 class Recording:
     """A recording, dump or model on disk. Its methods return what the commands print. See `opscope.open`.
 
@@ -95,16 +97,19 @@ class Recording:
         steps: range | None = None,
         rank_a: int | None = None,
         rank_b: int | None = None,
+        values: bool = True,
     ) -> "Diff":
         """The first op at which this run, A, and the `other`, B, part. Without a tolerance it compares bit for bit."""
         from opscope.analysis.diff.distance import Tolerance
         from opscope.analysis.diff.runs import Run, diff
+        from opscope.analysis.overview.redaction import diff_without_values
 
         if steps is not None and (not steps or steps.step != 1):
             raise OpscopeError(f"steps must be a range of consecutive steps, not {steps!r}")
         tolerance = None if rtol is None and atol is None else Tolerance(rtol or 0.0, atol or 0.0)
         other = other if isinstance(other, Recording) else Recording(other)
-        return diff(Run(self._reader, rank_a), Run(other._reader, rank_b), tolerance, steps)
+        compare = functools.partial(diff, Run(self._reader, rank_a), Run(other._reader, rank_b), tolerance, steps)
+        return compare() if values else diff_without_values(compare, self._reader, other._reader)
 
     def run_info(self) -> RunInfo:
         """What ran, and how much of it was recorded."""

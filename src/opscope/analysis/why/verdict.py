@@ -4,10 +4,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import PurePath
 
-from opscope.analysis import coverage, guarded, wording
+from opscope.analysis import coverage, wording
 from opscope.analysis.catalog import Catalog, MissingRow
-from opscope.analysis.fault import explain_harm
 from opscope.analysis.results import Why
+from opscope.analysis.why import guarded
+from opscope.analysis.why.fault import explain_harm
 from opscope.recording.errors import OpscopeError
 from opscope.recording.parts import Part
 from opscope.recording.phrases import count
@@ -104,7 +105,8 @@ def _worth_a_look(reader: Reader, parts: list[Part]) -> list[str]:
         texts.append(f"The loss scaler skipped {count(skipped, 'update')} with non-finite gradients.")
     for part in [part for part in parts if part.facts.get("discarded")][:1]:
         for entry in part.facts["discarded"][:_MOST_LOOSE_ENDS]:
-            text = f"The program discarded a non-finite value {count(entry['count'], 'time')}"
+            times = "once" if entry["count"] == 1 else count(entry["count"], "time")
+            text = f"The program discarded a non-finite value {times}"
             text += f", at {PurePath(entry['file']).name}:{entry['line']}."
             with suppress(MissingRow):
                 born = wording.op_and_line(Catalog(reader, part), entry["site"])
