@@ -3,7 +3,6 @@
 A dialect file gives the framework's own functions under common names, so the lines here are the user's lines.
 """
 
-import importlib
 import json
 import os
 import sys
@@ -13,14 +12,12 @@ import numpy as np
 
 import opscope
 from opscope.capture.arrays.values import summarize
-from opscope.capture.session import Session
-from opscope.capture.stop import Stop
 
 sys.path.insert(0, str(Path(__file__).parent))
-xp, MODE = importlib.import_module(f"{sys.argv[1]}_dialect"), sys.argv[2]
+from common import MODE, NOTES, record, xp
+
 INF = float("inf")
 START = np.array([0.5, 1.0, 1.5], "float32")
-NOTES = {}
 
 
 def batches(spoiled=None, at=2):
@@ -135,16 +132,6 @@ def count_looks():
     finally:
         sys.setprofile(None)
     return len(looks)
-
-
-def record(name, program, options):
-    with opscope.record(name, **options):
-        failure = None
-        try:
-            NOTES[name] = program()
-        except Stop as stop:
-            failure = stop
-        Session.active.close(failure)  # or leaving the block would start a process to print the answer
 
 
 IN_EVERY_WAY = {

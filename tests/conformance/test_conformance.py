@@ -1,30 +1,14 @@
 """Holds every adapter to the same behaviour, on the programs in programs.py."""
 
-import json
 import zlib
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from harness import line_of, once
-
-import opscope
+from harness import line_of
 
 PROGRAMS = Path(__file__).with_name("programs.py")
-MODES = ["torch-eager", "tensorflow-eager", "tensorflow-graph", "tensorflow-xla", "jax-eager", "jax-jit"]
 LOGS = np.log(np.arange(1, 25, dtype="float32").reshape(4, 2, 3) / 8)
-
-
-@pytest.fixture(scope="module", params=MODES)
-def ran(request, tmp_path_factory):
-    framework, mode = request.param.split("-")
-    folder = once(tmp_path_factory, framework, PROGRAMS, framework, mode)
-    notes = json.loads((folder / "notes.json").read_text())
-    ways = ["", "guard-", "batched-"] if mode == "eager" else ["", "guard-"]
-    return SimpleNamespace(
-        framework=framework, mode=mode, notes=notes, ways=ways, open=lambda name: opscope.open(folder / name)
-    )
 
 
 def logs_in(recording, **scope):

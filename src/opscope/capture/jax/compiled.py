@@ -124,7 +124,7 @@ class CompiledFunction:
     def _look_into(
         self, caller: Caller, call: Call, arguments: Sequence[Any], records: list[ValueRecord], ran: Ran
     ) -> tuple[dict[int, Taint], int]:
-        """Returns what `CallChecker.hold` does. A call that trips guard mode's check is made again, with every probe."""
+        """As `CallChecker.hold`. A call that trips guard mode's check is made again, with every probe."""
         for record in filter(_TAINT, records):
             if record.taint and record.taint.is_spent(call.step):
                 record.taint = None

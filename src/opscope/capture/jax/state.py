@@ -33,7 +33,7 @@ class PendingUpdates:
         self._harm, self._steps = harm, steps
         self._updates: deque[_Update] = deque(maxlen=_MOST_REMEMBERED)
         self._discarded: weakref.WeakSet[Taint] = weakref.WeakSet()
-        self._carried: dict[str, weakref.ref[Any]] = {}
+        self._carried: dict[str, _Update] = {}
 
     def __bool__(self) -> bool:
         return bool(self._updates)
@@ -55,7 +55,7 @@ class PendingUpdates:
     def carried(self, array: Any, taint: Taint, name: str) -> None:
         """State that goes from call to call outside the update, as running statistics do."""
         self._harm.state(taint, None, None, name, is_copy=True)
-        self._carried[name] = weakref.ref(array)
+        self._carried[name] = _Update(weakref.ref(array), taint, name)
 
     def taken_up(self, taint: Taint, name: str) -> None:
         """A gradient is about to be taken at this parameter."""
@@ -64,9 +64,7 @@ class PendingUpdates:
 
     def step_ended(self, *, has_optimizer: bool) -> None:
         """The passes of a sampler's inner loop move a proposal, which is tested after the last."""
-        for name in [name for name, array in self._carried.items() if array() is None]:
-            del self._carried[name]
-            self._harm.state(None, None, None, name, is_copy=True)  # it was replaced without being used
+        self._note_repairs(is_last=False)
         if self._updates and not has_optimizer and self._steps.is_in_inner_loop and self.will_be_tested:
             flow = self._updates[0].taint.flows[0]
             if self._steps.current - flow.step < _LONGEST_TRAJECTORY and not self._harm.discards.covers(flow):
@@ -75,6 +73,8 @@ class PendingUpdates:
 
     def settle(self, *, is_last: bool = False) -> None:
         """At the end the program's own variables may be gone, so a parameter need not be alive."""
+        if is_last:
+            self._note_repairs(is_last=True)
         updates = sorted(self._updates, key=lambda update: update.parameter is None)
         self._updates.clear()
         for array, taint, parameter in updates:
@@ -84,6 +84,13 @@ class PendingUpdates:
                 self._discarded.add(taint)
             elif array() is not None or (is_last and parameter is not None):
                 self._report(taint, parameter or OPTIMIZER_STATE)
+
+    def _note_repairs(self, *, is_last: bool) -> None:
+        """An array that is gone was replaced. At the end that is sure only if the program had tested it."""
+        for name, (array, taint, _) in list(self._carried.items()):
+            if array() is None and (not is_last or taint.flows[0].source.is_discarded):
+                del self._carried[name]
+                self._harm.state(None, None, None, name, is_copy=True)
 
     def _report(self, taint: Taint, name: str) -> None:
         self._harm.state(taint, None, (taint.flows[0].seq, taint.flows[0].site), name, is_copy=False)
