@@ -70,8 +70,11 @@ class BaseContext:
             self._from_gradients.add(taint)
 
     def step_ended(self) -> None:
-        """What the program has computed from a bad gradient, and still holds, may be a sum of several or a proposal."""
-        self.harm.step_ended(lambda: bool(self._from_gradients))
+        self.harm.step_ended(self._may_yet_test_gradients)
+
+    def may_be_sampling(self) -> None:
+        """The program is doing as a sampler does, which it is unless it has an optimizer."""
+        self.harm.discards.may_train = self.has_optimizer
 
     def model_ran(self) -> None:
         """By its first step the program has made its imports."""
@@ -79,3 +82,9 @@ class BaseContext:
             self._has_run_model = True
             self.session.uses(self._framework)
             self.session.sources.read_imported()
+
+    def _may_yet_test_gradients(self) -> bool:
+        """What the program has computed from a bad gradient, and still holds, may be a sum of several or a proposal."""
+        if self._from_gradients and self.session.steps.is_in_inner_loop:
+            self.may_be_sampling()
+        return bool(self._from_gradients)

@@ -77,6 +77,8 @@ class CallChecker:
             return {}, 1
 
         replay, discarded_before = Replay(self._context, plan, graph, call, ran.vector, kept), discards.of_step
+        if len(plan.roles.losses) > 1 and plan.roles.can_turn_down:
+            self._context.may_be_sampling()
         values = self._replay(replay, inputs, taints)
         if is_due and (real := self._where_it_differs(replay, inputs, ran.vector)):
             replay = Replay(self._context, plan, graph, call, ran.vector, real)

@@ -240,6 +240,8 @@ class CallChecker:
         if plan.updates:
             harm.update_begins()
         discard = None if discarded_before or passes.count > 1 or harm.spoilt_state else harm.discards.of_step
+        if discard and not plan.updates:
+            self._context.may_be_sampling()
         if plan.top.reports:  # missing data that passes through a dataset's function is known again from its source
             leaving = {key: own for key, own in leaving.items() if isinstance(key, Variable) or not own.is_deliberate}
         found, sums = replay.explained, set(bad)
