@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from opscope.capture.arrays.values import Array, is_number
+from opscope.capture.failures import pass_on_signal
 from opscope.capture.jax import private
 from opscope.capture.jax.host_ops import on_host
 from opscope.capture.jax.instrument import Instrumenter, Tapped, Taps
@@ -134,7 +135,7 @@ class Plan:
             return self.shards(sharded).merge(spec, program.avals[position])
         assert op.evaluate is not None
         if op.block.sharded is None:
-            return on_host(op, program) or op.evaluate
+            return on_host(op, program) or _eagerly_or_compiled(op.evaluate)
         ranks = [program.avals[at].ndim if isinstance(at, int) else np.ndim(at.value) for at in op.inputs]
         return self.shards(op.block.sharded).each(op.evaluate, ranks)
 
@@ -163,6 +164,20 @@ class Plan:
             return results, np.mean(vector, axis=0) if body.sharded else np.asarray(vector)
 
         return CompiledBody(inputs, run)
+
+
+def _eagerly_or_compiled(evaluate: Evaluate) -> Evaluate:
+    """A library's own primitive need have no eager form, or one that takes NumPy's arrays. It did compile."""
+    compiled = functools.cache(lambda: jax.jit(lambda *operands: evaluate(*operands)))
+
+    def run(*operands: Any) -> Sequence[Any]:
+        try:
+            return evaluate(*operands)
+        except Exception as error:
+            pass_on_signal(error)
+            return list(compiled()(*operands))
+
+    return run
 
 
 def _in_order(received: list[Tapped]) -> list[Tapped]:
