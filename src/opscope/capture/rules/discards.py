@@ -101,6 +101,11 @@ class Discards:
         else:
             self._cleaned.append(is_whole)
 
+    def skipped(self) -> None:
+        """Compiled code took a branch that has no backward pass, which is a discard if a test had found something."""
+        if seen := next((seen for seen in self._seen if not seen.is_partial), None):
+            self._concerns_update(seen)
+
     def updated(self, *, is_zero: bool) -> None:
         self._update_was_zero = is_zero and self._update_was_zero is not False
         if not is_zero:
