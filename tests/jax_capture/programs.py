@@ -19,6 +19,8 @@ import numpy as np
 import optax
 from jax import lax
 from jax.experimental import checkify, io_callback
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -721,6 +723,15 @@ def printed_once():
     with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(Stop):
         train(noisy_step, with_zero(ROWS, 2))
     return printed.getvalue()
+
+
+@program("control")
+def library_primitive():
+    """One that can only be compiled."""
+    double = Primitive("double")
+    double.def_abstract_eval(lambda aval: aval)
+    mlir.register_lowering(double, mlir.lower_fun(lambda x: 2 * x, multiple_results=False))
+    return float(jax.jit(lambda x: jnp.sqrt(double.bind(x - 2)).sum())(ONES))  # after a library's primitive
 
 
 @program("optimised", mode="guard")

@@ -46,6 +46,7 @@ def at(recording, marker, **scope):
         ("control/gradient_of_jit", "# radius", 2, "backward", None, "state"),
         ("control/loop_of_steps", "# log loss", 9, "forward", 1, "loss"),
         ("control/epochs_of_steps", "# before the first batch", 240, "forward", 60, "loss"),
+        ("control/library_primitive", "# after a library's primitive", 0, "forward", None, "read_out"),
         ("control/inlined", "# inlined log", 0, "forward", None, "read_out"),
         ("control/undefined_by_jax", "# undefined density", 0, "forward", None, "read_out"),
         ("control/too_few_samples", "# no degree of freedom", 1, "forward", None, "read_out"),

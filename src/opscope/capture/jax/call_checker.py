@@ -90,6 +90,8 @@ class CallChecker:
         has_bad_loss = self._check_losses(graph, call, replay, ran.vector, leaving)
         if replay.losses and not has_bad_loss and self._has_moved(inputs, ran):
             discards.updated(is_zero=False)
+        if plan.probes.skipped_gradient(ran.vector):
+            discards.skipped()
         for slot, taint in leaving.items():
             self._check_state(slot, ran.results[slot], taint, inputs, records)
         discard = None if discarded_before else discards.of_step

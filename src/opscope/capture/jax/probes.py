@@ -46,6 +46,9 @@ class Probes:
         """How many steps of training the call made in a loop of its own."""
         return self.runs_of(self._roles.training_loop, vector) if self._roles.training_loop else 0
 
+    def skipped_gradient(self, vector: Array) -> bool:
+        return self._roles.may_skip_gradient and not any(self.runs_of(op.block, vector) for op in self._roles.losses)
+
     def ran(self, vector: Array, wanted: Iterable[int]) -> list[bool] | None:
         """An op that nothing needs does not run, unless it is `wanted`."""
         is_needed = self._is_live.copy()
@@ -125,7 +128,8 @@ class Probes:
         is_test = traits.is_test or (
             traits.is_comparison and isinstance(op.inputs[0], int) and op.inputs[0] == op.inputs[1]
         )
-        return traits.type.kind == Kind.READ or (is_test and self._roles.phases[op] == Phase.OPTIMIZER)
+        may_skip = self._roles.phases[op] == Phase.OPTIMIZER or self._roles.may_skip_gradient
+        return traits.type.kind == Kind.READ or (is_test and may_skip)
 
     def _probe(self, position: int) -> None:
         if self._covering_probes.get(position) != position:

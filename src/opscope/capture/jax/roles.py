@@ -26,6 +26,7 @@ class Roles:
         self.has_gradient = not is_transposed and any(op.where.is_transposed for op in program.ops)
         self.has_optimizer = any(op.where.is_in_optimizer for op in self.live)
         self.can_turn_down = any(map(self._chooses_old_or_new, self.live))
+        self.may_skip_gradient = bool(self.losses) and all(op.block.guards and not op.block.loop for op in self.losses)
         self.training_loop = self._training_loop()
         self.updates = [self._updated_argument(position) for position in results]  # by slot, as are the next two
         self.returns_state = [

@@ -44,6 +44,8 @@ def _function(callee: Any, arguments: Sequence[Any]) -> list[Any]:
 def _equation(equation: Any, operands: Sequence[Any]) -> list[Any]:
     if (name := equation.primitive.name) in CALLEES:
         return _function(equation.params[CALLEES[name]], operands)
+    if name == "cond":
+        return _function(equation.params["branches"][int(operands[0])], operands[1:])
     params = {key: _wide(value) if isinstance(value, np.dtype) else value for key, value in equation.params.items()}
     wide = (np.asarray(own, _wide(atom.aval.dtype)) for own, atom in zip(operands, equation.invars, strict=True))
     return private.bind(equation.replace(params=params), *wide)

@@ -97,6 +97,8 @@ class CallChecker:
                     variable.name, known, None, known.taint, (first + written.position, written.site)
                 )
             known.seq, known.taint = first + written.position, leaving.get(variable) if leaving else None
+            if known.taint:
+                self._context.note_taint(known.taint)
         return [
             (first + value.position if value else None, leaving.get(at)) for at, value in enumerate(plan.top.results)
         ]
@@ -168,7 +170,9 @@ class CallChecker:
 
     def _may_matter(self, ran: Ran, probes: Array) -> bool:
         """Whether something that is not finite may have met a check for harm, or left the call."""
-        if self._triage.may_hide_overflow(probes, self._probes.op_count(probes)):
+        if self._triage.may_hide_overflow(probes, self._probes.op_count(probes)) or self._probes.skipped_gradient(
+            probes
+        ):
             return True
         if self._must_replay(ran) or any(value.is_checked for value in self._probes.bad(probes)):
             return True
@@ -237,10 +241,12 @@ class CallChecker:
                     self._context.tracker.wrote(key.name, ran.variables[key][1], taint, None, event)
         for value in (value for value in bad if value.is_checked and value not in replay.explained):
             self._unexplained(passes, value, float(probes[value.cell]), doubt, is_whole=is_whole)
-        if plan.updates:
+        if self._probes.skipped_gradient(probes):
+            harm.discards.skipped()
+        if replay.updates:
             harm.update_begins()
         discard = None if discarded_before or passes.count > 1 or harm.spoilt_state else harm.discards.of_step
-        if discard and not plan.updates:
+        if discard and not plan.gradient_writes:
             self._context.may_be_sampling()
         if plan.top.reports:  # missing data that passes through a dataset's function is known again from its source
             leaving = {key: own for key, own in leaving.items() if isinstance(key, Variable) or not own.is_deliberate}

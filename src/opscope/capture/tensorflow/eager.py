@@ -224,6 +224,8 @@ class EagerOps:
             self._context.journal.wrote(known, handle, call.before.get(known), taint, is_update=is_update)
             self._tracker.wrote(known.variable or "", known, taint, known.taint, (result.seq, result.site))
             known.seq, known.taint = result.seq, taint
+            if taint:
+                self._context.note_taint(taint)
         if op.name == "MakeIterator":
             given[1].seq, given[1].taint = event[0], given[0].taint
         return event[1]

@@ -165,9 +165,9 @@ class Plan:
         return last_writes(self.top.walk())
 
     @functools.cached_property
-    def updates(self) -> bool:
-        """Whether it writes to a variable what it has computed from a gradient."""
-        return any(write.value.is_gradient for body in self.top.walk() for op in body.ops for write in op.writes)
+    def gradient_writes(self) -> list[Write]:
+        """Of what it has computed from a gradient."""
+        return [write for body in self.top.walk() for op in body.ops for write in op.writes if write.value.is_gradient]
 
     @functools.cached_property
     def collectives(self) -> list[Op]:

@@ -40,6 +40,9 @@ class Probes:
     def passes(self, probes: Array) -> int:
         return max(1, sum(int(probes[body.cells.start]) for body in self._plan.passes))
 
+    def skipped_gradient(self, probes: Array) -> bool:
+        return bool(self._plan.passes) and not any(probes[body.cells.start] for body in self._plan.passes)
+
     def op_count(self, probes: Array) -> int:
         """How many ops a replay would run."""
         return sum(len(body.ops) * (1 if body.reports else int(probes[body.cells.start])) for body in self._bodies)

@@ -30,7 +30,7 @@ from opscope.capture.tensorflow.kernels import (
 from opscope.capture.tensorflow.passes import Passes
 from opscope.capture.tensorflow.plan import Body, Op, Plan, Role, Value, Variable, Write
 from opscope.capture.tensorflow.reports import Report
-from opscope.capture.tensorflow.tensors import numbers_in, read_variable
+from opscope.capture.tensorflow.tensors import ValueRecord, numbers_in, read_variable
 from opscope.capture.tensorflow.v1_flow import leaving_v1_flow
 from opscope.recording.summary import FINITE, UNMEASURED
 from opscope.recording.vocabulary import Phase
@@ -54,7 +54,7 @@ class Cell:
     tensor: Any = None
     taint: Taint | None = None
     seq: int | None = None
-    known: object = None  # the record of a variable
+    known: ValueRecord | None = None  # of a variable
 
 
 class Replay:
@@ -79,6 +79,14 @@ class Replay:
         for value, cell in zip(top.own_arguments, arguments, strict=True):
             self._set(value, cell)
         return self._body(top)
+
+    @functools.cached_property
+    def updates(self) -> bool:
+        """Whether the call holds an update, and does not just compute or accumulate gradients."""
+        writes = (
+            (self.variables.get(own.variable, Cell()).known, own.value.site) for own in self._plan.gradient_writes
+        )
+        return not all(itertools.starmap(self._context.tracker.accumulates, writes))
 
     def adopt(self, taint: Taint | None, array: Array | None, value: Value, doubt: str) -> Taint | None:
         """The taint of a real value, given that of its replayed shadow."""
@@ -179,7 +187,7 @@ class Replay:
                     real, reason = report.held.get(value), "it came from an iteration of a loop that was not kept"
                     self._set(value, Cell(real, self.adopt(cell.taint, numbers_in(real), value, reason)))
             cells = self._body(body)
-            if self._plan.passes_within(body) and self._plan.updates:
+            if self._plan.passes_within(body) and self.updates:
                 self._context.harm.update_begins()
                 discard = discards.of_step
         self._report, self._first_cell, self._iteration = outer

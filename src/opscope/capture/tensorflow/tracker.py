@@ -9,12 +9,13 @@ from opscope.capture.lineage import Flow
 from opscope.capture.rules.follower import Follower
 from opscope.capture.rules.runs import Event, OpRun, Result, Taint, TaintedElements, flows_in
 from opscope.capture.session import Session
+from opscope.capture.sites import Site
 from opscope.capture.tensorflow import ops, private
 from opscope.capture.tensorflow.collectives import Collectives
 from opscope.capture.tensorflow.inbox import Inbox
 from opscope.capture.tensorflow.locator import is_within
-from opscope.capture.tensorflow.tensors import read_variable
-from opscope.recording.vocabulary import Cause, Harm, Kind
+from opscope.capture.tensorflow.tensors import ValueRecord, read_variable
+from opscope.recording.vocabulary import Cause, Harm, Kind, Phase
 
 
 class Tracker:
@@ -22,6 +23,7 @@ class Tracker:
 
     def __init__(self, session: Session, follower: Follower, inbox: Inbox) -> None:
         self.scalers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.parameters: weakref.WeakSet[ValueRecord] = weakref.WeakSet()  # the variables that a tape was asked about
         self.collectives = Collectives(session, follower)
         self._session, self._follower, self._inbox = session, follower, inbox
         self._piped: Flow | None = None  # the latest to come out of a tf.data function
@@ -64,11 +66,20 @@ class Tracker:
             self._follower.returns.left(flow, array, self._session.steps.current)
             self._piped = flow
 
-    def wrote(self, name: str, known: object, taint: Taint | None, before: Taint | None, event: Event) -> None:
-        """`known` stands for the variable. A metric's total is a result on its way out, and harm only once read."""
+    def wrote(
+        self, name: str, known: ValueRecord | None, taint: Taint | None, before: Taint | None, event: Event
+    ) -> None:
+        """A metric's total is a result on its way out, which is harm only once it is read."""
+        if taint and any(flow.is_gradient for flow in taint.flows) and self.accumulates(known, event[1]):
+            return
         if (taint or before) and not is_within(event[1], private.METRIC_FRAME):
             is_copy = ops.traits_of(event[1].place.type.op).copies
             self._follower.harm.state(taint, before, event, variable_label(name), is_copy=is_copy, identity=known)
+
+    def accumulates(self, known: ValueRecord | None, write: Site) -> bool:
+        """Given a write of a gradient. A sum of gradients is still a gradient, which the program may yet test."""
+        is_sum = write.place.type.op == "AssignAddVariableOp" and write.place.phase != Phase.OPTIMIZER
+        return is_sum and bool(self.parameters) and known is not None and known not in self.parameters
 
     def _scaler_found(self, run: OpRun, *, is_replay: bool) -> None:
         session, flows = self._session, flows_in(run.operands)

@@ -143,16 +143,30 @@ class TrainingHooks:
 
         return record(op_type, outputs, inputs, differentiate, *rest, **options)
 
-    def _tape_gradient(self, differentiate: Function, tape: Any, targets: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _tape_gradient(
+        self, differentiate: Function, tape: Any, targets: Any, sources: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
         self._context.backlog.settle()  # a gradient op needs the site of its forward op
         if not self._thread.is_backward and not self._thread.is_hidden:
             self._differentiating(targets)
-        gradients = self._locator.in_gradient(None, differentiate, tape, targets, *args, **kwargs)
+        gradients = self._locator.in_gradient(None, differentiate, tape, targets, sources, *args, **kwargs)
         if not self._thread.is_backward:
-            self._context.harm.discards.gradient_count = sum(own is not None for own in gradients)
+            self._note_parameters(
+                [own for own, gradient in zip(sources, gradients, strict=False) if gradient is not None]
+            )
         if tf.executing_eagerly() and not self._thread.is_backward:
             self._context.run_pending(trains=True)
         return gradients
+
+    def _note_parameters(self, sources: list[Any]) -> None:
+        with self._session.bookkeeping("the parameters"):
+            self._context.harm.discards.gradient_count = len(sources)
+            handles = (
+                own for own in sources if type(own) is private.EagerTensor and private.dtype_of(own) == "resource"
+            )
+            self._context.tracker.parameters.update(
+                self._tensors.find(own) or self._tensors.resource(own) for own in handles
+            )
 
     def _graph_gradients(self, differentiate: Function, targets: Any, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("src_graph") is None and not self._thread.is_backward:  # or TensorFlow is asking for itself
