@@ -139,6 +139,7 @@ class HarmChecks:
         target: str,
         *,
         is_copy: bool,
+        is_update: bool = False,
         identity: Hashable = None,
     ) -> None:
         """A parameter or other state now has `taint`, by assignment (`is_copy`) or by arithmetic.
@@ -155,7 +156,7 @@ class HarmChecks:
             if (was is None or (flow.summary.nan and not was.summary.nan)) and self._spoils(
                 flow, where, is_copy=is_copy
             ):
-                if flow.is_gradient or where[1].place.phase == Phase.OPTIMIZER:
+                if is_update or flow.is_gradient or where[1].place.phase == Phase.OPTIMIZER:
                     return self.report(Harm.STATE, flow, where, stops=True, target=target)
                 return self._hold(key, Harm.STATE, flow, where, stops=True, target=target)
 

@@ -19,6 +19,7 @@ _TRUE_IF_BAD = ("isnan", "isinf", "isposinf", "isneginf", "is_nan", "is_inf", "i
 _TRUE_IF_GOOD = ("isfinite", "is_finite", "notna", "notnull")
 _FILTERS = re.compile(r"nan[a-z]+|nan_to_num_?|dropna|fillna|masked_invalid")
 _COLLECTS = ("append", "appendleft", "extend", "add", "update", "insert", "setdefault")
+_DRAWS = ("uniform", "rand", "random")
 _EXITS = ("exit", "_exit", "quit")
 _REPORTS = ("print", "pprint", "warn", "warning", "info", "debug", "error", "critical", "log", "write")
 _LOOPS = ast.For | ast.AsyncFor | ast.While
@@ -114,6 +115,7 @@ class _Value:
                 _finds_bad(node, self._tree) is not None
                 or _FILTERS.fullmatch(last_name(node))
                 or self._skips_past(node)
+                or _accepts_by_chance(node)
             ):
                 yield node
             elif isinstance(node, ast.Call) and callees and (inner := self._within_callee(node)):
@@ -158,6 +160,12 @@ class _Value:
 
 def _callers(stack: Stack) -> list[Frame]:
     return [frame for frame in reversed(stack.frames) if frame.file.owner in CALLERS]
+
+
+def _accepts_by_chance(node: ast.AST) -> bool:
+    """A Metropolis test, which refuses a NaN."""
+    calls = (inner for inner in ast.walk(node) if isinstance(inner, ast.Call))
+    return isinstance(node, ast.Compare) and any(last_name(call) in _DRAWS for call in calls)
 
 
 def _is_class(node: ast.AST) -> bool:
