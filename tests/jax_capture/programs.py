@@ -277,7 +277,7 @@ SIDES = np.linspace(1.1, 1.9, 64, dtype="float32")
 
 @program("optimised")
 def fused():
-    return bool(np.isnan(float(jax.jit(lambda *given: rounding_gap(*given).sum())(SIDES, SIDES * SIDES))))
+    return str(float(jax.jit(lambda *given: rounding_gap(*given).sum())(SIDES, SIDES * SIDES))) == "nan"
 
 
 @program("optimised")
@@ -285,7 +285,7 @@ def fused_in_a_loop():
     def total(*given):
         return lax.scan(lambda total, row: (total + rounding_gap(*row), None), 0.0, given)[0]
 
-    return bool(np.isnan(float(jax.jit(total)(SIDES, SIDES * SIDES))))
+    return str(float(jax.jit(total)(SIDES, SIDES * SIDES))) == "nan"
 
 
 @program("optimised")

@@ -58,7 +58,6 @@ def at(recording, marker, **scope):
         ("calls/statistics_in_state", "# empty batch", 3, "forward", None, "state"),
         ("calls/eager_optimizer", "# eager moment", 1, "optimizer", None, "state"),
         ("calls/eager_missing_labels", "# masked too late", 0, "backward", None, "state"),
-        ("calls/discarded_update", "# log loss", 1, "forward", None, "loss"),
         ("calls/donated_fault", "# log loss", 2, "forward", None, "loss"),
         ("calls/ahead_of_time", "# log loss", 2, "forward", None, "loss"),
         ("devices/automatic_fault", "# log loss", 1, "forward", None, "loss"),
@@ -155,6 +154,11 @@ def test_a_read_from_a_mutable_array_is_not_blamed(ran):
     why = ran("calls/read_from_mutable_array").why
     assert (why.verdict, why.origin) == ("unknown", None)
     assert "mutable array" in why.summary
+
+
+def test_an_update_that_optax_skips_once_is_a_discard(ran):
+    why = ran("calls/discarded_update").why
+    assert (why.verdict, "discarded a non-finite value once" in why.details[0]) == ("healthy", True)
 
 
 def test_a_nan_that_only_fused_arithmetic_makes_is_named_or_left_open(ran):

@@ -8,6 +8,7 @@ import weakref
 from collections import deque
 from typing import Any, NamedTuple
 
+from opscope.capture.lineage import Flow
 from opscope.capture.rules import reactions
 from opscope.capture.rules.harm import HarmChecks
 from opscope.capture.rules.runs import Taint
@@ -59,7 +60,8 @@ class PendingUpdates:
 
     def taken_up(self, taint: Taint, name: str) -> None:
         """A gradient is about to be taken at this parameter."""
-        if taint in self._discarded:
+        is_updated = any(flow.is_gradient for flow in taint.flows)
+        if taint in self._discarded or (is_updated and not self.will_be_tested):
             self._report(taint, name)
 
     def step_ended(self, *, has_optimizer: bool) -> None:
@@ -67,7 +69,7 @@ class PendingUpdates:
         self._note_repairs(is_last=False)
         if self._updates and not has_optimizer and self._steps.is_in_inner_loop and self.will_be_tested:
             flow = self._updates[0].taint.flows[0]
-            if self._steps.current - flow.step < _LONGEST_TRAJECTORY and not self._harm.discards.covers(flow):
+            if self._steps.current - flow.step < _LONGEST_TRAJECTORY and not self._is_discarded(flow):
                 return
         self.settle()
 
@@ -79,11 +81,16 @@ class PendingUpdates:
         self._updates.clear()
         for array, taint, parameter in updates:
             flow = taint.flows[0]
-            was_masked = flow.is_expected and flow.source.masked_by is not None
-            if was_masked or self._harm.discards.covers(flow) or (flow.is_scaled and self.will_be_tested):
+            if self._is_discarded(flow):
                 self._discarded.add(taint)
             elif array() is not None or (is_last and parameter is not None):
                 self._report(taint, parameter or OPTIMIZER_STATE)
+
+    def _is_discarded(self, flow: Flow) -> bool:
+        discards, was_masked = self._harm.discards, flow.is_expected and flow.source.masked_by is not None
+        if was_masked or discards.covers(flow):
+            return True
+        return self.will_be_tested and (flow.is_scaled or discards.covers_loss(flow))
 
     def _note_repairs(self, *, is_last: bool) -> None:
         """An array that is gone was replaced. At the end that is sure only if the program had tested it."""

@@ -73,8 +73,9 @@ class Tracker:
         if taint and any(flow.is_gradient for flow in taint.flows) and self.accumulates(known, event[1]):
             return
         if (taint or before) and not is_within(event[1], private.METRIC_FRAME):
-            is_copy = ops.traits_of(event[1].place.type.op).copies
-            self._follower.harm.state(taint, before, event, variable_label(name), is_copy=is_copy, identity=known)
+            op, label = event[1].place.type.op, variable_label(name)
+            is_copy, is_update = ops.traits_of(op).copies, "Apply" in op  # an optimizer's fused op
+            self._follower.harm.state(taint, before, event, label, is_copy=is_copy, is_update=is_update, identity=known)
 
     def accumulates(self, known: ValueRecord | None, write: Site) -> bool:
         """Given a write of a gradient. A sum of gradients is still a gradient, which the program may yet test."""
