@@ -19,6 +19,8 @@ import numpy as np
 import optax
 from jax import lax
 from jax.experimental import checkify, io_callback
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -275,7 +277,7 @@ SIDES = np.linspace(1.1, 1.9, 64, dtype="float32")
 
 @program("optimised")
 def fused():
-    return bool(np.isnan(float(jax.jit(lambda *given: rounding_gap(*given).sum())(SIDES, SIDES * SIDES))))
+    return str(float(jax.jit(lambda *given: rounding_gap(*given).sum())(SIDES, SIDES * SIDES))) == "nan"
 
 
 @program("optimised")
@@ -283,7 +285,7 @@ def fused_in_a_loop():
     def total(*given):
         return lax.scan(lambda total, row: (total + rounding_gap(*row), None), 0.0, given)[0]
 
-    return bool(np.isnan(float(jax.jit(total)(SIDES, SIDES * SIDES))))
+    return str(float(jax.jit(total)(SIDES, SIDES * SIDES))) == "nan"
 
 
 @program("optimised")
@@ -721,6 +723,15 @@ def printed_once():
     with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(Stop):
         train(noisy_step, with_zero(ROWS, 2))
     return printed.getvalue()
+
+
+@program("control")
+def library_primitive():
+    """One that can only be compiled."""
+    double = Primitive("double")
+    double.def_abstract_eval(lambda aval: aval)
+    mlir.register_lowering(double, mlir.lower_fun(lambda x: 2 * x, multiple_results=False))
+    return float(jax.jit(lambda x: jnp.sqrt(double.bind(x - 2)).sum())(ONES))  # after a library's primitive
 
 
 @program("optimised", mode="guard")
