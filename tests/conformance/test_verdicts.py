@@ -10,17 +10,9 @@ from harness import line_of
 PROGRAMS = Path(__file__).with_name("verdicts.py")
 EAGER = pytest.mark.parametrize("ran", ["torch-eager", "tensorflow-eager", "jax-eager"], indirect=True)
 
-# PyTorch's guard mode does not look at a gradient that is masked on its way to an update written by hand.
-UNSEEN_BY_TORCH_GUARD = ("eight_skips", "eight_zeroed", "not_scaled", "skipped_inside", "cleaned")
-
-
-def ways_for(ran, program):
-    is_unseen = ran.framework == "torch" and program in UNSEEN_BY_TORCH_GUARD
-    return [way for way in ran.ways if not (is_unseen and way == "guard-")]
-
 
 def assert_fault(ran, program, marker, step, harm, ways=None):
-    for way in ways or ways_for(ran, program):
+    for way in ways or ran.ways:
         why = ran.why(way + program)
         assert why.verdict == "fault", (way, why.summary)
         assert (why.origin.file, why.origin.line) == (str(PROGRAMS), line_of(PROGRAMS, marker)), (way, why.summary)
@@ -104,20 +96,11 @@ def test_starts_masks_and_unused_indices_are_healthy(ran, program):
 )
 def test_a_discard_is_healthy_with_its_count_and_line(ran, program, marker, count):
     assert_healthy(ran, program)
-    for way in ways_for(ran, program):
+    for way in ran.ways:
         assert ran.notes[way + program]["went_on"], way
         details = " ".join(ran.why(way + program).details)
         found = re.findall(r"discarded a non-finite value (once|\d+ times), at verdicts.py:(\d+)", details)
         assert found == [(f"{count} times" if count > 1 else "once", str(line_of(PROGRAMS, marker)))], (way, details)
-
-
-@pytest.mark.xfail(strict=True, reason="it does not follow a masked gradient into an update written by hand")
-@pytest.mark.parametrize("ran", ["torch-eager"], indirect=True)
-@pytest.mark.parametrize("program", UNSEEN_BY_TORCH_GUARD)
-def test_guard_mode_in_pytorch_sees_the_discards_that_trace_mode_does(ran, program):
-    guarded, traced = ran.why(f"guard-{program}"), ran.why(program)
-    assert guarded.verdict == traced.verdict
-    assert guarded.verdict == "fault" or guarded.details[:1] == traced.details[:1]
 
 
 def test_a_metric_that_is_not_filtered_is_a_fault(ran):

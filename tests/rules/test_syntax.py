@@ -56,7 +56,8 @@ def test_a_constant_is_told_from_the_expression_alone(source, is_constant, stack
     ("source", "reaction"),
     [
         ("for _ in 'a':\n    if isnan(x):\n        print('bad')\n        continue", "SKIPS"),
-        ("for _ in 'a':\n    if isfinite(x):\n        print(x)", "SKIPS"),
+        ("for _ in 'a':\n    if isfinite(x):\n        train(x)", "SKIPS"),
+        ("for _ in 'a':\n    if isnan(x):\n        bad += 1\n    else:\n        seen.append(x)", "FILTERS"),
         ("for _ in 'a':\n    if not isfinite(x):\n        print(x)", "REPORTS"),
         ("for _ in 'a':\n    ok = isfinite(x)\n    if not ok:\n        break", "LEAVES"),
         ("def bad():\n    return isnan(x)\nfor _ in 'a':\n    if bad():\n        sys.exit()", "LEAVES"),
@@ -77,7 +78,7 @@ def test_the_reaction_to_a_test(source, reaction, stack_of):
     ("source", "reaction"),
     [
         ("values = [mark(x)]\nprint([v for v in values if v == v])", "SKIPS"),
-        ("seen = []\nseen.append(mark(x))\nprint(np.nanmean(seen))", "SKIPS"),
+        ("seen = []\nseen.append(mark(x))\nprint(np.nanmean(seen))", "FILTERS"),
         ("def read():\n    return mark(x)\nfor _ in 'a':\n    if read() > 1e4:\n        continue", "SKIPS"),
         ("def check(v):\n    if math.isinf(v):\n        raise ValueError\ncheck(mark(x))", "LEAVES"),
         ("y = mark(x)\nif math.isnan(y):\n    print('bad')", "REPORTS"),

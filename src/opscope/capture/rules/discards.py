@@ -12,7 +12,7 @@ from opscope.capture.stacks import Stack
 from opscope.recording.vocabulary import Cause
 
 _MOST_SEEN = 256
-_BRANCHES = (Reaction.SKIPS, Reaction.LEAVES)
+_BRANCHES = (Reaction.SKIPS, Reaction.FILTERS, Reaction.LEAVES)
 
 
 class Seen(NamedTuple):
@@ -111,10 +111,15 @@ class Discards:
         if not is_zero:
             self.stall = None
 
-    def covers_loss(self, loss: Flow) -> bool:
-        """Whether it, or something computed from it, was tested. Upstream of it, only a branch is a discard."""
+    def covers_loss(self, loss: Flow, *, is_trained_on: bool = False) -> bool:
+        """Whether it, or something computed from it, was tested. Upstream of it, only a branch is a discard.
+
+        To keep a loss out of the log does not discard one that `is_trained_on` all the same.
+        """
         sources = {link.source for link in loss.history()}
         for seen in self._seen:
+            if is_trained_on and seen.test.reaction is Reaction.FILTERS:
+                continue
             is_related = any(link.source in sources for link in seen.flow.history())
             is_of_gradient = seen.flow.is_gradient and not seen.is_partial
             if is_of_gradient or (is_related and (seen.test.reaction in _BRANCHES or seen.flow.id >= loss.id)):

@@ -50,7 +50,8 @@ class Endings:
         if reaction is Reaction.LEAVES:  # after which it may well evaluate what it has
             return test if is_same_step or moment.backward_passes else None
         is_last_word = test.is_scalar or op_count - ops_then <= _OPS_OF_A_LAST_WORD
-        return test if reaction is not Reaction.SKIPS and is_same_step and is_last_word else None
+        goes_on = reaction in (Reaction.SKIPS, Reaction.FILTERS)
+        return test if is_same_step and is_last_word and not goes_on else None
 
 
 def _was_deliberate(failure: BaseException) -> bool:

@@ -107,7 +107,8 @@ class HarmChecks:
             if code := reactions.of_test(place.stack):
                 self._tested(Seen(flow, run.event, code, moment))
         # To compare a loss with a limit, or with that of the last sample, is to test it too.
-        asks = place.phase != Phase.BACKWARD and any(_is_answer(result.array, self._ops) for result in run.results)
+        may_ask = place.phase != Phase.BACKWARD and not (run.traits.is_test or run.traits.is_comparison)
+        asks = may_ask and any(_is_answer(result.array, self._ops) for result in run.results)
         for flow in flows_in(run.operands) if asks and self._pending_of(Harm.LOSS) else ():
             if code := reactions.at(place.stack):
                 self.discards.compared(Seen(flow, run.event, code, moment))
@@ -255,7 +256,8 @@ class HarmChecks:
     ) -> None:
         """Report or drop what is pending. A loss that was tested is still harm if an update went on to use it."""
         due = {key: own for key, own in self._pending.items() if own.kind in kinds and (own.stops or not only_stops)}
-        covered = {own for own in due.values() if own.kind == Harm.LOSS and self.discards.covers_loss(own.flow)}
+        losses, covers = (own for own in due.values() if own.kind == Harm.LOSS), self.discards.covers_loss
+        covered = {own for own in losses if covers(own.flow, is_trained_on=only_stops or not own.stops)}
         for key, incident in due.items():
             if incident.kind == Harm.LOSS:
                 is_harm = is_update or incident not in covered

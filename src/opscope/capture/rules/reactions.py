@@ -29,6 +29,7 @@ _MOST_CALLERS = _MOST_CALLEES = 3
 class Reaction(Enum):
     MASKS = auto()  # it computes with the answer, or hands it to code that cannot be read
     SKIPS = auto()  # it takes another branch, and goes on
+    FILTERS = auto()  # it keeps the value out of a total or a list, and does nothing else about it
     LEAVES = auto()  # it leaves its loop, or the program
     REPORTS = auto()  # it only says so
 
@@ -78,8 +79,10 @@ def of_read_out(stack: Stack) -> CodeTest | None:
             break
         value = _Value(tree, tree.scope_of(expressions[0]), expressions)
         for test in value.tests(_MOST_CALLEES):
-            is_filter = _finds_bad(test, tree) is None
-            reaction = Reaction.SKIPS if is_filter else _reaction(tree, test, frames[depth + 1 :], value.calls)
+            if _finds_bad(test, tree) is not None:
+                reaction = _reaction(tree, test, frames[depth + 1 :], value.calls)
+            else:
+                reaction = Reaction.FILTERS if isinstance(test, ast.Call) else Reaction.SKIPS
             return CodeTest(Reaction.SKIPS if reaction is Reaction.MASKS else reaction, frame.file.path, test.lineno)
         if not value.is_returned:
             break
@@ -254,7 +257,17 @@ def _of_branch(
             case ast.Assign(targets=[ast.Attribute()], value=ast.Constant(True)):  # as a callback asks to stop
                 return Reaction.LEAVES
     only_reports = bool(bad) and all(isinstance(item, ast.Expr) and last_name(item.value) in _REPORTS for item in bad)
-    return Reaction.REPORTS if only_reports and not (good and loops) else Reaction.SKIPS
+    if only_reports and not (good and loops):
+        return Reaction.REPORTS
+    return Reaction.FILTERS if all(map(_only_tallies, [*bad, *good])) else Reaction.SKIPS
+
+
+def _only_tallies(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.If):
+        return all(map(_only_tallies, [*statement.body, *statement.orelse]))
+    if isinstance(statement, ast.Expr):
+        return last_name(statement.value) in ("append", *_REPORTS)
+    return isinstance(statement, ast.AugAssign | ast.Raise | ast.Pass)
 
 
 def _statements(block: list[ast.stmt]) -> Iterator[ast.stmt]:

@@ -63,6 +63,10 @@ class Modules:
             self.leaf_shapes.add(leaf.shape)
 
     @property
+    def leaf_count(self) -> int:
+        return len(self.leaves)
+
+    @property
     def has_loose_weights(self) -> bool:
         return bool(self._loose_weights)
 

@@ -253,15 +253,17 @@ class TrainingHooks:
         self._session.run_pending(trains=True)
 
     def _gradients_checked(self, optimizer: Optimizer, gradients: list[Tensor], peak: float) -> None:
+        if not gradients:  # the program has cleared them, so this is an update that it skips
+            return
         harm = self._recorder.tracker.harm
-        harm.discards.updated(is_zero=bool(gradients) and not peak)
+        harm.discards.updated(is_zero=not peak)
         if updates.applies_any_gradient(optimizer):
             harm.update_begins()
 
     def step_ended(self) -> None:
         """Every value of the step has been looked at."""
         harm, modules = self._recorder.tracker.harm, self._modules
-        harm.discards.sees_updates, harm.discards.gradient_count = bool(modules.optimizers), len(modules.leaves)
+        harm.discards.sees_updates, harm.discards.gradient_count = bool(modules.optimizers), modules.leaf_count
         harm.discards.may_train = self._accumulates or bool(modules.optimizers) or modules.has_loose_weights
         harm.step_ended(self._may_yet_test_gradients)
 

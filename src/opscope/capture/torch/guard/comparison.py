@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from opscope.capture.torch import private
-from opscope.capture.torch.guard.entries import Backward, Block
+from opscope.capture.torch.guard.entries import Backward, Block, Taped
 from opscope.capture.torch.guard.player import Player
 from opscope.capture.torch.guard.shadows import Shadows, unrecorded
 from opscope.capture.torch.guard.tape import Probe, Tape
@@ -58,7 +58,8 @@ def _probed(player: Player, probes: list[Probe]) -> Iterator[Pair]:
     """The ends of the range that an op's first argument had. Of a choice, only the upper was kept."""
     for probe in probes:
         given, is_exact = player.given.get(probe.entry, ([], False))
-        if given and probe.tensors and probe.kind in (Harm.CHOICE, Harm.ERROR, Harm.READ_OUT):
+        is_mask = isinstance(action := probe.entry.action, Taped) and action.op.traits.masks
+        if given and probe.tensors and probe.kind in (Harm.CHOICE, Harm.ERROR, Harm.READ_OUT) and not is_mask:
             (kept,) = ranges([probe.tensors if probe.kind is Harm.ERROR else probe.tensors[:1]])
             ends = [own[1:] if probe.kind is Harm.CHOICE else own for own in (kept, given[0])]
             real, shadow = torch.tensor(ends, dtype=torch.float32, device=probe.tensors[0].device)

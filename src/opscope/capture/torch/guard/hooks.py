@@ -181,6 +181,7 @@ class GuardHooks(TrainingHooks):
             result = run(roots, *args, **kwargs)
             for tape, _, entry in taped:
                 tape.backward_in_progress = None if is_outermost else tape.backward_in_progress
+                tape.has_loose_gradients = not self._modules.optimizers
                 if kwargs.get("accumulate_grad", True):
                     with self._session.bookkeeping("the gradients"), private.no_torch_function():
                         backward.gradients = {slot: tape.produced(found, entry) for slot, found in tape.gradients()}

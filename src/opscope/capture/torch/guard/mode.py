@@ -146,7 +146,7 @@ class TapingMode(private.DispatchMode):
         )
         writes = op.updates or op.overwrites or op.training_flag is not None
         is_special = op.traits.chooses or op.traits.picks or op.is_collective or op.kind in (Kind.INPUT, Kind.READ)
-        is_special |= op.traits.is_test or op.traits.is_comparison
+        is_special |= op.traits.is_test or op.traits.is_comparison or op.traits.masks
         self._kept_alive.append(func)
         return self._known.setdefault(id(func), Taped(op, is_random, not (is_random or writes or is_special)))
 
@@ -158,7 +158,9 @@ class TapingMode(private.DispatchMode):
         with self._session.lock:
             for tensor in written:
                 tape.will_write(tensor, entry)
-        if op.base == "amp_update_scale":
+        if op.traits.masks and tape.has_loose_gradients:  # no optimizer will show what the program made of them
+            tape.probes.append(Probe(Harm.ERROR, entry, ends_of(read)))
+        elif op.base == "amp_update_scale":
             tape.probes.append(Probe(Harm.SCALER, entry, [args[0].clone(), args[2].clone()]))
         elif op.traits.chooses or op.traits.picks:
             found = (elements_of(tensor) for tensor in read if tensor.dtype in NATIVE_FLOATS)

@@ -71,6 +71,7 @@ class Tape:
     received_bytes: int = 0
     flaw: str | None = None  # why it cannot be replayed
     has_graphs: bool = False
+    has_loose_gradients: bool = False  # a backward pass has run, in a program with no optimizer
     has_subclass_nodes: bool = False  # autograd ran on a subclass such as DTensor, above the ops that are taped
     backward_in_progress: Entry | None = None
     refusal: tuple[Entry, list[Tensor]] | None = None  # the latest entry that raised, and its arguments

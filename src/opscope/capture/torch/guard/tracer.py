@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, UntypedStorage, fx
 
 from opscope.capture.moment import Moment
 from opscope.capture.session import Session
@@ -55,6 +55,16 @@ class ShadowModules(Modules):
     def __init__(self, current: Current) -> None:
         super().__init__()
         self._current = current
+        self._own_leaves: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()  # the program's, and no shadows
+
+    @property
+    def leaf_count(self) -> int:
+        return len(self._own_leaves)
+
+    def leaf_found(self, leaf: Tensor) -> None:
+        super().leaf_found(leaf)
+        if not self._current.shadows and has_storage(leaf) and leaf.untyped_storage() in self.leaves:
+            self._own_leaves.add(leaf.untyped_storage())
 
     def holders(self) -> Iterator[Holder]:
         shadows = self._current.shadows
