@@ -12,11 +12,11 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from opscope.capture import children
+from opscope.capture.claim import claim
 from opscope.capture.exchanges import Exchanges
 from opscope.capture.failures import absorb, in_one_line, pass_on_signal
 from opscope.capture.lineage import Lineage, TaintSource
@@ -29,8 +29,7 @@ from opscope.capture.stacks import Stacks
 from opscope.capture.steps import Steps
 from opscope.capture.stop import Rollback, Stopper, is_cleaning_up
 from opscope.capture.watches import matched_nothing, not_replayed
-from opscope.recording.errors import OpscopeError
-from opscope.recording.layout import PART_NAME, claim_part, new_default_folder
+from opscope.recording.layout import PART_NAME
 from opscope.recording.printable import printable
 from opscope.recording.version import __version__
 from opscope.recording.vocabulary import Ending, GapId, Harm
@@ -87,7 +86,7 @@ class Session:
     ) -> None:
         self.options, self.is_launcher = options, is_launcher
         member = member or membership(os.environ)
-        self.folder, self.part = _claim(folder, label, member, known_sources(command, caller))
+        self.folder, self.part = claim(folder, label, member, known_sources(command, caller))
         self.adapters: list[Adapter] = []
         self.observers: list[Observer] = []
         # Entered with `opscope.allow()`, for an adapter that must find the block again in code that runs later.
@@ -411,22 +410,6 @@ class Session:
 
     def _pins(self) -> tuple[set[int], set[int]]:
         return self.lineage.pinned_seqs(), self._fault_steps
-
-
-def _claim(
-    folder: str | os.PathLike[str] | None, label: str, member: Membership | None, sources: list[str]
-) -> tuple[Path, Path]:
-    """The recording's folder, and this process's part of it."""
-    if member and folder is None:
-        raise OpscopeError("the ranks of one job need -o DIR, so that they record into one folder")
-    try:
-        path = new_default_folder(label, sources) if folder is None else Path(folder).absolute()
-        rank, _, first_attempt = member or (0, 1, 0)
-        return path, claim_part(
-            path, rank, joins=member is not None, first_attempt=first_attempt, sources=sources, is_new=folder is None
-        )
-    except OSError as error:
-        raise OpscopeError(f"cannot record into {folder or 'opscope-runs'}: {error.strerror}") from None
 
 
 @functools.cache
