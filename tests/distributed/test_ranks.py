@@ -119,7 +119,8 @@ def test_ranks_that_the_program_starts_as_lightning_does_and_that_never_notice_a
             os.environ.update(LOCAL_RANK="0", NODE_RANK="0", WORLD_SIZE="2")
             subprocess.Popen([sys.executable, __file__, "an argument"], env=os.environ | {"LOCAL_RANK": "1"})
             import torch
-            torch.zeros((), requires_grad=True).log().backward()
+            (weight := torch.zeros((), requires_grad=True)).log().backward()
+            torch.optim.SGD([weight], lr=0.1).step()
         print(sys.argv[1:])
         time.sleep(600)
     """

@@ -94,8 +94,16 @@ def _undressed(attribute: Any) -> tuple[Function, Callable[[Function], Any]]:
 def _replace(owner: Any, name: str, old: Any, new: Any) -> None:
     delattr(owner, name) if new is _INHERITED else setattr(owner, name, new)
     if isinstance(owner, ModuleType) and new is not _INHERITED:
-        for module_name, module in list(sys.modules.items()):
-            if issubclass(type(module), ModuleType) and not module_name.startswith(_OWN_PACKAGE):
-                names = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module
-                if names.get(name) is old:
-                    names[name] = new
+        for names in _namespaces(tuple(map(id, list(sys.modules.values())))):
+            if name in names and names[name] is old:
+                names[name] = new
+
+
+@functools.lru_cache(maxsize=1)
+def _namespaces(_module_ids: tuple[int, ...]) -> list[dict[str, Any]]:
+    """Of the program's modules. There are thousands, and each of a hundred patches looks through them."""
+    return [
+        object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module
+        for name, module in list(sys.modules.items())
+        if issubclass(type(module), ModuleType) and not name.startswith(_OWN_PACKAGE)
+    ]
