@@ -7,7 +7,7 @@ TORCH := torch==2.13.0
 INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test lint bench bench-all clean
+.PHONY: demo quick test test-all lint bench bench-all clean
 
 # Finds the bug in an example model. Status 3 is opscope's "a fault was found".
 demo: $(VENV)/.demo
@@ -20,6 +20,9 @@ quick: $(VENV)/.dev
 
 test: lint
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-all: lint
+	$(BIN)/pytest --thorough -n 2 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import itertools
 import os
 
@@ -14,6 +15,10 @@ pytest_plugins = ["tiers"]
 os.environ["OPSCOPE_DEBUG"] = "1"  # so that a failure of ours is raised, and not noted as a gap
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk three frameworks
 
 
 @pytest.fixture

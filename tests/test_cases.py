@@ -1,6 +1,7 @@
 """Whole programs with a known answer, run as a user would, in both modes. The answers are model-labelled."""
 
 import json
+import zlib
 from pathlib import Path
 
 import pytest
@@ -8,12 +9,6 @@ from harness import CASES, cli, run_preloaded, run_script, strict_json
 
 import opscope
 
-EXPECTED = [
-    pytest.param(file.parent / name, case, mode, id=f"{file.parent.name}/{name}-{mode}")
-    for file in sorted(CASES.glob("*/expected.json"))
-    for name, case in json.loads(file.read_text()).items()
-    for mode in case.get("modes", ["trace", "guard"])
-]
 # These run in a new process, where the adapter attaches during the program's own imports.
 IMPORT_THEIR_FRAMEWORK = {
     ("torch_box_log.py", "trace"),
@@ -22,6 +17,21 @@ IMPORT_THEIR_FRAMEWORK = {
     ("tf_std_gradient.py", "guard"),
     ("jax_scan_euler.py", "trace"),
 }
+MODES = ["trace", "guard"]
+
+
+def marks(name, case, mode):
+    """Where both modes share an adapter, CI runs half of the cases in each."""
+    is_due = case["framework"] == "torch" or "modes" in case or (name, mode) in IMPORT_THEIR_FRAMEWORK
+    return [] if is_due or mode == MODES[zlib.crc32(name.encode()) % 2] else [pytest.mark.thorough]
+
+
+EXPECTED = [
+    pytest.param(file.parent / name, case, mode, id=f"{file.parent.name}/{name}-{mode}", marks=marks(name, case, mode))
+    for file in sorted(CASES.glob("*/expected.json"))
+    for name, case in json.loads(file.read_text()).items()
+    for mode in case.get("modes", MODES)
+]
 STATUSES = {"healthy": 0, "fault": 3, "unknown": 4}
 
 

@@ -20,6 +20,7 @@ FAULTY = """
     weight = torch.zeros(2, requires_grad=True)
     def train():
         weight.log().sum().backward()
+        torch.optim.SGD([weight], lr=0.1).step()
 """
 
 

@@ -1,4 +1,4 @@
-"""A pytest plugin that marks each test by framework and as slow, and adds `--quick`."""
+"""A pytest plugin that marks each test by framework and as slow, and adds `--quick` and `--thorough`."""
 
 import os
 import sys
@@ -30,6 +30,7 @@ MARKED = {
         "test_runner.py::test_it_ends_as_under_python*",
         "test_runner.py::test_the_program_sees*",
     ],
+    "thorough": ["conformance/*tensorflow-xla*"],
     "torch": ["distributed/test_ranks.py::test_torchrun*", "test_docs.py::test_the_examples_run*"],
 }
 SLOW_FIXTURES = {"chromium", "written"}
@@ -44,6 +45,7 @@ NOTES = pytest.StashKey[Path]()
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run only what needs no framework and is not slow")
+    parser.addoption("--thorough", action="store_true", help="also run what CI has no time for")
 
 
 def pytest_configure(config):
@@ -83,10 +85,11 @@ def pytest_itemcollected(item):
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.option.quick:
-        left_out = {item for item in items if any(map(item.get_closest_marker, (*needs.FRAMEWORKS, "slow")))}
-        config.hook.pytest_deselected(items=list(left_out))
-        items[:] = [item for item in items if item not in left_out]
+    marks = [] if config.option.thorough else ["thorough"]
+    marks += [*needs.FRAMEWORKS, "slow"] if config.option.quick else []
+    left_out = {item for item in items if any(map(item.get_closest_marker, marks))}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(autouse=True)
