@@ -72,7 +72,7 @@ def test_a_module_that_is_edited_before_its_import_shows_its_line(framework, tmp
     ("before", "during", "line"),
     [
         ("", "import scores; edit('log', 'exp')", None),
-        ("import scores; shift()", "", None),
+        ("import scores, time; time.sleep(0.05); shift()", "", None),  # a process's start is known to 10 ms
         ("", "import scores; edit('log(x)', 'log(x)  # noted')", "xp.log(x)  # noted"),
         (
             "",
