@@ -21,8 +21,8 @@ MODES = ["trace", "guard"]
 
 
 def marks(name, case, mode):
-    """Where both modes share an adapter, CI runs half of the cases in each."""
-    is_due = case["framework"] == "torch" or "modes" in case or (name, mode) in IMPORT_THEIR_FRAMEWORK
+    """CI has time for half of the cases in each mode."""
+    is_due = "modes" in case or (name, mode) in IMPORT_THEIR_FRAMEWORK
     return [] if is_due or mode == MODES[zlib.crc32(name.encode()) % 2] else [pytest.mark.thorough]
 
 

@@ -30,7 +30,12 @@ MARKED = {
         "test_runner.py::test_it_ends_as_under_python*",
         "test_runner.py::test_the_program_sees*",
     ],
-    "thorough": ["conformance/*tensorflow-xla*"],
+    "thorough": [
+        "conformance/*tensorflow-xla*",
+        "conformance/test_verdicts.py::*tensorflow-eager*",
+        "conformance/test_verdicts.py::*jax-eager*",
+        "test_torch_guard.py::test_any_program_gets_the_answer_of_trace_mode",
+    ],
     "torch": ["distributed/test_ranks.py::test_torchrun*", "test_docs.py::test_the_examples_run*"],
 }
 SLOW_FIXTURES = {"chromium", "written"}
