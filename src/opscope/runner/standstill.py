@@ -1,5 +1,6 @@
 """Tells a stopped program that is still at work, as on a checkpoint, from one that waits for what will never come."""
 
+import itertools
 import os
 import sys
 import threading
@@ -19,6 +20,7 @@ _QUIET_SHARE_OF_A_CORE = 0.05
 _SAVING = ("/serialization.py", "/checkpoint/", "/saving/", "/saved_model/")
 _WAITS = ("wait", "join", "_wait_for_tstate_lock", "_shutdown")
 _POOL = os.path.join("concurrent", "futures", "thread.py")
+_RUNNER = os.path.join(OWN_FOLDER, "runner", "")
 _COLLECTIVES = "/distributed_c10d.py"
 
 
@@ -63,8 +65,11 @@ class Standstill:
         found = {}
         for thread, frame in self._frames().items():
             is_program = thread is self._session.thread
-            users = (each for each, _ in traceback.walk_stack(frame) if self._is_users(each))
-            at = next(users, None if is_program and self._session.stopper.has_program_ended else frame)
+            has_ended = is_program and self._session.stopper.has_program_ended
+            stack = (each for each, _ in traceback.walk_stack(frame))
+            # What called opscope is no part of the program.
+            inner = itertools.takewhile(lambda each: not each.f_code.co_filename.startswith(_RUNNER), stack)
+            at = next(filter(self._is_users, inner if has_ended else stack), None if has_ended else frame)
             if at and (is_program or not thread.daemon):
                 line = f"{os.path.basename(at.f_code.co_filename)}:{at.f_lineno}"
                 found["the program" if is_program else f"its thread {thread.name}"] = line
