@@ -153,6 +153,16 @@ class Session:
             absorb(error)
             self.gap(GapId.NOT_HOOKED, f"{framework} could not be recorded: {error}", hides_harm=True, warns=True)
 
+    @contextmanager
+    def feature(self, framework: str, what: str, *, hides_harm: bool) -> Iterator[None]:
+        """Around the use of a private name that only `what` needs. On a release without it, only that is lost."""
+        try:
+            yield
+        except (ImportError, AttributeError) as error:
+            pass_on_signal(error)
+            text = f"{what} cannot be recorded on {framework} {self.facts['versions'].get(framework)}: {error}"
+            self.gap(GapId.MISSING_FEATURE, text, hides_harm=hides_harm, key=(framework, what))
+
     def uses(self, framework: str) -> None:
         """The program runs a model in this framework. Others may only have been imported, or feed it data."""
         self.facts["framework"] = framework

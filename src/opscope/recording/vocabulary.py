@@ -115,6 +115,7 @@ class GapId(StrEnum):
     """What kind of thing a recording lacks. The ids are stable, and the texts are not."""
 
     NOT_HOOKED = "not_hooked"
+    MISSING_FEATURE = "missing_feature"
     INTERNAL_ERROR = "internal_error"
     WRITE_FAILED = "write_failed"
     OVER_BUDGET = "over_budget"

@@ -1,0 +1,1 @@
+"""`pytest --opscope`: a fault fails the test that made it."""
