@@ -30,7 +30,7 @@ from opscope.capture.session import Session
 from opscope.capture.stop import Stop
 
 # Compiling is most of the time here. One group is about what the compiler does, so it has the settings that users have.
-QUICK_COMPILING = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+QUICK_COMPILING = "--xla_backend_optimization_level=0"
 os.environ["XLA_FLAGS"] = "" if sys.argv[1] == "optimised" else QUICK_COMPILING
 jax.config.update("jax_num_cpu_devices", 4)
 GROUPS = {}

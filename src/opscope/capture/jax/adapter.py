@@ -3,10 +3,12 @@
 import os
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
 
 import jax
+from jax.extend import source_info_util
+from jax.extend.core.primitives import jit_p
 
 from opscope.capture.arrays.values import in_own_memory
 from opscope.capture.jax import primitives, private
@@ -14,6 +16,7 @@ from opscope.capture.jax.ahead_of_time import AheadOfTime
 from opscope.capture.jax.context import Context
 from opscope.capture.jax.dispatch import Dispatcher
 from opscope.capture.jax.eager import EagerOp
+from opscope.capture.jax.features import Need
 from opscope.capture.jax.gradients import GradientHooks
 from opscope.capture.jax.op_location import ALLOWED_SCOPE
 from opscope.capture.jax.read_outs import ReadOuts
@@ -24,7 +27,7 @@ from opscope.capture.stop import Rollback
 
 Function = Callable[..., Any]
 
-private.exclude_from_messages(OWN_FOLDER)
+source_info_util.register_exclusion(OWN_FOLDER)  # JAX's errors name the innermost line outside such folders
 
 
 class JaxAdapter:
@@ -37,11 +40,14 @@ class JaxAdapter:
         session.facts["versions"]["jax"] = jax.__version__
         session.allowance_marks.append(lambda: jax.named_scope(ALLOWED_SCOPE))
         patch(undo, *private.CALL, self._call)
-        patch(undo, *private.DEVICE_PUT, self._device_put)
-        patch_item(undo, private.STAGING_RULES, private.JIT, _stage_call)
+        with context.features.hooking("`device_put`", Need.NON_FINITE_VALUE, hides_harm=True):
+            patch(undo, *private.device_put(), self._device_put)
+        with context.features.hooking("the lines of an inlined function", Need.NON_FINITE_VALUE, hides_harm=False):
+            patch_item(undo, private.staging_rules(), jit_p, _stage_call)
         GradientHooks(context).install(undo)
         AheadOfTime(context, self._dispatcher).install(undo)
-        private.shorten_python_path(undo, self._dispatcher.call)
+        with suppress(AttributeError):  # it only saves time
+            private.shorten_python_path(undo, self._dispatcher.call)
         private.forget_cached_calls()
 
     def step_began(self) -> None:
@@ -75,7 +81,7 @@ class JaxAdapter:
         harm.program_ended(failure)
         if self._session.facts["framework"] == "jax":
             names = ("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl")
-            flags = {name: getattr(jax.config, name) for name in (*names, "jax_threefry_partitionable")}
+            flags = {name: getattr(jax.config, name, None) for name in (*names, "jax_threefry_partitionable")}
             self._session.facts["settings"] = flags | {"XLA_FLAGS": os.environ.get("XLA_FLAGS")}
 
     def _call(self, _call: Function, /, *arguments: Any, **params: Any) -> Any:
@@ -101,6 +107,6 @@ class JaxAdapter:
 
 def _stage_call(stage: Function, /, *arguments: Any, **params: Any) -> Any:
     """Inlining credits every op to the call, which would hide the lines of a function of the program's."""
-    if params["inline"] and not private.source_file(params["jaxpr"].jaxpr).startswith(private.FOLDER):
-        params["inline"] = False
+    if private.is_inlined_when_traced(params) and not private.source_file(params["jaxpr"]).startswith(private.FOLDER):
+        params["inline"] = private.default_params()["inline"]
     return stage(*arguments, **params)

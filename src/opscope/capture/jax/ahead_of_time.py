@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import jax
@@ -27,33 +27,38 @@ class AheadOfTime:
 
     def _lower(self, lower: Function, traced: Any, /, **options: Any) -> Any:
         lowered = lower(traced, **options)
-        with self._session.bookkeeping("a lowered function"):
+        with self._session.bookkeeping("a lowered function"), self._feature():
             if params := private.traced_params(traced):
                 self._params[private.lowering_of(lowered)] = params
         return lowered
 
     def _compile(self, compile_: Function, lowered: Any, /, *args: Any, **options: Any) -> Any:
         compiled = compile_(lowered, *args, **options)
-        with self._session.bookkeeping("a compiled function"):
+        with self._session.bookkeeping("a compiled function"), self._feature():
             if params := self._params.get(private.lowering_of(lowered)):
                 given = (args[0] if args else options.get("compiler_options")) or {}
-                self._params[compiled] = private.as_compiled(params, compiled, given)
+                self._params[compiled] = _as_compiled(params, compiled, given)
         return compiled
 
     def _call(self, call: Function, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
         params = self._params.get(compiled)
-        if self._context.is_aside() or not private.is_top_level():
+        if self._context.is_aside():
             return call(compiled, *args, **kwargs)
         if params is None:
             return self._call_unknown(call, compiled, args, kwargs)
-        if (arguments := private.flat_arguments(compiled, params, args, kwargs)) is None:
+        if (arguments := _flat_arguments(compiled, params, args, kwargs)) is None:
             return call(compiled, *args, **kwargs)  # which says what is wrong with them
-        return jax.tree.unflatten(compiled.out_tree, self._dispatcher.call(arguments, params))
+        with jax.core.eval_context():  # it runs at once, even while a function is being traced
+            return jax.tree.unflatten(compiled.out_tree, self._dispatcher.call(arguments, params))
+
+    def _feature(self) -> AbstractContextManager[None]:
+        """Without it, a call of such an executable is one op, and says what that hides."""
+        return self._session.feature("jax", "the ops of a function that is compiled ahead of time", hides_harm=False)
 
     def _call_unknown(self, call: Function, compiled: Any, args: Any, kwargs: Any) -> Any:
         context, session = self._context, self._session
         results = call(compiled, *args, **kwargs)
-        with context.hidden(), session.bookkeeping("a compiled function"):
+        with context.hidden(), jax.core.eval_context(), session.bookkeeping("a compiled function"):
             if spot := context.locator.here():
                 context.model_called(spot, id(compiled))
                 arguments = jax.tree.leaves((args, kwargs))
@@ -63,3 +68,25 @@ class AheadOfTime:
                     op.record(spot, arguments, jax.tree.leaves(results))
         self._dispatcher.run_pending_after(jax.tree.leaves((args, kwargs)), trains=False)
         return results
+
+
+def _as_compiled(params: private.Params, compiled: Any, compiler_options: dict[str, Any]) -> private.Params:
+    """`params` with what was settled in compiling: the options, and how values are spread over several devices."""
+    params = params | {"compiler_options_kvs": (*params["compiler_options_kvs"], *compiler_options.items())}
+    results = compiled.out_tree.flatten_up_to(compiled.output_shardings)
+    if all(isinstance(sharding, jax.NamedSharding) for sharding in results) and results:
+        given, (unspecified,) = compiled.input_shardings, private.default_params()["out_shardings"]
+        named = (own if isinstance(own, jax.NamedSharding) else unspecified for own in compiled.in_tree.flatten_up_to(given))
+        params |= {"in_shardings": tuple(named), "out_shardings": tuple(results)}
+    return params
+
+
+def _flat_arguments(compiled: Any, params: private.Params, args: Any, kwargs: Any) -> list[Any] | None:
+    """None unless they are what the function was compiled for."""
+    try:
+        leaves: list[Any] = compiled.in_tree.flatten_up_to((args, kwargs))
+        pairs = zip(map(jax.typeof, leaves), params["jaxpr"].in_avals, strict=True)
+        fits = all((own.shape, own.dtype) == (aval.shape, aval.dtype) for own, aval in pairs)
+    except (TypeError, ValueError):
+        return None
+    return leaves if fits and not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) else None

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from opscope.capture.arrays.context import BaseContext, ThreadState
 from opscope.capture.jax import private
+from opscope.capture.jax.features import Features, Need
 from opscope.capture.jax.journal import Journal
 from opscope.capture.jax.locator import Locator, Spot
 from opscope.capture.jax.state import PendingUpdates
@@ -21,7 +22,7 @@ class Context(BaseContext):
     def __init__(self, session: Session, on_first_taint: Callable[[], None]) -> None:
         self.thread = _ThreadState()
         super().__init__(session, "jax", DeviceSums(), self.thread)
-        self.locator = Locator(session)
+        self.locator, self.features = Locator(session), Features(session)
         self.records = ValueRecords(session, self.events, self.follower, self.locator, self.backlog, self._tainted)
         self.updates = PendingUpdates(self.harm, session.steps)
         self.journal = Journal(session, self.records)
@@ -73,6 +74,7 @@ class Context(BaseContext):
         self.journal.gradient_began()
 
     def _tainted(self, taint: Taint) -> None:
+        self.features.met(Need.NON_FINITE_VALUE)
         self.note_taint(taint)
         self.journal.saw(taint)
         self.watch_read_outs()

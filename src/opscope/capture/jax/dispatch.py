@@ -15,6 +15,7 @@ from opscope.capture.jax import private
 from opscope.capture.jax.compiled import CompiledFunction
 from opscope.capture.jax.context import Context
 from opscope.capture.jax.eager import EagerOp, library_op
+from opscope.capture.jax.features import Need
 from opscope.capture.jax.gradients import check_loss
 from opscope.capture.jax.locator import Spot
 from opscope.capture.jax.op_location import is_library_function
@@ -32,7 +33,7 @@ class _Function:
         self.params, self.name = params, params["name"]
         self.as_given = private.executable(params, original)
         is_donated = params["donated_invars"]
-        used = private.used_arguments(params["jaxpr"].jaxpr) if any(is_donated) else ()
+        used = private.used_arguments(params["jaxpr"]) if any(is_donated) else ()
         self.donated = [is_used and is_given for is_used, is_given in zip(used, is_donated, strict=False)]
         self.has_run = False
         self.recorded_as: EagerOp | CompiledFunction | None = None
@@ -45,13 +46,17 @@ class Dispatcher:
         self._functions: weakref.WeakKeyDictionary[Any, list[_Function]] = weakref.WeakKeyDictionary()
 
     def call(self, arguments: Sequence[Any], params: private.Params) -> Sequence[Any]:
-        function, thread = self._function(params), self._context.thread
+        try:
+            function, thread = self._function(params), self._context.thread
+        except Exception as error:
+            self._session.failed("a call", error)
+            return list(private.call_plainly(arguments, params)[0])
         if thread.is_hidden:
             return function.as_given(*arguments)
-        is_checked = private.needs_check_special()
+        check = self._special_value_check() if private.needs_special_value_check() else None
         try:
             thread.is_hidden = True
-            with _without_jax_checks() if is_checked else nullcontext():
+            with _without_jax_checks() if check else nullcontext():
                 spot = self._arrive(function)
                 results = None if spot is None else self._recorded(function, spot, arguments)
             if results is None:
@@ -61,11 +66,16 @@ class Dispatcher:
         self.run_pending_after(arguments, trains=_trains(function, spot))
         if function.donated and isinstance(function.recorded_as, CompiledFunction):
             self._give_up_donated(function.donated, arguments, results)
-        if is_checked:
+        if check:
             self.refused = results
-            private.check_special("jit", results)
+            check("jit", results)
             self.refused = ()
         return results
+
+    def _special_value_check(self) -> Any:
+        with self._session.feature("jax", "the value on which `jax_debug_nans` raises", hides_harm=True):
+            return private.special_value_check()
+        return None
 
     def run_pending_after(self, arguments: Sequence[Any], *, trains: bool) -> None:
         """A stop waits if the call has consumed an argument, as its results are then all that the program has."""
@@ -106,12 +116,14 @@ class Dispatcher:
         except Exception as error:
             session.failed(function.name, error)
             return None
-        self._context.run_pending(trains=_trains(function, spot))
+        if trains := _trains(function, spot):
+            self._context.features.met(Need.GRADIENT)
+        self._context.run_pending(trains=trains)
         has_own_steps = isinstance(recorded_as, CompiledFunction) and recorded_as.plan.roles.training_loop
         return spot if session.is_in_window or (has_own_steps and not session.stopper.has_stopped_program) else None
 
     def _choose(self, function: _Function, spot: Spot) -> EagerOp | CompiledFunction:
-        jaxpr = function.params["jaxpr"].jaxpr
+        jaxpr = private.opened(function.params["jaxpr"])
         is_primitive = private.is_one_primitive(jaxpr)
         has_body = is_primitive and any(equation.primitive.name in ("scan", "while", "cond") for equation in jaxpr.eqns)
         if is_library_function(jaxpr) or (is_primitive and not has_body):
@@ -123,7 +135,7 @@ class Dispatcher:
             return self._as_one_op(function, error)
 
     def _as_one_op(self, function: _Function, error: Exception) -> EagerOp:
-        names = private.argument_names(function.params["jaxpr"].jaxpr)
+        names = private.argument_names(function.params["jaxpr"])
         reason = str(error) if isinstance(error, CannotEnter) else f"that failed ({in_one_line(error)})"
         return opaque_op(self._context, function.name, names, reason)
 

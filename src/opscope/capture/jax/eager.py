@@ -186,7 +186,7 @@ class EagerOp:
 
 
 def library_op(context: Context, params: private.Params, rerun: private.Executable | None, spot: Spot) -> EagerOp:
-    jaxpr, name, count = params["jaxpr"].jaxpr, params["name"].strip("_"), context.thread.primal_count
+    jaxpr, name, count = private.opened(params["jaxpr"]), params["name"].strip("_"), context.thread.primal_count
     own = jaxpr if count is None else private.only_first_results(jaxpr, count)
     is_derived = spot.where.is_transposed and private.source_context()[0] is not None  # unlike a hand-written rule
     traits = primitives.traits_of_function(f"{name}_grad" if is_derived else name, own)
@@ -198,7 +198,7 @@ def library_op(context: Context, params: private.Params, rerun: private.Executab
         (primitives.settings_of(part) for part in primitives.leaves(own) if part.primitive.name == kernel), ()
     )
     doubt = None
-    if any(private.is_mutable(variable.aval) for variable in jaxpr.invars):
+    if any(primitives.is_mutable(variable.aval) for variable in jaxpr.invars):
         doubt, rerun = "it was read from a mutable array, whose contents are not followed", None
     elif private.is_one_primitive(jaxpr) and any(map(primitives.hides_code, jaxpr.eqns)):
         doubt = f"it arose inside {name}, which opscope cannot enter"

@@ -2,15 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core.primitives import cond_p, custom_lin_p, jit_p, scan_p
 
 from opscope.capture.arrays.values import is_float
 from opscope.capture.jax import primitives, private
 from opscope.capture.jax.context import Context
+from opscope.capture.jax.features import Need
 from opscope.capture.jax.locator import Spot
 from opscope.capture.jax.op_location import LOSS_SCOPE
 from opscope.capture.jax.value_records import to_host
@@ -26,41 +28,46 @@ class GradientHooks:
         self._context, self._session = context, context.session
 
     def install(self, undo: ExitStack) -> None:
-        patch(undo, *private.LINEARIZE, self._linearize)
-        patch(undo, *private.LOWER, _lower_unmarked)
-        patch_item(undo, private.TRANSPOSE_RULES, private.CUSTOM_BACKWARD, _run_custom_backward)
-        for primitive, callee_of in private.LINEARIZED_CALLS.items():
-            patch_item(undo, private.LINEARIZE_RULES, primitive, functools.partial(self._linearize_call, callee_of))
+        hooking = self._context.features.hooking
+        with hooking("losses and steps", Need.GRADIENT, hides_harm=True):
+            patch(undo, *private.vjp(), functools.partial(self._vjp, private.staging_test()))
+        with hooking("the factors of a derivative", Need.NON_FINITE_VALUE, hides_harm=False):
+            for primitive in (jit_p, scan_p, cond_p):  # which return what the gradient needs after their results
+                patch_item(undo, private.linearization_rules(), primitive, self._linearize_call)
+        with hooking("the lines of a custom backward rule", Need.NON_FINITE_VALUE, hides_harm=False):
+            patch_item(undo, private.transpose_rules(custom_lin_p), custom_lin_p, _run_custom_backward)
+        with suppress(AttributeError):  # what is recorded does not depend on it
+            patch(undo, *private.lowering(), _lower_unmarked)
 
-    def _linearize(self, linearize: Function, function: Function, primals: Any, /, **options: Any) -> Any:
-        """`grad` and `vjp` come here. The loss is the function's result, if that is one number."""
-        if self._context.is_aside() or not options.get("is_vjp"):
-            return linearize(function, primals, **options)
-        self._context.harm.discards.gradient_count = len(primals)
-        if not private.is_staging():
+    def _vjp(self, is_staging: Callable[[], bool], vjp: Function, /, *args: Any, **options: Any) -> Any:
+        """`grad` comes here too. The loss is the function's result, if that is one number."""
+        if self._context.is_aside():
+            return vjp(*args, **options)
+        self._context.harm.discards.gradient_count = len(jax.tree.leaves(args[1:]))
+        if not is_staging():
             with self._session.bookkeeping("a gradient"):
-                self._begin(function, primals)
+                self._begin(args[1:])
             self._context.run_pending(trains=True)
-        linearized = linearize(function, primals, **options)
-        results = list(linearized[0])
+        returned = vjp(*args, **options)
+        results = jax.tree.leaves(returned[0])
         if len(results) == 1 and np.ndim(results[0]) == 0 and is_float(str(getattr(results[0], "dtype", None))):
             self._mark_loss(results[0])
-        return linearized
+        return returned
 
-    def _begin(self, function: Function, primals: Any) -> None:
+    def _begin(self, primals: tuple[Any, ...]) -> None:
         context, spot = self._context, self._context.locator.here()
         if spot is None or spot.where.is_differentiated or spot.where.is_transposed:
             return
         context.gradient_began(spot)
         context.scaling.gradient_began()
-        records = [context.records.find(value) for value in primals]
+        values = jax.tree.leaves(primals)
+        records = [context.records.find(value) for value in values]
         if any(record and not record.parameter for record in records):
-            paths = [path for path, _ in jax.tree.flatten_with_path(primals.unflatten())[0]]
-            for record, path in zip(records, paths, strict=False):
+            for record, (path, _) in zip(records, jax.tree.leaves_with_path(primals), strict=True):
                 if record:
                     record.parameter = f"the parameter {jax.tree_util.keystr(path[1:])}" if path[1:] else "a parameter"
                     record.is_gradient = False
-        for value, record in zip(primals, records, strict=True):
+        for value, record in zip(values, records, strict=True):
             if record and record.taint and record.parameter:
                 context.taken_up(value, record.taint, record.parameter)
 
@@ -78,9 +85,9 @@ class GradientHooks:
                 check_loss(self._context, loss, spot)
         self._context.run_pending(trains=True)
 
-    def _linearize_call(self, callee_of: Function, rule: Function, /, *args: Any, **params: Any) -> Any:
+    def _linearize_call(self, rule: Function, /, *args: Any, **params: Any) -> Any:
         thread = self._context.thread
-        thread.primal_count = len(callee_of(params).out_avals)
+        thread.primal_count = next((len(callee.outvars) for callee in private.jaxprs_in(params)), None)
         try:
             return rule(*args, **params)
         finally:

@@ -66,7 +66,7 @@ def on_host(op: Op, program: Program) -> Callable[..., Sequence[Any]] | None:
 
 
 def _compute(function: Callable[..., Any], dtype: Any, in_xla: Callable[..., Any], *operands: Any) -> Sequence[Any]:
-    arrays = [np.asarray(private.canonical(operand)) for operand in operands]
+    arrays = [private.as_numpy(operand) for operand in operands]
     with np.errstate(all="ignore"):
         result = np.asarray(function(*arrays), dtype)
         is_doubtful = any(map(_has_subnormal, (*arrays, result)))

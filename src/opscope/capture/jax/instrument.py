@@ -171,4 +171,6 @@ def _plain(value: Any) -> Any:
 def _typed(value: Any, aval: Any) -> Any:
     """A loop may have settled whether a result's type is weak, which decides how it is promoted later."""
     is_same = getattr(jax.typeof(value), "weak_type", None) == getattr(aval, "weak_type", None)
-    return value if is_same else private.convert(value, aval.dtype, weak_type=aval.weak_type)
+    if is_same:
+        return value
+    return lax.convert_element_type_p.bind(value, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None)

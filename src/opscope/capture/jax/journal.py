@@ -100,14 +100,19 @@ class Journal:
         rollback = Rollback([], [])
         for array, (_, old, _, name) in states if has_failed else ():
             can_restore = old is not None and _fits(old, array) and old.dtype == array.dtype
-            can_restore = can_restore and not self._is_damaged(old)
+            can_restore = can_restore and not self._is_damaged(old) and self._overwrite(array, old)
             if self._is_damaged(array):
                 (rollback.restored if can_restore else rollback.spoilt).append(name or OPTIMIZER_STATE)
             if can_restore:
-                private.overwrite(array, old)
                 record = self._records.find(old) or ValueRecord(None, None)
                 self._records.keep(array, record.seq, record.taint).parameter = name
         return rollback
+
+    def _overwrite(self, array: Any, old: Any) -> bool:
+        with self._session.feature("jax", "the undoing of an update", hides_harm=False):
+            private.overwrite(array, old)
+            return True
+        return False
 
     def _find(self, value: Any) -> _Entry | None:
         entry = self._entries.get(id(value))

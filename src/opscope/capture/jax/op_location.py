@@ -105,4 +105,4 @@ def is_library_function(jaxpr: Any) -> bool:
 def _function(frames: tuple[Frame, ...]) -> str | None:
     names = (frame.code.co_name for frame in frames if frame.file.owner == Owner.FRAMEWORK)
     name = next((name for name in names if name not in _FORWARDERS), "")
-    return None if name.startswith(("_operator", "<")) else name.strip("_") or None
+    return None if name.startswith(("_operator", "deferring_binary_op", "<")) else name.strip("_") or None

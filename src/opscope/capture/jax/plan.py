@@ -77,7 +77,7 @@ class Plan:
     def _executable(self, probes: Probes, taps: Taps, is_repeat: bool) -> Callable[[Sequence[Any]], Ran]:
         received: list[Tapped] = []
         instrumenter = Instrumenter(self.program, probes, taps, received.append, is_repeat=is_repeat)
-        with private.eval_context():
+        with jax.core.eval_context():
             jaxpr = instrumenter.whole(self._params["jaxpr"])
         execute = private.executable(private.with_more_results(self._params, jaxpr))
         count, returned = len(self.program.body.results), instrumenter.returned

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
 from opscope.capture.jax import private
@@ -120,6 +121,10 @@ def as_part_of(function: str, part: OpType) -> OpType:
 
 def kind_of(primitive: str) -> Kind:
     return _KINDS.get(primitive, Kind.OTHER)
+
+
+def is_mutable(aval: Any) -> bool:
+    return isinstance(aval, jax.ref.AbstractRef)
 
 
 def moves_only(primitive: str) -> bool:

@@ -1,6 +1,13 @@
-"""Every use of a JAX name that is not public. Importing this module fails, naming it, if one has gone."""
+"""Every use of a JAX name that is not public, and of what differs between releases.
 
+Importing this module fails only for a name without which nothing can be recorded. The others are looked up where they
+are used, and raise AttributeError if they have gone or take other parameters.
+"""
+
+import copy
+import functools
 import importlib
+import inspect
 import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -9,92 +16,56 @@ from types import CodeType, FrameType
 from typing import Any
 
 import jax
+import jax.extend.core
+import jax.interpreters.mlir
+import numpy as np
+from jax.extend import source_info_util
+from jax.interpreters import ad, partial_eval
 
+from opscope.capture.failures import pass_on_signal
 from opscope.capture.patches import disguise
 
 Params = dict[str, Any]  # of the `jit` primitive
 Executable = Callable[..., Sequence[Any]]
+PatchPoint = tuple[Any, str]
 
 
-def _need(module: str, path: str) -> Any:
+def _find(module: str, path: str, parameters: str = "") -> Any:
+    """`parameters` are those on which we rely, with a star before one that takes all further operands."""
     try:
-        return operator.attrgetter(path)(importlib.import_module(f"jax._src.{module}"))
+        found = operator.attrgetter(path)(importlib.import_module(f"jax._src.{module}"))
     except (ImportError, AttributeError):
-        raise RuntimeError(f"jax {jax.__version__} has no jax._src.{module}.{path}, which opscope needs") from None
+        raise AttributeError(f"jax {jax.__version__} has no jax._src.{module}.{path}") from None
+    return _taking(found, parameters) if parameters else found
 
 
-def _patch_point(module: str, name: str) -> tuple[Any, str]:
-    _need(module, name)
+def _taking(function: Any, parameters: str) -> Any:
+    """They must be its first. Those after a star may come in any order."""
+    own = inspect.signature(function).parameters.values()
+    names = [f"*{each.name}" if each.kind == each.VAR_POSITIONAL else each.name for each in own]
+    wanted = parameters.split()
+    in_order = next((at + 1 for at, name in enumerate(wanted) if name.startswith("*")), len(wanted))
+    if names[:in_order] != wanted[:in_order] or not set(wanted) <= set(names):
+        raise AttributeError(f"{function.__module__}.{function.__name__} takes other parameters than it used to")
+    return function
+
+
+def _patch_point(module: str, name: str, parameters: str) -> PatchPoint:
+    _find(module, name, parameters)
     return importlib.import_module(f"jax._src.{module}"), name
 
 
 FOLDER = os.path.join(os.path.dirname(jax.__file__), "")
-ArrayImpl: Any = _need("array", "ArrayImpl")
-KeyArray: Any = _need("random.prng", "PRNGKeyArray")
-Literal: Any = _need("core", "Literal")
-ShapedArray: Any = _need("core", "ShapedArray")
-UNSPECIFIED = _need("sharding_impls", "UNSPECIFIED")
-
-jaxprs_in: Callable[[dict[str, Any]], Iterator[Any]] = _need("core", "jaxprs_in_params")
-has_effects: Callable[[Any], bool] = _need("interpreters.partial_eval", "has_effects")
-canonical: Callable[[Any], Any] = _need("dtypes", "canonicalize_value")
-convert: Callable[..., Any] = _need("lax.lax", "_convert_element_type")
-check_special: Callable[[str, Sequence[Any]], None] = _need("dispatch", "check_special")
-needs_check_special: Callable[[], bool] = _need("dispatch", "needs_check_special")
-is_top_level: Callable[[], bool] = _need("core", "trace_state_clean")
-eval_context: Callable[[], Any] = _need("core", "eval_context")
-# JAX's errors name the innermost line outside the folders given to this.
-exclude_from_messages: Callable[[str], None] = _need("source_info_util", "register_exclusion")
-traceback_here: Callable[[], Any] = _need("source_info_util", "Traceback.get_traceback")
+ArrayImpl: Any = _find("array", "ArrayImpl")
+has_effects: Callable[[Any], bool] = _find("interpreters.partial_eval", "has_effects", "eqn")
+traceback_here: Callable[[], Any] = _find("source_info_util", "Traceback.get_traceback")
+_source = _find("source_info_util", "_source_info_context")
+_Transform = type(source_info_util.new_name_stack().transform("").stack[0])
 
 # Every call of a jitted function and every eager primitive comes here, unless the C++ dispatcher has cached it.
-CALL = _patch_point("pjit", "_pjit_call_impl_python")
-DEVICE_PUT = _patch_point("dispatch", "_batched_device_put_impl")
-LOWER = _patch_point("interpreters.mlir", "jaxpr_subcomp")
-LINEARIZE = _patch_point("interpreters.ad", "linearize")
-LINEARIZE_RULES: dict[Any, Callable[..., Any]] = _need("interpreters.ad", "primitive_linearizations")
-TRANSPOSE_RULES: dict[Any, Callable[..., Any]] = _need("interpreters.ad", "primitive_transposes")
-STAGING_RULES: dict[Any, Callable[..., Any]] = _need("interpreters.partial_eval", "custom_staging_rules")
-JIT = _need("pjit", "jit_p")
-CUSTOM_BACKWARD = _need("interpreters.ad", "custom_lin_p")
-HOST_VALUE = "_value"  # the property behind `float`, `tolist`, printing and `__array__`
-_need("array", f"ArrayImpl.{HOST_VALUE}")
-_need("array", "ArrayImpl._replace_with")
-
-_call = _need("pjit", "_pjit_call_impl_python")
-_fastpath_data = _need("pjit", "_get_fastpath_data")
-_dispatcher = _need("lib", "_jax.pjit")
-_clear_dispatchers = _need("lib", "_jax.PjitFunctionCache.clear_all")
-_SHARED_CACHES = [_need("pjit", f"_cpp_pjit_cache_{name}") for name in ("fun_only", "explicit_attributes")]
-_CacheKeys = _need("interpreters.pxla", "JitGlobalCppCacheKeys")
-_shard_argument = _need("interpreters.pxla", "cc_shard_arg")
-_registry = _need("tree_util", "dispatch_registry")
-_tracing_registry = _need("tree_util", "tracing_registry")
-_as_function = _need("core", "jaxpr_as_fun")
-_trace = _need("interpreters.partial_eval", "trace_to_jaxpr_dynamic")
-_wrap = _need("linear_util", "wrap_init")
-_debug_info = _need("api_util", "debug_info")
-_ClosedJaxpr = _need("core", "ClosedJaxpr")
-_pjit, _ = _patch_point("pjit", "_infer_input_type")
-_need("pjit", "_run_python_pjit")
-_DeviceMismatch = _need("stages", "DeviceAssignmentMismatchError")
-_SingleDeviceSharding = _need("sharding_impls", "SingleDeviceSharding")
-_AbstractRef = _need("state.types", "AbstractRef")
-_remove_dead = _need("interpreters.partial_eval", "dce_jaxpr")
-_traces = _need("core", "trace_ctx")
-_EvalTrace = _need("core", "EvalTrace")
-_StagingTrace = _need("interpreters.partial_eval", "DynamicJaxprTrace")
-_source = _need("source_info_util", "_source_info_context")
-_SourceInfo = _need("source_info_util", "SourceInfo")
-_Transform = _need("source_info_util", "Transform")
-_DIFFERENTIATING = tuple(_need("interpreters.ad", name) for name in ("LinearizeTracer", "JVPTracer"))
-
-# The primitives whose linearization returns residuals after the results, and the jaxpr that counts the results.
-LINEARIZED_CALLS: dict[Any, Callable[[Params], Any]] = {
-    JIT: operator.itemgetter("jaxpr"),
-    _need("lax.control_flow.loops", "scan_p"): operator.itemgetter("jaxpr"),
-    _need("lax.control_flow.conditionals", "cond_p"): lambda params: params["branches"][0],
-}
+CALL = _patch_point("pjit", "_pjit_call_impl_python", "*args jaxpr name donated_invars out_shardings out_layouts")
+_call = getattr(*CALL)
+_beside_results: list[None] = []  # one for each further thing that `_call` was seen to return
 
 # Files and folders that tell what a frame of JAX's is doing.
 _SOURCE = os.path.join(FOLDER, "_src", "")
@@ -118,96 +89,213 @@ _KERAS_STATE = {  # the parts of a step's state, by their number
 }
 
 
-def executable(params: Params, original: Callable[[], Any] | None = None) -> Executable:
-    """Runs a jaxpr through a C++ dispatcher of its own, so that JAX's shared ones stay empty and keep calling us.
-
-    `original` is a weak reference to a jaxpr to run in its place, for which JAX may have compiled code already.
-    """
-
-    def on_miss(*args: Any) -> Any:
-        jaxpr = (original and original()) or params["jaxpr"]
-        results, compiled, profiler, constants = _call(*args, **params | {"jaxpr": jaxpr})
-        tree, effects = jax.tree.structure(results), jaxpr.effects
-        return results, _fastpath_data(compiled, tree, args, results, effects, jaxpr.consts, profiler, constants), False
-
-    dispatcher: Executable = _dispatcher(
-        params["name"], _as_function(params["jaxpr"]), on_miss, [], [], _CacheKeys(), _registry, _shard_argument
-    )
-    return dispatcher
+def device_put() -> PatchPoint:
+    return _patch_point("dispatch", "_batched_device_put_impl", "*xs")
 
 
-def with_own_jaxpr(params: Params) -> Params:
-    """`params` that do not keep alive the jaxpr by which JAX holds the function."""
-    return params | {"jaxpr": _ClosedJaxpr(params["jaxpr"].jaxpr, params["jaxpr"].consts)}
+def vjp() -> PatchPoint:
+    """Where `grad` and `vjp` both come."""
+    with suppress(AttributeError):
+        return _patch_point("api", "_vjp", "fun *primals")
+    _taking(jax.vjp, "fun *primals")
+    return jax, "vjp"
+
+
+def lowering() -> PatchPoint:
+    _taking(jax.interpreters.mlir.jaxpr_subcomp, "ctx jaxpr")
+    return jax.interpreters.mlir, "jaxpr_subcomp"
+
+
+def host_value() -> PatchPoint:
+    """The property behind `float`, `tolist`, printing and `__array__`."""
+    _find("array", "ArrayImpl._value.fget")
+    return ArrayImpl, "_value"
+
+
+def linearization_rules() -> Any:
+    return _find("interpreters.ad", "primitive_linearizations")
+
+
+def transpose_rules(primitive: Any) -> Any:
+    """The table that has its rule."""
+    return ad.primitive_transposes if primitive in ad.primitive_transposes else _find("interpreters.ad", "fancy_transposes")
+
+
+def staging_rules() -> Any:
+    return _find("interpreters.partial_eval", "custom_staging_rules")
+
+
+def special_value_check() -> Any:
+    """What raises for `jax_debug_nans`. It takes a name and the results."""
+    return _find("dispatch", "check_special", "name bufs")
+
+
+def needs_special_value_check() -> bool:
+    return bool(jax.debug_nans.value or jax.debug_infs.value)
+
+
+def call_plainly(arguments: Sequence[Any], params: Params) -> Any:
+    """What JAX would have got from `CALL`: the results, and then what its dispatcher needs to cache the call."""
+    returned = _call(*arguments, **params)
+    _beside_results[:] = [None] * (len(returned) - 1)
+    return returned
 
 
 def as_uncached(results: Sequence[Any]) -> tuple[Any, ...]:
     """What `CALL` returns. With no executable in it, the dispatcher has nothing to cache."""
-    return list(results), None, None, []
+    return list(results), *_beside_results
+
+
+def executable(params: Params, original: Callable[[], Any] | None = None) -> Executable:
+    """Runs a jaxpr through a C++ dispatcher of its own, so that JAX's shared ones stay empty and keep calling us.
+
+    `original` is a weak reference to a jaxpr to run in its place, for which JAX may have compiled code already.
+    Where no such dispatcher can be made or filled, only speed is lost.
+    """
+
+    def on_miss(*args: Any) -> Any:
+        jaxpr = (original and original()) or params["jaxpr"]
+        results, *rest = call_plainly(args, params | {"jaxpr": jaxpr})
+        return results, _for_the_cache(jaxpr, args, results, rest), False
+
+    try:
+        keys, registry = _find("interpreters.pxla", "JitGlobalCppCacheKeys")(), _find("tree_util", "dispatch_registry")
+        function, shard = jax.extend.core.jaxpr_as_fun(params["jaxpr"]), _find("interpreters.pxla", "cc_shard_arg")
+        made: Executable = _find("lib", "_jax.pjit")(params["name"], function, on_miss, [], [], keys, registry, shard)
+    except (AttributeError, TypeError) as error:
+        pass_on_signal(error)
+        return lambda *args: on_miss(*args)[0]
+    return made
+
+
+def _for_the_cache(jaxpr: Any, arguments: Sequence[Any], results: Sequence[Any], rest: Sequence[Any]) -> Any:
+    known = {"out_tree": jax.tree.structure(results), "args_flat": arguments, "out_flat": results}
+    known |= {"effects": jaxpr.effects, "consts_for_constvars": jaxpr.consts, "abstracted_axes": None}
+    try:
+        known.update(zip(("executable", "pgle_profiler", "const_args"), rest, strict=True))
+        describe = _find("pjit", "_get_fastpath_data")
+        return describe(**{name: known[name] for name in inspect.signature(describe).parameters})
+    except (AttributeError, KeyError, ValueError) as error:
+        pass_on_signal(error)
+        return None
+
+
+def with_own_jaxpr(params: Params) -> Params:
+    """`params` that do not keep alive the jaxpr by which JAX holds the function."""
+    return params | {"jaxpr": copy.copy(params["jaxpr"])}
 
 
 def shorten_python_path(undo: ExitStack, call: Callable[[Sequence[Any], Params], Sequence[Any]]) -> None:
     """Every call now takes JAX's Python path, which checks each argument several times. Plain arrays need no check."""
-    types_of, run = _pjit._infer_input_type, _pjit._run_python_pjit
+    pjit, single = CALL[0], jax.sharding.SingleDeviceSharding
+    types_of = _find("pjit", "_infer_input_type", "fun dbg_fn explicit_args")
+    run = _find("pjit", "_run_python_pjit", "p args_flat")
+    is_top_level, mismatch = _find("core", "trace_state_clean"), _find("stages", "DeviceAssignmentMismatchError")
+    is_understood = False  # JAX's own path was seen to return what this one does
 
-    def types_of_arguments(function: Any, describe: Any, arguments: Sequence[Any]) -> Any:
-        known = [
-            value.aval
-            for value in arguments
-            if type(value) is ArrayImpl and type(value._sharding) is _SingleDeviceSharding
-        ]
-        return tuple(known) if len(known) == len(arguments) else types_of(function, describe, arguments)
+    def types_of_arguments(function: Any, describe: Any, arguments: Sequence[Any], *rest: Any, **more: Any) -> Any:
+        known = [value.aval for value in arguments if type(value) is ArrayImpl and type(value.sharding) is single]
+        is_plain = len(known) == len(arguments) and not (rest or more)
+        return tuple(known) if is_plain else types_of(function, describe, arguments, *rest, **more)
 
-    def run_traced(traced: Any, arguments: Sequence[Any], *rest: Any) -> Any:
-        jaxpr = traced.params["jaxpr"]
-        is_plain = set(map(type, arguments)) == {ArrayImpl} and is_top_level() and not jaxpr.is_high
-        if is_plain and not needs_check_special() and not jax.config.jax_debug_key_reuse:
-            with suppress(_DeviceMismatch):  # nothing has run yet, and JAX's own path words this for the user
-                results = call(arguments, traced.params)
-                return traced.out_tree.unflatten(results), results, traced.out_tree, arguments, jaxpr, None, None, []
-        return run(traced, arguments, *rest)
+    def run_traced(traced: Any, arguments: Sequence[Any], *rest: Any, **more: Any) -> Any:
+        nonlocal is_understood
+        if is_understood and set(map(type, arguments)) == {ArrayImpl} and is_top_level():
+            jaxpr, tree = traced.params["jaxpr"], traced.out_tree
+            if not (jaxpr.is_high or needs_special_value_check() or jax.config.jax_debug_key_reuse):
+                with suppress(mismatch):  # nothing has run yet, and JAX's own path words this for the user
+                    results = call(arguments, traced.params)
+                    return tree.unflatten(results), results, tree, arguments, jaxpr, None, None, []
+        returned = run(traced, arguments, *rest, **more)
+        with suppress(AttributeError, KeyError, TypeError, ValueError):
+            _, _, tree, _, jaxpr, _, _, _ = returned
+            is_understood |= tree is traced.out_tree and jaxpr is traced.params["jaxpr"] and not jaxpr.is_high
+        return returned
 
     # Not through `patch`, whose wrapper would cost much of what this saves.
     disguise(types_of_arguments, types_of)
     disguise(run_traced, run)
-    _pjit._infer_input_type, _pjit._run_python_pjit = types_of_arguments, run_traced
-    undo.callback(setattr, _pjit, "_infer_input_type", types_of)
-    undo.callback(setattr, _pjit, "_run_python_pjit", run)
+    pjit._infer_input_type, pjit._run_python_pjit = types_of_arguments, run_traced
+    undo.callback(setattr, pjit, "_infer_input_type", types_of)
+    undo.callback(setattr, pjit, "_run_python_pjit", run)
 
 
 def forget_cached_calls() -> None:
-    """Functions that ran before the recording come back to `CALL`. Nothing is traced or compiled again."""
-    for cache in _SHARED_CACHES:
-        cache.clear()
-    _clear_dispatchers()
+    """Functions that ran before the recording come back to `CALL`. Nothing is compiled again, if that can be helped."""
+    try:
+        _find("pjit", "_cpp_pjit_cache_fun_only").clear()
+        _find("pjit", "_cpp_pjit_cache_explicit_attributes").clear()
+        _find("lib", "_jax.PjitFunctionCache").clear_all()
+    except AttributeError:
+        jax.clear_caches()
+
+
+@functools.cache
+def default_params() -> Params:
+    """Those of a `jit` with one result that was given no options."""
+    return dict(jax.make_jaxpr(jax.jit(lambda: jax.lax.iota(np.int32, 1)))().eqns[0].params)
+
+
+def is_inlined_when_traced(params: Params) -> bool:
+    return (inline := params.get("inline")) is True or getattr(inline, "name", None) == "JAX_EARLY"
 
 
 def with_more_results(params: Params, jaxpr: Any) -> Params:
     """`params` for a jaxpr that has the same arguments and further results. It donates nothing."""
     extra = len(jaxpr.out_avals) - len(params["out_shardings"])
-    return params | {
-        "jaxpr": jaxpr,
-        "out_shardings": (*params["out_shardings"], *[UNSPECIFIED] * extra),
-        "out_layouts": (*params["out_layouts"], *[None] * extra),
-        "donated_invars": (False,) * len(jaxpr.in_avals),
-    }
+    more = {name: (*params[name], *default_params()[name] * extra) for name in ("out_shardings", "out_layouts")}
+    return params | more | {"jaxpr": jaxpr, "donated_invars": (False,) * len(jaxpr.in_avals)}
 
 
 def bind(equation: Any, *operands: Any) -> list[Any]:
+    given = equation.primitive.get_bind_params(equation.params)
+    functions, params = given if isinstance(given, tuple) else ((), given)
     with equation.ctx.manager:
-        results = equation.primitive.bind(*operands, **equation.primitive.get_bind_params(equation.params))
+        results = equation.primitive.bind(*functions, *operands, **params)
     return list(results) if equation.primitive.multiple_results else [results]
+
+
+def opened(jaxpr: Any) -> Any:
+    """Its variables and equations. Older releases wrap those in another object, which has the constants."""
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def jaxprs_in(params: Params) -> Iterator[Any]:
+    values = (each for value in params.values() for each in (value if isinstance(value, tuple) else [value]))
+    return (jaxpr for jaxpr in map(opened, values) if isinstance(jaxpr, jax.extend.core.Jaxpr))
+
+
+def scan_counts(params: Params) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carries, _ = params["ft_in"].unpack()
+    return len(constants), len(carries)
+
+
+def manual_axes(shard_map: Any) -> Any:
+    return shard_map.params.get("newly_manual_axes", shard_map.params.get("manual_axes"))
+
+
+def as_numpy(value: Any) -> Any:
+    """In the dtype that JAX gives it, which may be narrower than NumPy's or Python's."""
+    return np.asarray(value).astype(jax.typeof(value).dtype, copy=False)
+
+
+def is_host_value(value: Any) -> bool:
+    """Older releases wrap an array that they have given a dtype in a class that is not NumPy's."""
+    return isinstance(value, np.ndarray | np.generic | int | float | complex) or type(value).__name__ == "TypedNdArray"
 
 
 def storage(value: Any) -> Any:
     """The array that holds a value: for random keys, the one with their bits."""
-    return value._base_array if type(value) is KeyArray else value
+    return getattr(value, "_base_array", value)
 
 
 def overwrite(array: Any, contents: Any) -> None:
     """In place, as JAX itself does for a mutable array. It takes a copy, so that neither can delete the other."""
-    with eval_context():
-        array._replace_with(jax.device_put(contents, array.sharding, may_alias=False))
+    with jax.core.eval_context():
+        _find("array", "ArrayImpl._replace_with")(array, jax.device_put(contents, array.sharding, may_alias=False))
 
 
 def reattach_keras_variables(frame: FrameType | None) -> None:
@@ -235,7 +323,7 @@ def source_context() -> tuple[Any, Any]:
 def own_traceback() -> Iterator[None]:
     """Within it, ops are credited to the code that runs them."""
     before = _source.context
-    _source.context = _SourceInfo(None, before.name_stack)
+    _source.context = source_info_util.SourceInfo(None, before.name_stack)
     try:
         yield
     finally:
@@ -252,12 +340,19 @@ def names_in(name_stack: Any) -> Iterator[tuple[str, bool]]:
     return ((entry.name, isinstance(entry, _Transform)) for entry in name_stack.stack)
 
 
-def is_staging() -> bool:
-    """Whether ops only build a jaxpr just now. Under `vmap` or `grad` alone they still run."""
-    trace = _traces.trace
-    while trace is not None and not isinstance(trace, _StagingTrace | _EvalTrace):
-        trace = getattr(trace, "parent_trace", None)
-    return not isinstance(trace, _EvalTrace)
+def staging_test() -> Callable[[], bool]:
+    """It tells whether ops only build a jaxpr just now. Under `vmap` or `grad` alone they still run."""
+    traces, staging = _find("core", "trace_ctx"), _find("interpreters.partial_eval", "DynamicJaxprTrace")
+    with jax.core.eval_context():
+        running = traces.trace
+
+    def is_staging() -> bool:
+        trace = traces.trace
+        while trace is not None and trace is not running and not isinstance(trace, staging):
+            trace = getattr(trace, "parent_trace", None)
+        return trace is not running
+
+    return is_staging
 
 
 def without_scope(jaxpr: Any, scope: str) -> Any:
@@ -271,16 +366,16 @@ def without_scope(jaxpr: Any, scope: str) -> Any:
 
 
 def only_first_results(jaxpr: Any, count: int) -> Any:
-    return _remove_dead(jaxpr, [at < count for at in range(len(jaxpr.outvars))])[0]
+    return partial_eval.dce_jaxpr(jaxpr, [at < count for at in range(len(jaxpr.outvars))])[0]
 
 
 def is_being_differentiated(value: Any) -> bool:
-    return isinstance(value, _DIFFERENTIATING)
+    return hasattr(type(value), "tangent")
 
 
 def source_file(function: Any) -> str:
     """Where a jaxpr's function, or a wrapped rule, was defined."""
-    return function.debug_info.func_filename or ""
+    return opened(function).debug_info.func_filename or ""
 
 
 def is_one_primitive(jaxpr: Any) -> bool:
@@ -288,56 +383,28 @@ def is_one_primitive(jaxpr: Any) -> bool:
     return source_file(jaxpr) == _SOURCE + "dispatch.py"
 
 
-def is_mutable(aval: Any) -> bool:
-    return isinstance(aval, _AbstractRef)
-
-
 def used_arguments(jaxpr: Any) -> list[bool]:
-    return list(_remove_dead(jaxpr, True)[1])
+    return list(partial_eval.dce_jaxpr(opened(jaxpr), True)[1])
 
 
 def argument_names(jaxpr: Any) -> list[str]:
-    names = jaxpr.debug_info.arg_names or [""] * len(jaxpr.invars)
+    names = opened(jaxpr).debug_info.arg_names or [""] * len(opened(jaxpr).invars)
     return [name or f"args[{at}]" for at, name in enumerate(names)]
 
 
 def traced_params(traced: Any) -> Params | None:
     """Those of a function that was traced ahead of time, unless it has arguments that its caller does not pass."""
-    return None if traced._consts or traced.jaxpr.is_high else dict(traced._params)
+    return None if traced._num_consts or traced.jaxpr.is_high else dict(traced._params)
 
 
 def lowering_of(lowered: Any) -> Any:
     return lowered._lowering
 
 
-def as_compiled(params: Params, compiled: Any, compiler_options: dict[str, Any]) -> Params:
-    """`params` with what was settled in compiling: the options, and how values are spread over several devices."""
-    params = params | {"compiler_options_kvs": (*params["compiler_options_kvs"], *compiler_options.items())}
-    given, results = compiled._input_shardings_flat(), compiled._executable._out_shardings
-    if all(isinstance(sharding, jax.NamedSharding) for sharding in results) and results:
-        named = [sharding if isinstance(sharding, jax.NamedSharding) else UNSPECIFIED for sharding in given]
-        params |= {"in_shardings": tuple(named), "out_shardings": tuple(results)}
-    return params
-
-
-def flat_arguments(compiled: Any, params: Params, args: Any, kwargs: Any) -> list[Any] | None:
-    """None unless they are what the function was compiled for."""
-    leaves, tree = _tracing_registry.flatten((args, kwargs))
-    if tree != compiled._params.in_tree:
-        return None
-    try:
-        pairs = zip(map(jax.typeof, leaves), params["jaxpr"].in_avals, strict=True)
-        return leaves if all((own.shape, own.dtype) == (aval.shape, aval.dtype) for own, aval in pairs) else None
-    except TypeError:
-        return None
-
-
 def trace(function: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> Any:
     """The closed jaxpr of a function of flat arguments."""
-    described = _debug_info("jit", function, tuple(avals), {})
     with own_traceback():
-        jaxpr, _, constants = _trace(_wrap(function, debug_info=described), avals)
-    return _ClosedJaxpr(jaxpr, constants)
+        return jax.make_jaxpr(function)(*avals)
 
 
 def is_in_callback(traceback: Any) -> bool:

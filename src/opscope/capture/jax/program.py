@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.core import Literal
 
 from opscope.capture.arrays.values import is_float, summarize
 from opscope.capture.jax import primitives, private, shards
@@ -17,6 +18,7 @@ CALLEES = {
     "jit": "jaxpr",
     "remat2": "jaxpr",
     "closed_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
 }
@@ -123,7 +125,7 @@ class Program:
         self.makers: list[Op] = []  # by position, as is `avals`
         self.avals: list[Any] = []
         self.constants: list[Any] = []
-        self.argument_names = private.argument_names(closed.jaxpr)
+        self.argument_names = private.argument_names(closed)
         self.body = Block(None)
         self._tracebacks = tracebacks
         self._constant_nodes: dict[int, int] = {}
@@ -134,7 +136,7 @@ class Program:
         self.body.results = self._nodes(self._inline(closed, arguments, Where(), self.body), Where(), self.body)
 
     def dtype(self, position: int) -> str | None:
-        return str(self.avals[position].dtype) if isinstance(self.avals[position], private.ShapedArray) else None
+        return str(self.avals[position].dtype) if isinstance(self.avals[position], jax.core.ShapedArray) else None
 
     def shape(self, position: int) -> tuple[int, ...] | None:
         """Inside a `shard_map`, that of the values of all devices together."""
@@ -147,7 +149,7 @@ class Program:
         return is_float(self.dtype(position))
 
     def _add(self, primitive: str, where: Where, block: Block, inputs: Sequence[Source], avals: Sequence[Any]) -> Op:
-        if any(map(private.is_mutable, avals)):
+        if any(map(primitives.is_mutable, avals)):
             raise CannotEnter("it uses mutable arrays")
         avals, first = avals or [None], len(self.avals)
         op = Op(primitive, where, block, list(inputs), range(first, first + len(avals)))
@@ -184,12 +186,12 @@ class Program:
         return self._constant_nodes[id(value)]
 
     def _inline(self, callee: Any, arguments: Sequence[Source], outer: Where, block: Block) -> list[Source]:
-        jaxpr = getattr(callee, "jaxpr", callee)
+        jaxpr = private.opened(callee)
         constants = map(self._constant, getattr(callee, "consts", ()))
         bound: dict[Any, Source] = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
         def read(atom: Any, where: Where) -> Source:
-            return _literal(atom.val, where) if isinstance(atom, private.Literal) else bound[atom]
+            return _literal(atom.val, where) if isinstance(atom, Literal) else bound[atom]
 
         for equation in jaxpr.eqns:
             source = equation.source_info
@@ -227,7 +229,7 @@ class Program:
         if equation.primitive.name != "jit":
             return self._inline(callee, inputs, where, block)
         inner = where
-        if is_library_function(callee.jaxpr) and not where.is_in_library:
+        if is_library_function(callee) and not where.is_in_library:
             inner = where._replace(is_in_library=True, function=where.function or params["name"].strip("_"))
         results = self._inline(callee, self._sharded(inputs, params["in_shardings"], where, block), inner, block)
         return self._sharded(results, params["out_shardings"], where, block)
@@ -256,8 +258,8 @@ class Program:
         return sources
 
     def _scan(self, equation: Any, inputs: list[Source], where: Where, block: Block) -> list[Source]:
-        jaxpr, start = equation.params["jaxpr"], equation.params["num_consts"]
-        end = start + equation.params["num_carry"]
+        jaxpr, (start, carried) = equation.params["jaxpr"], private.scan_counts(equation.params)
+        end = start + carried
         sources, body = self._nodes(inputs[start:], where, block), Block(block, loop=equation)
         edges = [
             self._edge("carry" if at < end else "xs", where, body, [source], jaxpr.in_avals[at])

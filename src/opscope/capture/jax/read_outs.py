@@ -37,7 +37,8 @@ class ReadOuts:
                 self._context.run_pending()
             return fetch(array)
 
-        patch(undo, private.ArrayImpl, private.HOST_VALUE, host_value)
+        with self._session.feature("jax", "what is printed or read into Python", hides_harm=True):
+            patch(undo, *private.host_value(), host_value)
         with self._session.bookkeeping("what NumPy reads"):
             undo.enter_context(on_buffer_read(private.ArrayImpl, self._read, self._context.postpone))
 

@@ -36,7 +36,7 @@ UNCHECKED: dict[str, Evaluate] = {
 def can_enter(equation: Any) -> bool:
     mesh, specs = equation.params["mesh"], (*equation.params["in_specs"], *equation.params["out_specs"])
     is_plain = not any(spec.unreduced or spec.reduced for spec in specs)
-    return is_plain and equation.params["newly_manual_axes"] == set(mesh.axis_names)
+    return is_plain and private.manual_axes(equation) == set(mesh.axis_names)
 
 
 class Shards:
@@ -87,6 +87,6 @@ class Shards:
 
 def _on_host(value: Any, change: Callable[[Array], Array] = np.asarray) -> Any:
     """A copy that belongs to no mesh."""
-    if type(value) is private.KeyArray:
+    if private.storage(value) is not value:
         return jax.random.wrap_key_data(change(np.asarray(private.storage(value))), impl=jax.random.key_impl(value))
-    return change(np.asarray(private.canonical(value)))
+    return change(private.as_numpy(value))

@@ -40,7 +40,7 @@ class DeviceSums:
         """Not of an array that spans several processes, whose sum would be a collective."""
         if type(array) is not private.ArrayImpl or not array.is_fully_addressable:
             return None
-        with private.eval_context():
+        with jax.core.eval_context():
             total = self._sum(array)
         total.copy_to_host_async()
         return total

@@ -18,8 +18,6 @@ from opscope.capture.rules.runs import Result, Taint
 from opscope.capture.session import Session
 from opscope.recording.vocabulary import Cause, Phase
 
-_HOST_TYPES = (np.ndarray, np.generic, bool, int, float, complex)
-
 
 @dataclass(eq=False, slots=True)
 class ValueRecord:
@@ -49,10 +47,10 @@ def to_host(value: Any) -> Array | None:
     if type(value) is ArrayImpl:
         is_at_hand = (value.is_fully_addressable or value.is_fully_replicated) and not value.is_deleted()
         return np.asarray(value) if is_at_hand else None
-    if not isinstance(value, _HOST_TYPES):
+    if not private.is_host_value(value):
         return None
     with np.errstate(over="ignore"):
-        array = np.asarray(private.canonical(value))
+        array = private.as_numpy(value)
     return array if is_number(array.dtype.name) else None
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import Literal
 
 from opscope.capture.arrays.values import Array
 from opscope.capture.jax import private
@@ -21,7 +22,7 @@ def of_equation(equation: Any, arrays: Sequence[Any]) -> list[Array | None]:
 
 
 def of_function(closed: Any, arrays: Sequence[Any]) -> list[Array | None]:
-    return _in_float64(_function, closed, arrays[: len(closed.jaxpr.invars)])
+    return _in_float64(_function, closed, arrays[: len(closed.in_avals)])
 
 
 def _in_float64(evaluate: Callable[[Any, Sequence[Any]], list[Any]], op: Any, arrays: Sequence[Any]) -> list[Any]:
@@ -30,11 +31,11 @@ def _in_float64(evaluate: Callable[[Any, Sequence[Any]], list[Any]], op: Any, ar
 
 
 def _function(callee: Any, arguments: Sequence[Any]) -> list[Any]:
-    jaxpr = getattr(callee, "jaxpr", callee)
+    jaxpr = private.opened(callee)
     bound = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*getattr(callee, "consts", ()), *arguments], strict=True))
 
     def read(atoms: Sequence[Any]) -> list[Any]:
-        return [atom.val if isinstance(atom, private.Literal) else bound[atom] for atom in atoms]
+        return [atom.val if isinstance(atom, Literal) else bound[atom] for atom in atoms]
 
     for equation in jaxpr.eqns:
         bound.update(zip(equation.outvars, _equation(equation, read(equation.invars)), strict=True))
