@@ -131,6 +131,28 @@ def passes_that_skip_their_backward():
         optimizer.step()
 
 
+@loop(7)
+def handlers_of_exceptions_and_a_later_loop():
+    model, optimizer, x = setting_up()
+    for step in range(4):
+        try:
+            batch = {0: x, 1: x}[step]
+        except KeyError:
+            mark(step)
+            batch = x
+        try:
+            model(batch).sum().backward()
+            x[step]
+        except IndexError:
+            mark(step)
+            continue
+        optimizer.step()
+    with torch.no_grad():
+        for step in range(4, 7):
+            model(x)
+            mark(step)
+
+
 @loop(3)
 def inference():
     model = nn.Linear(2, 2)

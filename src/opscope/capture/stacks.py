@@ -222,4 +222,4 @@ class Stacks:
 
 def _module_name(filename: str) -> str | None:
     """With no globals to ask, a notebook cell or a prompt is told from generated code by its file's name."""
-    return "__main__" if filename.startswith(("<ipython-input", "<stdin>", "<python-input")) else None
+    return "__main__" if filename.startswith(("<ipython-input", "<stdin", "<python-input")) else None

@@ -5,7 +5,6 @@ is found at a place before the anchor, which means that a loop has gone round, o
 leaving that loop.
 """
 
-import dis
 import functools
 import threading
 import weakref
@@ -13,6 +12,7 @@ from collections.abc import Callable
 from types import CodeType
 from typing import NamedTuple
 
+from opscope.capture.control_flow import control_flow
 from opscope.capture.stacks import Frame, Stack
 
 # With more backward passes than this in one step, an inner loop is the real training loop.
@@ -23,14 +23,14 @@ _BACKWARD_CALLS = ("backward", "gradient")
 class _Loop(NamedTuple):
     callers: tuple[Frame, ...]
     code: CodeType
-    offsets: range
+    ranks: range
     calls_backward: bool
 
     def holds(self, stack: Stack) -> bool:
         depth = len(self.callers)
         if len(stack.frames) <= depth or stack.frames[:depth] != self.callers:
             return False
-        return stack.frames[depth].code is self.code and stack.frames[depth].offset in self.offsets
+        return stack.frames[depth].code is self.code and _rank(stack.frames[depth]) in self.ranks
 
 
 class _Anchor(NamedTuple):
@@ -42,16 +42,14 @@ class _Anchor(NamedTuple):
 
 @functools.lru_cache(maxsize=512)
 def _loops(code: CodeType) -> list[tuple[range, bool]]:
-    """The offsets of each loop, innermost first, and whether it has a call of `backward` in it."""
-    ends: dict[int, int] = {}
-    instructions = list(dis.get_instructions(code))
-    for instruction in instructions:
-        # The jumps that resume a generator (NO_INTERRUPT) are no loops of the user's.
-        if "JUMP_BACKWARD" in instruction.opname and "NO_INTERRUPT" not in instruction.opname:
-            ends[instruction.argval] = instruction.offset
-    backwards = [item.offset for item in instructions if item.opcode in dis.hasname and item.argval in _BACKWARD_CALLS]
-    spans = sorted((range(start, end + 1) for start, end in ends.items()), key=len)
-    return [(span, any(offset in span for offset in backwards)) for span in spans]
+    """The ranks of each loop, innermost first, and whether it has a call of `backward` in it."""
+    flow = control_flow(code)
+    return [(ranks, not flow.names_in(ranks).isdisjoint(_BACKWARD_CALLS)) for ranks in flow.loops]
+
+
+@functools.lru_cache(maxsize=4096)
+def _rank(frame: Frame) -> int:
+    return control_flow(frame.code).rank_at(frame.offset)
 
 
 class Steps:
@@ -198,10 +196,10 @@ class Steps:
         """Innermost first."""
         if stack not in self._loops:
             self._loops[stack] = [
-                _Loop(stack.frames[:depth], frame.code, offsets, calls_backward)
+                _Loop(stack.frames[:depth], frame.code, ranks, calls_backward)
                 for depth, frame in reversed(list(enumerate(stack.frames))[self._outer_frames :])
-                for offsets, calls_backward in _loops(frame.code)
-                if frame.offset in offsets
+                for ranks, calls_backward in _loops(frame.code)
+                if _rank(frame) in ranks
             ]
         return self._loops[stack]
 
@@ -218,5 +216,5 @@ class Steps:
 def _precedes(stack: Stack, anchor: Stack) -> bool:
     for frame, anchor_frame in zip(stack.frames, anchor.frames, strict=False):
         if frame is not anchor_frame:
-            return frame.code is anchor_frame.code and frame.offset < anchor_frame.offset
+            return frame.code is anchor_frame.code and _rank(frame) < _rank(anchor_frame)
     return False
