@@ -12,11 +12,14 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+import needs
+
 CASES = Path(__file__).parent / "cases"
 OPSCOPE = str(Path(sys.executable).with_name("opscope"))
 # One thread each, since the tests already run side by side.
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "3", "OPSCOPE_DEBUG": "1"}
 PRELOADED = {
+    "nothing": "",
     "torch": "torch torch._dynamo opscope.capture.torch.guard.adapter",
     "trainers": "transformers.trainer transformers.models.t5.modeling_t5 lightning opscope.capture.torch.guard.adapter",
     "tensorflow": "tensorflow keras opscope.capture.tensorflow.adapter",
@@ -64,7 +67,7 @@ class Run:
     stderr: str
 
     def json(self, command, *arguments):
-        return strict_json(fork("torch", ["opscope", command, self.recording, *arguments, "--json"], ".")[1])
+        return strict_json(fork(_reader(), ["opscope", command, self.recording, *arguments, "--json"], ".")[1])
 
 
 def run_script(script, recording, *options, arguments=(), **process_options):
@@ -104,8 +107,14 @@ def once(tmp_path_factory, framework, script, *arguments):
     return folder
 
 
+def _reader():
+    """Any server can read a recording, and PyTorch's is most often running already."""
+    return "torch" if needs.is_installed("torch") else "nothing"
+
+
 @functools.cache
 def _fork_server(framework, thread):
-    command = [sys.executable, Path(__file__).with_name("fork_server.py"), *PRELOADED[framework].split()]
+    modules = filter(needs.is_installed, PRELOADED[framework].split())
+    command = [sys.executable, Path(__file__).with_name("fork_server.py"), *modules]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     return subprocess.Popen(command, text=True, env=ENVIRONMENT | QUICK_COMPILING, **pipes)

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import importlib.util
 import inspect
 import re
 from pathlib import Path
@@ -18,14 +19,30 @@ _KERAS_BACKEND = re.compile(r"KERAS_BACKEND\W+(\w+)")
 _FORK = re.compile(r"""(?:\bfork\(|\bonce\(\s*\w+,|\bframework=)\s*(?:["'](\w+)["']|\w)""")
 
 
+@functools.cache
+def is_installed(module):
+    return importlib.util.find_spec(module.partition(".")[0]) is not None
+
+
+def missing_for(path):
+    """The packages that a program or a test module imports, and that this environment lacks."""
+    packages = {module.partition(".")[0] for module in _modules_of(path)} - {""}
+    local = {entry.stem for folder in (TESTS, path.parent) for entry in folder.iterdir()}
+    return sorted(name for name in packages - local if not is_installed(name))
+
+
 def of_module(path):
+    return set().union(*map(_loaded_by, _modules_of(path)))
+
+
+def _modules_of(path):
     """What importing a file imports, also through the tests' own helpers."""
     found, waiting, seen = set(), [path], set()
     while waiting:
         if (file := waiting.pop()) not in seen:
             seen.add(file)
             for module in _imported_by(file):
-                found |= _loaded_by(module)
+                found.add(module)
                 helpers = (folder / f"{module.replace('.', '/')}.py" for folder in (TESTS, file.parent))
                 waiting += filter(Path.is_file, helpers)
     return found

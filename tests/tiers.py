@@ -1,4 +1,4 @@
-"""A pytest plugin that marks each test by framework and as slow, and adds `--quick` and `--thorough`."""
+"""A pytest plugin that marks each test by framework and as slow, and selects those that can run here."""
 
 import os
 import sys
@@ -55,6 +55,7 @@ NOTES = pytest.StashKey[Path]()
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run only what needs no framework and is not slow")
     parser.addoption("--thorough", action="store_true", help="also run what CI has no time for")
+    parser.addoption("--installed", action="store_true", help="leave out what needs a package that is not installed")
 
 
 def pytest_configure(config):
@@ -74,11 +75,12 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    if config.option.quick and collection_path.is_relative_to(needs.TESTS):
-        is_test = collection_path.match("test_*.py")
-        if needs.of_folder(collection_path) or (is_test and needs.of_module(collection_path)):
-            return True
-    return None
+    if not collection_path.is_relative_to(needs.TESTS):
+        return None
+    is_test, absent = collection_path.match("test_*.py"), _absent_frameworks(config)
+    if absent & needs.of_folder(collection_path) or (is_test and absent & needs.of_module(collection_path)):
+        return True
+    return True if is_test and config.option.installed and needs.missing_for(collection_path) else None
 
 
 def pytest_itemcollected(item):
@@ -91,14 +93,24 @@ def pytest_itemcollected(item):
     if not item.get_closest_marker("no_framework"):
         for mark in needs.of_test(item):
             item.add_marker(mark)
+    parameters = item.callspec.params.values() if item.config.option.installed and hasattr(item, "callspec") else ()
+    for program in (value for value in parameters if isinstance(value, Path) and value.suffix == ".py"):
+        if missing := needs.missing_for(program):
+            item.add_marker(pytest.mark.skip(reason=f"needs {' and '.join(missing)}"))
 
 
 def pytest_collection_modifyitems(config, items):
     marks = [] if config.option.thorough else ["thorough"]
-    marks += [*needs.FRAMEWORKS, "slow"] if config.option.quick else []
+    marks += [*_absent_frameworks(config), *(["slow"] if config.option.quick else [])]
     left_out = {item for item in items if any(map(item.get_closest_marker, marks))}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
+
+
+def _absent_frameworks(config):
+    if config.option.quick:
+        return set(needs.FRAMEWORKS)
+    return {name for name in needs.FRAMEWORKS if config.option.installed and not needs.is_installed(name)}
 
 
 @pytest.fixture(autouse=True)
