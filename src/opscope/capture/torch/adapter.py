@@ -17,6 +17,7 @@ from opscope.capture.session import Session
 from opscope.capture.stop import Rollback
 from opscope.capture.torch import exactness, private
 from opscope.capture.torch.backups import Backups
+from opscope.capture.torch.features import optional
 from opscope.capture.torch.locator import Locator
 from opscope.capture.torch.mode import RecordingMode
 from opscope.capture.torch.modules import Modules
@@ -29,11 +30,7 @@ from opscope.capture.torch.values import dtype_name
 from opscope.recording.vocabulary import GapId, Kind
 
 # The dispatcher does not see these.
-_READ_OUTS = {
-    (Tensor, "numpy"): pseudo_op("numpy", Kind.READ),
-    (Tensor, "tolist"): pseudo_op("tolist", Kind.READ),
-    private.PRINT_TENSOR: pseudo_op("print", Kind.READ),
-}
+_NUMPY, _TOLIST, _PRINT = (pseudo_op(name, Kind.READ) for name in ("numpy", "tolist", "print"))
 
 
 class TorchAdapter:
@@ -46,22 +43,35 @@ class TorchAdapter:
         session.facts["versions"]["torch"] = str(torch.__version__)
         undo.callback(self._let_go)
         hooks.install(undo)
-        self._backups.install(undo)
         self._recorder.backlog.install(undo)
         Pipelines(session, self._locator, self._mode).install(undo)
-        exactness.keep_decompositions_whole(undo)
-        exactness.step_aside_for_jit_trace(undo, self._mode, self._thread)
-        patch(undo, *private.SAVE_BEGINS, self._save)
+        self._install_features(undo)
+        private.receive_higher_order_ops(undo)
+        private.watch_packing(undo)
         patch(undo, threading.Thread, "_bootstrap_inner", self._run_thread)
-        patch(undo, *private.FUTURE_THEN, self._add_callback)
-        if private.WORK_WAIT:
-            patch(undo, *private.WORK_WAIT, self._wait)
+        if torch.distributed.is_available():
+            patch(undo, torch.distributed.Work, "wait", self._wait)
         patch(undo, multiprocessing.process.BaseProcess, "start", self._start_process)
-        for (owner, name), op in _READ_OUTS.items():
-            patch(undo, owner, name, functools.partial(self._read_out, op))
+        for op in (_NUMPY, _TOLIST):
+            patch(undo, Tensor, op.base, functools.partial(self._read_out, op))
         _keep_freed_memory_at_hand()
         self._thread.is_ours = True
         self._switch_mode()
+
+    def _install_features(self, undo: ExitStack) -> None:
+        feature = functools.partial(optional, self._session, undo)
+        with self._session.feature("torch", "an assignment to a tensor's data", hides_harm=False):
+            self._backups.install(undo)
+        with feature("the exact results of svdvals and eigvalsh", torch.linalg, "svdvals", "eigvalsh") as hooks:
+            exactness.keep_decompositions_whole(hooks)
+        with feature("torch.jit.trace", torch.jit, "trace", "trace_module", hides_harm=True) as hooks:
+            exactness.step_aside_for_jit_trace(hooks, self._mode, self._thread)
+        with feature("what torch.save writes", torch, "save", hides_harm=True) as hooks:
+            patch(hooks, *private.saving(), self._save)
+        with feature("the printing of a tensor", Tensor, "__repr__") as hooks:
+            patch(hooks, *private.tensor_printing(), functools.partial(self._read_out, _PRINT))
+        with feature("a collective's callback", torch.distributed, "init_process_group", hides_harm=True) as hooks:
+            patch(hooks, *private.future_callback(), self._add_callback)
 
     def _assemble(self) -> TrainingHooks:
         session = self._session
@@ -144,9 +154,7 @@ class TorchAdapter:
             "threads": torch.get_num_threads(),
             "cpu_capability": torch.backends.cpu.get_cpu_capability(),
             "mkldnn": torch.backends.mkldnn.enabled,
-            "mkldnn_matmul_precision": torch.backends.mkldnn.matmul.fp32_precision,  # type: ignore[attr-defined]
-            "cuda_matmul_precision": torch.backends.cuda.matmul.fp32_precision,
-            "cudnn_conv_precision": torch.backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
+            **_precisions(),
             "cudnn_benchmark": torch.backends.cudnn.benchmark,
             "cudnn_deterministic": torch.backends.cudnn.deterministic,
         }
@@ -212,6 +220,16 @@ class TorchAdapter:
         with self._session.bookkeeping("a new process"):
             self._has_children |= not private.loads_data(self._session.stacks.here())
         start(process)
+
+
+def _precisions() -> dict[str, str]:
+    backends: Any = torch.backends
+    try:
+        found = [own.fp32_precision for own in (backends.mkldnn.matmul, backends.cuda.matmul, backends.cudnn.conv)]
+    except AttributeError:  # a release with only the older switches, which raise where the two kinds have been mixed
+        found = [{"high": "tf32", "medium": "bf16"}.get(torch.get_float32_matmul_precision(), "none")]
+        found += ["tf32" if own.allow_tf32 else "none" for own in (backends.cuda.matmul, backends.cudnn)]
+    return dict(zip(("mkldnn_matmul_precision", "cuda_matmul_precision", "cudnn_conv_precision"), found, strict=True))
 
 
 def _keep_freed_memory_at_hand() -> None:

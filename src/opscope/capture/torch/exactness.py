@@ -102,7 +102,7 @@ def step_aside_for_jit_trace(undo: ExitStack, mode: private.DispatchMode, thread
             if was_on:
                 private.push_mode(mode)
 
-    for owner, name in private.JIT_TRACERS:
+    for owner, name in private.jit_tracers():
         patch(undo, owner, name, trace)
 
 

@@ -98,7 +98,9 @@ class Modules:
         for parent_path, parent in root.named_modules():
             for name, member in parent.named_children():
                 parts = f"{parent_path}.{name}".split(".")
-                paths.setdefault(member, []).append(".".join(part for part in parts if part not in ("", "_orig_mod")))
+                paths.setdefault(member, []).append(
+                    ".".join(part for part in parts if part not in ("", private.COMPILED_CHILD))
+                )
         for member, own in paths.items():
             self.noticed(member)
             self._paths.setdefault(member, own)

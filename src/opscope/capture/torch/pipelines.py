@@ -23,7 +23,9 @@ class Pipelines:
                 with self._session.bookkeeping("a pipeline's schedule"):
                     patch(undo, schedules.PipelineScheduleSingle, "step", self._step)
                     patch(undo, schedules.PipelineScheduleMulti, "step", self._step)
-                    patch(undo, *private.pipeline_rehearsal(schedules), self._rehearse)
+                    with self._session.feature("torch", "a pipeline's first step", hides_harm=True):
+                        for owner, name in private.pipeline_rehearsals(schedules):
+                            patch(undo, owner, name, self._rehearse)
 
         wrapt.register_post_import_hook(imported, "torch.distributed.pipelining.schedules")
 

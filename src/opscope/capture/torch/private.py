@@ -1,17 +1,26 @@
-"""Every use of a PyTorch name that is not public. Importing this module fails, naming it, if one has gone."""
+"""Every use of a PyTorch name that is not public. Where releases differ, it tries the name and never the version.
 
+Importing this module fails if a `required` name has gone. Any other serves one feature, which alone then fails, with
+an `AttributeError` as its hooks are installed.
+"""
+
+import ctypes
+import dis
 import functools
 import operator
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from torch.optim.optimizer import _global_optimizer_pre_hooks as _global_step_hooks
 from torch.utils import _python_dispatch
 
+from opscope.capture.patches import Function, patch
 from opscope.capture.stacks import Stack
 
 
@@ -19,13 +28,33 @@ def required(path: str) -> Any:
     try:
         return operator.attrgetter(path)(torch)
     except AttributeError:
-        raise RuntimeError(f"torch {torch.__version__} has no torch.{path}, which opscope needs") from None
+        raise AttributeError(f"torch {torch.__version__} has no torch.{path}, which opscope needs") from None
 
 
 def patch_point(owner: str, name: str) -> tuple[Any, str]:
     required(f"{owner}.{name}")
     return required(owner), name
 
+
+class _Names:
+    """Those of one feature, which calls `require` before it uses any."""
+
+    def __init__(self) -> None:
+        self._paths: list[str] = []
+
+    def __call__(self, path: str, otherwise: Any = None) -> Any:
+        self._paths.append(path)
+        try:
+            return required(path)
+        except AttributeError:
+            return otherwise
+
+    def require(self) -> None:
+        for path in self._paths:
+            required(path)
+
+
+for_guard_mode, for_compiled_graphs, for_kernels = _Names(), _Names(), _Names()
 
 current_node: Callable[[], Any] = required("_C._current_autograd_node")
 next_node_number: Callable[[], int] = required("autograd._get_sequence_nr")
@@ -36,43 +65,45 @@ pop_mode: Callable[[None], Any] = required("_C._pop_torch_dispatch_stack")
 is_zero_tensor: Callable[[Tensor], bool] = required("Tensor._is_zerotensor")
 has_storage: Callable[[Tensor], bool] = required("_C._has_storage")
 no_torch_function: Callable[[], Any] = required("_C.DisableTorchFunction")
-is_view: Callable[[Tensor], bool] = required("Tensor._is_view")
 coo_values: Callable[[Tensor], Tensor] = required("Tensor._values")
 identity: Callable[[Tensor], int] = operator.attrgetter("_cdata")
 view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
-below_autograd: Callable[[], Any] = required("_C._AutoDispatchBelowAutograd")
-scoped_library: Callable[[str, str], Any] = required("library._scoped_library")
 flatten: Callable[[list[Tensor]], Tensor] = required("_C._nn.flatten_dense_tensors")
-fetch: Callable[[Tensor], list[float]] = required("_C.TensorBase.tolist")  # which no patch of a read-out reaches
-is_wrapper_subclass: Callable[[type], bool] = required("utils._python_dispatch.is_traceable_wrapper_subclass_type")
+fetch: Callable[[Tensor], list[float]] = Tensor.tolist  # as it is before any patch of a read-out
+
+below_autograd: Callable[[], Any] = for_kernels("_C._AutoDispatchBelowAutograd")
+_scoped_library = for_kernels("library._scoped_library")
+ARE_ALIKE = for_kernels("ops.aten._has_compatible_shallow_copy_type.default")
+
+transform_in_progress: Callable[[], Any] = for_guard_mode("_C._functorch.peek_interpreter_stack")
+any_autocast: Callable[[], bool] = for_guard_mode("_C._is_any_autocast_enabled")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = [for_guard_mode(f"nn.modules.module._global{name}") for name in _HOOKS]
+
+_frames = for_compiled_graphs("_C._dynamo.eval_frame")
+compiler_callback: Callable[[], Any] = for_compiled_graphs("_C._dynamo.eval_frame.get_eval_frame_callback", bool)
+_hidden_from_compiler: set[CodeType] = set()
 
 _mode_at = required("_C._get_dispatch_stack_at")
-_infra_mode = required("_C._get_dispatch_mode")
-_INFRA_KEYS = list(required("_C._TorchDispatchModeKey").__members__.values())
 _functorch = required("_C._functorch")
 _GUARDS = [required(f"_C.{name}") for name in ("_DisableTorchDispatch", "DisableTorchFunction", "_DisableFuncTorch")]
 _set_grad_enabled = required("_C._set_grad_enabled")
 _is_excluded = required("_C._dispatch_tls_is_dispatch_key_excluded")
+_set_excluded = required("_C._SetExcludeDispatchKeyGuard")
 _preserve_keys = required("_C._PreserveDispatchKeyGuard")
 _no_autocast = required("_C._DisableAutocast")
 _JIT_TRACER = required("_C._parse_dispatch_key")("Tracer")
-_NO_DISPATCH = required("_C._disabled_torch_dispatch_impl")
+_TELLS_OF_PACKING = hasattr(torch.autograd.SavedTensor, "unpack_hook")  # type: ignore[attr-defined]
+_OVERLOAD = type(torch.ops.aten.add.Tensor)
 
 MODULE_CALL = patch_point("nn.Module", "_call_impl")
 RUN_BACKWARD = patch_point("autograd", "_engine_run_backward")
-PRINT_TENSOR = patch_point("_tensor_str", "_str")
-# Not `torch.save` itself, which TorchScript knows by its id. It calls this before it opens the file.
-SAVE_BEGINS = patch_point("serialization", "_check_save_filelike")
-FUTURE_THEN = patch_point("_C.Future", "then")
-WORK_WAIT = patch_point("_C._distributed_c10d.Work", "wait") if torch.distributed.is_available() else None
-ARE_ALIKE = required("ops.aten._has_compatible_shallow_copy_type.default")
-JIT_TRACERS = [
-    patch_point("_C", "_create_graph_by_tracing"),
-    *(patch_point("_C", f"_create_function_from_trace{end}") for end in ("", "_with_dict")),
-    *(patch_point("_C.ScriptModule", f"_create_method_from_trace{end}") for end in ("", "_with_dict")),
-]
-ENGINE_CODE: CodeType = required("autograd.graph._engine_run_backward").__code__
+MODULE_CONVERSION = Module, "_apply"
+CUSTOM_BACKWARD = torch.autograd.function.BackwardCFunction, "apply"
+ENGINE_CODE: CodeType = getattr(*RUN_BACKWARD).__code__
 COMPILER_MODULE = "torch._dynamo"
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+COMPILED_CHILD = "_orig_mod"
 
 # Frames that tell where an op runs, as (end of the path, function).
 MODULE_FRAME = ("torch/nn/modules/module.py", "_call_impl")
@@ -90,14 +121,25 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         return False  # that wrapper imports the compiler and slows every op; `hide_from_compiler` is free
 
 
+def receive_higher_order_ops(undo: ExitStack) -> None:
+    """Where a mode cannot say that it takes them all, `torch.cond` and its like raise unless given a rule for it."""
+
+    def dispatch(original: Function, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for kind in DispatchMode.__subclasses__():
+            op.python_key_table.setdefault(kind, functools.partial(_hand_to_mode, op))
+        return original(op, *args, **kwargs)
+
+    if not hasattr(_python_dispatch.TorchDispatchMode, "supports_higher_order_operators"):
+        patch(undo, *patch_point("_ops.HigherOrderOperator", "dispatch"), dispatch)
+
+
+def _hand_to_mode(op: Any, mode: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return mode.__torch_dispatch__(op, (), args, kwargs)
+
+
 @functools.lru_cache(maxsize=256)
 def loads_data(stack: Stack) -> bool:
     return stack.last_index("torch/utils/data/dataloader.py") is not None
-
-
-@functools.lru_cache(maxsize=256)
-def is_nested_compiled_call(stack: Stack) -> bool:
-    return sum(frame.code.co_name == "compile_wrapper" for frame in stack.frames) > 1
 
 
 def updates_in_progress(stack: Stack) -> int:
@@ -105,22 +147,18 @@ def updates_in_progress(stack: Stack) -> int:
     return sum(frame.code.co_name == function and frame.file.path.endswith(path) for frame in stack.frames)
 
 
-def pipeline_rehearsal(schedules: Any) -> tuple[Any, str]:
-    return schedules._PipelineSchedule, "_initialize_pp_stages"
-
-
 def has_mode(mode: DispatchMode) -> bool:
     return any(_mode_at(index) is mode for index in range(mode_count()))
 
 
 def pop_mode_if_on_top(mode: DispatchMode) -> None:
-    if (count := mode_count()) and _mode_at(count - 1) is mode:
+    if is_on_top(mode):
         pop_mode(None)
 
 
 def is_tracing() -> bool:
     """Whether ops only build a graph just now, as under `make_fx` or `torch.export`."""
-    return any(_infra_mode(key) is not None for key in _INFRA_KEYS)
+    return bool(mode_count() and _mode_at(0).is_infra_mode())  # such modes lie lowest
 
 
 @contextmanager
@@ -151,12 +189,20 @@ def unobserved() -> Iterator[None]:
 @contextmanager
 def as_within_an_op() -> Iterator[None]:
     """`unobserved`, and also out of reach of autocast and `torch.jit.trace`, as code in a dispatch mode is."""
-    with unobserved(), _no_autocast(), torch._C._SetExcludeDispatchKeyGuard(_JIT_TRACER, True):
+    with unobserved(), _no_autocast(), _set_excluded(_JIT_TRACER, True):
         yield
 
 
 def has_own_dispatch(tensor_type: type[Tensor]) -> bool:
-    return tensor_type.__torch_dispatch__ is not _NO_DISPATCH
+    return tensor_type.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def is_wrapper_subclass(kind: type) -> bool:
+    return hasattr(kind, "__tensor_flatten__") and hasattr(kind, "__tensor_unflatten__")
+
+
+def is_view(tensor: Tensor) -> bool:
+    return view_base(tensor) is not None
 
 
 def unwrapped(tensor: Tensor) -> Iterator[Tensor]:
@@ -177,7 +223,7 @@ def schema(func: Any) -> Any:
 
 def without_wrapper(func: Any) -> Any:
     """What calling an op comes down to, less one Python frame."""
-    return func._op if type(func) is torch._ops.OpOverload else func
+    return func.op if type(func) is _OVERLOAD else func
 
 
 def node_number(node: Any) -> int:
@@ -190,9 +236,12 @@ def is_ordinary(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and not is_wrapped
 
 
+def _in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def may_be_differentiated(tensor: Tensor) -> bool:
-    in_forward_mode = torch.autograd.forward_ad._current_level >= 0
-    return in_forward_mode or not is_ordinary(tensor) or (torch.is_grad_enabled() and tensor.requires_grad)
+    return _in_forward_mode() or not is_ordinary(tensor) or (torch.is_grad_enabled() and tensor.requires_grad)
 
 
 def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -200,12 +249,12 @@ def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def has_kernel(func: Any, key: str) -> bool:
-    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key))
+    return bool(func.has_kernel_for_dispatch_key(getattr(torch.DispatchKey, key)))
 
 
 def with_key(key: str) -> Any:
     """Turns back on, for a block, a dispatch key that PyTorch turns off inside a dispatch mode."""
-    return torch._C._SetExcludeDispatchKeyGuard(getattr(torch.DispatchKey, key), False)
+    return _set_excluded(getattr(torch.DispatchKey, key), False)
 
 
 def caller_has_cpu_autocast() -> bool:
@@ -214,8 +263,31 @@ def caller_has_cpu_autocast() -> bool:
 
 
 def is_packed(node: Any, saved: str) -> bool:
-    """Whether saved-tensor hooks hold what an autograd node saved under this name."""
-    return getattr(node, f"_raw_saved_{saved}").unpack_hook is not None
+    """Whether saved-tensor hooks may hold what an autograd node saved under this name."""
+    if _TELLS_OF_PACKING:
+        return getattr(node, f"_raw_saved_{saved}").unpack_hook is not None
+    return _packing.depth > 0 or node_number(node) < _packing.ended_at_node
+
+
+class _Packing(threading.local):
+    depth = ended_at_node = 0
+
+
+_packing = _Packing()
+
+
+def watch_packing(undo: ExitStack) -> None:
+    """Where a saved tensor does not show its hooks, any node from before the last use of such hooks may have them."""
+
+    def count(change: int, original: Function, /, *args: Any) -> Any:
+        result = original(*args)
+        _packing.depth, _packing.ended_at_node = max(_packing.depth + change, 0), next_node_number()
+        return result
+
+    if not _TELLS_OF_PACKING:
+        hide_from_compiler(count.__code__)
+        for name, change in (("__enter__", 1), ("__exit__", -1)):
+            patch(undo, torch.autograd.graph.saved_tensors_hooks, name, functools.partial(count, change))
 
 
 def constant_factor(tensor: Tensor) -> float | None:
@@ -238,9 +310,9 @@ def constant_factor(tensor: Tensor) -> float | None:
     return float(factor) if is_number else None
 
 
-def own_state(module: torch.nn.Module) -> Iterator[tuple[str, str, Tensor | None]]:
+def own_state(module: Module) -> Iterator[tuple[str, str, Tensor | None]]:
     """A module's own parameters and buffers, as (role, name, tensor), read without running any of its code."""
-    for role, field in (("parameter", "_parameters"), ("buffer", "_buffers")):
+    for role, field in (("parameter", PARAMETERS), ("buffer", BUFFERS)):
         for name, tensor in list(vars(module).get(field, {}).items()):
             yield role, name, tensor
 
@@ -251,8 +323,8 @@ def is_leaf(tensor: Tensor) -> bool:
     return (base is None or not base.requires_grad) and tensor.is_leaf
 
 
-def state_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
-    return [table for field in ("_parameters", "_buffers") if isinstance(table := vars(module).get(field), dict)]
+def state_tables(module: Module) -> list[dict[str, Any]]:
+    return [table for field in (PARAMETERS, BUFFERS) if isinstance(table := vars(module).get(field), dict)]
 
 
 def has_step_hooks(optimizer: Any) -> bool:
@@ -261,19 +333,14 @@ def has_step_hooks(optimizer: Any) -> bool:
     return bool(has_own) or len(_global_step_hooks) > 1
 
 
-def uncompiled(module: torch.nn.Module) -> Any:
+def uncompiled(module: Module) -> Any:
     """The module that `torch.compile` was given, if it made this one."""
-    children = vars(module).get("_modules")  # no dict under TorchScript
-    return children.get("_orig_mod", module) if isinstance(children, dict) else module
+    children = vars(module).get(CHILDREN)  # no dict under TorchScript
+    return children.get(COMPILED_CHILD, module) if isinstance(children, dict) else module
 
 
-def own_children(module: torch.nn.Module) -> list[torch.nn.Module | None]:
-    return list(vars(module).get("_modules", {}).values())
-
-
-def compiled_call(compiler: Any) -> tuple[Any, str]:
-    """The function that each call of a compiled function asks whether to compile."""
-    return compiler.eval_frame, "_callback_from_stance"
+def own_children(module: Module) -> list[Module | None]:
+    return list(vars(module).get(CHILDREN, {}).values())
 
 
 def process_group(given: Any) -> Any:
@@ -288,6 +355,165 @@ def sender_of(work: Any) -> int:
     return int(torch.distributed.Work.unbox(work)._source_rank())
 
 
+def is_on_top(mode: Any) -> bool:
+    count = mode_count()
+    return bool(count) and _mode_at(count - 1) is mode
+
+
+def is_orphan(storage: Any) -> bool:
+    """Whether no tensor lies in it any more."""
+    if count := getattr(torch._C, "_storage_Use_Count", None):
+        return bool(count(storage._cdata) <= 1)
+    # Older releases have that only in builds for CUDA. The count follows the vtable in `c10::intrusive_ptr_target`.
+    return ctypes.c_uint32.from_address(storage._cdata + ctypes.sizeof(ctypes.c_void_p)).value <= 1
+
+
+def version(tensor: Tensor | None) -> int | None:
+    return None if tensor is None or tensor.is_inference() else tensor._version
+
+
+def has_hooks(fields: dict[str, Any]) -> bool:
+    """Given a module's `__dict__`."""
+    return bool(
+        fields["_forward_hooks"]
+        or fields["_forward_pre_hooks"]
+        or fields["_backward_hooks"]
+        or fields["_backward_pre_hooks"]
+        or "_compiled_call_impl" in fields
+    )
+
+
+def modules_run_plainly() -> bool:
+    """No other mode, global hook, transform or forward-mode derivative is active."""
+    return mode_count() == 1 and not any(_GLOBAL_HOOKS) and transform_in_progress() is None and not _in_forward_mode()
+
+
+def bare_module(kind: type[Module], fields: dict[str, Any]) -> Module:
+    module = object.__new__(kind)
+    vars(module).update(fields, **{name: {} for name in _HOOKS})
+    return module
+
+
+def tensor_printing() -> tuple[Any, str]:
+    return patch_point("_tensor_str", "_str")
+
+
+def saving() -> tuple[Any, str]:
+    """Not `torch.save` itself, which TorchScript knows by its id. It calls this before it opens the file."""
+    return patch_point("serialization", "_check_save_filelike")
+
+
+def future_callback() -> tuple[Any, str]:
+    return patch_point("_C.Future", "then")
+
+
+def jit_tracers() -> list[tuple[Any, str]]:
+    return [
+        patch_point("_C", "_create_graph_by_tracing"),
+        *(patch_point("_C", f"_create_function_from_trace{end}") for end in ("", "_with_dict")),
+        *(patch_point("_C.ScriptModule", f"_create_method_from_trace{end}") for end in ("", "_with_dict")),
+    ]
+
+
+def pipeline_rehearsals(schedules: Any) -> list[tuple[Any, str]]:
+    if hasattr(schedules._PipelineSchedule, "_initialize_pp_stages"):
+        return [(schedules._PipelineSchedule, "_initialize_pp_stages")]
+    return [
+        (schedules.PipelineScheduleSingle, "_initialize_stage"),
+        (schedules.PipelineScheduleMulti, "_initialize_stages"),
+    ]
+
+
+def scoped_library(namespace: str, kind: str) -> Any:
+    for_kernels.require()
+    return _scoped_library(namespace, kind)
+
+
+# The compiler
+
+
+def compiled_call(compiler: Any) -> tuple[Any, str]:
+    """The function that each call of a compiled function asks whether to compile."""
+    return compiler.eval_frame, "_callback_from_stance"
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled_calls(stack: Stack) -> int:
+    """The wrapper's own name differs between releases, and in some it is also that of `torch.compiler.disable`'s."""
+    return sum(frame.code.co_qualname.startswith("_TorchDynamoContext.__call__.<locals>") for frame in stack.frames)
+
+
+def is_within_compiled_call(stack: Stack) -> bool:
+    return _compiled_calls(stack) > 0
+
+
+def is_nested_compiled_call(stack: Stack) -> bool:
+    return _compiled_calls(stack) > 1
+
+
 def hide_from_compiler(code: CodeType) -> None:
-    frames = required("_C._dynamo.eval_frame")
-    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP))
+    """The compiler passes over these frames, and all that they call."""
+    if not _set_strategy(code, for_callees="SKIP"):
+        _hidden_from_compiler.add(code)
+
+
+def leave_uncompiled(code: CodeType) -> None:
+    """The compiler passes over these frames, and still compiles what they call."""
+    if not _set_strategy(code, for_callees="DEFAULT") and hasattr(_frames, "skip_code"):
+        _frames.skip_code(code)
+
+
+def _set_strategy(code: CodeType, for_callees: str) -> bool:
+    try:
+        actions = _frames._FrameAction
+        _frames.set_code_exec_strategy(code, _frames._FrameExecStrategy(actions.SKIP, getattr(actions, for_callees)))
+    except AttributeError:
+        return False
+    return True
+
+
+def keep_hidden_from_compiler(undo: ExitStack, compiler: Any) -> None:
+    """Where code cannot be marked beforehand, the compiler's callback can ask for that when it first meets it."""
+
+    def convert(original: Function, callback: Any, frame: Any, /, *args: Any) -> Any:
+        return skip_all if frame.f_code in _hidden_from_compiler else original(callback, frame, *args)
+
+    if _hidden_from_compiler:
+        skip_all = _frames.skip_code_recursive_flag
+        patch(undo, compiler.convert_frame.CatchErrorsWrapper, "__call__", convert)
+
+
+def leave_patch_uncompiled(wrapper: Any) -> None:
+    """All patches share their code, which is hidden from the compiler with all that it calls."""
+    wrapper.__code__ = wrapper.__code__.replace()
+    leave_uncompiled(wrapper.__code__)
+
+
+def backend_call(compiler: Any) -> tuple[Any, str]:
+    """The method that hands a captured graph to the backend, and returns what will run in its place."""
+    return compiler.output_graph.OutputGraph, "call_user_compiler"
+
+
+def node_creation(compiler: Any) -> tuple[Any, str]:
+    return compiler.output_graph.SubgraphTracer, "create_node"
+
+
+def frames_being_compiled(tracer: Any) -> Iterator[tuple[CodeType, int, dict[str, Any]]]:
+    """The code, offset and globals of each function that the compiler is inside, innermost first."""
+    translator = tracer.output_graph.current_tx
+    while translator is not None:
+        # The compiler rewrites the bytecode, so its offsets are not those of the code object.
+        position = tuple(translator.current_instruction.positions or ())
+        yield translator.f_code, _offsets(translator.f_code).get(position, 0), translator.f_globals
+        translator = getattr(translator, "parent", None)
+
+
+@functools.lru_cache(maxsize=256)
+def _offsets(code: CodeType) -> dict[tuple[int | None, ...], int]:
+    return {tuple(item.positions or ()): item.offset for item in dis.get_instructions(code)}
+
+
+def modules_being_compiled(tracer: Any) -> list[int]:
+    """The ids of the modules that the compiler is inside, outermost first."""
+    keys = (key.partition("@")[0] for key in tracer.output_graph.current_tx.nn_module_stack or ())
+    return [int(key) for key in keys if key.isdecimal()]

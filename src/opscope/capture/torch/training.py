@@ -22,6 +22,7 @@ from opscope.capture.stacks import is_constructing
 from opscope.capture.torch import private, updates
 from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.backward import traced_backward
+from opscope.capture.torch.features import optional
 from opscope.capture.torch.locator import OUTSIDE, Locator, Scope
 from opscope.capture.torch.modules import Modules
 from opscope.capture.torch.ranges import ranges
@@ -150,8 +151,9 @@ class TrainingHooks:
 
     def _compiler_loaded(self, undo: ExitStack, compiler: Any) -> None:
         # PyTorch would not compile under a dispatch mode anyway, but with fullgraph=True it would raise.
-        undo.enter_context(compiler.set_stance("force_eager"))
-        patch(undo, *private.compiled_call(compiler), self._call_compiled)
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
+        with optional(self._session, undo, "the calls of a compiled function", torch, "compile") as hooks:
+            patch(hooks, *private.compiled_call(compiler), self._call_compiled)
 
     def _call_compiled(self, _choose: Function, compile_with: Any) -> None:
         if compile_with in (None, False):

@@ -12,7 +12,6 @@ from torch.autograd import Function
 
 from opscope.capture.patches import StandIn, patch
 from opscope.capture.torch import private
-from opscope.capture.torch.guard import private as guard_private
 from opscope.capture.torch.guard.entries import Callback, Custom
 from opscope.capture.torch.guard.mode import TapingMode
 from opscope.capture.torch.guard.tape import Tape
@@ -25,13 +24,13 @@ class Callbacks:
 
     def install(self, undo: ExitStack) -> None:
         patch(undo, Function, "apply", self._call_function)
-        patch(undo, *guard_private.CUSTOM_BACKWARD, self._backward)
+        patch(undo, *private.CUSTOM_BACKWARD, self._backward)
         patch(undo, Tensor, "register_hook", self._register_hook)
-        guard_private.leave_patch_uncompiled(vars(Function)["apply"].__func__)
-        guard_private.leave_uncompiled(self._call_function.__code__)
+        private.leave_patch_uncompiled(vars(Function)["apply"].__func__)
+        private.leave_uncompiled(self._call_function.__code__)
 
     def _call_function(self, apply: Callable[..., Any], kind: type[Function], /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or guard_private.compiler_callback():
+        if torch.compiler.is_compiling() or private.compiler_callback():
             return apply(kind, *args, **kwargs)
         return self._apply(MethodType(apply, kind), args, kwargs)
 
@@ -39,7 +38,7 @@ class Callbacks:
         if self._taper.thread.is_hidden or not private.has_mode(self._mode) or private.is_tracing():
             return False
         is_plain = all(private.is_ordinary(value) for value in values if isinstance(value, Tensor))
-        return is_plain and guard_private.transform_in_progress() is None
+        return is_plain and private.transform_in_progress() is None
 
     def _apply(self, apply: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         taper, custom, opened = self._taper, Custom(), None
@@ -66,7 +65,7 @@ class Callbacks:
                 return result
             custom.outputs = tape.encode(outputs, custom.entries, entry)
             for node in (value.grad_fn for value in outputs if value is not None):
-                if isinstance(node, guard_private.CUSTOM_BACKWARD[0]):
+                if isinstance(node, private.CUSTOM_BACKWARD[0]):
                     tape.functions[node] = custom
             entry.nodes = private.next_node_number()
             taper.close(opened, outputs)

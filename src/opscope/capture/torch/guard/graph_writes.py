@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, UntypedStorage, fx
 
 from opscope.capture.torch import private
-from opscope.capture.torch.guard import private as guard_private
 from opscope.capture.torch.ops import tensors_in
 
 _KEEPS_STATISTICS = ("batch_norm", "instance_norm")  # which write without their schema saying so
@@ -22,7 +21,7 @@ def written_among(inputs: list[fx.Node], module: fx.GraphModule) -> list[int]:
 
 def _written_by(node: fx.Node) -> Iterator[Tensor]:
     """A version shows most writes, but none by an op on lists of tensors, such as a foreach or a fused update."""
-    yield from filter(guard_private.version, _examples(node))
+    yield from filter(private.version, _examples(node))
     if node.op not in ("call_function", "call_method"):
         return
     name = getattr(node.target, "__name__", str(node.target))

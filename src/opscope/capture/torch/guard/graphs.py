@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from opscope.capture.patches import patch
 from opscope.capture.session import Session
 from opscope.capture.sources import OWN_FOLDER
-from opscope.capture.torch.guard import private
+from opscope.capture.torch import private
 from opscope.capture.torch.guard.entries import Graph, GraphCall
 from opscope.capture.torch.guard.graph_writes import written_among
 from opscope.capture.torch.guard.mode import TapingMode
@@ -25,6 +25,8 @@ class Graphs:
         self._session, self._mode, self._sources = session, mode, sources
 
     def install(self, undo: ExitStack, compiler: Any) -> None:
+        private.for_compiled_graphs.require()
+        private.keep_hidden_from_compiler(undo, compiler)
         patch(undo, *private.node_creation(compiler), self._create_node)
         patch(undo, *private.backend_call(compiler), self._compile)
         # What was compiled before would run out of sight, and what is compiled now must not outlive the recording.
@@ -42,11 +44,11 @@ class Graphs:
                 self._sources[node] = Source(frames, next(reversed(private.modules_being_compiled(tracer)), None))
         return node
 
-    def _compile(self, compile_: Callable[..., Any], output: Any, module: fx.GraphModule, inputs: Any) -> Any:
+    def _compile(self, compile_: Callable[..., Any], output: Any, module: fx.GraphModule, /, *rest: Any) -> Any:
         graph = None
         with self._session.bookkeeping("a compiled function"):
             graph = None if output.export else self._copied(module)  # as the backend may change it
-        compiled = compile_(output, module, inputs)
+        compiled = compile_(output, module, *rest)
         if graph is None:
             return compiled
 

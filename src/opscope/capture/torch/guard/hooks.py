@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 from opscope.capture.moment import Scaling
 from opscope.capture.patches import patch
 from opscope.capture.torch import private, updates
+from opscope.capture.torch.features import optional
 from opscope.capture.torch.guard import layers
-from opscope.capture.torch.guard import private as guard_private
 from opscope.capture.torch.guard.callbacks import Callbacks
 from opscope.capture.torch.guard.checks import Checks
 from opscope.capture.torch.guard.entries import Backward, Feeding, Layers
@@ -53,14 +53,14 @@ class GuardHooks(TrainingHooks):
     def install(self, undo: ExitStack) -> None:
         super().install(undo)
         Callbacks(self._taper, self.mode).install(undo)
-        patch(undo, *guard_private.MODULE_CONVERSION, self._convert)
+        patch(undo, *private.MODULE_CONVERSION, self._convert)
         patch(undo, torch.utils, "swap_tensors", self._swap)
         patch(undo, torch.cuda.CUDAGraph, "capture_begin", self._capture_begins)
         patch(undo, torch.cuda.CUDAGraph, "capture_end", self._capture_ended)
         # Between its graphs a compiled function runs these, and the compiler would take them for the program's.
         private.hide_from_compiler(getattr(*private.MODULE_CALL).__code__)
-        guard_private.leave_patch_uncompiled(getattr(*private.MODULE_CALL))
-        guard_private.leave_uncompiled(self._call_module.__code__)
+        private.leave_patch_uncompiled(getattr(*private.MODULE_CALL))
+        private.leave_uncompiled(self._call_module.__code__)
         for method in (
             self._run_backward,
             self._scale,
@@ -98,7 +98,7 @@ class GuardHooks(TrainingHooks):
         if torch.compiler.is_compiling():
             return call(module, *args, **kwargs)
         thread = self._taper.thread
-        if thread.is_hidden or guard_private.compiler_callback():
+        if thread.is_hidden or private.compiler_callback():
             return call(module, *args, **kwargs)
         outer, prefix = thread.scope, thread.prefix
         try:
@@ -135,8 +135,10 @@ class GuardHooks(TrainingHooks):
         """The next check will find it."""
 
     def _compiler_loaded(self, undo: ExitStack, compiler: Any) -> None:
-        self._graphs.install(undo, compiler)
-        patch(undo, *private.compiled_call(compiler), self._call_compiled)
+        with optional(self._session, undo, "torch.compile, unless it is run eagerly,", torch, "compile") as hooks:
+            self._graphs.install(hooks, compiler)
+            return patch(hooks, *private.compiled_call(compiler), self._call_compiled)
+        super()._compiler_loaded(undo, compiler)
 
     def _call_compiled(self, choose: Function, compile_with: Any) -> Any:
         if compile_with not in (None, False) and not self._taper.thread.is_hidden:
@@ -189,7 +191,7 @@ class GuardHooks(TrainingHooks):
 
         is_plain = all(isinstance(root, Tensor) and private.is_ordinary(root) for root in roots)
         is_plain &= bool(taper.tape.flaw) or not (taper.tape.has_subclass_nodes or self._has_sharded_weights())
-        if is_plain and roots and guard_private.transform_in_progress() is None and guard_private.is_on_top(self.mode):
+        if is_plain and roots and private.transform_in_progress() is None and private.is_on_top(self.mode):
             return self.mode.run_whole(backward, sys._getframe(), ((roots, *args), kwargs), note, differentiate)
         return self._differentiate_op_by_op(run, roots, args, kwargs, backward if is_outermost else None)
 
@@ -226,7 +228,7 @@ class GuardHooks(TrainingHooks):
 
     def _gradients_ready(self, optimizer: Optimizer) -> None:
         taper, session = self._taper, self._session
-        if not taper.is_on or taper.own.nested is not None or not guard_private.is_on_top(self.mode):
+        if not taper.is_on or taper.own.nested is not None or not private.is_on_top(self.mode):
             return
         is_tame, self._updated_step = False, session.steps.current
         try:
@@ -234,7 +236,7 @@ class GuardHooks(TrainingHooks):
             with session.bookkeeping("the optimizer"), private.no_torch_function():
                 gradients, is_tame = updates.gradients_of(optimizer)
                 self._is_mid_graph = len(self._modules.optimizers) > 1 and self._open_graphs.exist_on(taper.tape)
-                is_compiled = guard_private.is_within_compiled_call(session.stacks.here())
+                is_compiled = private.is_within_compiled_call(session.stacks.here())
             is_tame = is_tame and not (is_compiled or self.checks.is_state_tainted or self._is_mid_graph)
             peak = self.checks.check(gradients, optimizer, ends_tape=is_tame)
             is_tame &= peak < updates.LARGEST_TAME_GRADIENT

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import Module
 
-from opscope.capture.torch.guard import private
+from opscope.capture.torch import private
 from opscope.capture.torch.guard.entries import Layers
 from opscope.capture.torch.guard.shadows import Shadows, Unreplayable
 from opscope.capture.torch.guard.taper import Open, autocasts, note_draws

@@ -16,7 +16,6 @@ from opscope.capture.stacks import Stack
 from opscope.capture.torch import private
 from opscope.capture.torch.exactness import run_as_without_mode
 from opscope.capture.torch.guard import draws
-from opscope.capture.torch.guard import private as guard_private
 from opscope.capture.torch.guard.checks import Checks
 from opscope.capture.torch.guard.entries import Action, Entry, Taped
 from opscope.capture.torch.guard.tape import Probe, Tape
@@ -93,7 +92,7 @@ class TapingMode(private.DispatchMode):
     ) -> Any:
         """Runs something at full speed, as one entry. `prepare` adds what a replay needs besides the arguments."""
         taper = self._taper
-        if taper.thread.is_hidden or not guard_private.is_on_top(self):
+        if taper.thread.is_hidden or not private.is_on_top(self):
             return run()
         taper.thread.is_hidden, opened = True, None
         try:

@@ -18,7 +18,6 @@ from opscope.capture.sites import Place, Site
 from opscope.capture.torch import private
 from opscope.capture.torch.backward import traced_backward
 from opscope.capture.torch.guard import draws, layers
-from opscope.capture.torch.guard import private as guard_private
 from opscope.capture.torch.guard.entries import (
     Autocasts,
     Backward,
@@ -291,10 +290,10 @@ class _CustomShadow(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, player: Player, custom: Custom, *given: Tensor | None) -> Any:
         context.player, context.custom = player, custom
-        versions = list(map(guard_private.version, given))
+        versions = list(map(private.version, given))
         player.play_nested(custom.entries)
         outputs = [None if use is None else player.shadows.of(use[0]) for use in custom.outputs]
-        changed = [tensor for tensor, was in zip(given, versions, strict=True) if guard_private.version(tensor) != was]
+        changed = [tensor for tensor, was in zip(given, versions, strict=True) if private.version(tensor) != was]
         context.mark_dirty(*(tensor for tensor in changed if any(tensor is output for output in outputs)))
         context.mark_non_differentiable(
             *(output for output, use in zip(outputs, custom.outputs, strict=True) if use and not use[1])

@@ -21,8 +21,7 @@ from torch import Tensor, UntypedStorage
 from opscope.capture.torch import private
 from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.guard.entries import Backward, Block, Entry, Refill, Slot, Use
-from opscope.capture.torch.guard.private import is_orphan
-from opscope.capture.torch.private import is_leaf
+from opscope.capture.torch.private import is_leaf, is_orphan
 from opscope.capture.torch.storages import Layout, can_read, copy_of, has_storage, pieces_of
 from opscope.capture.torch.values import PLAIN_TYPES, elements_of
 from opscope.recording.vocabulary import Harm

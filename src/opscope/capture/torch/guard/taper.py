@@ -17,7 +17,6 @@ from opscope.capture.session import Session
 from opscope.capture.torch import private
 from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.guard import draws
-from opscope.capture.torch.guard import private as guard_private
 from opscope.capture.torch.guard.entries import Action, Autocasts, Entry
 from opscope.capture.torch.guard.tape import Tape
 from opscope.capture.torch.locator import Locator
@@ -146,6 +145,6 @@ def note_draws(opened: Open, arguments: Iterable[Any]) -> None:
 
 
 def autocasts() -> Autocasts:
-    if not guard_private.any_autocast():
+    if not private.any_autocast():
         return []
     return [(kind, torch.get_autocast_dtype(kind)) for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)]
