@@ -18,7 +18,8 @@ OWN_MODULES = ["opscope.recording.store", "opscope.analysis.api", "opscope.views
 def serve(modules):
     gc.disable()
     for module in [*modules, *OWN_MODULES]:
-        importlib.import_module(module)
+        with contextlib.suppress(ImportError):  # a program that needs it will say so
+            importlib.import_module(module)
     gc.freeze()  # or each child's collector would copy every page
     gc.enable()
     for line in sys.stdin:

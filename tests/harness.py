@@ -26,7 +26,7 @@ PRELOADED = {
     "jax": "jax optax flax.linen flax.nnx opscope.capture.jax.adapter",
 }
 # XLA still rewrites and fuses, but LLVM does not polish the result, which is most of what a tiny program costs.
-_XLA_FLAGS = "backend_optimization_level=0 cpu_use_fusion_emitters=false cpu_parallel_codegen_split_count=1"
+_XLA_FLAGS = "backend_optimization_level=0 cpu_parallel_codegen_split_count=1"
 QUICK_COMPILING = {"XLA_FLAGS": " ".join(f"--xla_{flag}" for flag in _XLA_FLAGS.split())}
 
 

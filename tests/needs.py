@@ -5,6 +5,8 @@ import functools
 import importlib.util
 import inspect
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 TESTS = Path(__file__).parent
@@ -13,6 +15,8 @@ FRAMEWORKS = ("torch", "tensorflow", "jax")
 LOADS = {name: name for name in FRAMEWORKS}
 LOADS |= {"keras": "tensorflow", "flax": "jax", "optax": "jax"}
 LOADS |= {"lightning": "torch", "transformers": "torch", "trainers": "torch"}
+# These use private names of their framework, so they may be installed and yet fail to import on a new release.
+_FRAGILE = {"flax.nnx"}
 
 _IMPORT = re.compile(r"""(?:^|[;"']|\\n)\s*(?:import ((?:[\w.]+(?: as \w+)?, )*[\w.]+)|from ([\w.]+) import)""", re.M)
 _KERAS_BACKEND = re.compile(r"KERAS_BACKEND\W+(\w+)")
@@ -28,7 +32,13 @@ def missing_for(path):
     """The packages that a program or a test module imports, and that this environment lacks."""
     packages = {module.partition(".")[0] for module in _modules_of(path)} - {""}
     local = {entry.stem for folder in (TESTS, path.parent) for entry in folder.iterdir()}
-    return sorted(name for name in packages - local if not is_installed(name))
+    absent = sorted(name for name in packages - local if not is_installed(name))
+    return absent or sorted(name for name in _FRAGILE & _modules_of(path) if not _can_import(name))
+
+
+@functools.cache
+def _can_import(module):
+    return not subprocess.run([sys.executable, "-c", f"import {module}"], capture_output=True).returncode
 
 
 def of_module(path):
