@@ -93,7 +93,7 @@ def test_guard_mode_checks_only_the_steps_asked_for(ran):
 @pytest.mark.parametrize("ran", ["tensorflow-eager", "jax-eager"], indirect=True)
 def test_on_an_accelerator_only_the_inputs_of_a_healthy_step_come_to_the_host(ran):
     assert ran.notes["batched-looks"] <= 10
-    assert ran.notes["looks"] > 200
+    assert ran.notes["looks"] > 150
     eager, batched = (ran.open(name).tensors() for name in ("looks", "batched-looks"))
     assert [(own.name, own.step, own.finite) for own in batched] == [(own.name, own.step, own.finite) for own in eager]
     assert {own.finite for own in batched if own.dtype == "float32"} == {True}

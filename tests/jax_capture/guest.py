@@ -18,6 +18,8 @@ import opscope
 from opscope.capture.session import Session
 from opscope.capture.sources import OWN_FOLDER
 
+PATCHED = ["_run_python_pjit", "_infer_input_type"]  # on the releases that have them
+
 
 class Preempted(Exception):
     pass
@@ -38,7 +40,7 @@ def exported():
     written = [
         lowered.as_text(debug_info=True).encode(),
         jax.export.export(step)(w).mlir_module_serialized,
-        pickle.dumps([pjit._run_python_pjit, pjit._infer_input_type]),  # which cloudpickle reaches from `step`
+        pickle.dumps([vars(pjit).get(name) for name in PATCHED]),  # which cloudpickle reaches from `step`
         pickle.dumps([result, jax.random.key(0)]),
     ]
     marks = [mark for mark in (OWN_FOLDER, "opscope.") for data in written if mark.encode() in data]

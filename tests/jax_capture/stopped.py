@@ -11,11 +11,15 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 import optax
-from flax import nnx
 
 import opscope
 from opscope.capture.session import Session
 from opscope.capture.stop import Stop
+
+try:
+    from flax import nnx
+except ImportError:  # it uses private names of JAX, and can lag behind the newest release
+    nnx = None
 
 GOOD_STEPS = 2
 
@@ -131,6 +135,8 @@ COMPILED = {
     "first_batch": lambda count: fit(count, good=0),
     "short_execution": lambda count: fit(count, steps_per_execution=8),
 }
+if nnx is None:
+    del EAGER["nnx_eager"], COMPILED["nnx"]
 outcomes = {name: outcome(program, GOOD_STEPS) for name, program in (EAGER | COMPILED).items()}
 for way, programs in [
     ("trace", COMPILED | {"lost": renormalised}),

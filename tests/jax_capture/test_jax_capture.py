@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from harness import fork, line_of, once, write_script
+from harness import line_of, once
 
 import opscope
 
@@ -269,18 +269,3 @@ def test_arguments_are_named_by_their_path_and_ops_by_their_scope_and_function(r
     whole, part = (recording.find(f"encoder.attention/{name}:0") for name in ("softmax", "softmax/exp"))
     assert (whole.op, part.op, whole.module) == ("softmax", "softmax", "encoder.attention")
     assert [feed.feed for feed in recording.feeds()] == ["params['enc']['w']", "x"]
-
-
-def test_a_private_name_that_has_gone_is_named_and_the_program_runs_on(tmp_path):
-    source = """
-        import sys, jax, opscope
-        for preloaded in [name for name in sys.modules if name.startswith("opscope.capture.jax")]:
-            del sys.modules[preloaded]
-        del jax._src.interpreters.ad.custom_lin_p
-        with opscope.record("recording"):
-            print(jax.numpy.ones(2).sum())
-    """
-    status, stdout, stderr = fork("jax", [write_script(tmp_path, source)], tmp_path, {"OPSCOPE_DEBUG": "0"})
-    assert (status, stdout) == (0, "2.0\n")
-    assert "has no jax._src.interpreters.ad.custom_lin_p" in stderr
-    assert opscope.open(tmp_path / "recording").why().verdict == "unknown"

@@ -18,6 +18,8 @@ def outcomes(tmp_path_factory):
 
 @pytest.mark.parametrize("name", EAGER + COMPILED)
 def test_a_stop_leaves_the_state_from_before_the_failing_update(outcomes, name):
+    if "nnx" in name and name not in outcomes:
+        pytest.skip("flax.nnx does not import on this release of JAX")
     for way in ["guard", "late"] if name in EAGER else ["trace", "guard"]:
         found = outcomes[f"{way}-{name}"]
         assert found["values"] == pytest.approx(outcomes[name]["values"], rel=1e-5), way

@@ -76,7 +76,9 @@ def _as_compiled(params: private.Params, compiled: Any, compiler_options: dict[s
     results = compiled.out_tree.flatten_up_to(compiled.output_shardings)
     if all(isinstance(sharding, jax.NamedSharding) for sharding in results) and results:
         given, (unspecified,) = compiled.input_shardings, private.default_params()["out_shardings"]
-        named = (own if isinstance(own, jax.NamedSharding) else unspecified for own in compiled.in_tree.flatten_up_to(given))
+        named = (
+            own if isinstance(own, jax.NamedSharding) else unspecified for own in compiled.in_tree.flatten_up_to(given)
+        )
         params |= {"in_shardings": tuple(named), "out_shardings": tuple(results)}
     return params
 

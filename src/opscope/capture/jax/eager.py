@@ -50,7 +50,8 @@ class EagerOp:
             context.scaling.gradient_op_ran(self._traits.type.kind, np.shape(outputs[0]), lambda: to_host(outputs[0]))
         if not context.backlog.is_needed:
             return self._record(spot, arguments, outputs)
-        given = [value.copy() if isinstance(value, np.ndarray) else value for value in arguments]  # which may be reused
+        plain = map(private.unwrapped, arguments)
+        given = [value.copy() if isinstance(value, np.ndarray) else value for value in plain]  # which may be reused
         with context.session.lock:
             context.watch_read_outs()
             for output in (output for output in outputs if not any(output is value for value in arguments)):
@@ -100,8 +101,9 @@ class EagerOp:
 
     def _entered(self, value: Any, spot: Spot) -> ValueRecord | None:
         """A number is a setting of the op, rather than an input. Only a NaN may have a history."""
-        is_number = isinstance(value, int | float | np.generic) or (isinstance(value, np.ndarray) and not value.ndim)
-        return None if is_number and value == value else self._context.records.enter(value, spot)
+        plain = private.unwrapped(value)
+        is_number = isinstance(plain, int | float | np.generic) or (isinstance(plain, np.ndarray) and not plain.ndim)
+        return None if is_number and plain == plain else self._context.records.enter(value, spot)
 
     def _numbers(self, arguments: Sequence[Any], records: list[ValueRecord | None]) -> Attributes:
         given = zip(self._names, arguments, records, strict=True)

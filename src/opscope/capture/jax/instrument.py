@@ -50,9 +50,8 @@ class Instrumenter:
         def instrumented(*arguments: Any) -> list[Any]:
             values = dict(zip(program.inputs, [*arguments, *program.constants], strict=True))
             vector = self.block(program.body, values, ())
-            results = [
-                _typed(values[at], aval) for at, aval in zip(program.body.results, closed.out_avals, strict=True)
-            ]
+            typed = zip(program.body.results, closed.out_avals, strict=True)  # a loop may have settled a weak type
+            results = [private.with_weak_type_of(aval, values[at]) for at, aval in typed]
             # As integers, or `jax_debug_nans` would raise on them.
             return [*results, *(_plain(values[at]) for at in self.returned), lax.bitcast_convert_type(vector, np.int32)]
 
@@ -166,11 +165,3 @@ def _nan_if_any(value: Any) -> Any:
 
 def _plain(value: Any) -> Any:
     return jax.random.key_data(value) if jnp.issubdtype(value.dtype, jax.dtypes.prng_key) else value
-
-
-def _typed(value: Any, aval: Any) -> Any:
-    """A loop may have settled whether a result's type is weak, which decides how it is promoted later."""
-    is_same = getattr(jax.typeof(value), "weak_type", None) == getattr(aval, "weak_type", None)
-    if is_same:
-        return value
-    return lax.convert_element_type_p.bind(value, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None)

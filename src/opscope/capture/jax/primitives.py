@@ -26,7 +26,7 @@ _KINDS = _by_member({
     Kind.INPUT: "input",
     Kind.FILL: "iota full",
     Kind.VIEW: """argument constant carry grad reshape squeeze expand_dims copy stop_gradient name stage device_put
-        sharding_constraint reshard layout_constraint optimization_barrier pvary""",
+        sharding_constraint reshard layout_constraint relayout optimization_barrier pvary""",
     Kind.MOVE: """broadcast_in_dim transpose rev slice dynamic_slice dynamic_update_slice gather scatter concatenate pad
         split stack unstack tile sort scan while cond xs shard unshard all_gather all_gather_invariant all_to_all
         ppermute""",
@@ -39,17 +39,17 @@ _KINDS = _by_member({
     Kind.DIV: "div",
     Kind.REMAINDER: "rem",
     Kind.POW: "pow integer_pow cbrt",
-    Kind.EXP: "exp exp2 expm1 sinh cosh",
-    Kind.LOG: "log",
-    Kind.LOG1P: "log1p",
+    Kind.EXP: "exp exp2 expm1 exp2m1 sinh cosh",
+    Kind.LOG: "log log2",
+    Kind.LOG1P: "log1p log2p1",
     Kind.SQRT: "sqrt",
     Kind.RSQRT: "rsqrt",
-    Kind.ACOS: "acos asin",
+    Kind.ACOS: "acos asin acospi asinpi",
     Kind.ACOSH: "acosh",
     Kind.ATANH: "atanh erf_inv",
-    Kind.ATAN2: "atan2",
+    Kind.ATAN2: "atan2 atan2pi",
     Kind.GAMMA: "lgamma digamma polygamma",
-    Kind.MATMUL: "dot_general conv_general_dilated ragged_dot_general",
+    Kind.MATMUL: "dot_general dot_general_ext conv_general_dilated ragged_dot_general",
     Kind.SUM: "psum psum_invariant reduce_scatter reduce_sum reduce_prod cumsum cumprod reduce_window_sum",
     Kind.EXTREMUM: "reduce_max reduce_min cummax cummin reduce_window_max reduce_window_min scatter-max scatter-min",
     Kind.LOGSUMEXP: "cumlogsumexp",
@@ -95,7 +95,8 @@ _POINTWISE_KINDS = {
 }
 _BOUNDED = _set("neg abs sign floor ceil round tanh logistic sin cos atan asinh erf erfc real imag conj complex")
 _POINTWISE = _BOUNDED | _set("""eq ne lt le gt ge and or xor not is_finite tan nextafter igamma igammac zeta bessel_i0e
-    bessel_i1e argument constant carry grad copy stop_gradient name stage device_put sharding_constraint reshard""")
+    bessel_i1e argument constant carry grad copy stop_gradient name stage device_put sharding_constraint reshard
+    one_minus_square polynomial fma fmuladd sinpi cospi tanpi atanpi""")
 _NOT_POINTWISE = _set("scatter-add finished")
 _TESTS = _set("isnan isinf isfinite isposinf isneginf")
 _MASKS = _set("scatter dynamic_update_slice")

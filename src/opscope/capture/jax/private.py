@@ -1,7 +1,7 @@
-"""Every use of a JAX name that is not public, and of what differs between releases.
+"""Every use of a JAX name that is not public, and of what differs between releases. It never asks for the version.
 
-Importing this module fails only for a name without which nothing can be recorded. The others are looked up where they
-are used, and raise AttributeError if they have gone or take other parameters.
+Importing this module fails only for a name without which nothing can be recorded. For any other that has gone, or takes
+other parameters, the function that needs it raises AttributeError.
 """
 
 import copy
@@ -30,13 +30,44 @@ Executable = Callable[..., Sequence[Any]]
 PatchPoint = tuple[Any, str]
 
 
-def _find(module: str, path: str, parameters: str = "") -> Any:
-    """`parameters` are those on which we rely, with a star before one that takes all further operands."""
-    try:
+# All that is used below `jax._src`, with the parameters on which we rely. A star takes all further operands.
+NAMES = {
+    "api:_vjp": "fun *primals",
+    "array:ArrayImpl": "",
+    "array:ArrayImpl._replace_with": "",
+    "array:ArrayImpl._value": "",
+    "core:trace_ctx": "",
+    "core:trace_state_clean": "",
+    "dispatch:_batched_device_put_impl": "*xs",
+    "dispatch:check_special": "name bufs",
+    "interpreters.ad:fancy_transposes": "",
+    "interpreters.ad:primitive_linearizations": "",
+    "interpreters.partial_eval:DynamicJaxprTrace": "",
+    "interpreters.partial_eval:custom_staging_rules": "",
+    "interpreters.partial_eval:has_effects": "eqn",
+    "interpreters.pxla:JitGlobalCppCacheKeys": "",
+    "interpreters.pxla:cc_shard_arg": "",
+    "lib:_jax.PjitFunctionCache": "",
+    "lib:_jax.pjit": "",
+    "pjit:_cpp_pjit_cache_explicit_attributes": "",
+    "pjit:_cpp_pjit_cache_fun_only": "",
+    "pjit:_get_fastpath_data": "",
+    "pjit:_infer_input_type": "fun dbg_fn explicit_args",
+    "pjit:_pjit_call_impl_python": "*args jaxpr name donated_invars out_shardings out_layouts",
+    "pjit:_run_python_pjit": "p args_flat",
+    "source_info_util:Traceback.get_traceback": "",
+    "source_info_util:_source_info_context": "",
+    "stages:DeviceAssignmentMismatchError": "",
+    "tree_util:dispatch_registry": "",
+}
+
+
+def _look_up(name: str) -> Any:
+    module, path = name.split(":")
+    with suppress(ImportError, AttributeError):
         found = operator.attrgetter(path)(importlib.import_module(f"jax._src.{module}"))
-    except (ImportError, AttributeError):
-        raise AttributeError(f"jax {jax.__version__} has no jax._src.{module}.{path}") from None
-    return _taking(found, parameters) if parameters else found
+        return _taking(found, NAMES[name]) if NAMES[name] else found
+    return None
 
 
 def _taking(function: Any, parameters: str) -> Any:
@@ -50,21 +81,32 @@ def _taking(function: Any, parameters: str) -> Any:
     return function
 
 
-def _patch_point(module: str, name: str, parameters: str) -> PatchPoint:
-    _find(module, name, parameters)
-    return importlib.import_module(f"jax._src.{module}"), name
+_FOUND = {name: _look_up(name) for name in NAMES}
+
+
+def _find(name: str) -> Any:
+    if (found := _FOUND[name]) is None:
+        wanted = name.replace(":", ".") + (f"({', '.join(NAMES[name].split())})" if NAMES[name] else "")
+        raise AttributeError(f"jax {jax.__version__} has no jax._src.{wanted}")
+    return found
+
+
+def _patch_point(name: str) -> PatchPoint:
+    _find(name)
+    module, attribute = name.split(":")
+    return importlib.import_module(f"jax._src.{module}"), attribute
 
 
 FOLDER = os.path.join(os.path.dirname(jax.__file__), "")
-ArrayImpl: Any = _find("array", "ArrayImpl")
-has_effects: Callable[[Any], bool] = _find("interpreters.partial_eval", "has_effects", "eqn")
-traceback_here: Callable[[], Any] = _find("source_info_util", "Traceback.get_traceback")
-_source = _find("source_info_util", "_source_info_context")
+ArrayImpl: Any = _find("array:ArrayImpl")
+has_effects: Callable[[Any], bool] = _find("interpreters.partial_eval:has_effects")
+traceback_here: Callable[[], Any] = _find("source_info_util:Traceback.get_traceback")
+_source = _find("source_info_util:_source_info_context")
 _Transform = type(source_info_util.new_name_stack().transform("").stack[0])
 
 # Every call of a jitted function and every eager primitive comes here, unless the C++ dispatcher has cached it.
-CALL = _patch_point("pjit", "_pjit_call_impl_python", "*args jaxpr name donated_invars out_shardings out_layouts")
-_call = getattr(*CALL)
+CALL = _patch_point("pjit:_pjit_call_impl_python")
+_call = _find("pjit:_pjit_call_impl_python")
 _beside_results: list[None] = []  # one for each further thing that `_call` was seen to return
 
 # Files and folders that tell what a frame of JAX's is doing.
@@ -90,15 +132,19 @@ _KERAS_STATE = {  # the parts of a step's state, by their number
 
 
 def device_put() -> PatchPoint:
-    return _patch_point("dispatch", "_batched_device_put_impl", "*xs")
+    return _patch_point("dispatch:_batched_device_put_impl")
 
 
 def vjp() -> PatchPoint:
     """Where `grad` and `vjp` both come."""
-    with suppress(AttributeError):
-        return _patch_point("api", "_vjp", "fun *primals")
+    if "vjp" not in _names_used(inspect.unwrap(jax.value_and_grad).__code__):
+        return _patch_point("api:_vjp")
     _taking(jax.vjp, "fun *primals")
     return jax, "vjp"
+
+
+def _names_used(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names_used(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
 def lowering() -> PatchPoint:
@@ -108,26 +154,27 @@ def lowering() -> PatchPoint:
 
 def host_value() -> PatchPoint:
     """The property behind `float`, `tolist`, printing and `__array__`."""
-    _find("array", "ArrayImpl._value.fget")
+    _find("array:ArrayImpl._value")
     return ArrayImpl, "_value"
 
 
 def linearization_rules() -> Any:
-    return _find("interpreters.ad", "primitive_linearizations")
+    return _find("interpreters.ad:primitive_linearizations")
 
 
 def transpose_rules(primitive: Any) -> Any:
     """The table that has its rule."""
-    return ad.primitive_transposes if primitive in ad.primitive_transposes else _find("interpreters.ad", "fancy_transposes")
+    is_plain = primitive in ad.primitive_transposes
+    return ad.primitive_transposes if is_plain else _find("interpreters.ad:fancy_transposes")
 
 
 def staging_rules() -> Any:
-    return _find("interpreters.partial_eval", "custom_staging_rules")
+    return _find("interpreters.partial_eval:custom_staging_rules")
 
 
 def special_value_check() -> Any:
     """What raises for `jax_debug_nans`. It takes a name and the results."""
-    return _find("dispatch", "check_special", "name bufs")
+    return _find("dispatch:check_special")
 
 
 def needs_special_value_check() -> bool:
@@ -159,9 +206,9 @@ def executable(params: Params, original: Callable[[], Any] | None = None) -> Exe
         return results, _for_the_cache(jaxpr, args, results, rest), False
 
     try:
-        keys, registry = _find("interpreters.pxla", "JitGlobalCppCacheKeys")(), _find("tree_util", "dispatch_registry")
-        function, shard = jax.extend.core.jaxpr_as_fun(params["jaxpr"]), _find("interpreters.pxla", "cc_shard_arg")
-        made: Executable = _find("lib", "_jax.pjit")(params["name"], function, on_miss, [], [], keys, registry, shard)
+        keys, registry = _find("interpreters.pxla:JitGlobalCppCacheKeys")(), _find("tree_util:dispatch_registry")
+        function, shard = jax.extend.core.jaxpr_as_fun(params["jaxpr"]), _find("interpreters.pxla:cc_shard_arg")
+        made: Executable = _find("lib:_jax.pjit")(params["name"], function, on_miss, [], [], keys, registry, shard)
     except (AttributeError, TypeError) as error:
         pass_on_signal(error)
         return lambda *args: on_miss(*args)[0]
@@ -173,7 +220,7 @@ def _for_the_cache(jaxpr: Any, arguments: Sequence[Any], results: Sequence[Any],
     known |= {"effects": jaxpr.effects, "consts_for_constvars": jaxpr.consts, "abstracted_axes": None}
     try:
         known.update(zip(("executable", "pgle_profiler", "const_args"), rest, strict=True))
-        describe = _find("pjit", "_get_fastpath_data")
+        describe = _find("pjit:_get_fastpath_data")
         return describe(**{name: known[name] for name in inspect.signature(describe).parameters})
     except (AttributeError, KeyError, ValueError) as error:
         pass_on_signal(error)
@@ -188,9 +235,8 @@ def with_own_jaxpr(params: Params) -> Params:
 def shorten_python_path(undo: ExitStack, call: Callable[[Sequence[Any], Params], Sequence[Any]]) -> None:
     """Every call now takes JAX's Python path, which checks each argument several times. Plain arrays need no check."""
     pjit, single = CALL[0], jax.sharding.SingleDeviceSharding
-    types_of = _find("pjit", "_infer_input_type", "fun dbg_fn explicit_args")
-    run = _find("pjit", "_run_python_pjit", "p args_flat")
-    is_top_level, mismatch = _find("core", "trace_state_clean"), _find("stages", "DeviceAssignmentMismatchError")
+    types_of, run = (getattr(*_patch_point(name)) for name in ("pjit:_infer_input_type", "pjit:_run_python_pjit"))
+    is_top_level, mismatch = _find("core:trace_state_clean"), _find("stages:DeviceAssignmentMismatchError")
     is_understood = False  # JAX's own path was seen to return what this one does
 
     def types_of_arguments(function: Any, describe: Any, arguments: Sequence[Any], *rest: Any, **more: Any) -> Any:
@@ -223,9 +269,9 @@ def shorten_python_path(undo: ExitStack, call: Callable[[Sequence[Any], Params],
 def forget_cached_calls() -> None:
     """Functions that ran before the recording come back to `CALL`. Nothing is compiled again, if that can be helped."""
     try:
-        _find("pjit", "_cpp_pjit_cache_fun_only").clear()
-        _find("pjit", "_cpp_pjit_cache_explicit_attributes").clear()
-        _find("lib", "_jax.PjitFunctionCache").clear_all()
+        _find("pjit:_cpp_pjit_cache_fun_only").clear()
+        _find("pjit:_cpp_pjit_cache_explicit_attributes").clear()
+        _find("lib:_jax.PjitFunctionCache").clear_all()
     except AttributeError:
         jax.clear_caches()
 
@@ -282,9 +328,9 @@ def as_numpy(value: Any) -> Any:
     return np.asarray(value).astype(jax.typeof(value).dtype, copy=False)
 
 
-def is_host_value(value: Any) -> bool:
-    """Older releases wrap an array that they have given a dtype in a class that is not NumPy's."""
-    return isinstance(value, np.ndarray | np.generic | int | float | complex) or type(value).__name__ == "TypedNdArray"
+def unwrapped(value: Any) -> Any:
+    """Older releases wrap a NumPy array that they have given a dtype in a class that is not NumPy's."""
+    return np.asarray(value) if type(value).__name__ == "TypedNdArray" and not isinstance(value, np.ndarray) else value
 
 
 def storage(value: Any) -> Any:
@@ -293,9 +339,24 @@ def storage(value: Any) -> Any:
 
 
 def overwrite(array: Any, contents: Any) -> None:
-    """In place, as JAX itself does for a mutable array. It takes a copy, so that neither can delete the other."""
-    with jax.core.eval_context():
-        _find("array", "ArrayImpl._replace_with")(array, jax.device_put(contents, array.sharding, may_alias=False))
+    """In place, as JAX itself does for a mutable array. It takes a copy, so that neither can delete the other.
+
+    The copy must be like the array in whether it is committed to its devices, and in whether its type is weak.
+    """
+    replace = _find("array:ArrayImpl._replace_with")
+    with jax.core.eval_context(), jax.transfer_guard("allow"):
+        if array.committed or not isinstance(array.sharding, jax.sharding.SingleDeviceSharding):
+            replace(array, with_weak_type_of(array, jax.device_put(contents, array.sharding, may_alias=False)))
+        else:
+            with jax.default_device(array.device):
+                replace(array, with_weak_type_of(array, jax.device_put(np.array(contents))))
+
+
+def with_weak_type_of(model: Any, value: Any) -> Any:
+    """A weak type decides how a value is promoted later."""
+    if getattr(jax.typeof(value), "weak_type", None) == getattr(model, "weak_type", None):
+        return value
+    return jax.lax.convert_element_type_p.bind(value, new_dtype=model.dtype, weak_type=model.weak_type, sharding=None)
 
 
 def reattach_keras_variables(frame: FrameType | None) -> None:
@@ -342,7 +403,7 @@ def names_in(name_stack: Any) -> Iterator[tuple[str, bool]]:
 
 def staging_test() -> Callable[[], bool]:
     """It tells whether ops only build a jaxpr just now. Under `vmap` or `grad` alone they still run."""
-    traces, staging = _find("core", "trace_ctx"), _find("interpreters.partial_eval", "DynamicJaxprTrace")
+    traces, staging = _find("core:trace_ctx"), _find("interpreters.partial_eval:DynamicJaxprTrace")
     with jax.core.eval_context():
         running = traces.trace
 
@@ -384,7 +445,7 @@ def is_one_primitive(jaxpr: Any) -> bool:
 
 
 def used_arguments(jaxpr: Any) -> list[bool]:
-    return list(partial_eval.dce_jaxpr(opened(jaxpr), True)[1])
+    return list(partial_eval.dce_jaxpr(opened(jaxpr), [True] * len(opened(jaxpr).outvars))[1])
 
 
 def argument_names(jaxpr: Any) -> list[str]:

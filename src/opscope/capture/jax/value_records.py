@@ -47,7 +47,7 @@ def to_host(value: Any) -> Array | None:
     if type(value) is ArrayImpl:
         is_at_hand = (value.is_fully_addressable or value.is_fully_replicated) and not value.is_deleted()
         return np.asarray(value) if is_at_hand else None
-    if not private.is_host_value(value):
+    if not isinstance(private.unwrapped(value), np.ndarray | np.generic | int | float | complex):
         return None
     with np.errstate(over="ignore"):
         array = private.as_numpy(value)
