@@ -41,6 +41,19 @@ def test_patches_that_end_out_of_order_leave_nothing_behind():
     assert Path.touch is original
 
 
+def test_a_class_method_that_is_written_in_c_still_gets_the_class_that_it_is_called_on():
+    class Base(dict):
+        fromkeys = vars(dict)["fromkeys"]
+
+    class Derived(Base):
+        pass
+
+    with ExitStack() as undo:
+        patch(undo, Base, "fromkeys", lambda make, kind, keys: make(kind, keys, 1))
+        assert (type(made := Derived.fromkeys("a")), made) == (Derived, {"a": 1})
+    assert Derived.fromkeys("a") == {"a": None}
+
+
 def test_what_is_patched_on_a_later_import_is_restored_too(tmp_path):
     source = """
         import opscope, torch

@@ -290,6 +290,35 @@ def test_a_tensor_that_cannot_be_read_is_a_gap(record):
     assert (answer.verdict, answer.gaps) == ("unknown", ["the values of mkldnn tensors cannot be read"])
 
 
+@pytest.mark.parametrize("mode", ["trace", "guard"])
+def test_a_custom_functions_backward_is_shown_as_called_where_it_was_applied(record, mode):
+    class Root(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x.sqrt()
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient / torch.zeros(1)
+
+    def loss_of(weight):
+        return Root.apply(weight).sum()
+
+    def program():
+        weight = torch.ones(2, requires_grad=True)
+        updates = torch.optim.SGD([weight])
+        loss_of(weight).backward()
+        updates.step()
+
+    recording = record(program, mode=mode)
+    stack = recording.stack(recording.why().origin)
+    assert [frame.function for frame in stack if frame.file == __file__][-3:] == ["program", "loss_of", "backward"]
+
+
+needs_float4 = pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="this release has no float4")
+
+
+@needs_float4
 def test_a_failure_of_ours_warns_once_and_is_a_gap(record, capsys, monkeypatch):
     monkeypatch.delenv("OPSCOPE_DEBUG")
     packed, results = torch.zeros(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2), []
@@ -301,6 +330,7 @@ def test_a_failure_of_ours_warns_once_and_is_a_gap(record, capsys, monkeypatch):
     assert answer.verdict == "unknown"
 
 
+@needs_float4
 def test_with_opscope_debug_a_failure_of_ours_is_raised(record):
     packed = torch.zeros(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
     with pytest.raises((RuntimeError, NotImplementedError), match="Float4"):

@@ -155,6 +155,13 @@ def export_and_fx():
 
 
 @program
+def export_by_the_compiler():
+    torch.compiler.reset()  # an older release allows a process only a few exports
+    model, x = mlp().eval(), torch.randn(2, 4)
+    return torch.export.export(model, (x,), strict=True).module()(x), torch._dynamo.export(model)(x).graph_module(x)
+
+
+@program
 def torchscript():
     model, x = mlp().eval(), torch.randn(2, 4)
     traced = torch.jit.trace(model, x)

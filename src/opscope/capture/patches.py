@@ -8,7 +8,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from types import FunctionType, ModuleType
+from types import ClassMethodDescriptorType, FunctionType, ModuleType
 from typing import Any
 
 import wrapt
@@ -28,9 +28,8 @@ def patch(undo: ExitStack, owner: Any, name: str, around: Function) -> None:
     A module's function is also replaced wherever it has been imported under the same name.
     """
     own = vars(owner).get(name, _INHERITED)
-    original, dress = _undressed(
-        own if isinstance(own, classmethod | staticmethod | property) else getattr(owner, name)
-    )
+    is_dressed = isinstance(own, classmethod | ClassMethodDescriptorType | staticmethod | property)
+    original, dress = _undressed(own if is_dressed else getattr(owner, name))
     is_patched = True
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -52,6 +51,8 @@ def patch(undo: ExitStack, owner: Any, name: str, around: Function) -> None:
         # Pickle finds a function by its name, and the original's may lead to a base class or to nothing.
         home = (owner.__module__, f"{owner.__qualname__}.{name}") if isinstance(owner, type) else (owner.__name__, name)
         wrapper.__module__, wrapper.__qualname__ = home
+    elif isinstance(own, classmethod):  # cloudpickle takes the method apart, and would copy a function it cannot find
+        wrapper.__qualname__ += ".__func__"
 
 
 def patch_item(undo: ExitStack, table: dict[Any, Any], key: Any, around: Function) -> None:
@@ -86,6 +87,8 @@ def _undressed(attribute: Any) -> tuple[Function, Callable[[Function], Any]]:
     """The function within an attribute, and what makes such an attribute of another function."""
     if isinstance(attribute, classmethod | staticmethod):
         return attribute.__func__, type(attribute)
+    if isinstance(attribute, ClassMethodDescriptorType):  # written in C, and called with the class first
+        return attribute, classmethod
     if isinstance(attribute, property) and attribute.fget:
         return attribute.fget, attribute.getter
     return attribute, lambda function: function

@@ -46,7 +46,7 @@ class TorchAdapter:
         self._recorder.backlog.install(undo)
         Pipelines(session, self._locator, self._mode).install(undo)
         self._install_features(undo)
-        private.receive_higher_order_ops(undo)
+        exactness.step_aside_for_jit_trace(undo, self._mode, self._thread)
         private.watch_packing(undo)
         patch(undo, threading.Thread, "_bootstrap_inner", self._run_thread)
         if torch.distributed.is_available():
@@ -60,12 +60,12 @@ class TorchAdapter:
 
     def _install_features(self, undo: ExitStack) -> None:
         feature = functools.partial(optional, self._session, undo)
-        with self._session.feature("torch", "an assignment to a tensor's data", hides_harm=False):
+        if not private.for_kernels.missing:  # else a stop notes the gap
             self._backups.install(undo)
         with feature("the exact results of svdvals and eigvalsh", torch.linalg, "svdvals", "eigvalsh") as hooks:
             exactness.keep_decompositions_whole(hooks)
-        with feature("torch.jit.trace", torch.jit, "trace", "trace_module", hides_harm=True) as hooks:
-            exactness.step_aside_for_jit_trace(hooks, self._mode, self._thread)
+        with feature("torch.cond", torch, "cond") as hooks:
+            private.receive_higher_order_ops(hooks)
         with feature("what torch.save writes", torch, "save", hides_harm=True) as hooks:
             patch(hooks, *private.saving(), self._save)
         with feature("the printing of a tensor", Tensor, "__repr__") as hooks:
@@ -118,6 +118,8 @@ class TorchAdapter:
             self._thread.is_hidden = was_hidden
 
     def roll_back(self) -> Rollback:
+        with self._session.feature("torch", "what an assignment to a tensor's data replaces", hides_harm=False):
+            private.for_kernels.require()
         try:
             with private.as_within_an_op(), torch.inference_mode(False), torch.no_grad():
                 return roll_back(self._backups.made, self._modules, self._recorder.memories)

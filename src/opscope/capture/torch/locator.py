@@ -209,8 +209,7 @@ def _frames_within(stack: Stack, file_suffix: str, function: str | None) -> tupl
 def _callers(forward: Site, called: tuple[Frame, ...]) -> tuple[Frame, ...]:
     """The frames that a gradient op is credited to. Those of a custom function end at the call of `apply`."""
     stack = forward.place.stack
-    applied = stack.last_index(*private.CUSTOM_FUNCTION_FRAME)
-    return stack.frames[:applied] if called else stack.frames
+    return stack.frames[: private.custom_function_begins(stack, called)] if called else stack.frames
 
 
 def _is_hand_written(called: tuple[Frame, ...]) -> bool:

@@ -1,13 +1,14 @@
 """Every use of a PyTorch name that is not public. Where releases differ, it tries the name and never the version.
 
-Importing this module fails if a `required` name has gone. Any other serves one feature, which alone then fails, with
-an `AttributeError` as its hooks are installed.
+Importing this module fails if a `required` name has gone, before anything is patched. A name that is `if_present` only
+saves time. Any other serves one feature, which alone then fails, with an `AttributeError` as its hooks are installed.
 """
 
 import ctypes
 import dis
 import functools
 import operator
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,18 +18,25 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.optim.optimizer import _global_optimizer_pre_hooks as _global_step_hooks
-from torch.utils import _python_dispatch
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from opscope.capture.patches import Function, patch
-from opscope.capture.stacks import Stack
+from opscope.capture.stacks import Frame, Stack
 
 
 def required(path: str) -> Any:
     try:
         return operator.attrgetter(path)(torch)
     except AttributeError:
-        raise AttributeError(f"torch {torch.__version__} has no torch.{path}, which opscope needs") from None
+        raise AttributeError(f"this release has no torch.{path}") from None
+
+
+def if_present(path: str, otherwise: Any = None) -> Any:
+    try:
+        return required(path)
+    except AttributeError:
+        return otherwise
 
 
 def patch_point(owner: str, name: str) -> tuple[Any, str]:
@@ -40,18 +48,18 @@ class _Names:
     """Those of one feature, which calls `require` before it uses any."""
 
     def __init__(self) -> None:
-        self._paths: list[str] = []
+        self.missing = ""
 
-    def __call__(self, path: str, otherwise: Any = None) -> Any:
-        self._paths.append(path)
+    def __call__(self, path: str) -> Any:
         try:
             return required(path)
-        except AttributeError:
-            return otherwise
+        except AttributeError as error:
+            self.missing = self.missing or str(error)
+            return None
 
     def require(self) -> None:
-        for path in self._paths:
-            required(path)
+        if self.missing:
+            raise AttributeError(self.missing)
 
 
 for_guard_mode, for_compiled_graphs, for_kernels = _Names(), _Names(), _Names()
@@ -68,7 +76,9 @@ no_torch_function: Callable[[], Any] = required("_C.DisableTorchFunction")
 coo_values: Callable[[Tensor], Tensor] = required("Tensor._values")
 identity: Callable[[Tensor], int] = operator.attrgetter("_cdata")
 view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
-flatten: Callable[[list[Tensor]], Tensor] = required("_C._nn.flatten_dense_tensors")
+flatten: Callable[[list[Tensor]], Tensor] = if_present(
+    "_C._nn.flatten_dense_tensors", lambda tensors: torch.cat([tensor.reshape(-1) for tensor in tensors])
+)
 fetch: Callable[[Tensor], list[float]] = Tensor.tolist  # as it is before any patch of a read-out
 
 below_autograd: Callable[[], Any] = for_kernels("_C._AutoDispatchBelowAutograd")
@@ -78,14 +88,20 @@ ARE_ALIKE = for_kernels("ops.aten._has_compatible_shallow_copy_type.default")
 transform_in_progress: Callable[[], Any] = for_guard_mode("_C._functorch.peek_interpreter_stack")
 any_autocast: Callable[[], bool] = for_guard_mode("_C._is_any_autocast_enabled")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_GLOBAL_HOOKS = [for_guard_mode(f"nn.modules.module._global{name}") for name in _HOOKS]
+_GLOBAL_HOOKS = [if_present(f"nn.modules.module._global{name}", otherwise=True) for name in _HOOKS]
+_GLOBAL_STEP_HOOKS = getattr(sys.modules[Optimizer.__module__], "_global_optimizer_pre_hooks", None)
+_storage_users = if_present("_C._storage_Use_Count")
+_custom_backward = for_guard_mode("autograd.function.BackwardCFunction")
 
 _frames = for_compiled_graphs("_C._dynamo.eval_frame")
-compiler_callback: Callable[[], Any] = for_compiled_graphs("_C._dynamo.eval_frame.get_eval_frame_callback", bool)
+_set_compiler_callback = for_compiled_graphs("_C._dynamo.eval_frame.set_eval_frame")
 _hidden_from_compiler: set[CodeType] = set()
 
 _mode_at = required("_C._get_dispatch_stack_at")
-_functorch = required("_C._functorch")
+_is_wrapped, _is_batched, _unwrap = (
+    required(f"_C._functorch.{name}")
+    for name in ("is_functorch_wrapped_tensor", "is_legacy_batchedtensor", "get_unwrapped")
+)
 _GUARDS = [required(f"_C.{name}") for name in ("_DisableTorchDispatch", "DisableTorchFunction", "_DisableFuncTorch")]
 _set_grad_enabled = required("_C._set_grad_enabled")
 _is_excluded = required("_C._dispatch_tls_is_dispatch_key_excluded")
@@ -93,13 +109,26 @@ _set_excluded = required("_C._SetExcludeDispatchKeyGuard")
 _preserve_keys = required("_C._PreserveDispatchKeyGuard")
 _no_autocast = required("_C._DisableAutocast")
 _JIT_TRACER = required("_C._parse_dispatch_key")("Tracer")
-_TELLS_OF_PACKING = hasattr(torch.autograd.SavedTensor, "unpack_hook")  # type: ignore[attr-defined]
+_TELLS_OF_PACKING = if_present("autograd.SavedTensor.unpack_hook") is not None
 _OVERLOAD = type(torch.ops.aten.add.Tensor)
+
+# These are looked up where they are used, which would be too late to fail.
+required("Tensor._cdata")
+required("Tensor._base")
+required("ops.aten.add.Tensor._schema")
+required("_C._functions.AccumulateGrad._sequence_nr")
+required("autograd.forward_ad._current_level")
+required("utils._python_dispatch.TorchDispatchMode.is_infra_mode")
+for_kernels("ops.aten.add.Tensor._op_dk")
+for_guard_mode("Tensor._version")
+for_guard_mode("UntypedStorage._cdata")
+for_guard_mode("nn.Module._apply")
+for_guard_mode("autograd.function.BackwardCFunction.apply")
 
 MODULE_CALL = patch_point("nn.Module", "_call_impl")
 RUN_BACKWARD = patch_point("autograd", "_engine_run_backward")
 MODULE_CONVERSION = Module, "_apply"
-CUSTOM_BACKWARD = torch.autograd.function.BackwardCFunction, "apply"
+CUSTOM_BACKWARD = _custom_backward, "apply"
 ENGINE_CODE: CodeType = getattr(*RUN_BACKWARD).__code__
 COMPILER_MODULE = "torch._dynamo"
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
@@ -107,13 +136,13 @@ COMPILED_CHILD = "_orig_mod"
 
 # Frames that tell where an op runs, as (end of the path, function).
 MODULE_FRAME = ("torch/nn/modules/module.py", "_call_impl")
-OPTIMIZER_FRAME = ("torch/optim/optimizer.py", "wrapper")
+OPTIMIZER_FRAME = ("torch/optim/optimizer.py", Optimizer.profile_hook_step(print).__code__.co_name)
 ENGINE_FRAME = ("torch/autograd/graph.py", "_engine_run_backward")
 CHECKPOINT_FRAME = ("torch/utils/checkpoint.py", None)
-CUSTOM_FUNCTION_FRAME = ("torch/autograd/function.py", "apply")
+_CUSTOM_FUNCTION_FRAME = ("torch/autograd/function.py", "apply")
 
 
-class DispatchMode(_python_dispatch.TorchDispatchMode):
+class DispatchMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     @classmethod
@@ -129,7 +158,7 @@ def receive_higher_order_ops(undo: ExitStack) -> None:
             op.python_key_table.setdefault(kind, functools.partial(_hand_to_mode, op))
         return original(op, *args, **kwargs)
 
-    if not hasattr(_python_dispatch.TorchDispatchMode, "supports_higher_order_operators"):
+    if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):
         patch(undo, *patch_point("_ops.HigherOrderOperator", "dispatch"), dispatch)
 
 
@@ -145,6 +174,16 @@ def loads_data(stack: Stack) -> bool:
 def updates_in_progress(stack: Stack) -> int:
     path, function = OPTIMIZER_FRAME
     return sum(frame.code.co_name == function and frame.file.path.endswith(path) for frame in stack.frames)
+
+
+def custom_function_begins(forward: Stack, backward: tuple[Frame, ...]) -> int | None:
+    """Where in the stack of one of its forward ops, given the frames that the engine has called."""
+    if (applied := forward.last_index(*_CUSTOM_FUNCTION_FRAME)) is not None:
+        return applied
+    # Where `apply` is written in C it has no frame, and the function is known by the name of its class.
+    kinds = [frame.code.co_qualname.rpartition(".")[0] for frame in backward if frame.code.co_name == "backward"]
+    names = {f"{kind}.forward" for kind in kinds}
+    return max((at for at, frame in enumerate(forward.frames) if frame.code.co_qualname in names), default=None)
 
 
 def has_mode(mode: DispatchMode) -> bool:
@@ -207,8 +246,8 @@ def is_view(tensor: Tensor) -> bool:
 
 def unwrapped(tensor: Tensor) -> Iterator[Tensor]:
     """The tensors that ops really run on, inside any `torch.func` transform or wrapper subclass."""
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
+    while _is_wrapped(tensor):
+        tensor = _unwrap(tensor)
     if is_wrapper_subclass(type(tensor)):
         for name in tensor.__tensor_flatten__()[0]:  # type: ignore[attr-defined]
             if isinstance(inner := getattr(tensor, name), Tensor):
@@ -232,8 +271,7 @@ def node_number(node: Any) -> int:
 
 def is_ordinary(tensor: Tensor) -> bool:
     """Not a subclass, and not batched or wrapped by a transform."""
-    is_wrapped = _functorch.is_functorch_wrapped_tensor(tensor) or _functorch.is_legacy_batchedtensor(tensor)
-    return type(tensor) in (Tensor, torch.nn.Parameter) and not is_wrapped
+    return type(tensor) in (Tensor, torch.nn.Parameter) and not (_is_wrapped(tensor) or _is_batched(tensor))
 
 
 def _in_forward_mode() -> bool:
@@ -319,7 +357,7 @@ def own_state(module: Module) -> Iterator[tuple[str, str, Tensor | None]]:
 
 def is_leaf(tensor: Tensor) -> bool:
     """Of a tensor that requires a gradient. Asking a view would make PyTorch rebuild its history, or raise."""
-    base = tensor._base
+    base = view_base(tensor)
     return (base is None or not base.requires_grad) and tensor.is_leaf
 
 
@@ -329,8 +367,8 @@ def state_tables(module: Module) -> list[dict[str, Any]]:
 
 def has_step_hooks(optimizer: Any) -> bool:
     """Besides the one of ours before every update."""
-    has_own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(has_own) or len(_global_step_hooks) > 1
+    has_own = any(getattr(optimizer, f"_optimizer_step_{when}_hooks", True) for when in ("pre", "post"))
+    return has_own or _GLOBAL_STEP_HOOKS is None or len(_GLOBAL_STEP_HOOKS) > 1
 
 
 def uncompiled(module: Module) -> Any:
@@ -362,8 +400,8 @@ def is_on_top(mode: Any) -> bool:
 
 def is_orphan(storage: Any) -> bool:
     """Whether no tensor lies in it any more."""
-    if count := getattr(torch._C, "_storage_Use_Count", None):
-        return bool(count(storage._cdata) <= 1)
+    if _storage_users:
+        return bool(_storage_users(storage._cdata) <= 1)
     # Older releases have that only in builds for CUDA. The count follows the vtable in `c10::intrusive_ptr_target`.
     return ctypes.c_uint32.from_address(storage._cdata + ctypes.sizeof(ctypes.c_void_p)).value <= 1
 
@@ -408,11 +446,15 @@ def future_callback() -> tuple[Any, str]:
 
 
 def jit_tracers() -> list[tuple[Any, str]]:
-    return [
-        patch_point("_C", "_create_graph_by_tracing"),
-        *(patch_point("_C", f"_create_function_from_trace{end}") for end in ("", "_with_dict")),
-        *(patch_point("_C.ScriptModule", f"_create_method_from_trace{end}") for end in ("", "_with_dict")),
-    ]
+    """The public functions serve less well: they also run the model to check the trace, and ONNX calls neither."""
+    try:
+        return [
+            patch_point("_C", "_create_graph_by_tracing"),
+            *(patch_point("_C", f"_create_function_from_trace{end}") for end in ("", "_with_dict")),
+            *(patch_point("_C.ScriptModule", f"_create_method_from_trace{end}") for end in ("", "_with_dict")),
+        ]
+    except AttributeError:
+        return [(torch.jit, name) for name in ("trace", "trace_module") if hasattr(torch.jit, name)]
 
 
 def pipeline_rehearsals(schedules: Any) -> list[tuple[Any, str]]:
@@ -451,6 +493,19 @@ def is_nested_compiled_call(stack: Stack) -> bool:
     return _compiled_calls(stack) > 1
 
 
+def is_exporting(stack: Stack) -> bool:
+    """By the compiler, which for once cannot be left out: the program wants the graph."""
+    return any(frame.code.co_qualname == "export.<locals>.inner" for frame in stack.frames)
+
+
+def compiler_callback() -> Any:
+    """Not from `get_eval_frame_callback`, which in older releases loses a reference at each call."""
+    if _set_compiler_callback and (callback := _set_compiler_callback(None)) is not None:
+        _set_compiler_callback(callback)
+        return callback
+    return None
+
+
 def hide_from_compiler(code: CodeType) -> None:
     """The compiler passes over these frames, and all that they call."""
     if not _set_strategy(code, for_callees="SKIP"):
@@ -478,6 +533,7 @@ def keep_hidden_from_compiler(undo: ExitStack, compiler: Any) -> None:
     def convert(original: Function, callback: Any, frame: Any, /, *args: Any) -> Any:
         return skip_all if frame.f_code in _hidden_from_compiler else original(callback, frame, *args)
 
+    leave_uncompiled(compiler_callback.__code__)
     if _hidden_from_compiler:
         skip_all = _frames.skip_code_recursive_flag
         patch(undo, compiler.convert_frame.CatchErrorsWrapper, "__call__", convert)

@@ -152,16 +152,19 @@ class TrainingHooks:
     def _compiler_loaded(self, undo: ExitStack, compiler: Any) -> None:
         # PyTorch would not compile under a dispatch mode anyway, but with fullgraph=True it would raise.
         undo.enter_context(torch.compiler.set_stance("force_eager"))
-        with optional(self._session, undo, "the calls of a compiled function", torch, "compile") as hooks:
-            patch(hooks, *private.compiled_call(compiler), self._call_compiled)
+        with optional(self._session, undo, "the calls of a compiled function", compiler, "optimize") as hooks:
+            patch(hooks, *private.compiled_call(compiler), self._call_eagerly)
 
-    def _call_compiled(self, _choose: Function, compile_with: Any) -> None:
+    def _call_eagerly(self, _choose: Function, compile_with: Any) -> Any:
         if compile_with in (None, False):
-            return
+            return None
         with self._session.bookkeeping("a compiled function"):
+            if private.is_exporting(self._session.stacks.here()):
+                return compile_with
             text = "torch.compile was run eagerly, so a fault that only its compiled kernels have will not show"
             self._session.gap(GapId.RAN_EAGERLY, text, hides_harm=False, warns=True)
             self._compiled_called(compile_with)
+        return None
 
     def _compiled_called(self, compile_with: Any) -> None:
         is_outermost = not private.is_nested_compiled_call(self._session.stacks.here())

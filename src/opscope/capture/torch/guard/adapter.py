@@ -20,7 +20,8 @@ from opscope.recording.vocabulary import Harm
 
 class TorchGuard(TorchAdapter):
     def _assemble(self) -> GuardHooks:
-        private.for_guard_mode.require()
+        if missing := private.for_guard_mode.missing:
+            raise AttributeError(f"{missing}, which only guard mode needs")
         session, tracer = self._session, Tracer(self._session)
         self._modules, self._locator, self._recorder = tracer.modules, tracer.locator, tracer.recorder
         self._backups = Backups(session, tracer.modules)

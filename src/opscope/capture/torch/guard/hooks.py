@@ -135,7 +135,7 @@ class GuardHooks(TrainingHooks):
         """The next check will find it."""
 
     def _compiler_loaded(self, undo: ExitStack, compiler: Any) -> None:
-        with optional(self._session, undo, "torch.compile, unless it is run eagerly,", torch, "compile") as hooks:
+        with optional(self._session, undo, "compiled code", compiler, "optimize") as hooks:
             self._graphs.install(hooks, compiler)
             return patch(hooks, *private.compiled_call(compiler), self._call_compiled)
         super()._compiler_loaded(undo, compiler)
