@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 from contextlib import ExitStack
+from fractions import Fraction
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,14 @@ def test_a_class_method_that_is_written_in_c_still_gets_the_class_that_it_is_cal
         patch(undo, Base, "fromkeys", lambda make, kind, keys: make(kind, keys, 1))
         assert (type(made := Derived.fromkeys("a")), made) == (Derived, {"a": 1})
     assert Derived.fromkeys("a") == {"a": None}
+
+
+def test_cloudpickle_copies_no_part_of_a_patched_class_method():
+    cloudpickle = pytest.importorskip("cloudpickle")
+    with ExitStack() as undo:
+        patch(undo, Fraction, "from_float", lambda *_: None)
+        data = cloudpickle.dumps(Fraction.from_float)
+    assert pickle.loads(data)(0.5) == Fraction(1, 2)
 
 
 def test_what_is_patched_on_a_later_import_is_restored_too(tmp_path):
