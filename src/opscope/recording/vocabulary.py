@@ -136,6 +136,7 @@ class GapId(StrEnum):
     PIPELINE_UNLISTED = "pipeline_unlisted"
     REPLAY_FAILED = "replay_failed"
     REPLAY_LIMIT = "replay_limit"
+    JOINT_CALL = "joint_call"
 
 
 class Ending(StrEnum):

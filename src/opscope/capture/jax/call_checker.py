@@ -6,7 +6,8 @@ is reported with no origin.
 
 import itertools
 from collections import deque
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from opscope.capture.arrays.calls import Call, Graph
 from opscope.capture.arrays.triage import Outcome, Triage, pattern_of
 from opscope.capture.arrays.values import Array, non_finite, summarize
 from opscope.capture.failures import in_one_line, pass_on_signal
-from opscope.capture.jax import primitives
+from opscope.capture.jax import equations, joint, primitives
 from opscope.capture.jax.context import Context
 from opscope.capture.jax.instrument import Taps
 from opscope.capture.jax.plan import Plan, Ran
@@ -50,17 +51,13 @@ class CallChecker:
         records: Sequence[ValueRecord],
         ran: Ran,
         kept: dict[int, deque[Array]],
-        unsure: Collection[int],
     ) -> tuple[dict[int, Taint], int]:
-        """Returns the taints of the results by slot, and how many passes of a training loop have begun.
-
-        The probes do not vouch for the nodes that are `unsure`, having come from a repeat of the call.
-        """
-        plan, follower, taints = self._plan, self._context.follower, [record.taint for record in records]
+        """Returns the taints of the results by slot, and how many passes of a training loop have begun."""
+        plan, follower, taints = self._plan, self._context.follower, self._given(graph, call, inputs, records, ran)
         pattern, discards = pattern_of(ran.vector, taints), self._context.harm.discards
         call.finite = self._what_is_certain(pattern, ran.vector, taints)
-        if unsure:
-            call.finite = [None if at in unsure and finite else finite for at, finite in enumerate(call.finite)]
+        if ran.unsure:
+            call.finite = [None if at in ran.unsure and finite else finite for at, finite in enumerate(call.finite)]
         spoiled = self._spoiled_results(graph, call, ran)
         outcome = triage.recall(pattern)
         if outcome and _fits(outcome, spoiled) and not any(taint and taint.choice for taint in taints):
@@ -70,19 +67,24 @@ class CallChecker:
             leaving = {slot: follower.carried(outcome.leaving[slot], result) for slot, result in spoiled.items()}
             self.note_harmless(graph, call, inputs, records, leaving)
             return leaving, 1
-        is_due = bool(spoiled) or plan.probes.met_a_check(ran.vector) or any(map(is_suspect, taints))
-        is_due = triage.may_hide_overflow(ran.vector, op_count := plan.op_runs(ran.vector)) or is_due
-        if not is_due and not triage.take_optional_replay(op_count):
+        is_due = bool(spoiled) or plan.probes.met_a_check(ran.vector)
+        if ran.joint and not ran.joint.wholes:
+            is_replayed = is_due  # which fails, and leaves what the real call showed
+        else:
+            is_due |= triage.may_hide_overflow(ran.vector, op_count := plan.op_runs(ran.vector))
+            is_due |= any(map(is_suspect, taints))
+            is_replayed = is_due or triage.take_optional_replay(op_count)
+        if not is_replayed:
             self.note_harmless(graph, call, inputs, records, {})
             return {}, 1
 
         replay, discarded_before = Replay(self._context, plan, graph, call, ran.vector, kept), discards.of_step
         if len(plan.roles.losses) > 1 and plan.roles.can_turn_down:
             self._context.may_be_sampling()
-        values = self._replay(replay, inputs, taints)
-        if is_due and (real := self._where_it_differs(replay, inputs, ran.vector)):
+        values = self._replay(replay, graph, inputs, taints, ran)
+        if is_due and not ran.joint and (real := self._where_it_differs(replay, inputs, ran.vector)):
             replay = Replay(self._context, plan, graph, call, ran.vector, real)
-            values = self._replay(replay, inputs, taints)
+            values = self._replay(replay, graph, inputs, taints, ran)
         call.finite = replay.finite
         leaving = {slot: self._taint_of(result, values[slot]) for slot, result in spoiled.items()}
         answers = {slot: value.taint for slot, value in enumerate(values) if value.taint and not value.taint.parts}
@@ -94,6 +96,11 @@ class CallChecker:
             discards.skipped()
         for slot, taint in leaving.items():
             self._check_state(slot, ran.results[slot], taint, inputs, records)
+        if ran.joint and not self._failure and (has_bad_loss or any(map(is_suspect, leaving.values()))):
+            text = (
+                f"each process replayed all of {self._name}, so a rank does not say whose part of an array went wrong"
+            )
+            self._context.session.gap(GapId.JOINT_CALL, text, hides_harm=False)
         discard = None if discarded_before else discards.of_step
         is_open = (has_bad_loss and not discard) or any(
             plan.roles.updates[slot] is not None for slot in leaving if discard
@@ -105,11 +112,23 @@ class CallChecker:
         )
         return answers | leaving, replay.passes
 
+    def _given(
+        self, graph: Graph, call: Call, inputs: Sequence[Any], records: Sequence[ValueRecord], ran: Ran
+    ) -> list[Taint | None]:
+        if not (ran.joint and ran.joint.wholes):
+            return [record.taint for record in records]
+        events = ((call.seq + position, graph.nodes[position].site) for position in self._plan.program.inputs)
+        return [
+            joint.exchanged(self._context.session, value, ran.whole(value), record.taint, event)
+            for value, record, event in zip(inputs, records, events, strict=True)
+        ]
+
     def _has_moved(self, inputs: Sequence[Any], ran: Ran) -> bool:
         """Whether the call took a step, after the trials that it turned down."""
         roles = self._plan.roles
         pairs = itertools.compress(zip(roles.updates, ran.results, strict=True), roles.returns_state)
-        return any(at is not None and not np.array_equal(inputs[at], result) for at, result in pairs)
+        old_and_new = ((to_host(inputs[at]), to_host(result)) for at, result in pairs if at is not None)
+        return any(old is None or new is None or not np.array_equal(old, new) for old, new in old_and_new)
 
     def _stored(self, taints: list[Taint | None]) -> set[Hashable]:
         """The NaNs in running totals. In training those are state, which only a replay checks."""
@@ -128,7 +147,7 @@ class CallChecker:
     def _spoiled_results(self, graph: Graph, call: Call, ran: Ran) -> dict[int, Result]:
         spoiled = {}
         for slot, position in enumerate(self._plan.program.body.results):
-            if not call.finite[position] and (array := to_host(ran.results[slot])) is not None:
+            if not call.finite[position] and (array := to_host(ran.whole(ran.results[slot]))) is not None:
                 call.measure(position, array, summary := summarize(array))
                 if summary.bad:
                     spoiled[slot] = Result(array, call.seq + position, graph.nodes[position].site, summary)
@@ -145,18 +164,22 @@ class CallChecker:
                 run = OpRun(Traits(site.place.type), event, [operand], [Result(np.zeros(()), seq, site, FINITE)])
                 note_lost(run, [None], array_ops)
 
-    def _replay(self, replay: Replay, inputs: Sequence[Any], taints: list[Taint | None]) -> list[Value]:
-        try:
-            self._failure = None
-            with jax.transfer_guard("allow"):
-                return replay.run(inputs, taints)
-        except Exception as error:
-            pass_on_signal(error)
-            self._failure = in_one_line(error)
-            self._context.session.gap(
-                GapId.REPLAY_FAILED, f"a call of {self._name} could not be replayed ({self._failure})", hides_harm=False
-            )
-            return [Value(None, None)] * len(self._plan.program.body.results)
+    def _replay(
+        self, replay: Replay, graph: Graph, inputs: Sequence[Any], taints: list[Taint | None], ran: Ran
+    ) -> list[Value]:
+        self._failure = ran.joint.obstacle if ran.joint else None
+        if self._failure is None:
+            try:
+                with jax.transfer_guard("allow"), equations.on_one_device() if ran.joint else nullcontext():
+                    return replay.run([*map(ran.whole, inputs)], taints)
+            except Exception as error:
+                pass_on_signal(error)
+                self._failure = in_one_line(error)
+        text = f"a call of {self._name} could not be replayed ({self._failure})"
+        self._context.session.gap(GapId.REPLAY_FAILED, text, hides_harm=False)
+        for position in self._plan.probes.bad(ran.vector)[:1]:
+            self._failure += f"; the first value there whose sum was not finite is {graph.nodes[position].site.name}"
+        return [Value(None, None)] * len(self._plan.program.body.results)
 
     def _where_it_differs(self, replay: Replay, inputs: Sequence[Any], vector: Array) -> dict[int, deque[Array]]:
         """The real values around the ops at which the replay parted from the real call, got by making the call again.
@@ -221,6 +244,10 @@ class CallChecker:
                     harm.loss(loss.taint, loss.size, loss.event)
                     is_bad = True
             if found or op in replay.discarded_losses:
+                continue
+            if self._failure and plan.roles.can_turn_down and not any(plan.roles.returns_state[at] for at in leaving):
+                text = f"{self._name} may have turned down a non-finite loss, which only a replay could tell"
+                self._context.session.gap(GapId.REPLAY_FAILED, text, hides_harm=True)
                 continue
             is_a_sum = op.block.parent is not None or plan.program.avals[op.outputs[0]].shape
             if (np.isnan(total) or not is_a_sum) and plan.program.dtype(op.outputs[0]) != "float64":

@@ -17,6 +17,7 @@ from opscope.capture.jax.call_checker import CallChecker, is_suspect
 from opscope.capture.jax.context import Context
 from opscope.capture.jax.graphs import graph_of
 from opscope.capture.jax.instrument import Taps
+from opscope.capture.jax.joint import Gatherer
 from opscope.capture.jax.locator import Spot
 from opscope.capture.jax.plan import Plan, Ran
 from opscope.capture.jax.value_records import Marks, ValueRecord
@@ -47,7 +48,7 @@ class CompiledFunction:
         tracebacks, primal_count = context.locator.tracebacks, context.thread.primal_count
         self.plan = plan = Plan(params, tracebacks, is_transposed=spot.where.is_transposed, primal_count=primal_count)
         self._callers: dict[Spot, Caller] = {}
-        self._checker = CallChecker(context, plan, self._name)
+        self._checker, self._gatherer = CallChecker(context, plan, self._name), Gatherer(plan.program)
         program, roles = plan.program, plan.roles
         self._is_model = any(
             primitives.kind_of(op.primitive) == Kind.MATMUL or any(f.file.owner == Owner.USER for f in op.where.frames)
@@ -92,6 +93,27 @@ class CompiledFunction:
             return plan.executable(plan.guard_probes, Taps(), False)
         return plan.executable(plan.probes, caller.taps, False)
 
+    def with_peers(self, caller: Caller, arguments: Sequence[Any], ran: Ran) -> Ran:
+        """All that needs the other processes of a joint call, so it goes by the probes alone. See joint.py."""
+        if np.isfinite(ran.vector).all():
+            caller.trips = 0
+            return ran
+        unsure = ran.probes.doubted_results(ran.vector)
+        ran = self._with_all_probes(caller, arguments, ran) if ran.probes.only_for_harm else ran
+        is_due = bool(unsure) or ran.probes.met_a_check(ran.vector)
+        caller.trips = caller.trips + 1 if is_due else 0
+        results = (own for own, at in zip(ran.results, self.plan.program.body.results, strict=True) if at in unsure)
+        joint = self._gatherer.gather([*arguments, *results], ran.vector, is_due=is_due)
+        return ran._replace(joint=joint, unsure=unsure)
+
+    def _with_all_probes(self, caller: Caller, arguments: Sequence[Any], ran: Ran) -> Ran:
+        """A call that trips guard mode's check is made again."""
+        plan, vouched_for = self.plan, ran.probes.finite(ran.vector, ())
+        unsure = frozenset(position for position in plan.program.body.results if not vouched_for[position])
+        again = plan.executable(plan.probes, caller.taps, plan.has_effects)(arguments)
+        vector = plan.probes.corrected(again.vector, ran.probes, ran.vector)
+        return again._replace(results=ran.results, vector=vector, unsure=unsure)
+
     def record(self, spot: Spot, caller: Caller, arguments: Sequence[Any], ran: Ran, started: int) -> None:
         context, session = self._context, self._context.session
         duration, find = time.perf_counter_ns() - started, context.records.find
@@ -124,31 +146,28 @@ class CompiledFunction:
     def _look_into(
         self, caller: Caller, call: Call, arguments: Sequence[Any], records: list[ValueRecord], ran: Ran
     ) -> tuple[dict[int, Taint], int]:
-        """As `CallChecker.hold`. A call that trips guard mode's check is made again, with every probe."""
+        """As `CallChecker.hold`."""
         for record in filter(_TAINT, records):
             if record.taint and record.taint.is_spent(call.step):
                 record.taint = None
-        plan, unsure, is_finite = self.plan, set[int](), np.isfinite(ran.vector).all()
+        plan, is_finite = self.plan, np.isfinite(ran.vector).all() and not ran.unsure
         given, inputs = [*filter(None, map(_TAINT, records))], [*arguments, *plan.program.constants]
         has_suspect = any(map(is_suspect, given))
         if ran.probes.only_for_harm:
-            if is_finite and not has_suspect:
+            if is_finite and (ran.joint or not has_suspect):
                 caller.trips = 0
                 if given:
                     self._checker.note_harmless(caller.graph, call, inputs, records, {})
                 return {}, 1
-            vouched_for = ran.probes.finite(ran.vector, ())
-            unsure = {position for position in plan.program.body.results if not vouched_for[position]}
-            again = plan.executable(plan.probes, caller.taps, plan.has_effects)(arguments)
-            vector = plan.probes.corrected(again.vector, ran.probes, ran.vector)
-            ran = again._replace(results=ran.results, vector=vector)
+            ran = self._with_all_probes(caller, arguments, ran)
         call.ran = self._which_ran(caller, ran)
         kept = self._hand_out(call, ran)
         taints, passes = dict[int, Taint](), 1
         if not is_finite or given:
-            taints, passes = self._checker.hold(caller.graph, caller.triage, call, inputs, records, ran, kept, unsure)
+            taints, passes = self._checker.hold(caller.graph, caller.triage, call, inputs, records, ran, kept)
             has_suspect |= plan.probes.met_a_check(ran.vector)
-        caller.trips = caller.trips + 1 if taints or has_suspect else 0
+        if not ran.joint:
+            caller.trips = caller.trips + 1 if taints or has_suspect else 0
         return taints, passes
 
     def _entered(self, value: Any, at: int, spot: Spot) -> ValueRecord:

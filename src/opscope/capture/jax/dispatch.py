@@ -172,6 +172,7 @@ class Dispatcher:
         started = time.perf_counter_ns()
         ran = run(arguments)
         function.has_run = True
+        ran = compiled.with_peers(caller, arguments, ran) if ran.joint else ran
         with self._session.bookkeeping(f"a call of {function.name}"):
             compiled.record(spot, caller, arguments, ran, started)
         return ran.results

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opscope.capture.arrays.values import Array, is_float, summarize
-from opscope.capture.jax import primitives, private, wide
+from opscope.capture.jax import primitives, private, spanning, wide
 from opscope.capture.jax.context import Context
 from opscope.capture.jax.locator import Spot
 from opscope.capture.jax.value_records import ValueRecord, to_host
@@ -20,6 +20,7 @@ from opscope.recording.vocabulary import GapId, Kind, Phase
 
 _AXES = ("axes", "axis", "dimension", "permutation")
 _DERIVATIVE = OpType("derivative", "derivative", Kind.OTHER)
+_PARTLY_SEEN = "it arose in an op that also read the parts of an array which other processes hold"
 
 
 class EagerOp:
@@ -75,13 +76,14 @@ class EagerOp:
                     array = to_host(output)
                 columns: dict[str, Any] = {} if iteration is None else {"iteration": iteration}
                 columns |= {} if numbers == site.attributes else {"attributes": numbers}
-                seq = context.events.add(site, edges, getattr(output, "shape", None), array, summary, seen, **columns)
+                shape = getattr(output if array is None or not spanning.is_partial(output) else array, "shape", None)
+                seq = context.events.add(site, edges, shape, array, summary, seen, **columns)
                 results.append(Result(array, seq, site, summary))
             results = results or [self._without_output(spot, phase, edges, seen)]
             session.op_count += 1
             context.events.tell(seen)
             is_followed = is_tainted or any(result.summary.bad for result in results)
-            taints = self._follow(arguments, records, results) if is_followed else [None] * len(results)
+            taints = self._follow(arguments, records, outputs, results) if is_followed else [None] * len(results)
             for output, result, taint in zip(outputs, results, taints, strict=False):
                 record = context.records.keep(output, result.seq, taint)
                 record.parameter, record.is_gradient = parameter, phase != Phase.FORWARD and parameter is None
@@ -94,7 +96,7 @@ class EagerOp:
 
     def _summary(self, site: Site, array: Array | None) -> Summary:
         if array is None and is_float(site.dtype):
-            text = "mutable arrays, and arrays that span several processes, were not checked"
+            text = "mutable arrays were not checked"
             self._context.session.gap(GapId.UNREADABLE_VALUES, text, hides_harm=True)
             return UNMEASURED
         return FINITE if array is None else summarize(array)
@@ -155,7 +157,7 @@ class EagerOp:
         return Result(None, self._context.events.add(site, edges, None, None, UNMEASURED, seen), site, UNMEASURED)
 
     def _follow(
-        self, arguments: Sequence[Any], records: list[ValueRecord | None], results: list[Result]
+        self, arguments: Sequence[Any], records: list[ValueRecord | None], outputs: Sequence[Any], results: list[Result]
     ) -> list[Taint | None]:
         operands = [
             Operand(name, to_host(value), record.taint if record else None, record.seq if record else None)
@@ -173,7 +175,11 @@ class EagerOp:
 
         follow, count = self._context.follower.follow, self._primal_count or len(results)
         event, factors = (results[0].seq, results[0].site), results[count:]
-        taints = follow(OpRun(self._traits, event, operands, results[:count], self._rerun and rerun))
+        values = [*arguments, *outputs]
+        can_rerun = self._rerun and not any(map(spanning.spans, values))  # the other processes would have to join in
+        is_seen = not any(map(spanning.is_partial, values)) or (self._traits.is_pointwise and spanning.line_up(values))
+        run = OpRun(self._traits, event, operands, results[:count], rerun if can_rerun else None, lines_up=is_seen)
+        taints = follow(run)
         if any(factor.summary.bad for factor in factors):
             # A derivative is often computed from the result, so what is wrong with that comes first.
             operands += [
@@ -182,8 +188,8 @@ class EagerOp:
                 if taint and any(flow.birth is flow for flow in taint.flows)
             ]
             traits = primitives.as_factor(self._traits._replace(type=_DERIVATIVE))
-            taints += follow(OpRun(traits, (factors[0].seq, factors[0].site), operands, factors))
-        doubt_births(taints, self._doubt)
+            taints += follow(OpRun(traits, (factors[0].seq, factors[0].site), operands, factors, lines_up=is_seen))
+        doubt_births(taints, self._doubt if is_seen else _PARTLY_SEEN)
         return taints + [None] * (len(results) - len(taints))
 
 

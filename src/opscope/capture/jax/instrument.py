@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from opscope.capture.arrays.values import Array
-from opscope.capture.jax import private
+from opscope.capture.jax import equations, private
 from opscope.capture.jax.probes import Probes
 from opscope.capture.jax.program import Block, Branches, Constant, Loop, Op, Program, Sharded
 from opscope.capture.jax.sums import sum_of
@@ -64,7 +64,7 @@ class Instrumenter:
             if isinstance(item, Op):
                 self._op(item, values)
                 continue
-            with item.equation.ctx.manager:
+            with equations.context_of(item.equation):
                 if isinstance(item, Branches):
                     results, vector = self._branches(item, values, iterations)
                 elif isinstance(item, Sharded):

@@ -8,8 +8,11 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
+
 from opscope.capture.arrays.damage import follows_gradient, is_damage
-from opscope.capture.jax import private
+from opscope.capture.jax import private, spanning
 from opscope.capture.jax.state import OPTIMIZER_STATE
 from opscope.capture.jax.value_records import ValueRecord, ValueRecords
 from opscope.capture.rules.runs import Taint
@@ -109,8 +112,11 @@ class Journal:
         return rollback
 
     def _overwrite(self, array: Any, old: Any) -> bool:
+        if spanning.spans(array) and not (spanning.is_spread_alike(old, array) and old.weak_type == array.weak_type):
+            return False  # the other processes may not be here to help
         with self._session.feature("jax", "the undoing of an update", hides_harm=False):
-            private.overwrite(array, old)
+            with jax.core.eval_context(), jax.transfer_guard("allow"):
+                private.overwrite(array, _copy_like(array, old))
             return True
         return False
 
@@ -140,6 +146,16 @@ class Journal:
         if len(self._entries) > self._next_sweep:
             self._entries = {key: entry for key, entry in self._entries.items() if entry.array() is not None}
             self._next_sweep = 2 * len(self._entries) + _FIRST_SWEEP
+
+
+def _copy_like(array: Any, contents: Any) -> Any:
+    """A copy, so that neither can delete the other. It is committed to its devices only if `array` is."""
+    if spanning.spans(array):
+        return spanning.copy_of(contents)
+    if array.committed or not isinstance(array.sharding, jax.sharding.SingleDeviceSharding):
+        return private.with_weak_type_of(array, jax.device_put(contents, array.sharding, may_alias=False))
+    with jax.default_device(array.device):
+        return private.with_weak_type_of(array, jax.device_put(np.array(contents)))
 
 
 def _fits(value: Any, other: Any) -> bool:

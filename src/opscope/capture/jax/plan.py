@@ -10,9 +10,10 @@ import numpy as np
 
 from opscope.capture.arrays.values import Array, is_number
 from opscope.capture.failures import pass_on_signal
-from opscope.capture.jax import private
+from opscope.capture.jax import private, spanning
 from opscope.capture.jax.host_ops import on_host
 from opscope.capture.jax.instrument import Instrumenter, Tapped, Taps
+from opscope.capture.jax.joint import Gathered
 from opscope.capture.jax.op_location import Tracebacks
 from opscope.capture.jax.probes import Probes
 from opscope.capture.jax.program import Block, Branches, Loop, Op, Program, Sharded
@@ -21,12 +22,21 @@ from opscope.capture.jax.shards import Evaluate, Shards
 
 
 class Ran(NamedTuple):
-    """One real call. `tapped` has the values that came out, in the order in which each block gave them."""
+    """One real call. `tapped` has the values that came out, in the order in which each block gave them.
+
+    The probes do not vouch for the results that are `unsure`. `joint` is set if several processes made the call.
+    """
 
     results: Sequence[Any]
     probes: Probes
     vector: Array
     tapped: list[Tapped]
+    joint: Gathered | None = None
+    unsure: frozenset[int] = frozenset()
+
+    def whole(self, value: Any) -> Any:
+        """An argument or a result, with the parts of other processes if those were gathered."""
+        return self.joint.whole(value) if self.joint else value
 
 
 class CompiledBody(NamedTuple):
@@ -42,7 +52,7 @@ class Plan:
     ) -> None:
         self.program = program = Program(params["jaxpr"], tracebacks)
         self.roles = Roles(program, is_transposed=is_transposed, primal_count=primal_count)
-        self.probes = Probes(program, self.roles)
+        self.probes = Probes(program, self.roles, cover_results=jax.process_count() > 1)
         once = [op for op in program.ops if op.runs_once and op in self.roles.live]
         self.has_effects = bool(once)
         self.kept = frozenset(at for op in once for at in op.outputs if program.dtype(at))  # for a replay
@@ -84,10 +94,10 @@ class Plan:
 
         def run(arguments: Sequence[Any]) -> Ran:
             *outputs, bits = execute(*arguments)
-            at_top = (
-                [Tapped((), dict(zip(returned, map(np.asarray, outputs[count:]), strict=True)))] if returned else []
-            )
-            return Ran(outputs[:count], probes, np.asarray(bits).view(np.float32), at_top)
+            joint = None if bits.is_fully_addressable else Gathered({})
+            handed_out = (np.asarray(spanning.gathered(own) if joint else own) for own in outputs[count:])
+            at_top = [Tapped((), dict(zip(returned, handed_out, strict=True)))] if returned else []
+            return Ran(outputs[:count], probes, np.asarray(bits).view(np.float32), at_top, joint)
 
         if len(returned) == len(taps.always | taps.once):
             return run

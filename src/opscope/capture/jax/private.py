@@ -293,12 +293,12 @@ def with_more_results(params: Params, jaxpr: Any) -> Params:
     return params | more | {"jaxpr": jaxpr, "donated_invars": (False,) * len(jaxpr.in_avals)}
 
 
-def bind(equation: Any, *operands: Any) -> list[Any]:
-    given = equation.primitive.get_bind_params(equation.params)
+def bind(primitive: Any, params: Params, operands: Sequence[Any]) -> list[Any]:
+    """`params` are those of an equation."""
+    given = primitive.get_bind_params(params)
     functions, params = given if isinstance(given, tuple) else ((), given)
-    with equation.ctx.manager:
-        results = equation.primitive.bind(*functions, *operands, **params)
-    return list(results) if equation.primitive.multiple_results else [results]
+    results = primitive.bind(*functions, *operands, **params)
+    return list(results) if primitive.multiple_results else [results]
 
 
 def opened(jaxpr: Any) -> Any:
@@ -339,17 +339,8 @@ def storage(value: Any) -> Any:
 
 
 def overwrite(array: Any, contents: Any) -> None:
-    """In place, as JAX itself does for a mutable array. It takes a copy, so that neither can delete the other.
-
-    The copy must be like the array in whether it is committed to its devices, and in whether its type is weak.
-    """
-    replace = _find("array:ArrayImpl._replace_with")
-    with jax.core.eval_context(), jax.transfer_guard("allow"):
-        if array.committed or not isinstance(array.sharding, jax.sharding.SingleDeviceSharding):
-            replace(array, with_weak_type_of(array, jax.device_put(contents, array.sharding, may_alias=False)))
-        else:
-            with jax.default_device(array.device):
-                replace(array, with_weak_type_of(array, jax.device_put(np.array(contents))))
+    """In place, as JAX itself does for a mutable array. The two must be alike in all but their elements."""
+    _find("array:ArrayImpl._replace_with")(array, contents)
 
 
 def with_weak_type_of(model: Any, value: Any) -> Any:

@@ -16,17 +16,21 @@ class Probes:
 
     Only an op that can make a non-finite value needs a probe, and one that can only overflow needs none if its result
     flows on to another probe through ops that would keep an infinity. Those of guard mode are `only_for_harm`: they
-    cover the checks and the results, and nothing in between.
+    cover the checks and the results, and nothing in between. They also `cover_results` in a job of several processes,
+    where none knows whether the parts of an argument that the others hold are finite.
     """
 
-    def __init__(self, program: Program, roles: Roles, *, only_for_harm: bool = False) -> None:
+    def __init__(
+        self, program: Program, roles: Roles, *, only_for_harm: bool = False, cover_results: bool = False
+    ) -> None:
         self._program, self._roles, self.only_for_harm = program, roles, only_for_harm
         self.sums: dict[Block, list[int]] = {block: [] for block in program.body.and_descendants()}
         self.choices: dict[Block, list[Op]] = {block: [] for block in self.sums}  # their probes tell only of NaN
         self.spans: dict[Block, slice] = {}
         self._covering_probes: dict[int, int] = {}  # by position, the probed node that is finite only if this one is
         self.undefined = _undefined(program)
-        self._choose()
+        leaving = {*program.body.results, *_tested_for_the_caller(program)} if only_for_harm or cover_results else set()
+        self._choose(leaving)
         self._sum_at: dict[int, int] = {}
         self._choice_at: dict[Op, int] = {}
         self._lay_out(program.body, 0)
@@ -82,6 +86,13 @@ class Probes:
                     finite[position] = bool(stays or is_covered or not program.holds_floats(position)) or None
         return finite
 
+    def doubted_results(self, vector: Array) -> frozenset[int]:
+        """Those that are covered by a probe which is not finite."""
+        covering = ((at, self._covering_probes.get(at)) for at in self._program.body.results)
+        return frozenset(
+            at for at, probe in covering if probe is not None and not np.isfinite(vector[self._sum_at[probe]])
+        )
+
     def bad(self, vector: Array) -> list[int]:
         """The nodes whose own probes are not finite, in order."""
         return sorted(position for position, at in self._sum_at.items() if not np.isfinite(vector[at]))
@@ -95,18 +106,16 @@ class Probes:
             vector[at] = real_vector[real._choice_at[op]]
         return vector
 
-    def _choose(self) -> None:
+    def _choose(self, leaving: set[int]) -> None:
         program, roles = self._program, self._roles
-        leaving = {*program.body.results, *_tested_for_the_caller(program)} if self.only_for_harm else set()
         for op in reversed(program.ops):
             if op not in roles.live:
                 continue
             floats = [at for at in op.inputs if isinstance(at, int) and program.holds_floats(at)]
-            if self.only_for_harm:
-                for position in filter(program.holds_floats, op.outputs):
-                    if position in leaving and position not in self._covering_probes:
-                        self._probe(position)
-            elif self._can_give_birth(op):
+            for position in filter(program.holds_floats, op.outputs):
+                if position in leaving and position not in self._covering_probes:
+                    self._probe(position)
+            if not self.only_for_harm and self._can_give_birth(op):
                 for position in filter(program.holds_floats, op.outputs):
                     if position not in self._covering_probes or op.primitive not in primitives.OVERFLOWS:
                         self._probe(position)

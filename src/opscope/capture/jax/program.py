@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from opscope.capture.arrays.values import is_float, summarize
-from opscope.capture.jax import primitives, private, shards
+from opscope.capture.jax import equations, primitives, private, shards
 from opscope.capture.jax.op_location import Tracebacks, Where, is_library_function
 
 # Their rules for differentiation are spent by the time that they run, so only the callee matters.
@@ -219,7 +219,7 @@ class Program:
             return self._step(op, lambda loss: [loss])
         op.equation, op.runs_once = equation, primitives.runs_once(equation)
         op.hides_code = not where.is_in_library and not where.function and primitives.hides_code(equation)
-        return self._step(op, functools.partial(shards.UNCHECKED.get(name, private.bind), equation))
+        return self._step(op, functools.partial(shards.UNCHECKED.get(name, equations.bind), equation))
 
     def _call(self, equation: Any, inputs: list[Source], where: Where, block: Block) -> list[Source]:
         params = equation.params
@@ -254,7 +254,7 @@ class Program:
             is_automatic = isinstance(sharding, jax.NamedSharding) and not sharding.mesh.explicit_axes
             if is_automatic and isinstance(source, int):
                 op = self._add("sharding_constraint", where, block, [source], [self.avals[source]])
-                (sources[at],) = self._step(op, functools.partial(_constrained, sharding))
+                (sources[at],) = self._step(op, functools.partial(equations.constrained, sharding))
         return sources
 
     def _scan(self, equation: Any, inputs: list[Source], where: Where, block: Block) -> list[Source]:
@@ -338,10 +338,6 @@ def _literal(value: Any, where: Where) -> Constant:
         return Constant(value, True, False)
     is_density = any(frame.file.path.startswith(private.DENSITIES) for frame in where.frames)
     return Constant(value, False, is_density or bool(summary.nan and primitives.fills_in_for_undefined(where.function)))
-
-
-def _constrained(sharding: Any, value: Any) -> list[Any]:
-    return [jax.lax.with_sharding_constraint(value, sharding)]
 
 
 def _unless_finished(goes_on: Any, old: Any, new: Any) -> list[Any]:

@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from opscope.capture.arrays.backlog import Backlog
 from opscope.capture.arrays.events import Events
 from opscope.capture.arrays.values import Array, is_number, summarize
-from opscope.capture.jax import primitives, private
+from opscope.capture.jax import primitives, private, spanning
 from opscope.capture.jax.locator import Locator, Spot
 from opscope.capture.jax.private import ArrayImpl
 from opscope.capture.observers import Seen
@@ -42,11 +43,17 @@ class Marks(NamedTuple):
 
 
 def to_host(value: Any) -> Array | None:
-    """The elements as JAX has them, without a copy where that can be. None if they cannot be had."""
+    """The elements as JAX has them, without a copy where that can be. None if they cannot be had.
+
+    Of an array that spans several processes, they are those that this one holds.
+    """
     value = private.storage(value)
     if type(value) is ArrayImpl:
-        is_at_hand = (value.is_fully_addressable or value.is_fully_replicated) and not value.is_deleted()
-        return np.asarray(value) if is_at_hand else None
+        if value.is_deleted():
+            return None
+        return (
+            np.asarray(value) if value.is_fully_addressable or value.is_fully_replicated else spanning.own_part(value)
+        )
     if not isinstance(private.unwrapped(value), np.ndarray | np.generic | int | float | complex):
         return None
     with np.errstate(over="ignore"):
@@ -89,7 +96,7 @@ class ValueRecords:
         if type(value) is ArrayImpl or type(value := private.storage(value)) is ArrayImpl:
             value._opscope_note = record
         if taint is not None:
-            self._on_taint(taint)
+            self._tainted(value, taint)
         return record
 
     def keep_all(self, values: Sequence[Any], first_seq: int, marks: Sequence[Marks]) -> None:
@@ -102,7 +109,14 @@ class ValueRecords:
     def spoil(self, value: Any, taint: Taint) -> None:
         if record := self.find(value):
             record.taint = taint
-            self._on_taint(taint)
+            self._tainted(value, taint)
+
+    def _tainted(self, value: Any, taint: Taint) -> None:
+        """A local array may become this process's part of a global one, by ways that are not seen."""
+        self._on_taint(taint)
+        flow = next((flow for flow in taint.flows if not flow.source.is_deliberate), None)
+        if flow and jax.process_count() > 1 and not spanning.spans(value) and (array := to_host(value)) is not None:
+            self._follower.returns.remember(flow, array)
 
     def enter(self, value: Any, spot: Spot, scope: str | None = None) -> ValueRecord:
         """Write the event of a value that comes from outside: from NumPy, from Python, or from before."""

@@ -8,7 +8,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from opscope.capture.arrays.values import Array
-from opscope.capture.jax import private
+from opscope.capture.jax import equations, private
 from opscope.capture.jax.program import CALLEES
 
 
@@ -49,7 +49,7 @@ def _equation(equation: Any, operands: Sequence[Any]) -> list[Any]:
         return _function(equation.params["branches"][int(operands[0])], operands[1:])
     params = {key: _wide(value) if isinstance(value, np.dtype) else value for key, value in equation.params.items()}
     wide = (np.asarray(own, _wide(atom.aval.dtype)) for own, atom in zip(operands, equation.invars, strict=True))
-    return private.bind(equation.replace(params=params), *wide)
+    return equations.bind(equation.replace(params=params), *wide)
 
 
 def _wide(dtype: np.dtype[Any]) -> np.dtype[Any]:
