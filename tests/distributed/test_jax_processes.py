@@ -53,6 +53,8 @@ def in_both_modes(*cases, in_ci=None):
         ("auto", "zero", "# log", None),
         ("explicit", "zero", "# log", None),
         ("split", "zero", "# log", None),
+        ("manual", "zero", "# log", None),
+        ("pmap", "zero", "# log", None),
         ("auto", "data", "# step", 1),
         ("auto", "prepared", "# prepared", 1),
         ("eager", "zero", "# log", 1),
@@ -75,7 +77,7 @@ def test_a_fault_in_the_rows_of_one_process_is_named_and_stops_both(tmp_path, mo
         ("auto", "skipped"),
         ("auto", "missing"),
         ("split", "none"),
-        ("manual", "none"),
+        ("manual", "skipped"),
         ("eager", "none"),
         in_ci="trace",
     ),
@@ -90,16 +92,16 @@ def test_a_healthy_job_is_healthy(tmp_path, mode, style, trouble):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("mode", MODES)
-def test_code_for_each_device_is_not_replayed_and_the_answer_says_so(tmp_path, mode):
-    job = record(tmp_path, mode, "manual", "zero")
+def test_a_call_that_cannot_be_replayed_gives_no_origin(tmp_path, mode):
+    job = record(tmp_path, mode, "opaque", "zero")
 
     assert (job.statuses, job.why.verdict, job.why.harm.site.step) == ([4, 4], "unknown", 2), job.stderr
-    assert "its devices span several processes" in job.why.summary
+    assert "its shard_map needs the devices of other processes" in job.why.summary
 
 
 @pytest.mark.thorough
 def test_a_skip_that_cannot_be_replayed_does_not_stop_the_job(tmp_path):
-    job = record(tmp_path, "trace", "manual", "skipped")
+    job = record(tmp_path, "trace", "opaque", "skipped")
 
     assert ([end["steps"] for end in job.ends], job.why.verdict, job.why.harm) == ([3, 3], "unknown", None), job.stderr
 

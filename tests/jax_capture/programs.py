@@ -725,6 +725,21 @@ def printed_once():
     return printed.getvalue()
 
 
+def searching_step(w, x):
+    """In newer releases `searchsorted` is a compound op, which JAX expands before it compiles."""
+    return sgd_step(w, x[jnp.searchsorted(jnp.arange(3.0), jnp.arange(3.0))])[0], 0.0
+
+
+@program("calls")
+def compound_op():
+    return train(jax.jit(searching_step), with_zero(ROWS, 2))
+
+
+@program("calls")
+def compound_op_ahead_of_time():
+    return train(jax.jit(searching_step).lower(ONES, ONES).compile(), with_zero(ROWS, 2))
+
+
 @program("control")
 def library_primitive():
     """One that can only be compiled."""

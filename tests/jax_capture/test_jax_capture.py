@@ -60,6 +60,8 @@ def at(recording, marker, **scope):
         ("calls/eager_missing_labels", "# masked too late", 0, "backward", None, "state"),
         ("calls/donated_fault", "# log loss", 2, "forward", None, "loss"),
         ("calls/ahead_of_time", "# log loss", 2, "forward", None, "loss"),
+        ("calls/compound_op", "# log loss", 2, "forward", None, "loss"),
+        ("calls/compound_op_ahead_of_time", "# log loss", 2, "forward", None, "loss"),
         ("devices/automatic_fault", "# log loss", 1, "forward", None, "loss"),
         ("devices/explicit_fault", "# log loss", 1, "forward", None, "loss"),
         ("devices/replica_fault", "# log loss", 1, "forward", None, "loss"),

@@ -17,7 +17,7 @@ STYLE, TROUBLE = sys.argv[1:]
 RANK, ADDRESS = int(os.environ["RANK"]), os.environ["COORDINATOR"]
 jax.config.update("jax_num_cpu_devices", 2)
 jax.distributed.initialize(ADDRESS, 2, RANK, cluster_detection_method="deactivate", coordinator_bind_address=ADDRESS)
-mesh = jax.make_mesh((4,), ("data",), (AxisType.Explicit if STYLE == "explicit" else AxisType.Auto,))
+mesh = jax.make_mesh((4, 1), ("data", "model"), (AxisType.Explicit if STYLE == "explicit" else AxisType.Auto,) * 2)
 by_rows, everywhere = NamedSharding(mesh, P("data")), NamedSharding(mesh, P())
 
 
@@ -27,20 +27,22 @@ def batch(number):
         rows[3, 1] = {"data": np.nan, "missing": np.nan, "prepared": -1}.get(TROUBLE, 0)
     if TROUBLE == "prepared":
         rows = jnp.sqrt(rows)  # prepared
-    return jax.make_array_from_process_local_data(by_rows, rows)
+    return rows.reshape(2, 2, 4) if STYLE == "pmap" else jax.make_array_from_process_local_data(by_rows, rows)
 
 
 def loss_of(w, x):
     if TROUBLE == "missing":
         x = jnp.where(jnp.isnan(x), 1, x)
     shares = jax.nn.softmax(jnp.where(np.arange(4) < 3, x * w, -jnp.inf))
+    if STYLE == "opaque":  # a `shard_map` over some axes only is one op, which no process can run alone
+        x = jax.shard_map(jnp.abs, mesh=mesh, in_specs=P("data"), out_specs=P("data"), axis_names={"data"})(x)
     logs = jnp.log(x * w)  # log
     return jnp.mean(shares * logs**2)
 
 
 def train(w, x):
     loss, gradient = jax.value_and_grad(loss_of)(w, x)
-    if STYLE == "manual":
+    if STYLE in ("manual", "pmap"):
         loss, gradient = jax.lax.pmean((loss, gradient), "data")
     if TROUBLE == "skipped":
         return jnp.where(jnp.isfinite(gradient).all(), w - 0.1 * gradient, w)
@@ -49,11 +51,14 @@ def train(w, x):
 
 if STYLE == "manual":
     step = jax.jit(jax.shard_map(train, mesh=mesh, in_specs=(P(), P("data")), out_specs=P(), check_vma=False))
+elif STYLE == "pmap":
+    step = jax.pmap(train, "data")
 else:
     step = train if STYLE == "eager" else jax.jit(train)
 if STYLE == "explicit":
     jax.set_mesh(mesh)
 w = jax.make_array_from_callback((4,), by_rows if STYLE == "split" else everywhere, np.ones(4, "float32").__getitem__)
+w = np.ones((2, 4), "float32") if STYLE == "pmap" else w
 try:
     for number in range(4):
         w = step(w, batch(number))  # step

@@ -16,6 +16,7 @@ from opscope.capture.session import Session
 
 class _ThreadState(ThreadState):
     primal_count: int | None = None  # the next call also returns what its gradient needs, after this many results
+    is_expanding = False  # JAX is rewriting the compound ops of a jaxpr as primitives
 
 
 class Context(BaseContext):

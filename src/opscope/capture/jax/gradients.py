@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core.primitives import cond_p, custom_lin_p, jit_p, scan_p
+from jax.interpreters import partial_eval
 
 from opscope.capture.arrays.values import is_float
 from opscope.capture.jax import primitives, private
@@ -38,6 +39,10 @@ class GradientHooks:
             patch_item(undo, private.transpose_rules(custom_lin_p), custom_lin_p, _run_custom_backward)
         with suppress(AttributeError):  # what is recorded does not depend on it
             patch(undo, *private.lowering(), _lower_unmarked)
+        with suppress(AttributeError):  # older releases lack it, and drop nothing there
+            patch(undo, *private.expansion(), self._expand)
+            if partial_eval.dce_rules.setdefault(jax.lax.neg_p, self._keep_mark) == self._keep_mark:
+                undo.callback(partial_eval.dce_rules.pop, jax.lax.neg_p)
 
     def _vjp(self, is_staging: Callable[[], bool], vjp: Function, /, *args: Any, **options: Any) -> Any:
         """`grad` comes here too. The loss is the function's result, if that is one number."""
@@ -84,6 +89,20 @@ class GradientHooks:
             if spot and self._session.is_in_window:
                 check_loss(self._context, loss, spot)
         self._context.run_pending(trains=True)
+
+    def _expand(self, expand: Function, /, *args: Any, **options: Any) -> Any:
+        """JAX drops dead code before it expands an op such as `searchsorted`, and the mark of a loss is dead code."""
+        thread = self._context.thread
+        was_expanding, thread.is_expanding = thread.is_expanding, True
+        try:
+            return expand(*args, **options)
+        finally:
+            thread.is_expanding = was_expanding
+
+    def _keep_mark(self, is_used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+        equation = rest[-1]
+        is_kept = is_used[0] or (self._context.thread.is_expanding and private.is_in_scope(equation, LOSS_SCOPE))
+        return [is_kept], equation if is_kept else None
 
     def _linearize_call(self, rule: Function, /, *args: Any, **params: Any) -> Any:
         thread = self._context.thread

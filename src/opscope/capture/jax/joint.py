@@ -57,9 +57,9 @@ class Gatherer:
             return Gathered({}, f"its arrays could not be gathered from all processes: {in_one_line(error)}")
 
     def _obstacle(self, values: Sequence[Any]) -> str | None:
-        ops = self._program.ops
-        if any(op.block.shard_map or (op.equation and equations.needs_its_mesh(op.equation)) for op in ops):
-            return "it has code for each device, and its devices span several processes"
+        for op in self._program.ops:
+            if op.equation and equations.needs_its_mesh(op.equation):
+                return f"its {op.primitive} needs the devices of other processes"
         if sum(private.storage(value).nbytes for value in filter(spanning.is_partial, values)) > _MOST_BYTES:
             return f"it has over {_MOST_BYTES // 2**30} GB of arrays that span several processes"
         return None

@@ -18,7 +18,7 @@ from opscope.capture.jax.op_location import Tracebacks
 from opscope.capture.jax.probes import Probes
 from opscope.capture.jax.program import Block, Branches, Loop, Op, Program, Sharded
 from opscope.capture.jax.roles import Roles
-from opscope.capture.jax.shards import Evaluate, Shards
+from opscope.capture.jax.shards import Evaluate, Shards, shards_of
 
 
 class Ran(NamedTuple):
@@ -63,7 +63,7 @@ class Plan:
         self.last_uses = functools.cache(self._last_uses)
         self.compiled_body = functools.cache(self._compiled_body)
         self.evaluator = functools.cache(self._evaluator)
-        self.shards: Callable[[Block], Shards] = functools.cache(lambda block: Shards(block.shard_map))
+        self.shards: Callable[[Block], Shards] = functools.cache(lambda block: shards_of(block.shard_map))
         self.executable = functools.cache(self._executable)
 
     @functools.cached_property
@@ -151,7 +151,8 @@ class Plan:
 
     def _compiled_body(self, body: Block) -> CompiledBody | None:
         program, ops = self.program, self.ops_within(body)
-        if any(at in self.kept for op in ops for at in op.outputs):
+        needs_peers = jax.process_count() > 1 and any(block.shard_map for block in body.and_descendants())
+        if needs_peers or any(at in self.kept for op in ops for at in op.outputs):
             return None
         computed = {
             at for op in ops for at in op.outputs if op.block is not body or op.primitive not in ("carry", "xs")

@@ -72,7 +72,10 @@ def _look_up(name: str) -> Any:
 
 def _taking(function: Any, parameters: str) -> Any:
     """They must be its first. Those after a star may come in any order."""
-    own = inspect.signature(function).parameters.values()
+    try:
+        own = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        raise AttributeError(f"{function} does not tell its parameters") from None
     names = [f"*{each.name}" if each.kind == each.VAR_POSITIONAL else each.name for each in own]
     wanted = parameters.split()
     in_order = next((at + 1 for at, name in enumerate(wanted) if name.startswith("*")), len(wanted))
@@ -150,6 +153,11 @@ def _names_used(code: CodeType) -> set[str]:
 def lowering() -> PatchPoint:
     _taking(jax.interpreters.mlir.jaxpr_subcomp, "ctx jaxpr")
     return jax.interpreters.mlir, "jaxpr_subcomp"
+
+
+def expansion() -> PatchPoint:
+    """Where the compound ops of a jaxpr that `is_high` become primitives."""
+    return partial_eval, "lower_jaxpr"
 
 
 def host_value() -> PatchPoint:
@@ -407,9 +415,13 @@ def staging_test() -> Callable[[], bool]:
     return is_staging
 
 
+def is_in_scope(equation: Any, scope: str) -> bool:
+    return (scope, False) in names_in(equation.source_info.name_stack)
+
+
 def without_scope(jaxpr: Any, scope: str) -> Any:
     """Less the equations under that scope whose results nothing reads."""
-    marked = {id(own): own for own in jaxpr.eqns if (scope, False) in names_in(own.source_info.name_stack)}
+    marked = {id(own): own for own in jaxpr.eqns if is_in_scope(own, scope)}
     if not marked:
         return jaxpr
     read = {id(atom) for atoms in (jaxpr.outvars, *(own.invars for own in jaxpr.eqns)) for atom in atoms}
@@ -446,7 +458,10 @@ def argument_names(jaxpr: Any) -> list[str]:
 
 def traced_params(traced: Any) -> Params | None:
     """Those of a function that was traced ahead of time, unless it has arguments that its caller does not pass."""
-    return None if traced._num_consts or traced.jaxpr.is_high else dict(traced._params)
+    jaxpr = traced.jaxpr
+    if traced._num_consts or any(getattr(aval, "is_high", False) for aval in (*jaxpr.in_avals, *jaxpr.out_avals)):
+        return None
+    return dict(traced._params) | ({"jaxpr": partial_eval.lower_jaxpr2(jaxpr)} if jaxpr.is_high else {})
 
 
 def lowering_of(lowered: Any) -> Any:

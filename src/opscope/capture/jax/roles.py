@@ -123,7 +123,11 @@ class Roles:
 
     def _is_given(self, op: Op) -> bool:
         """Whether it is an argument or a carry, perhaps in another shape or type."""
-        while op.evaluate and primitives.moves_only(op.primitive) and len(inputs := _positions(op)) == 1:
+        while (
+            (op.evaluate or op.primitive == "shard")
+            and primitives.moves_only(op.primitive)
+            and len(inputs := _positions(op)) == 1
+        ):
             op = self._program.makers[inputs[0]]
         return op.primitive in ("argument", "carry")
 

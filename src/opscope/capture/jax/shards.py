@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
 from opscope.capture.arrays.values import Array
-from opscope.capture.jax import private
+from opscope.capture.jax import equations, private
 
 Evaluate = Callable[..., Sequence[Any]]
 
@@ -83,6 +83,61 @@ class Shards:
         with jax.set_mesh(self._mesh):
             results = mapped(*map(_on_host, operands))
         return list(map(_on_host, results))
+
+
+class ShardsOnOneDevice(Shards):
+    """For a job, where one process lacks the devices. `vmap` stands for each axis, and can run most collectives."""
+
+    def __init__(self, equation: Any) -> None:
+        self._sizes = dict(equation.params["mesh"].shape)
+        self.count = math.prod(self._sizes.values())
+
+    def split(self, spec: Any) -> Evaluate:
+        def rows_of(whole: Array) -> Array:
+            return np.stack([whole[index] for index in self._indices(spec, whole.shape)])
+
+        return lambda whole: [_on_host(whole, rows_of)]
+
+    def merge(self, spec: Any, aval: Any) -> Evaluate:
+        def whole_of(rows: Array) -> Array:
+            whole = np.empty((*aval.shape, *rows.shape[1 + aval.ndim :]), rows.dtype)  # a key has further axes
+            for index, row in reversed([*zip(self._indices(spec, aval.shape), rows, strict=True)]):
+                whole[index] = row
+            return whole
+
+        return lambda rows: [_on_host(rows, whole_of)]
+
+    def each(self, evaluate: Evaluate, ranks: Sequence[int]) -> Evaluate:
+        def on_all(*rows: Any) -> list[Any]:
+            mapped = evaluate
+            for name, size in reversed(self._sizes.items()):
+                mapped = jax.vmap(mapped, axis_name=name, axis_size=size)
+            results = mapped(*(own.reshape(*self._sizes.values(), *own.shape[1:]) for own in rows))
+            return [own.reshape(self.count, *own.shape[len(self._sizes) :]) for own in results]
+
+        def run(*operands: Any) -> list[Any]:
+            with equations.on_one_device():
+                return list(map(_on_host, compiled(*map(_on_host, map(self._stacked, operands, ranks)))))
+
+        compiled = jax.jit(on_all)
+        return run
+
+    def _indices(self, spec: Any, shape: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+        """Of each device's part."""
+        axes = [() if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in spec]
+        for place in np.ndindex(*self._sizes.values()):
+            at, index = dict(zip(self._sizes, place, strict=True)), []
+            for names, length in zip(axes, shape, strict=False):
+                start = 0
+                for name in names:
+                    length //= self._sizes[name]
+                    start += at[name] * length
+                index.append(slice(start, start + length))
+            yield tuple(index)
+
+
+def shards_of(equation: Any) -> Shards:
+    return ShardsOnOneDevice(equation) if jax.process_count() > 1 else Shards(equation)
 
 
 def _on_host(value: Any, change: Callable[[Array], Array] = np.asarray) -> Any:

@@ -112,10 +112,10 @@ class ValueRecords:
             self._tainted(value, taint)
 
     def _tainted(self, value: Any, taint: Taint) -> None:
-        """A local array may become this process's part of a global one, by ways that are not seen."""
+        """In a job, local arrays and the parts of global ones become each other by ways that are not seen."""
         self._on_taint(taint)
         flow = next((flow for flow in taint.flows if not flow.source.is_deliberate), None)
-        if flow and jax.process_count() > 1 and not spanning.spans(value) and (array := to_host(value)) is not None:
+        if flow and jax.process_count() > 1 and (array := to_host(value)) is not None:
             self._follower.returns.remember(flow, array)
 
     def enter(self, value: Any, spot: Spot, scope: str | None = None) -> ValueRecord:
