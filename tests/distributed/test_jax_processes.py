@@ -68,7 +68,8 @@ def test_a_fault_in_the_rows_of_one_process_is_named_and_stops_both(tmp_path, mo
     assert (job.why.origin.line, job.why.origin.step) == (line_of(PROGRAM, marker), 2)
     assert job.why.origin.rank == rank or (rank is None and "does not say whose part" in job.why.gaps[0])
     assert job.stderr.count("stopped the job") == 1
-    assert np.isfinite(job.weights).all()
+    is_spoilt = style == "pmap"  # whose results are copies, which a stop does not know to put back
+    assert (not np.isfinite(job.weights).all(), "Do not save the model" in job.stderr) == (is_spoilt, is_spoilt)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from opscope.capture.rules.harm import HarmChecks
 from opscope.capture.rules.runs import Taint
 from opscope.capture.stacks import Stack
 from opscope.capture.steps import Steps
+from opscope.recording.vocabulary import Phase
 
 OPTIMIZER_STATE = "the optimizer's state"
 _MOST_REMEMBERED = 2**14  # of a step that does not end
@@ -34,6 +35,7 @@ class PendingUpdates:
         self._harm, self._steps = harm, steps
         self._updates: deque[_Update] = deque(maxlen=_MOST_REMEMBERED)
         self._discarded: weakref.WeakSet[Taint] = weakref.WeakSet()
+        self._let_go: weakref.WeakSet[Flow] = weakref.WeakSet()
         self._carried: dict[str, _Update] = {}
 
     def __bool__(self) -> bool:
@@ -59,9 +61,10 @@ class PendingUpdates:
         self._carried[name] = _Update(weakref.ref(array), taint, name)
 
     def taken_up(self, taint: Taint, name: str) -> None:
-        """A gradient is about to be taken at this parameter."""
+        """A gradient is about to be taken at this parameter. It may be a copy, as `pmap` makes in a job."""
         is_updated = any(flow.is_gradient for flow in taint.flows)
-        if taint in self._discarded or (is_updated and not self.will_be_tested):
+        is_back = any(flow.site.place.phase == Phase.INPUT and flow.parent in self._let_go for flow in taint.flows)
+        if taint in self._discarded or is_back or (is_updated and not self.will_be_tested):
             self._report(taint, name)
 
     def step_ended(self, *, has_optimizer: bool) -> None:
@@ -85,6 +88,8 @@ class PendingUpdates:
                 self._discarded.add(taint)
             elif array() is not None or (is_last and parameter is not None):
                 self._report(taint, parameter or OPTIMIZER_STATE)
+            else:
+                self._let_go.add(flow)
 
     def _is_discarded(self, flow: Flow) -> bool:
         discards, was_masked = self._harm.discards, flow.is_expected and flow.source.masked_by is not None
