@@ -26,6 +26,7 @@ from opscope.capture.tensorflow.writes import Writes
 
 class TensorFlowAdapter:
     def __init__(self, session: Session, undo: ExitStack) -> None:
+        private.require(*private.ESSENTIALS)
         context = self._context = Context(session)
         writes = Writes(context)
         eager = self._eager = EagerOps(context, writes)
@@ -34,17 +35,23 @@ class TensorFlowAdapter:
         session.sources.framework_folders.append(os.path.join(os.path.dirname(tf.__file__), ""))
         session.stacks.untranslate = Untranslator(session.stacks)
         session.facts["versions"]["tensorflow"] = tf.__version__
-        TrainingHooks(context, eager).install(undo)
-        exports.install(undo)
+        self._training = TrainingHooks(context, eager)
+        self._training.install(undo)
         self._functions.install(undo)
         ReadOuts(context, eager).install(undo)
         self._session_runs.install(undo)
-        writes.install(undo)
-        Replicas(context).install(undo)
-        SavedModels(context).install(undo)
-        patch(undo, *private.CONVERT_TO_TENSOR, eager.converted)
-        patch(undo, *private.COPY_TENSOR, eager.copied)
-        patch(undo, *private.RAISE_OP_ERROR, eager.op_failed)
+        private.hook(undo, private.CONVERT_TO_TENSOR, eager.converted)
+        private.hook(undo, private.COPY_TENSOR, eager.copied)
+        with context.feature(undo, "the values that a stop puts back") as hooks:
+            writes.install(hooks)
+        with context.feature(undo, "the replicas of a strategy") as hooks:
+            Replicas(context).install(hooks)
+        with context.feature(undo, "the lines of a loaded model") as hooks:
+            SavedModels(context).install(hooks)
+        with context.feature(undo, "graphs that the program exports without opscope's part") as hooks:
+            exports.install(hooks)
+        with context.feature(undo, "an op that refuses a value") as hooks:
+            private.hook(hooks, private.RAISE_OP_ERROR, eager.op_failed)
         patch(undo, threading.Thread, "_bootstrap_inner", self._run_thread)
         undo.enter_context(private.op_callback(eager.callback))
         context.locator.thread.is_ours = True
@@ -71,7 +78,9 @@ class TensorFlowAdapter:
         if self._context.locator.has_places and not self._session.steps.has_begun:
             self._session.uses("tensorflow")
         if self._session.facts["framework"] == "tensorflow":
-            self._session.facts["settings"] = private.settings()
+            with self._session.feature("tensorflow", "the settings", hides_harm=False):
+                self._session.facts["settings"] = private.settings()
+            self._training.program_ended()
         with self._context.hidden():
             self._functions.program_ended()
             self._eager.program_ended()

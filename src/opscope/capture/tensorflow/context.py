@@ -1,5 +1,8 @@
 """The parts of the adapter that all its hooks work with."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
 import tensorflow as tf
 
 from opscope.capture.arrays.context import BaseContext
@@ -24,6 +27,13 @@ class Context(BaseContext):
         self.tensors = Tensors(session, self.locator, self.events, self.follower, self.backlog, self._tainted)
         self.inbox = Inbox(session)
         self.tracker = Tracker(session, self.follower, self.inbox)
+
+    @contextmanager
+    def feature(self, undo: ExitStack, what: str) -> Iterator[ExitStack]:
+        """For hooks that only `what` needs, and that work only together. Harm is still found without them."""
+        with self.session.feature("tensorflow", what, hides_harm=False), ExitStack() as hooks:
+            yield hooks
+            undo.enter_context(hooks.pop_all())
 
     def run_pending(self, *, trains: bool = False) -> None:
         """A replica goes on until the thread that waits for it can be stopped, so that there is one stop."""

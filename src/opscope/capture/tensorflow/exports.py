@@ -53,7 +53,7 @@ def _call_plain(function: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @functools.cache
-def _follow_datasets() -> None:
+def follow_datasets() -> None:
     """For good, since a dataset can outlive the recording."""
 
     def derive(make: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +65,7 @@ def _follow_datasets() -> None:
     def export(run: Function, /, *args: Any, **kwargs: Any) -> Any:
         return _call_plain(run, *args, **kwargs) if tf.executing_eagerly() else run(*args, **kwargs)
 
-    for module, name, op_type in private.dataset_functions():
+    for module, name, op_type in list(private.dataset_functions()):  # all are found before any is patched
         if ops.exports_dataset(op_type):
             patch(ExitStack(), module, name, export)
         elif ops.makes_dataset(op_type):
@@ -73,10 +73,8 @@ def _follow_datasets() -> None:
 
 
 def install(undo: ExitStack) -> None:
-    """Before the hooks that rewrite functions, or a plain shadow would pass through them."""
-    _follow_datasets()
-    patch(undo, *private.BUILD_DEBUG_INFO, _debug_info)
-    patch(undo, *private.EXPORT_RUN_METADATA, _run_metadata)
+    private.hook(undo, private.BUILD_DEBUG_INFO, _debug_info)
+    private.hook(undo, private.EXPORT_RUN_METADATA, _run_metadata)
 
 
 def _debug_info(build: Function, builder: Any) -> Any:

@@ -13,7 +13,6 @@ from typing import Any
 import tensorflow as tf
 
 from opscope.capture.failures import pass_on_signal
-from opscope.capture.patches import patch
 from opscope.capture.stacks import Stack, is_constructing
 from opscope.capture.tensorflow import exports, private
 from opscope.capture.tensorflow.call_checker import Ran
@@ -50,9 +49,11 @@ class Functions:
 
     def install(self, undo: ExitStack) -> None:
         _keep_pinned_functions()
-        patch(undo, *private.CALL_FUNCTION, self._call)
-        for owner, name in private.DATASETS_WITH_FUNCTIONS:
-            patch(undo, owner, name, self._make_dataset)
+        private.hook(undo, private.CALL_FUNCTION, self._call)
+        with self._context.feature(undo, "the inside of tf.data's functions") as hooks:
+            exports.follow_datasets()  # first, or a plain shadow would pass through the hooks that rewrite
+            for name in private.DATASETS_WITH_FUNCTIONS:
+                private.hook(hooks, name, self._make_dataset)
         undo.callback(self._retire)
 
     def program_ended(self) -> None:
@@ -293,7 +294,7 @@ def _keep_pinned_functions() -> None:
         rewritten, extras = _pinned[name]
         return call(runtime, rewritten, inputs, count + extras)[:count] or None
 
-    patch(ExitStack(), *private.CALL_FUNCTION, call_pinned)
+    private.hook(ExitStack(), private.CALL_FUNCTION, call_pinned)
 
 
 def _is_about_values(error: Exception) -> bool:

@@ -1,91 +1,103 @@
-"""Every private name of TensorFlow's and Keras's that capture relies on."""
+"""Every private name of TensorFlow's and Keras's that capture relies on.
+
+Nothing can be recorded without what is imported here at the top. The rest is looked up as each feature is installed.
+"""
 
 import functools
+import importlib
 import os
+import pkgutil
 import types
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import backprop, context, execute, record
+from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.framework import dtypes, op_def_registry, ops
+from tensorflow.python.ops import resource_variable_ops, script_ops
 
 from opscope.capture.arrays.values import Array
+from opscope.capture.patches import patch
 from opscope.capture.sources import OWN_FOLDER
-from opscope.recording.errors import OpscopeError
-
-try:
-    from tensorflow.core.framework.attr_value_pb2 import AttrValue
-    from tensorflow.core.framework.function_pb2 import FunctionDef
-    from tensorflow.core.framework.graph_pb2 import GraphDef
-    from tensorflow.python import pywrap_tfe
-    from tensorflow.python.checkpoint import checkpoint
-    from tensorflow.python.client import pywrap_tf_session as tf_session
-    from tensorflow.python.client import session
-    from tensorflow.python.distribute import mirrored_run
-    from tensorflow.python.eager import backprop, context, execute, imperative_grad, record
-    from tensorflow.python.eager.polymorphic_function import atomic_function
-    from tensorflow.python.framework import config, constant_op, dtypes, op_def_registry, ops
-    from tensorflow.python.ops import (
-        control_flow_util,
-        gen_array_ops,
-        gen_dataset_ops,
-        gen_experimental_dataset_ops,
-        gen_resource_variable_ops,
-        gen_state_ops,
-        gen_training_ops,
-        gradients_util,
-        resource_variable_ops,
-        script_ops,
-    )
-    from tensorflow.python.ops.parallel_for import pfor
-    from tensorflow.python.saved_model import function_deserialization, load
-    from tensorflow.python.util import tf_stack
-
-    EagerTensor = ops.EagerTensor
-    has_no_tape = pywrap_tfe.TFE_Py_TapeSetIsEmpty
-    _read_array = EagerTensor._numpy_internal
-    _DTYPE_NAMES: dict[int, str] = {number: dtype.name for number, dtype in dtypes._INTERN_TABLE.items()}
-except (ImportError, AttributeError, KeyError) as error:
-    raise OpscopeError(f"TensorFlow {tf.__version__} lacks an internal that opscope needs ({error})") from None
 
 __all__ = ["AttrValue", "EagerTensor", "FunctionDef", "GraphDef"]
 
-# Functions to patch, as (owner, name).
-CALL_FUNCTION = context.Context, "call_function"
-CREATE_GRAPH_OP = ops.Graph, "_create_op_internal"
-CONVERT_TO_TENSOR = constant_op, "convert_to_eager_tensor"
-COPY_TENSOR = ops._EagerTensorBase, "_copy_nograd"
-RAISE_OP_ERROR = ops, "raise_from_not_ok_status"
-READ_TENSOR = ops._EagerTensorBase, "_numpy"
-TAPE_GRADIENT = imperative_grad, "imperative_grad"
-GRAPH_GRADIENTS = gradients_util, "_GradientsHelper"
-GRAPH_OP_GRADIENT = gradients_util, "_MaybeCompile"
-RECORD_GRAPH_OP = execute, "record_gradient"
-RECORD_BACKWARD_FUNCTIONS = (record, "record_operation"), (record, "record_operation_backprop_only")
-DATASETS_WITH_FUNCTIONS = (
-    (gen_dataset_ops, "map_dataset"),
-    (gen_dataset_ops, "parallel_map_dataset_v2"),
-    (gen_dataset_ops, "reduce_dataset"),
-    (gen_experimental_dataset_ops, "scan_dataset"),
+EagerTensor = ops.EagerTensor
+has_no_tape = pywrap_tfe.TFE_Py_TapeSetIsEmpty
+_read_array = EagerTensor._numpy_internal
+_DTYPE_NAMES: dict[int, str] = {number: dtype.name for number, dtype in dtypes._INTERN_TABLE.items()}
+
+# Functions to patch. Each is looked up only by the feature that needs it.
+CALL_FUNCTION = "tensorflow.python.eager.context:Context.call_function"
+CREATE_GRAPH_OP = "tensorflow.python.framework.ops:Graph._create_op_internal"
+CONVERT_TO_TENSOR = "tensorflow.python.framework.constant_op:convert_to_eager_tensor"
+COPY_TENSOR = "tensorflow.python.framework.ops:_EagerTensorBase._copy_nograd"
+RAISE_OP_ERROR = "tensorflow.python.framework.ops:raise_from_not_ok_status"
+READ_TENSOR = "tensorflow.python.framework.ops:_EagerTensorBase._numpy"
+TAPE_GRADIENT = "tensorflow.python.eager.imperative_grad:imperative_grad"
+GRAPH_GRADIENTS = "tensorflow.python.ops.gradients_util:_GradientsHelper"
+GRAPH_OP_GRADIENT = "tensorflow.python.ops.gradients_util:_MaybeCompile"
+RECORD_GRAPH_OP = "tensorflow.python.eager.execute:record_gradient"
+RECORD_BACKWARD_FUNCTIONS = (
+    "tensorflow.python.eager.record:record_operation",
+    "tensorflow.python.eager.record:record_operation_backprop_only",
 )
-SESSION_RUN = session.BaseSession, "_do_run"
-SESSION_CALLABLE = session.BaseSession, "make_callable"
-SESSION_CALL = session.BaseSession, "_call_tf_sessionrun"
-SESSION_RAW_CALLABLE = session.BaseSession, "_make_callable_from_options"
-LOAD_MODEL = load.Loader, "__init__"
-LOAD_FUNCTIONS = function_deserialization, "load_function_def_library"
-VECTORIZE_OP = pfor._PforInput, "__init__"
-START_REPLICA = mirrored_run._MirroredReplicaThread, "start"
-MERGE_REPLICAS = mirrored_run._MirroredReplicaContext, "_merge_call"
-READ_VARIABLE = resource_variable_ops.BaseResourceVariable, "numpy"
-SAVE_CHECKPOINT = checkpoint.TrackableSaver, "save"
-BUILD_DEBUG_INFO = tf_stack.GraphDebugInfoBuilder, "Build"
-EXPORT_RUN_METADATA = context.Context, "export_run_metadata"
-KERAS_UPDATE = "keras.src.optimizers.base_optimizer", "BaseOptimizer", "apply"
-KERAS_OPTIMIZER = "keras.src.optimizers.base_optimizer", "BaseOptimizer", "__init__"
-KERAS_LAYER = "keras.src.layers.layer", "Layer", "__call__"
-KERAS_SCALER = "keras.src.optimizers.loss_scale_optimizer", "LossScaleOptimizer", "scale_loss"
+DATASETS_WITH_FUNCTIONS = (
+    "tensorflow.python.ops.gen_dataset_ops:map_dataset",
+    "tensorflow.python.ops.gen_dataset_ops:parallel_map_dataset_v2",
+    "tensorflow.python.ops.gen_dataset_ops:reduce_dataset",
+    "tensorflow.python.ops.gen_experimental_dataset_ops:scan_dataset",
+)
+SESSION_RUN = "tensorflow.python.client.session:BaseSession._do_run"
+SESSION_CALLABLE = "tensorflow.python.client.session:BaseSession.make_callable"
+SESSION_CALL = "tensorflow.python.client.session:BaseSession._call_tf_sessionrun"
+SESSION_RAW_CALLABLE = "tensorflow.python.client.session:BaseSession._make_callable_from_options"
+LOAD_MODEL = "tensorflow.python.saved_model.load:Loader.__init__"
+LOAD_FUNCTIONS = "tensorflow.python.saved_model.function_deserialization:load_function_def_library"
+VECTORIZE_OP = "tensorflow.python.ops.parallel_for.pfor:_PforInput.__init__"
+START_REPLICA = "tensorflow.python.distribute.mirrored_run:_MirroredReplicaThread.start"
+MERGE_REPLICAS = "tensorflow.python.distribute.mirrored_run:_MirroredReplicaContext._merge_call"
+READ_VARIABLE = "tensorflow.python.ops.resource_variable_ops:BaseResourceVariable.numpy"
+SAVE_CHECKPOINT = "tensorflow.python.checkpoint.checkpoint:TrackableSaver.save"
+BUILD_DEBUG_INFO = "tensorflow.python.util.tf_stack:GraphDebugInfoBuilder.Build"
+EXPORT_RUN_METADATA = "tensorflow.python.eager.context:Context.export_run_metadata"
+KERAS_UPDATE = "keras.src.optimizers.base_optimizer:BaseOptimizer.apply"
+KERAS_OPTIMIZER = "keras.src.optimizers.base_optimizer:BaseOptimizer.__init__"
+KERAS_LAYER = "keras.src.layers.layer:Layer.__call__"
+KERAS_SCALER = "keras.src.optimizers.loss_scale_optimizer:LossScaleOptimizer.scale_loss"
+
+# What the functions below call only once the program runs, when it would be too late to find it missing.
+ESSENTIALS = (
+    "tensorflow.python.eager.context:Context.add_function_def",
+    "tensorflow.python.eager.context:Context.get_function_def",
+    "tensorflow.python.eager.context:Context.remove_function",
+    "tensorflow.python.eager.context:eager_mode",
+    "tensorflow.python.eager.context:ensure_initialized",
+    "tensorflow.python.eager.execute:quick_execute",
+    "tensorflow.python.eager.polymorphic_function.atomic_function:AtomicFunction.call_flat",
+    "tensorflow.python.eager.record:could_possibly_record",
+    "tensorflow.python.framework.op_def_registry:get",
+    "tensorflow.python.framework.ops:EagerTensor._datatype_enum",
+    "tensorflow.python.framework.ops:EagerTensor._shape_tuple",
+    "tensorflow.python.framework.ops:EagerTensor._summarize_value",
+    "tensorflow.python.ops.resource_variable_ops:ResourceVariable",
+    "tensorflow.python.ops.script_ops:_py_funcs.insert",
+    "tensorflow.python.pywrap_tfe:TFE_Py_Execute",
+)
+SESSION_ESSENTIALS = (
+    "tensorflow.python.client.pywrap_tf_session:TF_DeleteBuffer",
+    "tensorflow.python.client.pywrap_tf_session:TF_GetBuffer",
+    "tensorflow.python.client.pywrap_tf_session:TF_NewBuffer",
+    "tensorflow.python.client.pywrap_tf_session:TF_NewBufferFromString",
+    "tensorflow.python.ops.control_flow_util:GetOutputContext",
+)
 
 # Frames to recognise, as (end of the path, function).
 GRADIENT_ENGINES = ("eager/imperative_grad.py", None), ("ops/gradients_util.py", None)
@@ -110,6 +122,22 @@ READS_FOR_ITSELF = ("framework/tensor_util.py", "framework/constant_op.py", "ops
 ANONYMOUS = context.anonymous_name()  # a resource of this name is shared with no other
 DATASET_FOLDER = "tensorflow/python/data/"
 AUTOGRAPH_FILE = "__autograph_generated_file"
+
+
+def require(*names: str) -> None:
+    """Raises ImportError or AttributeError for one that this release lacks."""
+    for name in names:
+        pkgutil.resolve_name(name)
+
+
+def hook(undo: ExitStack, name: str, around: Callable[..., Any]) -> None:
+    module, _, path = name.partition(":")
+    owner, _, attribute = path.rpartition(".")
+    patch(undo, pkgutil.resolve_name(f"{module}:{owner}"), attribute, around)
+
+
+def _generated(*families: str) -> list[Any]:
+    return [importlib.import_module(f"tensorflow.python.ops.gen_{family}_ops") for family in families]
 
 
 def eager_context() -> Any:
@@ -161,9 +189,8 @@ def run_op(
 @contextmanager
 def op_callback(callback: Callable[..., None]) -> Iterator[None]:
     """Calls `callback` after each eager op of this thread."""
-    callbacks = context.context().op_callbacks
+    callbacks, execute.execute = context.context().op_callbacks, execute.execute_with_callbacks
     callbacks.append(callback)
-    execute.execute = execute.execute_with_callbacks
     try:
         yield
     finally:
@@ -185,7 +212,7 @@ def around_tape_gradients(around: Callable[..., Any]) -> Iterator[None]:
 @contextmanager
 def around_variable_ops(around: Callable[..., Any]) -> Iterator[None]:
     """Has the generated modules with ops that write variables call `around(original, context, op_type, ...)`."""
-    modules = gen_resource_variable_ops, gen_training_ops, gen_state_ops, gen_array_ops
+    modules = _generated("resource_variable", "training", "state", "array")
     stand_in = types.SimpleNamespace(**vars(pywrap_tfe))
     stand_in.TFE_Py_FastPathExecute = functools.partial(around, pywrap_tfe.TFE_Py_FastPathExecute)
     for module in modules:
@@ -199,7 +226,7 @@ def around_variable_ops(around: Callable[..., Any]) -> Iterator[None]:
 
 def dataset_functions() -> Iterator[tuple[Any, str, str]]:
     """The module, the name and the op type of each function that TensorFlow generates for tf.data."""
-    for module in (gen_dataset_ops, gen_experimental_dataset_ops):
+    for module in _generated("dataset", "experimental_dataset"):
         names = {name.replace("_", ""): name for name in vars(module) if name.islower()}
         for op_type in [name for name in vars(module) if name[0].isupper() and name.lower() in names and op_def(name)]:
             yield module, names[op_type.lower()], op_type
@@ -275,6 +302,8 @@ def given_count(graph: Any) -> int | None:
 
 
 def settings() -> dict[str, Any]:
+    from tensorflow.python.framework import config
+
     return {
         "seed": context.global_seed(),
         "deterministic": config.is_op_determinism_enabled(),
@@ -305,6 +334,8 @@ def rename_in_error(error: Any, names: dict[str, str]) -> None:
 
 def is_in_v1_control_flow(op: Any) -> bool:
     """Whether the op's outputs may be dead, or belong to a loop, so that they cannot be fetched."""
+    from tensorflow.python.ops import control_flow_util
+
     return control_flow_util.GetOutputContext(op) is not None or op.type.removeprefix("Ref") in ("Switch", "Enter")
 
 
@@ -320,6 +351,8 @@ def functions_of(graph: Any) -> dict[str, Any]:
 @contextmanager
 def buffer(data: bytes | None) -> Iterator[Any]:
     """For a session's C interface: one that holds `data`, or an empty one for it to fill."""
+    from tensorflow.python.client import pywrap_tf_session as tf_session
+
     pointer = tf_session.TF_NewBuffer() if data is None else tf_session.TF_NewBufferFromString(data)
     try:
         yield pointer
@@ -328,6 +361,8 @@ def buffer(data: bytes | None) -> Iterator[Any]:
 
 
 def bytes_in(pointer: Any) -> bytes:
+    from tensorflow.python.client import pywrap_tf_session as tf_session
+
     return bytes(tf_session.TF_GetBuffer(pointer)) if pointer else b""
 
 

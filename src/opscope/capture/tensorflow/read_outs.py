@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from typing import Any
 
 from opscope.capture.arrays.buffers import on_buffer_read
-from opscope.capture.patches import patch
 from opscope.capture.stacks import Stack
 from opscope.capture.tensorflow import ops, private
 from opscope.capture.tensorflow.context import Context
@@ -22,9 +21,10 @@ class ReadOuts:
         self._context, self._session, self._eager = context, context.session, eager
 
     def install(self, undo: ExitStack) -> None:
-        patch(undo, *private.READ_TENSOR, self._read)
-        patch(undo, *private.READ_VARIABLE, functools.partial(self._save, False))
-        patch(undo, *private.SAVE_CHECKPOINT, functools.partial(self._save, True))
+        private.hook(undo, private.READ_TENSOR, self._read)
+        with self._context.feature(undo, "the saving of state") as hooks:
+            private.hook(hooks, private.READ_VARIABLE, functools.partial(self._save, False))
+            private.hook(hooks, private.SAVE_CHECKPOINT, functools.partial(self._save, True))
 
         def watch_buffers() -> None:
             with self._session.bookkeeping("what NumPy reads"):

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from opscope.capture.patches import patch
 from opscope.capture.tensorflow import private
 from opscope.capture.tensorflow.context import Context
 
@@ -20,8 +19,8 @@ class Replicas:
         self._session, self._locator, self._thread = context.session, context.locator, context.locator.thread
 
     def install(self, undo: ExitStack) -> None:
-        patch(undo, *private.START_REPLICA, self._start)
-        patch(undo, *private.MERGE_REPLICAS, self._merge)
+        private.hook(undo, private.START_REPLICA, self._start)
+        private.hook(undo, private.MERGE_REPLICAS, self._merge)
 
     def _start(self, start: Function, replica: Any) -> None:
         thread, run = self._thread, replica.run

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from opscope.capture.patches import patch
 from opscope.capture.tensorflow import private
 from opscope.capture.tensorflow.context import Context
 from opscope.capture.tensorflow.locator import Note
@@ -23,8 +22,8 @@ class SavedModels:
         self._context, self._loading = context, _Loading()
 
     def install(self, undo: ExitStack) -> None:
-        patch(undo, *private.LOAD_MODEL, self._load_model)
-        patch(undo, *private.LOAD_FUNCTIONS, self._load_functions)
+        private.hook(undo, private.LOAD_MODEL, self._load_model)
+        private.hook(undo, private.LOAD_FUNCTIONS, self._load_functions)
 
     def _load_model(
         self, load: Callable[..., Any], loader: Any, objects: Any, model: Any, folder: Any, /, *args: Any

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,7 +14,6 @@ import tensorflow as tf
 import wrapt
 
 from opscope.capture.moment import Scaling
-from opscope.capture.patches import patch
 from opscope.capture.tensorflow import ops, private
 from opscope.capture.tensorflow.context import Context
 from opscope.capture.tensorflow.eager import EagerOps
@@ -24,6 +24,12 @@ from opscope.recording.vocabulary import Owner
 Function = Callable[..., Any]
 
 LOSS = ops.traits_of("gradient")
+_IN_KERAS = {
+    private.KERAS_LAYER: "Keras's layers",
+    private.KERAS_SCALER: "Keras's loss scaler",
+    private.KERAS_UPDATE: "Keras's updates",
+    private.KERAS_OPTIMIZER: "the making of Keras's optimizers",
+}
 
 
 class TrainingHooks:
@@ -32,34 +38,42 @@ class TrainingHooks:
         self._tensors, self._thread = context.tensors, context.locator.thread
 
     def install(self, undo: ExitStack) -> None:
-        patch(undo, *private.CREATE_GRAPH_OP, self._create_graph_op)
-        patch(undo, *private.RECORD_GRAPH_OP, self._record_graph_op)
-        patch(undo, *private.TAPE_GRADIENT, self._tape_gradient)
-        patch(undo, *private.GRAPH_GRADIENTS, self._graph_gradients)
-        patch(undo, *private.GRAPH_OP_GRADIENT, self._graph_op_gradient)
-        for owner, name in private.RECORD_BACKWARD_FUNCTIONS:
-            patch(undo, owner, name, self._record_backward_function)
-        patch(undo, *private.VECTORIZE_OP, self._vectorize)
+        private.hook(undo, private.CREATE_GRAPH_OP, self._create_graph_op)
+        private.hook(undo, private.RECORD_GRAPH_OP, self._record_graph_op)
+        private.hook(undo, private.TAPE_GRADIENT, self._tape_gradient)
+        private.hook(undo, private.GRAPH_GRADIENTS, self._graph_gradients)
+        private.hook(undo, private.GRAPH_OP_GRADIENT, self._graph_op_gradient)
+        for name in private.RECORD_BACKWARD_FUNCTIONS:
+            private.hook(undo, name, self._record_backward_function)
         undo.enter_context(private.around_tape_gradients(self._op_gradient))
+        with self._context.feature(undo, "the lines within vectorized_map") as hooks:
+            private.hook(hooks, private.VECTORIZE_OP, self._vectorize)
         # By their own modules, since `import keras` is still under way when it imports TensorFlow.
-        hooks = {
+        for name, hook in {
             private.KERAS_LAYER: self._call_layer,
             private.KERAS_SCALER: self._scale_loss,
             private.KERAS_UPDATE: self._update,
             private.KERAS_OPTIMIZER: self._make_optimizer,
-        }
-        for (module, owner, name), hook in hooks.items():
-            wrapt.register_post_import_hook(functools.partial(self._install_in_keras, undo, owner, name, hook), module)
+        }.items():
+            install = functools.partial(self._install_in_keras, undo, name, hook)
+            wrapt.register_post_import_hook(install, name.partition(":")[0])
 
-    def _install_in_keras(self, undo: ExitStack, owner: str, name: str, hook: Function, module: ModuleType) -> None:
-        if self._session.is_open:
-            with self._session.bookkeeping("Keras's layers"):
-                if module.backend.backend() == "tensorflow":
-                    patch(undo, getattr(module, owner), name, hook)
-                    source = Path(module.backend.__file__).parents[1]
-                    self._session.sources.framework_folders += [
-                        f"{source / part}{os.sep}" for part in private.KERAS_PLUMBING
-                    ]
+    def program_ended(self) -> None:
+        """A module that Keras no longer has was waited for in vain."""
+        for name, what in _IN_KERAS.items() if "keras" in sys.modules else ():
+            with self._session.feature("tensorflow", what, hides_harm=False):
+                private.require(name)
+
+    def _install_in_keras(self, undo: ExitStack, name: str, hook: Function, module: ModuleType) -> None:
+        if not self._session.is_open:
+            return
+        with self._session.bookkeeping(_IN_KERAS[name]), self._context.feature(undo, _IN_KERAS[name]) as hooks:
+            if module.backend.backend() == "tensorflow":
+                private.hook(hooks, name, hook)
+                source = Path(module.backend.__file__).parents[1]
+                self._session.sources.framework_folders += [
+                    f"{source / part}{os.sep}" for part in private.KERAS_PLUMBING
+                ]
 
     def _vectorize(self, begin: Function, conversion: Any, vectorizer: Any, op: Any, inputs: Any) -> None:
         begin(conversion, vectorizer, op, inputs)

@@ -5,7 +5,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Hashable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import tensorflow as tf
@@ -28,10 +28,23 @@ class SessionRuns:
         self._signatures: weakref.WeakKeyDictionary[Any, dict[Hashable, Signature]] = weakref.WeakKeyDictionary()
 
     def install(self, undo: ExitStack) -> None:
-        patch(undo, *private.SESSION_RUN, self._run)
-        patch(undo, *private.SESSION_CALLABLE, self._make_callable)
-        patch(undo, *private.SESSION_CALL, self._call)
-        patch(undo, *private.SESSION_RAW_CALLABLE, self._unrecorded)
+        with self._context.feature(undo, "sessions") as hooks:
+            private.require(*private.SESSION_ESSENTIALS)
+            private.hook(hooks, private.SESSION_RUN, self._run)
+            private.hook(hooks, private.SESSION_CALLABLE, self._make_callable)
+            private.hook(hooks, private.SESSION_CALL, self._call)
+            private.hook(hooks, private.SESSION_RAW_CALLABLE, self._unrecorded)
+            return
+        # That hides harm only from a program that has a session, which the public names tell.
+        with suppress(AttributeError):
+            for owner in (tf.compat.v1.Session, tf.compat.v1.InteractiveSession):
+                for name in ("run", "partial_run", "make_callable"):
+                    patch(undo, owner, name, self._unhooked)
+
+    def _unhooked(self, run: Function, /, *args: Any, **kwargs: Any) -> Any:
+        text = "a session ran, which cannot be recorded on this release of TensorFlow"
+        self._session.gap(GapId.UNRECORDED_RUN, text, hides_harm=True, warns=True)
+        return run(*args, **kwargs)
 
     def _make_callable(
         self, make: Function, owner: Any, fetches: Any, feed_list: Any = None, accept_options: bool = False
