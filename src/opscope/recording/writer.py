@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from opscope.recording.access import mode_of
 from opscope.recording.buffer import EventBuffer, pack
 from opscope.recording.layout import write_description
+from opscope.recording.locks import RLock
 from opscope.recording.masking.masks import masked_facts
 from opscope.recording.schema import TABLES
 from opscope.recording.summary import Summary
@@ -50,8 +51,8 @@ class Writer:
         pins: Callable[[], tuple[set[int], set[int]]],
         on_failure: Callable[[Exception], None],
     ) -> None:
-        self.lock = threading.RLock()
-        self.io_lock = threading.RLock()
+        self.lock = RLock()
+        self.io_lock = RLock()
         self._part, self._budget, self._facts, self._pins, self._on_failure = part, budget, facts, pins, on_failure
         self._store: Store | None = None
         self._events = EventBuffer(0)

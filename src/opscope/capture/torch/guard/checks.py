@@ -1,6 +1,5 @@
 """The check of a step: one look at its values, a replay if they call for it, and the end of the tape."""
 
-import threading
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor
@@ -18,6 +17,7 @@ from opscope.capture.torch.guard.tape import Probe, Tape
 from opscope.capture.torch.guard.taper import Taper
 from opscope.capture.torch.guard.tracer import Tracer
 from opscope.capture.torch.ranges import Range, ranges
+from opscope.recording.locks import RLock
 from opscope.recording.vocabulary import Harm
 
 
@@ -27,7 +27,7 @@ class Checks:
         self._tracer, self._session, self._taper = tracer, tracer.session, taper
         self._patience = Patience(tracer.session)
         self._probes, self._leftovers = Probes(tracer, self._patience), Leftovers(tracer, self._patience)
-        self.lock = threading.RLock()
+        self.lock = RLock()
 
     def check(
         self,
