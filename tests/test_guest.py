@@ -69,7 +69,7 @@ def test_guard_mode_keeps_no_file_and_a_bounded_part_of_the_inputs_of_a_loop_wit
         import os, numpy as np, torch
         from torch.utils.data import DataLoader
         files = []
-        for batch in DataLoader(torch.randn(200, 8), batch_size=2, num_workers=1):
+        for batch in DataLoader(torch.randn(200, 8), batch_size=2, num_workers=1, multiprocessing_context="fork"):
             batch.mean(0)
             files.append(len(os.listdir("/proc/self/fd")))
         def megabytes():

@@ -93,13 +93,23 @@ def wind_down(*, was_stopped: bool, has_exit_handlers: bool = True) -> None:
     """The program's threads and exit handlers are part of it, and Python would run them only after our answer."""
     if was_stopped and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, signal.default_int_handler)
+    _join_threads()
+    if has_exit_handlers:
+        atexit._run_exitfuncs()
+    _flush_streams()
+
+
+def _join_threads() -> None:
+    """Until Ctrl-C, which Python since 3.13 does not raise from there but reports with a traceback."""
+    report = sys.unraisablehook
+    sys.unraisablehook = quiet = lambda failure: None if failure.exc_type is KeyboardInterrupt else report(failure)
     try:
         threading._shutdown()  # type: ignore[attr-defined]
     except KeyboardInterrupt:
         threading._shutdown = lambda: None  # type: ignore[attr-defined]  # or Python would wait again as it exits
-    if has_exit_handlers:
-        atexit._run_exitfuncs()
-    _flush_streams()
+    finally:
+        if sys.unraisablehook is quiet:
+            sys.unraisablehook = report
 
 
 def _flush_streams() -> None:

@@ -38,7 +38,7 @@ class Program:
     def load(self) -> tuple[CodeType, ModuleType]:
         """Set up `sys.argv`, `sys.path[0]` and a new `__main__`, and return the code to run in it."""
         main = ModuleType("__main__")
-        vars(main).update(__builtins__=builtins, __annotations__={})
+        vars(main).update(__builtins__=builtins, **({"__annotations__": {}} if sys.version_info < (3, 14) else {}))
         sys.argv = ["-m" if self.is_module else self.target, *self.arguments]
         path = os.path.abspath(self.target)
         is_archive = not self.is_module and pkgutil.get_importer(path) is not None
@@ -51,7 +51,7 @@ class Program:
             sys.modules.pop("__main__")
             name = self.target if self.is_module else "__main__"
             _, spec, code = runpy._get_module_details(name, OpscopeError)  # type: ignore[attr-defined]
-            vars(main).update(__file__=spec.origin, __cached__=spec.cached, __loader__=spec.loader)
+            vars(main).update(__file__=spec.origin, __cached__=getattr(spec, "cached", None), __loader__=spec.loader)
             vars(main).update(__package__=spec.parent, __spec__=spec)
             sys.argv[0] = spec.origin if self.is_module else self.target
         else:
@@ -59,5 +59,7 @@ class Program:
                 code = compile(file.read(), path, "exec", dont_inherit=True)
             loader = importlib.machinery.SourceFileLoader("__main__", path)
             vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+        if sys.version_info >= (3, 15):
+            del vars(main)["__cached__"]
         sys.modules["__main__"] = main
         return code, main
