@@ -1,13 +1,15 @@
 """Installed outside the checkout, opscope does its main job; installed alone, it reads."""
 
+import shutil
 import sys
 import sysconfig
 from pathlib import Path
 
 import pytest
-from harness import execute
+from harness import CASES, execute
 
 ROOT = Path(__file__).parents[1]
+OLDEST_TENSORFLOW = "tensorflow-cpu==2.17.*"
 
 
 def succeed(*command, **options):
@@ -37,6 +39,29 @@ def test_an_installed_copy_finds_the_demo_bug(tmp_path):
     assert "size = torch.log(extent / ANCHOR)" in why.stdout
     assert why.stdout in run.stderr
     assert "<mark>torch.log(extent / ANCHOR)</mark>" in (tmp_path / "report.html").read_text("utf-8")
+
+
+@pytest.mark.network
+@pytest.mark.no_framework
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="that release has no build for this Python")
+@pytest.mark.parametrize(
+    "installs",
+    [[[OLDEST_TENSORFLOW], [ROOT]], [[ROOT], [OLDEST_TENSORFLOW]], [[ROOT, OLDEST_TENSORFLOW]]],
+    ids=["after", "before", "together"],
+)
+def test_it_installs_beside_the_oldest_tensorflow(installs, tmp_path):
+    """Which needs NumPy 1 and protobuf 4. pip heeds an installed package's needs only within one command."""
+    succeed(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    pip, opscope = [sys.executable, "-m", "pip", "--python", tmp_path / "venv"], tmp_path / "venv/bin/opscope"
+    for requirements in installs:
+        succeed(*pip, "install", "--quiet", "--no-compile", *requirements)
+    succeed(*pip, "check")
+
+    run = execute(opscope, "run", "-o", "recording", CASES / "tensorflow/tf_eager_heading.py", cwd=tmp_path)
+    succeed(opscope, "report", "recording", "-o", "report.html", cwd=tmp_path)
+    assert run.returncode == 3, run.stderr
+    assert "<mark>" in (tmp_path / "report.html").read_text("utf-8")
+    shutil.rmtree(tmp_path / "venv")  # over a gigabyte, which pytest would keep
 
 
 @pytest.mark.network
