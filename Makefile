@@ -7,7 +7,7 @@ TORCH := torch==2.13.0
 INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test test-all lint bench bench-all clean
+.PHONY: demo quick test test-all releases corners lint bench bench-all clean
 
 # Finds the bug in an example model. Status 3 is opscope's "a fault was found".
 demo: $(VENV)/.demo
@@ -24,6 +24,15 @@ test: lint
 test-all: lint
 	$(BIN)/pytest --thorough -n 2 --dist worksteal
 
+# Takes hours. It ends with the table for docs/support.md.
+releases: $(VENV)/.dev
+	rm -rf build/releases
+	$(BIN)/nox
+
+# Side by side, as most of the time goes on installing.
+corners: $(VENV)/.dev
+	$(BIN)/nox -s 'corners(old)' & $(BIN)/nox -s 'corners(new)'; new=$$?; wait $$! && exit $$new
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -37,7 +46,7 @@ bench-all: bench
 	for name in memory reading ranks diff report tfdbg sweep libraries; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 clean:
-	rm -rf $(VENV) opscope-runs
+	rm -rf $(VENV) .nox build opscope-runs
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

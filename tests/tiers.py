@@ -23,6 +23,7 @@ MARKED = {
         "report/test_shell.py::test_a_long_read*",
         "secrecy/test_masking.py::test_odd_text*",
         "spoilt/test_recordings.py::*",
+        "tensorflow_capture/test_tf_missing_names.py::*",
         "tensorflow_capture/test_tf_strategies.py::*",
         "test_cases.py::*",
         "test_docs.py::test_the_examples_run*",
@@ -38,6 +39,7 @@ MARKED = {
         "conformance/*tensorflow-xla*",
         "conformance/test_verdicts.py::*tensorflow-eager*",
         "conformance/test_verdicts.py::*jax-eager*",
+        "test_install.py::*oldest_tensorflow*",
         "test_torch_guard.py::test_any_program_gets_the_answer_of_trace_mode",
     ],
     "torch": ["distributed/test_ranks.py::test_torchrun*", "test_docs.py::test_the_examples_run*"],
@@ -59,9 +61,14 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if config.option.installed:  # XLA aborts on a flag that it does not know, and only this one is in every release
+        harness.QUICK_COMPILING["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+    if config.option.quick:
+        _keep_frameworks_out(config)
+
+
+def _keep_frameworks_out(config):
     """Puts a stand-in before each framework, for this process and those that it starts."""
-    if not config.option.quick:
-        return
     folder, patch = tempfile.TemporaryDirectory(prefix="no-frameworks-"), pytest.MonkeyPatch()
     config.add_cleanup(folder.cleanup)
     config.add_cleanup(patch.undo)
