@@ -8,7 +8,8 @@ from harness import run_preloaded, write_script
 from hypothesis import settings
 
 import opscope
-from opscope.runner.answer import FAULT, Answer
+from opscope.capture.stop import FAULT
+from opscope.runner.answer import Answer
 
 pytest_plugins = ["tiers"]
 
@@ -36,7 +37,7 @@ def run(tmp_path):
 @pytest.fixture
 def answer_unasked(monkeypatch):
     """Spares a fault the process that words its message, for a test that opens the recording itself."""
-    monkeypatch.setattr("opscope.runner.record.ask_why", lambda *_, **__: Answer(FAULT, "a fault"))
+    monkeypatch.setattr("opscope.runner.block.ask_why", lambda *_, **__: Answer(FAULT, "a fault"))
 
 
 @pytest.fixture

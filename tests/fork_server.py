@@ -9,15 +9,15 @@ import os
 import runpy
 import sys
 
-from opscope import cli
-from opscope.runner import answer, run
+from opscope.runner import answer, verdict
+from opscope.views import answer as answering
 
-OWN_MODULES = ["opscope.recording.store", "opscope.analysis.api", "opscope.views.terminal", "opscope.views.commands"]
+OWN_MODULES = "cli runner.run runner.command runner.child recording.store analysis.api views.terminal views.commands"
 
 
 def serve(modules):
     gc.disable()
-    for module in [*modules, *OWN_MODULES]:
+    for module in [*modules, *(f"opscope.{name}" for name in OWN_MODULES.split())]:
         with contextlib.suppress(ImportError):  # a program that needs it will say so
             importlib.import_module(module)
     gc.freeze()  # or each child's collector would copy every page
@@ -29,13 +29,13 @@ def serve(modules):
     sys.exit()
 
 
-def ask_why_here(session, attempt, *, for_terminal):
+def ask_why_here(folder, attempt, *, for_terminal, session=None):
     """The same command, without a new interpreter. A job's answer has to survive signals, so it keeps its own."""
-    if attempt is not None or session.writer.failure:
-        return answer.ask_why(session, attempt, for_terminal=for_terminal)
-    sys.argv, text = ["opscope", *answer.why_words(session.folder, attempt)], io.TextIOWrapper(io.BytesIO(), "utf-8")
+    if attempt is not None or (session and session.writer.failure):
+        return answer.ask_why(folder, attempt, for_terminal=for_terminal, session=session)
+    sys.argv, text = ["why", str(folder)], io.TextIOWrapper(io.BytesIO(), "utf-8")
     with contextlib.redirect_stdout(text), contextlib.redirect_stderr(text):
-        status = cli.main()
+        status = answering.main()
     text.seek(0)
     return answer.Answer(status, text.read())
 
@@ -45,7 +45,7 @@ def become(command, directory, streams, environment):
     os.environ.update(environment)
     for descriptor, path in enumerate(streams):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT if descriptor else os.O_RDONLY), descriptor)
-    sys.argv, run.ask_why = command, ask_why_here
+    sys.argv, verdict.ask_why = command, ask_why_here
     if command[0] == "opscope":
         runpy.run_module("opscope", run_name="__main__")
     else:

@@ -149,7 +149,11 @@ def test_the_examples_run_and_print_what_the_page_shows(page, tmp_path, type_in,
 def test_every_other_command_is_well_formed(page):
     for language, block in blocks(page):
         for (program, name, *rest), _ in commands(block) if not language else ():
-            if program == "opscope" and name not in ("run", "inspect", "completion") and "[OPTIONS]" not in rest:
+            if (
+                program == "opscope"
+                and name not in ("run", "inspect", "completion", "doctor")
+                and "[OPTIONS]" not in rest
+            ):
                 BY_NAME[name].parse(rest, one_shot=True)
 
 

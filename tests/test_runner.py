@@ -95,20 +95,6 @@ def test_spawned_workers_can_import_the_script(run):
     assert (done.stdout, done.json("why")["verdict"]) == ("[0.0, 2.0]\n", "healthy")
 
 
-def test_training_in_other_processes_is_not_called_healthy(run):
-    done = run(
-        FAULTY
-        + """
-    process = torch.multiprocessing.get_context("fork").Process(target=train)
-    process.start()
-    process.join()
-    """
-    )
-    answer = done.json("why")
-    assert (done.status, answer["verdict"]) == (0, "unknown")
-    assert "other processes" in answer["summary"]
-
-
 def test_ctrl_c_interrupts_the_program_and_closes_the_recording(tmp_path):
     script = write_script(tmp_path, "import torch\nprint('up', flush=True)\nwhile True: torch.ones(2).exp()")
     command = [OPSCOPE, "run", "-o", tmp_path / "recording", script]
@@ -262,6 +248,12 @@ def test_the_answer_is_in_colour_and_wrapped_on_a_terminal(environment, is_colou
         (["--max-disk", "lots", "train.py"], "such as 500MB"),
         (["--detail", "all", "train.py"], "--detail"),
         (["--mode", "fast", "train.py"], "invalid choice"),
+        (["--"], "needs a SCRIPT"),
+        (["--", "no-such-command", "train.py"], "no-such-command was not found"),
+        (["--", "missing.py"], "missing.py does not exist"),
+        (["sh", "train.py"], "opscope run -- sh"),
+        (["-o", "s3://bucket/run", "train.py"], "cannot record into the URL s3://bucket/run"),
+        (["-o", "gs://bucket/run", "--", "sh"], "cannot record into the URL"),
         (["-o", ".", "train.py"], "not empty"),
         (["-o", "train.py/inside", "train.py"], "cannot record into"),
     ],

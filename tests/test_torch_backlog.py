@@ -15,7 +15,7 @@ from torch import nn
 
 import opscope
 from opscope.capture.torch import backlog, batches, values
-from opscope.runner import record as recording_block
+from opscope.runner import block as recording_block
 from opscope.runner.answer import Answer
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -18,6 +18,7 @@ MARKED = {
         "distributed/test_remote.py::*",
         "distributed/test_ranks.py::test_torchrun*",
         "jax_capture/*",
+        "launch/*",
         "report/test_overview.py::test_a_page_stays_small*",
         "report/test_overview.py::test_a_job_with_a_killed_rank*",
         "report/test_shell.py::test_a_long_read*",

@@ -1,18 +1,23 @@
 """opscope: a source-level debugger for tensor programs."""
 
+# Each Python under `opscope run -- COMMAND` imports this file, so it loads nothing, and Python 3.8 can run it.
+from __future__ import annotations
+
 import importlib
 import os
-from typing import TYPE_CHECKING, Any
 
-from opscope.recording.errors import OpscopeError
-from opscope.recording.filters import add_tensor_filter
 from opscope.recording.version import __version__
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from opscope.capture.watches import Watch
     from opscope.formats.debug_info import DebugInfo
     from opscope.formats.graph_drawings import graph_to_dot
     from opscope.formats.graph_dumps import dump_graph, set_graph_dumper
+    from opscope.recording.errors import OpscopeError
+    from opscope.recording.filters import add_tensor_filter
     from opscope.runner.record import Fault, allow, record, step
     from opscope.runner.rewrite import rewrite_graph
     from opscope.views.notebook import Recording
@@ -22,10 +27,17 @@ __all__ += ["Watch", "rewrite_graph"]
 __all__ += ["DebugInfo", "dump_graph", "graph_to_dot", "set_graph_dumper"]
 
 # Loaded on first use: a training process must not import the reader's libraries, nor a reader the capture.
-_HOMES = {"Recording": "views.notebook"} | dict.fromkeys(("Fault", "allow", "record", "step"), "runner.record")
-_HOMES |= {"Watch": "capture.watches", "rewrite_graph": "runner.rewrite"}
-_HOMES |= {"DebugInfo": "formats.debug_info", "graph_to_dot": "formats.graph_drawings"}
-_HOMES |= dict.fromkeys(("dump_graph", "set_graph_dumper"), "formats.graph_dumps")
+_HOMES = {
+    "Recording": "views.notebook",
+    "OpscopeError": "recording.errors",
+    "add_tensor_filter": "recording.filters",
+    "Watch": "capture.watches",
+    "rewrite_graph": "runner.rewrite",
+    "DebugInfo": "formats.debug_info",
+    "graph_to_dot": "formats.graph_drawings",
+    **dict.fromkeys(("Fault", "allow", "record", "step"), "runner.record"),
+    **dict.fromkeys(("dump_graph", "set_graph_dumper"), "formats.graph_dumps"),
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -38,7 +50,7 @@ def __dir__() -> list[str]:
     return __all__
 
 
-def open(path: str | os.PathLike[str]) -> "Recording":
+def open(path: str | os.PathLike[str]) -> Recording:
     """Open a recording or the newest in a folder of them, a tfdbg dump, a SavedModel or a graph file.
 
     Raises `OpscopeError` if it cannot be read.

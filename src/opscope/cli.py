@@ -35,9 +35,13 @@ def _parser(*, whole: bool = False) -> Parser:
     run = commands.add_parser(
         "run",
         help="run a script, record it, and stop it when a NaN or Inf does harm",
-        usage="opscope run [OPTIONS] SCRIPT [ARGS...]\n       opscope run [OPTIONS] -m MODULE [ARGS...]",
-        description="Run a script as Python would, record it, and stop it when a NaN or Inf does harm.",
-        epilog="Exit status: 3 for a fault, 4 for harm that it cannot explain, else the script's own.",
+        usage="\n       ".join(
+            f"opscope run [OPTIONS] {what} [ARGS...]" for what in ("SCRIPT", "-m MODULE", "-- COMMAND")
+        ),
+        description="Run a script as Python would, record it, and stop it when a NaN or Inf does harm. "
+        "After --, run any command, such as a launcher, and record each Python process under it that runs a model.",
+        epilog="Exit status: 3 for a fault, 4 for harm that it cannot explain or a framework that it cannot hook, "
+        "else the program's own.",
         prog="opscope run",
     )
     run.add_argument("-o", metavar="DIR", dest="folder", help="where to record (default: a new folder in opscope-runs)")
@@ -66,6 +70,9 @@ def _parser(*, whole: bool = False) -> Parser:
     )
     run.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     run.add_argument("program", nargs="?", metavar="SCRIPT", help="the script, or with -m the module")
+
+    text = "say whether each installed framework and device can be recorded"
+    commands.add_parser("doctor", help=text, description=text, epilog="Exit status: 0 if all can, else 4.")
 
     text = "look around in a full-screen UI; with no terminal, read commands from stdin"
     inspect = commands.add_parser("inspect", help=text, description=text)
@@ -98,16 +105,30 @@ def _split_at_program(words: list[str]) -> tuple[list[str], list[str]]:
     return words[: at + 1], words[at + 1 :]
 
 
-def _run(arguments: argparse.Namespace, program_arguments: list[str]) -> NoReturn:
+def _run(words: list[str], launchers_flags: list[str]) -> NoReturn:
+    own_words, program_arguments = _split_at_program(words)
+    follows_dashes = own_words[-2:-1] == ["--"]
+    arguments = _parser().parse_args([word for word in own_words if own_words[-1:] != ["--"] or word != "--"])
+
     from opscope.capture.options import Options
+    from opscope.runner.command import run_command
     from opscope.runner.run import run
     from opscope.runner.script import Program
 
     if arguments.program is None:
-        raise OpscopeError("run needs a SCRIPT, or -m MODULE (see opscope run --help)")
+        raise OpscopeError("run needs a SCRIPT, -m MODULE or -- COMMAND (see opscope run --help)")
     names = ("mode", "detail", "watch", "steps", "keep_going", "max_disk", "breaks")
     options = Options.parse(**{name: getattr(arguments, name) for name in names})
-    run(Program(arguments.program, program_arguments, arguments.is_module), arguments.folder, options)
+    program = Program(arguments.program, [*launchers_flags, *program_arguments], arguments.is_module)
+    if follows_dashes and not program.is_for_python:
+        run_command([arguments.program, *program.arguments], arguments.folder, options)
+    run(program, arguments.folder, options)
+
+
+def _doctor() -> int:
+    from opscope.runner.doctor import examine
+
+    return examine()
 
 
 def _inspect(arguments: argparse.Namespace) -> int:
@@ -162,8 +183,12 @@ def _leave_ascii_locale() -> None:
 def _dispatch(words: list[str]) -> int:
     match words:
         case ["run", *_]:
-            own_words, program_arguments = _split_at_program(words)
-            _run(_parser().parse_args(own_words), program_arguments)
+            _run(words, [])
+        case [flag, "run", *_] if flag.startswith(("--local_rank=", "--local-rank=")):
+            _run(words[1:], [flag])  # which deepspeed and torch.distributed.launch put first, for the script
+        case ["doctor", *_]:
+            _parser().parse_args(words)
+            return _quietly(_doctor)
         case ["help" | "h"]:
             return _dispatch(["--help"])
         case ["help" | "h", topic] if topic == "run" or topic not in BY_NAME or not BY_NAME[topic].prompt_only:
@@ -173,7 +198,7 @@ def _dispatch(words: list[str]) -> int:
         case ["completion", *_]:
             return _quietly(lambda: _complete(_parser().parse_args(words).shell))
         case [name, *_] if name != "inspect" and not name.startswith("-"):
-            raise unknown_command(name, ["inspect", "completion"])
+            raise unknown_command(name, ["inspect", "completion", "doctor"])
     arguments = _parser().parse_args(words)
     return _quietly(lambda: _inspect(arguments))
 

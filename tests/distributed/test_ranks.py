@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ import opscope
 from opscope.analysis.catalog import Catalog
 from opscope.analysis.why.fault import explain_harm
 from opscope.capture.membership import membership
-from opscope.recording.layout import Mark, claim_part
+from opscope.recording.layout import Mark, claim_part, write_atomically
 from opscope.recording.reader import Reader
 
 PROGRAMS = Path(__file__).with_name("programs")
@@ -170,3 +171,19 @@ def test_a_rank_that_missed_an_attempt_joins_its_peers_in_the_next(tmp_path):
     names += [claim_part(tmp_path, rank, joins=True).name for rank in (1, 0)]
 
     assert [int(name[8]) for name in names] == [0, 0, 1, 1, 2, 2]
+
+
+def test_jobs_that_run_at_once_keep_to_their_own_attempts(tmp_path):
+    arrivals = [("a", 0), ("alone", 0), ("b", 1), ("a", 1), ("b", 0), ("a", 1), ("c", 2)]
+    names = [claim_part(tmp_path, rank, joins=True, job=job).name for job, rank in arrivals]
+
+    assert [int(name[8]) for name in names] == [0, 1, 2, 0, 2, 3, 4]
+
+
+def test_processes_with_one_id_can_write_one_file_at_once(tmp_path):
+    """Threads share an id, as the first processes of containers do."""
+    texts = [bytes([number]) * 50_000 for number in range(4)]
+    with ThreadPoolExecutor(len(texts)) as pool:
+        list(pool.map(lambda text: write_atomically(tmp_path / "manifest", text), texts * 50))
+
+    assert [path.read_bytes() in texts for path in tmp_path.iterdir()] == [True]

@@ -58,6 +58,11 @@ def test_a_recording_on_s3_reads_as_the_local_one_does(s3, record, monkeypatch):
     assert (remote.why(), list(remote.tensors())) == (local.why(), list(local.tensors()))
     assert remote.sql("FROM tensors") == local.sql("FROM tensors")
     assert (done.returncode, json.loads(done.stdout)["origin"]["op"], done.stderr) == (3, "log", "")
+
+    # Another process adds a run, while this one's file system remembers the old listing.
+    newer = record(lambda: torch.ones(1).exp())
+    fsspec.filesystem("s3", skip_instance_cache=True).put(str(newer.path), "bucket/runs/newer", recursive=True)
+    assert opscope.open("s3://bucket/runs").path == "s3://bucket/runs/newer"
     with pytest.raises(OpscopeError, match=r"^s3://bucket/other does not exist$"):
         opscope.open("s3://bucket/other")
     monkeypatch.setattr("moto.settings.INITIAL_NO_AUTH_ACTION_COUNT", 0)  # from now on the server checks keys

@@ -33,7 +33,7 @@ def gaps(reader: Reader, only_attempt: int | None = None) -> list[Gap]:
     """Lost processes come first. What several ranks lack alike is said once."""
     parts = [part for part in reader.parts if only_attempt in (None, part.attempt)]
     if not parts:
-        return [Gap("the recording is incomplete: no process has written to it", True)]
+        return [Gap("the recording is incomplete: no process has written to it, and none may have run a model", True)]
     ranks_by_gap: defaultdict[tuple[int, Gap], set[int]] = defaultdict(set)
     for attempt, ranks in (missing := missing_ranks(parts)).items():
         ranks_by_gap[attempt, Gap("nothing was recorded: it did not start, or wrote to another folder", True)] = ranks

@@ -5,17 +5,16 @@ import importlib
 from contextlib import ExitStack
 from types import ModuleType
 
-import wrapt
-
+from opscope.capture.patches import after_import
 from opscope.capture.recursion import stretch_limit
 from opscope.capture.session import Adapter, Session
 
 _ADAPTERS = {"torch": "TorchAdapter", "jax": "JaxAdapter", "tensorflow": "TensorFlowAdapter"}
 
 
-def attach_on_import(session: Session) -> None:
+def attach_on_import(session: Session, undo: ExitStack) -> None:
     for framework in _ADAPTERS:
-        wrapt.register_post_import_hook(functools.partial(_attach, session, framework), framework)
+        after_import(undo, framework, functools.partial(_attach, session, framework))
 
 
 def _attach(session: Session, framework: str, _module: ModuleType) -> None:

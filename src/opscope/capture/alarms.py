@@ -30,6 +30,6 @@ def tracing_command(session: Session, first_step: int) -> str:
     steps = f"{first_step or ''}:{session.steps.current + 1}"
     if not session.is_launcher:
         return f'opscope.record(steps="{steps}")'
-    if membership(os.environ):  # only its launcher knows the whole command
+    if session.is_under_command or membership(os.environ):  # only its launcher knows the whole command
         return f"launch the job with --steps {steps} in the place of --mode guard"
     return shlex.join(["opscope", "run", "--steps", steps, *session.facts["command"]])

@@ -1,24 +1,35 @@
-"""Where a process records."""
+"""Which folder a run records into."""
 
 import os
+import re
+from collections.abc import Callable
 from pathlib import Path
 
-from opscope.capture.membership import Membership
-from opscope.recording.errors import OpscopeError
-from opscope.recording.layout import claim_part, new_default_folder
+from opscope.recording.errors import OpscopeError, file_errors
+from opscope.recording.layout import RUNS, make_recording, new_default_folder
+
+# Path has turned the two slashes into one. A drive has a single letter.
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(::|:/)")
 
 
-def claim(
-    folder: str | os.PathLike[str] | None, label: str, member: Membership | None, sources: list[str]
-) -> tuple[Path, Path]:
-    """The recording's folder, and this process's part of it."""
-    if member and folder is None:
+def claim_folder(
+    asked: str | os.PathLike[str] | None,
+    label: str,
+    sources: list[str],
+    *,
+    is_rank: bool,
+    is_shared: Callable[[Path], bool],
+    runs: Path = Path(RUNS),
+) -> Path:
+    """The one that was `asked` for, or a new one in `runs`, made a recording.
+
+    It may be one already if this process is a rank, or if `is_shared` says so.
+    """
+    if is_rank and asked is None:
         raise OpscopeError("the ranks of one job need -o DIR, so that they record into one folder")
-    try:
-        path = new_default_folder(label, sources) if folder is None else Path(folder).absolute()
-        rank, _, first_attempt = member or (0, 1, 0)
-        return path, claim_part(
-            path, rank, joins=member is not None, first_attempt=first_attempt, sources=sources, is_new=folder is None
-        )
-    except OSError as error:
-        raise OpscopeError(f"cannot record into {folder or 'opscope-runs'}: {error.strerror}") from None
+    if asked is not None and _URL.match(os.fspath(asked)):
+        raise OpscopeError(f"cannot record into the URL {asked}; record into a folder, and then copy that there")
+    with file_errors("record into", asked or runs):
+        folder = new_default_folder(runs, label, sources) if asked is None else Path(asked).absolute()
+        make_recording(folder, joins=is_rank or is_shared(folder), sources=sources, is_new=asked is None)
+    return folder

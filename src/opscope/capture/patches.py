@@ -62,6 +62,13 @@ def patch_item(undo: ExitStack, table: dict[Any, Any], key: Any, around: Functio
     undo.callback(table.__setitem__, key, original)
 
 
+def after_import(undo: ExitStack, name: str, hook: Callable[[ModuleType], object]) -> None:
+    """Call `hook` with the module once it has been imported, unless `undo` is closed first."""
+    hooks = [hook]
+    undo.callback(hooks.clear)
+    wrapt.register_post_import_hook(lambda module: hooks and hooks[0](module), name)
+
+
 def disguise(wrapper: Any, original: Function) -> None:
     """Give `wrapper` the name and the signature of `original`."""
     functools.update_wrapper(wrapper, original)

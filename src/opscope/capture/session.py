@@ -12,15 +12,14 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from types import FrameType
+from pathlib import Path
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, Protocol
 
-from opscope.capture import children
-from opscope.capture.claim import claim
 from opscope.capture.exchanges import Exchanges
 from opscope.capture.failures import absorb, in_one_line, pass_on_signal
 from opscope.capture.lineage import Lineage, TaintSource
-from opscope.capture.membership import Membership, membership
+from opscope.capture.membership import Membership
 from opscope.capture.observers import Observer
 from opscope.capture.options import Options
 from opscope.capture.sites import Site, Sites
@@ -29,7 +28,7 @@ from opscope.capture.stacks import Stacks
 from opscope.capture.steps import Steps
 from opscope.capture.stop import Rollback, Stopper, is_cleaning_up
 from opscope.capture.watches import matched_nothing, not_replayed
-from opscope.recording.layout import PART_NAME
+from opscope.recording.layout import PART_NAME, claim_part
 from opscope.recording.printable import printable
 from opscope.recording.version import __version__
 from opscope.recording.vocabulary import Ending, GapId, Harm
@@ -41,6 +40,7 @@ if TYPE_CHECKING:
 _MOST_GAPS = 50
 _MOST_HARMS = 50
 _LARGEST_WATCHED = 2**29
+_WHEN_NOT_HOOKED = "upgrade opscope or use a release that it supports, and check with `opscope doctor`"
 
 
 class Adapter(Protocol):
@@ -69,32 +69,38 @@ def warn(text: str) -> None:
 
 
 class Session:
-    """`caller` is the frame that starts the recorded code: the runner's (`is_launcher`), or the user's own."""
+    """`caller` is the frame that starts the recorded code: the runner's (`is_launcher`), or the user's own.
+
+    It writes nothing until it has taken a part of the recording `folder`.
+    """
 
     active: "Session | None" = None
 
     def __init__(
         self,
-        folder: str | os.PathLike[str] | None,
+        folder: Path,
         options: Options,
         command: list[str],
-        label: str,
         caller: FrameType,
         *,
         is_launcher: bool,
-        member: Membership | None = None,
+        outer_calls: Sequence[tuple[CodeType, int]] = (),
     ) -> None:
-        self.options, self.is_launcher = options, is_launcher
-        member = member or membership(os.environ)
-        self.folder, self.part = claim(folder, label, member, known_sources(command, caller))
+        self.folder, self.options, self.is_launcher = folder, options, is_launcher
+        self._known_sources = known_sources(command, caller)
         self.adapters: list[Adapter] = []
         self.observers: list[Observer] = []
         # Entered with `opscope.allow()`, for an adapter that must find the block again in code that runs later.
         self.allowance_marks: list[Callable[[], AbstractContextManager[object]]] = []
-        self.attempt, self.rank = map(int, PART_NAME.findall(self.part.name)[0])
+        self.attempt = self.rank = 0
+        self.job: str | None = None  # until it has a part
+        self.needs_part: Callable[[], None] = lambda: None  # there is something to write, and it has none
+        self.has_run_model = False
+        self.is_under_command = False  # another process was given the options
         self.is_open = True
         self.needs_attention = False
         self.is_in_window = options.covers(0)
+        self.when_at_fault: list[Callable[[], None]] = []
         self.when_stopping: list[Callable[[], None]] = []
         self.outside_ending: Ending | None = None  # the rest of its job has decided how it ends
         self.has_ranks = False  # it has started processes that record themselves
@@ -104,7 +110,7 @@ class Session:
         self.graph_ids = itertools.count()
         self.rewritten_graphs: dict[str, Any] = {}
         self.started = time.perf_counter_ns()
-        self.thread = threading.current_thread()
+        self.thread = threading.main_thread() if is_launcher else threading.current_thread()
         self.stopper = Stopper(self.thread)
         self.facts: dict[str, Any] = {
             "command": command,
@@ -120,7 +126,6 @@ class Session:
             "alarms": [],
             "ending": None,
             "error": None,
-            **({"world_size": member.world_size} if member else {}),
         }
         self._undo = ExitStack()
         self._gaps: dict[Hashable, dict[str, Any]] = {}
@@ -128,17 +133,41 @@ class Session:
         self._fault_steps: set[int] = set()
         self._has_rolled_back = False
         self._news: deque[Callable[[], object]] = deque()
-        self.writer = Writer(self.part, options.max_disk, self._describe, self._pins, self._write_failed)
+        self.writer = Writer(None, options.max_disk, self._describe, self._pins, self._write_failed)
+        self.writer.when_held_back = self._ask_for_part
         self.lock = self.writer.lock
-        self.sources = Sources(self.writer, self.part, self._note_edit)
+        self.sources = Sources(self.writer, self._note_edit)
         self.stacks = Stacks(self.writer, self.sources, caller if is_launcher else None)
         self.sites = Sites(self.writer, options.watch, is_detailed=options.detail == "stats")
         self.lineage = Lineage(self.writer, options.max_disk)
         self.exchanges = Exchanges(self.writer, self.lineage)
-        self.steps = Steps(0 if is_launcher else sum(1 for _ in traceback.walk_stack(caller)) - 1, self._step_began)
-        self.writer.flush()
+        self.steps = Steps(outer_calls, self._step_began)
         _watch_forks()
         Session.active = self
+
+    @property
+    def part(self) -> Path:
+        return self.folder / f"attempt-{self.attempt}.rank-{self.rank}"
+
+    @property
+    def is_rank(self) -> bool:
+        return "world_size" in self.facts
+
+    def take_part(self, member: Membership | None) -> None:
+        """As a rank, or else in an attempt of its own."""
+        rank, _, job = member or (0, 1, os.urandom(8).hex())
+        with self.lock:
+            part = claim_part(self.folder, rank, joins=True, job=job, sources=self._known_sources)
+            self.job, (self.attempt, self.rank) = job, map(int, PART_NAME.findall(part.name)[0])
+            self.facts.update({"world_size": member.world_size} if member else {})
+            self.sources.copy_into(part)
+            self.writer.write_into(part)
+        self.writer.flush()
+
+    def _ask_for_part(self) -> None:
+        with self.lock:
+            if self.job is None and self.is_open:
+                self.needs_part()
 
     def attach(self, framework: str, make_adapter: Callable[["Session", ExitStack], Adapter]) -> None:
         """Start recording a framework that the program has imported. A failure is a gap, and leaves no hook behind."""
@@ -151,7 +180,17 @@ class Session:
         except Exception as error:
             undo.close()
             absorb(error)
-            self.gap(GapId.NOT_HOOKED, f"{framework} could not be recorded: {error}", hides_harm=True, warns=True)
+            named = f"{framework} {getattr(sys.modules.get(framework), '__version__', '')}".strip()
+            warn(f"{named} could not be hooked, and runs unrecorded.")
+            self.not_hooked(f"{named} could not be hooked ({in_one_line(error)}); {_WHEN_NOT_HOOKED}")
+
+    def not_hooked(self, text: str) -> None:
+        self.gap(GapId.NOT_HOOKED, text, hides_harm=True)
+        self._ask_for_part()
+
+    @property
+    def has_unhooked_framework(self) -> bool:
+        return any(gap["id"] == GapId.NOT_HOOKED for gap in self._gaps.values())
 
     @contextmanager
     def feature(self, framework: str, what: str, *, hides_harm: bool) -> Iterator[None]:
@@ -166,6 +205,13 @@ class Session:
     def uses(self, framework: str) -> None:
         """The program runs a model in this framework. Others may only have been imported, or feed it data."""
         self.facts["framework"] = framework
+
+    def model_ran(self, framework: str) -> None:
+        """By its first step the program has made its imports."""
+        self.has_run_model = True
+        self.uses(framework)
+        self.sources.read_imported()
+        self._ask_for_part()
 
     def now(self) -> int:
         return time.perf_counter_ns() - self.started
@@ -218,6 +264,9 @@ class Session:
         self.writer.flush()
 
     def stop_for_harm(self) -> None:
+        self._ask_for_part()
+        for listener in self.when_at_fault:
+            listener()
         if takers := [observer for observer in self.observers if observer.takes_fault()]:
             self.tell(takers[0].fault_found)
         elif not self.options.keep_going:
@@ -328,6 +377,7 @@ class Session:
     def quit(self, reason: str) -> None:
         """Stop the program at the next `run_pending`, though no harm calls for it."""
         self.gap(GapId.QUIT, reason, hides_harm=True)
+        self.stopper.status = 1
         self.stop()
 
     def _call_observers(self) -> None:
@@ -353,9 +403,11 @@ class Session:
             self.lineage.write_loose_ends()
         with self.lock:
             self.exchanges.write_held()
-        self._detach()
+        self.detach()
         self._note_what_was_left_out()
         self.facts["only_launched"] = self.facts.get("only_launched", False) and not self.has_harm
+        if self.has_unhooked_framework:  # which may have computed, whatever else the process did
+            self.facts.update(only_launched=False, unhooked=not self.has_run_model)
         if imposed:
             self.facts["ending"] = imposed
         elif failure is None or isinstance(failure, SystemExit):
@@ -373,7 +425,7 @@ class Session:
                 self.tell(functools.partial(observer.step_ended, self.steps.current))
         self._call_observers()
 
-    def _detach(self) -> None:
+    def detach(self) -> None:
         self.is_open = self.is_in_window = False
         Session.active = None
         self._undo.close()
@@ -383,15 +435,13 @@ class Session:
         if options.first_step or (options.end_step is not None and count > options.end_step):
             window = f"{options.first_step or ''}:{options.end_step or ''}"
             self.gap(GapId.OUTSIDE_STEPS, f"steps outside --steps {window} were not checked", hides_harm=True)
-        elif not (self.op_count or self.check_count or self.has_ranks):
+        elif not (self.op_count or self.check_count or self.has_ranks or self.has_unhooked_framework):
             self.gap(
                 GapId.NO_OPS,
                 "no PyTorch, TensorFlow or JAX op ran in this process, so nothing was checked",
                 hides_harm=True,
             )
-        if (self.part / children.MARK).exists():
-            self.gap(GapId.UNRECORDED_PROCESS, "other processes ran a model, unrecorded", hides_harm=True)
-        for watch in self.sites.unmatched_watches:
+        for watch in self.sites.unmatched_watches if self.job else ():
             is_unreplayed = options.guards and not self.has_harm
             warn(not_replayed(watch) if is_unreplayed else matched_nothing(watch, self.sites.names))
 
@@ -414,6 +464,10 @@ class Session:
         for observer in self.observers:
             self.tell(functools.partial(observer.step_ended, self.steps.current - 1))
 
+    def outcome(self) -> dict[str, Any]:
+        """As much of its description as the exit status depends on, which may not have reached the disk."""
+        return self.facts | {"rows": {"harms": self.harm_count}}
+
     def _describe(self) -> dict[str, Any]:
         counts = {"ops": self.op_count, "steps": self.steps.count if self.op_count or self.check_count else 0}
         return {**self.facts, **counts, "exchanges": dict(self.exchanges.counts), "gaps": list(self._gaps.values())}
@@ -424,7 +478,7 @@ class Session:
 
 @functools.cache
 def _watch_forks() -> None:
-    """A forked child, such as a data-loader worker, records nothing. The fork waits for a write in progress."""
+    """A forked child is no part of its parent's session. The fork waits for a write in progress."""
     held: list[Session] = []
 
     def before() -> None:
@@ -438,8 +492,7 @@ def _watch_forks() -> None:
 
     def in_child() -> None:
         if held:
-            (session := held.pop())._detach()
-            children.watch_for_models(session.part, lambda: Session.active is not None)
+            held.pop().detach()
 
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=before, after_in_parent=in_parent, after_in_child=in_child)

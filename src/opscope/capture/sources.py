@@ -34,9 +34,9 @@ class SourceFile(NamedTuple):
     lines: list[str]
 
 
-def known_sources(command: list[str], caller: FrameType) -> list[str]:
+def known_sources(command: list[str], caller: FrameType | None) -> list[str]:
     """The files that a recording is about to copy, as far as can be told before it begins."""
-    paths = [*command[:1], caller.f_code.co_filename]
+    paths = [*command[:1], *([caller.f_code.co_filename] if caller else [])]
     return [path for path in paths if os.path.exists(path) and not path.startswith(OWN_FOLDER)]
 
 
@@ -63,11 +63,12 @@ class _Snapshot:
 
 
 class Sources:
-    def __init__(self, writer: Writer, part: Path, on_edited: Callable[[str], None]) -> None:
+    def __init__(self, writer: Writer, on_edited: Callable[[str], None]) -> None:
         self._on_edited, self._started = on_edited, _process_start()
         self._snapshots: dict[str, list[_Snapshot]] = {}
         self.framework_folders: list[str] = []
-        self._writer, self._part = writer, part
+        self._writer = writer
+        self._part: Path | None = None
         self._files: dict[tuple[str, int | None], SourceFile] = {}  # by name and snapshot
         self._host = socket.gethostname()
         self._standard_library = os.path.join(sysconfig.get_path("stdlib"), "")
@@ -80,10 +81,20 @@ class Sources:
             lines = [] if version is None else self._snapshots[filename][version].lines
             path = filename if filename.startswith("<") else os.path.abspath(filename)
             file = SourceFile(len(self._files), path, self.owner(path, module_globals), lines)
-            text = "".join(lines) if lines and self._may_copy(file) else None
-            self._writer.add("files", id=file.id, host=self._host, path=path, owner=file.owner, text=text)
+            if self._part:
+                self._copy(file, self._part)
             self._files[key] = file
         return self._files[key]
+
+    def copy_into(self, part: Path) -> None:
+        """The files so far, and each later one."""
+        self._part = part
+        for file in self._files.values():
+            self._copy(file, part)
+
+    def _copy(self, file: SourceFile, part: Path) -> None:
+        text = "".join(file.lines) if file.lines and self._may_copy(file, part) else None
+        self._writer.add("files", id=file.id, host=self._host, path=file.path, owner=file.owner, text=text)
 
     def masked(self, message: str, command: list[str]) -> str:
         """A message of the program's, which may repeat a credential from its command, environment or source."""
@@ -91,12 +102,12 @@ class Sources:
         own = [snapshot.lines for known in users for snapshot in known]
         return masked_text(message, credentials_in(command, os.environ, map("".join, own)))
 
-    def _may_copy(self, file: SourceFile) -> bool:
+    def _may_copy(self, file: SourceFile, part: Path) -> bool:
         """First makes the recording as private as the file. Python and the frameworks are public wherever they lie."""
         if file.owner in (Owner.USER, Owner.LIBRARY):
             try:
                 with self._writer.io_lock:
-                    restrict_part(self._part, file.path)
+                    restrict_part(part, file.path)
             except FileNotFoundError:  # the folder has gone, so only the answer will show the text
                 return True
             except OSError:  # as on a mount that refuses chmod

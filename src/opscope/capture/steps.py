@@ -8,7 +8,7 @@ leaving that loop.
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import NamedTuple
 
@@ -53,9 +53,9 @@ def _rank(frame: Frame) -> int:
 
 
 class Steps:
-    """`outer_frames` frames of every stack lie outside the recorded code, and their loops do not count."""
+    """The loops around `outer_calls`, from which the recording was begun, lie outside it and do not count."""
 
-    def __init__(self, outer_frames: int, on_step: Callable[[], None]) -> None:
+    def __init__(self, outer_calls: Sequence[tuple[CodeType, int]], on_step: Callable[[], None]) -> None:
         self.current = 0
         self.has_begun = False  # setting up is over: a model was called or differentiated
         self.backward_passes = 0
@@ -64,7 +64,7 @@ class Steps:
         self.name_epoch = 0  # op names are numbered afresh in each epoch
         # A thread that another waits for, such as a strategy's first replica, counts as that one.
         self.acts_for: weakref.WeakKeyDictionary[threading.Thread, threading.Thread] = weakref.WeakKeyDictionary()
-        self._outer_frames, self._on_step = outer_frames, on_step
+        self._outer_calls, self._on_step = outer_calls, on_step
         self._by_hand = False
         self._is_empty = True
         self._backwards = 0
@@ -197,11 +197,14 @@ class Steps:
         if stack not in self._loops:
             self._loops[stack] = [
                 _Loop(stack.frames[:depth], frame.code, ranks, calls_backward)
-                for depth, frame in reversed(list(enumerate(stack.frames))[self._outer_frames :])
+                for depth, frame in reversed(list(enumerate(stack.frames)))
                 for ranks, calls_backward in _loops(frame.code)
-                if _rank(frame) in ranks
+                if _rank(frame) in ranks and not self._is_outer(frame.code, ranks)
             ]
         return self._loops[stack]
+
+    def _is_outer(self, code: CodeType, loop: range) -> bool:
+        return any(outer is code and control_flow(code).rank_at(offset) in loop for outer, offset in self._outer_calls)
 
     def _advance(self) -> None:
         self.current += 1

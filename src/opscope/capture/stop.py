@@ -11,6 +11,7 @@ from typing import NamedTuple
 from opscope.capture.failures import is_signal_handler
 from opscope.capture.syntax import parse
 
+FAULT, UNKNOWN = 3, 4  # exit statuses
 _CLEANING_METHODS = ("__exit__", "__aexit__", "__del__")
 
 
@@ -34,6 +35,7 @@ class Stopper:
 
     def __init__(self, program: threading.Thread) -> None:
         self.is_stopping = False
+        self.status = FAULT  # with which a program exits that nothing else sees to its end
         self.has_stopped_program = self.has_program_ended = False
         self._program, self._thread, self._was_raised = program.ident, _Thread(), False
 
@@ -53,7 +55,7 @@ class Stopper:
         if threading.get_ident() != self._program:
             return SystemExit(1)  # which, unlike its subclasses, ends a thread silently
         self.has_stopped_program = True
-        return Stop(1)
+        return Stop(self.status)
 
 
 def is_cleaning_up() -> bool:

@@ -19,10 +19,13 @@ from opscope.recording.version import FORMAT_VERSION, __version__
 
 MANIFEST = "opscope.json"
 PROCESS = "process.json"
+ANSWER_TEXT, ANSWER_JSON = "answer.txt", "answer.json"
 RUNS = "opscope-runs"
 JSON_BYTES = 2**24
 SEGMENT_BYTES = 2**32
 PART_NAME = re.compile(r"attempt-(\d+)\.rank-(\d+)")
+_JOB_MARK = re.compile(r"\.attempt-(\d+)\.job")
+_TRIES, _PAUSE_SECONDS = 20, 0.05
 _SEGMENT_NAME = re.compile(r"(\d+)-(\d+)\.([0-9a-f]{8})\.parquet")
 
 
@@ -39,8 +42,9 @@ class Segment(NamedTuple):
 
 
 class Mark(StrEnum):
-    """A hidden file by which the ranks of one attempt end it together. Readers ignore it."""
+    """A hidden file by which the ranks of one attempt find each other, and end it together. Readers ignore it."""
 
+    JOB = "job"  # its text tells the attempt's job from any other
     STOP = "stop"  # opscope has stopped a rank
     HALT = "halt"  # a rank has stopped or failed, and the one that made this file will give the answer
     OVER = "over"  # it has done so
@@ -51,6 +55,27 @@ class Mark(StrEnum):
 
 def mark_mode(mark: Path) -> int:
     return mode_of(mark.with_name(MANIFEST))
+
+
+def leave_mark(mark: Path, text: str = "") -> bool:
+    """False if another process has left it first, or it cannot be left."""
+    try:
+        with create(mark, mark_mode(mark), "xb") as file:
+            file.write(text.encode())
+    except OSError:
+        return False
+    return True
+
+
+def is_left(mark: Path) -> bool:
+    return afresh(mark).exists()
+
+
+def afresh(path: Path) -> Path:
+    """NFS remembers for up to a minute that a name was missing, unless its folder is opened again."""
+    with suppress(OSError), os.scandir(path.parent):
+        pass
+    return path
 
 
 def parts_in(recording: Path) -> list[tuple[int, int, Path]]:
@@ -71,11 +96,16 @@ def covering_segments(names: Iterable[str]) -> list[Segment]:
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
-    scratch = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    # Not named for the process: ranks in containers, or on several hosts, may have the same id.
+    scratch = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
     try:
         with create(scratch, mode) as file:
             file.write(data)
-        scratch.replace(path)
+        for _ in range(_TRIES if os.name == "nt" else 0):
+            with suppress(PermissionError):  # for as long as a reader has the old file open
+                return os.replace(scratch, path)
+            time.sleep(_PAUSE_SECONDS)
+        os.replace(scratch, path)
     finally:
         scratch.unlink(missing_ok=True)
 
@@ -96,8 +126,8 @@ def read_json(path: Path) -> dict[str, Any] | None:
     return document if isinstance(document, dict) else None
 
 
-def new_default_folder(label: str, sources: Sequence[str] = ()) -> Path:
-    stem = Path(RUNS, f"{time.strftime('%Y%m%d-%H%M%S')}-{label}").absolute()
+def new_default_folder(runs: Path, label: str, sources: Sequence[str] = ()) -> Path:
+    stem = Path(runs, f"{time.strftime('%Y%m%d-%H%M%S')}-{label}").absolute()
     for count in itertools.count():
         folder = stem.with_name(f"{stem.name}-{count}") if count else stem
         try:
@@ -110,12 +140,9 @@ def new_default_folder(label: str, sources: Sequence[str] = ()) -> Path:
     raise AssertionError
 
 
-def claim_part(
-    folder: Path, rank: int, *, joins: bool, first_attempt: int = 0, sources: Sequence[str] = (), is_new: bool = False
-) -> Path:
-    """Make `folder` a recording and return this process's own new subfolder in it.
+def make_recording(folder: Path, *, joins: bool, sources: Sequence[str] = (), is_new: bool = False) -> None:
+    """Make `folder` a recording. With `joins` it may already be one.
 
-    With `joins`, the process is one rank of a job, and joins the latest attempt unless that is over or has its rank.
     `sources` are the files that it is already known to copy, and `is_new` says that opscope has just made `folder`.
     """
     with suppress(FileExistsError):
@@ -127,23 +154,39 @@ def claim_part(
     present = {entry.name for entry in folder.iterdir() if not entry.name.startswith(".")}
     if present and MANIFEST not in present:
         raise OpscopeError(f"{folder} is not empty; record into a new folder")
-    taken = OpscopeError(f"{folder} already holds a recording; record into a new folder")
     if present and not joins:
-        raise taken
+        raise OpscopeError(f"{folder} already holds a recording; record into a new folder")
     if not present:
         manifest = {"format": "opscope", "version": FORMAT_VERSION, "written_by": __version__, "created": time.time()}
         write_json(folder / MANIFEST, manifest | {"own_folder": is_new}, mode_for(folder / MANIFEST, sources))
-    latest = max([first_attempt, *(attempt for attempt, _, _ in parts_in(folder) if joins)])
-    for attempt in itertools.count(latest + Mark.OVER.path(folder, latest).exists()):
-        part = folder / f"attempt-{attempt}.rank-{rank}"
-        try:
-            part.mkdir(mode_for(part, sources))
-        except FileExistsError:
-            if not joins:
-                raise taken from None
-        else:
-            return part
+
+
+def claim_part(folder: Path, rank: int, *, joins: bool, job: str = "job", sources: Sequence[str] = ()) -> Path:
+    """This process's own new subfolder in the recording `folder`.
+
+    It is in the latest attempt of its `job`, unless that is over or has its rank. Else it begins a new attempt.
+    """
+    make_recording(folder, joins=joins, sources=sources)
+    marked = sorted(int(match[1]) for match in map(_JOB_MARK.fullmatch, os.listdir(folder)) if match)
+    begun = {*marked, *(attempt for attempt, _, _ in parts_in(folder))}
+    own = (attempt for attempt in sorted(begun, reverse=True) if _job_of(Mark.JOB.path(folder, attempt)) == job)
+    for attempt in itertools.count(next(own, max(begun, default=-1) + 1)):
+        mark, part = Mark.JOB.path(folder, attempt), folder / f"attempt-{attempt}.rank-{rank}"
+        is_open = leave_mark(mark, job) or _job_of(mark) in (job, None)
+        if is_open and not is_left(Mark.OVER.path(folder, attempt)):
+            with suppress(FileExistsError):
+                part.mkdir(mode_for(part, sources))
+                return part
     raise AssertionError
+
+
+def _job_of(mark: Path) -> str | None:
+    with suppress(OSError):
+        for _ in range(_TRIES):
+            if text := read_regular(afresh(mark), JSON_BYTES):
+                return text.decode(errors="replace")
+            time.sleep(_PAUSE_SECONDS)  # its maker is about to write it
+    return None
 
 
 def restrict_part(part: Path, source: str) -> None:

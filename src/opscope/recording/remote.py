@@ -26,6 +26,7 @@ class Remote:
         try:
             with self._reaching():
                 self._files, root = fsspec.core.url_to_fs(url)
+                self._files.invalidate_cache()  # the process shares one file system, and its old listings
                 self._root = root.rstrip("/")
                 inside = self._list(self._copies)
                 holders = [self._copies] if MANIFEST in inside else [self._copies / name for name in inside]

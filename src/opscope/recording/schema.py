@@ -125,5 +125,5 @@ FACTS: dict[str, Form] = {
     "versions": {"*": _TEXT},
     "settings": dict,
     "options": {"mode": str, "detail": str, "watch": [str], "first_step": (int, None), "end_step": (int, None)},
-    **dict.fromkeys(("only_launched", "command_masked"), bool),
+    **dict.fromkeys(("only_launched", "unhooked", "command_masked"), bool),
 }

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -107,7 +108,8 @@ class TableFiles:
         self.stored[at : at + len(group)] = [new]
         for old in group:
             if old.segment != new.segment:
-                (self.folder / old.segment.name).unlink(missing_ok=True)
+                with suppress(PermissionError):  # a reader on Windows has it open; later ones pass it over
+                    (self.folder / old.segment.name).unlink(missing_ok=True)
 
     def merge_small(self, largest: int) -> None:
         while len(group := self.stored[-_MERGE_COUNT:]) == _MERGE_COUNT:

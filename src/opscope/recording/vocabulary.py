@@ -125,7 +125,6 @@ class GapId(StrEnum):
     SOURCE_EDITED = "source_edited"
     WATCH_NOT_KEPT = "watch_not_kept"
     UNRECORDED_THREAD = "unrecorded_thread"
-    UNRECORDED_PROCESS = "unrecorded_process"
     UNRECORDED_RUN = "unrecorded_run"
     OPAQUE_OP = "opaque_op"
     UNREADABLE_VALUES = "unreadable_values"

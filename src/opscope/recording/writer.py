@@ -25,7 +25,7 @@ _FLUSH_SECONDS = 0.9
 _TYPICAL_EVENT_BYTES = 24
 _MOST_BUFFERED_EVENTS = 100_000
 _MOST_BUFFERED_BYTES = 32 * 2**20
-_RESERVE_BYTES = 48 * 2**10
+_RESERVE, _RESERVE_BYTES = ".reserve", 48 * 2**10
 _BULKY = ("events", "calls", "tensors")
 
 
@@ -41,11 +41,12 @@ class Writer:
 
     `facts` gives the process's description as of now, and `pins` the events and steps that the budget must spare.
     `on_failure` is told of each error in writing, before `failure` is set. Only what it raises gets out.
+    Without a `part`, the rows are held until `write_into` gives one.
     """
 
     def __init__(
         self,
-        part: Path,
+        part: Path | None,
         budget: int,
         facts: Callable[[], dict[str, Any]],
         pins: Callable[[], tuple[set[int], set[int]]],
@@ -64,19 +65,30 @@ class Writer:
         self._row_counts = dict.fromkeys(TABLES, 0)
         self.failure: str | None = None
         self._closed = threading.Event()
-        self._reserve = part / ".reserve"
+        self._is_started = False
+        # Called in the place of a flush while there is no part, and may give one.
+        self.when_held_back: Callable[[], None] = lambda: None
+
+    def write_into(self, part: Path) -> None:
+        self._part = part
+        if self._is_started:
+            self.start()
 
     def start(self) -> None:
         """Begin to write. Left until a framework loads, as pyarrow imports NumPy, which reads the environment once."""
         from opscope.recording.store import Store
 
+        self._is_started = True
+        if self._part is None:
+            return
         self._store = Store(self._part, self._budget)
         with suppress(OSError):
             # Given back when the disk is full, which leaves room to say so.
-            self._reserve.touch(mode_of(self._part) & 0o666)
-            self._reserve.write_bytes(bytes(min(_RESERVE_BYTES, self._budget // 32)))
-        # Unknown to `threading`, so a program that joins or counts its threads does not meet it.
-        _thread.start_new_thread(self._flush_regularly, ())
+            (self._part / _RESERVE).touch(mode_of(self._part) & 0o666)
+            (self._part / _RESERVE).write_bytes(bytes(min(_RESERVE_BYTES, self._budget // 32)))
+        with suppress(RuntimeError):  # Python is exiting
+            # Unknown to `threading`, so a program that joins or counts its threads does not meet it.
+            _thread.start_new_thread(self._flush_regularly, ())
 
     def add(self, table: str, **row: Any) -> None:
         self._rows[table].append(row)
@@ -142,7 +154,15 @@ class Writer:
         finally:
             self.reserve(behind - 1)
 
+    @property
+    def is_full(self) -> bool:
+        return self._events.count > self._event_limit or self._buffered_bytes > _MOST_BUFFERED_BYTES
+
     def flush(self) -> None:
+        if self._part is None:
+            self.when_held_back()
+        if (part := self._part) is None:
+            return
         with self.lock:
             rows = {**self._rows, "events": self._events}
             self._sealed.append(_Batch(rows, self._facts(), *self._pins()))
@@ -151,14 +171,14 @@ class Writer:
         # Never wait for `lock` while holding `io_lock`: a caller may hold them in the other order.
         with self.io_lock:
             while self._sealed:
-                self._write(self._sealed[0])  # which a signal's handler may cut short, and the next flush resume
+                self._write(part, self._sealed[0])  # which a signal's handler may cut short, and the next flush resume
                 self._sealed.popleft()
 
     def close(self) -> None:
         self._closed.set()
-        with suppress(OSError):
-            self._reserve.unlink(missing_ok=True)
-        self.flush()
+        if self._part is not None:
+            self._free_reserve()
+            self.flush()
 
     def from_memory(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The description, and the Arrow tables that an answer needs, for when they could not all be written."""
@@ -170,12 +190,12 @@ class Writer:
         while not self._closed.wait(_FLUSH_SECONDS):
             self.flush()
 
-    def _write(self, batch: _Batch) -> None:
+    def _write(self, part: Path, batch: _Batch) -> None:
         if self._store is not None:
             self._write_tables(self._store, batch)
         rows = {name: count for name, count in self._row_counts.items() if count}
         try:
-            write_description(self._part, {**self._with_gaps(batch.facts), "rows": rows, "updated": time.time()})
+            write_description(part, {**self._with_gaps(batch.facts), "rows": rows, "updated": time.time()})
         except OSError as error:
             self._fail(error)
 
@@ -229,8 +249,12 @@ class Writer:
             self.failure = could_not_write(error)
             if self._store:
                 self._store.spare.keeps_recent = True
+            self._free_reserve()
+
+    def _free_reserve(self) -> None:
+        if self._part is not None:
             with suppress(OSError):
-                self._reserve.unlink(missing_ok=True)
+                (self._part / _RESERVE).unlink(missing_ok=True)
 
 
 def could_not_write(error: Exception) -> str:

@@ -2,13 +2,13 @@
 
 import _thread
 import atexit
-import os
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from os import _exit  # the real one: a child's first ends its recording
 from typing import NoReturn
 
 from opscope.capture.session import Session, warn
@@ -74,7 +74,7 @@ class Aftermath:
         self._give_up()
         self._session.flush_final(Ending.STOPPED)
         _flush_streams()
-        os._exit(status)
+        _exit(status)
 
     def _give_up(self) -> None:
         if threads := self._standstill.thread_lines():
@@ -82,7 +82,7 @@ class Aftermath:
 
     @property
     def _whose(self) -> str:
-        return f"rank {self._session.rank}: " if "world_size" in self._session.facts else ""
+        return f"rank {self._session.rank}: " if self._session.is_rank else ""
 
 
 def _listed(threads: dict[str, str]) -> str:

@@ -3,15 +3,14 @@
 import os
 import pickle
 import subprocess
-import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import opscope
 from opscope.capture.session import Session
+from opscope.capture.stop import FAULT, UNKNOWN
 from opscope.recording.layout import MANIFEST
-
-FAULT, UNKNOWN = 3, 4
+from opscope.runner import startup
 
 
 class Answer(NamedTuple):
@@ -29,30 +28,25 @@ def python_running(module: str) -> list[str]:
 
 
 def start_opscope(arguments: list[str], module: str = "opscope.cli", **options: Any) -> "subprocess.Popen[bytes]":
-    return subprocess.Popen([sys.executable, "-P", *python_running(module), *arguments], **options)
+    options["env"] = {**options.get("env", os.environ), startup.VARIABLE: ""}
+    return subprocess.Popen([startup.this.python, "-P", *python_running(module), *arguments], **options)
 
 
-def why_words(folder: Path | str, attempt: int | None) -> list[str]:
-    return ["why", str(folder), *(["--attempt", str(attempt)] if attempt else [])]
-
-
-def ask_why(session: Session, attempt: int | None, *, for_terminal: bool) -> Answer:
-    """The text comes back through a pipe, so that it can be shown in one piece, or raised.
+def ask_why(folder: Path, attempt: int | None, *, for_terminal: bool, session: Session | None = None) -> Answer:
+    """The text comes back through a pipe, so that it can be shown in one piece, or raised. The folder gets a copy.
 
     A rank gives its `attempt`. Its launcher may be signalling its whole process group, which `why` therefore leaves.
     """
-    folder = session.folder
     environment = {**os.environ, "PYTHONIOENCODING": "utf-8"}
     environment.pop("FORCE_COLOR", None)
     if for_terminal:
         environment.update(FORCE_COLOR="1", COLUMNS=str(os.get_terminal_size(2).columns or 80))
-    words, module, given = why_words(folder, attempt), "opscope.cli", b""
-    if session.writer.failure and (session.has_harm or not (folder / MANIFEST).exists()):
-        words, module = [], "opscope.views.from_memory"
-        given = pickle.dumps((session.part, session.attempt, session.rank, *session.writer.from_memory()))
-    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    words, given = [str(folder), *([] if attempt is None else [str(attempt)])], b""
+    if session and session.writer.failure and (session.has_harm or not (folder / MANIFEST).exists()):
+        words, given = [], pickle.dumps((session.part, session.attempt, session.rank, *session.writer.from_memory()))
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "env": environment}
     try:
-        with start_opscope(words, module, env=environment, start_new_session=attempt is not None, **streams) as why:
+        with start_opscope(words, "opscope.views.answer", start_new_session=attempt is not None, **options) as why:
             text = why.communicate(given)[0].decode(errors="replace")
     except OSError as error:
         return Answer(UNKNOWN, f"opscope: could not start `opscope why`: {error}\n")

@@ -9,22 +9,31 @@ import _thread
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from opscope.capture.session import Session
-from opscope.capture.stop import Stop
-from opscope.recording.layout import PROCESS, Mark, mark_mode, parts_in, read_json, write_json
+from opscope.capture.stop import FAULT, Stop
+from opscope.recording.layout import (
+    PROCESS,
+    Mark,
+    afresh,
+    is_left,
+    leave_mark,
+    mark_mode,
+    parts_in,
+    read_json,
+    write_json,
+)
 from opscope.recording.vocabulary import Ending
 from opscope.runner.aftermath import Aftermath
-from opscope.runner.answer import FAULT
 from opscope.runner.departure import Departure
 from opscope.runner.sigterm import Sigterm
 
-# Answers for one attempt or for all, told whether any process met harm. Returns the exit status that this calls for.
-VerdictPrinter = Callable[[int | None, bool], int | None]
+# Answers for one attempt or for all, given the descriptions of their processes. Returns the exit status called for.
+VerdictPrinter = Callable[[Session, int | None, list[dict[str, Any]]], int | None]
 
 _POLL_SECONDS = 0.25
 _STILL_SECONDS = 1.0  # a program that has not moved for this long is blocked
@@ -33,8 +42,9 @@ _BUSY_SECONDS = 60.0  # as for a replay
 _FAILING_SECONDS = 2.0
 
 
-def descriptions(folder: Path, attempts: range) -> dict[Path, dict[str, Any]]:
-    return {part: read_json(part / PROCESS) or {} for attempt, _, part in parts_in(folder) if attempt in attempts}
+def descriptions(folder: Path, attempts: Container[int] | None = None) -> dict[Path, dict[str, Any]]:
+    parts = (part for attempt, _, part in parts_in(folder) if attempts is None or attempt in attempts)
+    return {part: read_json(afresh(part / PROCESS)) or {} for part in parts}
 
 
 def met_harm(facts: dict[str, Any]) -> bool:
@@ -45,13 +55,27 @@ def is_failure(error: BaseException | None) -> bool:
     return error is not None and not (isinstance(error, SystemExit) and error.code in (0, None))
 
 
-class Job:
-    """Without `print_verdict`, the process that started the ranks gives the answer."""
+def await_ranks(folder: Path, attempt: int, size: int, own: Path | None = None) -> None:
+    """Until every rank but one's `own` has written its ending, or is gone."""
+    last: object = None
+    heard_at = time.monotonic()
+    deadline = heard_at + _BUSY_SECONDS + _SILENT_SECONDS
+    while (now := time.monotonic()) < min(deadline, heard_at + _SILENT_SECONDS):
+        peers = descriptions(folder, [attempt])
+        going = {part: facts.get("updated") for part, facts in peers.items() if part != own and not facts.get("ending")}
+        if not going and len(peers) >= size:
+            return
+        if going != last:
+            last, heard_at = going, now
+        time.sleep(_POLL_SECONDS / 2)
 
-    def __init__(self, session: Session, print_verdict: VerdictPrinter | None, aftermath: Aftermath) -> None:
+
+class Job:
+    def __init__(self, session: Session, print_verdict: VerdictPrinter, aftermath: Aftermath) -> None:
         self._session, self._print_verdict = session, print_verdict
         self._attempts = range(session.attempt, session.attempt + 1)
-        self._stop, self._halt, self._over = (mark.path(session.folder, session.attempt) for mark in Mark)
+        marks = Mark.STOP, Mark.HALT, Mark.OVER
+        self._stop, self._halt, self._over = (mark.path(session.folder, session.attempt) for mark in marks)
         self._gives_verdict, self._claiming = False, threading.Lock()
         self._status: int | None = None
         self._closed, self._concluded, self._released = threading.Event(), threading.Event(), threading.Event()
@@ -66,47 +90,35 @@ class Job:
         self._listen()  # the program may have had a handler of its own for a while
         if self._session.is_stopping:
             self._announce_stop()
-        elif is_failure(failure) and not self._stop.exists():
+        elif is_failure(failure) and not is_left(self._stop):
             self._claim_halt()
-        if self._stop.exists():
+        if is_left(self._stop):
             self._session.outside_ending = Ending.STOPPED
-            return Stop(1) if is_failure(failure) else failure
-        if is_failure(failure) and self._halt.exists() and not self._gives_verdict:
+            return Stop(FAULT) if is_failure(failure) else failure
+        if is_failure(failure) and is_left(self._halt) and not self._gives_verdict:
             self._session.outside_ending = Ending.CUT_OFF
         return failure
 
     def finish_last(self) -> None:
         """Wait for the other ranks of a job that has not been halted, so that this one answers."""
-        if not self._halt.exists():
+        if not is_left(self._halt):
             self._await_peers()
 
     def _await_peers(self) -> None:
-        """Until every other rank has written its ending, or is gone."""
-        own, size = self._session.part, self._session.facts["world_size"]
-        last: object = None
-        heard_at = time.monotonic()
-        deadline = heard_at + _BUSY_SECONDS + _SILENT_SECONDS
-        while (now := time.monotonic()) < min(deadline, heard_at + _SILENT_SECONDS):
-            peers = descriptions(self._session.folder, self._attempts)
-            going = {part: facts.get("updated") for part, facts in peers.items() if not facts.get("ending")}
-            going.pop(own, None)
-            if not going and len(peers) >= size:
-                return
-            if going != last:
-                last, heard_at = going, now
-            time.sleep(_POLL_SECONDS / 2)
+        session = self._session
+        await_ranks(session.folder, session.attempt, session.facts["world_size"], session.part)
 
     def conclude(self) -> int | None:
         """The session is closed. Returns the exit status, if the answer calls for one."""
         self._closed.set()
-        own = [part for attempt, _, part in parts_in(self._session.folder) if attempt in self._attempts]
-        is_last = all((read_json(part / PROCESS) or {}).get("ending") for part in own)
+        own = descriptions(self._session.folder, self._attempts)
+        is_last = all(facts.get("ending") for facts in own.values())
         # Looked at second, since a halt is what makes the others write an ending early.
         if is_halted := self._is_halted():
             self._concluded.wait()
         self._released.set()
         # A rank that started late finishes a larger recording, and answers again.
-        if is_last and not is_halted and _claim(self._over.with_name(f"{self._over.name}-{len(own)}")):
+        if is_last and not is_halted and leave_mark(self._over.with_name(f"{self._over.name}-{len(own)}")):
             return self._answer()
         return self._status
 
@@ -115,16 +127,16 @@ class Job:
             self._sigterm.listen()
 
     def _announce_stop(self) -> None:
-        _claim(self._stop)
+        leave_mark(self._stop)
         self._claim_halt()
 
     def _claim_halt(self) -> None:
         with self._claiming:
             # Where no mark can be left, as on a full disk, each rank answers for itself.
-            self._gives_verdict |= _claim(self._halt) or not self._halt.exists()
+            self._gives_verdict |= leave_mark(self._halt) or not is_left(self._halt)
 
     def _is_halted(self) -> bool:
-        return self._gives_verdict or self._halt.exists()
+        return self._gives_verdict or is_left(self._halt)
 
     def _watch(self) -> None:
         try:
@@ -149,7 +161,7 @@ class Job:
         session = self._session
         self._departure.announce()
         self._come_to_rest()
-        session.flush_final(Ending.STOPPED if self._stop.exists() else Ending.CUT_OFF)
+        session.flush_final(Ending.STOPPED if is_left(self._stop) else Ending.CUT_OFF)
         with self._claiming:
             gives_verdict = self._gives_verdict
         if gives_verdict:
@@ -160,11 +172,11 @@ class Job:
         else:
             # A launcher ends all ranks once one has exited, and might cut the one that answers short.
             deadline = time.monotonic() + 2 * _BUSY_SECONDS
-            while not (self._over.exists() or self._pause()) and time.monotonic() < deadline:
+            while not (is_left(self._over) or self._pause()) and time.monotonic() < deadline:
                 pass
             if session.writer.failure and session.has_harm and (read_json(self._over) or {}).get("status") != FAULT:
                 self._status = self._answer()  # from what only its memory holds
-        if self._stop.exists() or session.is_stopping:
+        if is_left(self._stop) or session.is_stopping:
             self._status = self._status or (read_json(self._over) or {}).get("status") or FAULT
             if not session.is_stopping:
                 session.stop()
@@ -181,25 +193,15 @@ class Job:
                 last, still_since = progress, now
             del frame
             if now - still_since > patience or now - started > (
-                _BUSY_SECONDS if self._stop.exists() else _FAILING_SECONDS
+                _BUSY_SECONDS if is_left(self._stop) else _FAILING_SECONDS
             ):
                 return
             self._sigterm.listen_for(_POLL_SECONDS / 5)
 
     def _answer(self) -> int | None:
-        if self._print_verdict is None:
-            return None
         peers = descriptions(self._session.folder, self._attempts).values()
-        return self._print_verdict(self._session.attempt, self._session.has_harm or any(map(met_harm, peers)))
+        return self._print_verdict(self._session, self._session.attempt, [self._session.outcome(), *peers])
 
     def _pause(self) -> bool:
         """Returns whether SIGTERM has come."""
         return self._sigterm.listen_for(_POLL_SECONDS)
-
-
-def _claim(mark: Path) -> bool:
-    try:
-        mark.touch(mark_mode(mark), exist_ok=False)
-    except OSError:
-        return False
-    return True

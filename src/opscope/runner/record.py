@@ -1,6 +1,5 @@
 """`opscope.record()` and its companions, for a script or a notebook that records part of itself."""
 
-import functools
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -10,15 +9,15 @@ from types import TracebackType
 from typing import Any
 
 from opscope.capture.allowance import allowance
+from opscope.capture.membership import membership
 from opscope.capture.observers import Callbacks
 from opscope.capture.options import Options, Steps
 from opscope.capture.session import Session, warn
-from opscope.capture.stop import Stop
 from opscope.capture.watches import Watches
 from opscope.recording.records import OpInfo, TensorInfo
-from opscope.runner.answer import ask_why
-from opscope.runner.start import Supervisor
-from opscope.runner.tracebacks import hide_own_frames
+from opscope.runner import startup
+from opscope.runner.block import Block
+from opscope.runner.launch import Launch
 
 
 class Fault(Exception):
@@ -71,41 +70,40 @@ class record:
             mode=mode, detail=detail, watch=watch, steps=steps, keep_going=keep_going, max_disk=max_disk, breaks=breaks
         )
         self._callbacks = Callbacks(on_op, on_value, on_step)
-        self._session: Session | None = None
+        self._block: Block | None = None
 
     def __enter__(self) -> "record":
-        if outer := Session.active:
+        if outer := _outer_session():
             warn(f"already recording into {outer.folder}, so this opscope.record() only adds to that")
             self.path, self.rewritten_graphs = outer.folder, outer.rewritten_graphs
             return self
-        self._session = Session(self._dir, self._options, sys.argv[:], "record", sys._getframe(1), is_launcher=False)
-        self.path, self.rewritten_graphs = self._session.folder, self._session.rewritten_graphs
-        if any(vars(self._callbacks).values()):
-            self._session.observers.append(self._callbacks)
-        self._answer = ""
-        self._supervisor = Supervisor(self._session, functools.partial(self._keep_answer, self._session))
+        self._block = block = Block(
+            self._dir,
+            "record",
+            self._options,
+            sys._getframe(1),
+            member=membership(os.environ),
+            callbacks=self._callbacks,
+        )
+        self.path, self.rewritten_graphs = block.folder, block.rewritten_graphs
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        session, self._session = self._session, None
-        if session is None or not session.is_open:
+        block, self._block = self._block, None
+        if block is None or not (answer := block.end(error)):
             return
-        failure = self._supervisor.program_ended(error)
-        self._supervisor.close(failure)
-        hide_own_frames(error)
-        was_stopped = session.is_stopping or isinstance(failure, Stop)
-        is_rank = "world_size" in session.facts
-        if was_stopped and not self._answer and (is_rank or session.has_harm or session.has_ranks):
-            what = "the job was stopped, and another rank says why" if is_rank else "the program was stopped"
-            self._answer = f"{what}. See: opscope why {session.folder}"
-        if self._answer and was_stopped and (failure is None or isinstance(failure, Stop | KeyboardInterrupt)):
-            raise Fault(self._answer.rstrip(), session.folder) from None
-        if self._answer:
-            print(self._answer, end="", file=sys.stderr)
+        if block.was_cut_short:
+            raise Fault(answer.rstrip(), block.folder) from None
+        print(answer, end="", file=sys.stderr)
 
-    def _keep_answer(self, session: Session, attempt: int | None, has_harm: bool) -> None:
-        if has_harm and (answer := ask_why(session, attempt, for_terminal=False)).status:
-            self._answer = answer.text
+
+def _outer_session() -> Session | None:
+    """A process that `opscope run` has started is recorded as a whole. One that a block has started can choose."""
+    if startup.this.launch and not Session.active and Launch.unpack(startup.this.launch).is_run:
+        startup.begin()
+    elif startup.this.child and not Launch.unpack(startup.this.launch).is_run:
+        startup.this.child.make_way()
+    return Session.active
 
 
 def step() -> None:

@@ -6,6 +6,7 @@ import io
 import os
 import pkgutil
 import runpy
+import shutil
 import sys
 from dataclasses import dataclass
 from types import CodeType, ModuleType
@@ -23,6 +24,12 @@ class Program:
     def command(self) -> list[str]:
         return [*(["-m"] if self.is_module else []), self.target, *self.arguments]
 
+    @property
+    def is_for_python(self) -> bool:
+        """It is no command, and Python would run it."""
+        is_script = self.target.endswith((".py", ".pyz")) or os.path.isdir(self.target)
+        return self.is_module or (is_script and not shutil.which(self.target))
+
     def check(self) -> None:
         """Refuse what plainly cannot run, before a recording is made for it. Imports none of the user's code."""
         if self.is_module:
@@ -31,6 +38,8 @@ class Program:
             in_path = importlib.machinery.PathFinder.find_spec(package, [os.getcwd(), *sys.path])
             if not package or not (in_path or any(finder.find_spec(package, None) for finder in finders)):
                 raise OpscopeError(f"no module named {self.target!r}")
+        elif not os.path.exists(self.target) and shutil.which(self.target):
+            raise OpscopeError(f"{self.target} is no script; for a command, write opscope run -- {self.target} ...")
         elif not os.access(self.target, os.R_OK):
             problem = "cannot be read" if os.path.exists(self.target) else "does not exist"
             raise OpscopeError(f"the script {self.target} {problem}")

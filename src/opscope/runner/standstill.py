@@ -39,7 +39,7 @@ class Standstill:
         now, frames = time.monotonic(), self._frames()
         needed = [frame for thread, frame in frames.items() if not thread.daemon or thread is self._session.thread]
         has_work = self._session.op_count or self._session.check_count or self._session.steps.has_begun
-        is_rank = "world_size" in self._session.facts
+        is_rank = self._session.is_rank
         in_calls = [frame for frame in needed if is_rank and (not has_work or _may_be_in_collective(frame))]
         is_blocked = bool(needed) and all(frame in in_calls or _waits(frame, for_ever=True) for frame in needed)
         places = [(frame, frame.f_lasti) for frame in needed] if is_blocked else []

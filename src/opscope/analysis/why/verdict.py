@@ -1,5 +1,6 @@
 """The verdict on a recording, and which process's harm tells the story."""
 
+import shlex
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import PurePath
@@ -45,7 +46,7 @@ def why(reader: Reader, attempt: int | None = None) -> Why:
     details = [] if found else _worth_a_look(reader, parts)
     gaps = coverage.gaps(reader, attempt)  # only now, as reading a large recording is what finds damage in it
     if found:
-        details = found.details + _state_at_the_stop(parts)
+        details = found.details + _which_process(parts, found.origin) + _state_at_the_stop(parts)
         return replace(found, details=details, gaps=found.gaps + [gap.text for gap in gaps])
     # Among ranks, an exception may be no more than the echo of a peer that was killed.
     is_job = any(part.rank for part in parts)
@@ -62,6 +63,14 @@ def why(reader: Reader, attempt: int | None = None) -> Why:
     ranks = f" on {count(len({part.rank for part in parts}), 'rank')}" if is_job else ""
     summary = f"Healthy: no NaN or Inf did harm in {count(steps, 'step')}{ranks} ({extent})."
     return Why("healthy", gaps=texts, summary=summary, details=details)
+
+
+def _which_process(parts: list[Part], origin: Site | None) -> list[str]:
+    """Where they ran different commands, as in a sweep."""
+    commands = {part.attempt: shlex.join(part.facts.get("command", ())) for part in parts}
+    if origin is None or len(set(commands.values())) == 1:
+        return []
+    return [f"Attempt {origin.attempt} ran: {commands[origin.attempt]}"]
 
 
 def _state_at_the_stop(parts: list[Part]) -> list[str]:

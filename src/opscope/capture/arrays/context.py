@@ -77,11 +77,9 @@ class BaseContext:
         self.harm.discards.may_train = self.has_optimizer
 
     def model_ran(self) -> None:
-        """By its first step the program has made its imports."""
         if not self._has_run_model:
             self._has_run_model = True
-            self.session.uses(self._framework)
-            self.session.sources.read_imported()
+            self.session.model_ran(self._framework)
 
     def _may_yet_test_gradients(self) -> bool:
         """What the program has computed from a bad gradient, and still holds, may be a sum of several or a proposal."""

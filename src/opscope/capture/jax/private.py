@@ -475,3 +475,9 @@ def is_in_callback(traceback: Any) -> bool:
 
 def platform() -> str:
     return str(jax.default_backend())
+
+
+def distributed_place() -> tuple[int, int]:
+    """This process's number, and how many there are. `jax.process_index` would start the back ends."""
+    state = vars(jax)["_src"].distributed.global_state
+    return state.process_id, state.num_processes

@@ -1,7 +1,6 @@
 """Attaches to PyTorch: gives each thread the dispatch mode, and watches the ways by which values leave."""
 
 import functools
-import multiprocessing.process
 import os
 import sys
 import threading
@@ -38,7 +37,6 @@ class TorchAdapter:
         self._session = session
         hooks = self._hooks = self._assemble()
         self._thread = self._locator.thread
-        self._has_children = False
         session.sources.framework_folders.append(os.path.join(os.path.dirname(torch.__file__), ""))
         session.facts["versions"]["torch"] = str(torch.__version__)
         undo.callback(self._let_go)
@@ -51,7 +49,6 @@ class TorchAdapter:
         patch(undo, threading.Thread, "_bootstrap_inner", self._run_thread)
         if torch.distributed.is_available():
             patch(undo, torch.distributed.Work, "wait", self._wait)
-        patch(undo, multiprocessing.process.BaseProcess, "start", self._start_process)
         for op in (_NUMPY, _TOLIST):
             patch(undo, Tensor, op.base, functools.partial(self._read_out, op))
         _keep_freed_memory_at_hand()
@@ -103,9 +100,8 @@ class TorchAdapter:
                 "a thread that started before the recording ran a model, unrecorded",
                 hides_harm=True,
             )
-        if not session.facts["settings"]:  # the first step, by which the program has made its imports
-            session.uses("torch")
-            session.sources.read_imported()
+        if not session.facts["settings"]:  # the first step
+            session.model_ran("torch")
             self._note_settings()
 
     @contextmanager
@@ -130,9 +126,6 @@ class TorchAdapter:
         self._note_settings()
         with private.unobserved():
             self._recorder.tracker.program_ended(failure)
-        if self._has_children and not self._session.has_ranks:
-            text = "the program started other processes, and their ops were not recorded"
-            self._session.gap(GapId.UNRECORDED_PROCESS, text, hides_harm=not self._session.steps.has_trained)
 
     def _let_go(self) -> None:
         private.pop_mode_if_on_top(self._mode)
@@ -217,11 +210,6 @@ class TorchAdapter:
         """gloo ends a reduce-scatter with ops of its own, which belong to the collective and not to the program."""
         with private.unobserved():
             return wait(*args, **kwargs)
-
-    def _start_process(self, start: Function, process: Any) -> None:
-        with self._session.bookkeeping("a new process"):
-            self._has_children |= not private.loads_data(self._session.stacks.here())
-        start(process)
 
 
 def _precisions() -> dict[str, str]:
