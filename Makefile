@@ -43,7 +43,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/overhead.py
 
 bench-all: bench
-	for name in memory reading ranks diff report tfdbg sweep libraries; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in memory startup reading ranks diff report tfdbg sweep libraries; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 clean:
 	rm -rf $(VENV) .nox build opscope-runs

@@ -8,8 +8,8 @@ from pathlib import Path
 from opscope.recording.errors import OpscopeError, file_errors
 from opscope.recording.layout import RUNS, make_recording, new_default_folder
 
-# Path has turned the two slashes into one. A drive has a single letter.
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(::|:/)")
+# With one slash, since a Path drops the second. A drive has a single letter.
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.:-]+:/")
 
 
 def claim_folder(

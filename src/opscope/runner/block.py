@@ -22,6 +22,7 @@ from opscope.runner.answer import ask_why
 from opscope.runner.job import met_harm
 from opscope.runner.notebooks import after_each_cell
 from opscope.runner.start import awaits_peers, supervise
+from opscope.runner.startup import last_failure
 from opscope.runner.tracebacks import hide_own_frames
 
 
@@ -81,7 +82,7 @@ class Block:
         return self._answer
 
     def _end_at_exit(self) -> None:
-        self._end_aloud(getattr(sys, "last_value", None))
+        self._end_aloud(last_failure())
 
     def _end_if_stopped(self, error: BaseException | None) -> None:
         if self.session.is_stopping:

@@ -27,7 +27,7 @@ from opscope.runner.launch import Launch
 from opscope.runner.notebooks import after_each_cell, current_shell
 from opscope.runner.sigterm import Sigterm
 from opscope.runner.start import Supervisor
-from opscope.runner.tracebacks import hide_own_frames
+from opscope.runner.tracebacks import hide_own_frames, hide_own_frames_in_threads
 from opscope.runner.verdict import Facts, print_verdict, why_command
 
 
@@ -53,9 +53,10 @@ class Child:
         if self._is_in_notebook:
             after_each_cell(self._undo, self._cell_ended)
         elif process.caller is None:
+            hide_own_frames_in_threads()
             sys.excepthook = functools.partial(self._report, sys.excepthook)
             with suppress(RuntimeError):  # Python is exiting already
-                threading._register_atexit(self._program_ended, None)  # type: ignore[attr-defined]
+                threading._register_atexit(lambda: self._program_ended(startup.last_failure()))  # type: ignore[attr-defined]
 
     def _start(self) -> None:
         self._failure: BaseException | None = None

@@ -1,5 +1,7 @@
 """`pytest --opscope`: a fault fails the test that made it. pytest always loads this, so it imports little."""
 
+from __future__ import annotations  # older releases of pytest lack these types
+
 import pytest
 
 _FLAG, _MODES = "--opscope", ("trace", "guard")

@@ -46,7 +46,8 @@ def supervise(
 def awaits_peers(script: str, folder: Path) -> bool:
     """Whether the recording's processes run this script, and have yet to compute: they may be gathering for a job."""
     running = [facts for facts in descriptions(folder).values() if not facts.get("only_launched")]
-    return all(not (it.get("ending") or it.get("steps")) and it.get("command", [script])[0] == script for it in running)
+    is_alike = all(facts.get("command", [script])[:1] == [script] for facts in running)
+    return is_alike and not any(facts.get("ending") or facts.get("steps") for facts in running)
 
 
 class Supervisor:
@@ -147,7 +148,9 @@ class Supervisor:
             return Stop(FAULT)
         return failure
 
-    def close(self, failure: BaseException | None, is_worth_keeping: Callable[[Session], bool] = bool) -> int | None:
+    def close(
+        self, failure: BaseException | None, is_worth_keeping: Callable[[Session], bool] = lambda _: True
+    ) -> int | None:
         """End the recording and give the answer. Returns the exit status, if that calls for one."""
         session = self.session
         if self._job and self._finishes_last:

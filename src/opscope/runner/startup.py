@@ -158,7 +158,12 @@ def _forked() -> None:
 
 def _at_exit() -> None:
     if this.child:
-        this.child.finish(getattr(sys, "last_value", None))
+        this.child.finish(last_failure())
+
+
+def last_failure() -> BaseException | None:
+    """As Python exits, the exception that the program ended in."""
+    return getattr(sys, "last_value", None)
 
 
 def _watch_workers() -> None:
