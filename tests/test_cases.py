@@ -1,5 +1,6 @@
 """Whole programs with a known answer, run as a user would, in both modes. The answers are model-labelled."""
 
+import importlib
 import json
 import zlib
 from pathlib import Path
@@ -35,8 +36,15 @@ EXPECTED = [
 STATUSES = {"healthy": 0, "fault": 3, "unknown": 4}
 
 
+def exists(name):
+    module, _, attribute = name.partition(":")
+    return hasattr(importlib.import_module(module), attribute)
+
+
 @pytest.mark.parametrize(("script", "expected", "mode"), EXPECTED)
 def test_case(script, expected, mode, tmp_path):
+    if "needs" in expected and not exists(expected["needs"]):
+        pytest.skip(f"this release has no {expected['needs']}")
     verdict = expected.get(f"{mode}_verdict", expected["verdict"])
     if (script.name, mode) in IMPORT_THEIR_FRAMEWORK:
         run = run_script(script, tmp_path / "recording", "--mode", mode)

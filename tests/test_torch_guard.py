@@ -15,6 +15,7 @@ from harness import line_of, run_preloaded, write_script
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 import opscope
@@ -260,6 +261,17 @@ def mask_made_some_steps_before_its_harm():
                 print((scores.softmax(-1) * values).sum().item())  # born
 
 
+def beyond_a_higher_order_op():
+    model = nn.Linear(4, 4)
+
+    def loss_of(x, step):
+        with torch.no_grad():
+            attended = flex_attention(*[x.repeat(1, 1, 1, 4)] * 3).mean()
+        return (model(x) * (attended.abs() * (step != 2)).log()).mean()  # born
+
+    train(model, loss_of)
+
+
 FAULTS = [dropout_decides, own_generator, accumulated, within_a_layer, staging_buffer, left_from_an_earlier_step]
 FAULTS += [
     gradient_hook,
@@ -277,6 +289,7 @@ FAULTS += [
     statistic_hung_on_a_layer,
     second_derivative_by_a_transform,
     mask_made_some_steps_before_its_harm,
+    beyond_a_higher_order_op,
 ]
 
 

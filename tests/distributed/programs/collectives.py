@@ -15,6 +15,9 @@ import opscope
 from opscope.capture.session import Session
 
 CASES = []
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+gathered = getattr(functional, "all_gather_single", None) or functional.all_gather_tensor
 
 
 def case(guilty, reader, op="sqrt", mechanism="domain"):
@@ -75,7 +78,7 @@ def all_gather():
 
 @case(2, 1)
 def all_gather_into_tensor():
-    dist.all_gather_single(whole := torch.empty(18), decoy_on(0, 0) + nan_on(2))
+    all_gather_single(whole := torch.empty(18), decoy_on(0, 0) + nan_on(2))
     return whole[12:]
 
 
@@ -84,6 +87,14 @@ def gather():
     parts = [torch.empty(6) for _ in range(3)]
     dist.gather(nan_on(1), parts if dist.get_rank() == 2 else None, 2)
     return parts[1]
+
+
+if hasattr(dist, "gather_single"):
+
+    @case(1, 2)
+    def gather_into_tensor():
+        dist.gather_single(decoy_on(0, 0) + nan_on(1), whole := torch.empty(18), 2)
+        return whole[6:12]
 
 
 @case(0, 2)
@@ -95,7 +106,7 @@ def scatter():
 
 @case(1, 2)
 def reduce_scatter_tensor():
-    dist.reduce_scatter_single(part := torch.empty(2), decoy_on(0, 2) + nan_on(1, 4))
+    reduce_scatter_single(part := torch.empty(2), decoy_on(0, 2) + nan_on(1, 4))
     return part
 
 
@@ -152,7 +163,7 @@ def receive_from_anyone():
 
 @case(1, 0)
 def functional_all_gather():
-    return functional.all_gather_single(decoy_on(2, 0) + nan_on(1), 0, dist.group.WORLD)[6:12] + 1
+    return gathered(decoy_on(2, 0) + nan_on(1), 0, dist.group.WORLD)[6:12] + 1
 
 
 @case(0, 2)
@@ -213,7 +224,12 @@ def main(rank, store):
     expected = {}
     for function, facts in CASES:
         opscope.step()
-        result = function()
+        try:
+            result = function()
+        except RuntimeError as error:
+            if "ProcessGroupGloo does not support" not in str(error):  # as in older releases
+                raise
+            continue
         if rank == facts["reader"]:
             result.tolist()
         expected[function.__name__] = facts | {"step": Session.active.steps.current}

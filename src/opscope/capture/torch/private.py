@@ -154,8 +154,9 @@ def receive_higher_order_ops(undo: ExitStack) -> None:
     """Where a mode cannot say that it takes them all, `torch.cond` and its like raise unless given a rule for it."""
 
     def dispatch(original: Function, op: Any, /, *args: Any, **kwargs: Any) -> Any:
-        for kind in DispatchMode.__subclasses__():
-            op.python_key_table.setdefault(kind, functools.partial(_hand_to_mode, op))
+        for mode in map(_mode_at, range(mode_count())):
+            if isinstance(mode, DispatchMode):
+                op.python_key_table.setdefault(type(mode), functools.partial(_hand_to_mode, op))
         return original(op, *args, **kwargs)
 
     if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):

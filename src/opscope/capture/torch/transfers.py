@@ -48,6 +48,7 @@ TRANSFERS = {
     "c10d::_allgather_base_": replace(_GATHER, **_SINGLE),
     "c10d::allgather_into_tensor_coalesced_": replace(_GATHER, **_COALESCED),
     "c10d::gather_": replace(_GATHER, **_LISTS, receiver="root_rank"),
+    "c10d::gather_into_tensor_": replace(_GATHER, **_SINGLE, receiver="root_rank"),
     "c10d::scatter_": Transfer("scatter", **_LISTS, sender="root_rank", splits_input=True),
     "c10d::reduce_scatter_": replace(_REDUCE_SCATTER, **_LISTS),
     "c10d::_reduce_scatter_base_": replace(_REDUCE_SCATTER, **_SINGLE),
