@@ -22,6 +22,7 @@ UNLISTED = [
     "tensorflow.python.ops.script_ops:EagerFunc",
     "tensorflow.python.pywrap_tfe:TFE_Py_FastPathExecute",
 ]
+SOME = [private.SESSION_CALL, private.KERAS_LAYER, private.SAVE_CHECKPOINT, private.READ_TENSOR, UNLISTED[2]]
 
 
 def listed():
@@ -83,7 +84,7 @@ def outcome(name, program):
 del os.environ["OPSCOPE_DEBUG"]
 record.ask_why = lambda *_, **__: answer.Answer(answer.FAULT, "a fault")
 found = {"plain": train(), "session": outcome(private.SESSION_RUN, run_session), "names": {}}
-for name in [*listed(), *UNLISTED]:
+for name in SOME if sys.argv[1] == "some" else [*listed(), *UNLISTED]:
     found["names"][name] = {"healthy": outcome(name, train), "faulty": outcome(name, lambda: train(0.0))}
 found["after"] = train()
 Path("outcomes.json").write_text(json.dumps(found))

@@ -9,9 +9,9 @@ from harness import line_of, once
 PROGRAM = Path(__file__).with_name("lacking.py")
 
 
-@pytest.fixture
-def found(tmp_path_factory):
-    return json.loads((once(tmp_path_factory, "tensorflow", PROGRAM) / "outcomes.json").read_text())
+@pytest.fixture(params=["some", pytest.param("all", marks=pytest.mark.thorough)])
+def found(request, tmp_path_factory):
+    return json.loads((once(tmp_path_factory, "tensorflow", PROGRAM, request.param) / "outcomes.json").read_text())
 
 
 def lacking(found, gap):
