@@ -37,6 +37,15 @@ MATRIX = {
     "tensorflow": {"2.17": "3.12", "2.18": "3.11", "2.19": "3.12", "2.20": "3.13", "2.21": "3.11", "2.22": "3.14"},
 }
 RELEASES = [Release(framework, *pair) for framework, pythons in MATRIX.items() for pair in pythons.items()]
+# Installed with a framework, or with one series. An old TensorFlow gets the Keras of its day.
+COMPANIONS = {
+    "jax": ["flax", "optax"],
+    "tensorflow": ["numpy<2.6"],  # TensorFlow 2.22 fails to import beside that release
+    "tensorflow-2.17": ["keras==3.4.*"],
+    "tensorflow-2.18": ["keras==3.6.*"],
+    "tensorflow-2.19": ["keras==3.9.*"],
+    "tensorflow-2.20": ["keras==3.11.*"],
+}
 # What CI runs: cases that cover eager and compiled code, faults and a healthy mask.
 CORNERS = {
     "old": (Release("tensorflow", "2.17", "3.12"), ["tf_eager_heading", "tf_fit_features", "tf_masked_max"]),
@@ -102,8 +111,8 @@ def install(session, release):
     if release.framework == "torch":  # PyPI has only builds for CUDA, of gigabytes each
         session.conda_install(f"pytorch={release.series}=cpu*", channel="conda-forge", auto_offline=False)
     else:
-        libraries = ["flax", "optax"] if release.framework == "jax" else []
-        install_quickly(session, f"{PACKAGES[release.framework]}=={release.series}.*", *libraries)
+        companions = [*COMPANIONS.get(release.framework, ()), *COMPANIONS.get(release.id, ())]
+        install_quickly(session, f"{PACKAGES[release.framework]}=={release.series}.*", *companions)
     session.install("--no-compile", "--editable", ".", *TEST_TOOLS)
     session.run("pip", "check", silent=True)
 
