@@ -69,6 +69,8 @@ def test_the_guilty_rank_among_four_under_ddp(tmp_path):
     ("mode", "wrap", "ranks"), [("trace", "fsdp", 2), ("guard", "fsdp", 2), ("guard", "tensor", 2), ("guard", "ddp", 4)]
 )
 def test_the_guilty_rank_under_fsdp2_and_in_guard_mode(tmp_path, mode, wrap, ranks):
+    if wrap == "fsdp" and not hasattr(pytest.importorskip("torch").cpu.Stream, "record_event"):
+        pytest.skip("this release's FSDP2 does not run on a CPU")
     run = train(tmp_path, "--mode", mode, ranks=ranks, wrap=wrap, trouble="gradient")
 
     assert (run.status, born(run)) == (3, (ranks - 1, 3, line_of(TRAIN, "# singular")))
@@ -133,7 +135,7 @@ def test_ranks_that_the_program_starts_as_lightning_does_and_that_never_notice_a
 
 def test_every_kind_of_collective_leads_back_to_the_rank_that_made_the_value(tmp_path):
     run = run_preloaded(PROGRAMS / "collectives.py", tmp_path / "job", env=environment(tmp_path))
-    reader, expected, found = Reader(run.recording), json.loads(run.stdout), {}
+    reader, expected, found = Reader(run.recording), json.loads((tmp_path / "expected.json").read_text()), {}
     catalogs = [Catalog(reader, part) for part in reader.parts]
     for name, case in expected.items():
         (harm,) = catalogs[case["reader"]].select("harms", "step = ?", case["step"])

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from pathlib import Path
 
 import torch
@@ -234,7 +233,7 @@ def main(rank, store):
             result.tolist()
         expected[function.__name__] = facts | {"step": Session.active.steps.current}
     if rank == 0:
-        json.dump(expected, sys.stdout)
+        store.with_name("expected.json").write_text(json.dumps(expected))  # gloo may write to stdout
     dist.destroy_process_group()
 
 
