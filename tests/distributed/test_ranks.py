@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ import opscope
 from opscope.analysis.catalog import Catalog
 from opscope.analysis.why.fault import explain_harm
 from opscope.capture.membership import membership
-from opscope.recording.layout import Mark, claim_part
+from opscope.recording.layout import Mark, claim_part, write_atomically
 from opscope.recording.reader import Reader
 
 PROGRAMS = Path(__file__).with_name("programs")
@@ -68,6 +69,8 @@ def test_the_guilty_rank_among_four_under_ddp(tmp_path):
     ("mode", "wrap", "ranks"), [("trace", "fsdp", 2), ("guard", "fsdp", 2), ("guard", "tensor", 2), ("guard", "ddp", 4)]
 )
 def test_the_guilty_rank_under_fsdp2_and_in_guard_mode(tmp_path, mode, wrap, ranks):
+    if wrap == "fsdp" and not hasattr(pytest.importorskip("torch").cpu.Stream, "record_event"):
+        pytest.skip("this release's FSDP2 does not run on a CPU")
     run = train(tmp_path, "--mode", mode, ranks=ranks, wrap=wrap, trouble="gradient")
 
     assert (run.status, born(run)) == (3, (ranks - 1, 3, line_of(TRAIN, "# singular")))
@@ -132,7 +135,7 @@ def test_ranks_that_the_program_starts_as_lightning_does_and_that_never_notice_a
 
 def test_every_kind_of_collective_leads_back_to_the_rank_that_made_the_value(tmp_path):
     run = run_preloaded(PROGRAMS / "collectives.py", tmp_path / "job", env=environment(tmp_path))
-    reader, expected, found = Reader(run.recording), json.loads(run.stdout), {}
+    reader, expected, found = Reader(run.recording), json.loads((tmp_path / "expected.json").read_text()), {}
     catalogs = [Catalog(reader, part) for part in reader.parts]
     for name, case in expected.items():
         (harm,) = catalogs[case["reader"]].select("harms", "step = ?", case["step"])
@@ -170,3 +173,19 @@ def test_a_rank_that_missed_an_attempt_joins_its_peers_in_the_next(tmp_path):
     names += [claim_part(tmp_path, rank, joins=True).name for rank in (1, 0)]
 
     assert [int(name[8]) for name in names] == [0, 0, 1, 1, 2, 2]
+
+
+def test_jobs_that_run_at_once_keep_to_their_own_attempts(tmp_path):
+    arrivals = [("a", 0), ("alone", 0), ("b", 1), ("a", 1), ("b", 0), ("a", 1), ("c", 2)]
+    names = [claim_part(tmp_path, rank, joins=True, job=job).name for job, rank in arrivals]
+
+    assert [int(name[8]) for name in names] == [0, 1, 2, 0, 2, 3, 4]
+
+
+def test_processes_with_one_id_can_write_one_file_at_once(tmp_path):
+    """Threads share an id, as the first processes of containers do."""
+    texts = [bytes([number]) * 50_000 for number in range(4)]
+    with ThreadPoolExecutor(len(texts)) as pool:
+        list(pool.map(lambda text: write_atomically(tmp_path / "manifest", text), texts * 50))
+
+    assert [path.read_bytes() in texts for path in tmp_path.iterdir()] == [True]

@@ -56,7 +56,7 @@ def one_in_ci(names):
 def without(name, folder):
     status, stdout, stderr = fork("jax", [PROGRAM, name], folder, {"OPSCOPE_DEBUG": "0"})
     assert status == 0, stderr
-    found = SimpleNamespace(**json.loads(stdout), stderr=stderr, why=opscope.open(folder / "recording").why())
+    found = SimpleNamespace(**json.loads(stdout), why=opscope.open(folder / "recording").why())
     found.gaps = [(gap["id"], gap["text"]) for gap in Reader(folder / "recording").parts[0].facts["gaps"]]
     assert found.doubled == [2, 2]
     return found
@@ -77,7 +77,7 @@ def test_without_an_essential_name_jax_is_left_as_it_was(name, tmp_path):
     found = without(name, tmp_path)
     assert (found.is_patched, found.w, found.why.verdict) == (False, "[nan, nan]", "unknown")
     assert found.gaps[0][0] == "not_hooked"
-    assert f"has no jax._src.{name.replace(':', '.')}" in found.stderr
+    assert f"has no jax._src.{name.replace(':', '.')}" in found.gaps[0][1]
 
 
 @pytest.mark.parametrize("name", one_in_ci(FEATURES))
