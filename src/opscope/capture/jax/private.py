@@ -114,7 +114,7 @@ _beside_results: list[None] = []  # one for each further thing that `_call` was 
 
 # Files and folders that tell what a frame of JAX's is doing.
 _SOURCE = os.path.join(FOLDER, "_src", "")
-LIBRARY = tuple(_SOURCE + name for name in ("numpy", "nn", "scipy", "random", "image", "ops", "third_party"))
+LIBRARY = tuple(_SOURCE + name for name in ("numpy", "nn", "scipy", "random", "prng", "image", "ops", "third_party"))
 DENSITIES = os.path.join(_SOURCE, "scipy", "stats")
 BOUNDARY = _SOURCE + "traceback_util.py"
 _CALLBACKS = (_SOURCE + "callback.py", _SOURCE + "debugging.py")
