@@ -14,7 +14,7 @@ def train_step(x):
 
         def route(i, agreement, _):
             pooled = tf.reduce_sum(tf.nn.softmax(agreement)[..., None] * votes, axis=1)
-            length = tf.norm(pooled, axis=-1, keepdims=True)
+            length = tf.sqrt(tf.reduce_sum(pooled * pooled, axis=-1, keepdims=True))
             capsule = pooled * length / (1 + length**2)
             return i + 1, agreement + tf.einsum("bnd,bd->bn", votes, capsule), length
 
