@@ -4,7 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from harness import fork, line_of
+
+from opscope.capture.torch.transfers import TRANSFERS
 
 PROGRAM = Path(__file__).with_name("without_names.py")
 BORN = line_of(PROGRAM, "# born")
@@ -83,6 +86,17 @@ def test_a_feature_that_has_lost_its_name_is_a_gap_for_a_program_that_uses_it(wi
 def test_a_jit_trace_is_right_without_the_names_of_its_tracers(without):
     outcome = without("trace", "traces", "_C._create_graph_by_tracing")
     assert (outcome["verdict"], outcome["gaps"], outcome["is_same"]) == ("healthy", {}, True)
+
+
+def test_each_collective_of_this_release_is_known_by_the_names_of_its_arguments():
+    """Some, such as a gather into one tensor, run on no back end that a test can start."""
+    schemas = [schema for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("c10d::")]
+    moving = [schema for schema in schemas if not schema.name.endswith(("barrier", "barrier_", "check_for_nan"))]
+    assert (len(moving) > 15, {schema.name for schema in moving} - TRANSFERS.keys()) == (True, set())
+    for schema in moving:
+        transfer = TRANSFERS[schema.name]
+        named = {transfer.input, transfer.output, transfer.sender, transfer.receiver} - {None}
+        assert named <= {argument.name for argument in schema.arguments}, schema
 
 
 @thorough

@@ -88,14 +88,6 @@ def gather():
     return parts[1]
 
 
-if hasattr(dist, "gather_single"):
-
-    @case(1, 2)
-    def gather_into_tensor():
-        dist.gather_single(decoy_on(0, 0) + nan_on(1), whole := torch.empty(18), 2)
-        return whole[6:12]
-
-
 @case(0, 2)
 def scatter():
     parts = list((decoy_on(0, 2) + nan_on(0, 4)).chunk(3))
