@@ -339,7 +339,7 @@ def test_with_opscope_debug_a_failure_of_ours_is_raised(record):
 
 def test_a_framework_that_cannot_be_hooked_keeps_none_of_the_hooks(record, monkeypatch):
     monkeypatch.delenv("OPSCOPE_DEBUG")
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", object)
+    monkeypatch.setattr(torch.amp, "GradScaler", object)
     plain, seen = dict(vars(torch.nn.Module)), []
 
     recording = record(lambda: seen.append(dict(vars(torch.nn.Module))))

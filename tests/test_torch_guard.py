@@ -1,10 +1,12 @@
 """Guard mode in PyTorch: the answer of trace mode, from a replay that the program cannot notice."""
 
 import copy
+import ctypes
 import gc
 import inspect
 import itertools
 import math
+import struct
 import threading
 import weakref
 
@@ -627,15 +629,20 @@ def test_the_tape_keeps_neither_activations_nor_old_batches(record, temporaries)
     assert alive == [2] * 6
 
 
-def test_a_kernel_that_pytorch_does_not_see_gives_no_line(record):
-    model = mlp()
+def test_a_kernel_that_pytorch_does_not_see_is_replayed_from_its_result_while_that_is_finite(record):
+    def why_with(written, factor):
+        model = mlp()
 
-    def loss_of(x, step):
-        weights = torch.empty(4)
-        weights.numpy()[:] = 1  # as a Triton kernel would. Replayed as zeros, the division would be blamed
-        return (model(x) / weights).sum() * (math.inf if step == 2 else 1)
+        def loss_of(x, step):
+            weights = torch.empty(4)
+            # As a Triton kernel would. Replayed as zeros, the division would be blamed.
+            ctypes.memmove(weights.data_ptr(), struct.pack("4f", *[written if step == 2 else 1] * 4), 16)
+            return (model(x) / weights).sum() * (factor if step == 2 else 1)
 
-    why = record(lambda: train(model, loss_of), mode="guard").why()
+        return record(lambda: train(model, loss_of), mode="guard").why()
+
+    assert why_with(1, math.inf).origin.op == "mul"
+    why = why_with(math.nan, 1)
     assert why.verdict == "unknown"
     assert "no op had written" in why.summary
     assert why.remedy == 'To trace it: opscope.record(steps="2:3")'

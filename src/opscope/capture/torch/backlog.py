@@ -18,7 +18,7 @@ from opscope.capture.moment import Clock, Moment
 from opscope.capture.patches import patch
 from opscope.capture.rules.runs import Event
 from opscope.capture.session import Session
-from opscope.capture.torch import batches, private
+from opscope.capture.torch import batches, devices, private
 from opscope.capture.torch.calls import Call, Output
 from opscope.capture.torch.events import DUE, DUE_IF_TAINTED, Events
 from opscope.capture.torch.ops import Op, Role
@@ -29,7 +29,6 @@ _FOR_TESTS = "OPSCOPE_CPU_AS_ACCELERATOR"
 _MOST_OPS = 2048
 _LEAST_BUDGET = 128 * 2**20
 _SHARE_OF_PEAK = 0.1
-_DEVICES_WITH_STREAMS = ("cuda", "xpu")
 # Given a NaN, these may fail an assertion on the device, after which nothing can be fetched from it.
 _VALIDATING = (Kind.LINALG, Kind.LOSS)
 
@@ -72,8 +71,9 @@ class Backlog:
         if self._session.options.guards:
             return
         patch(undo, UntypedStorage, "resize_", self._resize)
-        patch(undo, torch.cuda.CUDAGraph, "capture_begin", self._begin_capture)
-        patch(undo, torch.cuda.CUDAGraph, "capture_end", self._end_capture)
+        for graph in devices.graph_classes():
+            patch(undo, graph, "capture_begin", self._begin_capture)
+            patch(undo, graph, "capture_end", self._end_capture)
 
     def may_take(self, op: Op, args: Any) -> bool:
         """False for an op that has to be checked before it runs, or whose values are wanted as it ends."""
@@ -90,7 +90,7 @@ class Backlog:
         """Whether an op on this tensor belongs here. Behind one op, all do: their arguments may come from it."""
         if self._entries or self._takes_cpu:
             return True
-        is_on_device = not (tensor.is_cpu or tensor.is_meta)
+        is_on_device = devices.is_off_host(tensor)
         self.has_met_device |= is_on_device
         return is_on_device
 
@@ -131,15 +131,14 @@ class Backlog:
         for output in outputs:
             if output.summary is DUE and batches.has_range(output.elements):
                 self._ranges[output.seq] = batches.start_range(output.elements)
-        self._streams.update(_streams_of(distinct.values()))
+        self._streams.update(devices.current_streams(_devices_of(distinct.values())))
         self._entries.append(_Entry(call, first, outputs, self._clock.now()))
         if len(self._entries) >= _MOST_OPS or self._bytes > self._budget or _is_urgent(call):
             self.drain()
 
     def await_copy(self, call: Call) -> None:
         """The op gave a result on the CPU. If that is a copy from a device, it may not have arrived yet."""
-        for stream in _streams_of(operand.given for operand in call.operands):
-            stream.synchronize()
+        devices.wait_for(_devices_of(operand.given for operand in call.operands))
 
     def drain(self) -> None:
         """Fetch the summaries, and finish each op. It may be called from any thread, with or without the lock."""
@@ -171,8 +170,7 @@ class Backlog:
         # Not the whole device: one of its other streams may be waiting for another process, which waits for this one.
         for stream in self._streams:
             stream.synchronize()
-            if stream.device.type == "cuda":
-                self._budget = max(self._budget, int(torch.cuda.max_memory_allocated(stream.device) * _SHARE_OF_PEAK))
+            self._budget = max(self._budget, int(devices.peak_bytes(stream.device) * _SHARE_OF_PEAK))
         found = dict(zip(self._ranges, batches.finite_summaries(list(self._ranges.values())), strict=True))
         spoiled, to_count = set(), {}
         for output in (output for entry in entries for output in entry.outputs):
@@ -201,9 +199,9 @@ class Backlog:
 
     def _begin_capture(self, begin: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         self.drain()
-        self._session.gap(GapId.CUDA_GRAPH, "the ops in a CUDA graph were not recorded", hides_harm=True, warns=True)
         begin(*args, **kwargs)
         self.is_capturing = True
+        self._session.gap(GapId.CUDA_GRAPH, "the ops in a CUDA graph were not recorded", hides_harm=True, warns=True)
 
     def _end_capture(self, end: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         self.is_capturing = False
@@ -215,9 +213,8 @@ def _among(views: dict[int, Tensor], values: Iterable[Any]) -> list[Any]:
     return [_among(views, value) if type(value) is list else views.get(id(value), value) for value in values]
 
 
-def _streams_of(tensors: Iterable[Tensor]) -> list[torch.Stream]:
-    devices = {tensor.device for tensor in tensors if not tensor.is_cpu}
-    return [torch.accelerator.current_stream(device) for device in devices if device.type in _DEVICES_WITH_STREAMS]
+def _devices_of(tensors: Iterable[Tensor]) -> set[torch.device]:
+    return {tensor.device for tensor in tensors if not tensor.is_cpu}
 
 
 def _is_urgent(call: Call) -> bool:

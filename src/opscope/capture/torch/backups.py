@@ -15,12 +15,15 @@ from opscope.capture.session import Session
 from opscope.capture.torch import private
 from opscope.capture.torch.modules import Modules
 from opscope.capture.torch.rollback import Backup, Contents, Data, Item, Pass, needed, storage_ids
-from opscope.capture.torch.storages import has_storage
+from opscope.capture.torch.storages import has_storage, pieces_of, size_of
 from opscope.capture.torch.values import holds_floats
 
 _STEPS_KEPT = 2  # of a backup whose tensor is non-finite, which does harm when it is next used
 _STEPS_BETWEEN_INDEXINGS = 16
-_DEVICES = ("CPU", "CUDA", "XPU", "MPS", "PrivateUse1")
+_BUDGET = 128 * 2**20
+# An update runs while the device holds the weights, the gradients and the optimizer's state, so it is allowed less.
+_LEAST_UPDATE_BUDGET, _SHARE_OF_GRADIENTS = 16 * 2**20, 1 / 8
+_MOST_WRITTEN_PER_GRADIENT = 8
 
 
 class Backups:
@@ -29,11 +32,15 @@ class Backups:
     def __init__(self, session: Session, modules: Modules) -> None:
         self.is_on = False
         self.made: list[Backup] = []
-        self.size = 0  # in bytes, of the copies that were made for this alone
+        self.size = 0  # in bytes, of the tensors that are kept for this alone
+        self.budget = _BUDGET  # past which what was written should be checked, and its backups settled
+        self.is_update_large = False  # it may well pass that
+        self.keeps_on_host = False  # it has, and no check can come before the update ends
         self._session, self._modules = session, modules
         self._pass = Pass(0, is_backward=False)
         self._since_pass: dict[Hashable, Backup] = {}
         self._has_spoilt = False  # some backups have outlived their step
+        self._optimizer_state: list[Item] = []  # of the update in progress
         self._is_first_update = False  # which makes the state that it writes
         self._state: set[int] = set()  # the ids of its storages. One too many costs only a copy
         self._indexed_at: int | None = None
@@ -49,27 +56,38 @@ class Backups:
 
         private.hide_from_compiler(asked.__code__)
         library = undo.enter_context(private.scoped_library("aten", "IMPL"))
-        for device in _DEVICES:
-            library.impl(private.ARE_ALIKE, asked, f"Autograd{device}")
+        for key in private.autograd_keys():
+            library.impl(private.ARE_ALIKE, asked, key)
         undo.callback(self.forget)
 
     def pass_began(self, *, is_backward: bool) -> None:
         self._pass, self._since_pass = Pass(self._session.steps.current, is_backward), {}
         self.update_ended()
 
-    def update_began(self, optimizer: Optimizer, *, is_tame: bool) -> None:
+    def update_began(self, optimizer: Optimizer, gradients: list[Tensor], *, is_tame: bool) -> None:
+        size = 0 if is_tame else size_of(gradients)
+        self.budget = max(_LEAST_UPDATE_BUDGET, int(size * _SHARE_OF_GRADIENTS))
+        self.is_update_large = size * _MOST_WRITTEN_PER_GRADIENT > self.budget
         self.is_on &= not is_tame
+        self._optimizer_state = []
         for parameter in (item for group in optimizer.param_groups for item in group["params"]) if self.is_on else ():
             state = optimizer.state.get(parameter, {})
             self._is_first_update |= not state and parameter.grad is not None
             for key, value in state.items():
                 if isinstance(value, Tensor):
                     self._index().update(storage_ids(value))
-                    self._add(Item(self._pass, state, key))
+                    self._optimizer_state.append(item := Item(self._pass, state, key))
+                    self._add(item)
 
     def update_ended(self) -> None:
         self.is_on = self._session.is_in_window and not self._session.options.keep_going
-        self._is_first_update = False
+        self._is_first_update, self._optimizer_state = False, []
+        self.budget, self.is_update_large, self.keeps_on_host = _BUDGET, False, False
+
+    def replaced_bytes(self) -> int:
+        """Of the optimizer's state that the update has put other tensors in the place of."""
+        replaced = (item.old for item in self._optimizer_state if item.is_replaced)
+        return size_of(piece for old in replaced for piece in pieces_of(old))
 
     def will_assign(self, module: Module, name: str, new: Tensor | None) -> None:
         table = next((table for table in private.state_tables(module) if name in table), {})
@@ -86,26 +104,37 @@ class Backups:
         is_state = self._may_be_state(tensor) if old is None or self._is_by_hand else True
         if old is not None:
             self._add(Contents(self._pass, tensor, old))
-        elif is_state and self._lacks(Contents.place_of(tensor)) and tensor.data_ptr():
-            self._add(Contents(self._pass, tensor, tensor.detach().clone()))
+        elif is_state and self.lacks_contents(tensor) and tensor.data_ptr():
+            self._add(Contents(self._pass, tensor, self.copy_of(tensor)))
             self.size += tensor.nbytes
+
+    def copy_of(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().to("cpu", copy=True) if self.keeps_on_host else tensor.detach().clone()
+
+    def lacks_contents(self, tensor: Tensor) -> bool:
+        return has_storage(tensor) and self._lacks(Contents.place_of(tensor))
 
     def settle(self, *, may_be_spoilt: bool, is_unrepaired: bool) -> None:
         """What has been written so far was checked, and has done no harm yet. State that `is_unrepaired` will."""
         if self.made and not self._session.is_stopping:
             oldest = 0 if is_unrepaired else self._session.steps.current - _STEPS_KEPT
-            spoilt = needed(self.made) if may_be_spoilt or self._has_spoilt else []
+            waiting = dict.fromkeys(item for item in self._optimizer_state if not item.is_replaced)
+            is_in_doubt = may_be_spoilt or self._has_spoilt
+            spoilt = needed([backup for backup in self.made if backup not in waiting]) if is_in_doubt else []
             self.forget()
             self.made = [backup for backup in spoilt if backup.after.step >= oldest]
             self._has_spoilt = bool(self.made)
+            self._optimizer_state = list(waiting)  # the rest of the update may yet replace these, and they cost nothing
+            self.made += waiting
 
     def forget(self) -> None:
-        self.made, self._since_pass, self.size = [], {}, 0
+        self.made, self._since_pass, self._optimizer_state, self.size = [], {}, [], 0
 
     def _will_replace_data(self, tensor: Tensor, new: Tensor) -> None:
         if _are_alike(tensor, new) and storage_ids(tensor) != storage_ids(new) and self._may_be_state(tensor, new):
             self._state.update(storage_ids(new))
             self._add(Data(self._pass, tensor))
+            self.size += tensor.nbytes
 
     @property
     def _is_by_hand(self) -> bool:

@@ -1,7 +1,7 @@
-"""What tracing does around a backward pass: it checks the loss, and notes whether the gradients are scaled."""
+"""What is done around a backward pass: the loss is checked, and the threads of the devices are told who called."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from opscope.capture.moment import Scaling
 from opscope.capture.session import Session
 from opscope.capture.torch import exactness, private
-from opscope.capture.torch.locator import Locator
+from opscope.capture.torch.locator import BY_DELEGATE, Locator
 from opscope.capture.torch.ops import pseudo_op
 from opscope.capture.torch.recorder import Recorder
 from opscope.recording.vocabulary import Kind
@@ -31,7 +31,6 @@ def traced_backward(
             undo.callback(_stop_scaling, recorder)
             with session.bookkeeping("the loss"), private.unobserved():
                 program = sys._getframe(2)  # beyond the frames of this context manager
-                locator.backward_stack = locator.stack_at(program)
                 if call := recorder.observe(_BACKWARD, tensors, program):
                     recorder.tracker.loss(call, is_scaled=is_scaled)
                     factor = private.constant_factor(tensors[0]) if tensors else None
@@ -43,6 +42,44 @@ def traced_backward(
                     if is_logged and loss is not None and loss.numel() == 1:
                         session.log_step(None if loss.is_complex() else loss.item() / ((is_scaled and factor) or 1))
         yield
+
+
+def run_engine(
+    session: Session, locator: Locator, run: Callable[..., Any], roots: Any, /, *args: Any, **kw: Any
+) -> Any:
+    """Each thread numbers its autograd nodes from zero, so those that a device's thread makes are marked."""
+    delegation, is_recorded = locator.delegation, private.mode_count() > 0
+    if private.current_node() is not None:
+        if is_recorded and locator.thread.caller:  # it has just recomputed this graph, as a checkpoint does
+            _mark_as_by_delegate(session, roots, ())
+        return run(roots, *args, **kw)
+    try:
+        with delegation.lent(caller=sys._getframe(1)):
+            gradients = run(roots, *args, **kw)
+    except SystemExit:
+        session.run_pending(trains=True)  # if that stopped a device's thread, it is this one's stop too
+        raise
+    if is_recorded and delegation.delegates and args[2:3] == (True,):  # which is create_graph
+        _mark_as_by_delegate(session, gradients or (), [*roots, *args[0]])
+    return gradients
+
+
+def _mark_as_by_delegate(session: Session, ends: Iterable[Any], older_ends: Iterable[Any]) -> None:
+    with session.bookkeeping("a backward pass"), private.unobserved():
+        older = graph_behind(older_ends)
+        accumulated = [node.variable.grad for node in older if hasattr(node, "variable")]
+        for node in graph_behind([*ends, *accumulated]) - older:
+            node.metadata[BY_DELEGATE] = True
+
+
+def graph_behind(ends: Iterable[Any]) -> set[Any]:
+    """The autograd nodes that a backward pass from these tensors would reach."""
+    waiting, nodes = [node for end in ends if isinstance(end, Tensor) for node in private.nodes_of(end)], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return nodes
 
 
 def _stop_scaling(recorder: Recorder) -> None:

@@ -84,7 +84,7 @@ def keep_decompositions_whole(undo: ExitStack) -> None:
 
     library = undo.enter_context(private.scoped_library("aten", "IMPL"))
     for op in _VALUES_ONLY:
-        for key in ("AutogradCPU", "AutogradCUDA"):
+        for key in private.autograd_keys():
             library.impl(op, functools.partial(kernel, op), key)
 
 

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opscope.capture.allowance import allowance
+from opscope.capture.delegation import Delegation
 from opscope.capture.session import Session
 from opscope.capture.sites import Place, Site
 from opscope.capture.stacks import Frame, Stack, StackPrefix
@@ -21,6 +23,7 @@ from opscope.recording.vocabulary import GapId, Kind, Owner, Phase
 
 _NODES_REMEMBERED = 2**17
 _THREADS_REMEMBERED = 64
+BY_DELEGATE = "opscope.by_delegate"  # a key in the metadata of an autograd node that a device's thread made
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -39,6 +42,7 @@ class _Nodes:
     """The op that made each autograd node. Each thread numbers its nodes from zero."""
 
     next_number: int
+    thread: int = field(default_factory=threading.get_ident)
     sites: dict[int, Site] = field(default_factory=dict)
     wrote_to_view: Site | None = None
     last_claim: tuple[int, Site] | None = None  # the first node credited to a clone that has just run
@@ -53,16 +57,24 @@ class _ThreadState(threading.local):
     engine_stack: Stack
     is_ours = False  # it began within the recording, so it can be given the dispatch mode
     is_hidden = False  # it is in a read-out, which may call another, or in an observer
+    caller: FrameType | Stack | None = None  # on a device's thread, the call of the backward pass that it works for
+
+    def __init__(self, delegation: Delegation) -> None:
+        if private.backward_pass_id() >= 0:  # a thread that began a backward pass would have been met before
+            delegation.join()
 
 
 class Locator:
     def __init__(self, session: Session, modules: Modules) -> None:
-        self.thread = _ThreadState()
+        self.delegation = Delegation()  # the autograd engine has a thread for each device
+        self.thread = _ThreadState(self.delegation)
+        self.delegation.share(self.thread, "scope", "is_ours", "is_hidden")
+        self.delegation.share(allowance, "depth")
         self.kernels: set[str] = set()  # all that have run
-        self.backward_stack: Stack | None = None
         self._session, self._modules = session, modules
         self._scopes: dict[tuple[str, Phase], Scope] = {}
         self._places: dict[tuple[Any, ...], Place] = {}
+        self._continued: dict[tuple[Stack, Stack], Stack] = {}
         self._node_tables: deque[_Nodes] = deque(maxlen=_THREADS_REMEMBERED)
 
     def scope(self, name: str, module: str | None, phase: Phase) -> Scope:
@@ -73,12 +85,11 @@ class Locator:
     def program_stack(self, frame: FrameType | None) -> Stack:
         """A model may lie a hundred frames deep, so this walks only as far as the call of the module."""
         thread, stacks = self.thread, self._session.stacks
-        if (prefix := thread.prefix) and (stack := stacks.beneath(prefix, frame)):
-            return stack
-        stack = stacks.at(frame)
-        if thread.scope.phase is Phase.OPTIMIZER and frame and not frame.f_code.co_flags & _RESUMABLE:
-            thread.prefix = frame, stack  # an update runs most of its ops from one loop
-        return stack
+        if not ((prefix := thread.prefix) and (stack := stacks.beneath(prefix, frame))):
+            stack = stacks.at(frame)
+            if thread.scope.phase is Phase.OPTIMIZER and frame and not frame.f_code.co_flags & _RESUMABLE:
+                thread.prefix = frame, stack  # an update runs most of its ops from one loop
+        return stack if (caller := thread.caller) is None else self._beneath_caller(caller, stack)
 
     stack_at = program_stack  # which a replay overrides
 
@@ -136,10 +147,24 @@ class Locator:
         nodes.wrote_to_view = site if writes_to_view else None
         nodes.last_claim = (max(first, end - 2), site) if op.base == "clone" else None
 
+    def could_have_made(self, thread: int, node: Any) -> bool:
+        delegates = self.delegation.delegates
+        return not delegates or (thread in delegates) == (BY_DELEGATE in node.metadata)
+
+    def _beneath_caller(self, caller: FrameType | Stack, stack: Stack) -> Stack:
+        """The stack that a device's thread would have if the engine ran on the thread that called it."""
+        stacks = self._session.stacks
+        if not isinstance(caller, Stack):
+            engine = stacks.frame_in(private.ENGINE_CODE, 0, vars(torch.autograd.graph))
+            caller = self.thread.caller = stacks.of((*stacks.at(caller).frames, engine))
+        if (caller, stack) not in self._continued:
+            self._continued[caller, stack] = stacks.of(caller.frames + stack.frames)
+        return self._continued[caller, stack]
+
     def _stack_in_backward(self, frame: FrameType | None) -> Stack:
         """Every op that the engine itself runs in one backward pass has the same stack, so it is walked once."""
         thread = self.thread
-        if frame is None or frame.f_code is not private.ENGINE_CODE:
+        if frame is not None and frame.f_code is not private.ENGINE_CODE:
             return self.stack_at(frame)
         if (task := private.backward_pass_id()) != thread.backward_pass:
             thread.backward_pass, thread.engine_stack = task, self.stack_at(frame)
@@ -150,10 +175,14 @@ class Locator:
         number = private.node_number(node)
         if len(self._node_tables) == 1 and (site := self._node_tables[0].sites.get(number)):
             return site
-        found = [(nodes.used_at, site) for nodes in self._node_tables if (site := nodes.sites.get(number))]
-        if found:
+        if found := [nodes for nodes in self._node_tables if number in nodes.sites]:
             name = node.name().lower()
-            return max(found, key=lambda pair: (name.startswith(_squashed(pair[1])), pair[0]))[1]
+
+            def likelihood(nodes: _Nodes) -> tuple[bool, bool, int]:
+                is_alike = name.startswith(_squashed(nodes.sites[number]))
+                return is_alike, self.could_have_made(nodes.thread, node), nodes.used_at
+
+            return max(found, key=likelihood).sites[number]
         parameter = getattr(node, "variable", None)
         if parameter is None and self._session.is_in_window:
             text = "some gradient ops are shown at the call of backward, as their forward ops were not recorded"
@@ -173,8 +202,6 @@ class Locator:
         if behind is not None:
             # Python frames that the engine called: a custom backward, a hook, or a checkpoint's second forward pass.
             called = _frames_within(run_stack, *private.ENGINE_FRAME)
-            if run_stack.last_index(*private.ENGINE_FRAME) is None and self.backward_stack:
-                run_stack = self._session.stacks.of(self.backward_stack.frames + called)
             stack = (
                 self._session.stacks.of(_callers(behind, called) + called) if isinstance(behind, Site) else run_stack
             )

@@ -13,12 +13,13 @@ from opscope.capture.torch.calls import Call
 from opscope.capture.torch.exactness import run_as_without_mode
 from opscope.capture.torch.locator import Locator
 from opscope.capture.torch.ops import Op, describe, operands
+from opscope.capture.torch.parts import parts_of
 from opscope.capture.torch.private import mode_count
 from opscope.capture.torch.recorder import Recorder
 from opscope.capture.torch.shortcut import Shortcut
+from opscope.capture.torch.storages import size_of
 
 _NO_KWARGS: dict[str, Any] = {}
-_MOST_BACKED_UP = 128 * 2**20
 _JUST_TENSOR = (Tensor,)
 
 
@@ -41,7 +42,7 @@ class RecordingMode(private.DispatchMode):
             return func(*args, **kwargs)
         if types and types != _JUST_TENSOR and any(map(private.is_wrapper_subclass, types)):
             return NotImplemented  # the subclass runs it as ops on plain tensors, which come back here
-        op = call = inputs = None
+        op = call = inputs = parts = None
         with session.lock:
             try:
                 op = self._ops.get(id(func)) or self._learn(func)
@@ -49,9 +50,7 @@ class RecordingMode(private.DispatchMode):
                     place = self._locator.place(op, sys._getframe().f_back)
                     if not session.is_in_window or self._backlog.is_capturing:
                         self._locator.begin_counting_nodes()
-                    else:
-                        if op.writes and self._backups.is_on:
-                            self._back_up(op, args, kwargs)
+                    elif not (op.writes and self._backups.is_on and (parts := self._back_up(op, args, kwargs))):
                         if not (session.observers or self._wants_statistics or self._backlog.has_met_device):
                             inputs = self._shortcut.inputs(op, place, args, kwargs)
                         if inputs is None:
@@ -62,6 +61,10 @@ class RecordingMode(private.DispatchMode):
             self.run_pending()
         if op is None:
             return func(*args, **kwargs)
+        if parts:
+            for part in parts:
+                self.__torch_dispatch__(func, types, part, kwargs)
+            return None
         started = perf_counter_ns()
         try:
             result = run_as_without_mode(op, args, kwargs)
@@ -86,14 +89,20 @@ class RecordingMode(private.DispatchMode):
     def run_pending(self) -> None:
         self._session.run_pending()
 
-    def _back_up(self, op: Op, args: Any, kwargs: dict[str, Any]) -> None:
-        if self._backups.size > _MOST_BACKED_UP:
-            self._backups.settle(
+    def _back_up(self, op: Op, args: Any, kwargs: dict[str, Any]) -> list[list[Any]]:
+        """If it writes too much for that, this only gives the arguments of its parts."""
+        backups, written = self._backups, operands(op, args, kwargs)[1]
+        needed = size_of(filter(backups.lacks_contents, written)) if backups.is_update_large else 0
+        if needed > backups.budget and (parts := parts_of(op, args, kwargs, backups.budget)):
+            return parts
+        if backups.size and backups.size + needed > backups.budget:
+            backups.settle(
                 may_be_spoilt=self._recorder.memories.has_unintended,
                 is_unrepaired=bool(self._recorder.tracker.harm.spoilt_state),
             )
-        for tensor in operands(op, args, kwargs)[1]:
-            self._backups.will_write(tensor)
+        for tensor in written:
+            backups.will_write(tensor)
+        return []
 
     def _learn(self, func: Any) -> Op:
         self._kept_alive.append(func)

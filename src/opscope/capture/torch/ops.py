@@ -60,11 +60,13 @@ _NAMES_BY_KIND = {
         adaptive_max_pool1d adaptive_max_pool2d scatter_reduce index_reduce""",
     Kind.LOGSUMEXP: "logsumexp logcumsumexp",
     Kind.NORMALIZE: """native_batch_norm native_batch_norm_legit cudnn_batch_norm miopen_batch_norm batch_norm
-        instance_norm native_layer_norm layer_norm native_group_norm group_norm rms_norm weight_norm_interface""",
+        instance_norm native_layer_norm layer_norm native_group_norm group_norm rms_norm weight_norm_interface
+        fused_rms_norm batch_norm_with_update batch_norm_stats batch_norm_elemt batch_norm_update_stats
+        batch_norm_gather_stats batch_norm_gather_stats_with_counts""",
     Kind.SOFTMAX: "softmax log_softmax safe_softmax masked_softmax",
     Kind.CROSS_ENTROPY: "nll_loss_forward nll_loss2d_forward nll_loss nll_loss_nd cross_entropy_loss",
     Kind.ATTENTION: "transformer_encoder_layer_fwd",
-    Kind.CTC: "ctc_loss",
+    Kind.CTC: "ctc_loss cudnn_ctc_loss miopen_ctc_loss",
     Kind.LOSS: """mse_loss l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy
         binary_cross_entropy_with_logits""",
     Kind.LINALG: "cholesky cholesky_solve cholesky_inverse inverse triangular_solve logdet slogdet det",
@@ -83,8 +85,22 @@ _OVERWRITING = _names("copy fill zero set normal uniform bernoulli random expone
 _TESTS = _names("isnan isinf isfinite isneginf isposinf")
 _NAN_AWARE = _names("nansum nanmean nanmedian nanquantile fmax fmin")
 _PICKING = _names("max min sort argsort kthvalue")
-_RUNNING_STATISTICS = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm batch_norm instance_norm")
-STATISTICS_ARGUMENTS = ("running_mean", "running_var")
+# These write some arguments, at least in training, though their schemas do not say so.
+_UNDECLARED_WRITES = {
+    name: _names(written)
+    for written, names in {
+        "running_mean running_var": """native_batch_norm cudnn_batch_norm miopen_batch_norm batch_norm instance_norm
+            batch_norm_update_stats batch_norm_gather_stats batch_norm_gather_stats_with_counts""",
+        "dropout_state": "cudnn_rnn miopen_rnn",
+    }.items()
+    for name in names.split()
+}
+_TRAINING_FLAGS = ("training", "train", "use_input_stats")
+# Memory-efficient attention pads its log-sum-exp with +inf. Each name has the dimension of the query that is padded.
+_PADDING = {"scaled_dot_product_efficient_attention": 2, "efficient_attention_forward": 1}
+_TAKING_PADDING = _names("scaled_dot_product_efficient_attention_backward efficient_attention_backward")
+# On a device these check their values with an assertion. Each name has the number of arguments that are checked.
+_ASSERTING = {"binary_cross_entropy": 2, "multinomial": 1, "bernoulli": 1, "poisson": 1}
 _ATTRIBUTE_TYPE = re.compile(r"(Optional\[|List\[)*(int|float|complex|bool|number|str|Device)\]*")
 
 
@@ -125,7 +141,14 @@ class Op:
     reshapes: bool = False  # in place, without writing elements
     by_index: bool = False  # element i of each list belongs to output i
     is_repeatable: bool = False
-    training_flag: int | None = None  # the argument that says whether running statistics are updated
+    undeclared: frozenset[str] = frozenset()  # the arguments that it writes, though its schema does not say so,
+    training_flag: int | None = None  # and the argument that says whether it does, if there is one
+    padded_dimension: int | None = None  # of its first argument, beyond whose length its second result is padding
+    asserted: int = 0  # how many of the tensors that it reads a device would assert on
+    refuses_infinity: bool = False  # as well as NaN
+
+    def also_writes(self, name: str, args: Any) -> bool:
+        return name in self.undeclared and (self.training_flag is None or bool(args[self.training_flag]))
 
 
 def pseudo_op(name: str, kind: Kind) -> Op:
@@ -147,13 +170,17 @@ def describe(func: Any) -> Op:
     kind = _kind(base, func) if is_aten else Kind.MOVE if namespace == "fsdp" else Kind.OTHER
     arguments = [_argument(argument, index, base, is_aten) for index, argument in enumerate(schema.arguments)]
     positions = {argument.name: index for index, argument in enumerate(schema.arguments)}
-    by_index = is_aten and name.startswith(("foreach_", "fused_", "amp_foreach_"))
+    takes_list = bool(arguments) and str(schema.arguments[0].type) == "List[Tensor]"
+    by_index = is_aten and takes_list and name.startswith(("foreach_", "fused_", "amp_foreach_"))
     traits = _traits(OpType(name, str(func), kind), base, _is_pointwise(func, base, by_index))
     op = Op(private.without_wrapper(func), traits.type, kind, traits, base, arguments, positions, by_index=by_index)
-    op.is_recorded = namespace not in ("profiler", "prim") and not name.startswith(("sym_", "wrap_tensor_autograd"))
-    if is_aten and base in _RUNNING_STATISTICS:
-        # These write their running statistics without saying so in the schema.
-        op.training_flag = positions.get("training", positions.get("use_input_stats"))
+    # `record_stream` only tells the allocator, though its schema says that it writes. The tensor may not be ready yet.
+    is_bookkeeping = name.startswith(("sym_", "wrap_tensor_autograd", "record_stream"))
+    op.is_recorded = namespace not in ("profiler", "prim") and not is_bookkeeping
+    if is_aten:
+        op.undeclared, op.padded_dimension = _UNDECLARED_WRITES.get(base, frozenset()), _PADDING.get(base)
+        op.training_flag = next((positions[flag] for flag in _TRAINING_FLAGS if flag in positions), None)
+        op.asserted, op.refuses_infinity = _ASSERTING.get(base, 0), base in _ASSERTING and base != "poisson"
     op.transfer = schema.name if schema.name in (STAGE, WAIT) else TRANSFERS.get(schema.name)
     op.is_collective = "c10d" in namespace or isinstance(op.transfer, Transfer)
     if op.transfer:
@@ -163,11 +190,11 @@ def describe(func: Any) -> Op:
     has_version = op.updates or op.overwrites or getattr(func, "is_view", False)  # `reshape`, in inference mode
     op.counts_no_versions = has_version and not private.has_kernel(func, "ADInplaceOrView")
     op.reshapes = torch.Tag.inplace_view in func.tags
-    op.writes = (op.updates or op.overwrites or op.training_flag is not None) and not op.reshapes
+    op.writes = (op.updates or op.overwrites or bool(op.undeclared)) and not op.reshapes
     op.takes_zero_tensors = kind != Kind.VIEW and private.has_kernel(func, "ZeroTensor")
     op.is_repeatable = is_aten and not op.by_index and torch.Tag.nondeterministic_seeded not in func.tags
     gives_one = is_aten and (name == "item" or [str(result.type) for result in schema.returns] == ["Tensor"])
-    is_special = op.overwrites or op.reshapes or op.training_flag is not None or kind in (Kind.EMPTY, Kind.INPUT)
+    is_special = op.overwrites or op.reshapes or op.undeclared or kind in (Kind.EMPTY, Kind.INPUT)
     op.is_ordinary = gives_one and not is_special and all(other.role is not Role.UPDATED for other in arguments[1:])
     op.used_names = tuple("" if role is Role.IGNORED else label for label, role in arguments)
     op.attribute_names = frozenset(label for label, role in arguments if role is Role.ATTRIBUTE)
@@ -216,18 +243,18 @@ def _argument(argument: Any, index: int, base: str, is_aten: bool) -> Argument:
         return Argument(name, Role.OVERWRITTEN if replaced else Role.UPDATED)
     gives_only_shape = index == 0 and (base.endswith("_like") or base.startswith("new_"))
     is_entry = base.startswith("lift_fresh")
-    return Argument(name, Role.IGNORED if is_aten and (gives_only_shape or is_entry) else Role.READ)
+    is_padded = name == "logsumexp" and base in _TAKING_PADDING  # and is non-finite otherwise only if `out` is
+    return Argument(name, Role.IGNORED if is_aten and (gives_only_shape or is_entry or is_padded) else Role.READ)
 
 
 def operands(op: Op, args: Any, kwargs: dict[str, Any]) -> tuple[list[Tensor], list[Tensor]]:
     """The tensors that the op only reads, and those that it writes."""
     read: list[Tensor] = []
     written: list[Tensor] = []
-    keeps_statistics = op.training_flag is not None and args[op.training_flag]
     named = [(op.arguments[op.positions[name]], value) for name, value in kwargs.items() if name in op.positions]
     for (name, role), value in (*zip(op.arguments, args, strict=False), *named):
         if role is not Role.ATTRIBUTE and role is not Role.IGNORED:
-            is_written = role in (Role.UPDATED, Role.OVERWRITTEN) or (keeps_statistics and name in STATISTICS_ARGUMENTS)
+            is_written = role in (Role.UPDATED, Role.OVERWRITTEN) or (op.undeclared and op.also_writes(name, args))
             (written if is_written or op.is_collective else read).extend(tensors_in([value]))
     return read, written
 

@@ -86,7 +86,6 @@ _scoped_library = for_kernels("library._scoped_library")
 ARE_ALIKE = for_kernels("ops.aten._has_compatible_shallow_copy_type.default")
 
 transform_in_progress: Callable[[], Any] = for_guard_mode("_C._functorch.peek_interpreter_stack")
-any_autocast: Callable[[], bool] = for_guard_mode("_C._is_any_autocast_enabled")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = [if_present(f"nn.modules.module._global{name}", otherwise=True) for name in _HOOKS]
 _GLOBAL_STEP_HOOKS = getattr(sys.modules[Optimizer.__module__], "_global_optimizer_pre_hooks", None)
@@ -108,7 +107,8 @@ _is_excluded = required("_C._dispatch_tls_is_dispatch_key_excluded")
 _set_excluded = required("_C._SetExcludeDispatchKeyGuard")
 _preserve_keys = required("_C._PreserveDispatchKeyGuard")
 _no_autocast = required("_C._DisableAutocast")
-_JIT_TRACER = required("_C._parse_dispatch_key")("Tracer")
+_key_named = required("_C._parse_dispatch_key")
+_JIT_TRACER = _key_named("Tracer")
 _TELLS_OF_PACKING = if_present("autograd.SavedTensor.unpack_hook") is not None
 _OVERLOAD = type(torch.ops.aten.add.Tensor)
 
@@ -245,6 +245,14 @@ def is_view(tensor: Tensor) -> bool:
     return view_base(tensor) is not None
 
 
+def nodes_of(tensor: Tensor) -> Iterator[Any]:
+    """Its autograd node, and those that it has at each level outside a `torch.func` transform. Any may be None."""
+    yield tensor.grad_fn
+    while _is_wrapped(tensor):
+        tensor = _unwrap(tensor)
+        yield tensor.grad_fn
+
+
 def unwrapped(tensor: Tensor) -> Iterator[Tensor]:
     """The tensors that ops really run on, inside any `torch.func` transform or wrapper subclass."""
     while _is_wrapped(tensor):
@@ -289,6 +297,12 @@ def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 def has_kernel(func: Any, key: str) -> bool:
     return bool(func.has_kernel_for_dispatch_key(getattr(torch.DispatchKey, key)))
+
+
+def autograd_keys() -> list[str]:
+    """One for each back end that has values, and that kernels can be registered for."""
+    names = (name for name in torch.DispatchKey.__members__ if name not in ("Meta", "NestedTensor"))
+    return [f"Autograd{name}" for name in names if _key_named(f"Autograd{name}") is not None]
 
 
 def with_key(key: str) -> Any:
@@ -364,6 +378,11 @@ def is_leaf(tensor: Tensor) -> bool:
 
 def state_tables(module: Module) -> list[dict[str, Any]]:
     return [table for field in (PARAMETERS, BUFFERS) if isinstance(table := vars(module).get(field), dict)]
+
+
+def has_gradient_hooks(leaf: Tensor) -> bool:
+    """Of those that run once its gradient is whole, and so may update it."""
+    return bool(getattr(leaf, "_post_accumulate_grad_hooks", None))
 
 
 def has_step_hooks(optimizer: Any) -> bool:

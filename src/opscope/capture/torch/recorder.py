@@ -22,7 +22,7 @@ from opscope.capture.torch.events import DUE, DUE_IF_TAINTED, Events
 from opscope.capture.torch.locator import Locator
 from opscope.capture.torch.memory import Memories, Memory
 from opscope.capture.torch.modules import Modules
-from opscope.capture.torch.ops import STATISTICS_ARGUMENTS, Argument, Op, Role, pseudo_op
+from opscope.capture.torch.ops import Argument, Op, Role, pseudo_op
 from opscope.capture.torch.storages import covers_storage
 from opscope.capture.torch.tracker import Tracker
 from opscope.capture.torch.values import elements_of, holds_floats, summarize
@@ -79,7 +79,7 @@ class Recorder:
             elif role is _IGNORED or value is None:
                 continue
             elif isinstance(value, Tensor):
-                if op.training_flag is not None and name in STATISTICS_ARGUMENTS and args[op.training_flag]:
+                if op.undeclared and op.also_writes(name, args):
                     role = _UPDATED
                 self._add_operand(call, position, None, role, value)
             elif isinstance(value, (list, tuple)):
@@ -198,6 +198,8 @@ class Recorder:
         op = call.op
         inputs = call.inputs_of(index) if op.overwrites or op.by_index else call.operands
         elements = elements_of(tensor)
+        if slot == 1 and op.padded_dimension is not None and elements is tensor and not call.args[0].is_nested:
+            elements = tensor[..., : call.args[0].shape[op.padded_dimension]]
         if elements is not tensor:
             call.is_regular = False
         if elements is None:

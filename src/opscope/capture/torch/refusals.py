@@ -7,6 +7,7 @@ from opscope.capture.lineage import Flow
 from opscope.capture.rules.harm import HarmChecks
 from opscope.capture.rules.runs import Event, flows_in
 from opscope.capture.session import Session
+from opscope.capture.torch import devices
 from opscope.capture.torch.calls import Call
 from opscope.capture.torch.op_runs import operands_of
 from opscope.recording.vocabulary import Kind
@@ -27,6 +28,16 @@ class Refusals:
         self._session, self._harm, self._mark = session, harm, mark
         self._validated: _Refusal | None = None
         self._refused: _Refusal | None = None
+
+    def op_begins(self, call: Call) -> None:
+        """After an assertion on a device nothing can be read from it, or saved. So the program is stopped before."""
+        op = call.op
+        if op.refuses_infinity and devices.may_assert(call.operands[0].given):
+            checked = operands_of(call)[: op.asserted]
+            # To choose among NaN is harm in its own right.
+            flows = [flow for flow in flows_in(checked) if not (op.traits.chooses and flow.summary.nan)]
+            if any(flow.is_unintended for flow in flows):
+                self._harm.refused(flows, self._mark(call))
 
     def op_ran(self, call: Call, event: Event) -> None:
         if call.op.kind == Kind.LINALG and (flows := _unintended(call)):  # a later op raises if this one failed

@@ -74,6 +74,10 @@ class Item(Backup):
     def __init__(self, after: Pass, table: dict[Any, Any], key: Hashable) -> None:
         self.after, self.place, self.old, self._table, self._key = after, (id(table), key), table[key], table, key
 
+    @property
+    def is_replaced(self) -> bool:
+        return self._table.get(self._key) is not self.old
+
     def present(self) -> Tensor | None:
         return value if isinstance(value := self._table.get(self._key), Tensor) else None
 

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,6 +77,10 @@ def _interleaved_regions_meet(first: Region, second: Region) -> bool:
     return bool(np.may_share_memory(phantom(first), phantom(second), max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type]
 
 
+def flat(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:
+    return Layout(dtype, 0, (storage.nbytes() // dtype.itemsize,), (1,)).over(storage)
+
+
 def covers_storage(tensor: Tensor) -> bool:
     return tensor.nbytes == tensor.untyped_storage().nbytes()
 
@@ -83,6 +88,11 @@ def covers_storage(tensor: Tensor) -> bool:
 def has_storage(tensor: Tensor) -> bool:
     is_plain = type(tensor) in PLAIN_TYPES or not (private.has_own_dispatch(type(tensor)) or is_lazy(tensor))
     return is_plain and private.has_storage(tensor) and not tensor.is_nested
+
+
+def size_of(tensors: Iterable[Tensor]) -> int:
+    """In bytes, of those that are strided."""
+    return sum(tensor.nbytes for tensor in tensors if has_storage(tensor))
 
 
 def pieces_of(tensor: Tensor | None) -> list[Tensor]:
@@ -109,7 +119,7 @@ def copy_of(storage: UntypedStorage) -> UntypedStorage:
     copy: UntypedStorage = storage.clone()
     if storage.resizable():
         return copy
-    return from_dlpack(Layout(torch.uint8, 0, (copy.nbytes(),), (1,)).over(copy)).untyped_storage()
+    return from_dlpack(flat(copy, torch.uint8)).untyped_storage()
 
 
 def _is_mapped(*addresses: int) -> bool:

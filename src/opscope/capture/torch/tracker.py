@@ -39,6 +39,7 @@ class Tracker:
     def before_op(self, call: Call) -> None:
         operands = op_runs.operands_of(call)
         self.harm.before_op(call.op.traits, operands, call.place, functools.partial(self._mark, call))
+        self.refusals.op_begins(call)
         if call.op.base == "amp_foreach_non_finite_check_and_unscale":
             self.scaler.checking(flows_in(operands))
 
@@ -63,6 +64,8 @@ class Tracker:
     def allocated(self, output: Output) -> None:
         step = self._session.steps.current
         flow = self._session.lineage.begin(Cause.UNINITIALISED, output.seq, output.site, step, output.summary)
+        if self._memories.has_unintended:
+            flow.doubt = "it is in memory that no op wrote, and a kernel may have computed it from an earlier one"
         if output.target is None or output.memory.taint is None:  # else it was resized, and only a part is new
             self._memories.set_taint(output.memory, StorageTaint([flow], is_fresh=output.target is None))
 

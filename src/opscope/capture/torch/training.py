@@ -1,5 +1,6 @@
 """Hooks on the shape of a training step: calls of modules, the backward pass, loss scaling and the update."""
 
+import functools
 import itertools
 import sys
 import threading
@@ -21,7 +22,7 @@ from opscope.capture.session import Session
 from opscope.capture.stacks import is_constructing
 from opscope.capture.torch import private, updates
 from opscope.capture.torch.backups import Backups
-from opscope.capture.torch.backward import traced_backward
+from opscope.capture.torch.backward import run_engine, traced_backward
 from opscope.capture.torch.features import optional
 from opscope.capture.torch.locator import OUTSIDE, Locator, Scope
 from opscope.capture.torch.modules import Modules
@@ -172,6 +173,7 @@ class TrainingHooks:
             self._model_called(id(compile_with), None, (), {})
 
     def _run_backward(self, run: Function, roots: Any, /, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(run_engine, self._session, self._locator, run)
         if private.is_tracing() or self._locator.thread.is_hidden:
             return run(roots, *args, **kwargs)
         is_scaled = is_logged = False
@@ -254,7 +256,7 @@ class TrainingHooks:
                     self._recorder.tracker.gradients(call, target)
             self._gradients_checked(optimizer, gradients, found.peak)
             is_tame &= found.peak < updates.LARGEST_TAME_GRADIENT and not self._recorder.memories.has_unintended
-            self._backups.update_began(optimizer, is_tame=is_tame)
+            self._backups.update_began(optimizer, gradients, is_tame=is_tame)
         self._session.run_pending(trains=True)
 
     def _gradients_checked(self, optimizer: Optimizer, gradients: list[Tensor], peak: float) -> None:
@@ -309,7 +311,7 @@ class TrainingHooks:
         with self._session.bookkeeping("the optimizer"):
             steps = self._session.steps
             self._backups.update_ended()
-            if not outer and not (steps.anchor and steps.anchor.is_backward):
+            if not (outer or private.current_node() or (steps.anchor and steps.anchor.is_backward)):
                 # Its gradients came from torch.autograd.grad or torch.func, so the update marks the step.
                 steps.backward_began(self._session.stacks.here())
                 self._step_marked()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opscope.capture.arrays.values import statistics as array_statistics
-from opscope.capture.torch import private
+from opscope.capture.torch import devices, private
 from opscope.recording.arrays import decode
 from opscope.recording.summary import FINITE, Summary
 
@@ -64,7 +64,7 @@ def with_ones(tensor: Tensor, mask: Tensor) -> Tensor:
 
 def widened(tensor: Tensor) -> Tensor | None:
     wider = _WIDER.get(tensor.dtype)
-    return None if wider is None or (wider is torch.float64 and tensor.is_mps) else tensor.to(wider)
+    return tensor.to(wider) if wider is not None and devices.has_dtype(tensor.device, wider) else None
 
 
 def beside(tensor: Tensor, other: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from opscope.capture.torch.guard.entries import Callback, Custom
 from opscope.capture.torch.guard.mode import TapingMode
 from opscope.capture.torch.guard.tape import Tape
 from opscope.capture.torch.guard.taper import Taper
+from opscope.capture.torch.ops import tensors_in
 
 
 class Callbacks:
@@ -110,6 +111,8 @@ class Callbacks:
             result = run()
         try:
             callback.returned = tape.encode(_listed(result), callback.entries, backward)
+            if tape.blank:
+                tape.will_read(tensors_in([result]), callback.entries, backward)
         except Exception as error:
             taper.failed(error)
         return result

@@ -59,7 +59,8 @@ def _probed(player: Player, probes: list[Probe]) -> Iterator[Pair]:
     for probe in probes:
         given, is_exact = player.given.get(probe.entry, ([], False))
         is_mask = isinstance(action := probe.entry.action, Taped) and action.op.traits.masks
-        if given and probe.tensors and probe.kind in (Harm.CHOICE, Harm.ERROR, Harm.READ_OUT) and not is_mask:
+        is_of_first = not (is_mask or (probe.kind is Harm.ERROR and probe.entry.may_fail))
+        if given and probe.tensors and probe.kind in (Harm.CHOICE, Harm.ERROR, Harm.READ_OUT) and is_of_first:
             (kept,) = ranges([probe.tensors if probe.kind is Harm.ERROR else probe.tensors[:1]])
             ends = [own[1:] if probe.kind is Harm.CHOICE else own for own in (kept, given[0])]
             real, shadow = torch.tensor(ends, dtype=torch.float32, device=probe.tensors[0].device)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opscope.capture.torch import private
+from opscope.capture.torch import devices, private
 
 Source = torch.Generator | torch.device
 Draws = list[tuple[Source, Tensor]]
@@ -18,8 +18,7 @@ def before(arguments: Iterable[Any]) -> Draws:
     sources: dict[Source, None] = {torch.default_generator: None}
     for argument in arguments:
         source = argument.device if isinstance(argument, Tensor) else argument
-        is_accelerator = isinstance(source, torch.device) and source.type not in ("cpu", "meta")
-        if is_accelerator or isinstance(source, torch.Generator):
+        if isinstance(source, torch.Generator) or (type(source) is torch.device and devices.has_random_state(source)):
             sources[source] = None
     return [(source, _state(source)) for source in sources]
 

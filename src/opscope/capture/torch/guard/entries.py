@@ -30,6 +30,7 @@ class Entry:
     has_grad: bool
     is_inference: bool
     position: int  # how many entries the tape had when it began. Other threads may add more before it ends
+    thread: int
     nodes: int = 0  # how many autograd nodes its thread had made once it had run
     forward: "Entry | None" = None  # for a gradient op that was taped by itself
     args: Any = ()
@@ -171,10 +172,11 @@ class Updating(NamedTuple):
 
 
 class Refill(NamedTuple):
-    """Gives a block the contents which a collective left in it."""
+    """Gives a block the contents which a collective left in it, or else a kernel that is no op."""
 
     block: Block
     contents: UntypedStorage
+    is_received: bool
 
 
 Action = Taped | Layers | GraphCall | Custom | Backward | Feeding | Reading | Updating | Refill

@@ -12,11 +12,11 @@ from torch import Tensor, fx
 from opscope.capture.patches import patch
 from opscope.capture.session import Session
 from opscope.capture.sources import OWN_FOLDER
-from opscope.capture.torch import private
+from opscope.capture.torch import devices, private
 from opscope.capture.torch.guard.entries import Graph, GraphCall
 from opscope.capture.torch.guard.graph_writes import written_among
 from opscope.capture.torch.guard.mode import TapingMode
-from opscope.capture.torch.guard.taper import Open, autocasts, note_draws
+from opscope.capture.torch.guard.taper import Open, note_draws
 from opscope.capture.torch.guard.tracer import Source, Sources
 
 
@@ -73,7 +73,7 @@ class Graphs:
 
 def _note(call: GraphCall, graph: Graph, args: Any, opened: Open) -> None:
     tape, _, entry = opened
-    call.graph, call.autocasts, tape.has_graphs = graph, autocasts(), True
+    call.graph, call.autocasts, tape.has_graphs = graph, devices.autocasts(args), True
     note_draws(opened, args)
     for position in graph.written:
         tape.will_write(args[position], entry)

@@ -1,8 +1,10 @@
 """What guard mode does at each point of a training step, and when it checks."""
 
+import atexit
 import functools
 import math
 import sys
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -14,15 +16,15 @@ from torch.optim import Optimizer
 
 from opscope.capture.moment import Scaling
 from opscope.capture.patches import patch
-from opscope.capture.torch import private, updates
+from opscope.capture.torch import devices, private, updates
 from opscope.capture.torch.features import optional
-from opscope.capture.torch.guard import layers
+from opscope.capture.torch.guard import layers, open_graphs
 from opscope.capture.torch.guard.callbacks import Callbacks
 from opscope.capture.torch.guard.checks import Checks
 from opscope.capture.torch.guard.entries import Backward, Feeding, Layers
 from opscope.capture.torch.guard.graphs import Graphs
 from opscope.capture.torch.guard.mode import TapingMode
-from opscope.capture.torch.guard.open_graphs import OpenGraphs
+from opscope.capture.torch.guard.stretches import Stretches
 from opscope.capture.torch.guard.tape import Probe
 from opscope.capture.torch.guard.taper import Open, Taper
 from opscope.capture.torch.guard.tracer import Tracer
@@ -42,11 +44,13 @@ class GuardHooks(TrainingHooks):
         )
         self.checks = Checks(tracer, taper)
         self.mode = TapingMode(tracer.session, taper, self.checks, self.poll)
-        self._taper, self._open_graphs = taper, OpenGraphs()
+        self._taper = taper
         self._graphs = Graphs(tracer.session, self.mode, tracer.sources)
         self._is_mid_graph = False  # a later backward pass may run through ops from before this update
         self._polled_step, self._updated_step = 0, -1
         self._is_set_up = self._was_resting = False
+        self._updates_in_backward = False  # as the hook of a gradient may
+        self._is_on_trial: bool | None = None  # this pass will show that. None until the first
         self._feeds: dict[str, Tensor] = {}
         self._unscaled: Tensor | None = None
 
@@ -55,8 +59,10 @@ class GuardHooks(TrainingHooks):
         Callbacks(self._taper, self.mode).install(undo)
         patch(undo, *private.MODULE_CONVERSION, self._convert)
         patch(undo, torch.utils, "swap_tensors", self._swap)
-        patch(undo, torch.cuda.CUDAGraph, "capture_begin", self._capture_begins)
-        patch(undo, torch.cuda.CUDAGraph, "capture_end", self._capture_ended)
+        for graph in devices.graph_classes():
+            patch(undo, graph, "capture_begin", self._capture_begins)
+            patch(undo, graph, "capture_end", self._capture_ended)
+        undo.callback(atexit.unregister, atexit.register(_keep_custom_ops))
         # Between its graphs a compiled function runs these, and the compiler would take them for the program's.
         private.hide_from_compiler(getattr(*private.MODULE_CALL).__code__)
         private.leave_patch_uncompiled(getattr(*private.MODULE_CALL))
@@ -109,8 +115,11 @@ class GuardHooks(TrainingHooks):
                 self._session.run_pending()
             members: list[Module] = []
             if layers.is_pure(module, members) and layers.takes_plainly(args):
-                action = Layers()
-                note, run = functools.partial(layers.note, action, members, args), lambda: call(module, *args, **kwargs)
+                action, given = Layers(), (*args, *kwargs.values())
+                note, run = (
+                    functools.partial(layers.note, action, members, given),
+                    lambda: call(module, *args, **kwargs),
+                )
                 return self.mode.run_whole(action, sys._getframe(), (args, kwargs), note, run)
             return call(module, *args, **kwargs)
         finally:
@@ -119,6 +128,7 @@ class GuardHooks(TrainingHooks):
     def _model_begins(self) -> None:
         """A quiet moment at which to be done with the setting up, or with a long validation."""
         taper = self._taper
+        taper.own.stretches = None
         if taper.own.is_updating:  # the update ended in an exception, which no hook reports
             self._updated()
         if taper.is_due and taper.own.nested is None and not taper.is_resting:
@@ -165,7 +175,7 @@ class GuardHooks(TrainingHooks):
             tape, into, entry = opened
             taped.append(opened)
             if len(self._modules.optimizers) > 1 and not args[1]:  # which is retain_graph
-                self._open_graphs.spend(tape, roots)
+                open_graphs.spend(roots)
             for slot in () if self._modules.optimizers else tape.leaves:
                 if (leaf := slot.tensor()) is not None:
                     self._modules.leaf_found(leaf)
@@ -191,17 +201,46 @@ class GuardHooks(TrainingHooks):
 
         is_plain = all(isinstance(root, Tensor) and private.is_ordinary(root) for root in roots)
         is_plain &= bool(taper.tape.flaw) or not (taper.tape.has_subclass_nodes or self._has_sharded_weights())
+        if self._is_on_trial is None:
+            self._is_on_trial = self._has_gradient_hooks() and not taper.tape.has_graphs  # whose kernels are no ops
+        if self._updates_in_backward or self._is_on_trial:
+            if is_outermost:
+                return self._differentiate_and_update(run, roots, args, kwargs, backward, is_logged=is_logged)
+            is_plain = False
         if is_plain and roots and private.transform_in_progress() is None and private.is_on_top(self.mode):
             return self.mode.run_whole(backward, sys._getframe(), ((roots, *args), kwargs), note, differentiate)
         return self._differentiate_op_by_op(run, roots, args, kwargs, backward if is_outermost else None)
+
+    def _has_gradient_hooks(self) -> bool:
+        leaves = (slot.tensor() for slot in list(self._taper.tape.leaves))
+        with private.no_torch_function():
+            return any(leaf is not None and private.has_gradient_hooks(leaf) for leaf in leaves)
+
+    def _differentiate_and_update(
+        self, run: Function, roots: Any, args: Any, kwargs: Any, loss: Backward, *, is_logged: bool
+    ) -> Any:
+        """The updates are taped among the gradient ops, and are checked together once the pass is over."""
+        result = self._differentiate_op_by_op(
+            run, roots, args, kwargs, loss, is_logged=is_logged and not loss.is_scaled
+        )
+        writers = (slot.block.writer for slot in list(self._taper.tape.leaves) if slot.block)
+        self._updates_in_backward |= any(entry and entry.forward for entry in writers)
+        self._is_on_trial = False
+        if self._updates_in_backward and self._taper.is_on:
+            self._updated_step = self._session.steps.current
+            self.checks.check(ends_tape=not args[1])  # which is retain_graph
+            self._session.run_pending(trains=True)
+        return result
 
     def _has_sharded_weights(self) -> bool:
         """FSDP gathers them and scatters their gradients within the backward pass, which a replay has to follow."""
         groups = (group for optimizer in self._modules.optimizers for group in optimizer.param_groups)
         return any(map(private.is_wrapper_subclass, {type(weight) for group in groups for weight in group["params"]}))
 
-    def _differentiate_op_by_op(self, run: Function, roots: Any, args: Any, kwargs: Any, loss: Backward | None) -> Any:
-        """The graph is not one that a replay can build: it belongs to a transform, or to a tensor subclass."""
+    def _differentiate_op_by_op(
+        self, run: Function, roots: Any, args: Any, kwargs: Any, loss: Backward | None, *, is_logged: bool = False
+    ) -> Any:
+        """The graph is not one that a replay can build: it has a transform, a tensor subclass or updates in it."""
         taper = self._taper
         if not (private.has_mode(self.mode) and taper.is_on):
             return run(roots, *args, **kwargs)
@@ -209,7 +248,7 @@ class GuardHooks(TrainingHooks):
             tensors = [inner for root in roots if isinstance(root, Tensor) for inner in private.unwrapped(root)]
             losses = [tensor.detach() for tensor in tensors]
             if loss and (opened := taper.mark(Backward(_nothing, loss.is_scaled, {}, {}), [losses], {})):
-                opened.tape.probes.append(Probe(Harm.LOSS, opened.entry, losses))
+                opened.tape.probes.append(Probe(Harm.LOSS, opened.entry, losses, is_logged and losses[0].numel() == 1))
         scaling = taper.clock.scaling
         taper.clock.scaling = Scaling.SCALER if loss and loss.is_scaled else scaling
         try:
@@ -218,9 +257,14 @@ class GuardHooks(TrainingHooks):
             taper.clock.scaling = scaling
 
     def _update_begins(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or self._taper.thread.is_hidden:
+        if torch.compiler.is_compiling():
             return None
-        return super()._update_begins(optimizer, args, kwargs)
+        taper = self._taper
+        if private.current_node() is not None:
+            self._updates_in_backward = True
+            if taper.thread.is_hidden:
+                taper.tape.flaw = taper.tape.flaw or "an optimizer changed the weights inside the backward pass"
+        return None if taper.thread.is_hidden else super()._update_begins(optimizer, args, kwargs)
 
     def _update_ended(self, *given: Any) -> None:
         if not (torch.compiler.is_compiling() or self._taper.thread.is_hidden):
@@ -230,19 +274,26 @@ class GuardHooks(TrainingHooks):
         taper, session = self._taper, self._session
         if not taper.is_on or taper.own.nested is not None or not private.is_on_top(self.mode):
             return
+        if private.current_node() is not None:
+            with session.bookkeeping("the optimizer"), private.unobserved():
+                self._backups.update_began(optimizer, updates.gradients_of(optimizer)[0], is_tame=False)
+            taper.own.stretches = Stretches(None)
+            return
         is_tame, self._updated_step = False, session.steps.current
         try:
             private.pop_mode(None)
             with session.bookkeeping("the optimizer"), private.no_torch_function():
                 gradients, is_tame = updates.gradients_of(optimizer)
-                self._is_mid_graph = len(self._modules.optimizers) > 1 and self._open_graphs.exist_on(taper.tape)
+                self._is_mid_graph = len(self._modules.optimizers) > 1 and open_graphs.exist_on(taper.tape)
                 is_compiled = private.is_within_compiled_call(session.stacks.here())
             is_tame = is_tame and not (is_compiled or self.checks.is_state_tainted or self._is_mid_graph)
             peak = self.checks.check(gradients, optimizer, ends_tape=is_tame)
             is_tame &= peak < updates.LARGEST_TAME_GRADIENT
             with session.bookkeeping("the optimizer"), private.no_torch_function():
                 self._gradients_checked(optimizer, gradients, peak)
-                self._backups.update_began(optimizer, is_tame=is_tame)
+                self._backups.update_began(optimizer, gradients, is_tame=is_tame)
+                if self._backups.is_update_large and not (is_compiled or self._is_mid_graph):
+                    taper.own.stretches = Stretches(functools.partial(self.checks.check, ends_tape=True))
             session.run_pending(trains=True)
         except BaseException:
             is_tame = False
@@ -254,10 +305,11 @@ class GuardHooks(TrainingHooks):
 
     def _updated(self) -> None:
         taper = self._taper
+        taper.own.stretches = None
         if taper.own.is_updating:
             taper.own.is_updating = False
             private.push_mode(self.mode)
-        elif taper.is_on and taper.own.nested is None and not self._updates.outer_scopes:
+        elif taper.is_on and taper.own.nested is None and not (self._updates.outer_scopes or private.current_node()):
             self.checks.check(ends_tape=not self._is_mid_graph)
 
     def _convert(self, convert: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -280,17 +332,30 @@ class GuardHooks(TrainingHooks):
         swap(t1, t2)
 
     def _capture_begins(self, begin: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if not self._taper.thread.is_hidden:  # else torch.compile is at work, and its graph is an entry
-            self._session.gap(
-                GapId.CUDA_GRAPH, "guard mode cannot see what a CUDA graph does when it is replayed", hides_harm=True
-            )
-            self._was_resting, self._taper.is_resting = self._taper.is_resting, True
-        return begin(*args, **kwargs)
+        taper = self._taper
+        if taper.thread.is_hidden:  # torch.compile is at work, and its graph is an entry
+            return begin(*args, **kwargs)
+        self._was_resting, taper.is_resting = taper.is_resting, True
+        try:
+            result = begin(*args, **kwargs)
+        except BaseException:
+            taper.is_resting = self._was_resting
+            raise
+        text = "guard mode cannot see what a CUDA graph does when it is replayed"
+        self._session.gap(GapId.CUDA_GRAPH, text, hides_harm=True)
+        return result
 
     def _capture_ended(self, end: Function, /, *args: Any, **kwargs: Any) -> Any:
         if not self._taper.thread.is_hidden:
             self._taper.is_resting = self._was_resting
         return end(*args, **kwargs)
+
+
+def _keep_custom_ops() -> None:
+    """The last replay comes after the exit handlers, and a later one than this would unregister their kernels."""
+    for finalizer in list(getattr(weakref.finalize, "_registry", ())):
+        if (pending := finalizer.peek()) and isinstance(pending[0], torch.library.Library):
+            finalizer.atexit = False
 
 
 def _nothing(*_: Any, **__: Any) -> None:

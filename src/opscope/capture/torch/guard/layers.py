@@ -8,20 +8,21 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import Module
 
-from opscope.capture.torch import private
+from opscope.capture.torch import devices, private
 from opscope.capture.torch.guard.entries import Layers
 from opscope.capture.torch.guard.shadows import Shadows, Unreplayable
-from opscope.capture.torch.guard.taper import Open, autocasts, note_draws
+from opscope.capture.torch.guard.taper import Open, note_draws
 from opscope.capture.torch.values import PLAIN_TYPES
 
-# Not among them: recurrent layers cache their weights, and transformer layers call a function that the user chose.
+# Not among them: recurrent layers cache their weights, transformer layers call a function that the user chose, and
+# BCELoss has to be checked before it runs.
 _HOMES = "activation batchnorm channelshuffle conv distance dropout flatten fold instancenorm linear loss normalization"
 _HOMES += " padding pixelshuffle pooling sparse upsampling"
 _PURE_TYPES = {
     kind
     for name, kind in vars(nn).items()
     if isinstance(kind, type) and kind.__module__.rpartition(".")[2] in _HOMES.split() and "Lazy" not in name
-} - {nn.SyncBatchNorm, nn.TripletMarginWithDistanceLoss} | {nn.Sequential}
+} - {nn.BCELoss, nn.SyncBatchNorm, nn.TripletMarginWithDistanceLoss} | {nn.Sequential}
 _RANDOM = {kind for kind in _PURE_TYPES if re.search("Dropout|RReLU|Attention|Fractional", kind.__name__)}
 
 
@@ -47,7 +48,7 @@ def takes_plainly(args: Any) -> bool:
 
 def note(layers: Layers, members: list[Module], args: Any, opened: Open) -> None:
     tape, into, entry = opened
-    layers.root, layers.members, layers.autocasts = members[0], {}, autocasts()
+    layers.root, layers.members, layers.autocasts = members[0], {}, devices.autocasts(args)
     for member in members:
         fields, uses = member.__dict__, []
         for tensor in fields[private.PARAMETERS].values():

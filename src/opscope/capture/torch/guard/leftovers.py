@@ -12,11 +12,10 @@ from opscope.capture.torch import private
 from opscope.capture.torch.guard.entries import Backward, Block, Entry
 from opscope.capture.torch.guard.histories import Doubt, Doubts, forget, give
 from opscope.capture.torch.guard.patience import Patience
-from opscope.capture.torch.guard.replay import flat
 from opscope.capture.torch.guard.tape import Tape
 from opscope.capture.torch.guard.tracer import Tracer
 from opscope.capture.torch.ranges import Range, ranges
-from opscope.capture.torch.storages import can_read, has_storage
+from opscope.capture.torch.storages import can_read, flat, has_storage
 from opscope.capture.torch.taints import StorageTaint
 from opscope.recording.vocabulary import Cause
 

@@ -1,4 +1,4 @@
-"""The dispatch mode that tapes single ops, and steps aside for what is taped whole. It never waits for a device."""
+"""The dispatch mode that tapes single ops, and steps aside for what is taped whole. It seldom waits for a device."""
 
 import math
 import sys
@@ -13,7 +13,7 @@ from torch import Tensor
 from opscope.capture.rules import reactions
 from opscope.capture.session import Session
 from opscope.capture.stacks import Stack
-from opscope.capture.torch import private
+from opscope.capture.torch import devices, private
 from opscope.capture.torch.exactness import run_as_without_mode
 from opscope.capture.torch.guard import draws
 from opscope.capture.torch.guard.checks import Checks
@@ -21,13 +21,12 @@ from opscope.capture.torch.guard.entries import Action, Entry, Taped
 from opscope.capture.torch.guard.tape import Probe, Tape
 from opscope.capture.torch.guard.taper import Open, Taper
 from opscope.capture.torch.ops import Op, describe, operands, tensors_in
-from opscope.capture.torch.ranges import ends_of
+from opscope.capture.torch.ranges import ends_of, ranges
 from opscope.capture.torch.values import NATIVE_FLOATS, elements_of
 from opscope.recording.vocabulary import Harm, Kind
 
 _NO_KWARGS: dict[str, Any] = {}
 _JUST_TENSOR = (Tensor,)
-_FATAL_ON_NAN = ("multinomial", "poisson")  # on a GPU these end in a device-side assertion
 
 
 class TapingMode(private.DispatchMode):
@@ -51,11 +50,16 @@ class TapingMode(private.DispatchMode):
             return func(*args, **kwargs)
         if types and types != _JUST_TENSOR and any(map(private.is_wrapper_subclass, types)):
             return NotImplemented  # the subclass runs it as ops on plain tensors, which come back here
-        action = opened = None
+        action = opened = parts = None
         try:
             action = self._known.get(id(func)) or self._learn(func)
-            if action.op.is_recorded and (opened := taper.arrive(action, sys._getframe().f_back, self._poll)):
+            if (stretches := taper.own.stretches) and taper.is_on and taper.own.nested is None:
+                parts = stretches.make_room(taper.tape, action.op, args, kwargs)
+            is_taped = action.op.is_recorded and not parts
+            if is_taped and (opened := taper.arrive(action, sys._getframe().f_back, self._poll)):
                 taper.given(opened, args, kwargs)
+                if opened.tape.blank and action.op.kind is not Kind.VIEW:
+                    self._will_read(opened, action.op, args, kwargs)
                 if not action.is_simple:
                     self._prepare(opened, action, args, kwargs)
         except Exception as error:
@@ -64,6 +68,10 @@ class TapingMode(private.DispatchMode):
             session.run_pending()
         if action is None:
             return func(*args, **kwargs)
+        if parts:
+            for part in parts:
+                self.__torch_dispatch__(func, types, part, kwargs)
+            return None
         try:
             result = run_as_without_mode(action.op, args, kwargs)
         except Exception:
@@ -101,6 +109,9 @@ class TapingMode(private.DispatchMode):
                 if opened := taper.arrive(action, frame, self._poll):
                     with self._session.lock, private.no_torch_function():
                         taper.given(opened, *arguments)
+                        if opened.tape.blank:
+                            given = tensors_in([arguments[0], *arguments[1].values()])
+                            opened.tape.will_read(given, opened.into, opened.entry)
                         prepare(opened)
             except Exception as error:
                 opened = taper.failed(error)  # type: ignore[func-returns-value]
@@ -143,11 +154,18 @@ class TapingMode(private.DispatchMode):
         is_random = (
             op.is_opaque or torch.Tag.nondeterministic_seeded in func.tags or not op.type.kernel.startswith("aten")
         )
-        writes = op.updates or op.overwrites or op.training_flag is not None
-        is_special = op.traits.chooses or op.traits.picks or op.is_collective or op.kind in (Kind.INPUT, Kind.READ)
+        writes = op.updates or op.overwrites or op.writes
+        is_special = op.traits.chooses or op.traits.picks or op.is_collective or op.asserted > 0
+        is_special |= op.kind in (Kind.INPUT, Kind.READ, Kind.EMPTY)
         is_special |= op.traits.is_test or op.traits.is_comparison or op.traits.masks
         self._kept_alive.append(func)
         return self._known.setdefault(id(func), Taped(op, is_random, not (is_random or writes or is_special)))
+
+    def _will_read(self, opened: Open, op: Op, args: Any, kwargs: dict[str, Any]) -> None:
+        read, written = operands(op, args, kwargs)
+        is_read_too = not (op.overwrites or op.reshapes or op.is_collective)
+        with self._session.lock:
+            opened.tape.will_read(read + written if is_read_too else read, opened.into, opened.entry)
 
     def _prepare(self, opened: Open, action: Taped, args: Any, kwargs: dict[str, Any]) -> None:
         (tape, into, entry), op = opened, action.op
@@ -165,10 +183,21 @@ class TapingMode(private.DispatchMode):
             found = (elements_of(tensor) for tensor in read if tensor.dtype in NATIVE_FLOATS)
             if peaks := [values.amax() for values in found if values is not None and values.numel()]:
                 tape.probes.append(Probe(Harm.CHOICE, entry, peaks))
-            if op.base in _FATAL_ON_NAN and into is tape.entries and any(peak.isnan() for peak in peaks):
-                entry.may_fail = True
-                opened.add(entry)
-                self._checks.check(ends_tape=False)
+        if op.asserted and read and into is tape.entries:
+            self._check_before_assertion(opened, op, read[: op.asserted])
+
+    def _check_before_assertion(self, opened: Open, op: Op, checked: list[Tensor]) -> None:
+        """It waits for the device, since after a failed assertion there would be none to check or to replay on."""
+        (tape, _, entry), may_assert = opened, devices.may_assert(checked[0])
+        if not (may_assert or op.traits.chooses):
+            return
+        (found,) = ranges([checked])
+        if found.has_nan or (found.is_bad and may_assert and op.refuses_infinity):
+            if not (op.traits.chooses and found.has_nan):
+                tape.probes.append(Probe(Harm.ERROR, entry, ends_of(checked)))
+            entry.may_fail = True
+            opened.add(entry)
+            self._checks.check(ends_tape=False)
 
     def _conclude(self, opened: Open, op: Op, args: Any, result: Any) -> None:
         tape, _, entry = opened
@@ -179,6 +208,8 @@ class TapingMode(private.DispatchMode):
         elif op.traits.is_test or op.traits.is_comparison:
             if _is_test(op, args) and (args[0].numel() == 1 or _is_acted_on(entry.stack)):
                 tape.probes.append(Probe(Harm.ERROR, entry, ends_of([args[0]])))
+        elif op.kind is Kind.EMPTY and not op.updates:
+            tape.allocated(result)
         elif op.kind is Kind.INPUT:
             tape.entered(result, entry)
         elif op.kind is Kind.READ and isinstance(result, float | complex) and not math.isfinite(abs(result)):

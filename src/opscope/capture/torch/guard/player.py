@@ -15,7 +15,7 @@ from torch.nn import Module
 from opscope.capture.lineage import Flow, by_blame
 from opscope.capture.moment import Scaling
 from opscope.capture.sites import Place, Site
-from opscope.capture.torch import private
+from opscope.capture.torch import devices, private
 from opscope.capture.torch.backward import traced_backward
 from opscope.capture.torch.guard import draws, layers
 from opscope.capture.torch.guard.entries import (
@@ -39,7 +39,7 @@ from opscope.capture.torch.guard.tracer import Tracer, as_program
 from opscope.capture.torch.locator import Scope
 from opscope.capture.torch.ops import Op, tensors_in
 from opscope.capture.torch.ranges import Range, ranges
-from opscope.capture.torch.storages import Layout
+from opscope.capture.torch.storages import Layout, flat
 from opscope.capture.torch.taints import StorageTaint
 from opscope.capture.torch.updates import UPDATE
 from opscope.capture.torch.values import holds_floats
@@ -163,6 +163,8 @@ class Player:
         is_builtin = op.type.kernel.startswith("aten.")
         if not entry.results and not (op.updates or op.overwrites) and (not is_builtin or op.base == "print"):
             return None  # it can only be there for a side effect
+        if entry.may_fail and op.asserted and devices.may_assert(args[0]):  # so it is only checked
+            self._tracer.mode.has_enough = self._tracer.session.needs_attention = True
         result = as_program(op.func, *args, **kwargs)
         if op.kind is Kind.EMPTY and not op.updates:
             self._fill_as_found(result, entry.results)
@@ -262,7 +264,10 @@ class Player:
             self._arrived(storage)
 
     def _refill(self, refill: Refill) -> None:
-        block, contents = refill
+        block, contents, is_received = refill
+        with unrecorded():
+            if not is_received and ranges([[flat(contents, block.dtype)]])[0].is_bad:
+                return  # the kernel may have made that, or been given it
         storage = self.shadows.storage(block) if block.is_older else self.shadows.storages.get(block)
         if storage is not None and storage not in self.shadows.borrowed:
             with unrecorded():
@@ -270,7 +275,8 @@ class Player:
                 if storage.nbytes() == contents.nbytes():
                     storage.copy_(contents)
                     self.shadows.unwritten.discard(storage)
-            self._arrived(storage)
+            if is_received:
+                self._arrived(storage)
 
     def _arrived(self, storage: UntypedStorage) -> None:
         """What a collective brought is this rank's own doing if this rank sent something non-finite."""

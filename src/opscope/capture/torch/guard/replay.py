@@ -4,12 +4,11 @@ import _thread
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, UntypedStorage
 
 from opscope.capture.failures import in_one_line
 from opscope.capture.moment import Moment
 from opscope.capture.rules.harm import Incident
-from opscope.capture.torch import private
+from opscope.capture.torch import devices, private
 from opscope.capture.torch.guard.comparison import has_reproduced
 from opscope.capture.torch.guard.entries import Block, Entry
 from opscope.capture.torch.guard.histories import Doubts
@@ -18,7 +17,7 @@ from opscope.capture.torch.guard.shadows import Unreplayable, unrecorded
 from opscope.capture.torch.guard.tape import Probe, Tape
 from opscope.capture.torch.guard.tracer import Enough, Tracer
 from opscope.capture.torch.ranges import ranges
-from opscope.capture.torch.storages import Layout
+from opscope.capture.torch.storages import flat
 from opscope.capture.torch.taints import StorageTaint
 from opscope.capture.torch.values import elements_of
 from opscope.recording.vocabulary import Harm
@@ -46,7 +45,7 @@ class Replay:
         steps.held = True
         try:
             with tracer.current.using(self._player.shadows), tracker.harm.only(self._confirmed, self._withhold):
-                _in_new_thread(lambda: self._trace(entries))
+                _in_new_thread(lambda: self._trace(entries), _streams_of(self._tape))
         finally:
             steps.held, session.facts["skipped_updates"] = before
             tracker.state.changed()
@@ -116,7 +115,9 @@ class Replay:
         locator.begin_counting_nodes()
         private.push_mode(mode)
         try:
-            self._player.play_all(entries)
+            # The threads of the devices know nothing of this one, and one of them may be waiting for it.
+            with torch.autograd.set_multithreading_enabled(False):
+                self._player.play_all(entries)
         except Enough:
             pass
         except Exception as error:
@@ -125,20 +126,21 @@ class Replay:
             private.pop_mode_if_on_top(mode)
 
 
-def flat(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:
-    return Layout(dtype, 0, (storage.nbytes() // dtype.itemsize,), (1,)).over(storage)
+def _streams_of(tape: Tape) -> list[torch.Stream]:
+    """The current one of each device in use. That of the current device comes last, as to set one sets its device."""
+    storages = (block.storage() for block in list(tape.blocks.values()))
+    streams = devices.current_streams({storage.device for storage in storages if storage is not None})
+    return sorted(streams, key=lambda stream: stream == torch.accelerator.current_stream())
 
 
-def _in_new_thread(work: Callable[[], None]) -> None:
+def _in_new_thread(work: Callable[[], None], streams: list[torch.Stream]) -> None:
     """There it is free of the program's modes, autocast, transforms and hooks, and of the op that is running."""
     done = _thread.allocate_lock()
     done.acquire()
-    is_accelerated = torch.accelerator.is_available() and torch.get_device_module().is_initialized()
-    stream = torch.accelerator.current_stream() if is_accelerated else None
 
     def run() -> None:
         try:
-            if stream is not None:
+            for stream in streams:
                 torch.accelerator.set_stream(stream)
             work()
         finally:

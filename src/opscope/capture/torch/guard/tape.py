@@ -10,8 +10,11 @@ the contents, and the old contents of whatever is written over. The rule for tho
 
 import bisect
 import dataclasses
+import functools
 import sys
+import threading
 import weakref
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -33,7 +36,7 @@ _ENTRIES_BETWEEN_COUNTS, _BYTES_BETWEEN_COUNTS = 256, 4 * 2**20
 _LARGEST_COPIED, _MOST_COPIES = 512 * 2**20, 3
 _SCALARS = (int, float, bool, type(None))
 _SMALL_BYTES = 2**16
-_MOST_RECEIVED_BYTES = 256 * 2**20
+_MOST_RECEIVED_BYTES = _MOST_UNSEEN_BYTES = 256 * 2**20
 
 
 class Probe(NamedTuple):
@@ -54,8 +57,9 @@ class Tape:
     first_step: int
     backups: Backups
     copies_made: weakref.WeakKeyDictionary[UntypedStorage, int] = field(default_factory=weakref.WeakKeyDictionary)
-    first_node: int = field(default_factory=private.next_node_number)
+    first_nodes: dict[int, int] = field(default_factory=lambda: {threading.get_ident(): private.next_node_number()})
     entries: list[Entry] = field(default_factory=list)
+    by_thread: dict[int, list[Entry]] = field(default_factory=dict)  # as far as they have been needed so
     running: set[Entry] = field(default_factory=set)  # begun, and not yet among the entries
     slots: dict[int, Slot] = field(default_factory=dict)
     blocks: dict[int, Block] = field(default_factory=dict)
@@ -68,6 +72,10 @@ class Tape:
     own_bytes: int = 0  # that only the tape keeps alive, beyond one copy of what was written over
     uncounted_bytes: int = 0
     received_bytes: int = 0
+    overwritten_bytes: int = 0  # whose old contents are kept
+    blank: dict[int, weakref.ref[UntypedStorage]] = field(default_factory=dict)  # by id: new memory that no op has used
+    unseen_bytes: int = 0  # of that, when ops read it
+    keeps_unseen: bool = True
     flaw: str | None = None  # why it cannot be replayed
     has_graphs: bool = False
     has_loose_gradients: bool = False  # a backward pass has run, in a program with no optimizer
@@ -107,6 +115,8 @@ class Tape:
     def successor(self, step: int) -> "Tape":
         """Lets go of everything but the parameters, which the next tape would only have to meet again."""
         tape = Tape(step, self.backups, self.copies_made)
+        tape.keeps_unseen = self.unseen_bytes <= _MOST_UNSEEN_BYTES  # or the next would only keep a useless part
+        self.blank.clear()
         for slot in self.leaves:
             block, tensor = slot.block, slot.tensor()
             is_as_it_was = block and block.maker is None and not block.is_stale and block.held is block.storage()
@@ -181,14 +191,33 @@ class Tape:
         if (block := slot.block) is None:
             return
         block.writer = entry
+        self.blank.pop(id(block.storage()), None)
         if block.is_older:
             _unchecked(block, tensor, entry)
             if block.undo is None:
                 block.undo = []
             if not (self.flaw or block.is_saved_whole) and tensor.untyped_storage().nbytes():
-                block.undo.append((Layout.of(tensor), old := tensor.detach().clone()))
+                block.undo.append((Layout.of(tensor), old := self.backups.copy_of(tensor)))
+                self.overwritten_bytes += tensor.nbytes
                 self._own(0 if len(block.undo) == 1 else tensor.nbytes)
         self.backups.will_write(tensor, old)
+
+    def has_old_contents(self, tensor: Tensor) -> bool:
+        block = self.block_of(tensor.untyped_storage()) if has_storage(tensor) else None
+        return block is not None and block.is_saved_whole
+
+    def allocated(self, tensor: Tensor) -> None:
+        if has_storage(tensor) and can_read(storage := tensor.untyped_storage()):
+            self.blank[id(storage)] = weakref.ref(storage, functools.partial(self.blank.pop, id(storage)))
+
+    def will_read(self, tensors: Iterable[Tensor], into: list[Entry], entry: Entry) -> None:
+        """If no op has written one of these, a kernel that is no op may have, which a replay cannot call."""
+        for storage in (tensor.untyped_storage() for tensor in tensors if has_storage(tensor)):
+            if self.blank.pop(id(storage), None) and (block := self.block_of(storage)):
+                self.unseen_bytes += storage.nbytes()
+                if self.keeps_unseen and self.unseen_bytes <= _MOST_UNSEEN_BYTES and not self.flaw:
+                    block.last_use = len(self.entries)
+                    _add_refill(block, storage, into, entry, is_received=False)
 
     def entered(self, tensor: Tensor, entry: Entry) -> None:
         """`entry` brought this tensor in from outside PyTorch."""
@@ -208,6 +237,7 @@ class Tape:
         if has_storage(tensor):
             storage = tensor.untyped_storage()
             self.received.add(storage)
+            self.blank.pop(id(storage), None)
             if block := self.block_of(storage):
                 block.is_stale = True
 
@@ -220,11 +250,16 @@ class Tape:
         slot = self.slots.get(id(tensor))
         return slot if slot is not None and slot.tensor() is tensor else None
 
-    def maker_of(self, node: Any) -> Entry | None:
-        """The entry that made an autograd node."""
-        number = private.node_number(node)
-        at = bisect.bisect_right(self.entries, number, key=lambda entry: entry.nodes)
-        return self.entries[at] if at < len(self.entries) and number >= self.first_node else None
+    def makers_of(self, number: int) -> Iterator[Entry]:
+        """The entries that made an autograd node with this number. Each thread numbers its own from zero."""
+        for entry in self.entries[sum(map(len, self.by_thread.values())) :]:
+            self.by_thread.setdefault(entry.thread, []).append(entry)
+        for thread, own in self.by_thread.items():
+            at = bisect.bisect_right(own, number, key=lambda entry: entry.nodes)
+            while at < len(own) and isinstance(own[at].action, Refill):  # which has the numbers of its user
+                at += 1
+            if at < len(own) and number >= self.first_nodes.get(thread, own[0].nodes - 1):
+                yield own[at]
 
     def forget(self, tensor: Tensor) -> None:
         """Let go of the weak reference, which `torch.utils.swap_tensors` refuses."""
@@ -287,9 +322,13 @@ class Tape:
         if self.received_bytes > _MOST_RECEIVED_BYTES:
             self.flaw = "this rank receives too much from the others to keep for a replay"
         else:
-            with private.unobserved():
-                action = Refill(block, storage.clone())
-            into.append(dataclasses.replace(user, action=action, args=(), kwargs=None, draws=()))
+            _add_refill(block, storage, into, user, is_received=True)
+
+
+def _add_refill(block: Block, storage: UntypedStorage, into: list[Entry], user: Entry, *, is_received: bool) -> None:
+    with private.unobserved():
+        action = Refill(block, storage.clone(), is_received)
+    into.append(dataclasses.replace(user, action=action, args=(), kwargs=None, results=None, draws=()))
 
 
 def _size_without_storage(tensor: Tensor | None) -> int:

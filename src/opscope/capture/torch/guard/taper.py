@@ -17,19 +17,20 @@ from opscope.capture.session import Session
 from opscope.capture.torch import private
 from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.guard import draws
-from opscope.capture.torch.guard.entries import Action, Autocasts, Entry
+from opscope.capture.torch.guard.entries import Action, Entry
+from opscope.capture.torch.guard.stretches import Stretches
 from opscope.capture.torch.guard.tape import Tape
 from opscope.capture.torch.locator import Locator
 from opscope.capture.torch.ranges import ends_of
 
 _LONGEST_WAIT = 1.0  # seconds. An entry of another thread may be waiting for this one
-_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 
 
 class _Thread(threading.local):
     nested: list[Entry] | None = None  # the entries of the custom function or hook that it is in
     nested_on: Tape | None = None  # the tape that those belong to
     is_updating = False  # it is in an update that runs untaped
+    stretches: Stretches | None = None  # it is in a large update that is taped
 
 
 class Open(NamedTuple):
@@ -51,10 +52,12 @@ class Taper:
     def __init__(self, session: Session, locator: Locator, backups: Backups, clock: Clock) -> None:
         self.tape = Tape(0, backups)
         self.thread, self.own = locator.thread, _Thread()
+        locator.delegation.share(self.own, "nested", "nested_on")
         self.is_due = False
         self.clock = clock
         self.is_resting = False  # a CUDA graph is being captured, or the fault was found and the program goes on
         self._session, self._stack_at = session, locator.program_stack
+        self._could_have_made = locator.could_have_made
 
     @property
     def is_on(self) -> bool:
@@ -91,14 +94,20 @@ class Taper:
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
             len(tape.entries),
+            threading.get_ident(),
             private.next_node_number(),
         )
         tape.running.add(entry)
         if nested is not None and self.own.nested_on is not tape:  # another thread has ended that one
             nested = None
         if node is not None and nested is None:
-            entry.forward = tape.maker_of(node) or entry
+            entry.forward = self._maker_of(node) or entry
         return tuple.__new__(Open, (tape, tape.entries if nested is None else nested, entry))
+
+    def _maker_of(self, node: Any) -> Entry | None:
+        with self._session.lock:
+            makers = list(self.tape.makers_of(private.node_number(node)))
+        return max(makers, key=lambda own: (self._could_have_made(own.thread, node), own.position), default=None)
 
     def given(self, opened: Open, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> None:
         tape, into, entry = opened
@@ -142,9 +151,3 @@ class Taper:
 
 def note_draws(opened: Open, arguments: Iterable[Any]) -> None:
     opened.entry.draws = draws.before(arguments)
-
-
-def autocasts() -> Autocasts:
-    if not private.any_autocast():
-        return []
-    return [(kind, torch.get_autocast_dtype(kind)) for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)]
