@@ -21,6 +21,7 @@ ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "3"
 PRELOADED = {
     "nothing": "",
     "torch": "torch torch._dynamo opscope.capture.torch.guard.adapter",
+    "simdevice": "torch torch._dynamo simdevice opscope.capture.torch.guard.adapter",
     "trainers": "transformers.trainer transformers.models.t5.modeling_t5 lightning opscope.capture.torch.guard.adapter",
     "tensorflow": "tensorflow keras opscope.capture.tensorflow.adapter",
     "jax": "jax optax flax.linen flax.nnx opscope.capture.jax.adapter",

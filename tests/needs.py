@@ -14,7 +14,7 @@ FRAMEWORKS = ("torch", "tensorflow", "jax")
 # Each package, or fork server, and the framework that it loads.
 LOADS = {name: name for name in FRAMEWORKS}
 LOADS |= {"keras": "tensorflow", "flax": "jax", "optax": "jax"}
-LOADS |= {"lightning": "torch", "transformers": "torch", "trainers": "torch"}
+LOADS |= {"lightning": "torch", "transformers": "torch", "trainers": "torch", "simdevice": "torch"}
 # These use private names of their framework, so they may be installed and yet fail to import on a new release.
 _FRAGILE = {"flax.nnx"}
 

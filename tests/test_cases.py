@@ -52,6 +52,11 @@ def test_case(script, expected, mode, tmp_path):
         assert (strict_json(why.stdout)["verdict"], why.returncode) == (verdict, STATUSES[verdict])
     else:
         run = run_preloaded(script, tmp_path / "recording", "--mode", mode, framework=expected["framework"])
+    assert_right(run, expected, mode)
+
+
+def assert_right(run, expected, mode):
+    script, verdict = run.script, expected.get(f"{mode}_verdict", expected["verdict"])
     answer = opscope.open(run.recording).why()
 
     assert (answer.verdict, run.status) == (verdict, expected.get("status", STATUSES[verdict])), run.stderr
