@@ -1,10 +1,12 @@
 """Guard mode in PyTorch: the answer of trace mode, from a replay that the program cannot notice."""
 
 import copy
+import ctypes
 import gc
 import inspect
 import itertools
 import math
+import struct
 import threading
 import weakref
 
@@ -15,6 +17,7 @@ from harness import line_of, run_preloaded, write_script
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 import opscope
@@ -260,6 +263,17 @@ def mask_made_some_steps_before_its_harm():
                 print((scores.softmax(-1) * values).sum().item())  # born
 
 
+def beyond_a_higher_order_op():
+    model = nn.Linear(4, 4)
+
+    def loss_of(x, step):
+        with torch.no_grad():
+            attended = flex_attention(*[x.repeat(1, 1, 1, 4)] * 3).mean()
+        return (model(x) * (attended.abs() * (step != 2)).log()).mean()  # born
+
+    train(model, loss_of)
+
+
 FAULTS = [dropout_decides, own_generator, accumulated, within_a_layer, staging_buffer, left_from_an_earlier_step]
 FAULTS += [
     gradient_hook,
@@ -277,6 +291,7 @@ FAULTS += [
     statistic_hung_on_a_layer,
     second_derivative_by_a_transform,
     mask_made_some_steps_before_its_harm,
+    beyond_a_higher_order_op,
 ]
 
 
@@ -614,15 +629,20 @@ def test_the_tape_keeps_neither_activations_nor_old_batches(record, temporaries)
     assert alive == [2] * 6
 
 
-def test_a_kernel_that_pytorch_does_not_see_gives_no_line(record):
-    model = mlp()
+def test_a_kernel_that_pytorch_does_not_see_is_replayed_from_its_result_while_that_is_finite(record):
+    def why_with(written, factor):
+        model = mlp()
 
-    def loss_of(x, step):
-        weights = torch.empty(4)
-        weights.numpy()[:] = 1  # as a Triton kernel would. Replayed as zeros, the division would be blamed
-        return (model(x) / weights).sum() * (math.inf if step == 2 else 1)
+        def loss_of(x, step):
+            weights = torch.empty(4)
+            # As a Triton kernel would. Replayed as zeros, the division would be blamed.
+            ctypes.memmove(weights.data_ptr(), struct.pack("4f", *[written if step == 2 else 1] * 4), 16)
+            return (model(x) / weights).sum() * (factor if step == 2 else 1)
 
-    why = record(lambda: train(model, loss_of), mode="guard").why()
+        return record(lambda: train(model, loss_of), mode="guard").why()
+
+    assert why_with(1, math.inf).origin.op == "mul"
+    why = why_with(math.nan, 1)
     assert why.verdict == "unknown"
     assert "no op had written" in why.summary
     assert why.remedy == 'To trace it: opscope.record(steps="2:3")'

@@ -10,23 +10,33 @@ import numpy as np
 
 from opscope.capture.arrays.values import Array, is_number
 from opscope.capture.failures import pass_on_signal
-from opscope.capture.jax import private
+from opscope.capture.jax import private, spanning
 from opscope.capture.jax.host_ops import on_host
 from opscope.capture.jax.instrument import Instrumenter, Tapped, Taps
+from opscope.capture.jax.joint import Gathered
 from opscope.capture.jax.op_location import Tracebacks
 from opscope.capture.jax.probes import Probes
 from opscope.capture.jax.program import Block, Branches, Loop, Op, Program, Sharded
 from opscope.capture.jax.roles import Roles
-from opscope.capture.jax.shards import Evaluate, Shards
+from opscope.capture.jax.shards import Evaluate, Shards, shards_of
 
 
 class Ran(NamedTuple):
-    """One real call. `tapped` has the values that came out, in the order in which each block gave them."""
+    """One real call. `tapped` has the values that came out, in the order in which each block gave them.
+
+    The probes do not vouch for the results that are `unsure`. `joint` is set if several processes made the call.
+    """
 
     results: Sequence[Any]
     probes: Probes
     vector: Array
     tapped: list[Tapped]
+    joint: Gathered | None = None
+    unsure: frozenset[int] = frozenset()
+
+    def whole(self, value: Any) -> Any:
+        """An argument or a result, with the parts of other processes if those were gathered."""
+        return self.joint.whole(value) if self.joint else value
 
 
 class CompiledBody(NamedTuple):
@@ -42,7 +52,7 @@ class Plan:
     ) -> None:
         self.program = program = Program(params["jaxpr"], tracebacks)
         self.roles = Roles(program, is_transposed=is_transposed, primal_count=primal_count)
-        self.probes = Probes(program, self.roles)
+        self.probes = Probes(program, self.roles, cover_results=jax.process_count() > 1)
         once = [op for op in program.ops if op.runs_once and op in self.roles.live]
         self.has_effects = bool(once)
         self.kept = frozenset(at for op in once for at in op.outputs if program.dtype(at))  # for a replay
@@ -53,7 +63,7 @@ class Plan:
         self.last_uses = functools.cache(self._last_uses)
         self.compiled_body = functools.cache(self._compiled_body)
         self.evaluator = functools.cache(self._evaluator)
-        self.shards: Callable[[Block], Shards] = functools.cache(lambda block: Shards(block.shard_map))
+        self.shards: Callable[[Block], Shards] = functools.cache(lambda block: shards_of(block.shard_map))
         self.executable = functools.cache(self._executable)
 
     @functools.cached_property
@@ -84,10 +94,10 @@ class Plan:
 
         def run(arguments: Sequence[Any]) -> Ran:
             *outputs, bits = execute(*arguments)
-            at_top = (
-                [Tapped((), dict(zip(returned, map(np.asarray, outputs[count:]), strict=True)))] if returned else []
-            )
-            return Ran(outputs[:count], probes, np.asarray(bits).view(np.float32), at_top)
+            joint = None if bits.is_fully_addressable else Gathered({})
+            handed_out = (np.asarray(spanning.gathered(own) if joint else own) for own in outputs[count:])
+            at_top = [Tapped((), dict(zip(returned, handed_out, strict=True)))] if returned else []
+            return Ran(outputs[:count], probes, np.asarray(bits).view(np.float32), at_top, joint)
 
         if len(returned) == len(taps.always | taps.once):
             return run
@@ -141,7 +151,8 @@ class Plan:
 
     def _compiled_body(self, body: Block) -> CompiledBody | None:
         program, ops = self.program, self.ops_within(body)
-        if any(at in self.kept for op in ops for at in op.outputs):
+        needs_peers = jax.process_count() > 1 and any(block.shard_map for block in body.and_descendants())
+        if needs_peers or any(at in self.kept for op in ops for at in op.outputs):
             return None
         computed = {
             at for op in ops for at in op.outputs if op.block is not body or op.primitive not in ("carry", "xs")

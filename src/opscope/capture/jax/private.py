@@ -72,7 +72,10 @@ def _look_up(name: str) -> Any:
 
 def _taking(function: Any, parameters: str) -> Any:
     """They must be its first. Those after a star may come in any order."""
-    own = inspect.signature(function).parameters.values()
+    try:
+        own = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        raise AttributeError(f"{function} does not tell its parameters") from None
     names = [f"*{each.name}" if each.kind == each.VAR_POSITIONAL else each.name for each in own]
     wanted = parameters.split()
     in_order = next((at + 1 for at, name in enumerate(wanted) if name.startswith("*")), len(wanted))
@@ -150,6 +153,11 @@ def _names_used(code: CodeType) -> set[str]:
 def lowering() -> PatchPoint:
     _taking(jax.interpreters.mlir.jaxpr_subcomp, "ctx jaxpr")
     return jax.interpreters.mlir, "jaxpr_subcomp"
+
+
+def expansion() -> PatchPoint:
+    """Where the compound ops of a jaxpr that `is_high` become primitives."""
+    return partial_eval, "lower_jaxpr"
 
 
 def host_value() -> PatchPoint:
@@ -293,12 +301,12 @@ def with_more_results(params: Params, jaxpr: Any) -> Params:
     return params | more | {"jaxpr": jaxpr, "donated_invars": (False,) * len(jaxpr.in_avals)}
 
 
-def bind(equation: Any, *operands: Any) -> list[Any]:
-    given = equation.primitive.get_bind_params(equation.params)
+def bind(primitive: Any, params: Params, operands: Sequence[Any]) -> list[Any]:
+    """`params` are those of an equation."""
+    given = primitive.get_bind_params(params)
     functions, params = given if isinstance(given, tuple) else ((), given)
-    with equation.ctx.manager:
-        results = equation.primitive.bind(*functions, *operands, **params)
-    return list(results) if equation.primitive.multiple_results else [results]
+    results = primitive.bind(*functions, *operands, **params)
+    return list(results) if primitive.multiple_results else [results]
 
 
 def opened(jaxpr: Any) -> Any:
@@ -339,17 +347,8 @@ def storage(value: Any) -> Any:
 
 
 def overwrite(array: Any, contents: Any) -> None:
-    """In place, as JAX itself does for a mutable array. It takes a copy, so that neither can delete the other.
-
-    The copy must be like the array in whether it is committed to its devices, and in whether its type is weak.
-    """
-    replace = _find("array:ArrayImpl._replace_with")
-    with jax.core.eval_context(), jax.transfer_guard("allow"):
-        if array.committed or not isinstance(array.sharding, jax.sharding.SingleDeviceSharding):
-            replace(array, with_weak_type_of(array, jax.device_put(contents, array.sharding, may_alias=False)))
-        else:
-            with jax.default_device(array.device):
-                replace(array, with_weak_type_of(array, jax.device_put(np.array(contents))))
+    """In place, as JAX itself does for a mutable array. The two must be alike in all but their elements."""
+    _find("array:ArrayImpl._replace_with")(array, contents)
 
 
 def with_weak_type_of(model: Any, value: Any) -> Any:
@@ -416,9 +415,13 @@ def staging_test() -> Callable[[], bool]:
     return is_staging
 
 
+def is_in_scope(equation: Any, scope: str) -> bool:
+    return (scope, False) in names_in(equation.source_info.name_stack)
+
+
 def without_scope(jaxpr: Any, scope: str) -> Any:
     """Less the equations under that scope whose results nothing reads."""
-    marked = {id(own): own for own in jaxpr.eqns if (scope, False) in names_in(own.source_info.name_stack)}
+    marked = {id(own): own for own in jaxpr.eqns if is_in_scope(own, scope)}
     if not marked:
         return jaxpr
     read = {id(atom) for atoms in (jaxpr.outvars, *(own.invars for own in jaxpr.eqns)) for atom in atoms}
@@ -455,7 +458,10 @@ def argument_names(jaxpr: Any) -> list[str]:
 
 def traced_params(traced: Any) -> Params | None:
     """Those of a function that was traced ahead of time, unless it has arguments that its caller does not pass."""
-    return None if traced._num_consts or traced.jaxpr.is_high else dict(traced._params)
+    jaxpr = traced.jaxpr
+    if traced._num_consts or any(getattr(aval, "is_high", False) for aval in (*jaxpr.in_avals, *jaxpr.out_avals)):
+        return None
+    return dict(traced._params) | ({"jaxpr": partial_eval.lower_jaxpr2(jaxpr)} if jaxpr.is_high else {})
 
 
 def lowering_of(lowered: Any) -> Any:
