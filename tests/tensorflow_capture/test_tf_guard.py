@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import tensorflow as tf
 from harness import line_of
@@ -36,6 +37,19 @@ def test_a_gradient_that_is_nan_only_under_xla_is_named_without_a_probe_of_its_o
 
     origin = record(step, mode="guard").why().origin
     assert (origin.op, origin.phase) == ("SqrtGrad", "backward")
+
+
+def test_data_that_is_traced_into_a_graph_is_input(record):
+    weight, batch = tf.Variable([1.0, 1.0]), np.array([1.0, np.nan], "float32")
+
+    @tf.function
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(weight * batch)
+        weight.assign_sub(tape.gradient(loss, weight))
+
+    why = record(step, mode="guard").why()
+    assert (why.origin.op, why.origin.phase, why.mechanism_id) == ("Const", "input", "bad_data")
 
 
 def test_a_fault_that_cannot_be_replayed_comes_with_the_command_that_traces_it(record):

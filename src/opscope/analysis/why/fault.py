@@ -67,6 +67,8 @@ def _explained(catalog: Catalog, origin: Origin, harm: Row, later_harms: list[Ro
     blamed = origin.history[origin.at] if origin.at < len(origin.history) else harm
     home = catalog.of(blamed)
     birth, site = Birth(home, blamed), home.site(blamed)
+    if origin.cause == Cause.DATA and birth.op == "Const":  # an array that was traced into a graph
+        site = replace(site, phase=Phase.INPUT)
     explanation, iteration = explain(birth, origin), blamed.get("iteration")
     details = explanation.details[:]
     if returned := next((flow for flow in origin.history[origin.at :] if flow["inferred"]), None):
