@@ -113,3 +113,37 @@ def test_a_fault_late_in_a_large_update_is_named_and_undone(optimizer, fault, mo
     assert (answer.verdict, run.status) == ("fault", 3), run.stderr
     assert (answer.origin.line, answer.origin.step) == (line_of(run.script, f"# {fault}"), 2)
     assert json.loads(run.stdout)["is_finite"]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("mode", ["guard", "trace"])
+def test_values_that_a_large_update_discards_are_no_fault_though_it_is_checked_midway(mode, run):
+    source = """
+        import torch, simdevice
+        from torch import nn, optim
+
+        class Subclass(optim.AdamW):
+            pass
+
+        class Cleaning(optim.SGD):
+            @torch.no_grad()
+            def step(self):
+                weights = self.param_groups[0]["params"]
+                directions = [weight.grad / weight.grad.abs() for weight in weights]
+                for weight, direction in zip(weights, directions):
+                    weight.mul_(0.999).sub_(direction.nan_to_num(), alpha=1e-3)
+
+        weights = [nn.Parameter(torch.ones(2**19, device="sim")) for _ in range(12)]
+        scaler = torch.amp.GradScaler("sim", init_scale=2.0**17)
+        for optimizer in (Subclass(weights, fused=True), Cleaning(weights)):
+            for step in range(6):
+                optimizer.zero_grad()
+                scaler.scale(sum(weight[:4].half().sum().float() for weight in weights)).backward()
+                scaler.step(optimizer)
+                scaler.update()
+        print(scaler.get_scale() < 2.0**17)
+    """
+    done = run(source, "--mode", mode, framework="simdevice")
+    assert (done.status, done.stdout, opscope.open(done.recording).why().verdict) == (0, "True\n", "healthy"), (
+        done.stderr
+    )
