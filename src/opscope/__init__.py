@@ -1,4 +1,7 @@
-"""opscope: a source-level debugger for tensor programs."""
+"""opscope: a source-level debugger for tensor programs.
+
+PYTEST_DONT_REWRITE, or pytest would warn that the package of a plugin was imported before it.
+"""
 
 # Each Python under `opscope run -- COMMAND` imports this file, so it loads nothing, and Python 3.8 can run it.
 from __future__ import annotations

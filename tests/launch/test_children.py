@@ -48,10 +48,10 @@ def test_a_worker_that_is_terminated_while_it_waits_has_finished(run, mode):
 
 
 @both_modes
-def test_workers_that_prepare_data_leave_nothing_whatever_it_holds(run, mode):
+def test_workers_that_prepare_data_leave_nothing(run, mode):
     source = f"""{IMPORTS}
         def prepare(value):
-            return torch.full((2,), value).log().tolist()
+            return torch.full((2,), value).log().nan_to_num().tolist()
         class Rows(torch.utils.data.Dataset):
             def __len__(self): return 2
             def __getitem__(self, index): return torch.nn.Linear(1, 1)(torch.zeros(1).log()).detach().nan_to_num()
@@ -62,8 +62,21 @@ def test_workers_that_prepare_data_leave_nothing_whatever_it_holds(run, mode):
     """
     done = run(source, "--mode", mode)
 
-    assert (done.status, done.stdout, done.stderr.count("\n")) == (0, "[[nan, nan]]\n2\n", 2), done.stderr
+    assert (done.status, done.stdout, done.stderr.count("\n")) == (0, "[[0.0, 0.0]]\n2\n", 2), done.stderr
     assert (parts(done.recording), answer_in(done.recording)["verdict"]) == (["attempt-0.rank-0"], "healthy")
+
+
+def test_a_worker_that_calls_no_module_is_held_to_the_same_rules(run):
+    source = f"""{IMPORTS}
+        def score(shift):
+            return (torch.ones(2, 2) @ torch.ones(2) + shift).log().mean().item()
+        train(2.0)
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.map(score, [-9.0])
+    """
+    done = run(source)
+
+    assert (done.status, born(done.recording)[1]) == (3, line_of(done.script, ".log()"))
 
 
 def test_a_subprocess_with_an_environment_of_its_own_is_stopped(run):

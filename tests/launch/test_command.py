@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import sysconfig
 import venv
 from pathlib import Path
 
@@ -29,6 +30,15 @@ def bare_python(tmp_path_factory):
     return folder / "bin" / "python"
 
 
+def without_opscope(folder):
+    """The installed packages, less opscope and what only it needs."""
+    (own := folder / "packages").mkdir()
+    for package in Path(sysconfig.get_path("purelib")).iterdir():
+        if not package.name.startswith(("opscope", "wrapt", "pyarrow", "google", "duckdb", "rich")):
+            (own / package.name).symlink_to(package)
+    return own
+
+
 def run_command(folder, *command, options=(), **process_options):
     return cli("run", "-o", folder / "recording", *options, "--", *command, cwd=folder, **process_options)
 
@@ -48,7 +58,7 @@ def test_a_process_that_runs_no_model_cannot_tell_and_leaves_nothing(
     plain, ours = execute(*command, **given), run_command(tmp_path, *command, **given)
 
     assert (ours.stdout, ours.returncode) == (plain.stdout, 7)
-    assert (ours.stderr.count("\n"), "no Python process under the command ran" in ours.stderr) == (1, True)
+    assert (ours.stderr.count("\n"), "no process under the command was seen" in ours.stderr) == (1, True)
     assert (parts(tmp_path / "recording"), answer_in(tmp_path / "recording")["verdict"]) == ([], "unknown")
 
 
@@ -69,6 +79,8 @@ def test_a_shell_script_that_sets_its_own_path_and_goes_on_after_a_fault(tmp_pat
     assert (done.stderr.count("It was born"), "Traceback" in done.stderr) == (1, False)
     assert f"Attempt 0 ran: {TRAIN} 0.5 9" in (recording / "answer.txt").read_text()
     assert (recording / "answer.txt").read_text() in done.stderr
+    assert f"Attempt 1  {TRAIN} 2 (the program finished)" in cli("ri", recording).stdout
+    assert cli("lt", recording).stdout.split()[:2] == ["Attempt", "Step"]
 
 
 @pytest.mark.torch
@@ -93,13 +105,10 @@ def test_a_launcher_leaves_nothing_and_its_job_is_answered_once(tmp_path, mode, 
 @pytest.mark.torch
 def test_a_job_that_outlives_its_command_answers_for_itself_though_its_python_lacks_opscope(tmp_path, bare_python):
     """As after sbatch, in a project's own environment."""
-    (own := tmp_path / "own").mkdir()
-    installed = Path(next(path for path in sys.path if Path(path, "torch").is_dir()))
-    for package in installed.iterdir():
-        if not package.name.startswith(("opscope", "wrapt", "pyarrow", "google", "duckdb", "rich")):
-            (own / package.name).symlink_to(package)
     os.mkfifo(tmp_path / "go")
-    job = f"(cat go; PYTHONPATH=$PYTHONPATH:{own} {bare_python} {TRAIN} 0.5; echo >go) >log 2>&1 &"
+    job = (
+        f"(cat go; PYTHONPATH=$PYTHONPATH:{without_opscope(tmp_path)} {bare_python} {TRAIN} 0.5; echo >go) >log 2>&1 &"
+    )
 
     done = run_command(tmp_path, "sh", "-c", job)
     execute("sh", "-c", "echo >go; cat go", cwd=tmp_path)
@@ -121,6 +130,7 @@ def test_in_a_notebook_a_stop_ends_only_its_cell(tmp_path):
     assert (done.returncode, done.stdout.splitlines()[-1], len(parts(tmp_path / "recording"))) == (3, "2.0", 3)
     # Each in its cell, and the first again as the command ends.
     assert [done.stderr.count(f"log of {what}") for what in ("a negative number", "zero")] == [2, 1]
+    assert "There was harm in attempt 1 too" in done.stderr
     assert born(tmp_path / "recording") == ("train.py", FAULTY_LINE, 2)
 
 
@@ -135,23 +145,51 @@ def test_a_signal_is_passed_on_and_so_is_a_death_by_it(tmp_path, number):
     assert process.returncode == -number
 
 
-def test_ctrl_c_reaches_the_command_once(tmp_path):
-    source = """
-        import signal, time
-        heard = []
-        signal.signal(signal.SIGINT, lambda *_: heard.append(1))
-        print("up")
-        while not heard:
-            time.sleep(0.01)
-        time.sleep(0.3)
-        print("heard", len(heard))
-    """
-    command = ["run", "--", sys.executable, str(write_script(tmp_path, source))]
+COUNTS_SIGNALS = """
+    import signal, time
+    heard = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: heard.append(1))
+    print("up", flush=True)
+    while not heard:
+        time.sleep(0.01)
+    time.sleep(0.5)
+    print("heard", len(heard))
+"""
+
+
+@pytest.mark.parametrize(
+    "send",
+    [pexpect.spawn.sendintr, lambda it: os.killpg(it.pid, signal.SIGTERM), lambda it: os.kill(it.pid, signal.SIGINT)],
+    ids=["keyboard", "group", "opscope alone"],
+)
+def test_a_signal_reaches_the_command_once(tmp_path, send):
+    command = ["run", "--", sys.executable, str(write_script(tmp_path, COUNTS_SIGNALS))]
     terminal = pexpect.spawn(OPSCOPE, command, cwd=tmp_path, env=ENVIRONMENT, encoding="utf-8", timeout=120)
     terminal.expect("up")
-    terminal.sendintr()
+    send(terminal)
 
     assert "heard 1" in terminal.read()
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("loses", ["PYTHONPATH", pytest.param("variable", marks=pytest.mark.thorough)])
+def test_a_process_that_is_out_of_reach_does_not_pass_in_silence(tmp_path, bare_python, loses):
+    words, advice = {
+        "PYTHONPATH": ([f"PYTHONPATH={without_opscope(tmp_path)}", bare_python], "with PYTHONPATH replaced"),
+        "variable": (["-i", sys.executable], "without the variable"),
+    }[loses]
+    done = run_command(tmp_path, "env", *words, "-c", "import time, torch; time.sleep(1)")
+
+    assert (done.returncode, advice in done.stderr) == (4, True), done.stderr
+
+
+@pytest.mark.torch
+def test_a_script_that_becomes_another_program(tmp_path):
+    source = f"import os, sys; os.execlp(sys.executable, sys.executable, {str(TRAIN)!r}, '0.5')"
+    done = cli("run", "-o", tmp_path / "recording", write_script(tmp_path, source))
+
+    assert (done.returncode, done.stderr.count("It was born"), answer_in(tmp_path / "recording")["gaps"]) == (3, 1, [])
 
 
 def test_a_folder_is_shared_only_with_a_command_that_is_still_running(tmp_path):

@@ -4,7 +4,7 @@ import re
 import sys
 
 import pytest
-from harness import execute, fork, write_script
+from harness import cli, execute, fork, write_script
 from launched import FAULTY_LINE, PROGRAMS, born
 
 TESTS = f"""
@@ -31,6 +31,10 @@ TESTS = f"""
     def test_expected(): train(0.5)
     class Case(unittest.TestCase):
         def test_unittest(self): train(0.5)
+    @pytest.fixture(scope="module")
+    def trained(): train(1.0)
+    def test_sets_up(trained): pass
+    def test_shares(trained): pass
     def test_after(): train(2.0)
 """
 
@@ -41,22 +45,28 @@ def test_only_the_tests_that_made_a_fault_fail_each_with_its_answer(tmp_path, fl
     write_script(tmp_path, TESTS, "test_model.py")
     runner = write_script(tmp_path, "import sys, pytest; sys.exit(int(pytest.main()))", "run_tests.py")
     status, stdout, _ = fork("torch", [str(runner), flag, "test_model.py", "-p", "no:cacheprovider"], tmp_path)
-    _, *pieces = re.split(r"^_+ (\S+) _+$", stdout.partition("short test summary")[0], flags=re.MULTILINE)
+    _, *pieces = re.split(
+        r"^_+ (?:ERROR at setup of )?(\S+) _+$", stdout.partition("short test summary")[0], flags=re.MULTILINE
+    )
     failures = dict(zip(pieces[::2], pieces[1::2], strict=True))
     expected = {
         "test_negative": "log of a negative number",
         "test_zero": "log of zero",
+        "test_sets_up": "log of zero",
+        "test_shares": "log of zero",
         "test_fixture": "in logs",
         "test_own_failure": "assert 2.0 == 3.0",
         "test_both": "division by zero",
         "Case.test_unittest": "log of a negative number",
     }
 
-    assert (status, "6 failed, 5 passed, 1 xfailed" in stdout, set(failures)) == (1, True, set(expected)), stdout
+    assert (status, "6 failed, 5 passed, 1 xfailed, 2 errors" in stdout, set(failures)) == (1, True, set(expected)), (
+        stdout
+    )
     assert [name for name, text in expected.items() if text not in failures[name]] == []
     assert [name for name, text in failures.items() if "failed by itself" in text] == ["test_both"]
     assert born(next(tmp_path.glob("opscope-runs/*-test_zero"))) == ("train.py", FAULTY_LINE, 2)
-    assert len(list(tmp_path.glob("opscope-runs/*/"))) == 6
+    assert len(list(tmp_path.glob("opscope-runs/*/"))) == 7
 
 
 @pytest.mark.parametrize("flags", [[], ["--opscope"]])
@@ -66,3 +76,9 @@ def test_it_does_nothing_unless_asked_and_leaves_nothing_if_all_is_well(tmp_path
     done = execute(sys.executable, "-B", "-m", "pytest", "-p", "no:cacheprovider", *flags, cwd=tmp_path)
 
     assert (done.returncode, [path.name for path in tmp_path.iterdir()]) == (0, ["test_it.py"]), done.stdout
+
+
+def test_pytest_does_not_warn_that_opscope_came_first(tmp_path):
+    write_script(tmp_path, "def test_it(): pass", "test_it.py")
+
+    assert cli("run", "--", sys.executable, "-m", "pytest", "-W", "error", cwd=tmp_path).returncode == 0

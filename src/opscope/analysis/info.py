@@ -1,7 +1,7 @@
 """What ran, and how much of it the recording holds."""
 
 from opscope.analysis import coverage
-from opscope.analysis.results import RunInfo
+from opscope.analysis.results import Attempt, RunInfo
 from opscope.recording.reader import Reader
 
 
@@ -12,6 +12,7 @@ def run_info(reader: Reader) -> RunInfo:
     is_whole = all(coverage.is_finished(part) and not part.damage for part in parts) and not coverage.missing_ranks(
         parts
     )
+    leaders = {part.attempt: part.facts for part in reversed(parts)}
     return RunInfo(
         framework=facts.get("framework"),
         ops=sum(part.facts.get("ops", 0) for part in parts),
@@ -30,6 +31,7 @@ def run_info(reader: Reader) -> RunInfo:
         versions=facts.get("versions", {}),
         settings=facts.get("settings", {}),
         options=facts.get("options", {}),
+        attempts=[Attempt(at, facts.get("command", []), facts.get("ending")) for at, facts in sorted(leaders.items())],
         **_last_run(reader),
     )
 

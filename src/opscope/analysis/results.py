@@ -74,6 +74,15 @@ class Why:
 
 
 @dataclass(frozen=True)
+class Attempt:
+    """One job or lone process of a recording, as its lowest rank describes it."""
+
+    attempt: int
+    command: list[str]
+    ending: str | None
+
+
+@dataclass(frozen=True)
 class RunInfo:
     """What ran, and how much of it the recording holds."""
 
@@ -96,3 +105,4 @@ class RunInfo:
     feeds: list[str] = field(default_factory=list)  # of the last Session.run
     fetches: list[str] = field(default_factory=list)
     command_masked: bool = False  # a credential was taken out of `command`, which therefore cannot be run as it is
+    attempts: list[Attempt] = field(default_factory=list)  # `command` and `ending` above are the first one's

@@ -77,12 +77,12 @@ def element(name: str, index: Sequence[int]) -> str:
     return f"{name}[{', '.join(map(str, index))}]" if index else name
 
 
-def ranks(numbers: Iterable[int]) -> str:
+def ranks(numbers: Iterable[int], noun: str = "rank") -> str:
     """Such as `rank 2`, or `ranks 0, 1, 3-255`."""
     ordered = sorted(set(numbers))
     runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ordered), lambda at: at[1] - at[0])]
     spans = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
-    return f"{'rank' if len(ordered) == 1 else 'ranks'} {', '.join(spans)}"
+    return f"{noun}{'s' * (len(ordered) != 1)} {', '.join(spans)}"
 
 
 def non_finite_word(counts: Row) -> str:

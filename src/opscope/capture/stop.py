@@ -35,6 +35,7 @@ class Stopper:
 
     def __init__(self, program: threading.Thread) -> None:
         self.is_stopping = False
+        self.kind = Stop
         self.status = FAULT  # with which a program exits that nothing else sees to its end
         self.has_stopped_program = self.has_program_ended = False
         self._program, self._thread, self._was_raised = program.ident, _Thread(), False
@@ -55,7 +56,7 @@ class Stopper:
         if threading.get_ident() != self._program:
             return SystemExit(1)  # which, unlike its subclasses, ends a thread silently
         self.has_stopped_program = True
-        return Stop(self.status)
+        return self.kind(self.status)
 
 
 def is_cleaning_up() -> bool:

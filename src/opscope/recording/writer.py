@@ -154,10 +154,6 @@ class Writer:
         finally:
             self.reserve(behind - 1)
 
-    @property
-    def is_full(self) -> bool:
-        return self._events.count > self._event_limit or self._buffered_bytes > _MOST_BUFFERED_BYTES
-
     def flush(self) -> None:
         if self._part is None:
             self.when_held_back()

@@ -85,9 +85,8 @@ class Child:
     def _take_part(self) -> None:
         session, launch = self.supervisor.session, self._launch
         if self._is_worker:
-            if self._has_news(session) or session.writer.is_full:
-                self._finish_on_sigterm(session)
-                self.supervisor.take_part(None)
+            self._finish_on_sigterm(session)
+            self.supervisor.take_part(None)
             return
         member = membership(os.environ)
         if member and list(member[:2]) == launch.rank_taken:
@@ -95,11 +94,6 @@ class Child:
         elif member and startup.this.job:
             member = member._replace(job=startup.this.job)
         self.supervisor.take_part(member)
-
-    def _has_news(self, session: Session) -> bool:
-        """A worker that runs no model is preparing input, whatever that holds."""
-        has_harm = session.has_harm and not self._is_worker
-        return session.is_rank or session.has_run_model or session.has_unhooked_framework or has_harm
 
     def _finish_on_sigterm(self, session: Session) -> None:
         """That is how a pool ends its workers, when all has gone well."""
@@ -116,7 +110,7 @@ class Child:
         _thread.start_new_thread(wait, ())
 
     def _tell_of_fault(self, session: Session) -> None:
-        if self._has_news(session) and not (session.is_rank or self._is_in_notebook):
+        if session.job and not (session.is_rank or self._is_in_notebook):
             warn(f"a NaN or Inf did harm in process {os.getpid()}. See: {why_command(session.folder, session.attempt)}")
 
     def _answer(self, session: Session, attempt: int | None, processes: list[Facts]) -> int | None:
@@ -147,6 +141,8 @@ class Child:
     def function_ended(self, error: BaseException | None) -> None:
         """The one that multiprocessing started this process to run."""
         hide_own_frames(error)
+        if not self.supervisor.session.is_open:
+            return
         session, failure = self.supervisor.session, self._program_ended(error)
         was_stopped = session.is_stopping or isinstance(failure, Stop)
         if was_stopped:
@@ -173,12 +169,17 @@ class Child:
             if not self.supervisor.session.is_open:
                 return None
             failure = self._program_ended(None if self._is_in_notebook else failure)
-            return self.supervisor.close(failure, is_worth_keeping=self._has_news)
+            return self.supervisor.close(failure, is_worth_keeping=_has_news)
 
     def make_way(self) -> None:
         """For a block of the program's own, unless this process has begun to write."""
         if self.supervisor.session.job is None:
             self.finish(None)
+
+
+def _has_news(session: Session) -> bool:
+    """Else it took a part only because it had computed more than it could hold back."""
+    return session.is_rank or session.has_run_model or session.has_harm or session.has_unhooked_framework
 
 
 def _own_command() -> list[str]:

@@ -18,10 +18,11 @@ from opscope.recording.layout import parts_in
 from opscope.runner.answer import ask_why
 from opscope.runner.job import await_ranks, descriptions, met_harm
 from opscope.runner.launch import Launch, is_supervised, supervising, take_refusals, with_launch
+from opscope.runner.relay import relaying
+from opscope.runner.strays import Strays
 from opscope.runner.verdict import print_verdict
 
-_PASSED_ON = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGINT", "SIGQUIT")
-_FROM_THE_KEYBOARD = ("SIGINT", "SIGQUIT")
+_LOOK_SECONDS = 0.5
 
 
 def run_command(command: list[str], asked: str | None, options: Options) -> NoReturn:
@@ -34,8 +35,11 @@ def run_command(command: list[str], asked: str | None, options: Options) -> NoRe
     folder = claim_folder(asked, label, scripts, is_rank=is_rank, is_shared=is_supervised)
     earlier = {part for part, facts in descriptions(folder).items() if facts.get("ending")}
     with supervising(folder) as mark:
-        status = _wait_for(command, with_launch(os.environ, Launch(folder, options, True, mark).packed()))
-        _note_refusals(folder, options, command)
+        environment, strays = with_launch(os.environ, Launch(folder, options, True, mark).packed()), Strays()
+        with relaying(command, environment) as process:
+            while (status := _wait(process)) is None:
+                strays.look()
+        _note_unhooked(folder, options, command, [*take_refusals(folder), *strays.texts])
     _await_other_hosts(folder)
     status = _answer(folder, earlier) or status
     if status < 0:  # as a shell script must see, to stop at Ctrl-C
@@ -45,34 +49,15 @@ def run_command(command: list[str], asked: str | None, options: Options) -> NoRe
     sys.exit(status)
 
 
-def _wait_for(command: list[str], environment: dict[str, str]) -> int:
-    with file_errors("run", command[0]):
-        process = subprocess.Popen(command, env=environment, close_fds=False)
-
-    def pass_on(number: int, _frame: object) -> None:
-        if not (signal.Signals(number).name in _FROM_THE_KEYBOARD and _has_keyboard()):  # which has told it too
-            process.send_signal(number)
-
-    numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
-    handlers = {number: signal.signal(number, pass_on) for number in numbers}
-    try:
-        return process.wait()
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+def _wait(process: "subprocess.Popen[bytes]") -> int | None:
+    with suppress(subprocess.TimeoutExpired):
+        return process.wait(_LOOK_SECONDS)
+    return None
 
 
-def _has_keyboard() -> bool:
-    if os.name == "nt":
-        return True
-    with suppress(OSError), open("/dev/tty") as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
-
-
-def _note_refusals(folder: Path, options: Options, command: list[str]) -> None:
+def _note_unhooked(folder: Path, options: Options, command: list[str], refusals: list[str]) -> None:
     """In a part of this process's own, since those processes could write none."""
-    if refusals := take_refusals(folder):
+    if refusals:
         session = Session(folder, options, command, sys._getframe(), is_launcher=True)
         with file_errors("record into", folder):
             session.take_part(None)
@@ -95,7 +80,7 @@ def _answer(folder: Path, earlier: set[Path]) -> int | None:
     own = [(attempt, described.get(part, {})) for attempt, _, part in parts_in(folder) if part not in earlier]
     if not own:
         ask_why(folder, None, for_terminal=False)  # for the copy that it leaves
-        warn("cannot tell: no Python process under the command ran a PyTorch, TensorFlow or JAX model.")
+        warn("cannot tell, because no process under the command was seen to run a PyTorch, TensorFlow or JAX model.")
         return None
     harmed = [attempt for attempt, facts in own if met_harm(facts)]
     attempt = [*harmed, own[-1][0]][0] if earlier else None

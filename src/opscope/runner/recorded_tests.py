@@ -22,6 +22,14 @@ from opscope.runner.verdict import why_command
 _LONGEST_LABEL = 80
 
 
+class _Stopped(Stop, pytest.fail.Exception):
+    """pytest keeps a failure of this kind in a shared fixture, and repeats it for each test that needs the fixture."""
+
+    def __init__(self, status: int) -> None:
+        pytest.fail.Exception.__init__(self, "stopped by opscope", pytrace=False)
+        self.code = status
+
+
 class RecordedTests:
     def __init__(self, mode: str, config: pytest.Config) -> None:
         self._options, self._runs = Options.parse(mode=mode), config.invocation_params.dir / RUNS
@@ -36,6 +44,7 @@ class RecordedTests:
             label = re.sub(r"[^\w.-]+", "-", item.name).strip("-")[:_LONGEST_LABEL]
             try:
                 self._block = Block(None, label, self._options, sys._getframe(), runs=self._runs)
+                self._block.session.stopper.kind = _Stopped
             except OpscopeError as error:
                 pytest.exit(f"opscope: {error}", pytest.ExitCode.USAGE_ERROR)
 
@@ -49,6 +58,8 @@ class RecordedTests:
         answer = block.end(error)
         report: pytest.TestReport = yield
         if answer:
+            if isinstance(error, _Stopped):
+                error.msg = answer
             is_own_failure = report.failed and not (call.excinfo and call.excinfo.errisinstance(Stop))
             also = f"\n\nThe test also failed by itself:\n{report.longreprtext}" if is_own_failure else ""
             report.outcome = "failed"

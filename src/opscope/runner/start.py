@@ -9,9 +9,11 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from opscope.capture.adapters import attach_on_import
 from opscope.capture.membership import Membership, membership
+from opscope.capture.patches import Function, patch
 from opscope.capture.session import Session, warn
 from opscope.capture.stop import FAULT, Stop
 from opscope.recording.errors import OpscopeError, file_errors
@@ -21,7 +23,7 @@ from opscope.runner import startup
 from opscope.runner.aftermath import Aftermath
 from opscope.runner.groups import watch_groups
 from opscope.runner.job import Job, VerdictPrinter, descriptions, is_failure
-from opscope.runner.launch import Launch, export, supervising, take_refusals
+from opscope.runner.launch import Launch, export, supervising, take_refusals, with_launch
 
 
 def supervise(
@@ -88,6 +90,16 @@ class Supervisor:
             self._become_rank()
         attach_on_import(self.session, self._undo)
         watch_groups(self._undo, self.joined, self._starts_peer)
+        for name in ("execv", "execve"):
+            patch(self._undo, os, name, self._execute)
+
+    def _execute(self, execute: Function, /, path: Any, argv: Any, env: Any = None) -> None:
+        """The process becomes another program, which joins the recording as a child would, and answers for itself."""
+        if self.session.is_open and (isinstance(path, int) or os.access(path, os.X_OK)):
+            self.session.note_launch()
+            with self._answering:
+                self.session.close(None)
+        execute(path, argv, *([] if env is None else [with_launch(env, startup.this.launch)]))
 
     def take_part(self, member: Membership | None) -> bool:
         """While the program runs, so a failure only ends the recording."""

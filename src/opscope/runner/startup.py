@@ -12,6 +12,7 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from importlib.machinery import ModuleSpec
     from types import FrameType
     from typing import Any
@@ -39,6 +40,7 @@ class Process:
         self.python = sys.executable  # one in which opscope is installed
         self.refusal = ""  # why it cannot be recorded
         self.job = ""  # of the rank that started it as its peer
+        self.manifest: int | None = None
         self.is_watching = False
         self.patched_start: Any = None
 
@@ -54,6 +56,7 @@ def arm() -> None:
         this.job = os.environ.pop(PEER_OF, "")
         watch()
         if this.job:  # which may be stopped before this process has made its imports
+            _show_that_it_was_reached()
             begin()
 
 
@@ -113,6 +116,7 @@ class _Tripwire:
 
             self._is_finding = True
             try:
+                _show_that_it_was_reached()
                 begin()
                 return find_spec(name)  # anew, through the finder that the recording may just have added
             finally:
@@ -137,6 +141,15 @@ def _borrow_libraries(launch: dict[str, Any]) -> None:
         this.python = launch["python"]
         if launch["abi"] == sys.implementation.cache_tag:
             sys.meta_path.append(_Lender(launch["libraries"]))
+
+
+def _show_that_it_was_reached() -> None:
+    """To the process that runs the command, which looks at the files that its descendants have open."""
+    from contextlib import suppress
+
+    with suppress(OSError, ValueError, KeyError):
+        if this.manifest is None and os.environ.get(VARIABLE):
+            this.manifest = os.open(os.path.join(unpack(this.launch)["folder"], "opscope.json"), os.O_RDONLY)
 
 
 def _tell_of_refusal(framework: str) -> None:
@@ -199,11 +212,17 @@ def _run_worker(launch: str, process: Any) -> None:
     home = getattr(getattr(process, "_target", None), "__module__", None) or ""
     # What a data loader's worker makes is input.
     this.is_worker, this.is_held, this.caller = True, home.startswith(_LOADERS), sys._getframe()
-    this.launch, failure = launch, None
+    this.launch = launch
     watch()
     begin_if_imported()
+    run_to_the_end(type(process).run, process)
+
+
+def run_to_the_end(function: Callable[..., Any], *args: Any) -> Any:
+    """The function that a worker was started for, whose ending is the worker's."""
+    failure = None
     try:
-        type(process).run(process)
+        return function(*args)
     except BaseException as error:
         failure = error
         raise

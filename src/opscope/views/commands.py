@@ -75,7 +75,8 @@ class Commands:
             notes.append("Note: guard mode records only the steps that it replays.")
         notes += [f"Note: {gap}." for gap in info.gaps[:1]]
         notes += [f"ri lists {count(len(info.gaps) - 1, 'more gap')}."] if info.gaps[1:] else []
-        return Page(shown, [] if options.json else listings.draw_tensors(shown, with_rank=len(info.ranks) > 1), notes)
+        columns = {"with_attempt": len(info.attempts) > 1, "with_rank": len(info.ranks) > 1}
+        return Page(shown, [] if options.json else listings.draw_tensors(shown, **columns), notes)
 
     def _pt(self, options: Options) -> Page:
         return self._print(options, lambda name: self._find(options, name))

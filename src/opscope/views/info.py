@@ -36,10 +36,16 @@ def draw_run_info(info: RunInfo) -> Iterator[Text]:
         "Settings": _pairs(info.settings, "="),
         "Options": _pairs(info.options, "="),
     }
-    for label, value in [*rows.items(), *(("Gap", gap) for gap in info.gaps)]:
+    attempts = [
+        (f"Attempt {each.attempt}", f"{shlex.join(each.command)} ({ENDINGS.get(each.ending) or 'incomplete'})")
+        for each in info.attempts
+    ]
+    if len(attempts) > 1:  # what would be said of the first alone
+        rows |= {"State": "complete" if info.complete else "incomplete", "Command": ""}
+    for label, value in [*rows.items(), *attempts * (len(attempts) > 1), *(("Gap", gap) for gap in info.gaps)]:
         if value:
             is_warning = label == "Gap" or (label == "State" and not info.complete)
-            yield Text.assemble((f"{label:<11}", "bold"), plain(value, "yellow" if is_warning else ""))
+            yield Text.assemble((f"{label:<10} ", "bold"), plain(value, "yellow" if is_warning else ""))
 
 
 def _pairs(items: Mapping[str, object], joint: str) -> str:

@@ -13,10 +13,11 @@ from opscope.views.text import plain, short_path, table
 _WIDEST_CELL = 200
 
 
-def draw_tensors(events: Sequence[Event], *, with_rank: bool) -> Iterator[Text]:
+def draw_tensors(events: Sequence[Event], *, with_attempt: bool, with_rank: bool) -> Iterator[Text]:
     header = (">Rank", ">Step", "Tensor", "Type", "Health", "Range", "Values", "Source", "Op", ">Size", ">t (ms)")
     rows = [
         (
+            str(event.attempt) if with_attempt else "",
             str(event.rank) if with_rank else "",
             str(event.step),
             tensor_link(event, style=cells.name_style(event.health)),
@@ -27,7 +28,7 @@ def draw_tensors(events: Sequence[Event], *, with_rank: bool) -> Iterator[Text]:
         )
         for event in events
     ]
-    return table(header, rows)
+    return table((">Attempt", *header), rows)
 
 
 def draw_feeds(feeds: Sequence[Feed]) -> Iterator[Text]:

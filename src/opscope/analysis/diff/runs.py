@@ -53,7 +53,7 @@ def diff(a: Run, b: Run, tolerance: Tolerance | None, steps: range | None) -> Di
 
     doubts = [*_missing("A", parts_a, parts_b), *_missing("B", parts_b, parts_a)]
     for (one, other), each in zip(pairs, outcomes, strict=True):
-        prefix = f"rank {one.rank}: " if len(pairs) > 1 else ""
+        prefix = coverage.label([own for own, _ in pairs], one.attempt, {one.rank}) if len(pairs) > 1 else ""
         doubts += [prefix + doubt for doubt in (*each.doubts, *_endings(one, other))]
     gaps = [*a.gaps("A"), *b.gaps("B")]
     doubts += [gap.text for gap in gaps if gap.hides_harm]

@@ -46,7 +46,7 @@ def why(reader: Reader, attempt: int | None = None) -> Why:
     details = [] if found else _worth_a_look(reader, parts)
     gaps = coverage.gaps(reader, attempt)  # only now, as reading a large recording is what finds damage in it
     if found:
-        details = found.details + _which_process(parts, found.origin) + _state_at_the_stop(parts)
+        details = found.details + _among_attempts(parts, found.origin) + _state_at_the_stop(parts)
         return replace(found, details=details, gaps=found.gaps + [gap.text for gap in gaps])
     # Among ranks, an exception may be no more than the echo of a peer that was killed.
     is_job = any(part.rank for part in parts)
@@ -61,16 +61,21 @@ def why(reader: Reader, attempt: int | None = None) -> Why:
     steps, ops = max(part.facts.get("steps", 0) for part in parts), sum(part.facts.get("ops", 0) for part in parts)
     extent = "guard mode" if parts[0].is_guarded else count(ops, "op")
     ranks = f" on {count(len({part.rank for part in parts}), 'rank')}" if is_job else ""
-    summary = f"Healthy: no NaN or Inf did harm in {count(steps, 'step')}{ranks} ({extent})."
+    attempts = len({part.attempt for part in parts})
+    length = f"{count(attempts, 'attempt')} of up to " * (attempts > 1) + count(steps, "step")
+    summary = f"Healthy: no NaN or Inf did harm in {length}{ranks} ({extent})."
     return Why("healthy", gaps=texts, summary=summary, details=details)
 
 
-def _which_process(parts: list[Part], origin: Site | None) -> list[str]:
-    """Where they ran different commands, as in a sweep."""
-    commands = {part.attempt: shlex.join(part.facts.get("command", ())) for part in parts}
-    if origin is None or len(set(commands.values())) == 1:
+def _among_attempts(parts: list[Part], origin: Site | None) -> list[str]:
+    """Which command this was, where they differ as in a sweep, and which others went wrong."""
+    if origin is None:
         return []
-    return [f"Attempt {origin.attempt} ran: {commands[origin.attempt]}"]
+    commands = {part.attempt: shlex.join(part.facts.get("command", ())) for part in parts}
+    texts = [f"Attempt {origin.attempt} ran: {commands[origin.attempt]}"] * (len(set(commands.values())) > 1)
+    if others := sorted({part.attempt for part in parts if part.met_harm} - {origin.attempt}):
+        texts.append(f"There was harm in {wording.ranks(others, 'attempt')} too; add --attempt {others[0]} to see it.")
+    return texts
 
 
 def _state_at_the_stop(parts: list[Part]) -> list[str]:
