@@ -6,6 +6,7 @@ import linecache
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from typing import NamedTuple
 
 from opscope.capture.failures import is_signal_handler
@@ -35,7 +36,7 @@ class Stopper:
 
     def __init__(self, program: threading.Thread) -> None:
         self.is_stopping = False
-        self.kind = Stop
+        self.kind: Callable[[int], Stop] = Stop
         self.status = FAULT  # with which a program exits that nothing else sees to its end
         self.has_stopped_program = self.has_program_ended = False
         self._program, self._thread, self._was_raised = program.ident, _Thread(), False

@@ -47,6 +47,8 @@ class Child:
         self._outer_calls = _calls_around_the_cell() if self._is_in_notebook else []
         self._undo, self._finishing = ExitStack(), threading.RLock()
         self._start()
+        if process.is_worker:
+            self._finish_on_sigterm(self.supervisor.session)
         if process.job:
             self._take_part()
         patch(self._undo, os, "_exit", self._exit)
@@ -83,13 +85,8 @@ class Child:
         return session
 
     def _take_part(self) -> None:
-        session, launch = self.supervisor.session, self._launch
-        if self._is_worker:
-            self._finish_on_sigterm(session)
-            self.supervisor.take_part(None)
-            return
-        member = membership(os.environ)
-        if member and list(member[:2]) == launch.rank_taken:
+        member = None if self._is_worker else membership(os.environ)
+        if member and list(member[:2]) == self._launch.rank_taken:
             member = None
         elif member and startup.this.job:
             member = member._replace(job=startup.this.job)

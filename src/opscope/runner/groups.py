@@ -62,4 +62,5 @@ def _start_processes(start: Function, fn: Function, args: Any = (), nprocs: int 
 def _run_spawned(count: int, job: str, function: Function, index: int, *args: Any) -> Any:
     if startup.this.child:
         startup.this.child.supervisor.joined(Membership(index, count, job))
-    return startup.run_to_the_end(function, index, *args)  # before PyTorch turns its exception into text
+    with startup.LastCall():  # before PyTorch turns its exception into text
+        return function(index, *args)

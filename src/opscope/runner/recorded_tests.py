@@ -22,7 +22,7 @@ from opscope.runner.verdict import why_command
 _LONGEST_LABEL = 80
 
 
-class _Stopped(Stop, pytest.fail.Exception):
+class _Stopped(Stop, pytest.fail.Exception):  # type: ignore[misc, name-defined]
     """pytest keeps a failure of this kind in a shared fixture, and repeats it for each test that needs the fixture."""
 
     def __init__(self, status: int) -> None:

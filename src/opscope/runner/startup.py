@@ -12,7 +12,6 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from importlib.machinery import ModuleSpec
     from types import FrameType
     from typing import Any
@@ -215,17 +214,16 @@ def _run_worker(launch: str, process: Any) -> None:
     this.launch = launch
     watch()
     begin_if_imported()
-    run_to_the_end(type(process).run, process)
+    with LastCall():
+        type(process).run(process)
 
 
-def run_to_the_end(function: Callable[..., Any], *args: Any) -> Any:
-    """The function that a worker was started for, whose ending is the worker's."""
-    failure = None
-    try:
-        return function(*args)
-    except BaseException as error:
-        failure = error
-        raise
-    finally:
+class LastCall:
+    """Around the function that a worker was started for, whose ending is the worker's."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if this.child:
-            this.child.function_ended(failure)
+            this.child.function_ended(error)
