@@ -57,7 +57,7 @@ def test_nothing_of_ours_reaches_a_file(record, tmp_path, mode):
         model = keras.Sequential([keras.Input([2]), keras.layers.Dense(1)])
         model.predict(np.ones((1, 2)), verbose=0)
         model.save(folder / "model.keras")
-        model.export(str(folder / "exported"), verbose=False)
+        model.export(str(folder / "exported"))
         graph = count.get_concrete_function().graph
         with graph.as_default():
             tf.compat.v1.train.export_meta_graph(str(folder / "meta"), graph=graph, save_debug_info=True)
