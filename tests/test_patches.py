@@ -18,7 +18,7 @@ AMONG_THE_PATCHES = {
     ("torch", "trace"): {"Tensor.numpy", "Module._call_impl", "torch.multiprocessing.start_processes"},
     ("torch", "guard"): {"Function.apply", "torch.utils.swap_tensors", "Popen.__init__"},
     ("tensorflow", "trace"): {"Layer.__call__", "_MirroredReplicaThread.start"},
-    ("jax", "trace"): {"ArrayImpl._value", "Traced.lower", "jax.interpreters.ad.linearize"},
+    ("jax", "trace"): {"ArrayImpl._value", "Traced.lower", "jax._src.distributed.initialize"},
 }
 
 
