@@ -33,6 +33,7 @@ OF_SOME_RELEASES = {
     "api:_vjp": "losses and steps",
     "interpreters.ad:fancy_transposes": "the lines of a custom backward rule",
 }
+OF_JOBS = ["distributed:global_state"]
 FOR_SPEED = [
     "lib:_jax.pjit",
     "core:trace_state_clean",
@@ -101,4 +102,4 @@ def test_a_name_that_only_saves_time_costs_nothing_else(name, tmp_path):
     found = without(name, tmp_path)
     assert (found.is_patched, found.gaps, found.w) == (True, [], "[0.5, 0.5]")
     assert_names_the_fault(found)
-    assert sorted(found.names) == sorted([*ESSENTIAL, *FEATURES, *OF_SOME_RELEASES, *FOR_SPEED])
+    assert sorted(found.names) == sorted([*ESSENTIAL, *FEATURES, *OF_SOME_RELEASES, *OF_JOBS, *FOR_SPEED])

@@ -40,6 +40,7 @@ NAMES = {
     "core:trace_state_clean": "",
     "dispatch:_batched_device_put_impl": "*xs",
     "dispatch:check_special": "name bufs",
+    "distributed:global_state": "",
     "interpreters.ad:fancy_transposes": "",
     "interpreters.ad:primitive_linearizations": "",
     "interpreters.partial_eval:DynamicJaxprTrace": "",
@@ -485,5 +486,5 @@ def platform() -> str:
 
 def distributed_place() -> tuple[int, int]:
     """This process's number, and how many there are. `jax.process_index` would start the back ends."""
-    state = vars(jax)["_src"].distributed.global_state
+    state = _find("distributed:global_state")
     return state.process_id, state.num_processes
