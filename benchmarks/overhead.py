@@ -22,12 +22,12 @@ from peers import PEERS
 
 HERE = Path(__file__).parent
 MODES = ("guard", "trace")
+WITHOUT_COMPILER = ("guard, Python tap", "trace, Python tap")
 TURN_SECONDS, TURNS_IN_A_PAIR = 0.15, 4
 MOST_PEER_PAIRS = 3  # of one turn each: some peers take seconds a step
 LONGER = 10
 MEMORY_FACTOR, MEMORY_ALLOWANCE = 1.15, 150e6
-# The state that tracing PyTorch leaves glibc's allocator in, which also speeds up a plain run.
-SAME_ALLOCATOR = "plain+malloc"
+# The state that opscope leaves glibc's allocator in under PyTorch. It also speeds up a plain run, so all get it.
 ALLOCATOR_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(31 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(62 * 2**20)}
 
 
@@ -37,21 +37,27 @@ class Workload(NamedTuple):
     trace: float | None = None
     runs_long: bool = False  # its steps are so short that anything which grows with them would show
 
+    @property
+    def is_pytorch(self):
+        return not self.command.startswith(("tf_", "jax_"))
+
 
 WORKLOADS = {
-    "torch-transformer": Workload("torch_steps.py transformer", 1.05, 1.25),
+    "torch-transformer": Workload("torch_steps.py transformer", 1.03, 1.15),
     "torch-cnn": Workload("torch_steps.py cnn", 1.05, 1.25),
-    "torch-small": Workload("torch_steps.py small", 1.3, 4.5, runs_long=True),
+    "torch-small": Workload("torch_steps.py small", 1.25, 2.0, runs_long=True),
+    "torch-llama-train": Workload("llama_steps.py train", 1.25, 2.0, runs_long=True),
+    "torch-llama-generate": Workload("llama_steps.py generate", 1.3, 2.0, runs_long=True),
     "torch-masked": Workload("torch_steps.py masked"),
     "torch-distilgpt2": Workload("gpt2_steps.py"),
     "tf-transformer-eager": Workload("tf_steps.py transformer eager"),
     "tf-transformer-graph": Workload("tf_steps.py transformer graph", 1.05, 1.15),
     "tf-transformer-xla": Workload("tf_steps.py transformer xla", 1.05, 1.15),
     "tf-small-eager": Workload("tf_steps.py small eager"),
-    "tf-small-graph": Workload("tf_steps.py small graph", runs_long=True),
-    "tf-small-xla": Workload("tf_steps.py small xla"),
+    "tf-small-graph": Workload("tf_steps.py small graph", 1.3, runs_long=True),
+    "tf-small-xla": Workload("tf_steps.py small xla", 1.3),
     "jax-transformer": Workload("jax_steps.py transformer", 1.05, 1.2),
-    "jax-small": Workload("jax_steps.py small", runs_long=True),
+    "jax-small": Workload("jax_steps.py small", 1.3, runs_long=True),
 }
 COLUMNS = ["Workload", "Tool", "Step", "Target", f"After {LONGER}x the steps", "Peak MB", "Limit", "Bytes an op"]
 
@@ -63,7 +69,9 @@ class Contestant:
         self.tool, self.failed, self.last_turn, self.steps = tool, False, None, 0
         self._output, self._log = Path(folder, tool), Path(folder, f"{tool}.log")
         script, *arguments = workload.command.split()
-        launcher = [*OPSCOPE, "run", "--mode", tool, "-o", self._output] if tool in MODES else [sys.executable]
+        mode = tool.partition(",")[0]
+        launcher = [*OPSCOPE, "run", "--mode", mode, "-o", self._output] if mode in MODES else [sys.executable]
+        settings = ALLOCATOR_SETTINGS if workload.is_pytorch else {}
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
                 [*launcher, HERE / "turns.py", tool, self._output, HERE / "workloads" / script, *arguments],
@@ -71,7 +79,7 @@ class Contestant:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,
-                env=os.environ | (ALLOCATOR_SETTINGS if tool == SAME_ALLOCATOR else {}),
+                env=os.environ | settings | ({"OPSCOPE_TAP": "python"} if tool in WITHOUT_COMPILER else {}),
             )
 
     def await_turn(self):
@@ -139,7 +147,7 @@ def measure(name, tools, options):
                 running.callback(contestant.end)
             for contestant in everyone:
                 contestant.await_turn()
-            peers = [contestant for contestant in others if any(contestant.tool in own for own in PEERS.values())]
+            peers = [contestant for contestant in others if contestant.tool not in MODES]
             ours = [contestant for contestant in others if contestant not in peers]
             ratios = ratios_of(time_pairs(plain, peers, min(options.pairs, MOST_PEER_PAIRS), 1, options.clock))
             seconds = time_pairs(plain, ours, options.pairs, TURNS_IN_A_PAIR, options.clock)
@@ -189,7 +197,7 @@ def row(workload, contestant, plain_turn, ratios, late_ratios):
 
 def tools_for(name):
     framework = name.partition("-")[0]
-    return [*MODES, *([SAME_ALLOCATOR] if framework == "torch" else []), *PEERS[framework]]
+    return [*MODES, *(WITHOUT_COMPILER if framework == "torch" else ()), *PEERS[framework]]
 
 
 def main():

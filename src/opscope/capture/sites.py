@@ -12,7 +12,7 @@ from opscope.recording.vocabulary import Kind, Phase
 from opscope.recording.writer import Writer
 
 # Repeats of an op within a step get names of their own up to these limits. Later ones share a name and are numbered.
-_MOST_REPEATS = 1024
+MOST_REPEATS = 1024
 _MOST_SITES = 100_000
 
 Attributes = tuple[tuple[str, Any], ...]
@@ -25,7 +25,7 @@ class OpType(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class _Repeats:
+class Repeats:
     """The names of the first, second, ... run of one op within a step."""
 
     prefix: str
@@ -44,9 +44,8 @@ class Place:
     stack: Stack
     run_stack: Stack
     forward: "Site | None"
-    repeats: _Repeats
+    repeats: Repeats
     sites: dict[tuple[str, int | None, Any], "Site"] = field(default_factory=dict)
-    cached_results: dict[int, Any] = field(default_factory=dict)  # what an adapter remembers of each repeat
 
 
 @dataclass(eq=False, slots=True)
@@ -70,7 +69,7 @@ class Sites:
         self.names: list[str] = []
         self.unmatched_watches = list(watches)
         self._writer, self._watches, self._is_detailed = writer, watches, is_detailed
-        self._repeats: dict[tuple[str, tuple[Frame, ...]], _Repeats] = {}
+        self._repeats: dict[tuple[str, tuple[Frame, ...]], Repeats] = {}
         self._taken: Counter[str] = Counter()
 
     def place(
@@ -87,7 +86,7 @@ class Sites:
     ) -> Place:
         """`local_frames` are the frames within `scope`. They alone decide the name, whoever calls the scope."""
         prefix = f"{scope or _line_scope(stack)}/{op_type.op.rstrip('_')}"
-        repeats = self._repeats.setdefault((prefix, local_frames), _Repeats(prefix))
+        repeats = self._repeats.setdefault((prefix, local_frames), Repeats(prefix))
         return Place(op_type, phase, module, stack, run_stack, forward, repeats)
 
     def next_node(self, place: Place, name_epoch: int) -> tuple[str, int | None]:
@@ -99,7 +98,7 @@ class Sites:
         repeats.count += 1
         if count < len(names):
             return names[count], None
-        if names and (count >= _MOST_REPEATS or len(self.names) >= _MOST_SITES):
+        if names and (count >= MOST_REPEATS or len(self.names) >= _MOST_SITES):
             return names[-1], count - len(names) + 1
         number = self._taken[repeats.prefix]
         self._taken[repeats.prefix] += 1

@@ -111,15 +111,16 @@ class Steps:
             self.anchor, self._is_empty = anchor, False
             self.backward_passes += 1
 
-    def visit(self, stack: Stack) -> None:
-        """The program is at `stack`, outside any backward pass."""
-        if (anchor := self.anchor) is None or self.held:
-            return
+    def visit(self, stack: Stack) -> bool:
+        """The program is at `stack`, outside any backward pass. Returns whether that lies beyond the anchor."""
+        if (anchor := self.anchor) is None:
+            return False
         goes_round = self._goes_round.get((anchor.stack, stack))
         if goes_round is None:
             goes_round = self._goes_round[anchor.stack, stack] = _precedes(stack, anchor.stack)
-        if goes_round and anchor.thread is self._thread():
+        if goes_round and not self.held and anchor.thread is self._thread():
             self._advance()
+        return not goes_round
 
     def model_called(self, stack: Stack, model: int, *, expects_backward: bool, will_train: bool) -> None:
         """`will_train` says that the program has made an optimizer, and has yet to use it."""

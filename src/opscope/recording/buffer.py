@@ -1,12 +1,13 @@
 """Events on their way to disk, packed as they come.
 
 An object for each would keep the user's garbage collector busy, and the writer's thread would hold the interpreter lock
-to convert them.
+to convert them. PyTorch's native tap adds to the same bytes, in `rows.h`.
 """
 
 import json
 import math
 import struct
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from opscope.recording.summary import Summary
 
 CELLS = ("site", "step", "time", "duration", "input_count", "dimensions", *Summary._fields)
 # All are floats, with NaN for null. No count or time comes near 2**53, up to which a float is exact.
-pack, _NULL = struct.Struct(f"{len(CELLS)}d").pack, math.nan
+_ROW, _NULL = struct.Struct(f"{len(CELLS)}d"), math.nan
 
 
 class EventBuffer:
@@ -23,14 +24,12 @@ class EventBuffer:
         self.offset = first_seq  # the `seq` of the next row, less its position
         self.offsets = {0: first_seq}  # by the first row that has each
         self.cells = bytearray()
-        self.inputs: list[int] = []
-        self.shapes: list[int] = []
+        self.inputs, self.shapes = bytearray(), bytearray()  # of 64-bit integers
         self.rare: defaultdict[str, dict[int, Any]] = defaultdict(dict)  # by column, then by row
-        self.count = 0
         self._as_json: dict[str, str] = {}  # by repr, which is quicker: an optimizer gives each weight the same numbers
 
     def __len__(self) -> int:
-        return self.count
+        return len(self.cells) // _ROW.size
 
     def reserve(self, count: int) -> int:
         row = len(self)
@@ -49,9 +48,9 @@ class EventBuffer:
         extra: dict[str, Any] | None,
     ) -> int:
         """Returns the row's position. `extra` holds the columns that are mostly null."""
-        row = self.count
+        row = len(self)
         nan, pos_inf, neg_inf, low, high = summary
-        cells = pack(
+        cells = _ROW.pack(
             site,
             step,
             time,
@@ -64,11 +63,11 @@ class EventBuffer:
             _NULL if low is None else low,
             _NULL if high is None else high,
         )
+        edges, sizes = array("q", inputs), array("q", shape or ())
         # With no call between them, Ctrl-C cannot part these.
-        self.count += 1
         self.cells += cells
-        self.inputs += inputs
-        self.shapes += shape or ()
+        self.inputs += edges
+        self.shapes += sizes
         if extra:
             for name, value in extra.items():
                 self.rare[name][row] = self.as_json(value) if name == "attributes" else value

@@ -118,7 +118,7 @@ FACTS: dict[str, Form] = {
     **dict.fromkeys(("pid", "ops", "steps", "skipped_updates"), _COUNT),
     **dict.fromkeys(("member", "world_size"), _RANK),
     **dict.fromkeys(("started", "updated"), _SECONDS),
-    **dict.fromkeys(("directory", "host", "framework", "ending", "error"), _TEXT),
+    **dict.fromkeys(("directory", "host", "framework", "tap", "ending", "error"), _TEXT),
     **{name: {"*": _COUNT} for name in ("rows", "exchanges")},
     **{name: [entry] for name, entry in FACT_ENTRIES.items()},
     **{name: [str] for name in ("command", "restored", "spoilt")},

@@ -60,11 +60,11 @@ def _column(numbers: NDArray[np.float64], kind: pa.DataType) -> Any:
     return pa.array(np.where(is_null, 0, numbers), mask=is_null).cast(kind, safe=False)
 
 
-def _lists(items: list[int], lengths: NDArray[np.float64]) -> pa.ListArray:
+def _lists(items: bytearray, lengths: NDArray[np.float64]) -> pa.ListArray:
     """A length of -1 stands for null."""
     sizes = lengths.astype(np.int32)
     offsets = np.r_[0, sizes.clip(0).cumsum()].astype(np.int32)
-    return pa.ListArray.from_arrays(offsets, pa.array(np.array(items, np.int64)), mask=pa.array(sizes < 0))
+    return pa.ListArray.from_arrays(offsets, pa.array(np.frombuffer(bytes(items), np.int64)), mask=pa.array(sizes < 0))
 
 
 def _storable(row: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opscope.recording.access import mode_of
-from opscope.recording.buffer import EventBuffer, pack
+from opscope.recording.buffer import EventBuffer
 from opscope.recording.layout import write_description
 from opscope.recording.locks import RLock
 from opscope.recording.masking.masks import masked_facts
@@ -56,10 +56,10 @@ class Writer:
         self.io_lock = RLock()
         self._part, self._budget, self._facts, self._pins, self._on_failure = part, budget, facts, pins, on_failure
         self._store: Store | None = None
-        self._events = EventBuffer(0)
+        self.events = EventBuffer(0)
         self._rows: defaultdict[str, list[Any]] = defaultdict(list)
         self._buffered_bytes = 0
-        self._event_limit = max(256, min(_MOST_BUFFERED_EVENTS, budget // (8 * _TYPICAL_EVENT_BYTES)))
+        self.event_limit = max(256, min(_MOST_BUFFERED_EVENTS, budget // (8 * _TYPICAL_EVENT_BYTES)))
         self._sealed: deque[_Batch] = deque()
         self._unwritten: dict[str, list[Any]] = {}
         self._row_counts = dict.fromkeys(TABLES, 0)
@@ -109,41 +109,15 @@ class Writer:
         extra: dict[str, Any] | None,
     ) -> int:
         """Add a row and return its `seq`. The arguments are spelled out, since passing them on with a star is slow."""
-        position = self._events.add(site, step, time, duration, inputs, shape, summary, extra)
-        seq = self._events.offset + position
-        if position >= self._event_limit:
-            self.flush()
-        return seq
-
-    def add_finite(
-        self,
-        site: int,
-        step: int,
-        time: int,
-        duration: int,
-        inputs: tuple[int, ...],
-        shape: tuple[int, ...],
-        low: float,
-        high: float,
-        attributes: Any,
-    ) -> int:
-        """`add_event` for nearly every row, at half the cost. A range that was not measured is NaN."""
-        events = self._events
-        row, cells = events.count, pack(site, step, time, duration, len(inputs), len(shape), 0, 0, 0, low, high)
-        events.count += 1
-        events.cells += cells
-        events.inputs += inputs
-        events.shapes += shape
-        if attributes is not None:
-            events.rare["attributes"][row] = events.as_json(attributes)
-        seq = events.offset + row
-        if row >= self._event_limit:
+        position = self.events.add(site, step, time, duration, inputs, shape, summary, extra)
+        seq = self.events.offset + position
+        if position >= self.event_limit:
             self.flush()
         return seq
 
     def reserve(self, count: int) -> int:
         """Set aside the next values of `seq` for a compiled call or for rows that come later, and return the first."""
-        return self._events.reserve(count)
+        return self.events.reserve(count)
 
     def add_reserved_event(self, seq: int, *row: Any) -> None:
         """Like `add_event`, under a `seq` that was set aside."""
@@ -160,9 +134,9 @@ class Writer:
         if (part := self._part) is None:
             return
         with self.lock:
-            rows = {**self._rows, "events": self._events}
+            rows = {**self._rows, "events": self.events}
             self._sealed.append(_Batch(rows, self._facts(), *self._pins()))
-            self._events = EventBuffer(self._events.offset + len(self._events))
+            self.events = EventBuffer(self.events.offset + len(self.events))
             self._rows, self._buffered_bytes = defaultdict(list), 0
         # Never wait for `lock` while holding `io_lock`: a caller may hold them in the other order.
         with self.io_lock:

@@ -1,29 +1,34 @@
-"""Attaches to PyTorch: gives each thread the dispatch mode, and watches the ways by which values leave."""
+"""Attaches to PyTorch: taps each thread's ops, and watches the ways by which values leave."""
 
 import functools
 import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opscope.capture.patches import patch
-from opscope.capture.session import Session
+from opscope.capture.session import Session, warn
 from opscope.capture.stop import Rollback
-from opscope.capture.torch import exactness, private
+from opscope.capture.torch import exactness, native, private
 from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.features import optional
+from opscope.capture.torch.links import TracingLink
 from opscope.capture.torch.locator import Locator
+from opscope.capture.torch.memory import Memories
 from opscope.capture.torch.mode import RecordingMode
 from opscope.capture.torch.modules import Modules
+from opscope.capture.torch.native import cache
+from opscope.capture.torch.native_memory import NativeMemories
 from opscope.capture.torch.ops import Op, pseudo_op
 from opscope.capture.torch.pipelines import Pipelines
 from opscope.capture.torch.recorder import Recorder
 from opscope.capture.torch.rollback import roll_back
+from opscope.capture.torch.taps import NativeTap, Tap
 from opscope.capture.torch.training import Function, TrainingHooks
 from opscope.capture.torch.values import dtype_name
 from opscope.recording.vocabulary import GapId, Kind
@@ -35,16 +40,20 @@ _NUMPY, _TOLIST, _PRINT = (pseudo_op(name, Kind.READ) for name in ("numpy", "tol
 class TorchAdapter:
     def __init__(self, session: Session, undo: ExitStack) -> None:
         self._session = session
-        hooks = self._hooks = self._assemble()
+        native.extension = _native_extension()
+        undo.callback(_let_go_of_extension)
+        hooks = self._hooks = self._assemble(native.extension)
+        session.facts["tap"] = "native" if self._tap.is_native else "python"
         self._thread = self._locator.thread
         session.sources.framework_folders.append(os.path.join(os.path.dirname(torch.__file__), ""))
         session.facts["versions"]["torch"] = str(torch.__version__)
         undo.callback(self._let_go)
         hooks.install(undo)
+        self._tap.install(undo)
         self._recorder.backlog.install(undo)
-        Pipelines(session, self._locator, self._mode).install(undo)
+        Pipelines(session, self._locator, self._tap).install(undo)
         self._install_features(undo)
-        exactness.step_aside_for_jit_trace(undo, self._mode, self._thread)
+        exactness.step_aside_for_jit_trace(undo, self._tap, self._thread)
         private.watch_packing(undo)
         patch(undo, threading.Thread, "_bootstrap_inner", self._run_thread)
         if torch.distributed.is_available():
@@ -53,7 +62,7 @@ class TorchAdapter:
             patch(undo, Tensor, op.base, functools.partial(self._read_out, op))
         _keep_freed_memory_at_hand()
         self._thread.is_ours = True
-        self._switch_mode()
+        self._switch_tap()
 
     def _install_features(self, undo: ExitStack) -> None:
         feature = functools.partial(optional, self._session, undo)
@@ -70,14 +79,18 @@ class TorchAdapter:
         with feature("a collective's callback", torch.distributed, "init_process_group", hides_harm=True) as hooks:
             patch(hooks, *private.future_callback(), self._add_callback)
 
-    def _assemble(self) -> TrainingHooks:
+    def _assemble(self, extension: Any) -> TrainingHooks:
         session = self._session
         modules = self._modules = Modules()
-        self._backups = Backups(session, modules)
-        self._locator = Locator(session, modules)
-        self._recorder = Recorder(session, modules, self._locator)
-        self._mode: private.DispatchMode = RecordingMode(session, self._locator, self._recorder, self._backups)
-        return TrainingHooks(session, modules, self._locator, self._recorder, self._backups, self.step_marked)
+        backups = self._backups = Backups(session, modules)
+        locator = self._locator = Locator(session, modules)
+        table = extension and extension.Memories()
+        recorder = self._recorder = Recorder(session, modules, locator, NativeMemories(table) if table else Memories())
+        mode = RecordingMode(session, locator, recorder, backups)
+        self._tap = NativeTap(mode, extension) if extension else Tap(mode)
+        if extension:
+            extension.trace(TracingLink(session, locator, backups, mode, recorder), table)
+        return TrainingHooks(session, modules, locator, recorder, backups, self._tap, self.step_marked)
 
     def step_began(self) -> None:
         with private.unobserved():
@@ -92,7 +105,7 @@ class TorchAdapter:
     def step_marked(self) -> None:
         session = self._session
         if session.options.first_step or session.options.end_step is not None:
-            self._switch_mode()
+            self._switch_tap()
         if not self._thread.is_ours:
             self._recorder.has_missed_ops = True
             session.gap(
@@ -128,18 +141,18 @@ class TorchAdapter:
             self._recorder.tracker.program_ended(failure)
 
     def _let_go(self) -> None:
-        private.pop_mode_if_on_top(self._mode)
+        self._tap.step_aside()
         self._recorder.memories.clear()
 
-    def _switch_mode(self) -> None:
-        """Outside `--steps` the mode is off. It returns a step early, to see where the first recorded step begins."""
+    def _switch_tap(self) -> None:
+        """Outside `--steps` the tap is off. It returns a step early, to see where the first recorded step begins."""
         options, step = self._session.options, self._session.steps.current
         if not (options.covers(step) or options.covers(step + 1)):
-            private.pop_mode_if_on_top(self._mode)
+            self._tap.step_aside()
         # Pushed over a mode that the program entered later than us, ours would be popped in its place.
-        elif self._thread.is_ours and not private.has_mode(self._mode) and not (step and private.mode_count()):
+        elif self._thread.is_ours and not self._tap.is_on() and not (step and private.mode_count()):
             self._locator.begin_counting_nodes()
-            private.push_mode(self._mode)
+            self._tap.turn_on()
 
     def _note_settings(self) -> None:
         self._session.facts["settings"] = {
@@ -162,7 +175,8 @@ class TorchAdapter:
             return read(tensor, *args, **kwargs)
         thread.is_hidden = True  # printing calls tolist
         try:
-            result = read(tensor, *args, **kwargs)
+            with private.untapped() if op is _PRINT else nullcontext():  # which hides from modes by itself
+                result = read(tensor, *args, **kwargs)
         finally:
             thread.is_hidden = False
         self._was_read(op, tensor)
@@ -187,11 +201,11 @@ class TorchAdapter:
 
     def _run_thread(self, run: Function, argument: Any) -> Any:
         self._thread.is_ours = True
-        self._switch_mode()
+        self._switch_tap()
         try:
             return run(argument)
         finally:
-            private.pop_mode_if_on_top(self._mode)
+            self._tap.step_aside()
 
     def _add_callback(self, then: Function, future: Any, callback: Function) -> Any:
         """What follows a collective, as in a DDP comm hook, may run on a thread of the backend's own."""
@@ -210,6 +224,21 @@ class TorchAdapter:
         """gloo ends a reduce-scatter with ops of its own, which belong to the collective and not to the program."""
         with private.unobserved():
             return wait(*args, **kwargs)
+
+
+def _native_extension() -> Any:
+    try:
+        private.higher_order_dispatch()
+        return cache.load(warn)
+    except (cache.Unavailable, AttributeError) as error:
+        warn(f"using the Python tap, which is several times slower than the native one: {error}.")
+        return None
+
+
+def _let_go_of_extension() -> None:
+    if native.extension:
+        native.extension.detach()
+    native.extension = None
 
 
 def _precisions() -> dict[str, str]:

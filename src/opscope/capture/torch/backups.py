@@ -108,6 +108,11 @@ class Backups:
             self._add(Contents(self._pass, tensor, self.copy_of(tensor)))
             self.size += tensor.nbytes
 
+    def at_risk(self) -> set[int] | None:
+        """Besides a leaf, only a tensor in one of these storages could need a backup now. None stands for any."""
+        is_exposed = private.current_node() is None and (self._is_first_update or bool(self._modules.leaves))
+        return None if is_exposed or self.is_update_large or self.size > self.budget else self._index()
+
     def copy_of(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to("cpu", copy=True) if self.keeps_on_host else tensor.detach().clone()
 
@@ -142,12 +147,12 @@ class Backups:
 
     def _may_be_state(self, tensor: Tensor, new: Tensor | None = None) -> bool:
         if private.current_node() is not None:
-            return id(tensor.untyped_storage()) in self._index()
+            return private.identity(tensor.untyped_storage()) in self._index()
         if self._modules.will_change(tensor, new) or self._is_first_update:
             return True
         # An update by hand may have moments too, which are known only by the shapes of their weights.
         is_moment = self._is_by_hand and tensor.shape in self._modules.leaf_shapes
-        return is_moment or id(tensor.untyped_storage()) in self._index()
+        return is_moment or private.identity(tensor.untyped_storage()) in self._index()
 
     def _index(self) -> set[int]:
         step = self._session.steps.current

@@ -25,7 +25,7 @@ def traced_backward(
     tensors = [root for root in roots if isinstance(root, Tensor)]
     is_outermost = private.current_node() is None
     with ExitStack() as undo:
-        if not locator.kernels.isdisjoint(exactness.KERNELS_WITH_TWO_GRADIENTS):
+        if private.mode_count() and not locator.kernels.isdisjoint(exactness.KERNELS_WITH_TWO_GRADIENTS):
             undo.enter_context(exactness.plain_gradients(session, tensors))
         if is_outermost:
             undo.callback(_stop_scaling, recorder)
@@ -48,7 +48,7 @@ def run_engine(
     session: Session, locator: Locator, run: Callable[..., Any], roots: Any, /, *args: Any, **kw: Any
 ) -> Any:
     """Each thread numbers its autograd nodes from zero, so those that a device's thread makes are marked."""
-    delegation, is_recorded = locator.delegation, private.mode_count() > 0
+    delegation, is_recorded = locator.delegation, private.is_tapped()
     if private.current_node() is not None:
         if is_recorded and locator.thread.caller:  # it has just recomputed this graph, as a checkpoint does
             _mark_as_by_delegate(session, roots, ())

@@ -219,7 +219,7 @@ class Collectives:
         memories, storage = self._recorder.memories, tensor.untyped_storage()
         memory = memories.find(tensor) or memories.add(storage, running.seq, holds_floats(tensor))
         memory.written(tensor, running.seq, is_whole=False)
-        # No op takes the shortcut with a storage that is in pieces.
+        # The native tap leaves to Python any op on a storage that is in pieces.
         memory.pieces = memory.pieces or {Region.of(tensor): running.seq}
         if tensor.numel():
             key = memory.key

@@ -17,6 +17,7 @@ from opscope.capture.patches import Function, patch
 from opscope.capture.session import Session
 from opscope.capture.torch import private
 from opscope.capture.torch.ops import Op, Role
+from opscope.capture.torch.taps import Tap
 from opscope.capture.torch.values import PLAIN_TYPES
 
 Gradients = tuple[Tensor | None, ...]
@@ -77,7 +78,7 @@ def keep_decompositions_whole(undo: ExitStack) -> None:
     """Where no gradient is needed, let these ops reach our mode undivided. It runs them with no mode active."""
 
     def kernel(op: Any, matrix: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if private.may_be_differentiated(matrix) or not private.mode_count() or private.is_tracing():
+        if private.may_be_differentiated(matrix) or not private.is_tapped() or private.is_tracing():
             return private.decompose(op, matrix, *args, **kwargs)
         with private.below_autograd():
             return op(matrix, *args, **kwargs)
@@ -88,19 +89,16 @@ def keep_decompositions_whole(undo: ExitStack) -> None:
             library.impl(op, functools.partial(kernel, op), key)
 
 
-def step_aside_for_jit_trace(undo: ExitStack, mode: private.DispatchMode, thread: Any) -> None:
+def step_aside_for_jit_trace(undo: ExitStack, tap: Tap, thread: Any) -> None:
     """The tracer misses the ops inside a kernel that a mode runs, and takes a convolution's result for a constant."""
 
     def trace(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        count, was_hidden, thread.is_hidden = private.mode_count(), thread.is_hidden, True
-        private.pop_mode_if_on_top(mode)
-        was_on = private.mode_count() < count
+        was_hidden, thread.is_hidden = thread.is_hidden, True
         try:
-            return original(*args, **kwargs)
+            with tap.aside():
+                return original(*args, **kwargs)
         finally:
             thread.is_hidden = was_hidden
-            if was_on:
-                private.push_mode(mode)
 
     for owner, name in private.jit_tracers():
         patch(undo, owner, name, trace)

@@ -18,10 +18,10 @@ from opscope.capture.sites import Place, Site
 from opscope.capture.stacks import Frame, Stack, StackPrefix
 from opscope.capture.torch import private
 from opscope.capture.torch.modules import Modules
-from opscope.capture.torch.ops import Op
+from opscope.capture.torch.ops import Op, describe
 from opscope.recording.vocabulary import GapId, Kind, Owner, Phase
 
-_NODES_REMEMBERED = 2**17
+NODES_REMEMBERED = 2**17
 _THREADS_REMEMBERED = 64
 BY_DELEGATE = "opscope.by_delegate"  # a key in the metadata of an autograd node that a device's thread made
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -38,7 +38,7 @@ OUTSIDE = Scope(None, None, Phase.FORWARD)
 
 
 @dataclass(eq=False, slots=True)
-class _Nodes:
+class Nodes:
     """The op that made each autograd node. Each thread numbers its nodes from zero."""
 
     next_number: int
@@ -52,7 +52,7 @@ class _Nodes:
 class _ThreadState(threading.local):
     scope = OUTSIDE
     prefix: StackPrefix | None = None  # whoever ends the scope lets go of it, as a frame holds its tensors
-    nodes: _Nodes | None = None
+    nodes: Nodes | None = None
     backward_pass: int | None = None
     engine_stack: Stack
     is_ours = False  # it began within the recording, so it can be given the dispatch mode
@@ -72,10 +72,15 @@ class Locator:
         self.delegation.share(allowance, "depth")
         self.kernels: set[str] = set()  # all that have run
         self._session, self._modules = session, modules
+        self._ops: dict[int, tuple[Op, Any]] = {}  # by id, since hashing an op is slow
         self._scopes: dict[tuple[str, Phase], Scope] = {}
         self._places: dict[tuple[Any, ...], Place] = {}
         self._continued: dict[tuple[Stack, Stack], Stack] = {}
-        self._node_tables: deque[_Nodes] = deque(maxlen=_THREADS_REMEMBERED)
+        self.node_tables: deque[Nodes] = deque(maxlen=_THREADS_REMEMBERED)
+
+    def describe(self, func: Any) -> Op:
+        """Places go by the object that this gives, so there is one for each op."""
+        return (self._ops.get(id(func)) or self._ops.setdefault(id(func), (describe(func), func)))[0]
 
     def scope(self, name: str, module: str | None, phase: Phase) -> Scope:
         if (name, phase) not in self._scopes:
@@ -99,7 +104,10 @@ class Locator:
             stack, behind = self.stack_at(frame), None
             self._session.steps.visit(stack)
         else:
-            stack, behind = self._stack_in_backward(frame), self._behind(node)
+            stack, behind = self._stack_in_backward(frame), self.behind_node(node)
+        return self.place_at(op, stack, scope, behind)
+
+    def place_at(self, op: Op, stack: Stack, scope: Scope, behind: Site | Scope | None) -> Place:
         key = stack, op, scope, behind
         place = self._places.get(key)
         if place is None:
@@ -117,20 +125,20 @@ class Locator:
         if nodes := self.thread.nodes:
             nodes.next_number = private.next_node_number()
         else:
-            self.thread.nodes = _Nodes(private.next_node_number())
+            self.thread.nodes = Nodes(private.next_node_number())
 
     def claim_nodes(self, op: Op, site: Site, end: int, given: Iterable[Any], written: Sequence[Tensor]) -> None:
         """Credit to this op the nodes that autograd has made since the last one, which are those below `end`."""
         nodes = self.thread.nodes
         if nodes is None:  # one of the engine's own threads
-            nodes = self.thread.nodes = _Nodes(max(end - 1, 0))
+            nodes = self.thread.nodes = Nodes(max(end - 1, 0))
         first = nodes.next_number
         if end <= first:
             if not (written and nodes.last_claim and nodes.last_claim[1].place.stack is site.place.stack):
                 return
             first = nodes.last_claim[0]  # autograd made this op's node, then cloned its target for it
         if not nodes.sites:
-            self._node_tables.append(nodes)
+            self.node_tables.append(nodes)
         involves_view = bool(written or nodes.wrote_to_view)
         has_own = (
             involves_view
@@ -141,7 +149,7 @@ class Locator:
             # A write through a view gets its real node only after it has run.
             is_late = nodes.wrote_to_view is not None and (number < end - 1 or not has_own)
             nodes.sites[number] = nodes.wrote_to_view if is_late and nodes.wrote_to_view else site
-            nodes.sites.pop(number - _NODES_REMEMBERED, None)
+            nodes.sites.pop(number - NODES_REMEMBERED, None)
         writes_to_view = has_own and any(map(private.is_view, written))
         nodes.next_number, nodes.used_at = end, self._session.op_count
         nodes.wrote_to_view = site if writes_to_view else None
@@ -170,15 +178,15 @@ class Locator:
             thread.backward_pass, thread.engine_stack = task, self.stack_at(frame)
         return thread.engine_stack
 
-    def _behind(self, node: Any) -> Site | Scope:
+    def behind_node(self, node: Any) -> Site | Scope:
         """The forward op of an autograd node, or else the scope to name its ops in."""
         number = private.node_number(node)
-        if len(self._node_tables) == 1 and (site := self._node_tables[0].sites.get(number)):
+        if len(self.node_tables) == 1 and (site := self.node_tables[0].sites.get(number)):
             return site
-        if found := [nodes for nodes in self._node_tables if number in nodes.sites]:
+        if found := [nodes for nodes in self.node_tables if number in nodes.sites]:
             name = node.name().lower()
 
-            def likelihood(nodes: _Nodes) -> tuple[bool, bool, int]:
+            def likelihood(nodes: Nodes) -> tuple[bool, bool, int]:
                 is_alike = name.startswith(_squashed(nodes.sites[number]))
                 return is_alike, self.could_have_made(nodes.thread, node), nodes.used_at
 

@@ -2,8 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, UntypedStorage
 
@@ -30,8 +29,8 @@ class Memory(weakref.ref[UntypedStorage]):
 
     def producers(self, tensor: Tensor) -> tuple[int, ...]:
         """The events whose values `tensor` holds."""
-        if self.views and (view := self.views.get(private.identity(tensor))) and view[1] == tensor.shape:
-            return (view[0],)
+        if (view := self._view(tensor)) >= 0:
+            return (view,)
         if not self.pieces:
             return (self.writer,)
         region, found = Region.of(tensor), []
@@ -42,23 +41,35 @@ class Memory(weakref.ref[UntypedStorage]):
                     return tuple(found)
         return (*found, self.writer)
 
-    def viewed(self, identity: int, shape: Sequence[int], seq: int) -> None:
+    def viewed(self, tensor: Tensor, seq: int) -> None:
         if self.views is None or len(self.views) >= _MOST_VIEWS:
             self.views = {}
-        self.views[identity] = seq, shape
+        self.views[private.identity(tensor)] = seq, tensor.shape
+
+    def _view(self, tensor: Tensor) -> int:
+        """The event that took it as a view, or -1."""
+        view = self.views and self.views.get(private.identity(tensor))
+        return view[0] if view and view[1] == tensor.shape else -1
+
+    def _rewritten(self, writer: int) -> None:
+        self.writer, self.views = writer, None
 
     def crowded_writers(self) -> tuple[int, ...]:
         """When a storage has too many pieces, the next write takes edges to them all and stands for them."""
         return (*self.pieces.values(), self.writer) if self.pieces and len(self.pieces) >= _MOST_PIECES else ()
 
     def written(self, tensor: Tensor, seq: int, *, is_whole: bool) -> None:
-        self.views = None
         if is_whole or self.crowded_writers():
-            self.writer, self.pieces = seq, None
+            self._rewritten(seq)
+            self.pieces = None
             return
+        self._rewritten(self.writer)
         region = Region.of(tensor)
-        self.pieces = {piece: writer for piece, writer in (self.pieces or {}).items() if not region.contains(piece)}
-        self.pieces[region] = seq
+        left = {piece: writer for piece, writer in (self.pieces or {}).items() if not region.contains(piece)}
+        self.pieces = left | {region: seq}
+
+
+AnyMemory = TypeVar("AnyMemory", bound=Memory)
 
 
 class Memories:
@@ -69,13 +80,20 @@ class Memories:
         self.tainted: dict[int, Memory] = {}
 
     def find(self, tensor: Tensor) -> Memory | None:
-        return self.by_storage.get(id(tensor.untyped_storage()))
+        return self.of(tensor.untyped_storage())
+
+    def of(self, storage: UntypedStorage) -> Memory | None:
+        return self.by_storage.get(id(storage))
 
     def add(self, storage: UntypedStorage, seq: int, holds_floats: bool) -> Memory:
-        memory = Memory(storage, functools.partial(self.by_storage.pop, id(storage)))
-        memory.key, memory.writer, memory.holds_floats = id(storage), seq, holds_floats
+        memory = self._new(Memory, storage)
+        memory.writer, memory.holds_floats = seq, holds_floats
         memory.pieces = memory.views = memory.taint = None
-        memory.is_foreign = False
+        return memory
+
+    def _new(self, kind: type[AnyMemory], storage: UntypedStorage) -> AnyMemory:
+        memory = kind(storage, functools.partial(self.by_storage.pop, id(storage)))
+        memory.key, memory.is_foreign = id(storage), False
         self.by_storage[memory.key] = memory
         return memory
 

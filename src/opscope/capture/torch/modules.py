@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Size, Tensor, UntypedStorage
 from torch.fx import GraphModule
@@ -36,6 +36,8 @@ class Modules:
         self._loose_weights: weakref.WeakKeyDictionary[UntypedStorage, Layout] = weakref.WeakKeyDictionary()
         self._parents: WeakIdentityMap[Module, weakref.ref[Module] | None] = WeakIdentityMap()
         self._paths: WeakIdentityMap[Module, list[str]] = WeakIdentityMap()
+        # By a module's id: itself, and the scopes outside and inside its latest call from another module.
+        self.scopes: dict[int, tuple[weakref.ref[Module], Any, Any]] = {}
         self._parameter_owners: dict[int, weakref.ref[Module]] = {}
 
     def adopted(self, parent: Module, _name: str, child: Module | None) -> None:
@@ -47,6 +49,7 @@ class Modules:
             if self._paths.get(child) == [""]:  # it was called before it had a parent
                 for module in child.modules():
                     self._paths.pop(module, None)
+                    self.scopes.pop(id(module), None)
 
     def restored(self, module: Module) -> None:
         """It was copied or unpickled, which registers nothing."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opscope.capture.rules.runs import Traits
-from opscope.capture.sites import OpType
+from opscope.capture.sites import Attributes, OpType
 from opscope.capture.torch import private
 from opscope.capture.torch.transfers import STAGE, TRANSFERS, WAIT, Transfer
 from opscope.recording.vocabulary import Kind
@@ -105,6 +105,8 @@ _ATTRIBUTE_TYPE = re.compile(r"(Optional\[|List\[)*(int|float|complex|bool|numbe
 
 
 class Role(Enum):
+    """`native/calls.h` has them in the same order."""
+
     READ = auto()
     UPDATED = auto()  # read, then written
     OVERWRITTEN = auto()
@@ -130,8 +132,6 @@ class Op:
     is_opaque: bool = False  # it runs other ops that we cannot see
     is_collective: bool = False  # other processes may write to its arguments, whatever its schema says
     transfer: Transfer | str | None = None  # it is recorded in collectives.py, tensors and all
-    is_ordinary: bool = False  # it gives one tensor or number, from its arguments, and writes at most to the first
-    used_names: tuple[str, ...] = ()  # of the arguments, and empty for one that is ignored
     attribute_names: frozenset[str] = frozenset()
     updates: bool = False
     overwrites: bool = False
@@ -141,6 +141,7 @@ class Op:
     reshapes: bool = False  # in place, without writing elements
     by_index: bool = False  # element i of each list belongs to output i
     is_repeatable: bool = False
+    may_draw: bool = False  # random numbers
     undeclared: frozenset[str] = frozenset()  # the arguments that it writes, though its schema does not say so,
     training_flag: int | None = None  # and the argument that says whether it does, if there is one
     padded_dimension: int | None = None  # of its first argument, beyond whose length its second result is padding
@@ -161,7 +162,7 @@ def describe(func: Any) -> Op:
     schema = private.schema(func)
     if schema is None:
         op = pseudo_op(func.name(), Kind.OTHER)
-        op.func, op.is_opaque = func, True
+        op.func, op.is_opaque, op.may_draw = func, True, True
         return op
     namespace, _, full_name = schema.name.partition("::")
     name = "item" if full_name == "_local_scalar_dense" else full_name.lstrip("_")
@@ -192,11 +193,8 @@ def describe(func: Any) -> Op:
     op.reshapes = torch.Tag.inplace_view in func.tags
     op.writes = (op.updates or op.overwrites or bool(op.undeclared)) and not op.reshapes
     op.takes_zero_tensors = kind != Kind.VIEW and private.has_kernel(func, "ZeroTensor")
-    op.is_repeatable = is_aten and not op.by_index and torch.Tag.nondeterministic_seeded not in func.tags
-    gives_one = is_aten and (name == "item" or [str(result.type) for result in schema.returns] == ["Tensor"])
-    is_special = op.overwrites or op.reshapes or op.undeclared or kind in (Kind.EMPTY, Kind.INPUT)
-    op.is_ordinary = gives_one and not is_special and all(other.role is not Role.UPDATED for other in arguments[1:])
-    op.used_names = tuple("" if role is Role.IGNORED else label for label, role in arguments)
+    op.may_draw = not is_aten or torch.Tag.nondeterministic_seeded in func.tags
+    op.is_repeatable = not (op.may_draw or op.by_index)
     op.attribute_names = frozenset(label for label, role in arguments if role is Role.ATTRIBUTE)
     return op
 
@@ -245,6 +243,17 @@ def _argument(argument: Any, index: int, base: str, is_aten: bool) -> Argument:
     is_entry = base.startswith("lift_fresh")
     is_padded = name == "logsumexp" and base in _TAKING_PADDING  # and is non-finite otherwise only if `out` is
     return Argument(name, Role.IGNORED if is_aten and (gives_only_shape or is_entry or is_padded) else Role.READ)
+
+
+def attributes_of(op: Op, args: Any, kwargs: dict[str, Any]) -> Attributes:
+    """Its arguments that are no tensors, and the numbers that stand where a tensor may."""
+    given = [*zip(op.arguments, args, strict=False)]
+    given += [(op.arguments[op.positions[name]], value) for name, value in kwargs.items() if name in op.positions]
+    return tuple(
+        (name, value)
+        for (name, role), value in given
+        if role is Role.ATTRIBUTE or (role is not Role.IGNORED and isinstance(value, (float, int, complex)))
+    )
 
 
 def operands(op: Op, args: Any, kwargs: dict[str, Any]) -> tuple[list[Tensor], list[Tensor]]:

@@ -11,11 +11,12 @@ from opscope.capture.patches import patch
 from opscope.capture.session import Session
 from opscope.capture.torch import private
 from opscope.capture.torch.locator import Locator
+from opscope.capture.torch.taps import Tap
 
 
 class Pipelines:
-    def __init__(self, session: Session, locator: Locator, mode: private.DispatchMode) -> None:
-        self._session, self._thread, self._mode = session, locator.thread, mode
+    def __init__(self, session: Session, locator: Locator, tap: Tap) -> None:
+        self._session, self._thread, self._tap = session, locator.thread, tap
 
     def install(self, undo: ExitStack) -> None:
         def imported(schedules: ModuleType) -> None:
@@ -42,11 +43,9 @@ class Pipelines:
 
     def _rehearse(self, rehearse: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """To learn their shapes, it runs the stages and the loss on uninitialised memory, and discards the results."""
-        was_hidden, self._thread.is_hidden, modes = self._thread.is_hidden, True, private.mode_count()
-        private.pop_mode_if_on_top(self._mode)
+        was_hidden, self._thread.is_hidden = self._thread.is_hidden, True
         try:
-            return rehearse(*args, **kwargs)
+            with self._tap.aside():
+                return rehearse(*args, **kwargs)
         finally:
             self._thread.is_hidden = was_hidden
-            if private.mode_count() < modes:
-                private.push_mode(self._mode)

@@ -8,15 +8,16 @@ import ctypes
 import dis
 import functools
 import operator
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -74,7 +75,7 @@ is_zero_tensor: Callable[[Tensor], bool] = required("Tensor._is_zerotensor")
 has_storage: Callable[[Tensor], bool] = required("_C._has_storage")
 no_torch_function: Callable[[], Any] = required("_C.DisableTorchFunction")
 coo_values: Callable[[Tensor], Tensor] = required("Tensor._values")
-identity: Callable[[Tensor], int] = operator.attrgetter("_cdata")
+identity: Callable[[Tensor | UntypedStorage], int] = operator.attrgetter("_cdata")
 view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 flatten: Callable[[list[Tensor]], Tensor] = if_present(
     "_C._nn.flatten_dense_tensors", lambda tensors: torch.cat([tensor.reshape(-1) for tensor in tensors])
@@ -109,11 +110,14 @@ _preserve_keys = required("_C._PreserveDispatchKeyGuard")
 _no_autocast = required("_C._DisableAutocast")
 _key_named = required("_C._parse_dispatch_key")
 _JIT_TRACER = _key_named("Tracer")
+TAP_KEY = _key_named("Fake")  # as in native/calls.h
+_is_included = required("_C._dispatch_tls_is_dispatch_key_included")
 _TELLS_OF_PACKING = if_present("autograd.SavedTensor.unpack_hook") is not None
 _OVERLOAD = type(torch.ops.aten.add.Tensor)
 
 # These are looked up where they are used, which would be too late to fail.
 required("Tensor._cdata")
+required("UntypedStorage._cdata")
 required("Tensor._base")
 required("ops.aten.add.Tensor._schema")
 required("_C._functions.AccumulateGrad._sequence_nr")
@@ -121,7 +125,6 @@ required("autograd.forward_ad._current_level")
 required("utils._python_dispatch.TorchDispatchMode.is_infra_mode")
 for_kernels("ops.aten.add.Tensor._op_dk")
 for_guard_mode("Tensor._version")
-for_guard_mode("UntypedStorage._cdata")
 for_guard_mode("nn.Module._apply")
 for_guard_mode("autograd.function.BackwardCFunction.apply")
 
@@ -140,6 +143,10 @@ OPTIMIZER_FRAME = ("torch/optim/optimizer.py", Optimizer.profile_hook_step(print
 ENGINE_FRAME = ("torch/autograd/graph.py", "_engine_run_backward")
 CHECKPOINT_FRAME = ("torch/utils/checkpoint.py", None)
 _CUSTOM_FUNCTION_FRAME = ("torch/autograd/function.py", "apply")
+_GRAPH_BUILDERS = tuple(
+    os.path.join(os.path.dirname(torch.__file__), path)
+    for path in ("_dynamo/convert_frame.py", "_subclasses/", "fx/experimental/proxy_tensor.py")
+)
 
 
 class DispatchMode(TorchDispatchMode):
@@ -160,7 +167,11 @@ def receive_higher_order_ops(undo: ExitStack) -> None:
         return original(op, *args, **kwargs)
 
     if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):
-        patch(undo, *patch_point("_ops.HigherOrderOperator", "dispatch"), dispatch)
+        patch(undo, *higher_order_dispatch(), dispatch)
+
+
+def higher_order_dispatch() -> tuple[Any, str]:
+    return patch_point("_ops.HigherOrderOperator", "dispatch")
 
 
 def _hand_to_mode(op: Any, mode: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -191,9 +202,36 @@ def has_mode(mode: DispatchMode) -> bool:
     return any(_mode_at(index) is mode for index in range(mode_count()))
 
 
-def pop_mode_if_on_top(mode: DispatchMode) -> None:
-    if is_on_top(mode):
-        pop_mode(None)
+def is_tapped() -> bool:
+    """By any mode, or by the native tap."""
+    return bool(mode_count() or _is_included(TAP_KEY))
+
+
+def untapped() -> Any:
+    """Within it the native tap sees no op."""
+    return _set_excluded(TAP_KEY, True)
+
+
+def slip_under_modes(mode: DispatchMode) -> Callable[[], None]:
+    """Unless it is there, or ops only build a graph. Returns what takes it out again."""
+    if has_mode(mode) or is_tracing():
+        return lambda: None
+
+    def at_bottom(change: Callable[[], object], depth: int) -> None:
+        others = [pop_mode(None) for _ in range(mode_count() - depth)]
+        change()
+        for other in reversed(others):
+            push_mode(other)
+
+    at_bottom(lambda: push_mode(mode), 0)
+    return lambda: at_bottom(lambda: pop_mode(None), 1)
+
+
+def only_builds_graph(frame: FrameType | None) -> bool:
+    """Whether the compiler, or one of the modes that PyTorch traces with, has called it. They hide from other modes."""
+    while frame is not None and not frame.f_code.co_filename.startswith(_GRAPH_BUILDERS):
+        frame = frame.f_back
+    return frame is not None
 
 
 def is_tracing() -> bool:
@@ -210,7 +248,7 @@ def unobserved() -> Iterator[None]:
     """
     had_grad, present_keys = torch.is_grad_enabled(), None
     try:
-        with _GUARDS[0](), _GUARDS[1](), _GUARDS[2]():
+        with _GUARDS[0](), _GUARDS[1](), _GUARDS[2](), _set_excluded(TAP_KEY, True):
             try:
                 _set_grad_enabled(False)
                 yield

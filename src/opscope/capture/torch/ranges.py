@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opscope.capture.torch import private
+from opscope.capture.torch import native, private
 from opscope.capture.torch.values import NATIVE_FLOATS, PLAIN_TYPES, as_real, elements_of, holds_floats
 
 _LARGEST_JOINED = 2**15  # elements. Below this, copying costs less than a reduction of its own
@@ -41,11 +41,14 @@ class Range(NamedTuple):
 def ranges(groups: Sequence[Sequence[Tensor]]) -> list[Range]:
     ends: defaultdict[torch.device, list[Tensor]] = defaultdict(list)
     owners: defaultdict[torch.device, list[int]] = defaultdict(list)
+    found: list[Range | None] = [None] * len(groups)
     for index, group in enumerate(groups):
-        for tensor in _joined(group):
+        if native.extension:
+            own, group = native.extension.range_of(group)
+            found[index] = own and tuple.__new__(Range, own)
+        for tensor in _joined(group) if group else ():
             ends[tensor.device] += torch.aminmax(tensor)
             owners[tensor.device].append(index)
-    found: list[Range | None] = [None] * len(groups)
     for device, scalars in ends.items():
         numbers = private.fetch(torch.stack(scalars))
         for index, low, high in zip(owners[device], numbers[::2], numbers[1::2], strict=True):

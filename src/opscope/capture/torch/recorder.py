@@ -22,7 +22,7 @@ from opscope.capture.torch.events import DUE, DUE_IF_TAINTED, Events
 from opscope.capture.torch.locator import Locator
 from opscope.capture.torch.memory import Memories, Memory
 from opscope.capture.torch.modules import Modules
-from opscope.capture.torch.ops import Argument, Op, Role, pseudo_op
+from opscope.capture.torch.ops import Argument, Op, Role, attributes_of, pseudo_op
 from opscope.capture.torch.storages import covers_storage
 from opscope.capture.torch.tracker import Tracker
 from opscope.capture.torch.values import elements_of, holds_floats, summarize
@@ -35,17 +35,17 @@ _CAST, _EMPTY, _ENTRY, _FORWARD = Kind.CAST, Kind.EMPTY, Kind.INPUT, Phase.FORWA
 _INPUT = pseudo_op("input", Kind.INPUT)
 _UNNAMED = Argument("", Role.READ)
 # An in-place op destroys the input that would explain a birth, so a small one is copied first.
-_LARGEST_PRECAUTION = 2**18
+LARGEST_PRECAUTION = 2**18
 _LARGEST_INPUT_SCANNED = 2**30  # a larger one is likely mapped from disk; its slices are checked when they are used
 
 
 class Recorder:
     """Callers hold the session's lock. What they are given of its state accounts for every op that has run."""
 
-    def __init__(self, session: Session, modules: Modules, locator: Locator) -> None:
+    def __init__(self, session: Session, modules: Modules, locator: Locator, memories: Memories) -> None:
         self.has_missed_ops = False
         self._session, self._locator, self._events = session, locator, Events(session)
-        self._memories = Memories()
+        self._memories = memories
         self._tracker = Tracker(session, self._memories, modules, self._events)
         self._collectives = Collectives(session, self, locator, self._events)
         self.backlog = Backlog(session, self._tracker.clock, self._events, self._conclude)
@@ -64,7 +64,7 @@ class Recorder:
         self.backlog.drain()
 
     def begin(self, op: Op, place: Place, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        call = Call(op, place, args, kwargs, [], private.next_node_number())
+        call = Call(op, place, args, kwargs, [], private.next_node_number(), attributes_of(op, args, kwargs))
         backlog = self.backlog
         if backlog.has_met_device and not backlog.may_take(op, args):
             backlog.drain()
@@ -74,11 +74,9 @@ class Recorder:
         arguments = op.arguments
         for position, value in given:
             name, role = arguments[position] if arguments else _UNNAMED
-            if role is _ATTRIBUTE:
-                call.attributes += ((name, value),)
-            elif role is _IGNORED or value is None:
+            if role is _ATTRIBUTE or role is _IGNORED or value is None:
                 continue
-            elif isinstance(value, Tensor):
+            if isinstance(value, Tensor):
                 if op.undeclared and op.also_writes(name, args):
                     role = _UPDATED
                 self._add_operand(call, position, None, role, value)
@@ -86,8 +84,6 @@ class Recorder:
                 for index, item in enumerate(value):
                     if isinstance(item, Tensor):
                         self._add_operand(call, position, index, role, item)
-            elif name and isinstance(value, (float, int, complex)):
-                call.attributes += ((name, value),)
         if any(backlog.is_behind(operand.given) for operand in call.operands) and backlog.may_take(op, args):
             call.is_deferred = True
             if call.written and not op.reshapes:
@@ -162,7 +158,7 @@ class Recorder:
 
     def _add_operand(self, call: Call, position: int, index: int | None, role: Role, tensor: Tensor) -> None:
         elements = elements_of(tensor)
-        memory = None if elements is None else self._memories.by_storage.get(id(elements.untyped_storage()))
+        memory = None if elements is None else self._memories.find(elements)
         if elements is not tensor:
             call.is_regular = False
         elif self._collectives.awaited and memory is not None:
@@ -206,7 +202,7 @@ class Recorder:
             self._note_unreadable(tensor)
             return self._events.add(call, slot, tensor, None, UNMEASURED, inputs)
         storage = elements.untyped_storage()
-        memory = self._memories.by_storage.get(id(storage))
+        memory = self._memories.of(storage)
         is_alias = memory is not None and (target is None or op.reshapes)
         if op.kind is _EMPTY:
             summary = UNMEASURED if holds_floats(elements) else FINITE
@@ -309,7 +305,7 @@ class Recorder:
             event = self._events.add(call, slot, tensor, readable, summary, [], memory.producers(elements))
         else:
             event = self._events.add(call, slot, tensor, readable, summary, inputs)
-            memory.viewed(private.identity(elements), elements.shape, event[0])
+            memory.viewed(elements, event[0])
         if summary is DUE_IF_TAINTED:
             followed.append(Output(elements, memory, *event, summary, inputs, None, None))
         return event
@@ -376,7 +372,7 @@ def _is_worth_copying(call: Call, operand: Operand) -> bool:
     elements = operand.elements
     if operand.role is not _UPDATED or elements is None or call.op.reshapes or not holds_floats(elements):
         return False
-    return operand.taint is not None or (call.place.phase is _FORWARD and elements.nbytes <= _LARGEST_PRECAUTION)
+    return operand.taint is not None or (call.place.phase is _FORWARD and elements.nbytes <= LARGEST_PRECAUTION)
 
 
 def _needs_following(call: Call, memory: Memory, summary: Summary) -> bool:

@@ -99,7 +99,7 @@ class Data(Backup):
 
 
 def storage_ids(tensor: Tensor | None) -> list[int]:
-    return [id(piece.untyped_storage()) for piece in pieces_of(tensor)]
+    return [private.identity(piece.untyped_storage()) for piece in pieces_of(tensor)]
 
 
 def needed(backups: list[Backup]) -> list[Backup]:

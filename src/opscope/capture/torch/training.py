@@ -4,6 +4,7 @@ import functools
 import itertools
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 import wrapt
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn import Module
 from torch.nn.modules import module as module_hooks
 from torch.optim import Optimizer
@@ -28,6 +30,7 @@ from opscope.capture.torch.locator import OUTSIDE, Locator, Scope
 from opscope.capture.torch.modules import Modules
 from opscope.capture.torch.ranges import ranges
 from opscope.capture.torch.recorder import Recorder
+from opscope.capture.torch.taps import Tap
 from opscope.recording.vocabulary import GapId, Phase
 
 Function = Callable[..., Any]
@@ -52,10 +55,12 @@ class TrainingHooks:
         locator: Locator,
         recorder: Recorder,
         backups: Backups,
+        tap: Tap,
         step_marked: Callable[[], None],
     ) -> None:
         self._session, self._modules, self._locator, self._recorder = session, modules, locator, recorder
-        self._backups, self._step_marked = backups, step_marked
+        self._backups, self._tap, self._step_marked = backups, tap, step_marked
+        self._thread, self._scopes = locator.thread, modules.scopes
         self._updates = _Updates()
         self._next_backward_is_scaled = False
         self._accumulates = False  # the program has called backward(), as opposed to torch.autograd.grad
@@ -105,8 +110,22 @@ class TrainingHooks:
             self._recorder.tracker.state.changed()
 
     def _call_module(self, call: Function, module: Module, /, *args: Any, **kwargs: Any) -> Any:
-        thread = self._locator.thread
-        if torch.compiler.is_compiling() or thread.is_hidden:
+        """A large model makes thousands of these calls a step, so the usual one is kept short."""
+        if is_compiling():
+            return call(module, *args, **kwargs)
+        thread = self._thread
+        outer, known = thread.scope, self._scopes.get(id(module))
+        if known is None or known[1] is not outer or known[0]() is not module or thread.is_hidden:
+            return self._call_unknown_module(call, module, args, kwargs)
+        try:
+            thread.scope = known[2]
+            return call(module, *args, **kwargs)
+        finally:
+            thread.scope = outer
+
+    def _call_unknown_module(self, call: Function, module: Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        thread = self._thread
+        if thread.is_hidden:
             return call(module, *args, **kwargs)
         outer, prefix = thread.scope, thread.prefix
         try:
@@ -117,14 +136,17 @@ class TrainingHooks:
             thread.scope, thread.prefix = outer, prefix
 
     def _enter(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        thread, caller = self._locator.thread, self._locator.thread.scope.module
+        thread, outer = self._thread, self._thread.scope
         try:
             with self._session.lock:
-                label = self._modules.label(module, caller)
-                if caller is None:
+                label = self._modules.label(module, outer.module)
+                if outer.module is None:
                     self._model_called(id(module), module, args, kwargs)
                 thread.scope = self._locator.scope(label, label, Phase.FORWARD)
-                thread.prefix = sys._getframe(1), self._locator.program_stack(sys._getframe(1))
+                if not self._tap.is_native:
+                    thread.prefix = sys._getframe(1), self._locator.program_stack(sys._getframe(1))
+                elif outer.module is not None:
+                    self._scopes[id(module)] = weakref.ref(module), outer, thread.scope
         except Exception as error:
             self._session.failed("the program's modules", error)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opscope.capture.arrays.values import statistics as array_statistics
-from opscope.capture.torch import devices, private
+from opscope.capture.torch import devices, native, private
 from opscope.recording.arrays import decode
 from opscope.recording.summary import FINITE, Summary
 
@@ -75,6 +75,8 @@ def summarize(tensor: Tensor) -> Summary:
     """One pass gives the range and shows any NaN. Elements are counted only when it finds something wrong."""
     if tensor.dtype not in NATIVE_FLOATS:
         return _summarize_unusual(tensor)
+    if native.extension and (fields := native.extension.summary_of(tensor)):
+        return tuple.__new__(Summary, fields)
     size = tensor.numel()
     if not size or private.is_zero_tensor(tensor):
         return FINITE

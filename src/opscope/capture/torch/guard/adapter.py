@@ -9,7 +9,9 @@ from opscope.capture.torch.adapter import TorchAdapter
 from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.guard.entries import Reading
 from opscope.capture.torch.guard.hooks import GuardHooks
-from opscope.capture.torch.guard.tape import Probe
+from opscope.capture.torch.guard.link import TapingLink
+from opscope.capture.torch.guard.native_tape import NativeTape, Source
+from opscope.capture.torch.guard.tape import Probe, Tape
 from opscope.capture.torch.guard.taper import Taper
 from opscope.capture.torch.guard.tracer import Tracer
 from opscope.capture.torch.ops import Op
@@ -19,16 +21,21 @@ from opscope.recording.vocabulary import Harm
 
 
 class TorchGuard(TorchAdapter):
-    def _assemble(self) -> GuardHooks:
+    def _assemble(self, extension: Any) -> GuardHooks:
         if missing := private.for_guard_mode.missing:
             raise AttributeError(f"{missing}, which only guard mode needs")
         session, tracer = self._session, Tracer(self._session)
         self._modules, self._locator, self._recorder = tracer.modules, tracer.locator, tracer.recorder
         self._backups = Backups(session, tracer.modules)
         self._taper = Taper(session, tracer.locator, self._backups, tracer.recorder.tracker.clock)
-        hooks = GuardHooks(tracer, self._taper, self.step_marked)
+        hooks = GuardHooks(tracer, self._taper, extension, self.step_marked)
         private.hide_from_compiler(self._read_out.__code__)
-        self._checks, self._mode = hooks.checks, hooks.mode
+        self._checks, self._tap = hooks.checks, hooks.mode.tap
+        if extension:
+            source = Source(
+                extension.tape(TapingLink(tracer, self._taper, hooks.mode, hooks.poll)), hooks.mode.action_of
+            )
+            self._taper.tape = NativeTape(source, 0, self._backups)
         return hooks
 
     def step_began(self) -> None:
@@ -46,6 +53,7 @@ class TorchGuard(TorchAdapter):
     def _let_go(self) -> None:
         super()._let_go()
         self._checks.end_tape()
+        self._taper.tape = Tape(0, self._backups)  # as the garbage collector cannot see through a native one
 
     def _save(self, save: Function, /, *args: Any, **kwargs: Any) -> Any:
         is_between_entries = self._taper.own.nested is None and not self._thread.is_hidden

@@ -36,7 +36,7 @@ class Callbacks:
         return self._apply(MethodType(apply, kind), args, kwargs)
 
     def _is_taping(self, values: Any) -> bool:
-        if self._taper.thread.is_hidden or not private.has_mode(self._mode) or private.is_tracing():
+        if self._taper.thread.is_hidden or not self._mode.tap.is_on() or private.is_tracing():
             return False
         is_plain = all(private.is_ordinary(value) for value in values if isinstance(value, Tensor))
         return is_plain and private.transform_in_progress() is None
@@ -55,6 +55,7 @@ class Callbacks:
             with self._mode.within(opened.tape, custom.entries):
                 result = apply(*args)
         except BaseException:
+            opened.tape.spell_out_entries()
             opened.add(*custom.entries)
             raise
         try:
@@ -62,6 +63,7 @@ class Callbacks:
             outputs = [value if isinstance(value, Tensor) else None for value in _listed(result)]
             if not all(value is None or private.is_ordinary(value) for value in outputs):
                 tape.has_subclass_nodes = True
+                tape.spell_out_entries()
                 opened.add(*custom.entries)
                 return result
             custom.outputs = tape.encode(outputs, custom.entries, entry)
@@ -90,7 +92,7 @@ class Callbacks:
 
         def run_hook(call: Callable[..., Any], _instance: Any, args: Any, kwargs: Any) -> Any:
             tape = self._taper.tape
-            slot = tape.slots.get(leaf) if leaf else made
+            slot = tape.slot_of_leaf(leaf) if leaf else made
             if slot is None or (leaf and slot.tensor() is None) or private.is_tracing():
                 return call(*args, **kwargs)
             slot.hooks = slot.hooks or {}

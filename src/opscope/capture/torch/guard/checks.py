@@ -92,7 +92,7 @@ class Checks:
         is_news = self._is_news(tape, leftovers, of_gradients if gradients else None)
 
         tracker = self._tracer.recorder.tracker
-        is_still_needed = may_wait and bool(leftovers or tape.running or len(tape.entries) > length)
+        is_still_needed = may_wait and bool(leftovers or tape.is_running or len(tape.entries) > length)
         is_untaped = of_gradients.is_bad and not leftovers  # as under FSDP, and the update's ops will show them
         if tripped or is_news or (is_last and leftovers):
             self._replay(tape, [probe for probe in probes if probe is not refusal], tripped, leftovers)
@@ -124,12 +124,13 @@ class Checks:
     def _replay(self, tape: Tape, probes: list[Probe], tripped: list[Tripped], leftovers: list[Leftover]) -> None:
         session, recorder = self._session, self._tracer.recorder
         memories = recorder.memories
+        entries = tape.spelt_out()
         confirmed = {probe.kind for probe, _ in tripped} | {Harm.STATE for leftover in leftovers if leftover.state}
         watched = {probe.entry for probe in probes} | {probe.entry for probe, _ in tripped}
         replay = Replay(self._tracer, tape, self._leftovers.doubts, confirmed, watched)
         known = [(memory(), memory.writer, memory.taint) for memory in memories.tainted.values()]
-        is_whole = bool(tripped) or any(entry.moment.has_begun for entry in tape.entries)
-        entries = list(tape.entries) if is_whole else connected_to([item.block for item in leftovers], tape)
+        is_whole = bool(tripped) or any(entry.moment.has_begun for entry in entries)
+        entries = entries if is_whole else connected_to([item.block for item in leftovers], entries)
         replay.run(entries, probes)
         histories = [replay.history_of(leftover.block) for leftover in leftovers]
         reason = replay.why_not_recurred()
@@ -158,4 +159,5 @@ def _look(tape: Tape, gradients: Sequence[Tensor]) -> tuple[int, list[Probe], li
     """The tape's length and probes, and the ranges of the gradients, the other live values and each probed tensor."""
     length, probes = len(tape.entries), list(tape.probes)
     others = [tensor for _, tensors in live_values(tape, set(map(id, gradients))) for tensor in tensors]
+    others += [tensor for _, tensor in tape.unseen_suspects(gradients)]
     return length, probes, ranges([gradients, others, *([tensor] for probe in probes for tensor in probe.tensors)])

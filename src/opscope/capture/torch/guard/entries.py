@@ -45,6 +45,10 @@ class Entry:
         return isinstance(self.action, Taped) and self.action.op.kind is Kind.INPUT
 
 
+def gone() -> None:
+    """Stands for a weak reference that has died."""
+
+
 class Block:
     """One storage. If it `is_older` than the tape, `held` is it or a copy. Else `slots` are the results in it."""
 
@@ -53,10 +57,11 @@ class Block:
         "wants_copy", "writer",
     )  # fmt: skip
 
-    def __init__(self, storage: UntypedStorage, dtype: torch.dtype, maker: Entry | None) -> None:
-        self.storage, self.size, self.dtype, self.maker = weakref.ref(storage), storage.nbytes(), dtype, maker
+    def __init__(self, storage: UntypedStorage | None, size: int, dtype: torch.dtype, maker: Entry | None) -> None:
+        self.storage: Callable[[], UntypedStorage | None] = gone if storage is None else weakref.ref(storage)
+        self.size, self.dtype, self.maker = size, dtype, maker
         self.is_older, self.writer = maker is None, maker  # the entry that last changed it
-        self.wants_copy = self.is_older and not is_private(storage)
+        self.wants_copy = self.is_older and storage is not None and not is_private(storage)
         self.held = storage if self.is_older and not self.wants_copy else None
         self.slots: list[Slot] | None = [] if maker else None
         self.undo: list[tuple[Layout, Tensor]] | None = None
@@ -82,8 +87,8 @@ class Slot:
     __slots__ = ("block", "copied_from", "held", "hooks", "last_use", "layout", "tensor")
     copied_from: list[UntypedStorage]  # set with `held`: the storage of its elements, once `held` is a copy
 
-    def __init__(self, tensor: Tensor, block: Block | None, layout: Layout | None = None) -> None:
-        self.tensor: Any = weakref.ref(tensor)
+    def __init__(self, tensor: Tensor | None, block: Block | None, layout: Layout | None = None) -> None:
+        self.tensor: Any = gone if tensor is None else weakref.ref(tensor)
         self.block, self.layout, self.last_use = block, layout, 0
         self.held: Tensor | None = None  # if it is older than the tape and has no plain storage
         self.hooks: dict[object, list[Any]] | None = None
@@ -96,7 +101,6 @@ class Taped(NamedTuple):
     """One op."""
 
     op: Op
-    draws: bool
     is_simple: bool
 
 

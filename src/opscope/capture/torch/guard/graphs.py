@@ -46,6 +46,7 @@ class Graphs:
 
     def _compile(self, compile_: Callable[..., Any], output: Any, module: fx.GraphModule, /, *rest: Any) -> Any:
         graph = None
+        self._mode.tap.compiler_ran()
         with self._session.bookkeeping("a compiled function"):
             graph = None if output.export else self._copied(module)  # as the backend may change it
         compiled = compile_(output, module, *rest)

@@ -38,12 +38,11 @@ _MOST_STEPS_OF_AN_OPEN_GRAPH = 2  # after that it is taken for a result that not
 
 
 class GuardHooks(TrainingHooks):
-    def __init__(self, tracer: Tracer, taper: Taper, step_marked: Callable[[], None]) -> None:
-        super().__init__(
-            tracer.session, tracer.modules, tracer.locator, tracer.recorder, taper.tape.backups, step_marked
-        )
+    def __init__(self, tracer: Tracer, taper: Taper, extension: Any, step_marked: Callable[[], None]) -> None:
         self.checks = Checks(tracer, taper)
-        self.mode = TapingMode(tracer.session, taper, self.checks, self.poll)
+        self.mode = TapingMode(tracer.session, taper, self.checks, self.poll, extension)
+        parts = tracer.modules, tracer.locator, tracer.recorder, taper.tape.backups
+        super().__init__(tracer.session, *parts, self.mode.tap, step_marked)
         self._taper = taper
         self._graphs = Graphs(tracer.session, self.mode, tracer.sources)
         self._is_mid_graph = False  # a later backward pass may run through ops from before this update
@@ -67,6 +66,7 @@ class GuardHooks(TrainingHooks):
         private.hide_from_compiler(getattr(*private.MODULE_CALL).__code__)
         private.leave_patch_uncompiled(getattr(*private.MODULE_CALL))
         private.leave_uncompiled(self._call_module.__code__)
+        private.leave_uncompiled(self._call_unknown_module.__code__)
         for method in (
             self._run_backward,
             self._scale,
@@ -92,7 +92,7 @@ class GuardHooks(TrainingHooks):
             self.checks.check(ends_tape=True)
         elif tape.entries and (is_unchecked or tape.is_overfull or (has_ended and tape.is_full)):
             age = math.inf if tape.is_full else steps.current - tape.first_step
-            may_accumulate = bool(tape.leaves and self._modules.optimizers) and age < _MOST_ACCUMULATED_STEPS
+            may_accumulate = tape.has_leaves and bool(self._modules.optimizers) and age < _MOST_ACCUMULATED_STEPS
             self.checks.check(ends_tape=not may_accumulate, may_wait=age < _MOST_STEPS_OF_WAITING)
         elif tape.is_full and taper.thread.scope is OUTSIDE and not tape.has_open_graph():
             self.checks.check(ends_tape=True)
@@ -100,9 +100,7 @@ class GuardHooks(TrainingHooks):
             with self._session.bookkeeping("the end of a step"), private.unobserved():
                 self.step_ended()
 
-    def _call_module(self, call: Function, module: Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return call(module, *args, **kwargs)
+    def _call_unknown_module(self, call: Function, module: Module, args: Any, kwargs: dict[str, Any]) -> Any:
         thread = self._taper.thread
         if thread.is_hidden or private.compiler_callback():
             return call(module, *args, **kwargs)
@@ -114,7 +112,7 @@ class GuardHooks(TrainingHooks):
                     self._model_begins()
                 self._session.run_pending()
             members: list[Module] = []
-            if layers.is_pure(module, members) and layers.takes_plainly(args):
+            if not self._tap.is_native and layers.is_pure(module, members) and layers.takes_plainly(args):
                 action, given = Layers(), (*args, *kwargs.values())
                 note, run = (
                     functools.partial(layers.note, action, members, given),
@@ -176,14 +174,10 @@ class GuardHooks(TrainingHooks):
             taped.append(opened)
             if len(self._modules.optimizers) > 1 and not args[1]:  # which is retain_graph
                 open_graphs.spend(roots)
-            for slot in () if self._modules.optimizers else tape.leaves:
-                if (leaf := slot.tensor()) is not None:
-                    self._modules.leaf_found(leaf)
+            for leaf in () if self._modules.optimizers else tape.living_leaves():
+                self._modules.leaf_found(leaf)
             if kwargs.get("accumulate_grad", True):
-                backward.leaves = dict(tape.leaves)
-                for slot, gradient in tape.gradients():
-                    backward.leaves[slot] = tape.use(gradient, into, entry)
-                    tape.will_write(gradient, entry)
+                tape.will_differentiate(backward, into, entry)
             if is_outermost:
                 tape.backward_in_progress = entry
                 losses = [root.detach() for root in ([unscaled] if unscaled is not None else roots)]
@@ -196,7 +190,7 @@ class GuardHooks(TrainingHooks):
                 tape.has_loose_gradients = not self._modules.optimizers
                 if kwargs.get("accumulate_grad", True):
                     with self._session.bookkeeping("the gradients"), private.no_torch_function():
-                        backward.gradients = {slot: tape.produced(found, entry) for slot, found in tape.gradients()}
+                        tape.differentiated(backward, entry)
             return result
 
         is_plain = all(isinstance(root, Tensor) and private.is_ordinary(root) for root in roots)
@@ -207,14 +201,13 @@ class GuardHooks(TrainingHooks):
             if is_outermost:
                 return self._differentiate_and_update(run, roots, args, kwargs, backward, is_logged=is_logged)
             is_plain = False
-        if is_plain and roots and private.transform_in_progress() is None and private.is_on_top(self.mode):
+        if is_plain and roots and private.transform_in_progress() is None and self._tap.is_on_top():
             return self.mode.run_whole(backward, sys._getframe(), ((roots, *args), kwargs), note, differentiate)
         return self._differentiate_op_by_op(run, roots, args, kwargs, backward if is_outermost else None)
 
     def _has_gradient_hooks(self) -> bool:
-        leaves = (slot.tensor() for slot in list(self._taper.tape.leaves))
         with private.no_torch_function():
-            return any(leaf is not None and private.has_gradient_hooks(leaf) for leaf in leaves)
+            return any(map(private.has_gradient_hooks, self._taper.tape.living_leaves()))
 
     def _differentiate_and_update(
         self, run: Function, roots: Any, args: Any, kwargs: Any, loss: Backward, *, is_logged: bool
@@ -223,6 +216,7 @@ class GuardHooks(TrainingHooks):
         result = self._differentiate_op_by_op(
             run, roots, args, kwargs, loss, is_logged=is_logged and not loss.is_scaled
         )
+        self._taper.tape.spelt_out()
         writers = (slot.block.writer for slot in list(self._taper.tape.leaves) if slot.block)
         self._updates_in_backward |= any(entry and entry.forward for entry in writers)
         self._is_on_trial = False
@@ -242,7 +236,7 @@ class GuardHooks(TrainingHooks):
     ) -> Any:
         """The graph is not one that a replay can build: it has a transform, a tensor subclass or updates in it."""
         taper = self._taper
-        if not (private.has_mode(self.mode) and taper.is_on):
+        if not (self._tap.is_on() and taper.is_on):
             return run(roots, *args, **kwargs)
         with private.unobserved():
             tensors = [inner for root in roots if isinstance(root, Tensor) for inner in private.unwrapped(root)]
@@ -272,7 +266,7 @@ class GuardHooks(TrainingHooks):
 
     def _gradients_ready(self, optimizer: Optimizer) -> None:
         taper, session = self._taper, self._session
-        if not taper.is_on or taper.own.nested is not None or not private.is_on_top(self.mode):
+        if not taper.is_on or taper.own.nested is not None or not self._tap.is_on_top():
             return
         if private.current_node() is not None:
             with session.bookkeeping("the optimizer"), private.unobserved():
@@ -281,7 +275,7 @@ class GuardHooks(TrainingHooks):
             return
         is_tame, self._updated_step = False, session.steps.current
         try:
-            private.pop_mode(None)
+            self._tap.turn_off()
             with session.bookkeeping("the optimizer"), private.no_torch_function():
                 gradients, is_tame = updates.gradients_of(optimizer)
                 self._is_mid_graph = len(self._modules.optimizers) > 1 and open_graphs.exist_on(taper.tape)
@@ -301,14 +295,14 @@ class GuardHooks(TrainingHooks):
         finally:
             taper.own.is_updating = is_tame
             if not is_tame:
-                private.push_mode(self.mode)
+                self._tap.turn_on()
 
     def _updated(self) -> None:
         taper = self._taper
         taper.own.stretches = None
         if taper.own.is_updating:
             taper.own.is_updating = False
-            private.push_mode(self.mode)
+            self._tap.turn_on()
         elif taper.is_on and taper.own.nested is None and not (self._updates.outer_scopes or private.current_node()):
             self.checks.check(ends_tape=not self._is_mid_graph)
 

@@ -12,14 +12,13 @@ from opscope.capture.torch import private
 from opscope.capture.torch.guard.entries import Backward, Block, Entry
 from opscope.capture.torch.guard.histories import Doubt, Doubts, forget, give
 from opscope.capture.torch.guard.patience import Patience
-from opscope.capture.torch.guard.tape import Tape
+from opscope.capture.torch.guard.tape import LARGEST_SCANNED, Tape
 from opscope.capture.torch.guard.tracer import Tracer
+from opscope.capture.torch.modules import unnamed
 from opscope.capture.torch.ranges import Range, ranges
 from opscope.capture.torch.storages import can_read, flat, has_storage
 from opscope.capture.torch.taints import StorageTaint
 from opscope.recording.vocabulary import Cause
-
-_LARGEST_SCANNED = 2**30  # a larger one is likely mapped from disk
 
 
 class Leftover(NamedTuple):
@@ -42,6 +41,10 @@ class Leftovers:
         self._as_before: dict[Hashable, Flow] = {}
 
     def on(self, tape: Tape) -> list[Leftover]:
+        suspects = tape.unseen_suspects(())
+        for (block, _), own in zip(suspects, ranges([[tensor] for _, tensor in suspects]), strict=True):
+            if own.is_bad:
+                block()
         live = list(live_values(tape, set()))
         state = {
             id(inner.untyped_storage()): description
@@ -49,9 +52,8 @@ class Leftovers:
             for inner in private.unwrapped(tensor)
             if inner.layout is torch.strided and not torch.nn.parameter.is_lazy(inner)
         }
-        for slot in tape.leaves:
-            if slot.block is not None and (leaf := slot.tensor()) is not None:
-                state.setdefault(id(slot.block.storage()), f"a parameter of shape {list(leaf.shape)}")
+        for leaf in filter(has_storage, tape.living_leaves()):
+            state.setdefault(id(leaf.untyped_storage()), unnamed(leaf))
         found = zip(live, ranges([tensors for _, tensors in live]), strict=True)
         return [
             Leftover(block, block.maker, own, state.get(id(block.storage())))
@@ -124,7 +126,7 @@ def live_values(tape: Tape, left_out: set[int]) -> Iterator[tuple[Block, list[Te
     for block in list(tape.blocks.values()):
         if block.maker is None or (block.slots and id(block.slots[0].tensor()) in left_out):
             continue
-        if (storage := block.storage()) is None or not 0 < storage.nbytes() <= _LARGEST_SCANNED:
+        if (storage := block.storage()) is None or not 0 < storage.nbytes() <= LARGEST_SCANNED:
             continue
         if not (block.dtype.is_floating_point or block.dtype.is_complex):
             continue

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from opscope.capture.rules import reactions
@@ -20,8 +19,9 @@ from opscope.capture.torch.guard.checks import Checks
 from opscope.capture.torch.guard.entries import Action, Entry, Taped
 from opscope.capture.torch.guard.tape import Probe, Tape
 from opscope.capture.torch.guard.taper import Open, Taper
-from opscope.capture.torch.ops import Op, describe, operands, tensors_in
+from opscope.capture.torch.ops import Op, operands, tensors_in
 from opscope.capture.torch.ranges import ends_of, ranges
+from opscope.capture.torch.taps import NativeTap, Tap
 from opscope.capture.torch.values import NATIVE_FLOATS, elements_of
 from opscope.recording.vocabulary import Harm, Kind
 
@@ -32,27 +32,32 @@ _JUST_TENSOR = (Tensor,)
 class TapingMode(private.DispatchMode):
     """Whatever goes wrong in taping an op, the op itself runs exactly once and its result is returned."""
 
-    def __init__(self, session: Session, taper: Taper, checks: Checks, poll: Callable[[], None]) -> None:
+    def __init__(
+        self, session: Session, taper: Taper, checks: Checks, poll: Callable[[], None], extension: Any
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._session, self._taper, self._checks, self._poll = session, taper, checks, poll
+        self.tap = NativeTap(self, extension) if extension else Tap(self)
         self._known: dict[int, Taped] = {}
-        self._kept_alive: list[Any] = []
         private.hide_from_compiler(self.__torch_dispatch__.__code__)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # so torch.compile goes on compiling
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None, run: Callable[[], Any] | None = None
+    ) -> Any:
+        """The native tap gives the means to `run` the op."""
         kwargs = kwargs or _NO_KWARGS
         session, taper = self._session, self._taper
         if not session.is_open or (private.mode_count() and private.is_tracing()):
-            return func(*args, **kwargs)
+            return run() if run else func(*args, **kwargs)
         if types and types != _JUST_TENSOR and any(map(private.is_wrapper_subclass, types)):
             return NotImplemented  # the subclass runs it as ops on plain tensors, which come back here
         action = opened = parts = None
         try:
-            action = self._known.get(id(func)) or self._learn(func)
+            action = self.action_of(func)
             if (stretches := taper.own.stretches) and taper.is_on and taper.own.nested is None:
                 parts = stretches.make_room(taper.tape, action.op, args, kwargs)
             is_taped = action.op.is_recorded and not parts
@@ -61,28 +66,29 @@ class TapingMode(private.DispatchMode):
                 if opened.tape.blank and action.op.kind is not Kind.VIEW:
                     self._will_read(opened, action.op, args, kwargs)
                 if not action.is_simple:
-                    self._prepare(opened, action, args, kwargs)
+                    self.prepare(opened, action, args, kwargs)
         except Exception as error:
             opened = taper.failed(error)  # type: ignore[func-returns-value]
         if session.needs_attention:
             session.run_pending()
         if action is None:
-            return func(*args, **kwargs)
+            return run() if run else func(*args, **kwargs)
         if parts:
             for part in parts:
                 self.__torch_dispatch__(func, types, part, kwargs)
             return None
         try:
-            result = run_as_without_mode(action.op, args, kwargs)
+            result = run() if run else run_as_without_mode(action.op, args, kwargs)
         except Exception:
             if opened:
+                opened.add(opened.entry)
                 taper.refused(opened, [*args, *kwargs.values()])
             raise
         try:
-            if opened and action.is_simple:
-                taper.close(opened, result)
-            elif opened:
-                self._conclude(opened, action.op, args, result)
+            if opened:
+                taper.close(opened, None if action.op.is_collective else result)
+            if opened and not action.is_simple:
+                self.conclude(opened, action.op, args, result)
         except Exception as error:
             taper.failed(error)
         return result
@@ -100,11 +106,11 @@ class TapingMode(private.DispatchMode):
     ) -> Any:
         """Runs something at full speed, as one entry. `prepare` adds what a replay needs besides the arguments."""
         taper = self._taper
-        if taper.thread.is_hidden or not private.is_on_top(self):
+        if taper.thread.is_hidden or not self.tap.is_on_top():
             return run()
         taper.thread.is_hidden, opened = True, None
         try:
-            private.pop_mode(None)  # first in the block, since a signal's handler may raise after any call
+            self.tap.turn_off()  # first in the block, since a signal's handler may raise after any call
             try:
                 if opened := taper.arrive(action, frame, self._poll):
                     with self._session.lock, private.no_torch_function():
@@ -120,6 +126,7 @@ class TapingMode(private.DispatchMode):
                 result = run()
             except Exception:
                 if opened:
+                    opened.add(opened.entry)
                     taper.refused(opened, [*arguments[0], *arguments[1].values()])
                 raise
             try:
@@ -132,34 +139,33 @@ class TapingMode(private.DispatchMode):
             return result
         finally:
             taper.thread.is_hidden = False
-            private.push_mode(self)
+            self.tap.turn_on()
 
     @contextmanager
     def within(self, tape: Tape, entries: list[Entry]) -> Iterator[None]:
         """Tapes into `entries`, even where the autograd engine has called back with the mode off."""
         taper = self._taper
-        before, was_on = (taper.own.nested, taper.own.nested_on, taper.thread.is_hidden), private.has_mode(self)
+        before, was_on = (taper.own.nested, taper.own.nested_on, taper.thread.is_hidden), self.tap.is_on()
         taper.own.nested, taper.own.nested_on, taper.thread.is_hidden = entries, tape, False
         if not was_on:
-            private.push_mode(self)
+            self.tap.turn_on()
         try:
             yield
         finally:
             taper.own.nested, taper.own.nested_on, taper.thread.is_hidden = before
             if not was_on:
-                private.pop_mode_if_on_top(self)
+                self.tap.step_aside()
+
+    def action_of(self, func: Any) -> Taped:
+        return self._known.get(id(func)) or self._learn(func)
 
     def _learn(self, func: Any) -> Taped:
-        op = describe(func)
-        is_random = (
-            op.is_opaque or torch.Tag.nondeterministic_seeded in func.tags or not op.type.kernel.startswith("aten")
-        )
+        op = self._taper.describe(func)
         writes = op.updates or op.overwrites or op.writes
         is_special = op.traits.chooses or op.traits.picks or op.is_collective or op.asserted > 0
         is_special |= op.kind in (Kind.INPUT, Kind.READ, Kind.EMPTY)
         is_special |= op.traits.is_test or op.traits.is_comparison or op.traits.masks
-        self._kept_alive.append(func)
-        return self._known.setdefault(id(func), Taped(op, is_random, not (is_random or writes or is_special)))
+        return self._known.setdefault(id(func), Taped(op, not (op.may_draw or writes or is_special)))
 
     def _will_read(self, opened: Open, op: Op, args: Any, kwargs: dict[str, Any]) -> None:
         read, written = operands(op, args, kwargs)
@@ -167,9 +173,9 @@ class TapingMode(private.DispatchMode):
         with self._session.lock:
             opened.tape.will_read(read + written if is_read_too else read, opened.into, opened.entry)
 
-    def _prepare(self, opened: Open, action: Taped, args: Any, kwargs: dict[str, Any]) -> None:
+    def prepare(self, opened: Open, action: Taped, args: Any, kwargs: dict[str, Any]) -> None:
         (tape, into, entry), op = opened, action.op
-        if action.draws:
+        if op.may_draw:
             entry.draws = draws.before([*args, *kwargs.values()])
         read, written = operands(op, args, kwargs)
         with self._session.lock:
@@ -199,9 +205,8 @@ class TapingMode(private.DispatchMode):
             opened.add(entry)
             self._checks.check(ends_tape=False)
 
-    def _conclude(self, opened: Open, op: Op, args: Any, result: Any) -> None:
+    def conclude(self, opened: Open, op: Op, args: Any, result: Any) -> None:
         tape, _, entry = opened
-        self._taper.close(opened, None if op.is_collective else result)
         if op.is_collective:
             for tensor in tensors_in([*args, result]):
                 tape.exchanged(tensor)

@@ -17,10 +17,9 @@ def spend(roots: Iterable[Any]) -> None:
 
 
 def exist_on(tape: Tape) -> bool:
-    for slot in list(tape.slots.values()):
-        if slot.layout is None and (tensor := slot.tensor()) is not None and tensor.requires_grad:
-            base = private.view_base(tensor)  # as asking a view would make PyTorch rebuild its history
-            node: Any = (tensor if base is None else base).grad_fn
-            if node is not None and _SPENT not in node.metadata:
-                return True
+    for tensor in tape.differentiable(only_results=True):
+        base = private.view_base(tensor)  # as asking a view would make PyTorch rebuild its history
+        node: Any = (tensor if base is None else base).grad_fn
+        if node is not None and _SPENT not in node.metadata:
+            return True
     return False

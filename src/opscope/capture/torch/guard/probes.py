@@ -102,6 +102,7 @@ def judges_other_values(action: Action) -> bool:
 
 
 def may_mask_gradients(tape: Tape) -> bool:
-    since_backward = itertools.takewhile(lambda entry: not isinstance(entry.action, Backward), reversed(tape.entries))
+    entries = reversed(tape.spelt_out())
+    since_backward = itertools.takewhile(lambda entry: not isinstance(entry.action, Backward), entries)
     traits = (entry.action.op.traits for entry in since_backward if isinstance(entry.action, Taped))
     return any(own.masks or own.is_test for own in traits) or any(slot.hooks for slot in tape.slots.values())

@@ -8,7 +8,7 @@ import torch
 from opscope.capture.failures import in_one_line
 from opscope.capture.moment import Moment
 from opscope.capture.rules.harm import Incident
-from opscope.capture.torch import devices, private
+from opscope.capture.torch import devices
 from opscope.capture.torch.guard.comparison import has_reproduced
 from opscope.capture.torch.guard.entries import Block, Entry
 from opscope.capture.torch.guard.histories import Doubts
@@ -19,6 +19,7 @@ from opscope.capture.torch.guard.tracer import Enough, Tracer
 from opscope.capture.torch.ranges import ranges
 from opscope.capture.torch.storages import flat
 from opscope.capture.torch.taints import StorageTaint
+from opscope.capture.torch.taps import Tap
 from opscope.capture.torch.values import elements_of
 from opscope.recording.vocabulary import Harm
 
@@ -110,10 +111,10 @@ class Replay:
             self._tracer.mode.has_enough = session.needs_attention = True
 
     def _trace(self, entries: list[Entry]) -> None:
-        locator, mode = self._tracer.locator, self._tracer.mode
+        locator, mode, tap = self._tracer.locator, self._tracer.mode, Tap(self._tracer.mode)
         locator.taped, mode.has_enough = entries[0].stack, False
         locator.begin_counting_nodes()
-        private.push_mode(mode)
+        tap.turn_on()
         try:
             # The threads of the devices know nothing of this one, and one of them may be waiting for it.
             with torch.autograd.set_multithreading_enabled(False):
@@ -123,7 +124,7 @@ class Replay:
         except Exception as error:
             self.failure = str(error) if isinstance(error, Unreplayable) else in_one_line(error)
         finally:
-            private.pop_mode_if_on_top(mode)
+            tap.step_aside()
 
 
 def _streams_of(tape: Tape) -> list[torch.Stream]:

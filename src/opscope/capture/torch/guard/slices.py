@@ -5,12 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from opscope.capture.torch.guard.entries import Block, Entry, Slot, Taped
-from opscope.capture.torch.guard.tape import Tape
 
 
-def connected_to(blocks: list[Block], tape: Tape) -> list[Entry]:
+def connected_to(blocks: list[Block], entries: list[Entry]) -> list[Entry]:
     """The entries that a chain of shared tensors links to the blocks, either way."""
-    entries = list(tape.entries)
     if not all(isinstance(entry.action, Taped) for entry in entries):
         return entries
     touched = [

@@ -14,7 +14,7 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from torch import Tensor, UntypedStorage
 
 from opscope.capture.torch import private
 from opscope.capture.torch.backups import Backups
-from opscope.capture.torch.guard.entries import Backward, Block, Entry, Refill, Slot, Use
+from opscope.capture.torch.guard.entries import Backward, Block, Entry, Refill, Slot, Use, gone
 from opscope.capture.torch.private import is_leaf, is_orphan
 from opscope.capture.torch.storages import Layout, can_read, copy_of, has_storage, pieces_of
 from opscope.capture.torch.values import PLAIN_TYPES, elements_of
@@ -32,10 +32,11 @@ from opscope.recording.vocabulary import Harm
 _ENTRIES, _HELD_BYTES = 20_000, 96 * 2**20
 _SHARE_WITHOUT_GRADIENTS = 1 / 8  # of those, as no backward pass will need the tape whole
 _OVERFULL = 8
-_ENTRIES_BETWEEN_COUNTS, _BYTES_BETWEEN_COUNTS = 256, 4 * 2**20
+ENTRIES_BETWEEN_COUNTS, BYTES_BETWEEN_COUNTS = 256, 4 * 2**20
 _LARGEST_COPIED, _MOST_COPIES = 512 * 2**20, 3
 _SCALARS = (int, float, bool, type(None))
 _SMALL_BYTES = 2**16
+LARGEST_SCANNED = 2**30  # a larger storage is likely mapped from disk
 _MOST_RECEIVED_BYTES = _MOST_UNSEEN_BYTES = 256 * 2**20
 
 
@@ -86,7 +87,15 @@ class Tape:
     @property
     def is_full(self) -> bool:
         """It should end at the next quiet moment."""
-        return self._load > (1 if self.leaves else _SHARE_WITHOUT_GRADIENTS)
+        return self._load > (1 if self.has_leaves else _SHARE_WITHOUT_GRADIENTS)
+
+    @property
+    def has_leaves(self) -> bool:
+        return bool(self.leaves)
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.running)
 
     @property
     def is_overfull(self) -> bool:
@@ -99,7 +108,7 @@ class Tape:
 
     @property
     def is_count_due(self) -> bool:
-        return not len(self.entries) % _ENTRIES_BETWEEN_COUNTS or self.uncounted_bytes > _BYTES_BETWEEN_COUNTS
+        return not len(self.entries) % ENTRIES_BETWEEN_COUNTS or self.uncounted_bytes > BYTES_BETWEEN_COUNTS
 
     def count_own_bytes(self) -> None:
         """Add what the program has let go of since the last count."""
@@ -113,10 +122,16 @@ class Tape:
                 self.shared.append(item)
 
     def successor(self, step: int) -> "Tape":
-        """Lets go of everything but the parameters, which the next tape would only have to meet again."""
-        tape = Tape(step, self.backups, self.copies_made)
+        tape = self._next(step)
         tape.keeps_unseen = self.unseen_bytes <= _MOST_UNSEEN_BYTES  # or the next would only keep a useless part
         self.blank.clear()
+        for block in (*self.blocks.values(), *self.displaced):
+            block.maker = block.writer = block.slots = None  # cycles, which only the garbage collector would free
+        return tape
+
+    def _next(self, step: int) -> "Tape":
+        """It keeps the parameters, which it would only have to meet again."""
+        tape = Tape(step, self.backups, self.copies_made)
         for slot in self.leaves:
             block, tensor = slot.block, slot.tensor()
             is_as_it_was = block and block.maker is None and not block.is_stale and block.held is block.storage()
@@ -124,9 +139,18 @@ class Tape:
                 tape.slots[id(tensor)], tape.blocks[id(block.held)] = slot, block
                 tape.shared.append(block)
             slot.hooks = None
-        for block in (*self.blocks.values(), *self.displaced):
-            block.maker = block.writer = block.slots = None  # cycles, which only the garbage collector would free
         return tape
+
+    def spell_out_entries(self) -> None:
+        """Makes sure that each entry is an object. On a native tape, most are not until then."""
+
+    def spelt_out(self) -> list[Entry]:
+        """Its entries so far, with each slot, block and leaf that a replay needs."""
+        return list(self.entries)
+
+    def unseen_suspects(self, left_out: Sequence[Tensor]) -> list[tuple[Callable[[], Block], Tensor]]:
+        """Live values that are in none of its `blocks` yet, unless they are known to be finite."""
+        return []
 
     def encode(self, value: Any, into: list[Entry], entry: Entry) -> Any:
         if isinstance(value, (list, tuple)):
@@ -185,7 +209,8 @@ class Tape:
 
     def will_write(self, tensor: Tensor, entry: Entry) -> None:
         """The tensor is on the tape, and `entry` is about to change it."""
-        slot, old = self.slots[id(tensor)], None
+        slot, old = self.slot_of(tensor), None
+        assert slot is not None
         if slot.held is tensor and not self.flaw:
             slot.held, slot.copied_from = tensor.detach().clone(), [own.untyped_storage() for own in pieces_of(tensor)]
         if (block := slot.block) is None:
@@ -208,7 +233,10 @@ class Tape:
 
     def allocated(self, tensor: Tensor) -> None:
         if has_storage(tensor) and can_read(storage := tensor.untyped_storage()):
-            self.blank[id(storage)] = weakref.ref(storage, functools.partial(self.blank.pop, id(storage)))
+            self._add_blank(storage)
+
+    def _add_blank(self, storage: UntypedStorage) -> None:
+        self.blank[id(storage)] = weakref.ref(storage, functools.partial(self.blank.pop, id(storage)))
 
     def will_read(self, tensors: Iterable[Tensor], into: list[Entry], entry: Entry) -> None:
         """If no op has written one of these, a kernel that is no op may have, which a replay cannot call."""
@@ -224,7 +252,27 @@ class Tape:
         if (block := self.slots[id(tensor)].block) and block.is_older:
             _unchecked(block, tensor, entry)
 
-    def gradients(self) -> list[tuple[Slot, Tensor]]:
+    def will_differentiate(self, backward: Backward, into: list[Entry], entry: Entry) -> None:
+        """Into the gradients of the leaves."""
+        backward.leaves = dict(self.leaves)
+        for slot, gradient in self._gradients():
+            backward.leaves[slot] = self.use(gradient, into, entry)
+            self.will_write(gradient, entry)
+
+    def differentiated(self, backward: Backward, entry: Entry) -> None:
+        backward.gradients = {slot: self.produced(gradient, entry) for slot, gradient in self._gradients()}
+
+    def living_leaves(self) -> list[Tensor]:
+        return [leaf for slot in list(self.leaves) if (leaf := slot.tensor()) is not None]
+
+    def differentiable(self, *, only_results: bool = False) -> Iterator[Tensor]:
+        """The living tensors that a backward pass could run through."""
+        for slot in list(self.slots.values()):
+            tensor = None if only_results and slot.layout else slot.tensor()
+            if tensor is not None and tensor.requires_grad and not is_leaf(tensor):
+                yield tensor
+
+    def _gradients(self) -> list[tuple[Slot, Tensor]]:
         """Of the leaves that have one."""
         return [
             (slot, gradient)
@@ -250,8 +298,12 @@ class Tape:
         slot = self.slots.get(id(tensor))
         return slot if slot is not None and slot.tensor() is tensor else None
 
+    def slot_of_leaf(self, leaf_id: int) -> Slot | None:
+        return self.slots.get(leaf_id)
+
     def makers_of(self, number: int) -> Iterator[Entry]:
         """The entries that made an autograd node with this number. Each thread numbers its own from zero."""
+        self.spell_out_entries()
         for entry in self.entries[sum(map(len, self.by_thread.values())) :]:
             self.by_thread.setdefault(entry.thread, []).append(entry)
         for thread, own in self.by_thread.items():
@@ -264,15 +316,12 @@ class Tape:
     def forget(self, tensor: Tensor) -> None:
         """Let go of the weak reference, which `torch.utils.swap_tensors` refuses."""
         if slot := self.slots.pop(id(tensor), None):
-            slot.tensor = lambda: None
+            slot.tensor = gone
 
     def has_open_graph(self) -> bool:
         """Whether a backward pass could yet run through taped ops."""
-        alive = (slot.tensor() for slot in list(self.slots.values()))
         with private.no_torch_function():
-            return bool(self.leaves) and any(
-                tensor is not None and tensor.requires_grad and not is_leaf(tensor) for tensor in alive
-            )
+            return self.has_leaves and next(self.differentiable(), None) is not None
 
     def _meet(self, tensor: Tensor) -> Slot:
         if type(tensor) not in PLAIN_TYPES and private.has_own_dispatch(type(tensor)):
@@ -291,14 +340,18 @@ class Tape:
     def _block(self, storage: UntypedStorage, dtype: torch.dtype, maker: Entry | None) -> Block:
         block = self.blocks.get(id(storage))
         if block is None or block.storage() is not storage:
-            if block is not None:
-                self.displaced.append(block)
-            block = self.blocks[id(storage)] = Block(storage, dtype, maker)
-            if block.held is not None:
-                self.shared.append(block)
-                self.uncounted_bytes += block.size
+            block = self._enter(Block(storage, storage.nbytes(), dtype, maker), storage)
         elif block.dtype is torch.uint8:  # it came as bytes
             block.dtype = dtype
+        return block
+
+    def _enter(self, block: Block, storage: UntypedStorage) -> Block:
+        if (earlier := self.blocks.get(id(storage))) is not None:
+            self.displaced.append(earlier)
+        self.blocks[id(storage)] = block
+        if block.held is not None:
+            self.shared.append(block)
+            self.uncounted_bytes += block.size
         return block
 
     def _copy(self, block: Block, storage: UntypedStorage) -> None:

@@ -32,6 +32,9 @@ class _Thread(threading.local):
     is_updating = False  # it is in an update that runs untaped
     stretches: Stretches | None = None  # it is in a large update that is taped
 
+    def __init__(self) -> None:
+        self.ident = threading.get_ident()
+
 
 class Open(NamedTuple):
     """An entry whose action is running."""
@@ -57,7 +60,7 @@ class Taper:
         self.clock = clock
         self.is_resting = False  # a CUDA graph is being captured, or the fault was found and the program goes on
         self._session, self._stack_at = session, locator.program_stack
-        self._could_have_made = locator.could_have_made
+        self.describe, self._could_have_made = locator.describe, locator.could_have_made
 
     @property
     def is_on(self) -> bool:
@@ -123,13 +126,17 @@ class Taper:
             into.append(entry)
             tape.running.discard(entry)
             if tape.is_count_due:
-                tape.count_own_bytes()
-                self.is_due |= tape.is_full
+                self.count(tape)
+
+    def count(self, tape: Tape) -> None:
+        with self._session.lock:
+            tape.count_own_bytes()
+            self.is_due |= tape.is_full
 
     def halt_other_threads(self) -> None:
         """Lets their entries end. Each then polls before its next, which waits for the check in progress."""
         self.is_due, deadline = True, time.monotonic() + _LONGEST_WAIT
-        while self.tape.running and time.monotonic() < deadline:
+        while self.tape.is_running and time.monotonic() < deadline:
             time.sleep(_LONGEST_WAIT / 1000)
         self.tape.running.clear()
 
@@ -142,7 +149,6 @@ class Taper:
         """The action raised. If that ends the program, a non-finite argument may be the reason."""
         tape, _, entry = opened
         entry.may_fail = True
-        opened.add(entry)
         # Not the tensors themselves: a program that ran out of memory needs its graph freed before it tries again.
         with suppress(RuntimeError), private.unobserved():
             given = [value for value in arguments if isinstance(value, Tensor) and private.is_ordinary(value)]

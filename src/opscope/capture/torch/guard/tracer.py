@@ -19,9 +19,10 @@ from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.calls import Call, Output
 from opscope.capture.torch.guard.shadows import Current, Unreplayable
 from opscope.capture.torch.locator import Locator, Scope
+from opscope.capture.torch.memory import Memories
 from opscope.capture.torch.mode import RecordingMode
 from opscope.capture.torch.modules import Holder, Modules
-from opscope.capture.torch.ops import Op, describe, operands
+from opscope.capture.torch.ops import Op, operands
 from opscope.capture.torch.recorder import Recorder
 from opscope.capture.torch.storages import has_storage
 from opscope.recording.vocabulary import Cause, Kind, Phase
@@ -125,7 +126,7 @@ class ReplayRecorder(Recorder):
     """Tells data from the non-finite values that were made before the tape began."""
 
     def __init__(self, session: Session, modules: Modules, locator: Locator, current: Current) -> None:
-        super().__init__(session, modules, locator)
+        super().__init__(session, modules, locator, Memories())
         self._current = current
 
     def _cause_of_untracked(self, tensor: Tensor) -> Cause:
@@ -152,10 +153,9 @@ class ReplayMode(RecordingMode):
         super().__init__(session, locator, recorder, Backups(session, Modules()))  # which is never turned on
         self.has_enough = False
         self._current = current
-        self._described: dict[Any, Any] = {}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op = self._described.get(func) or self._described.setdefault(func, describe(func))
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None, run: Any = None) -> Any:
+        op = self._locator.describe(func)
         shadows = self._current.shadows
         assert shadows is not None
         if op.is_collective:

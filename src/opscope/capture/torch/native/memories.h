@@ -1,0 +1,83 @@
+// Who last wrote each storage. It is the native side of `memory.py`.
+#pragma once
+
+#include "tensors.h"
+
+namespace opscope {
+
+struct Memory {
+  WeakStorage storage;  // which keeps its address from being reused
+  int64_t writer;
+  bool holds_floats;
+  bool is_pythons = false;  // it has a taint, or is in pieces
+  uint64_t viewed = 0;      // what marks the views that were taken since it was written, if there are any
+
+  void written(int64_t seq) { writer = seq, viewed = 0; }
+};
+
+class Memories {
+ public:
+  Memory* find(const c10::StorageImpl* storage) const {
+    const auto known = by_storage_.find(storage);
+    return known == by_storage_.end() ? nullptr : known->second.get();
+  }
+
+  std::shared_ptr<Memory> share(const c10::StorageImpl* storage) const {
+    const auto known = by_storage_.find(storage);
+    return known == by_storage_.end() ? nullptr : known->second;
+  }
+
+  const std::shared_ptr<Memory>& add(c10::StorageImpl* storage, int64_t seq, bool holds_floats) {
+    if (by_storage_.size() >= next_sweep_) sweep();
+    return by_storage_[storage] = std::make_shared<Memory>(Memory{weak(storage), seq, holds_floats});
+  }
+
+  void add_view(Memory& memory, const at::Tensor& view, int64_t seq) {
+    if (views_.size() >= kMostViews) views_.clear();
+    if (!memory.viewed) memory.viewed = ++marks_;
+    views_[view.unsafeGetTensorImpl()] = {signature(memory, view), seq};
+  }
+
+  // The event that took this view, or -1.
+  int64_t view(const Memory& memory, const at::Tensor& tensor) const {
+    if (!memory.viewed) return -1;
+    const auto known = views_.find(tensor.unsafeGetTensorImpl());
+    return known != views_.end() && known->second.signature == signature(memory, tensor) ? known->second.seq : -1;
+  }
+
+  int64_t producer(const Memory& memory, const at::Tensor& tensor) const {
+    const int64_t seq = view(memory, tensor);
+    return seq < 0 ? memory.writer : seq;
+  }
+
+  void clear() { by_storage_.clear(), views_.clear(); }
+
+ private:
+  static constexpr size_t kLeastSweep = 256, kMostViews = 1 << 16;
+
+  // A view is known by its address, which another tensor may take later.
+  struct View {
+    uint64_t signature;
+    int64_t seq;
+  };
+
+  static uint64_t signature(const Memory& memory, const at::Tensor& view) {
+    uint64_t hash = mixed(0, memory.viewed);
+    for (const int64_t size : view.sizes()) hash = mixed(hash, size);
+    return hash;
+  }
+
+  void sweep() {
+    for (auto at = by_storage_.begin(); at != by_storage_.end();) {
+      at = at->second->storage.expired() ? by_storage_.erase(at) : std::next(at);
+    }
+    next_sweep_ = std::max(2 * by_storage_.size() + kLeastSweep, by_storage_.bucket_count() / 8);
+  }
+
+  ska::flat_hash_map<const void*, std::shared_ptr<Memory>> by_storage_;
+  ska::flat_hash_map<const void*, View> views_;
+  size_t next_sweep_ = kLeastSweep;
+  uint64_t marks_ = 0;
+};
+
+}  // namespace opscope

@@ -1,0 +1,51 @@
+// Adds events to the writer's buffer, packed as `recording/buffer.py` packs them.
+#pragma once
+
+#include "ranges.h"
+
+namespace opscope {
+
+// Its `CELLS`.
+struct Cells {
+  double site, step, time, duration, input_count, dimensions, nan, pos_inf, neg_inf, low, high;
+};
+
+// The rows of one op. The session's lock is held.
+class Rows {
+ public:
+  explicit Rows(const Fields& writer)
+      : buffer_(writer[NAME("events")]), cells_(buffer_[NAME("cells")]), inputs_(buffer_[NAME("inputs")]),
+        shapes_(buffer_[NAME("shapes")]), offset_(as_integer(buffer_[NAME("offset")])) {
+    TORCH_CHECK(PyByteArray_Check(cells_.ptr()) && PyByteArray_Check(inputs_.ptr()) && PyByteArray_Check(shapes_.ptr()));
+  }
+
+  int64_t count() const { return PyByteArray_GET_SIZE(cells_.ptr()) / sizeof(Cells); }
+
+  // Returns its `seq`.
+  int64_t add(const Cells& cells, c10::IntArrayRef inputs, c10::IntArrayRef shape) {
+    append(inputs_, inputs.data(), inputs.size() * sizeof(int64_t));
+    append(shapes_, shape.data(), shape.size() * sizeof(int64_t));
+    append(cells_, &cells, sizeof cells);
+    return offset_ + count() - 1;
+  }
+
+  // Gives the last row one of the columns that are mostly null.
+  void add_rare(PyObject* column, py::handle value) {
+    const py::object by_row = owned(PyObject_GetItem(buffer_[NAME("rare")].ptr(), column));
+    checked(PyDict_SetItem(by_row.ptr(), py::int_(count() - 1).ptr(), value.ptr()));
+  }
+
+ private:
+  static void append(py::handle bytes, const void* data, size_t size) {
+    if (!size) return;
+    const Py_ssize_t end = PyByteArray_GET_SIZE(bytes.ptr());
+    checked(PyByteArray_Resize(bytes.ptr(), end + size));
+    std::memcpy(PyByteArray_AS_STRING(bytes.ptr()) + end, data, size);
+  }
+
+  const OwnedFields buffer_;
+  const py::handle cells_, inputs_, shapes_;
+  const int64_t offset_;
+};
+
+}  // namespace opscope

@@ -1,0 +1,47 @@
+// What the tap asks of a tensor. Nothing here changes one.
+#pragma once
+
+#include "objects.h"
+
+namespace opscope {
+
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
+// Strided, in memory of its own, and with no dispatch of its own. Any other is left to Python.
+inline bool is_plain(const at::Tensor& tensor) {
+  constexpr DispatchKeySet odd({DispatchKey::Python, DispatchKey::ZeroTensor, DispatchKey::Functionalize,
+                                DispatchKey::FuncTorchBatched, DispatchKey::FuncTorchGradWrapper, DispatchKey::Batched});
+  const c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
+  const DispatchKeySet keys = impl->key_set();
+  return keys.has(DispatchKey::Dense) && !keys.has_any(odd) && impl->has_storage() && !impl->is_meta();
+}
+
+// PyTorch has made it of a Python number.
+inline bool is_number(const at::Tensor& tensor) { return tensor.unsafeGetTensorImpl()->is_wrapped_number(); }
+
+inline bool holds_floats(at::ScalarType dtype) { return c10::isFloatingType(dtype) || c10::isComplexType(dtype); }
+
+inline bool holds_floats(const at::Tensor& tensor) { return holds_floats(tensor.scalar_type()); }
+
+inline c10::StorageImpl* storage_of(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+}
+
+inline bool covers_storage(const at::Tensor& tensor) { return tensor.nbytes() == storage_of(tensor)->nbytes(); }
+
+inline WeakStorage weak(c10::StorageImpl* storage) {
+  return WeakStorage(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
+}
+
+// One that a backward pass accumulates into. To ask a view for its `grad_fn` would make PyTorch rebuild its history.
+inline bool is_leaf(const at::Tensor& tensor) {
+  const auto* meta = static_cast<torch::autograd::AutogradMeta*>(tensor.unsafeGetTensorImpl()->autograd_meta());
+  return meta && meta->requires_grad_ && !meta->grad_fn_;
+}
+
+inline uint64_t mixed(uint64_t hash, uint64_t value) { return ((hash << 5 | hash >> 59) ^ value) * 0x9e3779b97f4a7c15; }
+
+}  // namespace opscope

@@ -1,0 +1,259 @@
+// Trace mode: records an op whose arguments and results are all finite.
+//
+// It writes the very rows that `recorder.py` would, and changes nothing before it is sure. So wherever it gives up,
+// even after the op has run, the recorder can take over. A test holds the two to the same recording.
+#pragma once
+
+#include "memories.h"
+#include "nodes.h"
+#include "rows.h"
+#include "sites.h"
+#include "tap.h"
+
+namespace opscope {
+
+class TracingTap : public Tap {
+ public:
+  TracingTap(const py::object& link, std::shared_ptr<Memories> memories)
+      : Tap(link), memories_(std::move(memories)), sites_(link), nodes_(link),
+        writer_(link.attr("session").attr("writer")), backlog_(link.attr("backlog")),
+        acquire_(link.attr("session").attr("lock").attr("acquire")),
+        release_(link.attr("session").attr("lock").attr("release")), names_(link.attr("Repeats"), "names"),
+        name_epoch_(link.attr("Repeats"), "name_epoch"), count_(link.attr("Repeats"), "count"),
+        most_repeats_(as_integer(link.attr("most_repeats"))), largest_precaution_(as_integer(link.attr("largest_precaution"))),
+        wants_statistics_(is_true(link.attr("wants_statistics"))),
+        origin_(now() - as_integer(link.attr("session").attr("now")())) {}
+
+ private:
+  struct Operand {
+    const at::Tensor* tensor;
+    int index;  // within a list
+    int64_t producer;
+  };
+
+  struct Output {
+    const at::Tensor* tensor;
+    int index;
+    bool is_target;
+    Range range;
+  };
+
+  struct Run {
+    Place* place = nullptr;
+    c10::SmallVector<Operand, 6> read, written;
+    c10::SmallVector<const at::Tensor*, 6> targets;  // the tensors of `written`
+    c10::SmallVector<at::Tensor, 1> precautions;     // what some of them held
+    c10::SmallVector<Output, 3> outputs;
+    AttributeKey attributes;
+    int64_t nodes = 0, started = 0, duration = 0;
+  };
+
+  static int64_t now() {
+    using namespace std::chrono;
+    return duration_cast<nanoseconds>(steady_clock::now().time_since_epoch()).count();
+  }
+
+  bool take(Call& call, Position& position) override {
+    Run run;
+    if (!attempt(call, [&] { return begin(call, position, run); })) return false;
+    run.started = now();
+    call.run();
+    run.duration = now() - run.started;
+    attempt(call, [&] {
+      if (!(measure(call, run) && record(call, run))) record_in_python(call, run);
+      return true;
+    });
+    if (session_.holds(NAME("needs_attention"))) link_.attr("run_pending")();
+    return true;
+  }
+
+  void stood_for(const at::Tensor& stand_in, const at::Tensor& result) override {
+    Memory* memory = memories_->find(storage_of(result));
+    if (const int64_t seq = memory ? memories_->view(*memory, stand_in) : -1; seq >= 0) memories_->add_view(*memory, result, seq);
+  }
+
+  bool begin(const Call& call, Position& position, Run& run) {
+    if (wants_statistics_ || call.op->allocates || session_.holds(NAME("observers"))) return false;
+    py::object behind = py::none();
+    if (const auto node = torch::autograd::get_current_node()) {
+      behind = nodes_.behind(node->sequence_nr());
+    } else {
+      visit(position);
+    }
+    if (!session_.holds(NAME("is_in_window")) || backlog_.holds(NAME("has_met_device"))) return false;
+    run.place = &sites_.place(*call.op, position.stack, scope(), behind);
+    if (!gather_operands(call, run)) return false;
+    if (may_need_backups(run.targets)) {
+      const auto [args, kwargs] = call.python_arguments();
+      if (is_true(link_.attr("back_up")(call.op->described, args, kwargs))) return false;  // it must run in parts
+    }
+    if (session_.holds(NAME("needs_attention"))) return false;
+    for (const Operand& operand : run.written) {
+      const at::Tensor& target = *operand.tensor;
+      const bool is_small = holds_floats(target) && static_cast<int64_t>(target.nbytes()) <= largest_precaution_;
+      if (run.place->is_forward && operand.producer >= 0 && is_small) run.precautions.push_back(target.clone());
+    }
+    run.nodes = at::sequence_number::peek();
+    return true;
+  }
+
+  bool gather_operands(const Call& call, Run& run) {
+    for (size_t at = 0; at < call.arguments.size(); ++at) {
+      const IValue& value = call.arguments[at];
+      const Role role = call.role(at);
+      auto add = [&](const at::Tensor& tensor, int index) {
+        if (is_number(tensor)) return role == Role::kRead && (index >= 0 || run.attributes.add_number(at, tensor));
+        const Memory* memory = is_plain(tensor) && tensor.is_cpu() ? memories_->find(storage_of(tensor)) : nullptr;
+        if (!memory || memory->is_pythons) return false;
+        const Operand operand{&tensor, index, role == Role::kOverwritten ? -1 : memories_->producer(*memory, tensor)};
+        if (role != Role::kOverwritten) run.read.push_back(operand);
+        if (role == Role::kRead) return true;
+        run.written.push_back(operand), run.targets.push_back(&tensor);
+        return covers_storage(tensor) && !(call.op->is_copy && tensor.scalar_type() == at::kByte);
+      };
+      if (role == Role::kAttribute ? !run.attributes.add(value) : role != Role::kIgnored && !each_tensor(value, add)) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+  // Lists what the op returned or wrote, as `Call.results` does, with the range of each that is no view.
+  bool measure(const Call& call, Run& run) {
+    const c10::ArrayRef<IValue> results = call.results();
+    c10::SmallVector<bool, 6> is_returned(run.written.size(), false);
+    for (size_t at = 0; at < results.size(); ++at) {
+      const bool is_flat = each_tensor(results[at], [&](const at::Tensor& tensor, int index) {
+        size_t own = 0;
+        while (own < run.written.size() && (is_returned[own] || !run.targets[own]->is_same(tensor))) ++own;
+        if (own < run.written.size()) is_returned[own] = true;
+        run.outputs.push_back({&tensor, results.size() > 1 ? static_cast<int>(at) : index, own < run.written.size()});
+        return true;
+      });
+      if (!is_flat) return false;
+    }
+    for (size_t own = 0; own < run.written.size(); ++own) {
+      if (!is_returned[own]) run.outputs.push_back({run.targets[own], run.written[own].index, true});
+    }
+    return std::all_of(run.outputs.begin(), run.outputs.end(), [&](Output& output) {
+      const at::Tensor& tensor = *output.tensor;
+      if (!is_plain(tensor) || !tensor.is_cpu() || is_number(tensor)) return false;
+      const Memory* memory = memories_->find(storage_of(tensor));
+      if (memory && memory->is_pythons) return false;
+      if (memory && !output.is_target) return !run.read.empty() && (memory->holds_floats || !holds_floats(tensor));
+      if (output.is_target && !(memory && covers_storage(tensor))) return false;
+      return !holds_floats(tensor) || (can_scan(tensor) && (output.range = scanned<Range>(tensor)).is_finite());
+    });
+  }
+
+  bool record(const Call& call, Run& run) {
+    opscope::call(acquire_);
+    const auto release = c10::make_scope_exit([&] {
+      const py::error_scope pending;
+      Py_XDECREF(PyObject_CallNoArgs(release_.ptr()));
+    });
+    Place& place = *run.place;
+    const py::object epoch = py::reinterpret_borrow<py::object>(steps_[NAME("name_epoch")]);
+    const bool is_counting = as_integer(name_epoch_.of(place.repeats)) == as_integer(epoch);
+    const int64_t count = is_counting ? as_integer(count_.of(place.repeats)) : 0;
+    const int64_t names = PyList_Size(names_.of(place.repeats).ptr());
+    if (count >= names && (count < most_repeats_ || !names)) return false;
+    const int64_t named = std::min(count, names - 1);  // later ones share the last name, and are numbered
+    if (run.outputs.empty() && !sites_.site(place, named, -1, at::ScalarType::Undefined)) return false;
+    for (size_t slot = 0; slot < run.outputs.size(); ++slot) {
+      if (!sites_.site(place, named, slot, run.outputs[slot].tensor->scalar_type())) return false;
+    }
+    sites_.compare_attributes(place, named, call, run.attributes.bytes());
+
+    const Repeat& repeat = place.by_count[named];
+    const int64_t rows = add_rows(call, run, repeat, count - named);
+    if (!is_counting) name_epoch_.set(place.repeats, epoch);
+    count_.set(place.repeats, py::int_(count + 1));
+    const py::int_ op_count(as_integer(session_[NAME("op_count")]) + 1);
+    session_.set(NAME("op_count"), op_count);
+    nodes_.claim(thread()[NAME("nodes")], call, run.targets, repeat.by_slot[0].site, run.nodes, op_count);
+    if (rows > as_integer(writer_[NAME("event_limit")])) link_.attr("session").attr("writer").attr("flush")();
+    return true;
+  }
+
+  // Returns how many the buffer then holds.
+  int64_t add_rows(const Call& call, const Run& run, const Repeat& repeat, int64_t iteration) {
+    Rows rows(writer_);
+    const double step = as_integer(steps_[NAME("current")]), time = run.started - origin_;
+    const Edges edges(run, call.op->by_index);
+    for (size_t slot = 0; slot < std::max<size_t>(run.outputs.size(), 1); ++slot) {
+      const Site& site = repeat.by_slot[slot];
+      const Output* output = run.outputs.empty() ? nullptr : &run.outputs[slot];
+      const auto inputs = edges.of(output ? output->index : -1);
+      Cells cells{static_cast<double>(site.id), step, time, slot ? kNull : run.duration,
+                  static_cast<double>(inputs.size()), -1, kNull, kNull, kNull, kNull, kNull};
+      if (output) {
+        add_output(rows, cells, *output, inputs);
+      } else {
+        rows.add(cells, inputs, {});
+      }
+      if (site.differs) rows.add_rare(NAME("attributes"), repeat.attributes->json);
+      if (iteration) rows.add_rare(NAME("iteration"), py::int_(iteration));
+    }
+    return rows.count();
+  }
+
+  void add_output(Rows& rows, Cells cells, const Output& output, c10::IntArrayRef inputs) {
+    const at::Tensor& tensor = *output.tensor;
+    Memory* memory = memories_->find(storage_of(tensor));
+    const bool is_view = memory && !output.is_target;
+    cells.dimensions = tensor.dim(), cells.nan = cells.pos_inf = cells.neg_inf = 0;
+    if (!is_view && !output.range.is_empty()) cells.low = output.range.low, cells.high = output.range.high;
+    const int64_t seq = rows.add(cells, inputs, tensor.sizes());
+    if (is_view) {
+      memories_->add_view(*memory, tensor, seq);
+    } else if (memory) {
+      memory->written(seq);
+    } else {
+      memories_->add(storage_of(tensor), seq, holds_floats(tensor));
+    }
+  }
+
+  // The producers of what each output was computed from, as `Call.inputs_of` has them.
+  class Edges {
+   public:
+    using Seqs = c10::SmallVector<int64_t, 6>;
+
+    Edges(const Run& run, bool by_index) {
+      for (const Operand& operand : run.read) {
+        if (by_index && operand.index >= static_cast<int>(own_.size())) own_.resize(operand.index + 1);
+        (by_index && operand.index >= 0 ? own_[operand.index] : shared_).push_back(operand.producer);
+      }
+    }
+
+    Seqs of(int index) const {
+      Seqs seqs = index >= 0 && index < static_cast<int>(own_.size()) ? own_[index] : Seqs();
+      seqs.append(shared_.begin(), shared_.end());
+      return seqs;
+    }
+
+   private:
+    std::vector<Seqs> own_;
+    Seqs shared_;
+  };
+
+  void record_in_python(Call& call, const Run& run) {
+    const auto [args, kwargs] = call.python_arguments();
+    py::list precautions;
+    for (const at::Tensor& copy : run.precautions) precautions.append(wrapped(copy));
+    link_.attr("record")(call.op->described, run.place->place, args, kwargs, call.python_result(), run.started - origin_,
+                         run.duration, run.nodes, precautions);
+  }
+
+  const std::shared_ptr<Memories> memories_;
+  Sites sites_;
+  Nodes nodes_;
+  const OwnedFields writer_, backlog_;
+  const py::object acquire_, release_;
+  const Member names_, name_epoch_, count_;
+  const int64_t most_repeats_, largest_precaution_;
+  const bool wants_statistics_;
+  const int64_t origin_;  // of the recording's clock
+};
+
+}  // namespace opscope
