@@ -1,7 +1,10 @@
 """The path for accelerators, forced on for the CPU: it waits seldom, and gives what the immediate path gives."""
 
+import ctypes
 import gc
 import json
+import math
+import random
 import runpy
 import sys
 import weakref
@@ -84,6 +87,41 @@ def test_values_that_are_overwritten_before_the_fetch_still_explain_the_birth(bu
 
     assert answer.origin.op == "log"
     assert "input[0] = 0.0 gave -inf" in answer.mechanism
+
+
+def test_tensors_that_are_overwritten_together_keep_their_own_histories(both):
+    def program():
+        weight, sizes = torch.ones(3, requires_grad=True), torch.arange(6.0)
+        tensors = [sizes + 1, sizes.log(), sizes.double() + 1, sizes.flip(0), sizes[:3] + 2]
+        tensors[1][3:] = (sizes[3:] - 9).sqrt()
+        torch._foreach_mul_(tensors, 2)
+        torch._foreach_reciprocal_(tensors[2:])
+        kept = tensors[1][3:] + tensors[3][3:]
+        torch._foreach_zero_(tensors)
+        (kept * weight).sum().backward()
+
+    assert both(program).origin.op == "sqrt"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.zeros(4),
+        lambda: torch.empty(4).zero_(),
+        lambda: torch.ones(4).exp(),
+        lambda: torch.ones(4).mul_(2),
+    ],
+    ids=["zeros", "zeroed", "computed", "updated"],
+)
+def test_an_op_is_not_blamed_for_what_a_kernel_that_is_no_op_wrote_to_its_result(make, record, monkeypatch):
+    monkeypatch.setenv(SWITCH, "1")
+
+    def program():
+        result = make()
+        ctypes.c_float.from_address(result.data_ptr()).value = math.nan
+        (result * torch.ones(4, requires_grad=True)).sum().backward()
+
+    assert record(program).why().verdict == "unknown"
 
 
 def test_an_allowance_and_a_step_are_those_of_the_time_that_the_op_ran(both):
@@ -196,6 +234,43 @@ def test_a_batch_gives_the_summaries_that_each_tensor_gives(lists, data):
     expected = list(map(values.summarize, tensors))
 
     assert batches.counted_summaries(tensors) == expected
-    assert batches.finite_summaries(list(map(batches.start_range, tensors))) == [
-        None if summary.bad else summary for summary in expected
-    ]
+    assert ranges_of(tensors) == [None if summary.bad else summary for summary in expected]
+
+
+def ranges_of(tensors):
+    ranges = batches.Ranges()
+    ranges.start(tensors)
+    return ranges.fetch()
+
+
+def random_tensor(draw):
+    """Of a size around a row's or the largest that is joined, with its extreme or non-finite values often at an end."""
+    size = draw.choice([1, 2, 7, 1023, 1024, 1025, 2047, 3072, draw.randrange(1, 9000), 2**19 + draw.randrange(3)])
+    tensor = torch.randn(2 * size).mul(draw.choice([1e-6, 1, 100])).add(draw.choice([-999, 0, 999]))
+    tensor = tensor.to(draw.choice(sorted(values.NATIVE_FLOATS, key=str)))
+    for special in draw.sample([math.nan, math.inf, -math.inf, *[6e4, -6e4] * 3], draw.randrange(3)):
+        tensor[draw.choice([0, size - 1, size, -1, draw.randrange(size)])] = special
+    pairs = tensor.view(size, 2)
+    return draw.choice([tensor[:size], tensor[size:], tensor[0], pairs.T, pairs[:, 1], pairs.expand(2, -1, -1)])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_batched_summaries_equal_those_of_each_tensor_whatever_its_size_and_layout(seed):
+    draw, ranges, expected = random.Random(seed), batches.Ranges(), []
+    torch.manual_seed(seed)
+    for count in (150, 1, 0, 20):
+        tensors = [random_tensor(draw) for _ in range(count)]
+        summaries = list(map(values.summarize, tensors))
+        assert batches.counted_summaries(tensors) == summaries
+        ranges.start(tensors)
+        expected += [None if summary.bad else summary for summary in summaries]
+        for tensor in tensors:
+            values.in_memory_order(tensor).fill_(math.nan)
+
+    assert ranges.fetch() == expected
+    assert ranges.fetch() == []
+
+
+def test_more_than_there_is_room_to_join_keeps_each_range():
+    tensors = [torch.arange(2.0**20 - at) + at for at in range(9)]
+    assert [(summary.min, summary.max) for summary in ranges_of(tensors)] == [(at, 2**20 - 1) for at in range(9)]

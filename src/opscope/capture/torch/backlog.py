@@ -1,10 +1,11 @@
 """Ops on an accelerator that have run, and whose values have yet to be looked at: to look is to wait for the device.
 
-Such an op gets its name and edges at once, and the reduction of each result is started. The rest is done for many ops
-together, in their order, on the tensors as they were when each ran.
+Such an op gets its name and edges at once, and its tensors are held. The rest is done for many ops together, in their
+order, on the tensors as they were when each ran.
 """
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -18,11 +19,13 @@ from opscope.capture.moment import Clock, Moment
 from opscope.capture.patches import patch
 from opscope.capture.rules.runs import Event
 from opscope.capture.session import Session
-from opscope.capture.torch import batches, devices, private
-from opscope.capture.torch.calls import Call, Output
+from opscope.capture.torch import batches, devices, op_runs, private
+from opscope.capture.torch.calls import Call, Operand, Output
 from opscope.capture.torch.events import DUE, DUE_IF_TAINTED, Events
 from opscope.capture.torch.ops import Op, Role
-from opscope.recording.summary import Summary
+from opscope.capture.torch.storages import covers_storage, flat
+from opscope.capture.torch.values import NATIVE_FLOATS, holds_floats, summarize
+from opscope.recording.summary import FINITE, Summary
 from opscope.recording.vocabulary import GapId, Kind
 
 _FOR_TESTS = "OPSCOPE_CPU_AS_ACCELERATOR"
@@ -48,6 +51,13 @@ class _Held:
     views: list[Tensor] = field(default_factory=list)
 
 
+class _Copy(NamedTuple):
+    """Of one storage, as a part of a tensor that has the copies of several."""
+
+    part: Tensor
+    views: list[Tensor]
+
+
 Conclude = Callable[[Call, Event, list[Output], dict[int, Summary]], None]
 
 
@@ -60,7 +70,7 @@ class Backlog:
         self.is_capturing = False  # ops now only build a CUDA graph, and to wait for the device would spoil it
         self._session, self._clock, self._events, self._conclude = session, clock, events, conclude
         self._entries: list[_Entry] = []
-        self._ranges: dict[int, Any] = {}  # by seq
+        self._copies = defaultdict[int, list[_Copy]](list)  # by the storage that was overwritten
         self._held: dict[int, _Held] = {}  # by storage
         self._streams: set[torch.Stream] = set()
         self._bytes, self._budget = 0, _LEAST_BUDGET
@@ -94,24 +104,28 @@ class Backlog:
         self.has_met_device |= is_on_device
         return is_on_device
 
-    def keep_from(self, call: Call) -> bool:
-        """Move our views of what the op will overwrite to a copy, unless that would take too much memory."""
-        written = [operand for operand in call.written or () if operand.memory and operand.memory.key in self._held]
-        at_risk = {key: self._held[key] for key in (operand.memory.key for operand in written if operand.memory)}
-        size = sum(held.storage.nbytes() for held in at_risk.values() if held.views)
-        size += sum(operand.given.nbytes for operand in call.written or () if operand.is_copy and call.is_regular)
+    def keep_from(self, call: Call, wanted: list[Operand]) -> bool:
+        """Move our views of what the op will overwrite to a copy, unless that would take too much memory.
+
+        The caller needs the old values of `wanted`, and copies those that are not `is_copy` afterwards.
+        """
+        keys = dict.fromkeys(operand.memory.key for operand in call.written or () if operand.memory)
+        at_risk = {key: held for key in keys if (held := self._held.get(key))}
+        others = [
+            own.elements for own in wanted if own.elements is not None and own.memory and own.memory.key not in at_risk
+        ]
+        size = sum(held.storage.nbytes() for held in at_risk.values()) + sum(tensor.nbytes for tensor in others)
         if self._bytes + size > self._budget:
             return False
         self._bytes += size
-        for operand in written:
-            if operand.role is Role.UPDATED and not operand.is_copy and operand.elements is not None:
-                operand.elements, operand.is_copy = self._hold(operand.elements), True  # it may prove to be tainted
-        for held in at_risk.values():
-            if held.views:
-                copy = held.storage.clone()
-                for view in held.views:
-                    view.set_(copy, view.storage_offset(), view.shape, view.stride())
-                held.views = []
+        for storage in (tensor.untyped_storage() for tensor in others if covers_storage(tensor)):
+            at_risk[id(storage)] = _Held(storage)
+        for operand in call.written or ():
+            held = at_risk.get(operand.memory.key) if operand.memory else None
+            if held and operand.role is Role.UPDATED and operand.elements is not None:
+                operand.elements, operand.is_copy = operand.elements.detach(), True  # it may prove to be tainted
+                held.views.append(operand.elements)
+        self._move_to_copies([held for held in at_risk.values() if held.views])
         return True
 
     def add(self, call: Call, first: Event, outputs: list[Output]) -> None:
@@ -128,9 +142,6 @@ class Backlog:
         if call.kwargs:
             call.kwargs = dict(zip(call.kwargs, _among(views, call.kwargs.values()), strict=True))
         outputs = [Output(views[id(output.elements)], *output[1:]) for output in outputs]
-        for output in outputs:
-            if output.summary is DUE and batches.has_range(output.elements):
-                self._ranges[output.seq] = batches.start_range(output.elements)
         self._streams.update(devices.current_streams(_devices_of(distinct.values())))
         self._entries.append(_Entry(call, first, outputs, self._clock.now()))
         if len(self._entries) >= _MOST_OPS or self._bytes > self._budget or _is_urgent(call):
@@ -157,12 +168,14 @@ class Backlog:
                 for call, first, outputs, moment in entries:
                     self._clock.turn_to(moment)
                     try:
+                        if _may_need_values(call, outputs, summaries):
+                            self._prepare(call, outputs, summaries)
                         self._conclude(call, first, outputs, summaries)
                     except Exception as error:
                         session.failed(call.op.type.kernel, error)
             finally:
                 self._is_draining, self._bytes = False, 0
-                self._held, self._ranges, self._streams = {}, {}, set()
+                self._held, self._copies, self._streams = {}, defaultdict(list), set()
                 self._events.release()
 
     def _fetch(self, entries: list[_Entry]) -> dict[int, Summary]:
@@ -171,18 +184,50 @@ class Backlog:
         for stream in self._streams:
             stream.synchronize()
             self._budget = max(self._budget, int(devices.peak_bytes(stream.device) * _SHARE_OF_PEAK))
-        found = dict(zip(self._ranges, batches.finite_summaries(list(self._ranges.values())), strict=True))
+        outputs = [output for entry in entries for output in entry.outputs if batches.has_range(output.elements)]
+        due = {output.seq: output.elements for output in outputs if output.summary is DUE}
+        ranges = batches.Ranges(room=self._budget - self._bytes)
+        ranges.start(due.values())
+        found = dict(zip(due, ranges.fetch(), strict=True))
         spoiled, to_count = set(), {}
-        for output in (output for entry in entries for output in entry.outputs):
+        for output in outputs:
             memory = output.memory
             if output.seq in found and found[output.seq] is None:
                 spoiled.add(memory.key)
-            elif output.summary is not DUE_IF_TAINTED or not batches.has_range(output.elements):
+            elif output.summary is not DUE_IF_TAINTED:
                 continue
             if memory.key in spoiled or (memory.taint and not memory.taint.is_unwritten):
                 to_count[output.seq] = output.elements
         counted = zip(to_count, batches.counted_summaries(list(to_count.values())), strict=True)
         return {seq: summary for seq, summary in found.items() if summary} | dict(counted)
+
+    def _move_to_copies(self, at_risk: list[_Held]) -> None:
+        """Small storages are copied together, end to end."""
+        alike = defaultdict[tuple[torch.device, torch.dtype], list[_Held]](list)
+        for held in at_risk:
+            dtype, size = held.views[0].dtype, held.storage.nbytes()
+            is_plain = size % dtype.itemsize == 0 and all(view.dtype is dtype for view in held.views)
+            if len(at_risk) > 1 and is_plain and dtype in NATIVE_FLOATS and 0 < size <= batches.LARGEST_JOINED:
+                alike[held.storage.device, dtype].append(held)
+            else:
+                _move(held.views, held.storage.clone(), 0)
+                held.views = []
+        for (_, dtype), group in alike.items():
+            wholes = [flat(held.storage, dtype) for held in group]
+            joined = torch.cat(wholes)
+            for held, part in zip(group, joined.split([whole.numel() for whole in wholes]), strict=True):
+                _move(held.views, joined.untyped_storage(), part.storage_offset())
+                self._copies[id(held.storage)].append(_Copy(part, held.views))
+                held.views = []
+
+    def _prepare(self, call: Call, outputs: list[Output], summaries: dict[int, Summary]) -> None:
+        """Give the rules the tensors as the op had them. A taint is laid out as its storage is, so none may share one."""
+        for memory in filter(None, [own.memory for own in (*call.operands, *outputs)]):
+            for part, views in self._copies.pop(memory.key, ()):
+                _move(views, part.clone().untyped_storage(), -part.storage_offset())
+        for output in outputs:
+            if _may_be_overwritten(call, output, summaries) and (again := _summary_of_rerun(call, output)):
+                summaries[output.seq] = again
 
     def _hold(self, tensor: Tensor) -> Tensor:
         view, storage = tensor.detach(), tensor.untyped_storage()
@@ -206,6 +251,42 @@ class Backlog:
     def _end_capture(self, end: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         self.is_capturing = False
         end(*args, **kwargs)
+
+
+def _move(views: list[Tensor], storage: UntypedStorage, shift: int) -> None:
+    for view in views:
+        view.set_(storage, view.storage_offset() + shift, view.shape, view.stride())
+
+
+def _may_need_values(call: Call, outputs: list[Output], summaries: dict[int, Summary]) -> bool:
+    for output in outputs:
+        if output.memory.taint or (output.summary is DUE and _may_be_bad(output, summaries)):
+            return True
+    return any(operand.memory and operand.memory.taint for operand in call.operands)
+
+
+def _may_be_bad(output: Output, summaries: dict[int, Summary]) -> bool:
+    summary = summaries.get(output.seq)
+    return holds_floats(output.elements) if summary is None else bool(summary.bad)
+
+
+def _may_be_overwritten(call: Call, output: Output, summaries: dict[int, Summary]) -> bool:
+    """Its NaN is new. It was measured late, so it may be that of a kernel that is no op, and that wrote to it since."""
+    if output.summary is not DUE or not summaries.get(output.seq, FINITE).bad or not call.is_regular:
+        return False
+    is_explained = any(own.before is None or (own.memory and own.memory.taint) for own in output.inputs)
+    return not is_explained and call.non_finite_scalar(output.index) is None
+
+
+def _summary_of_rerun(call: Call, output: Output) -> Summary | None:
+    """If the op can run again, and then gives a finite result."""
+    if (rerun := op_runs.giving(call, output).rerun) is None:
+        return None
+    try:
+        summary = summarize(rerun([operand.before for operand in output.inputs])[0])
+    except RuntimeError:  # there may be no memory for it
+        return None
+    return None if summary.bad else summary
 
 
 def _among(views: dict[int, Tensor], values: Iterable[Any]) -> list[Any]:

@@ -88,13 +88,12 @@ class Recorder:
                         self._add_operand(call, position, index, role, item)
             elif name and isinstance(value, (float, int, complex)):
                 call.attributes += ((name, value),)
-        if any(backlog.is_behind(operand.given) for operand in call.operands) and backlog.may_take(op, args):
-            call.is_deferred = True
-            if call.written and not op.reshapes:
-                self._prepare_write(call)
-        elif op.transfer:
+        call.is_deferred = any(backlog.is_behind(own.given) for own in call.operands) and backlog.may_take(op, args)
+        if call.written and not op.reshapes:
+            self._prepare_write(call, call.written)
+        if op.transfer:
             self._collectives.before(call)
-        elif call.is_tainted and op.func is not None:
+        elif call.is_tainted and op.func is not None and not call.is_deferred:
             with private.unobserved():
                 self._tracker.before_op(call)
         if op.base == "amp_update_scale":
@@ -176,21 +175,21 @@ class Recorder:
             operand = Operand(position, index, role, tensor, elements, memory, memory.producers(elements), taint)
             if taint is not None:
                 call.is_tainted = True
-            if role is _UPDATED and _is_worth_copying(call, operand):
-                operand.elements, operand.is_copy = elements.clone(), True
         call.operands.append(operand)
         if role is not _READ:
             if call.written is None:
                 call.written = []
             call.written.append(operand)
 
-    def _prepare_write(self, call: Call) -> None:
-        if not self.backlog.keep_from(call):
+    def _prepare_write(self, call: Call, written: list[Operand]) -> None:
+        if call.is_deferred and not self.backlog.keep_from(
+            call, [own for own in written if _is_worth_copying(call, own)]
+        ):
             self.drain()
             self._catch_up(call)
-            for operand in call.written or ():
-                if operand.elements is not None and not operand.is_copy and _is_worth_copying(call, operand):
-                    operand.elements, operand.is_copy = operand.elements.clone(), True
+        for operand in written:
+            if operand.elements is not None and not operand.is_copy and _is_worth_copying(call, operand):
+                operand.elements, operand.is_copy = operand.elements.clone(), True
 
     def _record(
         self, call: Call, slot: int, tensor: Tensor, target: Operand | None, index: int | None, followed: list[Output]
