@@ -221,7 +221,7 @@ class Backlog:
                 held.views = []
 
     def _prepare(self, call: Call, outputs: list[Output], summaries: dict[int, Summary]) -> None:
-        """Give the rules the tensors as the op had them. A taint is laid out as its storage is, so none may share one."""
+        """Give the rules what the op had. A taint is laid out as its storage is, so each copy needs its own."""
         for memory in filter(None, [own.memory for own in (*call.operands, *outputs)]):
             for part, views in self._copies.pop(memory.key, ()):
                 _move(views, part.clone().untyped_storage(), -part.storage_offset())
