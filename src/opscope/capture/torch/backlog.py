@@ -222,7 +222,7 @@ class Backlog:
 
     def _prepare(self, call: Call, outputs: list[Output], summaries: dict[int, Summary]) -> None:
         """Give the rules what the op had. A taint is laid out as its storage is, so each copy needs its own."""
-        for memory in filter(None, [own.memory for own in (*call.operands, *outputs)]):
+        for memory in filter(None, [own.memory for own in call.operands] + [own.memory for own in outputs]):
             for part, views in self._copies.pop(memory.key, ()):
                 _move(views, part.clone().untyped_storage(), -part.storage_offset())
         for output in outputs:
@@ -283,10 +283,10 @@ def _summary_of_rerun(call: Call, output: Output) -> Summary | None:
     if (rerun := op_runs.giving(call, output).rerun) is None:
         return None
     try:
-        summary = summarize(rerun([operand.before for operand in output.inputs])[0])
+        result = rerun([operand.before for operand in output.inputs])[0]
     except RuntimeError:  # there may be no memory for it
         return None
-    return None if summary.bad else summary
+    return None if result is None or (summary := summarize(result)).bad else summary
 
 
 def _among(views: dict[int, Tensor], values: Iterable[Any]) -> list[Any]:
