@@ -2,7 +2,6 @@
 
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, NamedTuple
@@ -40,6 +39,7 @@ class Handling(NamedTuple):
     by_index: bool
     overwrites: bool
     allocates: bool
+    enters: bool
     is_copy: bool
     is_clone: bool
     draws: bool
@@ -58,6 +58,7 @@ class Link:
         self.session, self.locator, self.backups, self.dispatch = session, locator, backups, mode.__torch_dispatch__
         self.locals: tuple[threading.local, ...] = (locator.thread,)
         self._mode = mode
+        self._codes: dict[int, CodeType] = {}  # the tap knows a stack by addresses within these
         for name in dir(type(self)):
             if code := getattr(getattr(type(self), name), "__code__", None):
                 private.hide_from_compiler(code)
@@ -66,7 +67,7 @@ class Link:
         namespace, _, short_name = name.partition("::")
         func = getattr(getattr(getattr(torch.ops, namespace), short_name), overload or "default")
         op = self.locator.describe(func)
-        is_special = op.is_collective or op.transfer or op.reshapes or op.kind is Kind.INPUT
+        is_special = op.is_collective or op.transfer or op.reshapes or op.base == "set"
         is_special = is_special or op.base == "amp_update_scale" or (op.kind is Kind.EMPTY and op.updates)
         return Handling(
             func,
@@ -81,6 +82,7 @@ class Link:
             by_index=op.by_index,
             overwrites=op.overwrites,
             allocates=op.kind is Kind.EMPTY,
+            enters=op.kind is Kind.INPUT,
             is_copy=op.base == "copy",
             is_clone=op.base == "clone",
             draws=op.may_draw,
@@ -95,13 +97,14 @@ class Link:
     def _needs_python(self, op: Op, func: Any) -> bool:
         raise NotImplementedError
 
-    def position(self) -> tuple[Stack, list[CodeType]] | None:
+    def stack_here(self) -> Stack | None:
         frame = sys._getframe().f_back
         if private.only_builds_graph(frame):
             return None
-        codes = [own.f_code for own, _ in traceback.walk_stack(frame)] if frame else []
+        while frame is not None:
+            self._codes[id(frame.f_code)], frame = frame.f_code, frame.f_back
         with self.session.lock:
-            return self.locator.program_stack(frame), codes
+            return self.locator.walk(sys._getframe())
 
     def visit(self, stack: Stack) -> bool:
         """Whether the program has not gone round, and never will have if it is found here after this anchor."""

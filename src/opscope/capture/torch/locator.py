@@ -16,7 +16,7 @@ from opscope.capture.delegation import Delegation
 from opscope.capture.session import Session
 from opscope.capture.sites import Place, Site
 from opscope.capture.stacks import Frame, Stack, StackPrefix
-from opscope.capture.torch import private
+from opscope.capture.torch import native, private
 from opscope.capture.torch.modules import Modules
 from opscope.capture.torch.ops import Op, describe
 from opscope.recording.vocabulary import GapId, Kind, Owner, Phase
@@ -88,11 +88,20 @@ class Locator:
         return self._scopes[name, phase]
 
     def program_stack(self, frame: FrameType | None) -> Stack:
+        """Only opscope's own frames lie within `frame`."""
+        return (native.extension and native.extension.stack()) or self.walk(frame)
+
+    def here(self) -> Stack:
+        """Of this thread alone."""
+        is_native = native.extension and self.thread.caller is None
+        return (is_native and native.extension.stack()) or self._session.stacks.here()
+
+    def walk(self, frame: FrameType | None) -> Stack:
         """A model may lie a hundred frames deep, so this walks only as far as the call of the module."""
         thread, stacks = self.thread, self._session.stacks
         if not ((prefix := thread.prefix) and (stack := stacks.beneath(prefix, frame))):
-            stack = stacks.at(frame)
-            if thread.scope.phase is Phase.OPTIMIZER and frame and not frame.f_code.co_flags & _RESUMABLE:
+            stack, is_update = stacks.at(frame), thread.scope.phase is Phase.OPTIMIZER and not native.extension
+            if is_update and frame and not frame.f_code.co_flags & _RESUMABLE:
                 thread.prefix = frame, stack  # an update runs most of its ops from one loop
         return stack if (caller := thread.caller) is None else self._beneath_caller(caller, stack)
 

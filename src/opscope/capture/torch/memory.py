@@ -87,13 +87,13 @@ class Memories:
 
     def add(self, storage: UntypedStorage, seq: int, holds_floats: bool) -> Memory:
         memory = self._new(Memory, storage)
-        memory.writer, memory.holds_floats = seq, holds_floats
+        memory.writer, memory.holds_floats, memory.is_foreign = seq, holds_floats, False
         memory.pieces = memory.views = memory.taint = None
         return memory
 
     def _new(self, kind: type[AnyMemory], storage: UntypedStorage) -> AnyMemory:
         memory = kind(storage, functools.partial(self.by_storage.pop, id(storage)))
-        memory.key, memory.is_foreign = id(storage), False
+        memory.key = id(storage)
         self.by_storage[memory.key] = memory
         return memory
 

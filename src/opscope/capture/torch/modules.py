@@ -38,7 +38,7 @@ class Modules:
         self._paths: WeakIdentityMap[Module, list[str]] = WeakIdentityMap()
         # By a module's id: itself, and the scopes outside and inside its latest call from another module.
         self.scopes: dict[int, tuple[weakref.ref[Module], Any, Any]] = {}
-        self._parameter_owners: dict[int, weakref.ref[Module]] = {}
+        self._parameter_owners: dict[int, tuple[weakref.ref[Module], str]] = {}
 
     def adopted(self, parent: Module, _name: str, child: Module | None) -> None:
         self.noticed(parent)
@@ -107,20 +107,18 @@ class Modules:
         for member, own in paths.items():
             self.noticed(member)
             self._paths.setdefault(member, own)
-            for _, _, tensor in private.own_state(member):
-                self._parameter_owners[id(tensor)] = weakref.ref(member)
+            for _, name, tensor in reversed(list(private.own_state(member))):
+                self._parameter_owners[id(tensor)] = weakref.ref(member), name
 
     def with_id(self, wanted: int | None) -> Module | None:
         return next((module for module in list(self._parents) if id(module) == wanted), None)
 
     def owner_of(self, parameter: Tensor) -> tuple[str, str] | None:
         """The label of the module that has this parameter, and the parameter's full name."""
-        known = self._parameter_owners.get(id(parameter))
-        if known and (module := known()):
-            for _, name, tensor in private.own_state(module):
-                if tensor is parameter:
-                    label = self.label(module)
-                    return label, f"{label}.{name}"
+        known, name = self._parameter_owners.get(id(parameter), (None, ""))
+        if known and (module := known()) is not None and private.has_state(module, name, parameter):
+            label = self.label(module)
+            return label, f"{label}.{name}"
         return None
 
     def holders(self) -> Iterator[Holder]:

@@ -32,6 +32,14 @@ class NativeMemory(Memory):
         self.record.holds_floats = value
 
     @property
+    def is_foreign(self) -> bool:
+        return bool(self.record.is_foreign)
+
+    @is_foreign.setter
+    def is_foreign(self, value: bool) -> None:
+        self.record.is_foreign = value
+
+    @property
     def taint(self) -> StorageTaint | None:
         return self._taint
 

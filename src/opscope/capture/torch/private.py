@@ -408,6 +408,13 @@ def own_state(module: Module) -> Iterator[tuple[str, str, Tensor | None]]:
             yield role, name, tensor
 
 
+def has_state(module: Module, name: str, tensor: Tensor) -> bool:
+    for table in (vars(module).get(PARAMETERS, ()), vars(module).get(BUFFERS, ())):
+        if name in table:  # TorchScript's have no `get`
+            return table[name] is tensor
+    return False
+
+
 def is_leaf(tensor: Tensor) -> bool:
     """Of a tensor that requires a gradient. Asking a view would make PyTorch rebuild its history, or raise."""
     base = view_base(tensor)

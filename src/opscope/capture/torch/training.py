@@ -98,7 +98,7 @@ class TrainingHooks:
     def _state_assigned(self, role: str, module: Module, name: str, tensor: Tensor | None) -> None:
         self._recorder.tracker.state.changed()
         if tensor is not None and self._recorder.memories.tainted:
-            is_initial = is_constructing(self._session.stacks.here())
+            is_initial = is_constructing(self._locator.here())
             with private.unobserved():
                 label = type(module).__name__ if is_initial else self._modules.label(module)
                 self._recorder.tracker.state.assigned(f"the {role} {label}.{name}", tensor, is_initial=is_initial)
@@ -151,7 +151,7 @@ class TrainingHooks:
             self._session.failed("the program's modules", error)
 
     def _model_called(self, key: int, module: Module | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        steps, stack = self._session.steps, self._session.stacks.here()
+        steps, stack = self._session.steps, self._locator.here()
         if private.current_node() is not None or private.loads_data(stack):
             return
         trains = steps.has_trained or bool(self._modules.optimizers)
@@ -182,7 +182,7 @@ class TrainingHooks:
         if compile_with in (None, False):
             return None
         with self._session.bookkeeping("a compiled function"):
-            if private.is_exporting(self._session.stacks.here()):
+            if private.is_exporting(self._locator.here()):
                 return compile_with
             text = "torch.compile was run eagerly, so a fault that only its compiled kernels have will not show"
             self._session.gap(GapId.RAN_EAGERLY, text, hides_harm=False, warns=True)
@@ -190,7 +190,7 @@ class TrainingHooks:
         return None
 
     def _compiled_called(self, compile_with: Any) -> None:
-        is_outermost = not private.is_nested_compiled_call(self._session.stacks.here())
+        is_outermost = not private.is_nested_compiled_call(self._locator.here())
         if is_outermost and self._locator.thread.scope is OUTSIDE:
             self._model_called(id(compile_with), None, (), {})
 
@@ -211,7 +211,7 @@ class TrainingHooks:
         # Beside backward() or an optimizer, torch.autograd.grad is a part of the step, such as a gradient penalty.
         self._accumulates |= accumulates
         if accumulates or not (self._accumulates or self._modules.optimizers):
-            steps.backward_began(self._session.stacks.here())
+            steps.backward_began(self._locator.here())
         self._backups.pass_began(is_backward=True)
         self._step_marked()
         if self._logged_step == steps.current or (self._accumulates and not accumulates):
@@ -260,7 +260,7 @@ class TrainingHooks:
     def _leave_failed_updates(self) -> None:
         """No hook reports an update that ends in an exception."""
         if scopes := self._updates.outer_scopes:
-            running = private.updates_in_progress(self._session.stacks.here()) - 1
+            running = private.updates_in_progress(self._locator.here()) - 1
             if running < len(scopes):
                 self._updates.outer_scopes, self._locator.thread.scope = scopes[:running], scopes[running]
                 self._session.steps.held = False
@@ -335,7 +335,7 @@ class TrainingHooks:
             self._backups.update_ended()
             if not (outer or private.current_node() or (steps.anchor and steps.anchor.is_backward)):
                 # Its gradients came from torch.autograd.grad or torch.func, so the update marks the step.
-                steps.backward_began(self._session.stacks.here())
+                steps.backward_began(self._locator.here())
                 self._step_marked()
         self._updated()
         self._session.run_pending(trains=True)

@@ -92,9 +92,9 @@ class GuardHooks(TrainingHooks):
             self.checks.check(ends_tape=True)
         elif tape.entries and (is_unchecked or tape.is_overfull or (has_ended and tape.is_full)):
             age = math.inf if tape.is_full else steps.current - tape.first_step
-            may_accumulate = tape.has_leaves and bool(self._modules.optimizers) and age < _MOST_ACCUMULATED_STEPS
+            may_accumulate = tape.needs_gradients and bool(self._modules.optimizers) and age < _MOST_ACCUMULATED_STEPS
             self.checks.check(ends_tape=not may_accumulate, may_wait=age < _MOST_STEPS_OF_WAITING)
-        elif tape.is_full and taper.thread.scope is OUTSIDE and not tape.has_open_graph():
+        elif tape.cannot_wait and taper.thread.scope is OUTSIDE and not tape.has_open_graph():
             self.checks.check(ends_tape=True)
         if has_ended:
             with self._session.bookkeeping("the end of a step"), private.unobserved():
@@ -132,7 +132,7 @@ class GuardHooks(TrainingHooks):
         if taper.is_due and taper.own.nested is None and not taper.is_resting:
             self.poll()
         self._end_if_full(anyway=not self._is_set_up)
-        feeds, self._feeds, self._is_set_up = self._feeds, {}, True
+        feeds, self._feeds, self._is_set_up, taper.tape.has_model_calls = self._feeds, {}, True, True
         if feeds and all(map(private.is_ordinary, feeds.values())):
             taper.mark(Feeding(), (), feeds)
 
@@ -279,7 +279,7 @@ class GuardHooks(TrainingHooks):
             with session.bookkeeping("the optimizer"), private.no_torch_function():
                 gradients, is_tame = updates.gradients_of(optimizer)
                 self._is_mid_graph = len(self._modules.optimizers) > 1 and open_graphs.exist_on(taper.tape)
-                is_compiled = private.is_within_compiled_call(session.stacks.here())
+                is_compiled = private.is_within_compiled_call(self._locator.here())
             is_tame = is_tame and not (is_compiled or self.checks.is_state_tainted or self._is_mid_graph)
             peak = self.checks.check(gradients, optimizer, ends_tape=is_tame)
             is_tame &= peak < updates.LARGEST_TAME_GRADIENT

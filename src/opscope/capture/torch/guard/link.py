@@ -16,7 +16,7 @@ from opscope.capture.torch.ops import Op
 
 class TapingLink(Link):
     Block = Block
-    entries_between_counts, bytes_between_counts = taping.ENTRIES_BETWEEN_COUNTS, taping.BYTES_BETWEEN_COUNTS
+    entries_between_counts, bytes_between_counts = 4 * taping.ENTRIES_BETWEEN_COUNTS, taping.BYTES_BETWEEN_COUNTS
 
     def __init__(self, tracer: Tracer, taper: Taper, mode: TapingMode, poll: Callable[[], None]) -> None:
         super().__init__(tracer.session, tracer.locator, taper.tape.backups, mode)

@@ -51,8 +51,8 @@ class NativeTape(Tape):
         return NativeTape(self._source, step, self.backups, self.copies_made)
 
     @property
-    def has_leaves(self) -> bool:
-        return bool(self.leaves or self._journal.leaf_count())
+    def needs_gradients(self) -> bool:
+        return self.has_read_with_gradients or self._journal.has_read_with_gradients
 
     @property
     def is_running(self) -> bool:

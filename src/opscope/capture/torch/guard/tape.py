@@ -79,6 +79,8 @@ class Tape:
     keeps_unseen: bool = True
     flaw: str | None = None  # why it cannot be replayed
     has_graphs: bool = False
+    has_read_with_gradients: bool = False
+    has_model_calls: bool = False
     has_loose_gradients: bool = False  # a backward pass has run, in a program with no optimizer
     has_subclass_nodes: bool = False  # autograd ran on a subclass such as DTensor, above the ops that are taped
     backward_in_progress: Entry | None = None
@@ -87,11 +89,20 @@ class Tape:
     @property
     def is_full(self) -> bool:
         """It should end at the next quiet moment."""
-        return self._load > (1 if self.has_leaves else _SHARE_WITHOUT_GRADIENTS)
+        return self._load > self._capacity
 
     @property
-    def has_leaves(self) -> bool:
-        return bool(self.leaves)
+    def cannot_wait(self) -> bool:
+        """For the next call of the model. There a tape ends with the same values alive each time, which saves replays."""
+        return self._load > self._capacity + self.has_model_calls * _SHARE_WITHOUT_GRADIENTS
+
+    @property
+    def _capacity(self) -> float:
+        return 1 if self.needs_gradients else _SHARE_WITHOUT_GRADIENTS
+
+    @property
+    def needs_gradients(self) -> bool:
+        return self.has_read_with_gradients
 
     @property
     def is_running(self) -> bool:
@@ -186,6 +197,7 @@ class Tape:
         slot.last_use = len(self.entries)
         if not tensor.requires_grad:
             return slot, False
+        self.has_read_with_gradients |= entry.has_grad
         if slot not in self.leaves and is_leaf(tensor):
             self.leaves[slot] = None
         return slot, True
@@ -249,7 +261,7 @@ class Tape:
 
     def entered(self, tensor: Tensor, entry: Entry) -> None:
         """`entry` brought this tensor in from outside PyTorch."""
-        if (block := self.slots[id(tensor)].block) and block.is_older:
+        if (slot := self.slot_of(tensor)) and (block := slot.block) and block.is_older:
             _unchecked(block, tensor, entry)
 
     def will_differentiate(self, backward: Backward, into: list[Entry], entry: Entry) -> None:
@@ -321,7 +333,7 @@ class Tape:
     def has_open_graph(self) -> bool:
         """Whether a backward pass could yet run through taped ops."""
         with private.no_torch_function():
-            return self.has_leaves and next(self.differentiable(), None) is not None
+            return self.needs_gradients and next(self.differentiable(), None) is not None
 
     def _meet(self, tensor: Tensor) -> Slot:
         if type(tensor) not in PLAIN_TYPES and private.has_own_dispatch(type(tensor)):

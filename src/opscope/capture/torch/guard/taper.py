@@ -131,7 +131,7 @@ class Taper:
     def count(self, tape: Tape) -> None:
         with self._session.lock:
             tape.count_own_bytes()
-            self.is_due |= tape.is_full
+            self.is_due |= tape.cannot_wait
 
     def halt_other_threads(self) -> None:
         """Lets their entries end. Each then polls before its next, which waits for the check in progress."""

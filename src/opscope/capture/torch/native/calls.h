@@ -25,7 +25,7 @@ struct Op {
     training_flag = position("training_flag"), dropout = position("dropout");
     is_recorded = flag("is_recorded"), is_ordinary = flag("is_ordinary"), is_view = flag("is_view");
     by_index = flag("by_index"), overwrites = flag("overwrites"), allocates = flag("allocates");
-    is_copy = flag("is_copy"), is_clone = flag("is_clone"), draws = flag("draws"), masks = flag("masks");
+    enters = flag("enters"), is_copy = flag("is_copy"), is_clone = flag("is_clone"), draws = flag("draws"), masks = flag("masks");
     picks = flag("picks"), tests = flag("tests"), compares = flag("compares"), reads_out = flag("reads_out");
     may_be_subclassed = flag("may_be_subclassed");
     TORCH_CHECK(!is_ordinary || roles.size() == schema.arguments().size(), "the schema of ", schema.name(), " has changed");
@@ -36,7 +36,7 @@ struct Op {
   std::vector<Role> roles;
   std::vector<size_t> undeclared;
   int training_flag, dropout;
-  bool is_recorded, is_ordinary, is_view, by_index, overwrites, allocates, is_copy, is_clone;
+  bool is_recorded, is_ordinary, is_view, by_index, overwrites, allocates, enters, is_copy, is_clone;
   bool draws, masks, picks, tests, compares, reads_out, may_be_subclassed;
 };
 

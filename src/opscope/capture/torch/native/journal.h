@@ -57,6 +57,7 @@ class Journal {
 
   const py::list entries;  // the tape's, in which None stands for one of ours
   int running = 0;
+  bool has_read_with_gradients = false;
 
   int use(const at::Tensor& tensor) {
     int number = find(tensor);

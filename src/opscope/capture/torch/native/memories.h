@@ -9,6 +9,7 @@ struct Memory {
   WeakStorage storage;  // which keeps its address from being reused
   int64_t writer;
   bool holds_floats;
+  bool is_foreign = false;
   bool is_pythons = false;  // it has a taint, or is in pieces
   uint64_t viewed = 0;      // what marks the views that were taken since it was written, if there are any
 

@@ -17,6 +17,7 @@ static void bind_memories(py::module_& module) {
   py::class_<Memory, std::shared_ptr<Memory>>(module, "Memory", py::module_local())
       .def_readonly("writer", &Memory::writer)
       .def_readwrite("holds_floats", &Memory::holds_floats)
+      .def_readwrite("is_foreign", &Memory::is_foreign)
       .def_readwrite("is_pythons", &Memory::is_pythons)
       .def("written", &Memory::written);
   py::class_<Memories, std::shared_ptr<Memories>>(module, "Memories", py::module_local())
@@ -34,6 +35,7 @@ static void bind_journal(py::module_& module) {
     return reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type;
   };
   py::class_<Journal, std::shared_ptr<Journal>>(module, "Journal", py::module_local())
+      .def_readonly("has_read_with_gradients", &Journal::has_read_with_gradients)
       .def_readonly("running", &Journal::running)
       .def("use", [](Journal& own, Object tensor) { return is_plain(unwrapped(tensor)) ? own.use(unwrapped(tensor)) : -1; })
       .def("find", [](Journal& own, Object tensor) { return is_plain(unwrapped(tensor)) ? own.find(unwrapped(tensor)) : -1; })
@@ -88,6 +90,7 @@ PYBIND11_MODULE(opscope_tap, module) {
     attach(tap);
     return tap;
   });
+  module.def("stack", [] { return Tap::attached ? std::shared_ptr(Tap::attached)->stack() : py::none(); });
   module.def("detach", [] { attach(nullptr); });
   module.def("register_fallback", &register_fallback);
   module.def("is_on", &is_on);

@@ -7,50 +7,36 @@ namespace opscope {
 
 // The arguments of a call that are no tensors.
 struct Attributes {
-  std::string key;
   py::object pairs, json;
 };
 
-// Bytes that tell one set of attributes from another.
-class AttributeKey {
- public:
-  bool add(const IValue& value) {
-    if (value.isInt()) return put('i', value.toInt());
-    if (value.isNone()) return put('n', false);
-    if (value.isDouble()) return put('d', value.toDouble());
-    if (value.isBool()) return put('b', value.toBool());
-    if (value.isDevice()) return put('v', static_cast<int>(value.toDevice().type())) && put('v', value.toDevice().index());
-    if (value.isComplexDouble()) return put('c', value.toComplexDouble());
-    if (value.isString()) {
-      const std::string& text = value.toStringRef();
-      put('s', text.size());
-      bytes_.append(text.begin(), text.end());
-      return true;
-    }
-    if (!value.isList()) return false;
-    const c10::ArrayRef<IValue> items = value.toListRef();
-    return put('l', items.size()) && std::all_of(items.begin(), items.end(), [&](auto& item) { return add(item); });
-  }
+// False for a kind of value that is left to Python.
+inline bool add_attribute(Digest& digest, const IValue& value) {
+  auto put = [&](char tag, auto number) {
+    uint64_t bits = 0;
+    std::memcpy(&bits, &number, sizeof number);
+    return digest.add(tag), digest.add(bits), true;
+  };
+  if (value.isInt()) return put('i', value.toInt());
+  if (value.isNone()) return put('n', false);
+  if (value.isDouble()) return put('d', value.toDouble());
+  if (value.isBool()) return put('b', value.toBool());
+  if (value.isDevice()) return put('v', value.toDevice().type()) && put('v', value.toDevice().index());
+  if (value.isComplexDouble()) return put('c', value.toComplexDouble().real()) && put('c', value.toComplexDouble().imag());
+  if (value.isString()) return put('s', std::hash<std::string>()(value.toStringRef()));
+  if (!value.isList()) return false;
+  const c10::ArrayRef<IValue> items = value.toListRef();
+  put('l', items.size());
+  return std::all_of(items.begin(), items.end(), [&](const IValue& item) { return add_attribute(digest, item); });
+}
 
-  bool add_number(size_t position, const at::Tensor& number) {
-    put('t', position) && put('t', number.scalar_type());
-    const char* data = static_cast<const char*>(number.const_data_ptr());
-    bytes_.append(data, data + number.itemsize());
-    return true;
-  }
-
-  std::string_view bytes() const { return {bytes_.data(), bytes_.size()}; }
-
- private:
-  template <class Value>
-  bool put(char tag, Value value) {
-    bytes_.push_back(tag);
-    bytes_.append(reinterpret_cast<const char*>(&value), reinterpret_cast<const char*>(&value + 1));
-    return true;
-  }
-
-  c10::SmallVector<char, 128> bytes_;
-};
+// One that PyTorch has made a tensor of.
+inline bool add_number(Digest& digest, size_t position, const at::Tensor& number) {
+  uint64_t bits[2] = {};
+  std::memcpy(bits, number.const_data_ptr(), std::min<size_t>(number.itemsize(), sizeof bits));
+  for (const uint64_t part : {uint64_t{position}, static_cast<uint64_t>(number.scalar_type()), bits[0], bits[1]}) digest.add(part);
+  return true;
+}
 
 struct Site {
   py::object site;  // null until it is known
@@ -64,12 +50,15 @@ struct Site {
 struct Repeat {
   c10::SmallVector<Site, 1> by_slot;
   std::shared_ptr<const Attributes> attributes;  // of its latest run
+  Digest digest;
 };
 
 struct Place {
+  std::array<const void*, 4> key;
   py::object place, repeats, kept;
   bool is_forward;
-  std::vector<Repeat> by_count;
+  c10::SmallVector<Repeat, 1> by_count;
+  Place* next = nullptr;  // that followed it last time, and likely will again
 };
 
 class Sites {
@@ -80,14 +69,11 @@ class Sites {
   // `behind` is the forward op of a gradient op.
   Place& place(const Op& op, py::handle stack, py::handle scope, py::handle behind) {
     const Key key{&op, stack.ptr(), scope.ptr(), behind.ptr()};
-    if (const auto known = places_.find(key); known != places_.end()) return *known->second;
-    const py::tuple found = call(place_, op.described, stack, scope, behind);
-    std::unique_ptr<Place>& place = places_[key];
-    if (!place) {
-      const py::object own = found[0];
-      place.reset(new Place{own, own.attr("repeats"), py::make_tuple(scope, behind), is_true(found[1])});
-    }
-    return *place;
+    Place* place = last_ && last_->next && last_->next->key == key ? last_->next : &find(key, op, stack, scope, behind);
+    if (last_) last_->next = place;
+    // By its turn in the next step, a place has long left the processor's cache.
+    for (size_t at = 0; at < sizeof(Place); at += 64) __builtin_prefetch(reinterpret_cast<char*>(place->next) + at);
+    return *(last_ = place);
   }
 
   // The rest change the place, so the session's lock is held.
@@ -104,10 +90,10 @@ class Sites {
     return found.is_none() ? nullptr : &(known = Site{found, as_integer(found.attr("id")), dtype});
   }
 
-  void compare_attributes(Place& place, size_t count, const Call& own, std::string_view key) {
+  void compare_attributes(Place& place, size_t count, const Call& own, Digest digest) {
     Repeat& known = repeat(place, count);
-    if (!known.attributes || known.attributes->key != key) {
-      known.attributes = attributes(own, key);
+    if (!known.attributes || !(known.digest == digest)) {
+      known.attributes = attributes(own, digest), known.digest = digest;
       for (Site& site : known.by_slot) site.compared = nullptr;
     }
     for (Site& site : known.by_slot) {
@@ -129,26 +115,38 @@ class Sites {
     }
   };
 
+  Place& find(const Key& key, const Op& op, py::handle stack, py::handle scope, py::handle behind) {
+    if (const auto known = places_.find(key); known != places_.end()) return *known->second;
+    const py::tuple found = call(place_, op.described, stack, scope, behind);
+    std::unique_ptr<Place>& place = places_[key];
+    if (!place) {
+      const py::object own = found[0];
+      place.reset(new Place{key, own, own.attr("repeats"), py::make_tuple(scope, behind), is_true(found[1])});
+    }
+    return *place;
+  }
+
   static Repeat& repeat(Place& place, size_t count) {
     if (place.by_count.size() <= count) place.by_count.resize(count + 1);
     return place.by_count[count];
   }
 
   // An optimizer gives each weight the same numbers.
-  std::shared_ptr<const Attributes> attributes(const Call& own, std::string_view key) {
-    std::string whole(key);
-    whole.append(reinterpret_cast<const char*>(&own.op), sizeof own.op);
-    if (const auto known = recent_.find(whole); known != recent_.end()) return known->second;
+  std::shared_ptr<const Attributes> attributes(const Call& own, Digest digest) {
+    digest.add(reinterpret_cast<uintptr_t>(own.op));
+    if (const auto known = recent_.find(digest); known != recent_.end()) return known->second;
     const auto [args, kwargs] = own.python_arguments();
     const py::tuple found = call(attributes_, own.op->described, args, kwargs);
-    if ((recent_bytes_ += whole.size()) > kMostAttributeBytes) recent_.clear(), recent_bytes_ = 0;
-    return recent_[whole] = std::make_shared<Attributes>(Attributes{std::string(key), found[0], found[1]});
+    const size_t size = py::len(found[1]);
+    if ((recent_bytes_ += size) > kMostAttributeBytes) recent_.clear(), recent_bytes_ = size;
+    return recent_[digest] = std::make_shared<Attributes>(Attributes{found[0], found[1]});
   }
 
   const py::object place_, site_, attributes_;
   ska::flat_hash_map<Key, std::unique_ptr<Place>, KeyHash> places_;
-  ska::flat_hash_map<std::string, std::shared_ptr<const Attributes>> recent_;
+  ska::flat_hash_map<Digest, std::shared_ptr<const Attributes>, Digest::Hash> recent_;
   size_t recent_bytes_ = 0;
+  Place* last_ = nullptr;
 };
 
 }  // namespace opscope

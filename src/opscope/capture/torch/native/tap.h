@@ -8,10 +8,10 @@
 
 namespace opscope {
 
-// One Python stack, as its frames' instructions.
+// One Python stack, known by the digest of its frames' instructions.
 struct Position {
-  std::vector<const void*> instructions;
-  py::object stack, codes;  // those are kept so that their addresses are not reused
+  Digest digest;
+  py::handle stack;  // null if the op is not the program's, and None if Python has to find it each time
   const void* anchors[2] = {};  // after which the program has not gone round its loop if it is found here
 };
 
@@ -29,15 +29,21 @@ class Tap {
 
   void receive(Call& call) {
     if (kKey > DispatchKey::Python && call.keys.has(DispatchKey::Python)) return lend_mode(call);
-    std::shared_ptr<Position> position;
+    Position position;
     const bool is_known = attempt(call, [&] {
       call.keep_arguments(describe(call.handle));
       if (call.op->is_recorded) position = locate();
       return true;
     });
-    if (!is_known || !position) return call.run();
-    if (!call.op->is_ordinary || position->stack.is_none() || !take(call, *position)) hand_over(call);
+    if (!is_known || !position.stack) return call.run();
+    if (!call.op->is_ordinary || position.stack.is_none() || !take(call, position)) hand_over(call);
     if (call.stand_in.defined() && is_plain(call.stand_in)) stood_for(call.stand_in, call.results()[0].toTensor());
+  }
+
+  // The present one, or None. It spares Python a walk.
+  py::object stack() {
+    const py::handle found = locate().stack;
+    return py::reinterpret_borrow<py::object>(found ? found : Py_None);
   }
 
  protected:
@@ -92,7 +98,9 @@ class Tap {
     if (anchor.is_none()) return;
     const void* stack = PyTuple_GetItem(anchor.ptr(), 0);
     if (stack == position.anchors[0] || stack == position.anchors[1]) return;
-    if (is_true(opscope::call(visit_, position.stack))) position.anchors[1] = std::exchange(position.anchors[0], stack);
+    if (!is_true(opscope::call(visit_, position.stack))) return;
+    position.anchors[1] = std::exchange(position.anchors[0], stack);
+    positions_[position.digest] = position;
   }
 
   // Whether a stop might have to put back one of these, which are about to be written.
@@ -123,25 +131,21 @@ class Tap {
     return *(ops_[&schema] = &all_ops_.emplace_back(std::move(op)));
   }
 
-  // Null if the op is not the program's. If Python has to find the stack each time, that is None.
-  std::shared_ptr<Position> locate() {
-    const void* found[kMostFrames + 1];
+  Position locate() {
+    const void* found[kMostFrames];
     const int depth = opscope_instructions(PyThreadState_Get(), found, kMostFrames);
-    if (depth < 0) return std::make_shared<Position>(Position{{}, py::none()});
-    const c10::ArrayRef<const void*> instructions(found, depth + 1);
-    auto hash = [&] {
-      found[depth] = thread()[NAME("caller")].ptr();
-      uint64_t total = 0;
-      for (const void* instruction : instructions) total = mixed(total, reinterpret_cast<uintptr_t>(instruction));
-      return total;
+    if (depth < 0) return {{}, Py_None};
+    Digest own;
+    for (int at = 0; at < depth; ++at) own.add(reinterpret_cast<uintptr_t>(found[at]));
+    auto with_caller = [&] {
+      Digest digest = own;
+      return digest.add(reinterpret_cast<uintptr_t>(thread()[NAME("caller")].ptr())), digest;
     };
-    const auto known = positions_.find(hash());
-    if (known != positions_.end() && instructions.equals(known->second->instructions)) return known->second;
-    const py::object learnt = link_.attr("position")();
-    if (learnt.is_none()) return nullptr;
-    const uint64_t key = hash();  // by now the caller is a stack, which lasts, and no longer a frame
-    const py::tuple pair(learnt);
-    return positions_[key] = std::make_shared<Position>(Position{instructions.vec(), pair[0], pair[1]});
+    if (const auto known = positions_.find(with_caller()); known != positions_.end()) return known->second;
+    const py::object stack = link_.attr("stack_here")();
+    if (stack.is_none()) return {};
+    const Digest digest = with_caller();  // which by now is a stack, and no longer a frame whose address may be reused
+    return positions_[digest] = {digest, stack};
   }
 
   // Python does all the rest. It runs the op through us, so that the dispatcher is as it would be without opscope.
@@ -228,7 +232,7 @@ class Tap {
   uint64_t ops_removed_ = 0;
   std::deque<Op> all_ops_;
   ska::flat_hash_map<const void*, const Op*> ops_;
-  ska::flat_hash_map<uint64_t, std::shared_ptr<Position>> positions_;
+  ska::flat_hash_map<Digest, Position, Digest::Hash> positions_;
 };
 
 // torch.compile guards on the keys that a thread includes. To exclude one that no tensor has changes none of them.

@@ -112,6 +112,7 @@ class TapingTap : public Tap, public std::enable_shared_from_this<TapingTap> {
         Journal::Block& block = journal.block_under(slot);
         if (journal.needs_python(block, is_read)) return false;
         journal.items.push_back({Item::kTensor, tensor.requires_grad(), is_written, slot});
+        journal.has_read_with_gradients |= journal.items.back().requires_grad && c10::GradMode::is_enabled();
         needs.reads_floats |= holds_floats(tensor);
         if (is_written) {
           needs.written.push_back(&tensor);
@@ -174,9 +175,13 @@ class TapingTap : public Tap, public std::enable_shared_from_this<TapingTap> {
     journal.closed.push_back(opened.number);
   }
 
-  // Whether the op may have told the program of a value that is not finite.
+  // Whether the op may have brought in a value that is not finite, or told the program of one.
   static bool may_show_value(const Call& call) {
     const Op& op = *call.op;
+    if (op.enters) {
+      const at::Tensor& data = call.results()[0].toTensor();
+      return holds_floats(data) && !(can_scan(data) && scanned<Range>(data).is_finite());
+    }
     if (op.reads_out) {
       const IValue& result = call.results()[0];
       return result.isDouble() ? !std::isfinite(result.toDouble()) : result.isComplexDouble();
@@ -191,7 +196,7 @@ class TapingTap : public Tap, public std::enable_shared_from_this<TapingTap> {
   void count_if_due(const Opened& opened) {
     Journal& journal = *opened.journal;
     journal.release_recent_dead();
-    bool is_due = journal.closed.size() % entries_between_counts_ == 0 || journal.entries.size() % entries_between_counts_ == 0;
+    bool is_due = journal.taped.size() % entries_between_counts_ == 0;
     if (!is_due && journal.uncounted_bytes > bytes_between_counts_) {
       const size_t before = journal.own_bytes;
       is_due = journal.count_own_bytes(kLatestCounted) > before;

@@ -44,4 +44,20 @@ inline bool is_leaf(const at::Tensor& tensor) {
 
 inline uint64_t mixed(uint64_t hash, uint64_t value) { return ((hash << 5 | hash >> 59) ^ value) * 0x9e3779b97f4a7c15; }
 
+// Stands for a sequence of numbers. It is wide enough that two sequences can be taken never to share one.
+struct Digest {
+  uint64_t first = 1, second = 2;
+
+  void add(uint64_t value) {
+    first = mixed(first, value);
+    const auto product = static_cast<unsigned __int128>(second ^ value) * 0xd6e8feb86659fd93;
+    second = static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
+  }
+  bool operator==(const Digest& other) const { return first == other.first && second == other.second; }
+
+  struct Hash {
+    size_t operator()(const Digest& digest) const { return digest.second; }
+  };
+};
+
 }  // namespace opscope

@@ -44,7 +44,7 @@ class TracingTap : public Tap {
     c10::SmallVector<const at::Tensor*, 6> targets;  // the tensors of `written`
     c10::SmallVector<at::Tensor, 1> precautions;     // what some of them held
     c10::SmallVector<Output, 3> outputs;
-    AttributeKey attributes;
+    Digest attributes;
     int64_t nodes = 0, started = 0, duration = 0;
   };
 
@@ -82,6 +82,7 @@ class TracingTap : public Tap {
     }
     if (!session_.holds(NAME("is_in_window")) || backlog_.holds(NAME("has_met_device"))) return false;
     run.place = &sites_.place(*call.op, position.stack, scope(), behind);
+    __builtin_prefetch(run.place->repeats.ptr());
     if (!gather_operands(call, run)) return false;
     if (may_need_backups(run.targets)) {
       const auto [args, kwargs] = call.python_arguments();
@@ -102,7 +103,7 @@ class TracingTap : public Tap {
       const IValue& value = call.arguments[at];
       const Role role = call.role(at);
       auto add = [&](const at::Tensor& tensor, int index) {
-        if (is_number(tensor)) return role == Role::kRead && (index >= 0 || run.attributes.add_number(at, tensor));
+        if (is_number(tensor)) return role == Role::kRead && (index >= 0 || add_number(run.attributes, at, tensor));
         const Memory* memory = is_plain(tensor) && tensor.is_cpu() ? memories_->find(storage_of(tensor)) : nullptr;
         if (!memory || memory->is_pythons) return false;
         const Operand operand{&tensor, index, role == Role::kOverwritten ? -1 : memories_->producer(*memory, tensor)};
@@ -111,7 +112,7 @@ class TracingTap : public Tap {
         run.written.push_back(operand), run.targets.push_back(&tensor);
         return covers_storage(tensor) && !(call.op->is_copy && tensor.scalar_type() == at::kByte);
       };
-      if (role == Role::kAttribute ? !run.attributes.add(value) : role != Role::kIgnored && !each_tensor(value, add)) {
+      if (role == Role::kAttribute ? !add_attribute(run.attributes, value) : role != Role::kIgnored && !each_tensor(value, add)) {
         return false;
       }
     }
@@ -139,12 +140,15 @@ class TracingTap : public Tap {
       const at::Tensor& tensor = *output.tensor;
       if (!is_plain(tensor) || !tensor.is_cpu() || is_number(tensor)) return false;
       const Memory* memory = memories_->find(storage_of(tensor));
-      if (memory && memory->is_pythons) return false;
+      if (memory ? memory->is_pythons || call.op->enters : call.op->enters && !may_enter(tensor)) return false;
       if (memory && !output.is_target) return !run.read.empty() && (memory->holds_floats || !holds_floats(tensor));
       if (output.is_target && !(memory && covers_storage(tensor))) return false;
       return !holds_floats(tensor) || (can_scan(tensor) && (output.range = scanned<Range>(tensor)).is_finite());
     });
   }
+
+  // A large array may be mapped from disk, and is not read whole.
+  static bool may_enter(const at::Tensor& tensor) { return covers_storage(tensor) && tensor.nbytes() <= 1 << 26; }
 
   bool record(const Call& call, Run& run) {
     opscope::call(acquire_);
@@ -154,16 +158,18 @@ class TracingTap : public Tap {
     });
     Place& place = *run.place;
     const py::object epoch = py::reinterpret_borrow<py::object>(steps_[NAME("name_epoch")]);
-    const bool is_counting = as_integer(name_epoch_.of(place.repeats)) == as_integer(epoch);
+    const py::handle counted_in = name_epoch_.of(place.repeats);
+    const bool is_counting = counted_in.is(epoch) || as_integer(counted_in) == as_integer(epoch);
     const int64_t count = is_counting ? as_integer(count_.of(place.repeats)) : 0;
-    const int64_t names = PyList_Size(names_.of(place.repeats).ptr());
+    const bool is_named = count < static_cast<int64_t>(place.by_count.size());
+    const int64_t names = is_named ? count + 1 : PyList_Size(names_.of(place.repeats).ptr());
     if (count >= names && (count < most_repeats_ || !names)) return false;
     const int64_t named = std::min(count, names - 1);  // later ones share the last name, and are numbered
     if (run.outputs.empty() && !sites_.site(place, named, -1, at::ScalarType::Undefined)) return false;
     for (size_t slot = 0; slot < run.outputs.size(); ++slot) {
       if (!sites_.site(place, named, slot, run.outputs[slot].tensor->scalar_type())) return false;
     }
-    sites_.compare_attributes(place, named, call, run.attributes.bytes());
+    sites_.compare_attributes(place, named, call, run.attributes);
 
     const Repeat& repeat = place.by_count[named];
     const int64_t rows = add_rows(call, run, repeat, count - named);
@@ -188,7 +194,7 @@ class TracingTap : public Tap {
       Cells cells{static_cast<double>(site.id), step, time, slot ? kNull : run.duration,
                   static_cast<double>(inputs.size()), -1, kNull, kNull, kNull, kNull, kNull};
       if (output) {
-        add_output(rows, cells, *output, inputs);
+        add_output(rows, cells, *output, inputs).is_foreign |= call.op->enters;
       } else {
         rows.add(cells, inputs, {});
       }
@@ -198,7 +204,7 @@ class TracingTap : public Tap {
     return rows.count();
   }
 
-  void add_output(Rows& rows, Cells cells, const Output& output, c10::IntArrayRef inputs) {
+  Memory& add_output(Rows& rows, Cells cells, const Output& output, c10::IntArrayRef inputs) {
     const at::Tensor& tensor = *output.tensor;
     Memory* memory = memories_->find(storage_of(tensor));
     const bool is_view = memory && !output.is_target;
@@ -210,8 +216,9 @@ class TracingTap : public Tap {
     } else if (memory) {
       memory->written(seq);
     } else {
-      memories_->add(storage_of(tensor), seq, holds_floats(tensor));
+      memory = memories_->add(storage_of(tensor), seq, holds_floats(tensor)).get();
     }
+    return *memory;
   }
 
   // The producers of what each output was computed from, as `Call.inputs_of` has them.
