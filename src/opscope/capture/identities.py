@@ -16,6 +16,9 @@ class WeakIdentityMap(MutableMapping[K, V]):
         entry = self._entries.get(id(key))  # not inherited, since each call of a module asks
         return default if entry is None else entry[1]
 
+    def __contains__(self, key: object) -> bool:
+        return id(key) in self._entries
+
     def __getitem__(self, key: K) -> V:
         return self._entries[id(key)][1]
 

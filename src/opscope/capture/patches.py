@@ -27,17 +27,26 @@ def patch(undo: ExitStack, owner: Any, name: str, around: Function) -> None:
     A class method or a property is patched as its plain function, whose first argument is the class or the instance.
     A module's function is also replaced wherever it has been imported under the same name.
     """
+    is_patched = [True]  # someone may keep the wrapper, or put their own around it
+
+    def wrap(original: Function) -> Function:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs) if is_patched else original(*args, **kwargs)
+
+        return wrapper
+
+    substitute(undo, owner, name, wrap)
+    undo.callback(is_patched.clear)
+
+
+def substitute(undo: ExitStack, owner: Any, name: str, wrap: Callable[[Function], Function]) -> None:
+    """Like `patch`, with one frame fewer. What `wrap` makes of the original has to go on working afterwards."""
     own = vars(owner).get(name, _INHERITED)
     is_dressed = isinstance(own, classmethod | ClassMethodDescriptorType | staticmethod | property)
     original, dress = _undressed(own if is_dressed else getattr(owner, name))
-    is_patched = True
-
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs) if is_patched else original(*args, **kwargs)
+    wrapper = wrap(original)
 
     def restore() -> None:
-        nonlocal is_patched
-        is_patched = False  # someone may have kept the wrapper, or put their own around it
         _ended[wrapper] = earlier = own
         while isinstance(earlier, FunctionType) and earlier in _ended:
             earlier = _ended[earlier]

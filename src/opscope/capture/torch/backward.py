@@ -1,8 +1,8 @@
 """What is done around a backward pass: the loss is checked, and the threads of the devices are told who called."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
@@ -18,20 +18,18 @@ from opscope.recording.vocabulary import Kind
 _BACKWARD = pseudo_op("backward", Kind.READ)
 
 
-@contextmanager
 def traced_backward(
     session: Session, locator: Locator, recorder: Recorder, roots: Any, is_scaled: bool, is_logged: bool
-) -> Iterator[None]:
+) -> ExitStack:
+    """The pass is to run within what this returns."""
     tensors = [root for root in roots if isinstance(root, Tensor)]
-    is_outermost = private.current_node() is None
     with ExitStack() as undo:
         if private.mode_count() and not locator.kernels.isdisjoint(exactness.KERNELS_WITH_TWO_GRADIENTS):
             undo.enter_context(exactness.plain_gradients(session, tensors))
-        if is_outermost:
+        if private.current_node() is None:
             undo.callback(_stop_scaling, recorder)
             with session.bookkeeping("the loss"), private.unobserved():
-                program = sys._getframe(2)  # beyond the frames of this context manager
-                if call := recorder.observe(_BACKWARD, tensors, program):
+                if call := recorder.observe(_BACKWARD, tensors, sys._getframe()):
                     recorder.tracker.loss(call, is_scaled=is_scaled)
                     factor = private.constant_factor(tensors[0]) if tensors else None
                     if is_scaled:
@@ -41,7 +39,7 @@ def traced_backward(
                     loss = call.operands[0].elements if call.operands else None
                     if is_logged and loss is not None and loss.numel() == 1:
                         session.log_step(None if loss.is_complex() else loss.item() / ((is_scaled and factor) or 1))
-        yield
+        return undo.pop_all()
 
 
 def run_engine(

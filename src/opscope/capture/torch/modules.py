@@ -36,6 +36,7 @@ class Modules:
         self._loose_weights: weakref.WeakKeyDictionary[UntypedStorage, Layout] = weakref.WeakKeyDictionary()
         self._parents: WeakIdentityMap[Module, weakref.ref[Module] | None] = WeakIdentityMap()
         self._paths: WeakIdentityMap[Module, list[str]] = WeakIdentityMap()
+        self._with_parameters: WeakIdentityMap[Module, None] = WeakIdentityMap()
         # By a module's id: itself, and the scopes outside and inside its latest call from another module.
         self.scopes: dict[int, tuple[weakref.ref[Module], Any, Any]] = {}
         self._parameter_owners: dict[int, tuple[weakref.ref[Module], str]] = {}
@@ -109,6 +110,12 @@ class Modules:
             self._paths.setdefault(member, own)
             for _, name, tensor in reversed(list(private.own_state(member))):
                 self._parameter_owners[id(tensor)] = weakref.ref(member), name
+
+    def has_parameters(self, module: Module) -> bool:
+        """A model that had some is not asked again."""
+        if module not in self._with_parameters and next(module.parameters(), None) is not None:
+            self._with_parameters[module] = None
+        return module in self._with_parameters
 
     def with_id(self, wanted: int | None) -> Module | None:
         return next((module for module in list(self._parents) if id(module) == wanted), None)

@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
@@ -24,6 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from opscope.capture.patches import Function, patch
 from opscope.capture.stacks import Frame, Stack
+from opscope.capture.torch import native
 
 
 def required(path: str) -> Any:
@@ -239,12 +240,17 @@ def is_tracing() -> bool:
     return bool(mode_count() and _mode_at(0).is_infra_mode())  # such modes lie lowest
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """For our own ops: no mode, subclass, transform or graph sees them.
+def unobserved() -> AbstractContextManager[None]:
+    """For our own ops: no tap, mode, subclass, transform or graph sees them."""
+    return native.extension.Unobserved() if native.extension else _unobserved()
 
-    A signal handler's exception can leave this generator to be closed at any later time. The dispatcher may have put
-    its keys back by then, and to restore those of an op, or to turn gradients off, would end the program's training.
+
+@contextmanager
+def _unobserved() -> Iterator[None]:
+    """A signal handler's exception can leave this generator to be closed at any later time.
+
+    The dispatcher may have put its keys back by then, and to restore those of an op, or to turn gradients off, would
+    end the program's training.
     """
     had_grad, present_keys = torch.is_grad_enabled(), None
     try:

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 import wrapt
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.nn.modules import module as module_hooks
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from opscope.capture.moment import Scaling
-from opscope.capture.patches import StandIn, patch
+from opscope.capture.patches import StandIn, patch, substitute
 from opscope.capture.session import Session
 from opscope.capture.stacks import is_constructing
 from opscope.capture.torch import private, updates
@@ -75,7 +75,8 @@ class TrainingHooks:
 
             return call
 
-        patch(undo, *private.MODULE_CALL, self._call_module)
+        substitute(undo, *private.MODULE_CALL, self._wrap_module_call)
+        undo.callback(self._scopes.clear)
         patch(undo, *private.RUN_BACKWARD, self._run_backward)
         patch(undo, Module, "__setstate__", self._restore_module)
         patch(undo, Optimizer, "__init__", self._make_optimizer)
@@ -109,21 +110,27 @@ class TrainingHooks:
             self._modules.restored(module)
             self._recorder.tracker.state.changed()
 
-    def _call_module(self, call: Function, module: Module, /, *args: Any, **kwargs: Any) -> Any:
+    def _wrap_module_call(self, call: Function) -> Function:
         """A large model makes thousands of these calls a step, so the usual one is kept short."""
-        if is_compiling():
-            return call(module, *args, **kwargs)
-        thread = self._thread
-        outer, known = thread.scope, self._scopes.get(id(module))
-        if known is None or known[1] is not outer or known[0]() is not module or thread.is_hidden:
-            return self._call_unknown_module(call, module, args, kwargs)
-        try:
-            thread.scope = known[2]
-            return call(module, *args, **kwargs)
-        finally:
-            thread.scope = outer
+        thread, known_scopes, session = self._thread, self._scopes.get, self._session
 
-    def _call_unknown_module(self, call: Function, module: Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        def call_module(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():
+                return call(module, *args, **kwargs)
+            outer, known = thread.scope, known_scopes(id(module))
+            if known is None or known[1] is not outer or known[0]() is not module or thread.is_hidden:
+                if session.is_open and not torch.compiler.is_compiling():
+                    return self._call_module(call, module, args, kwargs)
+                return call(module, *args, **kwargs)
+            try:
+                thread.scope = known[2]
+                return call(module, *args, **kwargs)
+            finally:
+                thread.scope = outer
+
+        return call_module
+
+    def _call_module(self, call: Function, module: Module, args: Any, kwargs: dict[str, Any]) -> Any:
         thread = self._thread
         if thread.is_hidden:
             return call(module, *args, **kwargs)
@@ -155,7 +162,7 @@ class TrainingHooks:
         if private.current_node() is not None or private.loads_data(stack):
             return
         trains = steps.has_trained or bool(self._modules.optimizers)
-        if trains and module is not None and next(module.parameters(), None) is None:
+        if trains and module is not None and not self._modules.has_parameters(module):
             return  # a loss or a transform
         with private.unobserved():
             continues_graph = any(isinstance(arg, Tensor) and arg.grad_fn is not None for arg in args)

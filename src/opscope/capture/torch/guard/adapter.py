@@ -32,10 +32,8 @@ class TorchGuard(TorchAdapter):
         private.hide_from_compiler(self._read_out.__code__)
         self._checks, self._tap = hooks.checks, hooks.mode.tap
         if extension:
-            source = Source(
-                extension.tape(TapingLink(tracer, self._taper, hooks.mode, hooks.poll)), hooks.mode.action_of
-            )
-            self._taper.tape = NativeTape(source, 0, self._backups)
+            tap = extension.tape(TapingLink(tracer, self._taper, hooks.mode, hooks.poll))
+            self._taper.tape = NativeTape(Source(tap, hooks.mode.action_of, session.lock), 0, self._backups)
         return hooks
 
     def step_began(self) -> None:

@@ -63,10 +63,9 @@ class GuardHooks(TrainingHooks):
             patch(undo, graph, "capture_end", self._capture_ended)
         undo.callback(atexit.unregister, atexit.register(_keep_custom_ops))
         # Between its graphs a compiled function runs these, and the compiler would take them for the program's.
-        private.hide_from_compiler(getattr(*private.MODULE_CALL).__code__)
-        private.leave_patch_uncompiled(getattr(*private.MODULE_CALL))
+        private.hide_from_compiler(getattr(*private.RUN_BACKWARD).__code__)  # which all patches share
+        private.leave_uncompiled(getattr(*private.MODULE_CALL).__code__)
         private.leave_uncompiled(self._call_module.__code__)
-        private.leave_uncompiled(self._call_unknown_module.__code__)
         for method in (
             self._run_backward,
             self._scale,
@@ -100,7 +99,7 @@ class GuardHooks(TrainingHooks):
             with self._session.bookkeeping("the end of a step"), private.unobserved():
                 self.step_ended()
 
-    def _call_unknown_module(self, call: Function, module: Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call_module(self, call: Function, module: Module, args: Any, kwargs: dict[str, Any]) -> Any:
         thread = self._taper.thread
         if thread.is_hidden or private.compiler_callback():
             return call(module, *args, **kwargs)
@@ -229,7 +228,7 @@ class GuardHooks(TrainingHooks):
     def _has_sharded_weights(self) -> bool:
         """FSDP gathers them and scatters their gradients within the backward pass, which a replay has to follow."""
         groups = (group for optimizer in self._modules.optimizers for group in optimizer.param_groups)
-        return any(map(private.is_wrapper_subclass, {type(weight) for group in groups for weight in group["params"]}))
+        return any(map(private.is_wrapper_subclass, set().union(*(map(type, group["params"]) for group in groups))))
 
     def _differentiate_op_by_op(
         self, run: Function, roots: Any, args: Any, kwargs: Any, loss: Backward | None, *, is_logged: bool = False

@@ -5,7 +5,6 @@ an entry, and from then on the rules of `tape.py` apply to it.
 """
 
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,11 +14,13 @@ from torch import Tensor, UntypedStorage
 
 from opscope.capture.moment import Moment
 from opscope.capture.torch import private
-from opscope.capture.torch.guard.entries import Backward, Block, Entry, Slot, Taped, Use
+from opscope.capture.torch.guard.entries import Backward, Block, Entry, Feeding, GraphCall, Slot, Taped, Use
 from opscope.capture.torch.guard.tape import LARGEST_SCANNED, Tape
 from opscope.capture.torch.storages import Layout
+from opscope.recording.locks import RLock
 
 _OLDER = -1  # as the number of a maker. Python's own entries have lower ones
+_ROUTINE = (Feeding, Backward, GraphCall)  # each step has them, so their tensors too stay numbers
 
 
 class Source(NamedTuple):
@@ -27,6 +28,7 @@ class Source(NamedTuple):
 
     tap: Any
     action_of: Callable[[Any], Taped]
+    lock: RLock  # the session's
 
 
 class _Pass(NamedTuple):
@@ -44,8 +46,8 @@ class NativeTape(Tape):
         self._entries: dict[int, tuple[list[Entry], Entry]] = {}  # each with the list that it belongs in
         self._numbers: dict[Entry, int] = {}
         self._passes: list[_Pass] = []
+        self._numbered: list[Entry] = []
         self._leaves_mirrored = self._bytes_counted = 0
-        self._spelling = threading.RLock()
 
     def _next(self, step: int) -> Tape:
         return NativeTape(self._source, step, self.backups, self.copies_made)
@@ -62,6 +64,14 @@ class NativeTape(Tape):
         super().count_own_bytes()
         counted, self._bytes_counted = self._bytes_counted, self._journal.count_own_bytes()
         self.own_bytes += self._bytes_counted - counted
+
+    def given(self, args: Sequence[Any], kwargs: dict[str, Any], into: list[Entry], entry: Entry) -> None:
+        is_routine = type(entry.action) in _ROUTINE
+        if is_routine and (numbered := self._journal.numbered((args, [*kwargs.values()]))) is not None:
+            entry.args, entry.kwargs = numbered[0], dict(zip(kwargs, numbered[1], strict=True))
+            self._numbered.append(entry)
+        else:
+            super().given(args, kwargs, into, entry)
 
     def use(self, tensor: Tensor, into: list[Entry], entry: Entry) -> Use:
         self._mirror(tensor, self._journal.use(tensor))
@@ -118,9 +128,13 @@ class NativeTape(Tape):
         return [(functools.partial(self._block_at, number), tensor) for number, tensor in suspects]
 
     def spell_out_entries(self) -> None:
-        with self._spelling:
+        with self._source.lock:
             for number in self._journal.take_closed():
                 self._spell_out(number)
+            while self._numbered:
+                entry = self._numbered.pop()
+                entry.args = self._with_slots(entry.args, entry)
+                entry.kwargs = {name: self._with_slots(value, entry) for name, value in entry.kwargs.items()}
 
     def spelt_out(self) -> list[Entry]:
         length = len(self.entries)  # another thread may be adding more
@@ -146,17 +160,7 @@ class NativeTape(Tape):
 
     def _spell_out(self, number: int) -> None:
         into, entry = self.entry_at(number)
-        results: list[Slot] = []
-
-        def as_use(number: int, requires_grad: bool, is_written: bool) -> Use:
-            slot = self._slot_at(number)
-            block, slot.last_use = slot.block, max(slot.last_use, entry.position)
-            assert block is not None
-            if slot.layout:
-                block.last_use = max(block.last_use, entry.position)
-            if is_written and (block.writer is None or block.writer.position <= entry.position):
-                block.writer = entry
-            return slot, requires_grad
+        results, as_use = list[Slot](), functools.partial(self._use_at, entry)
 
         def as_slot(number: int) -> Slot:
             results.append(self._slot_at(number))
@@ -167,6 +171,21 @@ class NativeTape(Tape):
         for slot in results:
             slot.last_use = max(slot.last_use, ended_at)
         into[index] = entry
+
+    def _with_slots(self, value: Any, entry: Entry) -> Any:
+        if type(value) is list:
+            return [self._with_slots(item, entry) for item in value]
+        return self._use_at(entry, *value) if type(value) is tuple else value
+
+    def _use_at(self, entry: Entry, number: int, requires_grad: bool, is_written: bool = False) -> Use:
+        slot = self._slot_at(number)
+        block, slot.last_use = slot.block, max(slot.last_use, entry.position)
+        assert block is not None
+        if slot.layout:
+            block.last_use = max(block.last_use, entry.position)
+        if is_written and (block.writer is None or block.writer.position <= entry.position):
+            block.writer = entry
+        return slot, requires_grad
 
     def _number(self, entry: Entry | None) -> int:
         if entry is None:

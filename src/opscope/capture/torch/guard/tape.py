@@ -163,6 +163,11 @@ class Tape:
         """Live values that are in none of its `blocks` yet, unless they are known to be finite."""
         return []
 
+    def given(self, args: Sequence[Any], kwargs: dict[str, Any], into: list[Entry], entry: Entry) -> None:
+        entry.args = self.encode(args, into, entry)
+        if kwargs:
+            entry.kwargs = {name: self.encode(value, into, entry) for name, value in kwargs.items()}
+
     def encode(self, value: Any, into: list[Entry], entry: Entry) -> Any:
         if isinstance(value, (list, tuple)):
             encoded = list(value)

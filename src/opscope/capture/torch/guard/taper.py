@@ -115,9 +115,7 @@ class Taper:
     def given(self, opened: Open, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> None:
         tape, into, entry = opened
         with self._session.lock:
-            entry.args = tape.encode(args, into, entry)
-            if kwargs:
-                entry.kwargs = {name: tape.encode(value, into, entry) for name, value in kwargs.items()}
+            tape.given(args, kwargs or {}, into, entry)
 
     def close(self, opened: Open, result: Any) -> None:
         tape, into, entry = opened

@@ -55,6 +55,14 @@ class Journal {
       : entries(std::move(entries)), blank_(std::move(blank)), wants_copy_(block_type, "wants_copy"),
         is_stale_(block_type, "is_stale"), keeper_(std::move(keeper)) {}
 
+  // The next step is likely as long as the last.
+  void make_room_as_in(const Journal& last) {
+    items.reserve(last.items.size()), taped.reserve(last.taped.size()), closed.reserve(last.taped.size());
+    slots_.reserve(last.slots_.size()), blocks_.reserve(last.blocks_.size()), made_.reserve(last.blocks_.size());
+    layouts_.reserve(last.layouts_.size()), circumstances_.reserve(last.circumstances_.size());
+    by_tensor_.reserve(last.by_tensor_.size()), by_storage_.reserve(last.by_storage_.size());
+  }
+
   const py::list entries;  // the tape's, in which None stands for one of ours
   int running = 0;
   bool has_read_with_gradients = false;
@@ -164,6 +172,29 @@ class Journal {
   }
 
   // The rest is for Python.
+
+  // The values as `Tape.encode` gives them, but with a number for each slot. None if Python has more to do.
+  py::object numbered(py::handle values) {
+    py::list encoded;
+    for (const py::handle value : values) {
+      if (THPVariable_Check(value.ptr())) {
+        const at::Tensor& tensor = unwrapped(value);
+        const int slot = is_plain(tensor) ? use(tensor) : -1;
+        if (slot < 0 || needs_python(block_under(slot), true)) return py::none();
+        has_read_with_gradients |= tensor.requires_grad() && c10::GradMode::is_enabled();
+        encoded.append(py::make_tuple(slot, tensor.requires_grad()));
+      } else if (PyList_Check(value.ptr()) || PyTuple_Check(value.ptr())) {
+        const py::object inner = numbered(value);
+        if (inner.is_none()) return inner;
+        encoded.append(inner);
+      } else if (value.is_none() || PyLong_Check(value.ptr()) || PyFloat_Check(value.ptr())) {
+        encoded.append(value);
+      } else {
+        return py::none();
+      }
+    }
+    return std::move(encoded);
+  }
 
   py::object describe_slot(int number) const {
     const Slot& slot = slots_.at(number);

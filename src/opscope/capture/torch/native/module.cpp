@@ -53,6 +53,7 @@ static void bind_journal(py::module_& module) {
           return !(can_scan(whole) && scanned<Range>(whole).is_finite());
         });
       })
+      .def("numbered", &Journal::numbered)
       .def("describe_slot", &Journal::describe_slot)
       .def("describe_block", &Journal::describe_block)
       .def("describe_entry", &Journal::describe_entry)
@@ -82,6 +83,10 @@ PYBIND11_MODULE(opscope_tap, module) {
   bind_journal(module);
   py::class_<TapingTap, std::shared_ptr<TapingTap>>(module, "TapingTap", py::module_local())
       .def("begin_journal", &TapingTap::begin_journal);
+  py::class_<Unobserved>(module, "Unobserved", py::module_local())
+      .def(py::init<>())
+      .def("__enter__", &Unobserved::enter)
+      .def("__exit__", [](Unobserved& own, Object, Object, Object) { own.leave(); });
   module.def("trace", [](py::object link, std::shared_ptr<Memories> memories) {
     attach(std::make_shared<TracingTap>(link, std::move(memories)));
   });

@@ -265,6 +265,42 @@ inline void turn(bool on, bool keeps_key) {
   c10::impl::tls_set_dispatch_key_excluded(kPaused, !on && keeps_key);
 }
 
+// `private.unobserved`, at a tenth of its cost. A step enters it several times.
+class Unobserved {
+ public:
+  void enter() {
+    c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+    added_ = kHidden - keys.excluded_, keys.excluded_ = keys.excluded_ | kHidden;
+    c10::impl::_force_tls_local_dispatch_key_set(keys);
+    torch_function_ = at::impl::PythonTorchFunctionTLS::get_disabled_state(), had_grad_ = c10::GradMode::is_enabled();
+    at::impl::PythonTorchFunctionTLS::set_disabled_state(at::impl::TorchFunctionDisabledState::ALL_DISABLED);
+    c10::GradMode::set_enabled(false);
+    is_entered_ = true;
+  }
+
+  void leave() {
+    if (!std::exchange(is_entered_, false)) return;
+    c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+    keys.excluded_ = keys.excluded_ - added_;
+    c10::impl::_force_tls_local_dispatch_key_set(keys);
+    at::impl::PythonTorchFunctionTLS::set_disabled_state(torch_function_);
+    if (had_grad_) c10::GradMode::set_enabled(true);
+  }
+
+  // Python 3.14 can run a signal's handler between `__enter__` and its block, and then never calls `__exit__`.
+  ~Unobserved() {
+    if (thread_ == PyThread_get_thread_ident()) leave();
+  }
+
+ private:
+  static constexpr DispatchKeySet kHidden{kKey, DispatchKey::Python, DispatchKey::PythonTLSSnapshot,
+      DispatchKey::PreDispatch, DispatchKey::FuncTorchDynamicLayerFrontMode, DispatchKey::FuncTorchDynamicLayerBackMode};
+  const unsigned long thread_ = PyThread_get_thread_ident();
+  DispatchKeySet added_;
+  at::impl::TorchFunctionDisabledState torch_function_;
+  bool had_grad_ = false, is_entered_ = false;
+};
+
 // Once for the process. It has no effect on a thread that has not turned it on.
 inline void register_fallback() {
   struct Listener : c10::OpRegistrationListener {

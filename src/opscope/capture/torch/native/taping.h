@@ -16,6 +16,7 @@ class TapingTap : public Tap, public std::enable_shared_from_this<TapingTap> {
 
   std::shared_ptr<Journal> begin_journal(py::list entries, py::dict blank) {
     auto journal = std::make_shared<Journal>(std::move(entries), std::move(blank), link_.attr("Block"), shared_from_this());
+    if (const auto last = journal_.lock()) journal->make_room_as_in(*last);
     journal_ = journal;
     return journal;
   }

@@ -122,7 +122,7 @@ class TracingTap : public Tap {
   // Lists what the op returned or wrote, as `Call.results` does, with the range of each that is no view.
   bool measure(const Call& call, Run& run) {
     const c10::ArrayRef<IValue> results = call.results();
-    c10::SmallVector<bool, 6> is_returned(run.written.size(), false);
+    std::vector<bool> is_returned(run.written.size());
     for (size_t at = 0; at < results.size(); ++at) {
       const bool is_flat = each_tensor(results[at], [&](const at::Tensor& tensor, int index) {
         size_t own = 0;
