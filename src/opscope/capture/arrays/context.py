@@ -2,8 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 from opscope.capture.arrays import values
 from opscope.capture.arrays.backlog import Backlog, Sums
@@ -19,6 +18,19 @@ from opscope.recording.vocabulary import Phase
 class ThreadState(threading.local):
     is_hidden = False  # what it does with the framework just now is ours, or an observer's
     interruption: BaseException | None = None  # raised by a signal handler where it could not get out
+
+
+class _Hidden:
+    """Not a generator, since each call of a compiled function enters one."""
+
+    def __init__(self, thread: ThreadState) -> None:
+        self._thread = thread
+
+    def __enter__(self) -> None:
+        self._was_hidden, self._thread.is_hidden = self._thread.is_hidden, True
+
+    def __exit__(self, *_: object) -> None:
+        self._thread.is_hidden = self._was_hidden
 
 
 class BaseContext:
@@ -42,14 +54,9 @@ class BaseContext:
     def has_yet_to_train(self) -> bool:
         return self.has_optimizer and not self.session.steps.has_trained
 
-    @contextmanager
-    def hidden(self) -> Iterator[None]:
+    def hidden(self) -> AbstractContextManager[None]:
         """Within it, what this thread does with the framework is not recorded."""
-        was_hidden, self._thread.is_hidden = self._thread.is_hidden, True
-        try:
-            yield
-        finally:
-            self._thread.is_hidden = was_hidden
+        return _Hidden(self._thread)
 
     def postpone(self, interruption: BaseException) -> None:
         """It was raised in a call from C, which would lose it. This thread's next `run_pending` raises it again."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from opscope.capture.arrays import values
@@ -49,9 +50,10 @@ class Events:
         held_rows.do_with(write, array)
         return seq
 
-    def add_feed(self, seq: int | None, name: str) -> None:
-        row = {"step": self._session.steps.current, "seq": seq, "name": name}
-        self.held_rows.do(functools.partial(self._session.writer.add, "feeds", **row))
+    def add_feeds(self, feeds: Sequence[tuple[int | None, str]]) -> None:
+        """The event and the name of each."""
+        if feeds:
+            self.held_rows.do(self._write_feeds, self._session.steps.current, feeds)
 
     def show(
         self,
@@ -95,3 +97,7 @@ class Events:
     def tell_now(self, seen: list[Seen]) -> None:
         for observer in self._session.observers if seen else ():
             self._session.tell(functools.partial(observer.op_ran, seen))
+
+    def _write_feeds(self, step: int, feeds: Sequence[tuple[int | None, str]]) -> None:
+        for seq, name in feeds:
+            self._session.writer.add("feeds", step=step, seq=seq, name=name)

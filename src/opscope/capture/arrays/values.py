@@ -16,6 +16,7 @@ Array = NDArray[Any]
 
 xp = np
 
+SMALL_ENOUGH_TO_BUNDLE = 2**12  # in compiled code, to copy so many elements costs less than an op of their own
 _SMALL = 2**14
 _WIDER = {"float16": np.float32, "bfloat16": np.float64, "float32": np.float64}
 _FAST_FLOATS = (np.dtype("float32"), np.dtype("float64"))
@@ -34,6 +35,11 @@ def is_number(dtype: str | None) -> bool:
 
 def holds_floats(array: Array | None) -> bool:
     return array is not None and (array.dtype in _FAST_FLOATS or is_float(array.dtype.name))
+
+
+def are_finite(probes: Array) -> bool:
+    """Of a call's float32 sums. Once a step, NumPy's code is out of the cache and takes many times as long."""
+    return math.isfinite(sum(probes.tolist()))
 
 
 def holds_numbers(array: Array) -> bool:

@@ -52,10 +52,12 @@ class JaxAdapter:
 
     def step_began(self) -> None:
         context = self._context
+        if not context.locator.has_spots:  # JAX is only imported, as it is by TensorFlow
+            return
         context.backlog.settle()
         context.updates.step_ended(has_optimizer=context.has_optimizer)
         context.step_ended()
-        if not context.updates:
+        if not (context.journal.is_idle or context.updates):
             context.journal.step_began(keeps_damage=context.updates.is_unsettled)
 
     def step_marked(self) -> None:

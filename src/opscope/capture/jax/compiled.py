@@ -4,14 +4,13 @@ import itertools
 import operator
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from opscope.capture.arrays.calls import Call, Graph
 from opscope.capture.arrays.triage import Triage
+from opscope.capture.arrays.values import are_finite
 from opscope.capture.jax import primitives, private
 from opscope.capture.jax.call_checker import CallChecker, is_suspect
 from opscope.capture.jax.context import Context
@@ -27,6 +26,7 @@ from opscope.recording.vocabulary import GapId, Kind, Owner
 _MOST_FEEDS = 32
 _MOST_PATHS = 64
 _TRIPS_BEFORE_TRACING = 2  # from then on, one traced call costs less than a guarded one and its repeat
+_NO_TAPS = Taps()
 _TAINT = operator.attrgetter("taint")
 
 
@@ -42,6 +42,13 @@ class Caller:
     trips: int = 0  # of guard mode's check, in the latest calls
 
 
+class Notes:
+    """The records of one call's arrays. They are seen to while it runs, which is time that would be spent waiting."""
+
+    arguments: list[ValueRecord | None]
+    results: list[ValueRecord]
+
+
 class CompiledFunction:
     def __init__(self, context: Context, params: private.Params, spot: Spot) -> None:
         self._context, self._name = context, params["name"]
@@ -55,6 +62,8 @@ class CompiledFunction:
             for op in program.ops
         )
         self._marks = _marks_of(plan)
+        scalars = (op for op in roles.losses if op.block.parent is None and not program.avals[op.outputs[0]].shape)
+        self._loss = next(scalars, None)  # the one to log
         self._parameters, self._feeds = _parameters_and_feeds(plan)
         context.has_optimizer |= roles.has_optimizer
         for op in program.ops:
@@ -87,15 +96,19 @@ class CompiledFunction:
             self._callers[spot] = Caller(graph, Taps(always, once), Triage(session), constants)
         return self._callers[spot]
 
-    def executable(self, caller: Caller) -> Callable[[Sequence[Any]], Ran]:
-        plan = self.plan
+    def run(self, caller: Caller, arguments: Sequence[Any]) -> tuple[Ran, Notes]:
+        plan, records, notes = self.plan, self._context.records, Notes()
+
+        def meanwhile(results: Sequence[Any]) -> None:
+            notes.arguments, notes.results = records.find_all(arguments), records.keep_all(results, self._marks)
+
         if self._context.session.options.guards and plan.can_repeat and caller.trips < _TRIPS_BEFORE_TRACING:
-            return plan.executable(plan.guard_probes, Taps(), False)
-        return plan.executable(plan.probes, caller.taps, False)
+            return plan.executable(plan.guard_probes, _NO_TAPS, False)(arguments, meanwhile), notes
+        return plan.executable(plan.probes, caller.taps, False)(arguments, meanwhile), notes
 
     def with_peers(self, caller: Caller, arguments: Sequence[Any], ran: Ran) -> Ran:
         """All that needs the other processes of a joint call, so it goes by the probes alone. See joint.py."""
-        if np.isfinite(ran.vector).all():
+        if are_finite(ran.vector):
             caller.trips = 0
             return ran
         unsure = ran.probes.doubted_results(ran.vector)
@@ -114,10 +127,11 @@ class CompiledFunction:
         vector = plan.probes.corrected(again.vector, ran.probes, ran.vector)
         return again._replace(results=ran.results, vector=vector, unsure=unsure)
 
-    def record(self, spot: Spot, caller: Caller, arguments: Sequence[Any], ran: Ran, started: int) -> None:
-        context, session = self._context, self._context.session
-        duration, find = time.perf_counter_ns() - started, context.records.find
-        records = [find(value) or self._entered(value, at, spot) for at, value in enumerate(arguments)]
+    def record(
+        self, spot: Spot, caller: Caller, arguments: Sequence[Any], ran: Ran, notes: Notes, started: int
+    ) -> None:
+        context, session, duration = self._context, self._context.session, time.perf_counter_ns() - started
+        records = [own or self._record_of(arguments[at], at, spot) for at, own in enumerate(notes.arguments)]
         records += caller.constants
         call = Call(session, context.events, caller.graph, [record.seq for record in records], caller.graph.all_finite)
         self._note_arguments(spot, records)
@@ -126,8 +140,11 @@ class CompiledFunction:
         session.check_count += 1
         for _ in range(passes, ran.probes.passes(ran.vector)):
             context.pass_ended()
-        self._log_loss(ran)
-        context.records.keep_all(ran.results, call.seq, self._marks)
+        if self.plan.roles.has_gradient:
+            context.log_loss(ran.probes.first_input(self._loss, ran.vector) if self._loss else None)
+        first = call.seq
+        for record, position in zip(notes.results, self.plan.program.body.results, strict=True):
+            record.seq = first + position
         for slot, taint in taints.items():
             context.records.spoil(ran.results[slot], taint)
         if taints or context.journal.is_armed or session.is_stopping or context.updates.is_unsettled:
@@ -147,11 +164,12 @@ class CompiledFunction:
         self, caller: Caller, call: Call, arguments: Sequence[Any], records: list[ValueRecord], ran: Ran
     ) -> tuple[dict[int, Taint], int]:
         """As `CallChecker.hold`."""
-        for record in filter(_TAINT, records):
+        tainted = [record for record in records if record.taint]
+        for record in tainted:
             if record.taint and record.taint.is_spent(call.step):
                 record.taint = None
-        plan, is_finite = self.plan, np.isfinite(ran.vector).all() and not ran.unsure
-        given, inputs = [*filter(None, map(_TAINT, records))], [*arguments, *plan.program.constants]
+        plan, is_finite = self.plan, are_finite(ran.vector) and not ran.unsure
+        given, inputs = [*filter(None, map(_TAINT, tainted))], [*arguments, *plan.program.constants]
         has_suspect = any(map(is_suspect, given))
         if ran.probes.only_for_harm:
             if is_finite and (ran.joint or not has_suspect):
@@ -170,8 +188,9 @@ class CompiledFunction:
             caller.trips = caller.trips + 1 if taints or has_suspect else 0
         return taints, passes
 
-    def _entered(self, value: Any, at: int, spot: Spot) -> ValueRecord:
-        return self._context.records.enter(value, spot, f"{self._name}/{self.plan.program.argument_names[at]}")
+    def _record_of(self, value: Any, at: int, spot: Spot) -> ValueRecord:
+        records = self._context.records
+        return records.find(value) or records.enter(value, spot, f"{self._name}/{self.plan.program.argument_names[at]}")
 
     def _which_ran(self, caller: Caller, ran: Ran) -> list[bool] | None:
         counters = self.plan.probes.counters
@@ -187,9 +206,8 @@ class CompiledFunction:
         for at in self._parameters:
             records[at].parameter = records[at].parameter or names[at]
         if self._is_model and not spot.where.is_transposed:
-            for at in [at for at in self._feeds if not records[at].parameter][:_MOST_FEEDS]:
-                if records[at].seq is not None:
-                    events.add_feed(records[at].seq, names[at])
+            feeds = [at for at in self._feeds if not records[at].parameter][:_MOST_FEEDS]
+            events.add_feeds([(records[at].seq, names[at]) for at in feeds if records[at].seq is not None])
 
     def _hand_out(self, call: Call, ran: Ran) -> dict[int, deque[Any]]:
         """Give the call the values that were asked for. Returns those that a replay would need."""
@@ -201,18 +219,12 @@ class CompiledFunction:
                 call.watched(position, array, self.plan.iteration(position, tapped.iterations))
         return kept
 
-    def _log_loss(self, ran: Ran) -> None:
-        roles, avals = self.plan.roles, self.plan.program.avals
-        if roles.has_gradient:
-            plain = (op for op in roles.losses if op.block.parent is None and not avals[op.outputs[0]].shape)
-            self._context.log_loss(next((ran.probes.first_input(op, ran.vector) for op in plain), None))
-
 
 def _marks_of(plan: Plan) -> list[Marks]:
     program, roles, results = plan.program, plan.roles, []
-    for slot, position in enumerate(program.body.results):
+    for slot in range(len(program.body.results)):
         name = None if (argument := roles.updates[slot]) is None else program.argument_names[argument]
-        results.append(Marks(position, roles.returns_gradient[slot], name, name if roles.returns_state[slot] else None))
+        results.append(Marks(roles.returns_gradient[slot], name, name if roles.returns_state[slot] else None))
     return results
 
 

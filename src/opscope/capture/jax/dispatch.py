@@ -1,10 +1,8 @@
 """Receives every call of a jitted function and every eager primitive, runs it once, and has it recorded."""
 
-import itertools
 import time
 import weakref
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
@@ -14,6 +12,7 @@ from opscope.capture.failures import in_one_line, pass_on_signal
 from opscope.capture.jax import private
 from opscope.capture.jax.compiled import CompiledFunction
 from opscope.capture.jax.context import Context
+from opscope.capture.jax.donation import Donation
 from opscope.capture.jax.eager import EagerOp, library_op
 from opscope.capture.jax.features import Need
 from opscope.capture.jax.gradients import check_loss
@@ -32,9 +31,7 @@ class _Function:
         original, params = weakref.ref(given["jaxpr"]), private.with_own_jaxpr(given)
         self.params, self.name = params, params["name"]
         self.as_given = private.executable(params, original)
-        is_donated = params["donated_invars"]
-        used = private.used_arguments(params["jaxpr"]) if any(is_donated) else ()
-        self.donated = [is_used and is_given for is_used, is_given in zip(used, is_donated, strict=False)]
+        self.donation = Donation(params) if any(params["donated_invars"]) else None
         self.has_run = False
         self.recorded_as: EagerOp | CompiledFunction | None = None
 
@@ -64,8 +61,8 @@ class Dispatcher:
         finally:
             thread.is_hidden, thread.primal_count = False, None
         self.run_pending_after(arguments, trains=_trains(function, spot))
-        if function.donated and isinstance(function.recorded_as, CompiledFunction):
-            self._give_up_donated(function.donated, arguments, results)
+        if function.donation and isinstance(function.recorded_as, CompiledFunction):
+            self._give_up_donated(function.donation, arguments, results)
         if check:
             self.refused = results
             check("jit", results)
@@ -79,15 +76,16 @@ class Dispatcher:
 
     def run_pending_after(self, arguments: Sequence[Any], *, trains: bool) -> None:
         """A stop waits if the call has consumed an argument, as its results are then all that the program has."""
-        arrays = (value for value in arguments if type(value) is private.ArrayImpl)
-        if not (self._session.is_stopping and any(value.is_deleted() for value in arrays)):
+        if not (
+            self._session.is_stopping and any(type(own) is private.ArrayImpl and own.is_deleted() for own in arguments)
+        ):
             self._context.run_pending(trains=trains)
 
-    def _give_up_donated(self, is_donated: Sequence[bool], arguments: Sequence[Any], results: Sequence[Any]) -> None:
+    def _give_up_donated(self, donation: Donation, arguments: Sequence[Any], results: Sequence[Any]) -> None:
         """They had to outlive the call, for a replay or a stop. One that a later stop may put back is spared."""
         with self._session.bookkeeping("donated arrays"):
             held = self._context.journal.held()
-            for value in _taken(is_donated, arguments, results):
+            for value in donation.taken(arguments, results):
                 if id(value) not in held:
                     value.delete()
 
@@ -127,7 +125,7 @@ class Dispatcher:
         is_primitive = private.is_one_primitive(jaxpr)
         has_body = is_primitive and any(equation.primitive.name in ("scan", "while", "cond") for equation in jaxpr.eqns)
         if is_library_function(jaxpr) or (is_primitive and not has_body):
-            return library_op(self._context, function.params, None if function.donated else function.as_given, spot)
+            return library_op(self._context, function.params, None if function.donation else function.as_given, spot)
         try:
             return CompiledFunction(self._context, function.params, spot)
         except Exception as error:
@@ -168,13 +166,15 @@ class Dispatcher:
         with self._session.lock:
             self._context.backlog.settle()
             caller = compiled.caller(spot)
-        run = compiled.executable(caller)
         started = time.perf_counter_ns()
-        ran = run(arguments)
+        ran, notes = compiled.run(caller, arguments)
         function.has_run = True
         ran = compiled.with_peers(caller, arguments, ran) if ran.joint else ran
-        with self._session.bookkeeping(f"a call of {function.name}"):
-            compiled.record(spot, caller, arguments, ran, started)
+        try:
+            with self._session.lock:
+                compiled.record(spot, caller, arguments, ran, notes, started)
+        except Exception as error:
+            self._session.failed(f"a call of {function.name}", error)
         return ran.results
 
 
@@ -197,19 +197,3 @@ def _without_jax_checks() -> AbstractContextManager[Any]:
 def _trains(function: _Function, spot: Spot | None) -> bool:
     roles = function.recorded_as.plan.roles if isinstance(function.recorded_as, CompiledFunction) else None
     return bool(spot and spot.where.is_transposed) or bool(roles and roles.has_gradient)
-
-
-def _taken(is_donated: Sequence[bool], arguments: Sequence[Any], results: Sequence[Any]) -> Iterator[Any]:
-    """The arguments that JAX is sure to have taken: those that a result of the same kind could reuse."""
-
-    def kind(array: Any) -> tuple[Any, ...]:
-        return array.shape, array.dtype, array.sharding
-
-    takers = Counter(kind(result) for result in results if type(result) is private.ArrayImpl)
-    spared = {id(value) for value, is_given in zip(arguments, is_donated, strict=True) if not is_given}
-    spared.update(map(id, results))
-    for value in itertools.compress(arguments, is_donated):
-        if type(value) is private.ArrayImpl and id(value) not in spared and takers[kind(value)]:
-            takers[kind(value)] -= 1
-            spared.add(id(value))
-            yield value

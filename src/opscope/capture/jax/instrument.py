@@ -13,7 +13,7 @@ from opscope.capture.arrays.values import Array
 from opscope.capture.jax import equations, private
 from opscope.capture.jax.probes import Probes
 from opscope.capture.jax.program import Block, Branches, Constant, Loop, Op, Program, Sharded
-from opscope.capture.jax.sums import sum_of
+from opscope.capture.jax.sums import sum_of, sums_of
 
 Values = dict[int, Any]  # by position
 Iterations = tuple[Any, ...]  # of each loop around a block, counted in the order of running
@@ -77,7 +77,8 @@ class Instrumenter:
             self._tap(block, values, iterations)
         own = [sum_of(values[position]) for position in self._probes.sums[block]]
         own += [_nan_if_any(values[op.inputs[0]]) for op in self._probes.choices[block]]  # type: ignore[index]
-        return jnp.concatenate([jnp.stack([np.float32(1), *own]), *inner])
+        bundled = [sums_of([values[position] for position in bundle]) for bundle in self._probes.bundles[block]]
+        return jnp.concatenate([jnp.stack([np.float32(1), *own]), *bundled, *inner])
 
     def _op(self, op: Op, values: Values) -> None:
         if op.evaluate is not None and not (self._is_repeat and op.runs_once):

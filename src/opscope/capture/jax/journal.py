@@ -43,6 +43,10 @@ class Journal:
         self._entries: dict[int, _Entry] = {}
         self._gradient_seq, self._next_sweep = 0, _FIRST_SWEEP
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self.is_armed or self._entries)
+
     def saw(self, taint: Taint) -> None:
         self.is_armed = self.is_armed or (not self._session.options.keep_going and follows_gradient(taint))
 

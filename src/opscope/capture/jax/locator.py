@@ -63,6 +63,10 @@ class Locator:
         self._spots: dict[tuple[Any, ...], Spot | None] = {}
         self._places: dict[tuple[Any, ...], Place] = {}
 
+    @property
+    def has_spots(self) -> bool:
+        return bool(self._spots)
+
     def here(self) -> Spot | None:
         """None within a host callback, which must not wait for the lock: whoever holds it may be waiting for it."""
         key = private.traceback_here(), *private.source_context()

@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -37,6 +37,11 @@ class Ran(NamedTuple):
     def whole(self, value: Any) -> Any:
         """An argument or a result, with the parts of other processes if those were gathered."""
         return self.joint.whole(value) if self.joint else value
+
+
+class Executable(Protocol):
+    def __call__(self, arguments: Sequence[Any], meanwhile: Callable[[Sequence[Any]], object] = ..., /) -> Ran:
+        """`meanwhile` is given the results before the call is waited for."""
 
 
 class CompiledBody(NamedTuple):
@@ -84,29 +89,35 @@ class Plan:
             return None
         return loop.params["length"] - 1 - runs_before[-1] if loop.params.get("reverse") else runs_before[-1]
 
-    def _executable(self, probes: Probes, taps: Taps, is_repeat: bool) -> Callable[[Sequence[Any]], Ran]:
+    def _executable(self, probes: Probes, taps: Taps, is_repeat: bool) -> Executable:
         received: list[Tapped] = []
         instrumenter = Instrumenter(self.program, probes, taps, received.append, is_repeat=is_repeat)
         with jax.core.eval_context():
             jaxpr = instrumenter.whole(self._params["jaxpr"])
         execute = private.executable(private.with_more_results(self._params, jaxpr))
         count, returned = len(self.program.body.results), instrumenter.returned
+        is_alone = jax.process_count() == 1
 
-        def run(arguments: Sequence[Any]) -> Ran:
-            *outputs, bits = execute(*arguments)
-            joint = None if bits.is_fully_addressable else Gathered({})
-            handed_out = (np.asarray(spanning.gathered(own) if joint else own) for own in outputs[count:])
-            at_top = [Tapped((), dict(zip(returned, handed_out, strict=True)))] if returned else []
-            return Ran(outputs[:count], probes, np.asarray(bits).view(np.float32), at_top, joint)
+        def run(arguments: Sequence[Any], meanwhile: Callable[[Sequence[Any]], object] = _nothing) -> Ran:
+            outputs = execute(*arguments)
+            results, bits, at_top = outputs[:count], outputs[-1], []
+            joint = None if is_alone or bits.is_fully_addressable else Gathered({})
+            meanwhile(results)
+            if returned:
+                handed_out = (np.asarray(spanning.gathered(own) if joint else own) for own in outputs[count:-1])
+                at_top.append(Tapped((), dict(zip(returned, handed_out, strict=True))))
+            return Ran(results, probes, np.asarray(bits).view(np.float32), at_top, joint)
 
         if len(returned) == len(taps.always | taps.once):
             return run
         one_at_a_time = threading.Lock()
 
-        def run_with_callbacks(arguments: Sequence[Any]) -> Ran:
+        def run_with_callbacks(
+            arguments: Sequence[Any], meanwhile: Callable[[Sequence[Any]], object] = _nothing
+        ) -> Ran:
             with one_at_a_time:
                 received.clear()
-                ran = run(arguments)
+                ran = run(arguments, meanwhile)
                 jax.effects_barrier()
                 return ran._replace(tapped=ran.tapped + _in_order(received))
 
@@ -204,6 +215,10 @@ def _in_order(received: list[Tapped]) -> list[Tapped]:
         )
         for first, *rest in runs.values()
     ]
+
+
+def _nothing(_results: Sequence[Any]) -> None:
+    pass
 
 
 def _zeros(aval: Any) -> Any:

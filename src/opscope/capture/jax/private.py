@@ -249,13 +249,23 @@ def shorten_python_path(undo: ExitStack, call: Callable[[Sequence[Any], Params],
     is_understood = False  # JAX's own path was seen to return what this one does
 
     def types_of_arguments(function: Any, describe: Any, arguments: Sequence[Any], *rest: Any, **more: Any) -> Any:
-        known = [value.aval for value in arguments if type(value) is ArrayImpl and type(value.sharding) is single]
-        is_plain = len(known) == len(arguments) and not (rest or more)
-        return tuple(known) if is_plain else types_of(function, describe, arguments, *rest, **more)
+        if not (rest or more):
+            known = [own.aval if type(own) is ArrayImpl and type(own.sharding) is single else None for own in arguments]
+            if not (others := [at for at, aval in enumerate(known) if aval is None]):
+                return tuple(known)
+            try:
+                for at, aval in zip(
+                    others, types_of(function, describe, [arguments[at] for at in others]), strict=True
+                ):
+                    known[at] = aval
+                return tuple(known)
+            except Exception as error:  # JAX needs all the arguments to name the one that it refuses
+                pass_on_signal(error)
+        return types_of(function, describe, arguments, *rest, **more)
 
     def run_traced(traced: Any, arguments: Sequence[Any], *rest: Any, **more: Any) -> Any:
         nonlocal is_understood
-        if is_understood and set(map(type, arguments)) == {ArrayImpl} and is_top_level():
+        if is_understood and all(map(_needs_no_check, set(map(type, arguments)))) and is_top_level():
             jaxpr, tree = traced.params["jaxpr"], traced.out_tree
             if not (jaxpr.is_high or needs_special_value_check() or jax.config.jax_debug_key_reuse):
                 with suppress(mismatch):  # nothing has run yet, and JAX's own path words this for the user
@@ -273,6 +283,12 @@ def shorten_python_path(undo: ExitStack, call: Callable[[Sequence[Any], Params],
     pjit._infer_input_type, pjit._run_python_pjit = types_of_arguments, run_traced
     undo.callback(setattr, pjit, "_infer_input_type", types_of)
     undo.callback(setattr, pjit, "_run_python_pjit", run)
+
+
+@functools.cache
+def _needs_no_check(kind: type) -> bool:
+    """Whether JAX takes any argument of this class for which it has found a type."""
+    return kind in (ArrayImpl, np.ndarray, float, int, bool) or kind.__name__ == "PRNGKeyArray"
 
 
 def forget_cached_calls() -> None:

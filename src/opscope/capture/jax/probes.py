@@ -1,14 +1,18 @@
 """Chooses the few values whose sums show whether every value of a call was finite, and reads those sums."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Hashable, Iterable, Sequence
 
+import jax
 import numpy as np
 
-from opscope.capture.arrays.values import Array
+from opscope.capture.arrays.values import SMALL_ENOUGH_TO_BUNDLE, Array
 from opscope.capture.jax import primitives
 from opscope.capture.jax.program import Block, Constant, Op, Program
 from opscope.capture.jax.roles import Roles
 from opscope.recording.vocabulary import Kind, Phase
+
+_LARGEST_BUNDLE = 64
 
 
 class Probes:
@@ -31,6 +35,7 @@ class Probes:
         self.undefined = _undefined(program)
         leaving = {*program.body.results, *_tested_for_the_caller(program)} if only_for_harm or cover_results else set()
         self._choose(leaving)
+        self.bundles = {block: _take_bundles(program, sums) for block, sums in self.sums.items()}
         self._sum_at: dict[int, int] = {}
         self._choice_at: dict[Op, int] = {}
         self._lay_out(program.body, 0)
@@ -62,7 +67,7 @@ class Probes:
 
     def first_input(self, op: Op, vector: Array) -> float:
         """The sum of what a loss or a print was given."""
-        return float(vector[self._sum_at[op.inputs[0]]]) if op.inputs[0] in self._sum_at else 0.0
+        return float(vector.item(self._sum_at[op.inputs[0]])) if op.inputs[0] in self._sum_at else 0.0
 
     def met_nan(self, choice: Op, vector: Array) -> bool:
         return choice in self._choice_at and bool(np.isnan(vector[self._choice_at[choice]]))
@@ -157,10 +162,29 @@ class Probes:
             self._sum_at[position], end = end, end + 1
         for op in self.choices[block]:
             self._choice_at[op], end = end, end + 1
+        for position in itertools.chain.from_iterable(self.bundles[block]):
+            self._sum_at[position], end = end, end + 1
         for child in block.children:
             end = self._lay_out(child, end)
         self.spans[block] = slice(start, end)
         return end
+
+
+def _take_bundles(program: Program, sums: list[int]) -> list[list[int]]:
+    """Takes out the small values that are alike, which one reduction can sum.
+
+    Not with several devices, where joining two arrays could change how the compiler spreads them.
+    """
+    alike: dict[Hashable, list[int]] = {}
+    for position in sums if jax.device_count() == 1 else ():
+        aval = program.avals[position]
+        if 0 < aval.size <= SMALL_ENOUGH_TO_BUNDLE and aval.dtype.kind != "c" and aval.sharding.mesh.empty:
+            alike.setdefault(aval, []).append(position)
+    chunks = (own[at : at + _LARGEST_BUNDLE] for own in alike.values() for at in range(0, len(own), _LARGEST_BUNDLE))
+    bundles = [chunk for chunk in chunks if len(chunk) > 1]
+    bundled = set().union(*bundles)
+    sums[:] = [position for position in sums if position not in bundled]
+    return bundles
 
 
 def _undefined(program: Program) -> set[int]:

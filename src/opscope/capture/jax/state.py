@@ -69,6 +69,8 @@ class PendingUpdates:
 
     def step_ended(self, *, has_optimizer: bool) -> None:
         """The passes of a sampler's inner loop move a proposal, which is tested after the last."""
+        if not (self._updates or self._carried):
+            return
         self._note_repairs(is_last=False)
         if self._updates and not has_optimizer and self._steps.is_in_inner_loop and self.will_be_tested:
             flow = self._updates[0].taint.flows[0]

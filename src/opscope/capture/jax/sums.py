@@ -18,15 +18,29 @@ def sum_of(value: Any) -> Any:
     """Not a minimum or a maximum, since XLA's can drop a NaN."""
     if jnp.iscomplexobj(value):
         return sum_of(lax.real(value)) + sum_of(lax.imag(value))
-    wide = lax.convert_element_type(value, np.float64 if value.dtype == np.float64 else np.float32)
+    wide = _widened(value)
     is_matrix = wide.size > _SMALL and 1 < wide.shape[-1] < wide.size
     if is_matrix and private.platform() == "cpu" and jax.typeof(wide).sharding.mesh.empty:
         # There XLA would store the scaled elements before it summed them. A product with a vector takes one pass.
         wide = jnp.matmul(wide, jnp.full(wide.shape[-1], _SCALE, wide.dtype), precision=lax.Precision.HIGHEST)
     elif wide.size > 1:
-        # XLA may fold the scale into a factor of the value, which would hide the overflow of their product.
-        wide = lax.select(lax.is_finite(wide), wide * wide.dtype.type(_SCALE), wide)
+        wide = _scaled(wide)
     return lax.convert_element_type(lax.reduce_sum(wide, range(wide.ndim)), np.float32)
+
+
+def sums_of(bundle: Sequence[Any]) -> Any:
+    """As `sum_of`, for small real arrays of one type, in one reduction."""
+    rows = _widened(lax.concatenate([lax.reshape(value, (1, value.size)) for value in bundle], 0))
+    return lax.convert_element_type(lax.reduce_sum(_scaled(rows) if rows.shape[1] > 1 else rows, [1]), np.float32)
+
+
+def _widened(value: Any) -> Any:
+    return lax.convert_element_type(value, np.float64 if value.dtype == np.float64 else np.float32)
+
+
+def _scaled(wide: Any) -> Any:
+    """XLA may fold the scale into a factor of the value, which without the choice would hide their overflow."""
+    return lax.select(lax.is_finite(wide), wide * wide.dtype.type(_SCALE), wide)
 
 
 class DeviceSums:

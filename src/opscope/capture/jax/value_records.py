@@ -1,5 +1,6 @@
 """What is known about each live array, and the events of those that no recorded op made."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -34,9 +35,8 @@ class ValueRecord:
 
 
 class Marks(NamedTuple):
-    """What to note on one result of every call of a function. `position` is its node."""
+    """What to note on one result of every call of a function."""
 
-    position: int
     is_gradient: bool
     updates: str | None
     parameter: str | None
@@ -99,12 +99,19 @@ class ValueRecords:
             self._tainted(value, taint)
         return record
 
-    def keep_all(self, values: Sequence[Any], first_seq: int, marks: Sequence[Marks]) -> None:
-        """For the many healthy results of a compiled call."""
-        owner = self._owner
-        for value, (position, is_gradient, updates, parameter) in zip(values, marks, strict=True):
+    def find_all(self, values: Sequence[Any]) -> list[ValueRecord | None]:
+        """Needs no lock, but has None for some that `find` would know."""
+        owner, notes = self._owner, map(getattr, values, itertools.repeat("_opscope_note"), itertools.repeat(None))
+        return [record if record is not None and record.owner is owner else None for record in notes]
+
+    def keep_all(self, values: Sequence[Any], marks: Sequence[Marks]) -> list[ValueRecord]:
+        """For the results of a call that is still running, so it needs no lock. They have no events yet."""
+        owner, records = self._owner, []
+        for value, (is_gradient, updates, parameter) in zip(values, marks, strict=True):
+            records.append(record := ValueRecord(owner, None, None, is_gradient, updates, parameter))
             if type(value) is ArrayImpl or type(value := private.storage(value)) is ArrayImpl:
-                value._opscope_note = ValueRecord(owner, first_seq + position, None, is_gradient, updates, parameter)
+                value._opscope_note = record
+        return records
 
     def spoil(self, value: Any, taint: Taint) -> None:
         if record := self.find(value):

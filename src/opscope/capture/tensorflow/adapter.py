@@ -59,7 +59,8 @@ class TensorFlowAdapter:
     def step_began(self) -> None:
         self._context.backlog.settle()
         self._context.step_ended()
-        self._context.journal.step_began(keeps_damage=bool(self._context.harm.spoilt_state))
+        if not self._context.journal.is_idle:
+            self._context.journal.step_began(keeps_damage=bool(self._context.harm.spoilt_state))
 
     def step_marked(self) -> None:
         self._context.model_ran()

@@ -10,9 +10,9 @@ import numpy as np
 
 from opscope.capture.arrays.damage import is_damage
 from opscope.capture.arrays.triage import Outcome, Triage, pattern_of
-from opscope.capture.arrays.values import Array, summarize
+from opscope.capture.arrays.values import Array, are_finite, summarize
 from opscope.capture.failures import in_one_line, pass_on_signal
-from opscope.capture.rules.runs import Result, Taint
+from opscope.capture.rules.runs import Event, Result, Taint
 from opscope.capture.tensorflow import ops
 from opscope.capture.tensorflow.context import Context
 from opscope.capture.tensorflow.passes import Passes
@@ -31,15 +31,16 @@ _CHANGING_MASK = "{} holds a mask that changes from step to step, and guard mode
 _Leaver = tuple[Hashable, Value, Array | None]
 
 
-@dataclass
+@dataclass(slots=True)
 class Ran:
-    """One real call. A variable's cell holds its handle, and a result may be None where it was not seen."""
+    """One real call. A result may be None where it was not seen."""
 
     report: Report
     arguments: list[Any]
     known: list[ValueRecord]
     results: list[Any]
-    variables: dict[Variable, tuple[Any, ValueRecord]]
+    handles: list[Any]  # by the slot of a variable. In a function these two are `arguments` and `known` again
+    states: list[ValueRecord]
     watched: list[Watched] = field(default_factory=list)
     duration: int | None = None
     is_suspect: bool = False  # it needs a replay, whatever came of others with such probes
@@ -60,7 +61,7 @@ class CallChecker:
         """Returns the event and the taint of each result."""
         plan, probes = self._plan, ran.report.probes
         assert probes is not None
-        given = [*ran.known, *(known for _, known in ran.variables.values())]
+        given = ran.known if ran.states is ran.known else ran.known + ran.states
         for known in given:
             if known.taint and known.taint.is_spent(self._context.session.steps.current):
                 known.taint = None
@@ -71,7 +72,7 @@ class CallChecker:
         if self._sent and not np.isfinite(probes[self._sent]).all():
             ran.is_suspect = True  # only a replay notes what was sent, which another worker may need
         is_plain = not (any(taints) or plan.has_bad_constant or self.replays_always or ran.is_suspect)
-        if is_plain and np.isfinite(probes).all():
+        if is_plain and are_finite(probes):
             passes = self._open(ran, probes, plan.graph.all_finite)
         elif outcome := self._recall(pattern := pattern_of(probes, taints), ran, probes):
             passes = self._open(ran, probes, outcome.finite)
@@ -91,14 +92,10 @@ class CallChecker:
         if leaving or not self._context.journal.is_idle or self._context.session.has_fault:
             self._keep_old_values(ran, writes, leaving, is_fault=self._context.session.has_fault and not had_fault)
         for variable, written in writes.items():
-            known = ran.variables[variable][1]
-            if known.taint and variable not in leaving:
-                self._context.tracker.wrote(
-                    variable.name, known, None, known.taint, (first + written.position, written.site)
-                )
-            known.seq, known.taint = first + written.position, leaving.get(variable) if leaving else None
-            if known.taint:
-                self._context.note_taint(known.taint)
+            known = ran.states[variable.slot]
+            known.seq = first + written.position
+            if known.taint or leaving:
+                self._pass_on(variable, known, leaving.get(variable), (known.seq, written.site))
         return [
             (first + value.position if value else None, leaving.get(at)) for at, value in enumerate(plan.top.results)
         ]
@@ -117,6 +114,13 @@ class CallChecker:
             passes.call.ran = [position in visited or not value.is_float for position, value in enumerate(plan.values)]
             passes.close(None)
 
+    def _pass_on(self, variable: Variable, known: ValueRecord, taint: Taint | None, event: Event) -> None:
+        if taint:
+            self._context.note_taint(taint)
+        elif known.taint:
+            self._context.tracker.wrote(variable.name, known, None, known.taint, event)
+        known.taint = taint
+
     def _keep_old_values(
         self, ran: Ran, writes: dict[Variable, Value], leaving: dict[Hashable, Taint], *, is_fault: bool
     ) -> None:
@@ -126,9 +130,9 @@ class CallChecker:
         if is_update:
             journal.update_failed()
         for variable, value in writes.items():
-            handle, known = ran.variables[variable]
+            handle, known = ran.handles[variable.slot], ran.states[variable.slot]
             if variable.argument is not None and handle is not None:
-                before = ran.before.get(variable, ran.report.held.get(variable))
+                before = ran.before.get(variable, ran.report.old_values.get(variable))
                 is_part = is_update or not ops.is_assignment(value.site.place.type.op)
                 journal.wrote(known, handle, before, leaving.get(variable), is_update=is_part)
 
@@ -143,11 +147,11 @@ class CallChecker:
     def _log_loss(self, probes: Array, passes: Passes) -> None:
         if self._plan.passes:
             loss = self._plan.loss
-            is_known = loss is not None and passes.count == 1 and loss.shape == () and loss.cell is not None
-            self._context.session.log_step(float(probes[loss.cell]) if loss and is_known else None)
+            cell = loss.cell if loss and passes.count == 1 and loss.shape == () else None
+            self._context.session.log_step(None if cell is None else probes.item(cell))
 
     def _must_replay(self, ran: Ran) -> bool:
-        taints = (known.taint for _, known in ran.variables.values() if self._context.harm.spoilt_state)
+        taints = (ran.states[own.slot].taint for own in self._plan.variables if self._context.harm.spoilt_state)
         may_use_spoilt = any(map(is_damage, taints))
         return self.replays_always or ((ran.is_suspect or may_use_spoilt) and not self._context.session.has_fault)
 
@@ -178,7 +182,7 @@ class CallChecker:
             return True
         if self._spoiled_results(ran) or any(own and own.dtype_name == "variant" for own in self._plan.top.results):
             return True
-        return any(known.taint for variable, (_, known) in ran.variables.items() if variable.is_written)
+        return any(ran.states[variable.slot].taint for variable in self._plan.variables if variable.is_written)
 
     def _takes_optional_replay(self, probes: Array) -> bool:
         has_no_lead = self._plan.top.is_guarded and np.isfinite(probes).all()
@@ -197,8 +201,8 @@ class CallChecker:
             if value and (among is None or at in among):
                 yield at, value, numbers_in(tensor)
         for variable, value in self._plan.last_writes.items():
-            if variable in ran.variables and (among is None or variable in among):
-                yield variable, value, read_variable(ran.variables[variable][0], variable.dtype)
+            if among is None or variable in among:
+                yield variable, value, read_variable(ran.handles[variable.slot], variable.dtype)
 
     def _carried(self, ran: Ran, passes: Passes, outcome: Outcome) -> dict[Hashable, Taint]:
         leaving = {}
@@ -238,7 +242,7 @@ class CallChecker:
                 leaving[key] = taint
                 if isinstance(key, Variable) and taint.parts and taint.flows[0].doubt:
                     event = passes.call.seq + value.position, value.site
-                    self._context.tracker.wrote(key.name, ran.variables[key][1], taint, None, event)
+                    self._context.tracker.wrote(key.name, ran.states[key.slot], taint, None, event)
         for value in (value for value in bad if value.is_checked and value not in replay.explained):
             self._unexplained(passes, value, float(probes[value.cell]), doubt, is_whole=is_whole)
         if self._probes.skipped_gradient(probes):
@@ -255,7 +259,7 @@ class CallChecker:
             False if value in found else None if value in sums or not is_whole else plan.graph.all_finite[at]
             for at, value in enumerate(plan.values)
         ]
-        stored = _stored_nans(ran)
+        stored = _stored_nans(plan, ran)
         rewritten = {value for variable, value in plan.last_writes.items() if variable in stored}
         meets_nan = any(value.is_checked and math.isnan(probes[value.cell]) for value in sums - rewritten)
         may_have_skipped = any(value.losses or (value.is_checked and value.is_gradient) for value in sums & found)
@@ -281,20 +285,18 @@ class CallChecker:
             )
 
     def _replay(self, ran: Ran, passes: Passes, *, failed: bool) -> Replay:
-        variables = {
-            variable: Cell(handle, known.taint, known.seq, known) for variable, (handle, known) in ran.variables.items()
-        }
+        states = ((variable, ran.states[variable.slot]) for variable in self._plan.variables)
+        variables = {own: Cell(ran.handles[own.slot], known.taint, known.seq, known) for own, known in states}
         return Replay(self._context, self._plan, passes, variables, failed=failed)
 
     def _arguments(self, ran: Ran) -> list[Cell]:
         return [Cell(tensor, known.taint) for tensor, known in zip(ran.arguments, ran.known, strict=True)]
 
 
-def _stored_nans(ran: Ran) -> dict[Variable, Hashable]:
+def _stored_nans(plan: Plan, ran: Ran) -> dict[Variable, Hashable]:
     """The key of the taint source in each variable that held a computed NaN before the call."""
-    flows = {
-        own: known.taint.flows[0] for own, (_, known) in ran.variables.items() if known.taint and known.taint.parts
-    }
+    taints = ((variable, ran.states[variable.slot].taint) for variable in plan.variables)
+    flows = {variable: taint.flows[0] for variable, taint in taints if taint and taint.parts}
     return {own: flow.source.key for own, flow in flows.items() if flow.summary.nan and not flow.source.is_deliberate}
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from opscope.capture.tensorflow import ops
+from opscope.capture.tensorflow.bundles import bundles_of
 from opscope.capture.tensorflow.listings import Listing
 from opscope.capture.tensorflow.plan import Body, Op, Role, Value
 from opscope.recording.vocabulary import Kind
@@ -36,11 +37,13 @@ def choose_outputs(body: Body, op: Op, needed: frozenset[int]) -> None:
 
 
 def assign_cells(body: Body, first: int) -> int:
-    """The layout of the probes: the body's count of runs, its sums, the sizes that can vary, then the bodies in it."""
-    cell = first + 1
-    for value in body.values() if body.is_probed else ():
-        if value.is_probed:
-            value.cell, cell = cell, cell + 1
+    """The probes' layout: the body's count of runs, single sums, bundled ones, sizes that can vary, inner bodies."""
+    cell, probed = first + 1, [value for value in body.values() if value.is_probed and body.is_probed]
+    writes = ((write.value, write.variable, op) for op in body.ops for write in op.writes if write.value.is_probed)
+    body.bundles = bundles_of(writes) if body.is_probed else []
+    bundled = dict.fromkeys(value for bundle in body.bundles for value in bundle)
+    for value in (*(own for own in probed if own not in bundled), *bundled):
+        value.cell, cell = cell, cell + 1
     for value in body.values() if body.is_probed and not body.is_repeated and not body.is_guarded else ():
         if value.is_sized and value.shape is not None and value.shape.count(None) == 1 and 0 not in value.shape:
             value.size_cell, cell = cell, cell + 1

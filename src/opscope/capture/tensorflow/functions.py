@@ -27,6 +27,8 @@ from opscope.recording.vocabulary import GapId
 
 Function = Callable[..., Any]
 
+_YET_TO_RUN = Report(None, {})
+
 # What must outlive a recording: a seeded random op keeps its place in its stream only within the function that it ran
 # in, and a dataset goes on calling the function that it was made with.
 _pinned: dict[bytes, tuple[bytes, int]] = {}
@@ -48,7 +50,6 @@ class Functions:
         self._dead: deque[weakref.ref[Any]] = deque()
 
     def install(self, undo: ExitStack) -> None:
-        _keep_pinned_functions()
         private.hook(undo, private.CALL_FUNCTION, self._call)
         with self._context.feature(undo, "the inside of tf.data's functions") as hooks:
             exports.follow_datasets()  # first, or a plain shadow would pass through the hooks that rewrite
@@ -61,13 +62,13 @@ class Functions:
         if self._failed is None or self._failed[0] != self._session.op_count:
             return
         _, program, inputs = self._failed
-        known, variables = program.known(inputs)
-        now = {variable: read_variable(handle, variable.dtype) for variable, (handle, _) in variables.items()}
+        known = program.known(inputs)
+        now = {variable: read_variable(inputs[variable.slot], variable.dtype) for variable in program.plan.variables}
         report = Report(
-            None, {variable: private.tensor_of(array) for variable, array in now.items() if array is not None}
+            None, {(variable,): private.tensor_of(array) for variable, array in now.items() if array is not None}
         )
         try:
-            program.checker.explain_failure(Ran(report, inputs, known, [], variables))
+            program.checker.explain_failure(Ran(report, inputs, known, [], inputs, known))
         except Exception as error:  # the answer is then the program's own exception
             pass_on_signal(error)
 
@@ -124,15 +125,13 @@ class Functions:
             program.reports = Reports(program.plan)
         for dataset in program.datasets:
             dataset.last_step = None
-        known, variables = program.known(inputs)
+        known = program.known(inputs)
         if not thread.is_backward and thread.module is None:
-            for argument, value, given in zip(program.feeds, program.plan.top.own_arguments, known, strict=False):
-                if given.seq is not None and value.is_plain:
-                    self._context.events.add_feed(given.seq, argument)
-        ran = Ran(Report(None, {}), inputs, known, [], variables)
+            context.events.add_feeds([(known[at].seq, name) for at, name in program.feeds if known[at].seq is not None])
+        ran = Ran(_YET_TO_RUN, inputs, known, [], inputs, known)
         for value in program.plan.watched_variables:
             assert value.variable is not None
-            array = read_variable(variables[value.variable][0], value.variable.dtype)
+            array = read_variable(inputs[value.variable.slot], value.variable.dtype)
             ran.watched.append(Watched(value, None if array is None else private.tensor_of(array), None, 0))
         return ran
 
@@ -160,8 +159,8 @@ class Functions:
             reviewed = program.checker.check(ran)
             for group, at in program.last_keys:
                 self._context.tracker.collectives.checked(group, private.array_of(ran.arguments[at]))
-        for value, tensor, (seq, taint) in zip(top.results, results, reviewed, strict=True):
-            if value is not None and value.dtype_name != "resource":
+        for has_record, tensor, (seq, taint) in zip(program.has_record, results, reviewed, strict=True):
+            if has_record:
                 tensors.set(tensor, seq, taint)
 
     def _call_instead(
@@ -272,6 +271,7 @@ class Functions:
                 weakref.finalize(function, _remove, name, functions).atexit = False
         for name, program in self._programs.items():
             if program and program.library.draws_seeded_numbers(name.decode()):
+                _keep_pinned_functions()
                 _pinned[name] = program.rewritten.name.encode(), 1 + len(program.rewritten.extras)
                 _callbacks.extend(program.all_callbacks())
         for callback in _callbacks:

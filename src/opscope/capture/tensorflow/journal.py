@@ -35,7 +35,7 @@ class Journal:
 
     @property
     def is_idle(self) -> bool:
-        return not (self.is_armed or self._entries)
+        return not (self.is_armed or self._entries or self._has_failed)
 
     def saw(self, taint: Taint) -> None:
         self.is_armed = self.is_armed or (not self._session.options.keep_going and follows_gradient(taint))
@@ -57,7 +57,7 @@ class Journal:
         self.step_began(keeps_damage=True)
 
     def step_began(self, *, keeps_damage: bool) -> None:
-        if not self._session.is_stopping:
+        if not (self.is_idle or self._session.is_stopping):
             kept = {known: own for known, own in self._entries.items() if keeps_damage and is_damage(known.taint)}
             self._entries, self.is_armed, self._has_failed = kept, False, False
 

@@ -131,6 +131,10 @@ def is_assignment(op_type: str) -> bool:
     return op_type in ("Assign", "AssignVariableOp")
 
 
+def may_reshape_variable(node: Any) -> bool:
+    return is_assignment(node.op) and not ("validate_shape" in node.attr and node.attr["validate_shape"].b)
+
+
 @functools.lru_cache(maxsize=4096)
 def is_stateful(op_type: str) -> bool:
     definition = private.op_def(op_type)

@@ -1,6 +1,5 @@
 """The rows of one call. A call that loops over training steps has one for each step."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from opscope.capture.arrays.calls import Call, Shape
@@ -26,9 +25,9 @@ class Passes:
     ) -> None:
         self.finite, self.index, self.count = finite, 0, count
         self._context, self._plan, self._arguments, self._ran, self._shapes = context, plan, arguments, ran, shapes
-        self._watched: defaultdict[int, list[Watched]] = defaultdict(list)
+        self._watched: dict[int, list[Watched]] = {}
         for item in watched:
-            self._watched[min(item.passes, count - 1)].append(item)
+            self._watched.setdefault(min(item.passes, count - 1), []).append(item)
         self.call = self._open()
 
     def move_to(self, index: int) -> None:

@@ -32,7 +32,9 @@ class Variable:
     argument: int | None  # of the call. A session's variable is made by a node instead
     shape: tuple[int | None, ...] | None
     is_initialised: bool = True
+    has_fixed_shape: bool = False  # in every call, and after each write
     is_written: bool = False
+    slot: int = 0  # where a call has its handle: at its argument, or for a session's at its place among them
     writers: list[int] = field(default_factory=list)  # the positions whose value it may hold by now
 
 
@@ -130,6 +132,7 @@ class Body:
     reports: bool = False  # it calls Python when a probe is bad, as a call cannot bring back every iteration
     is_condition: bool = False
     positions: list[int] = field(default_factory=list)
+    bundles: list[tuple[Value, ...]] = field(default_factory=list)  # new values of variables, summed together
     cells: range = range(0)  # of it and all within it. The first counts its runs
 
     def values(self) -> Iterator[Value]:

@@ -53,10 +53,12 @@ class Planner:
         self._device = device
         guards, is_xla = self._session.options.guards, _must_compile(listing.definition)
         top = Body(listing, is_xla, is_hidden=False, is_repeated=False, is_guarded=guards, reports=reports)
+        given = private.given_count(listing.graph)
         for at, argument in enumerate(listing.arguments):
             value = self._argument(top, at, self._caller, "", [-1 - at], self._variable_at(at))
             if value.variable:
-                value.variable.writers = [value.position]
+                value.variable.writers, value.variable.slot = [value.position], at
+                value.variable.has_fixed_shape &= given is not None and at >= given  # a caller may pass another
                 self._variables.append(value.variable)
             value.is_known = value.is_plain or bool(value.variable) or (argument.dtype == tf.variant and not reports)
         self._fill(top, range(len(listing.results)), self._caller, "")
@@ -139,6 +141,7 @@ class Planner:
             slot = len(values) + sum(write.value not in values for write in writes)
             writes.append(Write(at, variable, values[0] if is_given else add(slot, variable.dtype, variable.shape)))
             variable.is_written = True
+            variable.has_fixed_shape &= not ops.may_reshape_variable(node)
             # After a write in a branch or a loop, the variable may also hold what it held before.
             variable.writers = [*(variable.writers[-3:] if body.is_conditional else ()), writes[-1].value.position]
         if name in listing.in_v1_flow:
@@ -248,7 +251,7 @@ class Planner:
                 value.variable = Variable(
                     op.node.name, op.node.attr["dtype"].type, None, value.shape if value.is_plain else None
                 )
-                value.variable.writers = [value.position]
+                value.variable.writers, value.variable.slot = [value.position], len(self._variables)
                 self._variables.append(value.variable)
             is_computed = op.role is not Role.TAPED and all(source and source.is_known for source in sources)
             is_reported = op.role is Role.LOOP and op.bodies[1].reports

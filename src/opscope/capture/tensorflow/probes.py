@@ -18,7 +18,8 @@ _MOST_HEALTHS = 8
 class Probes:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._bodies = plan, list(plan.top.walk())
-        self._counters = np.array([body.cells.start for body in self._bodies])
+        self._counters = [body.cells.start for body in self._bodies]
+        self._pass_counters = [body.cells.start for body in plan.passes]
         self._sized = [value for value in plan.values if value.size_cell is not None]
         self._sizes = np.array([value.size_cell for value in self._sized], int)
         self.summed = [value for value in plan.values if value.cell is not None]
@@ -28,20 +29,20 @@ class Probes:
         self._health = functools.lru_cache(_MOST_HEALTHS)(self._find_health)
 
     def ran(self, probes: Array) -> list[bool] | None:
-        return self._ran((probes[self._counters] > 0).tobytes())
+        return self._ran(self._path(probes))
 
     def last_writes(self, probes: Array) -> dict[Variable, Value]:
         """The last write to each variable, among the branches that were taken."""
-        return self._last_writes((probes[self._counters] > 0).tobytes())
+        return self._last_writes(self._path(probes))
 
     def shapes(self, probes: Array) -> list[Shape] | None:
         return self._shapes(probes[self._sizes].tobytes()) if self._sized else None
 
     def passes(self, probes: Array) -> int:
-        return max(1, sum(int(probes[body.cells.start]) for body in self._plan.passes))
+        return max(1, int(sum(map(probes.item, self._pass_counters))))
 
     def skipped_gradient(self, probes: Array) -> bool:
-        return bool(self._plan.passes) and not any(probes[body.cells.start] for body in self._plan.passes)
+        return bool(self._pass_counters) and not any(map(probes.item, self._pass_counters))
 
     def op_count(self, probes: Array) -> int:
         """How many ops a replay would run."""
@@ -54,6 +55,10 @@ class Probes:
     def health(self, probes: Array) -> list[bool | None]:
         """By position, without a replay. A finite sum proves its elements finite, and a bad one proves nothing."""
         return self._health(np.isfinite(probes).tobytes())
+
+    def _path(self, probes: Array) -> bytes:
+        """Which bodies ran."""
+        return bytes(map(bool, map(probes.item, self._counters)))
 
     def _find_health(self, is_finite: bytes) -> list[bool | None]:
         health = list(self._plan.graph.all_finite)

@@ -23,7 +23,7 @@ from opscope.capture.tensorflow.plan import Body, Op, Variable
 from opscope.capture.tensorflow.planner import Planner
 from opscope.capture.tensorflow.reports import Report, Reports, wanted_values
 from opscope.capture.tensorflow.rewriter import Extra, Rewriter
-from opscope.capture.tensorflow.tensors import ValueRecord, numbers_in, read_variable
+from opscope.capture.tensorflow.tensors import ValueRecord, declares_shape, numbers_in, read_variable
 from opscope.formats.graph_dumps import dump_graph
 from opscope.recording.vocabulary import GapId
 
@@ -70,7 +70,10 @@ class Program:
         self.has_run = False
         self.last_keys = last_keys(self.plan)
         self.computes = library.computes_floats(name)
-        self.feeds = [argument.name for argument in top.listing.arguments[: private.given_count(top.listing.graph)]]
+        given = enumerate(top.listing.arguments[: private.given_count(top.listing.graph)])
+        self.feeds = [(at, argument.name) for at, argument in given if top.own_arguments[at].is_plain]
+        self.has_record = [bool(value and value.dtype_name != "resource") for value in top.results]
+        self._variable_slots = [variable.slot for variable in self.plan.variables]
         context.session.rewritten_graphs[name] = _as_graph(self.rewritten.functions)
         if os.environ.get("TF_DUMP_GRAPH_PREFIX"):
             originals = {body.listing.name: body.listing.definition for body in self.plan.bodies()}
@@ -92,7 +95,7 @@ class Program:
     def all_callbacks(self) -> list[private.Callback]:
         return self.callbacks + [callback for dataset in self.datasets for callback in dataset.all_callbacks()]
 
-    def known(self, arguments: Sequence[Any]) -> tuple[list[ValueRecord], dict[Variable, tuple[Any, ValueRecord]]]:
+    def known(self, arguments: Sequence[Any]) -> list[ValueRecord]:
         tensors, stack = self.context.tensors, self.caller.run_stack
         known = tensors.find_all(arguments) or [
             ValueRecord(tensors, None)
@@ -100,13 +103,10 @@ class Program:
             else tensors.find(tensor) or tensors.get(tensor, stack, is_feed=True)
             for tensor in arguments
         ]
-        variables = {}
-        for variable in self.plan.variables:
-            assert variable.argument is not None
-            handle, state = variables[variable] = arguments[variable.argument], known[variable.argument]
-            if state.seq is None and handle is not None:
-                tensors.variable(handle, stack)
-        return known, variables
+        for at in self._variable_slots:
+            if known[at].seq is None and arguments[at] is not None:
+                tensors.variable(arguments[at], stack)
+        return known
 
     def _token_for(self, body: Body, extras: list[Extra]) -> str:
         def post(tensors: list[Any]) -> None:
@@ -186,10 +186,10 @@ class DatasetProgram(Program):
         arguments = [report.held.get(value) for value in top.own_arguments]
         for tensor in arguments:
             self._element_arrived(tensor)
-        known, variables = self.known(arguments)
+        known = self.known(arguments)
         results = [value and report.held.get(value) for value in top.results]
         watched, self.reports.watched = wanted_values(top, report) + self.reports.watched, []
-        reviewed = self.checker.check(Ran(report, arguments, known, results, variables, watched))
+        reviewed = self.checker.check(Ran(report, arguments, known, results, arguments, known, watched))
         for tensor, (_, taint) in zip(results, reviewed, strict=True):
             if taint and (array := numbers_in(tensor)) is not None:
                 self.context.tracker.left_dataset_function(taint, array)
@@ -210,9 +210,8 @@ def variables_among(context: Context, tensors: Sequence[Any], first: int = 0) ->
         known = context.tensors.resource(tensor) if private.dtype_of(tensor) == "resource" else None
         if known and known.variable is not None and known.dtype is not None:
             array = read_variable(tensor, known.dtype)
-            variables[at] = Variable(
-                known.variable, known.dtype, at, None if array is None else array.shape, array is not None
-            )
+            shape, is_fixed = (None, False) if array is None else (array.shape, declares_shape(tensor))
+            variables[at] = Variable(known.variable, known.dtype, at, shape, array is not None, is_fixed)
     return variables
 
 

@@ -105,9 +105,9 @@ class Replay:
         """Go to the state that a real run of `body` began in."""
         self._report, self._first_cell = report, body.cells.start
         if self._plan.passes_within(body) and not self._context.session.has_fault:
-            self.before |= {own: value for own, value in report.held.items() if isinstance(own, Variable)}
+            self.before |= report.old_values
         for variable in body.written():
-            cell, before = self.variables.setdefault(variable, Cell()), report.held.get(variable)
+            cell, before = self.variables.setdefault(variable, Cell()), report.old_values.get(variable)
             cell.tensor = scratch_variable(variable.dtype, before)
             self._scratch.add(variable)
             if before is not None and (body.reports or not cell.taint):

@@ -1,14 +1,13 @@
 """What the body of a loop hands to Python as it runs: its watched values, and the iterations that went bad."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from opscope.capture.arrays.triage import pattern_of
-from opscope.capture.arrays.values import Array
+from opscope.capture.arrays.values import Array, are_finite
 from opscope.capture.tensorflow import private
-from opscope.capture.tensorflow.plan import Body, Plan, Value
+from opscope.capture.tensorflow.plan import Body, Plan, Value, Variable
 from opscope.capture.tensorflow.rewriter import Extra
 from opscope.recording.summary import Summary
 
@@ -29,6 +28,16 @@ class Report:
     dropped: list[int] = field(default_factory=list)  # the `passes` of the repeats before it that were not kept
     # When and how each value inside version 1 control flow first did.
     went_bad: dict[Value, tuple[float, Summary]] = field(default_factory=dict)
+
+    @functools.cached_property
+    def old_values(self) -> dict[Variable, Any]:
+        """Of the variables that the run wrote."""
+        values: dict[Variable, Any] = {}
+        for bundle, tensor in ((own, tensor) for own, tensor in self.held.items() if isinstance(own, tuple)):
+            attributes = "num", len(bundle), "T", bundle[0].dtype
+            parts = private.run_op("Unpack", len(bundle), [tensor], attributes) if len(bundle) > 1 else [tensor]
+            values.update(zip(bundle, parts, strict=True))
+        return values
 
 
 class Watched(NamedTuple):
@@ -56,7 +65,7 @@ class Reports:
             if watched.value.site.wants or (watched.value, passes) not in self._measured:
                 self._measured.add((watched.value, passes))
                 self.watched.append(watched)
-        if np.isfinite(probes).all():
+        if are_finite(probes):
             return
         kept, patterns = self._pending.setdefault(body, []), self._patterns.setdefault(body, set())
         pattern = pattern_of(probes, ())

@@ -5,7 +5,8 @@ zeros, and a loop adds up those of its iterations, so that a sum that was once n
 """
 
 import itertools
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,13 +14,14 @@ import numpy as np
 import tensorflow as tf
 
 from opscope.capture.tensorflow import ops, private
+from opscope.capture.tensorflow.bundles import bundles_of
 from opscope.capture.tensorflow.editing import Editor, add_outputs, function_value, node_name
 from opscope.capture.tensorflow.plan import Body, Op, Role, Value, Variable
 
 _numbers = itertools.count()
 
-# What comes after the probes: values, and variables as they were before the body ran.
-Extra = Value | Variable
+# What comes after the probes: values, and variables as they were before the body ran. Several are packed as one.
+Extra = Value | tuple[Variable, ...]
 
 
 @dataclass
@@ -79,9 +81,11 @@ class Rewriter:
         for value in body.values():
             if value.is_kept:
                 extras[value] = _before_overwriting(editor, body, value, references[value])
-        scalars = [editor.constant(1, tf.float32)]
-        scalars += [_probe(editor, value, references[value]) for value in body.values() if value.cell is not None]
+        bundled = {value for bundle in body.bundles for value in bundle}
+        singles = (value for value in body.values() if value.cell is not None and value not in bundled)
+        scalars = [editor.constant(1, tf.float32), *(_probe(editor, [value], references) for value in singles)]
         own = [editor.add("Pack", scalars, N=len(scalars), T=tf.float32, axis=0)]
+        own += [_probe(editor, bundle, references) for bundle in body.bundles]
         sizes = [
             editor.add("Size", [references[value]], T=_dtype(value), out_type=tf.int64)
             for value in body.values()
@@ -174,8 +178,8 @@ class Rewriter:
         return node_name(report)
 
 
-def _dtype(extra: Extra) -> Any:
-    return tf.as_dtype(extra.dtype)
+def _dtype(extra: Extra | Variable) -> Any:
+    return tf.as_dtype((extra[0] if isinstance(extra, tuple) else extra).dtype)
 
 
 def _new_values(editor: Editor, body: Body, op: Op) -> dict[Value, str]:
@@ -194,19 +198,30 @@ def _new_values(editor: Editor, body: Body, op: Op) -> dict[Value, str]:
 
 
 def _snapshots(editor: Editor, body: Body) -> dict[Extra, str]:
-    """Reading a variable copies nothing. The op that then updates it finds its buffer shared, and makes a new one."""
-    snapshots: dict[Extra, str] = {}
+    """Reading a variable copies nothing. The op that then updates it finds its buffer shared, and makes a new one.
+
+    A bundle is a copy, so its variables are updated in place.
+    """
+    reads: dict[Variable, str] = {}
     written = set(body.written())
     for argument, value in zip(body.listing.arguments, body.arguments, strict=True):
         variable = value and value.variable
-        if variable and variable in written and variable.is_initialised and variable not in snapshots:
-            snapshots[variable] = editor.add("ReadVariableOp", [argument.key[0]], dtype=_dtype(variable))
+        if variable and variable in written and variable.is_initialised and variable not in reads:
+            reads[variable] = editor.add("ReadVariableOp", [argument.key[0]], dtype=_dtype(variable))
+    writers: defaultdict[Variable, list[Op]] = defaultdict(list)
     for op in body.ops:
-        own = [write.variable for write in op.writes] + [
-            variable for inner in op.bodies for variable in inner.written()
-        ]
-        for variable in snapshots.keys() & own:
-            editor.run_before(snapshots[variable], [op.node.name])
+        within = (variable for inner in op.bodies for variable in inner.written())
+        for variable in {*(write.variable for write in op.writes), *within}:
+            writers[variable].append(op)
+    snapshots: dict[Extra, str] = {}
+    bundles = bundles_of((variable, variable, writers[variable][0]) for variable in reads)
+    bundled = {variable for bundle in bundles for variable in bundle}
+    for bundle in (*bundles, *((variable,) for variable in reads if variable not in bundled)):
+        own, later = [reads[variable] for variable in bundle], [op for variable in bundle for op in writers[variable]]
+        if len(own) > 1:
+            own = [editor.add("Pack", own, device=later[0].node.device, N=len(own), T=_dtype(bundle), axis=0)]
+        snapshots[bundle] = own[0]
+        editor.run_before(own[0], dict.fromkeys(op.node.name for op in later))
     return snapshots
 
 
@@ -220,21 +235,25 @@ def _before_overwriting(editor: Editor, body: Body, value: Value, reference: str
     return copy
 
 
-def _probe(editor: Editor, value: Value, reference: str) -> str:
-    """The sum of the elements, in at least float32. Unlike XLA's min and max, a sum never drops a NaN."""
-    dtype = _dtype(value)
-    device = getattr(editor.nodes.get(value.key[0]), "device", "")
+def _probe(editor: Editor, values: Sequence[Value], references: dict[Value, str]) -> str:
+    """The sum of a value in at least float32, or a vector of a bundle's. XLA's min and max could drop a NaN."""
+    dtype, reference, rows = _dtype(values[0]), references[values[0]], [len(values)] if len(values) > 1 else []
+    device = getattr(editor.nodes.get(values[0].key[0]), "device", "")
 
     def add(op: str, inputs: list[str], **attributes: Any) -> str:
         return editor.add(op, inputs, device=device, **attributes)
 
+    if rows:
+        # After the writes, so that the error for a value of the wrong shape is the program's own.
+        inputs = [*(references[value] for value in values), *dict.fromkeys(f"^{value.key[0]}" for value in values)]
+        reference = add("Pack", inputs, N=len(values), T=dtype, axis=0)
     if dtype.is_complex:
         reference, dtype = add("ComplexAbs", [reference], T=dtype, Tout=dtype.real_dtype), dtype.real_dtype
     if dtype.size < tf.float32.size:
         reference, dtype = add("Cast", [reference], SrcT=dtype, DstT=tf.float32), tf.float32
     # Flat, whatever its static shape says: `set_shape` is taken on trust, and a variable's shape can change.
-    reference = add("Reshape", [reference, editor.constant([-1], tf.int32)], T=dtype, Tshape=tf.int32)
-    reference = add("Sum", [reference, editor.constant([0], tf.int32)], T=dtype, Tidx=tf.int32)
+    reference = add("Reshape", [reference, editor.constant([*rows, -1], tf.int32)], T=dtype, Tshape=tf.int32)
+    reference = add("Sum", [reference, editor.constant([len(rows)], tf.int32)], T=dtype, Tidx=tf.int32)
     return reference if dtype == tf.float32 else add("Cast", [reference], SrcT=dtype, DstT=tf.float32)
 
 
@@ -253,5 +272,6 @@ def _filler(editor: Editor, extra: Extra, *, is_xla: bool) -> str:
     dtype = _dtype(extra)
     if not is_xla:
         return editor.constant([], dtype)
+    assert isinstance(extra, Value)
     shape = editor.constant(extra.shape, tf.int32)
     return editor.add("Fill", [shape, editor.constant(0, dtype)], T=dtype, index_type=tf.int32)

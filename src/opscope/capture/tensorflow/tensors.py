@@ -21,6 +21,7 @@ from opscope.capture.tensorflow.locator import Locator
 from opscope.recording.vocabulary import Cause, Kind
 
 _VARIABLE = re.compile(r'<ResourceHandle\(name="(.*?)(?:/\d+)?", .*type="tensorflow::Var"(?:.*DType enum: (\d+))?')
+_FULL_SHAPE = re.compile(r"Shape: \[([1-9]\d*,?)*\]")
 _INPUT = ops.traits_of("input", Kind.INPUT).type
 _LONGEST_SETTING = 8
 
@@ -160,6 +161,11 @@ def read_variable(handle: Any, dtype: int | None) -> Array | None:
     if not private.is_initialised(handle):
         return None
     return private.array_of(private.run_op("ReadVariableOp", 1, [handle], ("dtype", dtype))[0])
+
+
+def declares_shape(handle: Any) -> bool:
+    """Whether the variable was made for one shape, which is not empty."""
+    return _FULL_SHAPE.search(private.handle_text(handle)) is not None
 
 
 def numbers_in(tensor: Any) -> Array | None:

@@ -235,7 +235,7 @@ class TrainingHooks:
             )
             for name, leaf in leaves if session.is_in_window else ():
                 if type(leaf) is private.EagerTensor:
-                    self._context.events.add_feed(self._tensors.get(leaf, stack, is_feed=True).seq, name)
+                    self._context.events.add_feeds([(self._tensors.get(leaf, stack, is_feed=True).seq, name)])
         self._context.model_ran()
         self._context.run_pending(trains=private.is_taping())
 

@@ -75,28 +75,24 @@ class RunRecords:
             else ValueRecord(context.tensors, None)
             for tensor in arguments
         ]
-        states = {variable: self._state(owner, variable, before[variable], stack) for variable in plan.variables}
+        states = [self._state(owner, variable, before[variable], stack) for variable in plan.variables]
 
         probes = _probes(signature, arrays | dict(zip(plan.top.own_arguments, fed, strict=True)))
         is_suspect = bool(went_bad) or any(
             array is not None and summarize(np.asarray(array)).bad for array in after.values()
         )
-        is_healthy = np.isfinite(probes).all() and not any(own.taint for own in (*known, *states.values()))
+        is_healthy = np.isfinite(probes).all() and not any(own.taint for own in (*known, *states))
         # Tensors of ours are made only for a replay.
         is_plain = is_healthy and not (is_suspect or plan.has_bad_constant or signature.checker.replays_always)
-        held = (
-            {} if is_plain else {key: _tensor(array) for key, array in (arrays | before).items() if array is not None}
-        )
-        variables = {
-            variable: (
-                None if is_plain else scratch_variable(variable.dtype, _tensor(after.get(variable, before[variable]))),
-                state,
-            )
-            for variable, state in states.items()
-        }
+        kept = {} if is_plain else arrays | {(variable,): array for variable, array in before.items()}
+        held = {key: _tensor(array) for key, array in kept.items() if array is not None}
+        handles = [
+            None if is_plain else scratch_variable(variable.dtype, _tensor(after.get(variable, before[variable])))
+            for variable in plan.variables
+        ]
         given = [_tensor(array) for array in results[:count]]
         report, watched = Report(probes, held, went_bad=went_bad), _watched(plan, arrays, tapped, before)
-        ran = Ran(report, arguments, known, given, variables, watched, duration, is_suspect)
+        ran = Ran(report, arguments, known, given, handles, states, watched, duration, is_suspect)
         reviewed = signature.checker.check(ran)
         self._note_feeds_and_fetches(signature, known, reviewed, results[:count])
 
@@ -110,7 +106,7 @@ class RunRecords:
         events = self._context.events
         add_fetch = functools.partial(session.writer.add, "fetches", step=session.steps.current)
         for value, given in zip(top.own_arguments, known, strict=True):
-            events.add_feed(first + value.position if given.seq is None else given.seq, value.site.name)
+            events.add_feeds([(first + value.position if given.seq is None else given.seq, value.site.name)])
         for result, (seq, taint), array in zip(top.results, reviewed, results, strict=True):
             assert result is not None
             events.held_rows.do(functools.partial(add_fetch, seq=seq, name=result.site.name))
