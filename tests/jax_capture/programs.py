@@ -25,14 +25,14 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import opscope
-from opscope.capture.jax.sums import sum_of
+from opscope.capture.jax.sums import sum_of, sums_of
 from opscope.capture.session import Session
 from opscope.capture.stop import Stop
 
 # Compiling is most of the time here. One group is about what the compiler does, so it has the settings that users have.
 QUICK_COMPILING = "--xla_backend_optimization_level=0"
 os.environ["XLA_FLAGS"] = "" if sys.argv[1] == "optimised" else QUICK_COMPILING
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", 1 if sys.argv[1] == "optimised" else 4)
 GROUPS = {}
 ROWS = np.arange(1, 13, dtype="float32").reshape(4, 3)
 ONES = np.ones(3, "float32")
@@ -753,7 +753,44 @@ def library_primitive():
 def overflow_in_each_shape():
     """XLA can fold a probe's scale into a factor, and so hide an overflow. Whether it does depends on the shape."""
     grow = jax.jit(lambda x: sum_of(x * 1e20))
-    return [str(grow(jnp.full(shape, 1e20))) for shape in [(9,), (9000,), (9000, 1), (1, 9000), (90, 100)]]
+    alone = [grow(jnp.full(shape, 1e20)) for shape in [(9,), (9000,), (9000, 1), (1, 9000), (90, 100)]]
+    return [str(total) for total in (*alone, *jax.jit(lambda x: sums_of([x * 1e20, x * 1e21]))(jnp.full(9, 1e20)))]
+
+
+def one_of_many_alike():
+    def step(weights):
+        gradients = jax.grad(lambda own: sum(jnp.sqrt(w).sum() for w in own))(weights)  # root of each
+        return [w - jnp.ceil(gradient) for w, gradient in zip(weights, gradients, strict=True)]
+
+    step, weights = jax.jit(step), [jnp.array([2.0 if at == 65 else 8.0, 9.0]) for at in range(67)]
+    for _ in range(4):
+        weights = step(weights)
+
+
+program("optimised")(one_of_many_alike)
+
+
+@program("optimised", mode="guard")
+def guarded_one_of_many_alike():
+    one_of_many_alike()
+
+
+@program("calls", compared=True)
+def arguments_of_every_kind():
+    """What is donated changes from call to call, and one argument is refused."""
+
+    def step(first, second, key, batch, rate):
+        return first + second * rate * jax.random.uniform(key), second + batch
+
+    step, key, seen = jax.jit(step, donate_argnums=(0, 1)), jax.random.key(0), []
+    for first in (jnp.ones(3), jnp.ones(3), ONES, jnp.ones(3)):
+        results = step(first, second := jnp.ones(3), key, ONES, 0.5)
+        seen.append([first is not ONES and first.is_deleted(), second.is_deleted(), np.array(results).tolist()])
+    try:
+        step(jnp.ones(3), jnp.ones(3), key, np.array(["text"]), 0.5)
+    except TypeError as error:
+        seen.append(str(error).partition("The problematic")[2])
+    return seen
 
 
 for guarded in (masks_each_step, loop_of_steps, donated_fault, refused_by_checkify, callbacks):

@@ -107,6 +107,7 @@ def test_a_nan_that_the_program_deals_with_raises_no_alarm(ran, program):
     "program",
     [
         "calls/donation",
+        "calls/arguments_of_every_kind",
         "devices/sharded",
         "devices/replicas",
         "devices/manual",
@@ -183,8 +184,15 @@ def test_guard_mode_gives_the_command_that_traces_a_fault_which_did_not_recur(ra
     assert (looped.why.verdict, looped.why.remedy) == ("unknown", 'To trace it: opscope.record(steps=":1")')
 
 
+@pytest.mark.parametrize("program", ["one_of_many_alike", "guarded_one_of_many_alike"])
+def test_arrays_that_are_summed_together_are_told_apart(ran, program):
+    why = ran(f"optimised/{program}").why
+    assert (why.origin.line, why.origin.step) == (line_of(PROGRAMS, "# root of each"), 2)
+    assert "weights[65]" in why.harm.text
+
+
 def test_a_probe_hides_no_overflow(ran):
-    assert ran("optimised/overflow_in_each_shape").returned == ["inf"] * 5
+    assert ran("optimised/overflow_in_each_shape").returned == ["inf"] * 7
 
 
 def test_a_replay_treats_the_smallest_numbers_as_the_compiler_does(ran):

@@ -96,3 +96,44 @@ def test_a_function_sums_only_its_loss_state_and_results(record):
         return sum(node.name.startswith("opscope/Sum") for node in graph.library.function[0].node_def)
 
     assert (sums("guard"), sums("trace") >= 20) == (4, True)  # the loss, the weight and two results
+
+
+@pytest.mark.parametrize("is_xla", [False, True])
+def test_variables_that_are_summed_together_are_told_apart_and_each_put_back(record, is_xla):
+    weights = [tf.Variable([start, 9.0], name=f"weight{at}") for at, start in enumerate([8.0, 2.0, 5.0])]
+
+    @tf.function(jit_compile=is_xla)
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.add_n([tf.reduce_sum(tf.sqrt(weight)) for weight in weights])
+        for weight, gradient in zip(weights, tape.gradient(loss, weights), strict=True):
+            weight.assign_sub(tf.math.ceil(gradient))
+
+    recording = record(lambda: [step() for _ in range(5)], mode="guard")
+    why, (graph,) = recording.why(), recording.rewritten.values()
+    assert (why.origin.op, why.origin.step) == ("SqrtGrad", 2)
+    assert "the variable weight1" in why.harm.text
+    assert [weight.numpy().tolist() for weight in weights] == [[6, 7], [0, 7], [3, 7]]
+    sums = [node for node in graph.library.function[0].node_def if node.name.startswith("opscope/Sum")]
+    assert len(sums) == 1
+
+
+def test_variables_that_are_alike_only_at_first_are_not_summed_together(record):
+    def program():
+        growing = [tf.Variable([1.0], shape=[None]) for _ in range(2)]
+        unchecked = [tf.Variable([1.0], validate_shape=False) for _ in range(2)]
+
+        @tf.function(reduce_retracing=True)
+        def step(values, first, second):
+            for variable in (*growing, first, second):
+                variable.assign_add(variable)
+            unchecked[0].assign(values)
+            unchecked[1].assign([2.0])
+
+        for size in (1, 2, 3, 3):
+            growing[0].assign(tf.ones(size))
+            step(tf.ones(size), tf.Variable(tf.ones(size)), tf.Variable(tf.ones(2)))
+        return [variable.numpy().tolist() for variable in (*growing, *unchecked)]
+
+    recording = record(program, mode="guard")
+    assert (recording.result, recording.why().verdict) == (program(), "healthy")
