@@ -53,11 +53,11 @@ class Planner:
         self._device = device
         guards, is_xla = self._session.options.guards, _must_compile(listing.definition)
         top = Body(listing, is_xla, is_hidden=False, is_repeated=False, is_guarded=guards, reports=reports)
-        given = private.given_count(listing.graph)
         for at, argument in enumerate(listing.arguments):
             value = self._argument(top, at, self._caller, "", [-1 - at], self._variable_at(at))
             if value.variable:
                 value.variable.writers, value.variable.slot = [value.position], at
+                given = private.given_count(listing.graph)
                 value.variable.has_fixed_shape &= given is not None and at >= given  # a caller may pass another
                 self._variables.append(value.variable)
             value.is_known = value.is_plain or bool(value.variable) or (argument.dtype == tf.variant and not reports)
