@@ -10,6 +10,7 @@ import struct
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from typing import Any
 
 from opscope.recording.summary import Summary
@@ -17,6 +18,7 @@ from opscope.recording.summary import Summary
 CELLS = ("site", "step", "time", "duration", "input_count", "dimensions", *Summary._fields)
 # All are floats, with NaN for null. No count or time comes near 2**53, up to which a float is exact.
 _ROW, _NULL = struct.Struct(f"{len(CELLS)}d"), math.nan
+_SUMMARY = struct.Struct(f"{len(Summary._fields)}d")  # the end of a row
 
 
 class EventBuffer:
@@ -72,6 +74,34 @@ class EventBuffer:
             for name, value in extra.items():
                 self.rare[name][row] = self.as_json(value) if name == "attributes" else value
         return row
+
+    def position(self, seq: int) -> int:
+        """Of the first row from that event on."""
+        end = len(self)
+        for first, offset in reversed(self.offsets.items()):
+            if seq - offset >= first:
+                return min(seq - offset, end)
+            end = first
+        return 0
+
+    def set_summary(self, seq: int, summary: Summary) -> None:
+        cells = [_NULL if value is None else value for value in summary]
+        _SUMMARY.pack_into(self.cells, (self.position(seq) + 1) * _ROW.size - _SUMMARY.size, *cells)
+
+    def split(self, row: int) -> "EventBuffer":
+        """Moves the rows from that position on to a new buffer."""
+        cells = array("d", self.cells[row * _ROW.size :])
+        inputs = len(self.inputs) - 8 * int(sum(cells[CELLS.index("input_count") :: len(CELLS)]))
+        shapes = len(self.shapes) - 8 * int(sum(max(own, 0) for own in cells[CELLS.index("dimensions") :: len(CELLS)]))
+        rest = EventBuffer(self.offset + row)
+        rest.offsets = {max(first - row, 0): offset + row for first, offset in self.offsets.items()}
+        rest.cells, rest.inputs, rest.shapes = bytearray(cells), self.inputs[inputs:], self.shapes[shapes:]
+        for name, by_row in self.rare.items():
+            for moved in sorted(takewhile(lambda own: own >= row, reversed(by_row))):
+                rest.rare[name][moved - row] = by_row.pop(moved)
+        self.offsets = {first: offset for first, offset in self.offsets.items() if first <= row}
+        del self.cells[row * _ROW.size :], self.inputs[inputs:], self.shapes[shapes:]
+        return rest
 
     def as_json(self, attributes: Iterable[tuple[str, Any]]) -> str:
         if (key := repr(attributes)) not in self._as_json:

@@ -57,6 +57,7 @@ class Writer:
         self._part, self._budget, self._facts, self._pins, self._on_failure = part, budget, facts, pins, on_failure
         self._store: Store | None = None
         self.events = EventBuffer(0)
+        self.due_from: int | None = None  # the events from this one on may yet be given their summaries
         self._rows: defaultdict[str, list[Any]] = defaultdict(list)
         self._buffered_bytes = 0
         self.event_limit = max(256, min(_MOST_BUFFERED_EVENTS, budget // (8 * _TYPICAL_EVENT_BYTES)))
@@ -111,9 +112,25 @@ class Writer:
         """Add a row and return its `seq`. The arguments are spelled out, since passing them on with a star is slow."""
         position = self.events.add(site, step, time, duration, inputs, shape, summary, extra)
         seq = self.events.offset + position
-        if position >= self.event_limit:
+        if position >= self.event_limit and self.due_from is None:
             self.flush()
         return seq
+
+    def hold_back(self) -> None:
+        """Write no event from the next on, until it is completed or released."""
+        if self.due_from is None:
+            self.due_from = self.events.offset + len(self.events)
+
+    def complete(self, seq: int, summary: Summary) -> None:
+        """Give an event that is held back its summary. Those before it need no more."""
+        if self.due_from is not None and seq >= self.due_from:
+            self.events.set_summary(seq, summary)
+            self.due_from = seq + 1
+
+    def release(self) -> None:
+        self.due_from = None
+        if len(self.events) > self.event_limit:
+            self.flush()
 
     def reserve(self, count: int) -> int:
         """Set aside the next values of `seq` for a compiled call or for rows that come later, and return the first."""
@@ -134,9 +151,10 @@ class Writer:
         if (part := self._part) is None:
             return
         with self.lock:
-            rows = {**self._rows, "events": self.events}
-            self._sealed.append(_Batch(rows, self._facts(), *self._pins()))
-            self.events = EventBuffer(self.events.offset + len(self.events))
+            events = self.events
+            batch = _Batch({**self._rows, "events": events}, self._facts(), *self._pins())
+            self.events = events.split(len(events) if self.due_from is None else events.position(self.due_from))
+            self._sealed.append(batch)
             self._rows, self._buffered_bytes = defaultdict(list), 0
         # Never wait for `lock` while holding `io_lock`: a caller may hold them in the other order.
         with self.io_lock:
@@ -146,6 +164,7 @@ class Writer:
 
     def close(self) -> None:
         self._closed.set()
+        self.due_from = None
         if self._part is not None:
             self._free_reserve()
             self.flush()

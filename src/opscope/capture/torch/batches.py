@@ -20,9 +20,9 @@ from opscope.capture.torch.values import NATIVE_FLOATS, in_memory_order, to_nump
 from opscope.recording.summary import Summary
 
 LARGEST_JOINED = 4 * 2**20  # bytes. To copy more takes a GPU longer than a launch of its own
-_LEAST_ROOM, _MOST_ROOM = 16 * 2**20, 64 * 2**20  # bytes that are joined at a time
+_LEAST_ROOM, _MOST_ROOM = 8 * 2**20, 64 * 2**20
 _ROOM_TO_COUNT = 8 * 2**20  # less, since a device widens what it counts
-_ROW = 1024  # elements. A tensor of fewer is fetched whole
+ROW = 1024  # elements. A tensor of fewer is fetched whole
 _INF = math.inf
 
 _Kind = tuple[torch.device, torch.dtype]
@@ -48,7 +48,7 @@ class Ranges:
     """
 
     def __init__(self, room: int = 0) -> None:
-        self._room = min(max(room, _LEAST_ROOM), _MOST_ROOM)
+        self._room = room_within(room)
         self._started = defaultdict[_Kind, _Started](_Started)
         self._count = 0
 
@@ -72,10 +72,22 @@ class Ranges:
             with np.errstate(invalid="ignore"):
                 np.minimum.at(lows, own.owners, np.minimum.reduceat(numbers, starts))
                 np.maximum.at(highs, own.owners, np.maximum.reduceat(numbers, starts))
-        return [
-            Summary(0, 0, 0, low, high) if low > -_INF and high < _INF else None
-            for low, high in zip(lows.tolist(), highs.tolist(), strict=True)
-        ]
+        return list(map(finite_summary, lows.tolist(), highs.tolist()))
+
+
+def finite_summaries(tensors: Iterable[Tensor], room: int) -> list[Summary | None]:
+    ranges = Ranges(room)
+    ranges.start(tensors)
+    return ranges.fetch()
+
+
+def finite_summary(low: float, high: float) -> Summary | None:
+    return Summary(0, 0, 0, low, high) if low > -_INF and high < _INF else None
+
+
+def room_within(spare: int) -> int:
+    """How many bytes to join at a time. Some are left for the numbers that come of it."""
+    return min(max(spare - spare // 16, _LEAST_ROOM), _MOST_ROOM)
 
 
 def _reduce(numbered: list[tuple[int, Tensor]], started: _Started, room: int) -> None:
@@ -87,7 +99,7 @@ def _reduce(numbered: list[tuple[int, Tensor]], started: _Started, room: int) ->
         if tensor.nbytes > LARGEST_JOINED or not tensor.is_contiguous():
             runs += [end.view(1) for end in torch.aminmax(tensor)]
             length = 2
-        elif (length := tensor.numel()) < _ROW:
+        elif (length := tensor.numel()) < ROW:
             runs.append(tensor.view(-1))
         else:
             wide.append((owner, tensor.view(-1)))
@@ -97,7 +109,7 @@ def _reduce(numbered: list[tuple[int, Tensor]], started: _Started, room: int) ->
     for batch in _batches(wide, room):
         runs += torch.aminmax(_rows([flat for _, flat in batch]), dim=1)
         started.owners += 2 * [owner for owner, _ in batch]
-        started.lengths += 2 * [-(-flat.numel() // _ROW) for _, flat in batch]
+        started.lengths += 2 * [-(-flat.numel() // ROW) for _, flat in batch]
     started.numbers.append(torch.cat(runs))
 
 
@@ -117,9 +129,9 @@ def _rows(flats: list[Tensor]) -> Tensor:
     pieces = []
     for flat in flats:
         pieces.append(flat)
-        if lacking := -flat.numel() % _ROW:
+        if lacking := -flat.numel() % ROW:
             pieces.append(flat[:lacking])
-    return (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).view(-1, _ROW)
+    return (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).view(-1, ROW)
 
 
 def counted_summaries(tensors: Sequence[Tensor]) -> list[Summary]:

@@ -48,6 +48,7 @@ class Call:
     is_tainted: bool = False
     is_deferred: bool = False  # its values will be looked at with the backlog
     is_regular: bool = True  # every tensor is strided, so their elements line up as their shapes say
+    doubt: str | None = None  # that what it seems to have given is its own
     by_index: dict[int | None, list[Operand]] | None = None
     seen: list[Seen] | None = None
     taints: dict[int, Taint | None] = field(default_factory=dict)  # of its results, by seq

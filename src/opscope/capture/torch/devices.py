@@ -24,13 +24,13 @@ def may_assert(tensor: Tensor) -> bool:
 
 def current_streams(devices: Iterable[torch.device]) -> list[torch.Stream]:
     """Of those that have streams. Give only devices that are in use, as to ask of another would start it."""
-    return [torch.accelerator.current_stream(device) for device in devices if _has_streams(device)]
+    return [torch.accelerator.current_stream(device) for device in devices if has_streams(device)]
 
 
 def wait_for(devices: Iterable[torch.device]) -> None:
     """For the current stream only: another may be waiting for a process that waits for this one."""
     for device in devices:
-        if _has_streams(device):
+        if has_streams(device):
             torch.accelerator.current_stream(device).synchronize()
         elif synchronize := _offered(device, "synchronize"):
             synchronize()
@@ -73,7 +73,7 @@ def graph_classes() -> Iterator[type]:
 
 
 @functools.cache
-def _has_streams(device: torch.device) -> bool:
+def has_streams(device: torch.device) -> bool:
     try:
         if device.type in ("cpu", "meta") or (stream := torch.accelerator.current_stream(device)).device != device:
             return False

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import time
-from collections import deque
 from typing import Any
 
 from torch import Tensor
@@ -18,13 +17,11 @@ from opscope.recording.summary import UNMEASURED, Summary
 
 # These stand for a summary that the backlog will give, and are told apart by identity.
 DUE, DUE_IF_TAINTED = Summary(), Summary()
-_SUMMARY = 6  # its place in a row
 
 
 class Events:
     def __init__(self, session: Session) -> None:
         self.wants_statistics = session.options.detail == "stats"
-        self.waiting: deque[tuple[int, list[Any]]] = deque()  # a row whose summary is due, and all after it
         self._session = session
 
     def name(self, call: Call) -> None:
@@ -67,34 +64,15 @@ class Events:
             summary, columns = values.statistics(elements, summary)
             extra |= columns
         step, began, duration = session.steps.current, call.started - session.started, None if slot else call.duration
-        if self.waiting or _is_due(summary):
-            seq = session.writer.reserve(1)
-            self.waiting.append((seq, [site.id, step, began, duration, edges, shape, summary, extra or None]))
-        else:
-            seq = session.writer.add_event(site.id, step, began, duration, edges, shape, summary, extra or None)
+        if summary is DUE or summary is DUE_IF_TAINTED:
+            session.writer.hold_back()
+        seq = session.writer.add_event(site.id, step, began, duration, edges, shape, summary, extra or None)
         if site.keeps_value and elements is not None:
             self._keep(site, seq, elements)
         if session.observers:
             info = tensor_info(site, (session.attempt, session.rank, seq), step, shape, summary)
             self._tell(call, Seen(info, tensor is not None, site.wants, functools.partial(values.to_numpy, elements)))
         return seq, site
-
-    def measured(self, seq: int, summary: Summary) -> None:
-        """Give a row its summary, and write the rows up to the next whose summary is due."""
-        while self.waiting:
-            own_seq, row = self.waiting[0]
-            if own_seq == seq:
-                row[_SUMMARY] = summary
-            elif own_seq > seq and _is_due(row[_SUMMARY]):
-                return
-            self.waiting.popleft()
-            self._session.writer.add_reserved_event(own_seq, *row)
-
-    def release(self) -> None:
-        """Write every row that waits. One that a failure left without its summary reads as not measured."""
-        while self.waiting:
-            seq, row = self.waiting.popleft()
-            self._session.writer.add_reserved_event(seq, *row)
 
     def _new_site(self, call: Call, slot: int | None, tensor: Tensor | None) -> Site:
         dtype, device = (None, None) if tensor is None else (values.dtype_name(tensor.dtype), str(tensor.device))
@@ -114,7 +92,3 @@ class Events:
             for observer in self._session.observers:
                 self._session.tell(functools.partial(observer.op_ran, call.seen))
         call.seen.append(event)
-
-
-def _is_due(summary: Summary) -> bool:
-    return summary is DUE or summary is DUE_IF_TAINTED

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from opscope.capture import sites
+from opscope.capture.allowance import allowance
 from opscope.capture.session import Session
 from opscope.capture.sites import Attributes, Place, Site
 from opscope.capture.stacks import Stack
@@ -128,11 +129,11 @@ class TracingLink(Link):
     ) -> None:
         super().__init__(session, locator, backups, mode)
         self.backlog, self.wants_statistics = recorder.backlog, session.options.detail == "stats"
+        self.locals += (allowance,)
         self._recorder, self._recording_mode = recorder, mode
 
     def _needs_python(self, op: Op, func: Any) -> bool:
-        only_checks = op.kind is Kind.LINALG and not private.schema(func).returns  # and raises for an earlier op
-        return only_checks or op.padded_dimension is not None
+        return op.kind is Kind.LINALG and not private.schema(func).returns  # it only raises for an earlier op
 
     def failed(self, name: str, error: Exception) -> None:
         self._recording_mode.failed(name, error)
@@ -169,12 +170,13 @@ class TracingLink(Link):
         started: int,
         duration: int,
         node_number: int,
-        precautions: list[Tensor],
+        precautions: list[Tensor | None],
     ) -> None:
-        """An op that has run on finite arguments. `precautions` are what it has overwritten."""
+        """An op that has run on finite arguments. `precautions` are what each that it wrote held, if kept."""
         with self.session.lock:
-            call = self._recorder.begin(op, place, args, kwargs)
+            call = self._recorder.begin(op, place, args, kwargs, has_run=True)
             call.started, call.duration, call.node_number = self.session.started + started, duration, node_number
-            for operand, before in zip((own for own in call.operands if own.is_copy), precautions, strict=False):
-                operand.elements = before
+            for operand, before in zip(call.written or (), precautions, strict=False):
+                if before is not None:
+                    operand.elements, operand.is_copy = before, True
             self._recorder.end(call, result)

@@ -24,7 +24,7 @@ def giving(call: Call, output: Output) -> OpRun:
     run.operands = [*run.operands, *_numbers(call, output.index)]
     run.lines_up = call.is_regular
     run.has_unseen_inputs = call.op.is_collective or any(operand.elements is None for operand in output.inputs)
-    run.rerun = functools.partial(_rerun, call, output) if call.op.is_repeatable else None
+    run.rerun = functools.partial(rerun, call, output) if call.op.is_repeatable else None
     return run
 
 
@@ -76,7 +76,7 @@ def _numbers(call: Call, index: int | None) -> list[runs.Operand]:
     return [runs.Operand(name, None, None, None, value, positions[name]) for name, value in call.scalars(index)]
 
 
-def _rerun(call: Call, output: Output, arrays: list[Tensor | None]) -> list[Tensor]:
+def rerun(call: Call, output: Output, arrays: list[Tensor | None]) -> list[Tensor]:
     """What it writes is a copy. A constant that it would put into the result is left out."""
     stand_ins = {own: array for own, array in zip(output.inputs, arrays, strict=False) if array is not None}
     for operand in call.written or ():

@@ -48,7 +48,7 @@ class Recorder:
         self._memories = memories
         self._tracker = Tracker(session, self._memories, modules, self._events)
         self._collectives = Collectives(session, self, locator, self._events)
-        self.backlog = Backlog(session, self._tracker.clock, self._events, self._conclude)
+        self.backlog = Backlog(session, self._tracker.clock, memories, self._conclude)
 
     @property
     def memories(self) -> Memories:
@@ -63,7 +63,7 @@ class Recorder:
     def drain(self) -> None:
         self.backlog.drain()
 
-    def begin(self, op: Op, place: Place, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    def begin(self, op: Op, place: Place, args: tuple[Any, ...], kwargs: dict[str, Any], *, has_run: bool = False) -> Call:
         call = Call(op, place, args, kwargs, [], private.next_node_number(), attributes_of(op, args, kwargs))
         backlog = self.backlog
         if backlog.has_met_device and not backlog.may_take(op, args):
@@ -85,7 +85,7 @@ class Recorder:
                     if isinstance(item, Tensor):
                         self._add_operand(call, position, index, role, item)
         call.is_deferred = any(backlog.is_behind(own.given) for own in call.operands) and backlog.may_take(op, args)
-        if call.written and not op.reshapes:
+        if call.written and not (op.reshapes or has_run):
             self._prepare_write(call, call.written)
         if op.transfer:
             self._collectives.before(call)
@@ -242,7 +242,7 @@ class Recorder:
                 summary = self._summary_of_view(output.memory)
             if summary is DUE:
                 summary = fetched.get(output.seq) or summarize(output.elements)
-            self._events.measured(output.seq, summary)
+            self._session.writer.complete(output.seq, summary)
             if not is_view and _needs_following(call, output.memory, summary):
                 if summary.bad:
                     self._look_for_unseen_writes(call, output.inputs)

@@ -9,6 +9,7 @@ from opscope.capture.following import follower_for
 from opscope.capture.lineage import by_blame
 from opscope.capture.moment import Clock, Scaling
 from opscope.capture.rules import literals
+from opscope.capture.rules.follower import doubt_births
 from opscope.capture.rules.runs import Event, Taint, TaintedElements, flows_in
 from opscope.capture.session import Session
 from opscope.capture.torch import op_runs, private, values
@@ -46,6 +47,7 @@ class Tracker:
     def produced(self, call: Call, output: Output) -> None:
         """An op wrote `output`, which is non-finite, lies in a tainted storage, or may hide an overflow."""
         call.taints[output.seq] = taint = self._follower.taint_of(op_runs.giving(call, output), 0)
+        doubt_births([taint], call.doubt)
         self.store(call, output, taint)
 
     def after_op(self, call: Call, event: Event, outputs: list[Output]) -> None:

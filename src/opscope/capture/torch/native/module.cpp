@@ -77,6 +77,7 @@ static int depth() {
 PYBIND11_MODULE(opscope_tap, module) {
   using namespace opscope;
   bind_memories(module);
+  bind_backlog(module);
   bind_journal(module);
   py::class_<TapingTap, std::shared_ptr<TapingTap>>(module, "TapingTap", py::module_local())
       .def("begin_journal", &TapingTap::begin_journal);

@@ -14,8 +14,9 @@ struct Cells {
 class Rows {
  public:
   explicit Rows(const Fields& writer)
-      : buffer_(writer[NAME("events")]), cells_(buffer_[NAME("cells")]), inputs_(buffer_[NAME("inputs")]),
-        shapes_(buffer_[NAME("shapes")]), offset_(as_integer(buffer_[NAME("offset")])) {
+      : events_(writer[NAME("events")]), buffer_(events_), cells_(buffer_[NAME("cells")]),
+        inputs_(buffer_[NAME("inputs")]), shapes_(buffer_[NAME("shapes")]),
+        offset_(as_integer(buffer_[NAME("offset")])) {
     TORCH_CHECK(PyByteArray_Check(cells_.ptr()) && PyByteArray_Check(inputs_.ptr()) && PyByteArray_Check(shapes_.ptr()));
   }
 
@@ -27,6 +28,19 @@ class Rows {
     append(shapes_, shape.data(), shape.size() * sizeof(int64_t));
     append(cells_, &cells, sizeof cells);
     return offset_ + count() - 1;
+  }
+
+  int64_t next_seq() const { return offset_ + count(); }
+
+  // Of an event that the writer holds back. With no range, it reads as not measured.
+  void set_range(int64_t seq, const Range* range) {
+    const bool is_in_order = PyDict_Size(buffer_[NAME("offsets")].ptr()) == 1;
+    const int64_t row = is_in_order ? seq - offset_ : as_integer(call(get(events_, NAME("position")), py::int_(seq)));
+    if (row < 0 || row >= count()) return;
+    const double bad = range ? 0 : kNull;
+    const double summary[] = {bad, bad, bad, range ? range->low : kNull, range ? range->high : kNull};
+    char* const end = PyByteArray_AS_STRING(cells_.ptr()) + (row + 1) * sizeof(Cells);
+    std::memcpy(end - sizeof summary, summary, sizeof summary);
   }
 
   // Gives the last row one of the columns that are mostly null.
@@ -43,6 +57,7 @@ class Rows {
     std::memcpy(PyByteArray_AS_STRING(bytes.ptr()) + end, data, size);
   }
 
+  const py::handle events_;
   const OwnedFields buffer_;
   const py::handle cells_, inputs_, shapes_;
   const int64_t offset_;

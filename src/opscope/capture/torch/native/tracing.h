@@ -4,6 +4,7 @@
 // even after the op has run, the recorder can take over. A test holds the two to the same recording.
 #pragma once
 
+#include "backlog.h"
 #include "memories.h"
 #include "nodes.h"
 #include "rows.h"
@@ -17,6 +18,7 @@ class TracingTap : public Tap {
   TracingTap(const py::object& link, std::shared_ptr<Memories> memories)
       : Tap(link), memories_(std::move(memories)), sites_(link), nodes_(link),
         writer_(link.attr("session").attr("writer")), backlog_(link.attr("backlog")),
+        deferred_(link.attr("backlog").attr("native").attr("table").cast<std::shared_ptr<Backlog>>()),
         acquire_(link.attr("session").attr("lock").attr("acquire")),
         release_(link.attr("session").attr("lock").attr("release")), names_(link.attr("Repeats"), "names"),
         name_epoch_(link.attr("Repeats"), "name_epoch"), count_(link.attr("Repeats"), "count"),
@@ -42,9 +44,10 @@ class TracingTap : public Tap {
     Place* place = nullptr;
     c10::SmallVector<Operand, 6> read, written;
     c10::SmallVector<const at::Tensor*, 6> targets;  // the tensors of `written`
-    c10::SmallVector<at::Tensor, 1> precautions;     // what some of them held
+    c10::SmallVector<at::Tensor, 1> precautions;     // what each of them held, or undefined
     c10::SmallVector<Output, 3> outputs;
     AttributeKey attributes;
+    Deferral deferral;
     int64_t nodes = 0, started = 0, duration = 0;
   };
 
@@ -61,6 +64,7 @@ class TracingTap : public Tap {
     run.duration = now() - run.started;
     attempt(call, [&] {
       if (!(measure(call, run) && record(call, run))) record_in_python(call, run);
+      if (run.deferral.is_urgent) deferred_->drain();
       return true;
     });
     if (session_.holds(NAME("needs_attention"))) link_.attr("run_pending")();
@@ -80,30 +84,34 @@ class TracingTap : public Tap {
     } else {
       visit(position);
     }
-    if (!session_.holds(NAME("is_in_window")) || backlog_.holds(NAME("has_met_device"))) return false;
+    if (!session_.holds(NAME("is_in_window"))) return false;
+    const bool has_met_device = backlog_.holds(NAME("has_met_device"));
     run.place = &sites_.place(*call.op, position.stack, scope(), behind);
-    if (!gather_operands(call, run)) return false;
+    if (!gather_operands(call, run, has_met_device) || (has_met_device && !deferred_->may_take(call, run))) return false;
     if (may_need_backups(run.targets)) {
       const auto [args, kwargs] = call.python_arguments();
       if (is_true(link_.attr("back_up")(call.op->described, args, kwargs))) return false;  // it must run in parts
     }
     if (session_.holds(NAME("needs_attention"))) return false;
+    run.nodes = at::sequence_number::peek();
+    if (run.deferral.is_due) return deferred_->protect(run, largest_precaution_);
     for (const Operand& operand : run.written) {
       const at::Tensor& target = *operand.tensor;
       const bool is_small = holds_floats(target) && static_cast<int64_t>(target.nbytes()) <= largest_precaution_;
-      if (run.place->is_forward && operand.producer >= 0 && is_small) run.precautions.push_back(target.clone());
+      const bool is_wanted = run.place->is_forward && operand.producer >= 0 && is_small;
+      run.precautions.push_back(is_wanted ? target.clone() : at::Tensor());
     }
-    run.nodes = at::sequence_number::peek();
     return true;
   }
 
-  bool gather_operands(const Call& call, Run& run) {
+  bool gather_operands(const Call& call, Run& run, bool has_met_device) {
     for (size_t at = 0; at < call.arguments.size(); ++at) {
       const IValue& value = call.arguments[at];
       const Role role = call.role(at);
       auto add = [&](const at::Tensor& tensor, int index) {
         if (is_number(tensor)) return role == Role::kRead && (index >= 0 || run.attributes.add_number(at, tensor));
-        const Memory* memory = is_plain(tensor) && tensor.is_cpu() ? memories_->find(storage_of(tensor)) : nullptr;
+        const bool is_usual = is_plain(tensor) && (has_met_device || tensor.is_cpu());
+        const Memory* memory = is_usual ? memories_->find(storage_of(tensor)) : nullptr;
         if (!memory || memory->is_pythons) return false;
         const Operand operand{&tensor, index, role == Role::kOverwritten ? -1 : memories_->producer(*memory, tensor)};
         if (role != Role::kOverwritten) run.read.push_back(operand);
@@ -135,13 +143,15 @@ class TracingTap : public Tap {
     for (size_t own = 0; own < run.written.size(); ++own) {
       if (!is_returned[own]) run.outputs.push_back({run.targets[own], run.written[own].index, true});
     }
+    if (run.deferral.op && !deferred_->accepts(call, run)) return false;
     return std::all_of(run.outputs.begin(), run.outputs.end(), [&](Output& output) {
       const at::Tensor& tensor = *output.tensor;
-      if (!is_plain(tensor) || !tensor.is_cpu() || is_number(tensor)) return false;
+      if (!is_plain(tensor) || !(tensor.is_cpu() || run.deferral.is_due) || is_number(tensor)) return false;
       const Memory* memory = memories_->find(storage_of(tensor));
       if (memory && memory->is_pythons) return false;
       if (memory && !output.is_target) return !run.read.empty() && (memory->holds_floats || !holds_floats(tensor));
       if (output.is_target && !(memory && covers_storage(tensor))) return false;
+      if (run.deferral.is_due) return !holds_floats(tensor) || has_range(tensor.scalar_type());
       return !holds_floats(tensor) || (can_scan(tensor) && (output.range = scanned<Range>(tensor)).is_finite());
     });
   }
@@ -167,12 +177,15 @@ class TracingTap : public Tap {
 
     const Repeat& repeat = place.by_count[named];
     const int64_t rows = add_rows(call, run, repeat, count - named);
+    if (run.deferral.is_due) deferred_->add(call, run, repeat, local(1).holds(NAME("depth")));
     if (!is_counting) name_epoch_.set(place.repeats, epoch);
     count_.set(place.repeats, py::int_(count + 1));
     const py::int_ op_count(as_integer(session_[NAME("op_count")]) + 1);
     session_.set(NAME("op_count"), op_count);
     nodes_.claim(thread()[NAME("nodes")], call, run.targets, repeat.by_slot[0].site, run.nodes, op_count);
-    if (rows > as_integer(writer_[NAME("event_limit")])) link_.attr("session").attr("writer").attr("flush")();
+    if (rows > as_integer(writer_[NAME("event_limit")]) && writer_[NAME("due_from")].is_none()) {
+      link_.attr("session").attr("writer").attr("flush")();
+    }
     return true;
   }
 
@@ -239,7 +252,7 @@ class TracingTap : public Tap {
 
   void record_in_python(Call& call, const Run& run) {
     const auto [args, kwargs] = call.python_arguments();
-    py::list precautions;
+    py::list precautions = as_aliases(run.deferral.targets);
     for (const at::Tensor& copy : run.precautions) precautions.append(wrapped(copy));
     link_.attr("record")(call.op->described, run.place->place, args, kwargs, call.python_result(), run.started - origin_,
                          run.duration, run.nodes, precautions);
@@ -249,6 +262,7 @@ class TracingTap : public Tap {
   Sites sites_;
   Nodes nodes_;
   const OwnedFields writer_, backlog_;
+  const std::shared_ptr<Backlog> deferred_;
   const py::object acquire_, release_;
   const Member names_, name_epoch_, count_;
   const int64_t most_repeats_, largest_precaution_;
