@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from opscope.capture.session import Session
 from opscope.capture.torch import private
+from opscope.capture.torch.companions import Companions, copied_together
 from opscope.capture.torch.modules import Modules
 from opscope.capture.torch.rollback import Backup, Contents, Data, Item, Pass, needed, storage_ids
 from opscope.capture.torch.storages import has_storage, pieces_of, size_of
@@ -39,6 +40,7 @@ class Backups:
         self._session, self._modules = session, modules
         self._pass = Pass(0, is_backward=False)
         self._since_pass: dict[Hashable, Backup] = {}
+        self._companions = Companions()
         self._has_spoilt = False  # some backups have outlived their step
         self._optimizer_state: list[Item] = []  # of the update in progress
         self._is_first_update = False  # which makes the state that it writes
@@ -62,6 +64,7 @@ class Backups:
 
     def pass_began(self, *, is_backward: bool) -> None:
         self._pass, self._since_pass = Pass(self._session.steps.current, is_backward), {}
+        self._companions.pass_began()
         self.update_ended()
 
     def update_began(self, optimizer: Optimizer, gradients: list[Tensor], *, is_tame: bool) -> None:
@@ -105,8 +108,8 @@ class Backups:
         if old is not None:
             self._add(Contents(self._pass, tensor, old))
         elif is_state and self.lacks_contents(tensor) and tensor.data_ptr():
-            self._add(Contents(self._pass, tensor, self.copy_of(tensor)))
-            self.size += tensor.nbytes
+            others = [] if self._pass.is_backward else list(filter(self.lacks_contents, self._companions.of(tensor)))
+            self._copy([tensor, *others])
 
     def at_risk(self) -> set[int] | None:
         """Besides a leaf, only a tensor in one of these storages could need a backup now. None stands for any."""
@@ -134,6 +137,12 @@ class Backups:
 
     def forget(self) -> None:
         self.made, self._since_pass, self._optimizer_state, self.size = [], {}, [], 0
+
+    def _copy(self, tensors: list[Tensor]) -> None:
+        copies = copied_together(tensors) if tensors[1:] else [self.copy_of(tensors[0])]
+        for tensor, copy in zip(tensors, copies, strict=True):
+            self._add(Contents(self._pass, tensor, copy))
+            self.size += tensor.nbytes
 
     def _will_replace_data(self, tensor: Tensor, new: Tensor) -> None:
         if _are_alike(tensor, new) and storage_ids(tensor) != storage_ids(new) and self._may_be_state(tensor, new):

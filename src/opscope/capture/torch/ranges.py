@@ -12,6 +12,7 @@ from opscope.capture.torch import native, private
 from opscope.capture.torch.values import NATIVE_FLOATS, PLAIN_TYPES, as_real, elements_of, holds_floats
 
 _LARGEST_JOINED = 2**15  # elements. Below this, copying costs less than a reduction of its own
+_LARGEST_JOINED_ON_DEVICE, _ROOM_ON_DEVICE = 2**20, 8 * 2**20  # bytes, of one and of all. There a launch costs more
 _STRIDED = torch.strided
 
 
@@ -65,6 +66,7 @@ def ends_of(group: Sequence[Tensor]) -> list[Tensor]:
 
 def _joined(group: Sequence[Tensor]) -> list[Tensor]:
     large: list[Tensor] = []
+    room = _ROOM_ON_DEVICE
     small: defaultdict[tuple[torch.dtype, torch.device], list[Tensor]] = defaultdict(list)
     for tensor in group:
         is_plain = type(tensor) in PLAIN_TYPES and tensor.layout is _STRIDED and not tensor.is_nested
@@ -74,8 +76,12 @@ def _joined(group: Sequence[Tensor]) -> list[Tensor]:
             tensor = as_real(elements) if elements.data_ptr() else elements
         if not tensor.data_ptr():  # it is on the meta device, or its memory was freed, or it stands for zeros
             continue
-        if (size := tensor.numel()) > _LARGEST_JOINED:
+        size = tensor.numel()
+        if size > _LARGEST_JOINED and not tensor.is_cpu and tensor.nbytes <= min(room, _LARGEST_JOINED_ON_DEVICE):
+            room -= tensor.nbytes
+        elif size > _LARGEST_JOINED:
             large.append(tensor)
-        elif size:
+            continue
+        if size:
             small[tensor.dtype, tensor.device].append(tensor)
     return large + [tensors[0] if len(tensors) == 1 else private.flatten(tensors) for tensors in small.values()]
