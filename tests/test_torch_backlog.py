@@ -7,6 +7,7 @@ import math
 import random
 import runpy
 import sys
+import time
 import weakref
 
 import pytest
@@ -29,8 +30,13 @@ SCRIPTS = [CASES / "torch" / name for name, case in EXPECTED.items() if case.get
 SCRIPTS.remove(CASES / "torch" / "torch_compile_acos.py")  # it is slow to start, and runs eagerly
 
 
+@pytest.fixture(params=["native", pytest.param("python", marks=pytest.mark.thorough)])
+def tap(request, monkeypatch):
+    monkeypatch.setenv("OPSCOPE_TAP", request.param)
+
+
 @pytest.fixture
-def both(record, monkeypatch):
+def both(record, monkeypatch, tap):
     """Records a program on each path, holds the two to the same rows and answer, and returns that answer."""
 
     # `record` would start a process to word each fault, which takes longer than all the rest.
@@ -41,7 +47,7 @@ def both(record, monkeypatch):
         for switch in ("", "1"):
             monkeypatch.setenv(SWITCH, switch)
             recordings.append(record(program, **options))
-        for table in ("sites", "events", "flows", "operands", "harms"):
+        for table in ("events", "flows", "operands", "harms"):
             immediate, batched = (rows(recording, table) for recording in recordings)
             assert batched[: len(immediate)] == immediate  # a stop comes some ops later
         immediate, batched = (recording.why() for recording in recordings)
@@ -54,8 +60,10 @@ def both(record, monkeypatch):
 
 
 def rows(recording, name):
-    table = recording.table(name)
-    return list(map(repr, table.drop_columns({"time", "duration"} & set(table.column_names)).to_pylist()))
+    """With sites by name. Autograd adds gradients in place only if nothing holds them, which makes another site."""
+    sites = {own["id"]: (own["name"], own["dtype"], own["stack"]) for own in recording.table("sites").to_pylist()}
+    found = recording.table(name).to_pylist()
+    return [repr(row | {"time": None, "duration": None, "site": sites.get(row.get("site"))}) for row in found]
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
@@ -103,25 +111,121 @@ def test_tensors_that_are_overwritten_together_keep_their_own_histories(both):
     assert both(program).origin.op == "sqrt"
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: torch.zeros(4),
-        lambda: torch.empty(4).zero_(),
-        lambda: torch.ones(4).exp(),
-        lambda: torch.ones(4).mul_(2),
-    ],
-    ids=["zeros", "zeroed", "computed", "updated"],
-)
-def test_an_op_is_not_blamed_for_what_a_kernel_that_is_no_op_wrote_to_its_result(make, record, monkeypatch):
+@torch.library.custom_op("backlog_tests::root", mutates_args=())
+def custom_root(values: torch.Tensor) -> torch.Tensor:
+    return values.sqrt()
+
+
+def updated_in_a_list():
+    tensors = [torch.ones(2), torch.ones(4)]
+    torch._foreach_addcdiv_(tensors, [own + 1 for own in tensors], [own + 2 for own in tensors], [0.5, 2])
+    return tensors[1]
+
+
+LARGE = 2**17  # elements, too many to be copied before a write in place
+TELLABLE = {
+    "zeros": lambda: torch.zeros(4),
+    "zeroed": lambda: torch.empty(4).zero_(),
+    "computed": lambda: torch.ones(4).exp(),
+    "updated": lambda: torch.ones(4).mul_(2),
+    "foreach": lambda: torch._foreach_sqrt([torch.ones(2), torch.ones(4)])[1],
+    "foreach in place": updated_in_a_list,
+    "random": lambda: torch.randn(4),
+    "random in place": lambda: torch.ones(4).exponential_(),
+    "attention": lambda: nn.functional.scaled_dot_product_attention(*torch.ones(3, 1, 1, 2, 2)),
+    "rectified": lambda: fetched(torch.ones(LARGE)).relu_(),
+}
+UNTELLABLE = {"custom": lambda: custom_root(torch.ones(4)), "in place": lambda: fetched(torch.ones(LARGE)).div_(2)}
+
+
+def fetched(tensor):
+    tensor[0].tolist()
+    return tensor
+
+
+def overwrite(address):
+    ctypes.c_float.from_address(address).value = math.nan
+
+
+def overwrite_from_cpp(tensor):
+    """Python is not asked for the address."""
+    overwrite(torch._C.TensorBase.data_ptr(tensor))
+
+
+def use(tensor):
+    (tensor * torch.ones((), requires_grad=True)).sum().backward()
+
+
+@pytest.mark.parametrize("name", TELLABLE)
+def test_an_op_is_not_blamed_for_what_an_extension_wrote_to_its_result(name, record, monkeypatch, tap):
     monkeypatch.setenv(SWITCH, "1")
 
     def program():
-        result = make()
-        ctypes.c_float.from_address(result.data_ptr()).value = math.nan
-        (result * torch.ones(4, requires_grad=True)).sum().backward()
+        for _ in range(2):  # the native tap takes an op from its second run on
+            overwrite_from_cpp(result := TELLABLE[name]())
+            opscope.step()
+        use(result)
 
     assert record(program).why().verdict == "unknown"
+
+
+@pytest.mark.parametrize("name", UNTELLABLE)
+def test_no_op_is_blamed_for_what_a_kernel_wrote_to_an_address_that_python_gave(name, both):
+    def program():
+        for _ in range(2):
+            overwrite((result := UNTELLABLE[name]()).data_ptr())
+            opscope.step()
+        use(result)
+
+    assert both(program).verdict == "unknown"
+
+
+@pytest.mark.parametrize("name", UNTELLABLE)
+def test_a_birth_that_cannot_be_told_is_in_doubt_once_a_result_was_overwritten(name, record, monkeypatch, tap):
+    monkeypatch.setenv(SWITCH, "1")
+
+    def program():
+        overwrite_from_cpp(torch.zeros(4))
+        overwrite_from_cpp(result := UNTELLABLE[name]())
+        use(result)
+
+    answer = record(program).why()
+
+    assert (answer.verdict, "overwrites results" in answer.summary) == ("unknown", True)
+
+
+@pytest.mark.parametrize(
+    ("op", "make"),
+    [
+        ("root", lambda: custom_root(-torch.ones(4))),
+        ("foreach_sqrt", lambda: torch._foreach_sqrt([torch.ones(2), -torch.ones(4)])[1]),
+        ("foreach_div_", lambda: torch._foreach_div_(own := [torch.ones(2), torch.zeros(4)], [1, 0]) or own[1]),
+        ("div_", lambda: fetched(torch.zeros(LARGE)).div_(0)),
+        ("log_normal_", lambda: torch.ones(4).log_normal_(1000)),
+    ],
+)
+def test_a_true_birth_keeps_its_op_though_a_kernel_reads_the_result(op, make, both):
+    def program():
+        for _ in range(2):
+            (result := make()).data_ptr()
+            opscope.step()
+        use(result)
+
+    answer = both(program)
+
+    assert (answer.verdict, answer.origin.op) == ("fault", op)
+
+
+def test_rows_that_are_due_outlast_a_flush(both):
+    def program():
+        values = torch.ones(3)
+        for step in range(3):
+            values.tolist()
+            values = torch.full((2, 3), step).add(values, alpha=step + 1).sum(0)
+            time.sleep(0.4)  # the writer's thread flushes meanwhile
+            opscope.step()
+
+    assert both(program).verdict == "healthy"
 
 
 def test_an_allowance_and_a_step_are_those_of_the_time_that_the_op_ran(both):
@@ -175,7 +279,7 @@ class Attention(nn.Module):
 
 
 @pytest.mark.parametrize("adds_mask", [False, True], ids=["filled mask", "added mask"])
-def test_the_waits_of_a_step_do_not_grow_with_its_ops(adds_mask, record, monkeypatch):
+def test_the_waits_of_a_step_do_not_grow_with_its_ops(adds_mask, record, monkeypatch, tap):
     monkeypatch.setenv(SWITCH, "1")
 
     def waits_in_last_step(layers):
@@ -206,7 +310,7 @@ def test_the_waits_of_a_step_do_not_grow_with_its_ops(adds_mask, record, monkeyp
     assert ops > 800
 
 
-def test_the_backlog_keeps_a_bounded_amount_alive(record, monkeypatch):
+def test_the_backlog_keeps_a_bounded_amount_alive(record, monkeypatch, tap):
     monkeypatch.setenv(SWITCH, "1")
     monkeypatch.setattr(backlog, "_LEAST_BUDGET", 10 * 4000)
     alive = []

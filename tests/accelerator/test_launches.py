@@ -38,9 +38,9 @@ print(json.dumps([new - old for new, old in zip(simdevice.counts(), before)][:4]
 """
 
 
-# A batch norm's statistics are also backed up, one by one, and each in-place ReLU needs a copy.
+# Each in-place ReLU needs a copy, and so do the statistics of each batch norm.
 @pytest.mark.parametrize(
-    ("model", "ratio", "most_reads"), [("dense", 1.3, 6), ("attention", 1.2, 8), ("convolution", 1.7, 6)]
+    ("model", "ratio", "most_reads"), [("dense", 1.3, 6), ("attention", 1.2, 8), ("convolution", 1.5, 6)]
 )
 def test_a_traced_step_launches_few_more_kernels(model, ratio, most_reads, tmp_path):
     script = write_script(tmp_path, PROGRAM)
