@@ -170,14 +170,18 @@ def test_an_op_is_not_blamed_for_what_an_extension_wrote_to_its_result(name, rec
 
 
 @pytest.mark.parametrize("name", UNTELLABLE)
-def test_no_op_is_blamed_for_what_a_kernel_wrote_to_an_address_that_python_gave(name, both):
+def test_no_op_is_blamed_for_what_a_kernel_wrote_to_an_address_that_python_gave(name, record, monkeypatch, tap):
+    monkeypatch.setenv(SWITCH, "1")
+
     def program():
         for _ in range(2):
             overwrite((result := UNTELLABLE[name]()).data_ptr())
             opscope.step()
         use(result)
 
-    assert both(program).verdict == "unknown"
+    answer = record(program).why()
+
+    assert (answer.verdict, "overwrites results" in answer.summary) == ("unknown", False)
 
 
 @pytest.mark.parametrize("name", UNTELLABLE)
@@ -199,7 +203,7 @@ def test_a_birth_that_cannot_be_told_is_in_doubt_once_a_result_was_overwritten(n
     [
         ("root", lambda: custom_root(-torch.ones(4))),
         ("foreach_sqrt", lambda: torch._foreach_sqrt([torch.ones(2), -torch.ones(4)])[1]),
-        ("foreach_div_", lambda: torch._foreach_div_(own := [torch.ones(2), torch.zeros(4)], [1, 0]) or own[1]),
+        ("foreach_div_", lambda: torch._foreach_div_([torch.ones(2), torch.zeros(4)], [1, 0])[1]),
         ("div_", lambda: fetched(torch.zeros(LARGE)).div_(0)),
         ("log_normal_", lambda: torch.ones(4).log_normal_(1000)),
     ],
