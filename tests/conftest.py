@@ -2,14 +2,15 @@ import contextlib
 import gc
 import itertools
 import os
+import sys
 
 import pytest
-from harness import run_preloaded, write_script
+from harness import TAP, execute, run_preloaded, write_script
 from hypothesis import settings
 
 import opscope
 from opscope.capture.stop import FAULT
-from opscope.runner.answer import Answer
+from opscope.runner.answer import Answer, python_running
 
 pytest_plugins = ["tiers"]
 
@@ -20,6 +21,20 @@ settings.load_profile("seeded")
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk three frameworks
+
+
+@pytest.fixture(scope="session")
+def native_tap():
+    """Its library. It is built once, so that no test sees the notice of that, or runs on the Python tap unawares."""
+    done = execute(sys.executable, *python_running("opscope.runner.torch_tap"), env={TAP: "native"})
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.rpartition(", at ")[2].strip()
+
+
+@pytest.fixture(params=["native", "python"])
+def tap(request, monkeypatch):
+    monkeypatch.setenv(TAP, request.param)
+    return request.param
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ import needs
 
 CASES = Path(__file__).parent / "cases"
 OPSCOPE = str(Path(sys.executable).with_name("opscope"))
+TAP = "OPSCOPE_TAP"
 # One thread each, since the tests already run side by side.
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "3", "OPSCOPE_DEBUG": "1"}
 PRELOADED = {
@@ -33,7 +34,14 @@ QUICK_COMPILING = {"XLA_FLAGS": " ".join(f"--xla_{flag}" for flag in _XLA_FLAGS.
 
 def execute(*command, env=None, **options):
     words = [str(word) for word in command]
-    return subprocess.run(words, capture_output=True, text=True, timeout=600, env=ENVIRONMENT | (env or {}), **options)
+    return subprocess.run(
+        words, capture_output=True, text=True, timeout=600, env=ENVIRONMENT | _with_tap(env), **options
+    )
+
+
+def _with_tap(env):
+    """The fixture `tap` changes it from test to test."""
+    return {TAP: os.environ.get(TAP, "")} | (env or {})
 
 
 def cli(*arguments, **options):
@@ -88,7 +96,7 @@ def fork(framework, command, directory, env=None, input=""):
     with tempfile.TemporaryDirectory() as folder:
         stdin, *logs = streams = [Path(folder, name) for name in ("stdin", "stdout", "stderr")]
         stdin.write_text(input)
-        request = {"command": command, "directory": directory, "streams": streams, "environment": env or {}}
+        request = {"command": command, "directory": directory, "streams": streams, "environment": _with_tap(env)}
         print(json.dumps(request, default=str), file=server.stdin, flush=True)
         return int(server.stdout.readline()), *(log.read_text() for log in logs)
 

@@ -346,12 +346,12 @@ def test_results_are_unchanged(program, options, record):
 
 
 @pytest.mark.parametrize("program", [transformer, convolutions_channels_last, autocast_with_scaler, optimizers, sparse])
-def test_the_shortcut_writes_what_the_recorder_writes(program, record):
+def test_the_native_tap_writes_what_the_recorder_writes(program, record):
     def rows(recording):
         events = recording.table("events").drop_columns(["time", "duration"])
         return events.to_pylist(), recording.table("sites").select(["name", "stack", "forward_site"]).to_pylist()
 
-    # A callback turns the shortcut off.
+    # With a callback, it hands each op to Python.
     quick, general = [rows(record(program, on_op=on_op)) for on_op in (None, lambda op: None)]
     assert quick == general
 

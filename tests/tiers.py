@@ -101,6 +101,8 @@ def pytest_itemcollected(item):
     if not item.get_closest_marker("no_framework"):
         for mark in needs.of_test(item):
             item.add_marker(mark)
+    if item.get_closest_marker("torch") and needs.is_installed("torch") and os.environ.get(harness.TAP) != "python":
+        item.fixturenames = ["native_tap", *item.fixturenames]
     parameters = item.callspec.params.values() if item.config.option.installed and hasattr(item, "callspec") else ()
     for program in (value for value in parameters if isinstance(value, Path) and value.suffix == ".py"):
         if missing := needs.missing_for(program):

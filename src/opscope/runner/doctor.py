@@ -45,7 +45,10 @@ class Row(NamedTuple):
 def examine() -> int:
     """Prints a table in Markdown, a row at a time."""
     libraries = ", ".join(f"{name} {_release_of(name)}" for name in _LIBRARIES)
-    print(f"opscope {__version__}, Python {platform.python_version()}, {platform.platform()}\n{libraries}\n")
+    print(f"opscope {__version__}, Python {platform.python_version()}, {platform.platform()}\n{libraries}", flush=True)
+    if find_spec("torch"):
+        _prepare_tap()
+    print()
     print(Row(*map(str.capitalize, Row._fields)), Row(*("-" * width for width in (10, 14, 8, 5, 6))), sep="\n")
     results = []
     for framework in FRAMEWORKS:
@@ -65,6 +68,14 @@ def _release_of(library: str) -> str:
         return metadata.version(library)
     except metadata.PackageNotFoundError:
         return "is missing"
+
+
+def _prepare_tap() -> None:
+    """If PyTorch cannot be hooked this says nothing, since the trials will."""
+    streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with start_opscope([], "opscope.runner.torch_tap", env=without_membership(os.environ), **streams) as builder:
+        for line in builder.stdout or ():
+            print(printable(line.decode(errors="replace").rstrip()), flush=True)
 
 
 def _trials_of(framework: str) -> Iterator[Row]:

@@ -145,7 +145,8 @@ class Functions:
                 stack, id(program), expects_backward=private.is_taping(), will_train=self._context.will_train(stack)
             )
         else:
-            return steps.visit(stack)
+            steps.visit(stack)
+            return
         self._context.model_ran()
 
     def _end(self, program: Program, ran: Ran, results: list[Any], extras: list[Any]) -> None:

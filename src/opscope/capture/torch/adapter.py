@@ -22,13 +22,12 @@ from opscope.capture.torch.locator import Locator
 from opscope.capture.torch.memory import Memories
 from opscope.capture.torch.mode import RecordingMode
 from opscope.capture.torch.modules import Modules
-from opscope.capture.torch.native import cache
 from opscope.capture.torch.native_memory import NativeMemories
 from opscope.capture.torch.ops import Op, pseudo_op
 from opscope.capture.torch.pipelines import Pipelines
 from opscope.capture.torch.recorder import Recorder
 from opscope.capture.torch.rollback import roll_back
-from opscope.capture.torch.taps import NativeTap, Tap
+from opscope.capture.torch.taps import NativeTap, Tap, load_extension
 from opscope.capture.torch.training import Function, TrainingHooks
 from opscope.capture.torch.values import dtype_name
 from opscope.recording.vocabulary import GapId, Kind
@@ -40,7 +39,7 @@ _NUMPY, _TOLIST, _PRINT = (pseudo_op(name, Kind.READ) for name in ("numpy", "tol
 class TorchAdapter:
     def __init__(self, session: Session, undo: ExitStack) -> None:
         self._session = session
-        native.extension = _native_extension()
+        native.extension = load_extension(warn)
         undo.callback(_let_go_of_extension)
         hooks = self._hooks = self._assemble(native.extension)
         session.facts["tap"] = "native" if self._tap.is_native else "python"
@@ -224,15 +223,6 @@ class TorchAdapter:
         """gloo ends a reduce-scatter with ops of its own, which belong to the collective and not to the program."""
         with private.unobserved():
             return wait(*args, **kwargs)
-
-
-def _native_extension() -> Any:
-    try:
-        private.higher_order_dispatch()
-        return cache.load(warn)
-    except (cache.Unavailable, AttributeError) as error:
-        warn(f"using the Python tap, which is several times slower than the native one: {error}.")
-        return None
 
 
 def _let_go_of_extension() -> None:

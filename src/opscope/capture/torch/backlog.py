@@ -159,7 +159,9 @@ class Backlog:
         if op.base == "amp_update_scale" or (op.traits.chooses and any(role is Role.READ for _, role in op.arguments)):
             return False
         options = self._session.options
-        return not (options.watch or options.detail == "stats" or options.guards)  # whose replay stops at the first harm
+        return not (
+            options.watch or options.detail == "stats" or options.guards
+        )  # whose replay stops at the first harm
 
     def _count(self) -> int:
         return len(self.entries) + (len(self.native.table) if self.native else 0)

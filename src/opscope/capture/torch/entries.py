@@ -115,8 +115,8 @@ class NativeEntries:
             memory, summary = self._memories.find(origin), DUE_IF_TAINTED if is_view else DUE
             assert memory is not None
             inputs = call.inputs_of(index) if op.overwrites or op.by_index else call.operands
-            operand = None if target is None else written[target]
-            outputs.append(Output(elements, memory, seq, site, summary, inputs, index, operand))
+            overwritten = None if target is None else written[target]
+            outputs.append(Output(elements, memory, seq, site, summary, inputs, index, overwritten))
             if ends and (found := batches.finite_summary(*ends)):
                 summaries[seq] = found
         return Entry(call, first, outputs, moment)

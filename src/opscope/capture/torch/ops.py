@@ -76,18 +76,18 @@ _NAMES_BY_KIND = {
 _KINDS = {name: kind for kind, names in _NAMES_BY_KIND.items() for name in names.split()}
 
 
-def _names(text: str) -> frozenset[str]:
+def set_of(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 _COPYING = {Kind.FILL, Kind.CAST, Kind.WHERE, Kind.MOVE}
-_OVERWRITING = _names("copy fill zero set normal uniform bernoulli random exponential cauchy log_normal geometric")
-_TESTS = _names("isnan isinf isfinite isneginf isposinf")
-_NAN_AWARE = _names("nansum nanmean nanmedian nanquantile fmax fmin")
-_PICKING = _names("max min sort argsort kthvalue")
+_OVERWRITING = set_of("copy fill zero set normal uniform bernoulli random exponential cauchy log_normal geometric")
+_TESTS = set_of("isnan isinf isfinite isneginf isposinf")
+_NAN_AWARE = set_of("nansum nanmean nanmedian nanquantile fmax fmin")
+_PICKING = set_of("max min sort argsort kthvalue")
 # These write some arguments, at least in training, though their schemas do not say so.
 _UNDECLARED_WRITES = {
-    name: _names(written)
+    name: set_of(written)
     for written, names in {
         "running_mean running_var": """native_batch_norm cudnn_batch_norm miopen_batch_norm batch_norm instance_norm
             batch_norm_update_stats batch_norm_gather_stats batch_norm_gather_stats_with_counts""",
@@ -98,7 +98,7 @@ _UNDECLARED_WRITES = {
 _TRAINING_FLAGS = ("training", "train", "use_input_stats")
 # Memory-efficient attention pads its log-sum-exp with +inf. Each name has the dimension of the query that is padded.
 _PADDING = {"scaled_dot_product_efficient_attention": 2, "efficient_attention_forward": 1}
-_TAKING_PADDING = _names("scaled_dot_product_efficient_attention_backward efficient_attention_backward")
+_TAKING_PADDING = set_of("scaled_dot_product_efficient_attention_backward efficient_attention_backward")
 # On a device these check their values with an assertion. Each name has the number of arguments that are checked.
 _ASSERTING = {"binary_cross_entropy": 2, "multinomial": 1, "bernoulli": 1, "poisson": 1}
 _ATTRIBUTE_TYPE = re.compile(r"(Optional\[|List\[)*(int|float|complex|bool|number|str|Device)\]*")

@@ -5,17 +5,17 @@ from typing import Any
 
 from opscope.capture.torch import op_runs
 from opscope.capture.torch.calls import Call, Output
-from opscope.capture.torch.ops import Op
+from opscope.capture.torch.ops import Op, set_of
 from opscope.capture.torch.values import summarize
 from opscope.recording.summary import FINITE, Summary
 from opscope.recording.vocabulary import Kind
 
 DOUBT = "its result was looked at later, and this program has a kernel that is no op and overwrites results"
 # Of finite values these make only finite ones, and those at worst infinities.
-_BOUNDED = frozenset("rand rand_like randn randn_like randint randint_like randperm random uniform bernoulli".split())
-_NEVER_NAN = frozenset(
+_BOUNDED = set_of("rand rand_like randn randn_like randint randint_like randperm random uniform bernoulli")
+_NEVER_NAN = set_of(
     """normal normal_functional exponential cauchy log_normal geometric native_dropout fused_dropout dropout
-    rrelu_with_noise add sub mul exp""".split()
+    rrelu_with_noise add sub mul exp"""
 )
 
 
@@ -29,7 +29,7 @@ def own_summary(call: Call, output: Output, found: Summary) -> Summary | None:
     """Of what the op gave, where the fetch has `found` new non-finite values. None if that cannot be told."""
     if (again := _rerun(call, output)) is not None:
         return found if again.bad else again
-    return FINITE if _cannot_give(call.op, found) else None
+    return FINITE if not output.elements.is_complex() and _cannot_give(call.op, found) else None
 
 
 def _cannot_give(op: Op, found: Summary) -> bool:
@@ -60,7 +60,9 @@ def _one_element(call: Call, output: Output) -> tuple[Call, Output]:
     index, length = output.index, len(call.args[0])
 
     def narrowed(value: Any) -> Any:
-        return [value[index]] if isinstance(value, list | tuple) and index is not None and len(value) == length else value
+        return (
+            [value[index]] if isinstance(value, list | tuple) and index is not None and len(value) == length else value
+        )
 
     operands = {
         own: dataclasses.replace(own, index=None if own.index is None else 0)

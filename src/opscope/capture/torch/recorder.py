@@ -63,7 +63,9 @@ class Recorder:
     def drain(self) -> None:
         self.backlog.drain()
 
-    def begin(self, op: Op, place: Place, args: tuple[Any, ...], kwargs: dict[str, Any], *, has_run: bool = False) -> Call:
+    def begin(
+        self, op: Op, place: Place, args: tuple[Any, ...], kwargs: dict[str, Any], *, has_run: bool = False
+    ) -> Call:
         call = Call(op, place, args, kwargs, [], private.next_node_number(), attributes_of(op, args, kwargs))
         backlog = self.backlog
         if backlog.has_met_device and not backlog.may_take(op, args):

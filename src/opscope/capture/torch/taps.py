@@ -8,6 +8,17 @@ from typing import Any
 
 from opscope.capture.patches import Function, patch
 from opscope.capture.torch import private
+from opscope.capture.torch.native import cache
+
+
+def load_extension(say: cache.Say) -> Any:
+    """The native tap's, which may have to be built first. None if the Python tap is to be used."""
+    try:
+        private.higher_order_dispatch()
+        return cache.load(say)
+    except (cache.Unavailable, AttributeError) as error:
+        say(f"using the Python tap, which is several times slower than the native one: {error}.")
+        return None
 
 
 class Tap:
@@ -84,4 +95,4 @@ class NativeTap(Tap):
         with private.untapped():
             if not self.is_on() or private.only_builds_graph(sys._getframe()):
                 return op(*args, **kwargs)
-            return self._mode.__torch_dispatch__(op, (), args, kwargs)
+            return self._mode.__torch_dispatch__(op, (), args, kwargs)  # type: ignore[no-untyped-call]

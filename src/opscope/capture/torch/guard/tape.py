@@ -93,7 +93,7 @@ class Tape:
 
     @property
     def cannot_wait(self) -> bool:
-        """For the next call of the model. There a tape ends with the same values alive each time, which saves replays."""
+        """For the next call of the model. There the same values are alive each time, which saves replays."""
         return self._load > self._capacity + self.has_model_calls * _SHARE_WITHOUT_GRADIENTS
 
     @property

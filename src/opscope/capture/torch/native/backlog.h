@@ -35,11 +35,18 @@ inline py::list as_aliases(c10::ArrayRef<Holdings::Target> targets) {
 class Backlog {
  public:
   Backlog(const py::object& link, std::shared_ptr<Memories> memories, std::shared_ptr<Holdings> holdings)
-      : memories_(std::move(memories)), holdings_(std::move(holdings)), link_(link), python_(link.attr("backlog")),
-        writer_(link.attr("writer")), steps_(link.attr("steps")), clock_(link.attr("clock")),
+      : memories_(std::move(memories)),
+        holdings_(std::move(holdings)),
+        link_(link),
+        python_(link.attr("backlog")),
+        writer_(link.attr("writer")),
+        steps_(link.attr("steps")),
+        clock_(link.attr("clock")),
         acquire_(link.attr("writer").attr("lock").attr("acquire")),
-        release_(link.attr("writer").attr("lock").attr("release")), parameter_(link.attr("Parameter")),
-        most_ops_(as_integer(link.attr("most_ops"))), takes_cpu_(python_.holds(NAME("takes_cpu"))) {}
+        release_(link.attr("writer").attr("lock").attr("release")),
+        parameter_(link.attr("Parameter")),
+        most_ops_(as_integer(link.attr("most_ops"))),
+        takes_cpu_(python_.holds(NAME("takes_cpu"))) {}
 
   size_t size() const { return entries_.size(); }
 
@@ -236,7 +243,7 @@ class Backlog {
   static bool any_operand(const Run& run, Test test) {
     auto holds = [&](const auto& operand) { return test(*operand.tensor); };
     return std::any_of(run.read.begin(), run.read.end(), holds) ||
-        std::any_of(run.written.begin(), run.written.end(), holds);
+           std::any_of(run.written.begin(), run.written.end(), holds);
   }
 
   template <class Run>
@@ -362,8 +369,8 @@ class Backlog {
     const auto [args, kwargs] = split_arguments(
         entry.op->schema, [&](size_t at) { return !tensors[at] && is_default(declared[at], arguments[at]); },
         [&](size_t at) { return tensors[at] ? tensors[at] : as_python(declared[at], arguments[at]); });
-    return py::make_tuple(entry.op->described, entry.place->place, args, kwargs, py::make_tuple(entry.first, entry.site),
-                          entry.moment, operands, outputs);
+    return py::make_tuple(entry.op->described, entry.place->place, args, kwargs,
+                          py::make_tuple(entry.first, entry.site), entry.moment, operands, outputs);
   }
 
   const std::shared_ptr<Memories> memories_;
@@ -394,11 +401,12 @@ inline void bind_backlog(py::module_& module) {
       .def("is_fragile", [](Holdings& own, uintptr_t storage) { return own.is_fragile(storage_at(storage)); })
       .def("separate", [](Holdings& own, uintptr_t storage) { own.separate(storage_at(storage)); })
       .def("clear", &Holdings::clear)
-      .def("hold", [](Holdings& own, py::handle alias, bool lives_on, bool is_fragile) {
-        const auto contents = own.hold(unwrapped(alias), [&] { return lives_on; });
-        contents->aliases.push_back(unwrapped(alias));
-        contents->is_fragile |= is_fragile;
-      })
+      .def("hold",
+           [](Holdings& own, py::handle alias, bool lives_on, bool is_fragile) {
+             const auto contents = own.hold(unwrapped(alias), [&] { return lives_on; });
+             contents->aliases.push_back(unwrapped(alias));
+             contents->is_fragile |= is_fragile;
+           })
       .def("keep", [](Holdings& own, const py::list& given) -> py::object {
         c10::SmallVector<Holdings::Target, 2> targets;
         for (const py::handle each : given) {

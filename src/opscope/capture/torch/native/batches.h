@@ -8,7 +8,8 @@ namespace opscope {
 class Batches {
  public:
   // `room` is how many bytes are joined at a time.
-  Batches(int64_t room, int64_t largest_joined, int64_t row) : room_(room), largest_joined_(largest_joined), row_(row) {}
+  Batches(int64_t room, int64_t largest_joined, int64_t row)
+      : room_(room), largest_joined_(largest_joined), row_(row) {}
 
   // `tensor` has floats, in memory order. By the end of `fetch`, `range` takes them in.
   void add(at::Tensor tensor, Range& range) {

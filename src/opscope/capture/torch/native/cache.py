@@ -35,14 +35,21 @@ class Unavailable(Exception):
 
 def load(say: Say) -> Any:
     """The extension, or None if the Python tap was asked for."""
-    choice = os.environ.get(CHOICE, "").strip().lower()
-    if choice not in ("", "native", "python"):
+    if _choice() not in ("", "native", "python"):
         raise Unavailable(f"{CHOICE} is neither native nor python")
     try:
-        return None if choice == "python" else _imported(_built(say))
+        return None if is_declined() else _imported(_built(say))
     except (OSError, ImportError, RuntimeError, ValueError) as error:
         pass_on_signal(error)
         raise Unavailable(in_one_line(error)) from None
+
+
+def is_declined() -> bool:
+    return _choice() == "python"
+
+
+def _choice() -> str:
+    return os.environ.get(CHOICE, "").strip().lower()
 
 
 def _built(say: Say) -> Path:

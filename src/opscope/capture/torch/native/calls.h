@@ -8,7 +8,8 @@ namespace opscope {
 // Below autograd, and unused so far. It lies just above Python's key in older releases, and just below it in newer.
 constexpr DispatchKey kKey = DispatchKey::Fake;
 constexpr DispatchKeySet kBelowKey(DispatchKeySet::FULL_AFTER, kKey);
-constexpr DispatchKeySet kAbovePython = DispatchKeySet(DispatchKeySet::FULL) ^
+constexpr DispatchKeySet kAbovePython =
+    DispatchKeySet(DispatchKeySet::FULL) ^
     (DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::Python) | DispatchKeySet(DispatchKey::Python));
 
 // In the order of `ops.Role`.
@@ -25,10 +26,12 @@ struct Op {
     training_flag = position("training_flag"), dropout = position("dropout");
     is_recorded = flag("is_recorded"), is_ordinary = flag("is_ordinary"), is_view = flag("is_view");
     by_index = flag("by_index"), overwrites = flag("overwrites"), allocates = flag("allocates");
-    enters = flag("enters"), is_copy = flag("is_copy"), is_clone = flag("is_clone"), draws = flag("draws"), masks = flag("masks");
+    enters = flag("enters"), is_copy = flag("is_copy"), is_clone = flag("is_clone"), draws = flag("draws"),
+    masks = flag("masks");
     picks = flag("picks"), tests = flag("tests"), compares = flag("compares"), reads_out = flag("reads_out");
     may_be_subclassed = flag("may_be_subclassed");
-    TORCH_CHECK(!is_ordinary || roles.size() == schema.arguments().size(), "the schema of ", schema.name(), " has changed");
+    TORCH_CHECK(!is_ordinary || roles.size() == schema.arguments().size(), "the schema of ", schema.name(),
+                " has changed");
   }
 
   c10::FunctionSchema schema;
@@ -65,7 +68,8 @@ inline bool is_default(const c10::Argument& argument, const IValue& value) {
 
 // The `args` and `kwargs` of a call, without the defaults. `convert` gives the argument at a position.
 template <class IsDefault, class Convert>
-std::pair<py::tuple, py::dict> split_arguments(const c10::FunctionSchema& schema, IsDefault is_default, Convert convert) {
+std::pair<py::tuple, py::dict> split_arguments(const c10::FunctionSchema& schema, IsDefault is_default,
+                                               Convert convert) {
   const auto& arguments = schema.arguments();
   size_t positional = 0;
   while (positional < arguments.size() && !arguments[positional].kwarg_only()) ++positional;
@@ -96,7 +100,10 @@ bool each_tensor(const IValue& value, Visit visit) {
 class Call {
  public:
   Call(const c10::OperatorHandle& handle, DispatchKeySet keys, torch::jit::Stack& stack)
-      : handle(handle), keys(keys), stack_(stack), outside_(c10::impl::tls_local_dispatch_key_set()),
+      : handle(handle),
+        keys(keys),
+        stack_(stack),
+        outside_(c10::impl::tls_local_dispatch_key_set()),
         torch_function_(at::impl::PythonTorchFunctionTLS::get_disabled_state()) {
     step_in();
   }
@@ -126,7 +133,7 @@ class Call {
   Role role(size_t position) const {
     const bool is_undeclared = std::count(op->undeclared.begin(), op->undeclared.end(), position);
     return is_undeclared && (op->training_flag < 0 || arguments[op->training_flag].toBool()) ? Role::kUpdated
-                                                                                              : op->roles[position];
+                                                                                             : op->roles[position];
   }
 
   c10::ArrayRef<IValue> results() const { return torch::jit::last(stack_, op->schema.returns().size()); }

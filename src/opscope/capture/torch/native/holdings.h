@@ -55,8 +55,12 @@ inline at::Tensor flat(const c10::Storage& storage, at::ScalarType dtype, int64_
 struct View {
   View() = default;
   View(std::shared_ptr<Contents> own, const at::Tensor& tensor)
-      : contents(std::move(own)), keys(tensor.key_set()), dtype(tensor.scalar_type()), offset(tensor.storage_offset()),
-        sizes(tensor.sizes()), strides(tensor.strides()) {}
+      : contents(std::move(own)),
+        keys(tensor.key_set()),
+        dtype(tensor.scalar_type()),
+        offset(tensor.storage_offset()),
+        sizes(tensor.sizes()),
+        strides(tensor.strides()) {}
 
   // A back end may have a class of its own.
   static bool can_stand_for(const at::Tensor& tensor) {

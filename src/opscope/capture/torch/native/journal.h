@@ -52,8 +52,11 @@ class Journal {
 
   // `keeper` keeps the ops and the stacks.
   Journal(py::list entries, py::dict blank, py::object block_type, std::shared_ptr<void> keeper)
-      : entries(std::move(entries)), blank_(std::move(blank)), wants_copy_(block_type, "wants_copy"),
-        is_stale_(block_type, "is_stale"), keeper_(std::move(keeper)) {}
+      : entries(std::move(entries)),
+        blank_(std::move(blank)),
+        wants_copy_(block_type, "wants_copy"),
+        is_stale_(block_type, "is_stale"),
+        keeper_(std::move(keeper)) {}
 
   // The next step is likely as long as the last.
   void make_room_as_in(const Journal& last) {
@@ -72,7 +75,8 @@ class Journal {
     if (number < 0) {
       number = add_slot(tensor, block_of(storage_of(tensor), tensor.scalar_type(), kOlder));
       slots_[number].layout = layouts_.size();
-      layouts_.insert(layouts_.end(), {static_cast<int64_t>(tensor.scalar_type()), tensor.storage_offset(), tensor.dim()});
+      layouts_.insert(layouts_.end(),
+                      {static_cast<int64_t>(tensor.scalar_type()), tensor.storage_offset(), tensor.dim()});
       layouts_.insert(layouts_.end(), tensor.sizes().begin(), tensor.sizes().end());
       layouts_.insert(layouts_.end(), tensor.strides().begin(), tensor.strides().end());
     }
@@ -165,7 +169,8 @@ class Journal {
 
   // A weak reference keeps a dead tensor's few bytes from being reused while they are still in the processor's cache.
   void release_recent_dead() {
-    for (; swept_slots_ + kYoungest < slots_.size(); ++swept_slots_) release_if_dead(slots_[swept_slots_].tensor, by_tensor_);
+    for (; swept_slots_ + kYoungest < slots_.size(); ++swept_slots_)
+      release_if_dead(slots_[swept_slots_].tensor, by_tensor_);
     for (; swept_blocks_ + kYoungest < blocks_.size(); ++swept_blocks_) {
       release_if_dead(blocks_[swept_blocks_].storage, by_storage_);
     }
@@ -231,7 +236,8 @@ class Journal {
     const auto shared = circumstances_[entry.circumstances];
     py::tuple own(shared.size());
     for (size_t at = 0; at < shared.size(); ++at) own[at] = shared[at];
-    return py::make_tuple(entry.op->func, entry.stack, own, entry.has_grad, entry.is_inference, entry.position, entry.nodes);
+    return py::make_tuple(entry.op->func, entry.stack, own, entry.has_grad, entry.is_inference, entry.position,
+                          entry.nodes);
   }
 
   // Its index in its list, the tape's length when it ended, and its `args`, `kwargs` and results.
@@ -246,14 +252,18 @@ class Journal {
     };
     const auto [args, kwargs] = split_arguments(
         entry.op->schema,
-        [&](size_t at) { return items[starts[at]].kind == Item::kValue && is_default(declared[at], items[starts[at]].value); },
+        [&](size_t at) {
+          return items[starts[at]].kind == Item::kValue && is_default(declared[at], items[starts[at]].value);
+        },
         [&](size_t at) { return decoded(starts[at], &declared[at], use); });
     py::list results;
     for (size_t at = entry.results, count = 0; at != SIZE_MAX && count < entry.op->schema.returns().size(); ++count) {
       results.append(decoded(at, nullptr, [&](const Item& item) { return call(as_slot, py::int_(item.number)); }));
       at = after(at);
     }
-    const py::object all = results.empty() ? py::object(py::none()) : results.size() == 1 ? py::object(results[0]) : results;
+    const py::object all = results.empty()       ? py::object(py::none())
+                           : results.size() == 1 ? py::object(results[0])
+                                                 : results;
     return py::make_tuple(entry.index, entry.end_position, args, kwargs, all);
   }
 
@@ -295,7 +305,8 @@ class Journal {
     for (size_t at = 0; at < (are_leaves ? leaves_.size() : slots_.size()); ++at) {
       const Slot& slot = slots_[are_leaves ? leaves_[at] : at];
       const at::Tensor tensor = only_results && slot.layout >= 0 ? at::Tensor() : living(slot);
-      if (tensor.defined() && (are_leaves || (tensor.requires_grad() && !is_leaf(tensor)))) found.append(wrapped(tensor));
+      if (tensor.defined() && (are_leaves || (tensor.requires_grad() && !is_leaf(tensor))))
+        found.append(wrapped(tensor));
     }
     return std::move(found);
   }
@@ -356,8 +367,10 @@ class Journal {
 
   static at::Tensor flat(const c10::Storage& storage, at::ScalarType dtype) {
     const DispatchKeySet keys(c10::computeDispatchKey(dtype, c10::kStrided, storage.device()));
-    at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), keys, c10::scalarTypeToTypeMeta(dtype));
-    tensor.unsafeGetTensorImpl()->set_sizes_contiguous({static_cast<int64_t>(storage.nbytes() / c10::elementSize(dtype))});
+    at::Tensor tensor =
+        at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), keys, c10::scalarTypeToTypeMeta(dtype));
+    tensor.unsafeGetTensorImpl()->set_sizes_contiguous(
+        {static_cast<int64_t>(storage.nbytes() / c10::elementSize(dtype))});
     return tensor;
   }
 
@@ -373,7 +386,8 @@ class Journal {
   py::object decoded(size_t at, const c10::Argument* declared, const OfTensor& of_tensor) const {
     const Item item = items[at];
     if (item.kind == Item::kTensor) return of_tensor(item);
-    if (item.kind == Item::kValue) return declared ? as_python(*declared, item.value) : torch::jit::toPyObject(item.value);
+    if (item.kind == Item::kValue)
+      return declared ? as_python(*declared, item.value) : torch::jit::toPyObject(item.value);
     py::list list;
     for (int index = 1; index <= item.number; ++index) list.append(decoded(at + index, nullptr, of_tensor));
     return std::move(list);

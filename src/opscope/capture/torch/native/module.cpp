@@ -23,8 +23,10 @@ static void bind_memories(py::module_& module) {
   py::class_<Memories, std::shared_ptr<Memories>>(module, "Memories", py::module_local())
       .def(py::init<>())
       .def("find", [](Memories& own, uintptr_t storage) { return own.share(storage_at(storage)); })
-      .def("add", [](Memories& own, uintptr_t storage, int64_t seq, bool floats) { return own.add(storage_at(storage), seq, floats); })
-      .def("add_view", [](Memories& own, Memory& memory, Object view, int64_t seq) { own.add_view(memory, unwrapped(view), seq); })
+      .def("add", [](Memories& own, uintptr_t storage, int64_t seq,
+                     bool floats) { return own.add(storage_at(storage), seq, floats); })
+      .def("add_view",
+           [](Memories& own, Memory& memory, Object view, int64_t seq) { own.add_view(memory, unwrapped(view), seq); })
       .def("view", [](Memories& own, Memory& memory, Object tensor) { return own.view(memory, unwrapped(tensor)); })
       .def("clear", &Memories::clear);
 }
@@ -37,22 +39,25 @@ static void bind_journal(py::module_& module) {
   py::class_<Journal, std::shared_ptr<Journal>>(module, "Journal", py::module_local())
       .def_readonly("has_read_with_gradients", &Journal::has_read_with_gradients)
       .def_readonly("running", &Journal::running)
-      .def("use", [](Journal& own, Object tensor) { return is_plain(unwrapped(tensor)) ? own.use(unwrapped(tensor)) : -1; })
-      .def("find", [](Journal& own, Object tensor) { return is_plain(unwrapped(tensor)) ? own.find(unwrapped(tensor)) : -1; })
-      .def("produced", [](Journal& own, Object tensor, int maker) {
-        return is_plain(unwrapped(tensor)) ? own.produced(unwrapped(tensor), maker) : -1;
-      })
+      .def("use",
+           [](Journal& own, Object tensor) { return is_plain(unwrapped(tensor)) ? own.use(unwrapped(tensor)) : -1; })
+      .def("find",
+           [](Journal& own, Object tensor) { return is_plain(unwrapped(tensor)) ? own.find(unwrapped(tensor)) : -1; })
+      .def("produced",
+           [](Journal& own, Object tensor, int maker) {
+             return is_plain(unwrapped(tensor)) ? own.produced(unwrapped(tensor), maker) : -1;
+           })
       .def("find_block", [](Journal& own, uintptr_t storage) { return own.find_block(storage_at(storage)); })
-      .def("block_of", [=](Journal& own, uintptr_t storage, Object dtype, int maker) {
-        return own.block_of(storage_at(storage), dtype_of(dtype), maker);
-      })
+      .def("block_of", [=](Journal& own, uintptr_t storage, Object dtype,
+                           int maker) { return own.block_of(storage_at(storage), dtype_of(dtype), maker); })
       .def("forget", [](Journal& own, Object tensor) { own.forget(unwrapped(tensor)); })
       .def("count_own_bytes", [](Journal& own) { return own.count_own_bytes(); })
-      .def("suspects", [](Journal& own, Object left_out, size_t largest) {
-        return own.live_values(left_out, largest, [](const at::Tensor& whole) {
-          return !(can_scan(whole) && scanned<Range>(whole).is_finite());
-        });
-      })
+      .def("suspects",
+           [](Journal& own, Object left_out, size_t largest) {
+             return own.live_values(left_out, largest, [](const at::Tensor& whole) {
+               return !(can_scan(whole) && scanned<Range>(whole).is_finite());
+             });
+           })
       .def("numbered", &Journal::numbered)
       .def("describe_slot", &Journal::describe_slot)
       .def("describe_block", &Journal::describe_block)

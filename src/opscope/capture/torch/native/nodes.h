@@ -8,10 +8,14 @@ namespace opscope {
 class Nodes {
  public:
   explicit Nodes(const py::object& link)
-      : tables_(link.attr("locator").attr("node_tables")), behind_(link.attr("behind")),
-        claim_(link.attr("locator").attr("claim_nodes")), remembered_(as_integer(link.attr("nodes_remembered"))),
-        next_number_(link.attr("Nodes"), "next_number"), sites_(link.attr("Nodes"), "sites"),
-        wrote_to_view_(link.attr("Nodes"), "wrote_to_view"), last_claim_(link.attr("Nodes"), "last_claim"),
+      : tables_(link.attr("locator").attr("node_tables")),
+        behind_(link.attr("behind")),
+        claim_(link.attr("locator").attr("claim_nodes")),
+        remembered_(as_integer(link.attr("nodes_remembered"))),
+        next_number_(link.attr("Nodes"), "next_number"),
+        sites_(link.attr("Nodes"), "sites"),
+        wrote_to_view_(link.attr("Nodes"), "wrote_to_view"),
+        last_claim_(link.attr("Nodes"), "last_claim"),
         used_at_(link.attr("Nodes"), "used_at") {}
 
   // The forward op of the running node, or else the scope to name its ops in.
@@ -36,7 +40,8 @@ class Nodes {
         for (int64_t number = first; number < end; ++number) add(sites, number, site);
         next_number_.set(table, py::int_(end));
         used_at_.set(table, py::reinterpret_borrow<py::object>(op_count));
-        last_claim_.set(table, own.op->is_clone ? py::object(py::make_tuple(std::max(first, end - 2), site)) : py::none());
+        last_claim_.set(table,
+                        own.op->is_clone ? py::object(py::make_tuple(std::max(first, end - 2), site)) : py::none());
         return;
       }
     }

@@ -9,7 +9,11 @@ namespace py = pybind11;
 using c10::IValue;
 
 // An interned string.
-#define NAME(text) ([] { static PyObject* const name = PyUnicode_InternFromString(text); return name; }())
+#define NAME(text)                                                  \
+  ([] {                                                             \
+    static PyObject* const name = PyUnicode_InternFromString(text); \
+    return name;                                                    \
+  }())
 
 inline py::object owned(PyObject* result) {
   if (!result) throw py::error_already_set();

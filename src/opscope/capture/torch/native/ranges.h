@@ -82,10 +82,10 @@ C10_ALWAYS_INLINE Tally<Bits> tally_of(const Bits* data, int64_t count, Bits top
 }
 
 // Not every compiler can clone a template.
-#define LOOPS(Bits)                                                                                             \
+#define LOOPS(Bits)                                                                                            \
   FOR_EACH_PROCESSOR static Tally<Bits> ends(const Bits* data, int64_t count) { return ends_of(data, count); } \
-  FOR_EACH_PROCESSOR static Tally<Bits> tally(const Bits* data, int64_t count, Bits top) {                      \
-    return tally_of(data, count, top);                                                                          \
+  FOR_EACH_PROCESSOR static Tally<Bits> tally(const Bits* data, int64_t count, Bits top) {                     \
+    return tally_of(data, count, top);                                                                         \
   }
 LOOPS(int16_t)
 LOOPS(int32_t)
@@ -183,7 +183,8 @@ inline py::object summary_of(py::handle given) {
   if (!can_scan(tensor)) return py::none();
   Counts counts{0, 0, 0, scanned<Range>(tensor)};
   if (!counts.finite.is_finite()) counts = scanned<Counts>(tensor);
-  if (counts.finite.is_empty()) return py::make_tuple(counts.nan, counts.pos_inf, counts.neg_inf, py::none(), py::none());
+  if (counts.finite.is_empty())
+    return py::make_tuple(counts.nan, counts.pos_inf, counts.neg_inf, py::none(), py::none());
   return py::make_tuple(counts.nan, counts.pos_inf, counts.neg_inf, counts.finite.low, counts.finite.high);
 }
 

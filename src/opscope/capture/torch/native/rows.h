@@ -14,10 +14,14 @@ struct Cells {
 class Rows {
  public:
   explicit Rows(const Fields& writer)
-      : events_(writer[NAME("events")]), buffer_(events_), cells_(buffer_[NAME("cells")]),
-        inputs_(buffer_[NAME("inputs")]), shapes_(buffer_[NAME("shapes")]),
+      : events_(writer[NAME("events")]),
+        buffer_(events_),
+        cells_(buffer_[NAME("cells")]),
+        inputs_(buffer_[NAME("inputs")]),
+        shapes_(buffer_[NAME("shapes")]),
         offset_(as_integer(buffer_[NAME("offset")])) {
-    TORCH_CHECK(PyByteArray_Check(cells_.ptr()) && PyByteArray_Check(inputs_.ptr()) && PyByteArray_Check(shapes_.ptr()));
+    TORCH_CHECK(PyByteArray_Check(cells_.ptr()) && PyByteArray_Check(inputs_.ptr()) &&
+                PyByteArray_Check(shapes_.ptr()));
   }
 
   int64_t count() const { return PyByteArray_GET_SIZE(cells_.ptr()) / sizeof(Cells); }

@@ -22,7 +22,8 @@ inline bool add_attribute(Digest& digest, const IValue& value) {
   if (value.isDouble()) return put('d', value.toDouble());
   if (value.isBool()) return put('b', value.toBool());
   if (value.isDevice()) return put('v', value.toDevice().type()) && put('v', value.toDevice().index());
-  if (value.isComplexDouble()) return put('c', value.toComplexDouble().real()) && put('c', value.toComplexDouble().imag());
+  if (value.isComplexDouble())
+    return put('c', value.toComplexDouble().real()) && put('c', value.toComplexDouble().imag());
   if (value.isString()) return put('s', std::hash<std::string>()(value.toStringRef()));
   if (!value.isList()) return false;
   const c10::ArrayRef<IValue> items = value.toListRef();
@@ -34,7 +35,8 @@ inline bool add_attribute(Digest& digest, const IValue& value) {
 inline bool add_number(Digest& digest, size_t position, const at::Tensor& number) {
   uint64_t bits[2] = {};
   std::memcpy(bits, number.const_data_ptr(), std::min<size_t>(number.itemsize(), sizeof bits));
-  for (const uint64_t part : {uint64_t{position}, static_cast<uint64_t>(number.scalar_type()), bits[0], bits[1]}) digest.add(part);
+  for (const uint64_t part : {uint64_t{position}, static_cast<uint64_t>(number.scalar_type()), bits[0], bits[1]})
+    digest.add(part);
   return true;
 }
 

@@ -11,16 +11,22 @@ namespace opscope {
 // One Python stack, known by the digest of its frames' instructions.
 struct Position {
   Digest digest;
-  py::handle stack;  // null if the op is not the program's, and None if Python has to find it each time
+  py::handle stack;             // null if the op is not the program's, and None if Python has to find it each time
   const void* anchors[2] = {};  // after which the program has not gone round its loop if it is found here
 };
 
 class Tap {
  public:
   explicit Tap(const py::object& link)
-      : link_(link), session_(link.attr("session")), steps_(link.attr("session").attr("steps")),
-        backups_(link.attr("backups")), locals_(link.attr("locals")), dispatch_(link.attr("dispatch")),
-        visit_(link.attr("visit")), at_risk_(link.attr("backups").attr("at_risk")), outside_(link.attr("outside")) {}
+      : link_(link),
+        session_(link.attr("session")),
+        steps_(link.attr("session").attr("steps")),
+        backups_(link.attr("backups")),
+        locals_(link.attr("locals")),
+        dispatch_(link.attr("dispatch")),
+        visit_(link.attr("visit")),
+        at_risk_(link.attr("backups").attr("at_risk")),
+        outside_(link.attr("outside")) {}
   virtual ~Tap() = default;
 
   static inline std::shared_ptr<Tap>& attached = *new std::shared_ptr<Tap>;  // never destroyed, as Python may be gone
@@ -187,16 +193,19 @@ class Tap {
   // A Python function. It is made for each call, and pybind11's take several times as long to make.
   static py::object runner(std::function<py::object()> work) {
     using Work = std::function<py::object()>;
-    static PyMethodDef definition{"run", [](PyObject* capsule, PyObject*) -> PyObject* {
-      try {
-        return (*static_cast<Work*>(PyCapsule_GetPointer(capsule, nullptr)))().release().ptr();
-      } catch (py::error_already_set& error) {
-        error.restore();
-      } catch (const std::exception& error) {
-        PyErr_SetString(PyExc_RuntimeError, "the op failed");  // its own error is raised in the end
-      }
-      return nullptr;
-    }, METH_NOARGS, nullptr};
+    static PyMethodDef definition{
+        "run",
+        [](PyObject* capsule, PyObject*) -> PyObject* {
+          try {
+            return (*static_cast<Work*>(PyCapsule_GetPointer(capsule, nullptr)))().release().ptr();
+          } catch (py::error_already_set& error) {
+            error.restore();
+          } catch (const std::exception& error) {
+            PyErr_SetString(PyExc_RuntimeError, "the op failed");  // its own error is raised in the end
+          }
+          return nullptr;
+        },
+        METH_NOARGS, nullptr};
     auto destroy = [](PyObject* capsule) { delete static_cast<Work*>(PyCapsule_GetPointer(capsule, nullptr)); };
     return owned(PyCFunction_New(&definition, owned(PyCapsule_New(new Work(std::move(work)), nullptr, destroy)).ptr()));
   }
@@ -293,8 +302,12 @@ class Unobserved {
   }
 
  private:
-  static constexpr DispatchKeySet kHidden{kKey, DispatchKey::Python, DispatchKey::PythonTLSSnapshot,
-      DispatchKey::PreDispatch, DispatchKey::FuncTorchDynamicLayerFrontMode, DispatchKey::FuncTorchDynamicLayerBackMode};
+  static constexpr DispatchKeySet kHidden{kKey,
+                                          DispatchKey::Python,
+                                          DispatchKey::PythonTLSSnapshot,
+                                          DispatchKey::PreDispatch,
+                                          DispatchKey::FuncTorchDynamicLayerFrontMode,
+                                          DispatchKey::FuncTorchDynamicLayerBackMode};
   const unsigned long thread_ = PyThread_get_thread_ident();
   DispatchKeySet added_;
   at::impl::TorchFunctionDisabledState torch_function_;

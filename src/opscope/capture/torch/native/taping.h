@@ -10,12 +10,15 @@ namespace opscope {
 class TapingTap : public Tap, public std::enable_shared_from_this<TapingTap> {
  public:
   explicit TapingTap(const py::object& link)
-      : Tap(link), taper_(link.attr("taper")), clock_(link.attr("taper").attr("clock")),
+      : Tap(link),
+        taper_(link.attr("taper")),
+        clock_(link.attr("taper").attr("clock")),
         entries_between_counts_(as_integer(link.attr("entries_between_counts"))),
         bytes_between_counts_(as_integer(link.attr("bytes_between_counts"))) {}
 
   std::shared_ptr<Journal> begin_journal(py::list entries, py::dict blank) {
-    auto journal = std::make_shared<Journal>(std::move(entries), std::move(blank), link_.attr("Block"), shared_from_this());
+    auto journal =
+        std::make_shared<Journal>(std::move(entries), std::move(blank), link_.attr("Block"), shared_from_this());
     if (const auto last = journal_.lock()) journal->make_room_as_in(*last);
     journal_ = journal;
     return journal;
@@ -76,17 +79,17 @@ class TapingTap : public Tap, public std::enable_shared_from_this<TapingTap> {
       journal.items.resize(arguments);
       return false;
     }
-    const int circumstances = journal.circumstances({
-        is_nested ? own[NAME("nested")] : py::handle(journal.entries), own[NAME("ident")], scope(),
-        steps_[NAME("current")], steps_[NAME("name_epoch")], steps_[NAME("backward_passes")], steps_[NAME("has_begun")],
-        local(2)[NAME("depth")], clock_[NAME("scaling")]});
+    const int circumstances = journal.circumstances(
+        {is_nested ? own[NAME("nested")] : py::handle(journal.entries), own[NAME("ident")], scope(),
+         steps_[NAME("current")], steps_[NAME("name_epoch")], steps_[NAME("backward_passes")],
+         steps_[NAME("has_begun")], local(2)[NAME("depth")], clock_[NAME("scaling")]});
     journal.taped.push_back({call.op, position.stack, circumstances, static_cast<int>(journal.entries.size()), 0, -1,
                              arguments, SIZE_MAX, static_cast<int64_t>(at::sequence_number::peek()),
                              c10::GradMode::is_enabled(), c10::InferenceMode::is_enabled()});
     opened.number = journal.taped.size() - 1;
     ++journal.running;
-    if (needs.old_contents || (call.op->picks && needs.reads_floats) || draws(call) || may_need_backups(needs.written) ||
-        (call.op->masks && is_true(get(opened.tape, NAME("has_loose_gradients"))))) {
+    if (needs.old_contents || (call.op->picks && needs.reads_floats) || draws(call) ||
+        may_need_backups(needs.written) || (call.op->masks && is_true(get(opened.tape, NAME("has_loose_gradients"))))) {
       ask("prepare", call, opened);
     }
     return true;
@@ -99,7 +102,8 @@ class TapingTap : public Tap, public std::enable_shared_from_this<TapingTap> {
 
   static bool draws(const Call& call) {
     const Op& op = *call.op;
-    return op.draws && !(op.dropout >= 0 && call.arguments[op.dropout].isDouble() && !call.arguments[op.dropout].toDouble());
+    return op.draws &&
+           !(op.dropout >= 0 && call.arguments[op.dropout].isDouble() && !call.arguments[op.dropout].toDouble());
   }
 
   // Nothing here calls Python, so one entry's items stay together.
@@ -136,13 +140,15 @@ class TapingTap : public Tap, public std::enable_shared_from_this<TapingTap> {
     }
     if (value.isList()) {
       const c10::ArrayRef<IValue> items = value.toListRef();
-      if (std::any_of(items.begin(), items.end(), [](const IValue& item) { return item.isTensor() || item.isList(); })) {
+      if (std::any_of(items.begin(), items.end(),
+                      [](const IValue& item) { return item.isTensor() || item.isList(); })) {
         journal.items.push_back({Item::kList, false, false, static_cast<int>(items.size())});
         return std::all_of(items.begin(), items.end(), [&](const IValue& item) {
           return !item.isList() && add(journal, item, is_argument, add_tensor);
         });
       }
-    } else if (!(is_tensor || value.isNone() || value.isScalar() || value.isString() || value.isDevice() || value.isGenerator())) {
+    } else if (!(is_tensor || value.isNone() || value.isScalar() || value.isString() || value.isDevice() ||
+                 value.isGenerator())) {
       return false;
     }
     journal.items.push_back({Item::kValue, false, false, 0, is_argument ? value : IValue()});
@@ -155,11 +161,11 @@ class TapingTap : public Tap, public std::enable_shared_from_this<TapingTap> {
     bool are_plain = true;
     for (const IValue& result : call.results()) {
       are_plain = are_plain && add(journal, result, false, [&](const at::Tensor& tensor) {
-        const int slot = journal.produced(tensor, opened.number);
-        journal.items.push_back({Item::kTensor, false, false, slot});
-        if (call.op->allocates && storage_of(tensor)->nbytes()) journal.block_under(slot).is_blank = true;
-        return true;
-      });
+                    const int slot = journal.produced(tensor, opened.number);
+                    journal.items.push_back({Item::kTensor, false, false, slot});
+                    if (call.op->allocates && storage_of(tensor)->nbytes()) journal.block_under(slot).is_blank = true;
+                    return true;
+                  });
     }
     are_plain ? void(journal.taped[opened.number].results = results) : journal.items.resize(results);
     close(opened);
@@ -187,7 +193,8 @@ class TapingTap : public Tap, public std::enable_shared_from_this<TapingTap> {
       const IValue& result = call.results()[0];
       return result.isDouble() ? !std::isfinite(result.toDouble()) : result.isComplexDouble();
     }
-    if (!(op.tests || op.compares) || !call.arguments[0].isTensor() || !holds_floats(call.arguments[0].toTensor())) return false;
+    if (!(op.tests || op.compares) || !call.arguments[0].isTensor() || !holds_floats(call.arguments[0].toTensor()))
+      return false;
     if (op.tests) return true;
     const IValue& other = call.arguments[1];
     if (!other.isTensor()) return other.isDouble() && std::isinf(other.toDouble());

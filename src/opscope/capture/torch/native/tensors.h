@@ -13,7 +13,8 @@ using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensor
 // Strided, in memory of its own, and with no dispatch of its own. Any other is left to Python.
 inline bool is_plain(const at::Tensor& tensor) {
   constexpr DispatchKeySet odd({DispatchKey::Python, DispatchKey::ZeroTensor, DispatchKey::Functionalize,
-                                DispatchKey::FuncTorchBatched, DispatchKey::FuncTorchGradWrapper, DispatchKey::Batched});
+                                DispatchKey::FuncTorchBatched, DispatchKey::FuncTorchGradWrapper,
+                                DispatchKey::Batched});
   const c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
   const DispatchKeySet keys = impl->key_set();
   return keys.has(DispatchKey::Dense) && !keys.has_any(odd) && impl->has_storage() && !impl->is_meta();

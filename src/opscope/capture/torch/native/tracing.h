@@ -16,13 +16,20 @@ namespace opscope {
 class TracingTap : public Tap {
  public:
   TracingTap(const py::object& link, std::shared_ptr<Memories> memories)
-      : Tap(link), memories_(std::move(memories)), sites_(link), nodes_(link),
-        writer_(link.attr("session").attr("writer")), backlog_(link.attr("backlog")),
+      : Tap(link),
+        memories_(std::move(memories)),
+        sites_(link),
+        nodes_(link),
+        writer_(link.attr("session").attr("writer")),
+        backlog_(link.attr("backlog")),
         deferred_(link.attr("backlog").attr("native").attr("table").cast<std::shared_ptr<Backlog>>()),
         acquire_(link.attr("session").attr("lock").attr("acquire")),
-        release_(link.attr("session").attr("lock").attr("release")), names_(link.attr("Repeats"), "names"),
-        name_epoch_(link.attr("Repeats"), "name_epoch"), count_(link.attr("Repeats"), "count"),
-        most_repeats_(as_integer(link.attr("most_repeats"))), largest_precaution_(as_integer(link.attr("largest_precaution"))),
+        release_(link.attr("session").attr("lock").attr("release")),
+        names_(link.attr("Repeats"), "names"),
+        name_epoch_(link.attr("Repeats"), "name_epoch"),
+        count_(link.attr("Repeats"), "count"),
+        most_repeats_(as_integer(link.attr("most_repeats"))),
+        largest_precaution_(as_integer(link.attr("largest_precaution"))),
         wants_statistics_(is_true(link.attr("wants_statistics"))),
         origin_(now() - as_integer(link.attr("session").attr("now")())) {}
 
@@ -73,7 +80,8 @@ class TracingTap : public Tap {
 
   void stood_for(const at::Tensor& stand_in, const at::Tensor& result) override {
     Memory* memory = memories_->find(storage_of(result));
-    if (const int64_t seq = memory ? memories_->view(*memory, stand_in) : -1; seq >= 0) memories_->add_view(*memory, result, seq);
+    if (const int64_t seq = memory ? memories_->view(*memory, stand_in) : -1; seq >= 0)
+      memories_->add_view(*memory, result, seq);
   }
 
   bool begin(const Call& call, Position& position, Run& run) {
@@ -88,7 +96,8 @@ class TracingTap : public Tap {
     const bool has_met_device = backlog_.holds(NAME("has_met_device"));
     run.place = &sites_.place(*call.op, position.stack, scope(), behind);
     __builtin_prefetch(run.place->repeats.ptr());
-    if (!gather_operands(call, run, has_met_device) || (has_met_device && !deferred_->may_take(call, run))) return false;
+    if (!gather_operands(call, run, has_met_device) || (has_met_device && !deferred_->may_take(call, run)))
+      return false;
     if (may_need_backups(run.targets)) {
       const auto [args, kwargs] = call.python_arguments();
       if (is_true(link_.attr("back_up")(call.op->described, args, kwargs))) return false;  // it must run in parts
@@ -120,7 +129,8 @@ class TracingTap : public Tap {
         run.written.push_back(operand), run.targets.push_back(&tensor);
         return covers_storage(tensor) && !(call.op->is_copy && tensor.scalar_type() == at::kByte);
       };
-      if (role == Role::kAttribute ? !add_attribute(run.attributes, value) : role != Role::kIgnored && !each_tensor(value, add)) {
+      if (role == Role::kAttribute ? !add_attribute(run.attributes, value)
+                                   : role != Role::kIgnored && !each_tensor(value, add)) {
         return false;
       }
     }
@@ -204,8 +214,17 @@ class TracingTap : public Tap {
       const Site& site = repeat.by_slot[slot];
       const Output* output = run.outputs.empty() ? nullptr : &run.outputs[slot];
       const auto inputs = edges.of(output ? output->index : -1);
-      Cells cells{static_cast<double>(site.id), step, time, slot ? kNull : run.duration,
-                  static_cast<double>(inputs.size()), -1, kNull, kNull, kNull, kNull, kNull};
+      Cells cells{static_cast<double>(site.id),
+                  step,
+                  time,
+                  slot ? kNull : run.duration,
+                  static_cast<double>(inputs.size()),
+                  -1,
+                  kNull,
+                  kNull,
+                  kNull,
+                  kNull,
+                  kNull};
       if (output) {
         add_output(rows, cells, *output, inputs).is_foreign |= call.op->enters;
       } else {
@@ -261,8 +280,8 @@ class TracingTap : public Tap {
     const auto [args, kwargs] = call.python_arguments();
     py::list precautions = as_aliases(run.deferral.targets);
     for (const at::Tensor& copy : run.precautions) precautions.append(wrapped(copy));
-    link_.attr("record")(call.op->described, run.place->place, args, kwargs, call.python_result(), run.started - origin_,
-                         run.duration, run.nodes, precautions);
+    link_.attr("record")(call.op->described, run.place->place, args, kwargs, call.python_result(),
+                         run.started - origin_, run.duration, run.nodes, precautions);
   }
 
   const std::shared_ptr<Memories> memories_;
