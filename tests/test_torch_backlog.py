@@ -5,6 +5,7 @@ import gc
 import json
 import math
 import random
+import re
 import runpy
 import sys
 import time
@@ -60,10 +61,11 @@ def both(record, monkeypatch, tap):
 
 
 def rows(recording, name):
-    """With sites by name. Autograd adds gradients in place only if nothing holds them, which makes another site."""
+    """With sites by name. Which of two zeros ends a range depends on the kernel."""
     sites = {own["id"]: (own["name"], own["dtype"], own["stack"]) for own in recording.table("sites").to_pylist()}
     found = recording.table(name).to_pylist()
-    return [repr(row | {"time": None, "duration": None, "site": sites.get(row.get("site"))}) for row in found]
+    found = (row | {"time": None, "duration": None, "site": sites.get(row.get("site"))} for row in found)
+    return [re.sub(r"-0\.0\b", "0.0", repr(row)) for row in found]
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)

@@ -1,5 +1,6 @@
 """Each PyTorch feature gives the same bits under opscope as without, and is recorded with no failure of ours."""
 
+import contextlib
 import copy
 import io
 import pickle
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import TAP
 from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 from torch.testing._internal.two_tensor import TwoTensor
@@ -333,6 +335,10 @@ def bits(tensor):
 @pytest.mark.parametrize("options", [{}, {"detail": "stats", "watch": ".*"}], ids=["health", "everything"])
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
 def test_results_are_unchanged(program, options, record):
+    recorded_unchanged(program, record, **options)
+
+
+def recorded_unchanged(program, record, **options):
     torch.manual_seed(0)
     plain = pytree.tree_leaves((program(), torch.rand(1)))
     recorded = []
@@ -343,6 +349,56 @@ def test_results_are_unchanged(program, options, record):
     assert answer.verdict == "healthy", answer
     assert len(recorded) == len(plain)
     assert [at for at, pair in enumerate(zip(plain, recorded, strict=True)) if not same_bits(*pair)] == []
+    return recording
+
+
+# Threads race, and in the others PyTorch itself runs other ops under a dispatch mode.
+WITH_OTHER_OPS = (
+    threads,
+    function_transforms,
+    export_by_the_compiler,
+    sparse,
+    formulas_that_pytorch_swaps_under_any_mode,
+)
+
+
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
+def test_the_python_tap_keeps_the_results_too_and_gives_the_same_names(program, record, monkeypatch):
+    def ops(recording):
+        found = recording.sql("SELECT name, op, phase FROM events JOIN sites ON site = id ORDER BY seq").to_pylist()
+        return [own for own in found if own["op"] not in ("detach", "alias")]
+
+    monkeypatch.setenv(TAP, "python")
+    by_python = ops(recorded_unchanged(program, record))
+    monkeypatch.setenv(TAP, "native")
+
+    assert program in WITH_OTHER_OPS or ops(record(program)) == by_python[:-1]  # the last is the test's own draw
+
+
+def paths_that_a_dispatch_mode_changes():
+    weights, x = torch.randn(1, 33, 65), (torch.rand(4, 7) + 0.5).requires_grad_()
+    checkpoint(lambda x: x.prod() + x.cumprod(1).sum(), x, use_reentrant=False).backward()
+    with torch.autocast("cpu"):
+        inverse = torch.linalg.pinv(torch.randn(3, 4))
+    return torch.randn(5, 9, 33, requires_grad=True) @ weights, x.grad, torch.func.grad(torch.prod)(x), inverse
+
+
+@pytest.mark.parametrize("mode", ["trace", "guard"])
+def test_the_native_tap_changes_no_bit_where_a_dispatch_mode_would(mode, record, monkeypatch):
+    monkeypatch.setenv(TAP, "native")
+    recorded_unchanged(paths_that_a_dispatch_mode_changes, record, mode=mode)
+
+
+@pytest.mark.parametrize("mode", ["trace", "guard"])
+@pytest.mark.parametrize("within", ["subclass", "mode"])
+def test_the_ops_that_a_subclass_or_another_mode_runs_are_seen(within, mode, record, tap):
+    def program():
+        weight, values = torch.ones(2, requires_grad=True), -torch.ones(2)
+        with FlopCounterMode(display=False) if within == "mode" else contextlib.nullcontext():
+            roots = values.sqrt() if within == "mode" else TwoTensor(values, values).sqrt().a
+        (roots * weight).sum().backward()
+
+    assert record(program, mode=mode).why().origin.op == "sqrt"
 
 
 @pytest.mark.parametrize("program", [transformer, convolutions_channels_last, autocast_with_scaler, optimizers, sparse])

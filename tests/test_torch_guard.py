@@ -588,6 +588,7 @@ def test_repeats_are_numbered_as_in_trace_mode(record):
 def test_a_step_waits_for_the_device_once(record, monkeypatch):
     from opscope.capture.torch import private
 
+    monkeypatch.setenv("OPSCOPE_TAP", "python")  # the native one reads the CPU's memory where it lies
     fetches, fetch = [], private.fetch
     monkeypatch.setattr(private, "fetch", lambda tensor: fetches.append(1) or fetch(tensor))
     model = nn.TransformerEncoderLayer(4, 2, 8)

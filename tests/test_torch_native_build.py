@@ -12,10 +12,11 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import ENVIRONMENT, OPSCOPE, TAP, cli, line_of, run_preloaded, write_script
+from harness import ENVIRONMENT, OPSCOPE, TAP, execute, line_of, run_preloaded, write_script
 
 import opscope
 from opscope.runner import doctor
+from opscope.runner.answer import python_running
 
 pytestmark = pytest.mark.torch
 TRIAL = Path(doctor.__file__).with_name("trials") / "torch_trial.py"
@@ -58,8 +59,9 @@ def machine(tmp_path, native_tap):
 
 def test_ranks_that_start_together_build_it_once(machine):
     machine.install_compiler(COPIES)
-    with ThreadPoolExecutor(2) as pool:
-        taps, said = zip(*pool.map(machine.run, ["first", "second"]), strict=True)
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(machine.run, "second")
+        taps, said = zip(machine.run("first"), other.result(), strict=True)
 
     assert (taps, len(machine.compilers_started())) == (("native", "native"), 2)  # one for C, and one for C++
     (building, built) = max(said, key=len)
@@ -94,9 +96,7 @@ def test_a_failed_build_is_not_tried_again_until_the_doctor_does(machine):
     assert (str(log) in failure, "no such header" in log.read_text()) == (True, True)
 
     machine.install_compiler(COPIES)
-    for name in ("jax", "tensorflow"):  # whose trials take long
-        write_script(machine.folder, "raise ImportError", f"{name}.py")
-    done = cli("doctor", env=machine.variables | {"PYTHONPATH": str(machine.folder)})
+    done = execute(sys.executable, *python_running("opscope.runner.torch_tap"), env=machine.variables)
 
     assert f"Using the native tap for PyTorch, at {machine.cache}" in done.stdout
     assert (machine.run(), machine.cached()) == (("native", []), [".lock", ".so"])

@@ -84,3 +84,4 @@ def test_the_doctor_passes_all_three_frameworks():
     done = cli("doctor")
 
     assert (done.returncode, list(rows(done.stdout).values())) == (0, ["ok"] * 6), done.stdout
+    assert f"Using the {'Python' if os.environ.get('OPSCOPE_TAP') == 'python' else 'native'} tap" in done.stdout

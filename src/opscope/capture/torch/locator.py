@@ -120,7 +120,11 @@ class Locator:
         key = stack, op, scope, behind
         place = self._places.get(key)
         if place is None:
-            place = self._places[key] = self._new_place(op, stack, scope, behind)
+            # The engine adds two gradients in place only if nothing else holds them, which depends on the tap.
+            is_engines = isinstance(behind, Site) and not _frames_within(stack, *private.ENGINE_FRAME)
+            if is_engines and op.type.kernel == "aten.add_.Tensor":
+                place = self.place_at(self.describe(torch.ops.aten.add.Tensor), stack, scope, behind)
+            place = self._places[key] = place or self._new_place(op, stack, scope, behind)
         return place
 
     def beside(self, place: Place, op: Op) -> Place:

@@ -95,6 +95,8 @@ _UNDECLARED_WRITES = {
     }.items()
     for name in names.split()
 }
+# Where PyTorch would take the second, it takes `view` under a dispatch mode, and both taps must give one name.
+_OWN_NAMES = {"_local_scalar_dense": "item", "_reshape_alias": "view"}
 _TRAINING_FLAGS = ("training", "train", "use_input_stats")
 # Memory-efficient attention pads its log-sum-exp with +inf. Each name has the dimension of the query that is padded.
 _PADDING = {"scaled_dot_product_efficient_attention": 2, "efficient_attention_forward": 1}
@@ -165,7 +167,7 @@ def describe(func: Any) -> Op:
         op.func, op.is_opaque, op.may_draw = func, True, True
         return op
     namespace, _, full_name = schema.name.partition("::")
-    name = "item" if full_name == "_local_scalar_dense" else full_name.lstrip("_")
+    name = _OWN_NAMES.get(full_name) or full_name.lstrip("_")
     base = name.removeprefix("foreach_").rstrip("_")
     is_aten = namespace == "aten"
     kind = _kind(base, func) if is_aten else Kind.MOVE if namespace == "fsdp" else Kind.OTHER

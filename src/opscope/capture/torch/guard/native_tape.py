@@ -75,7 +75,10 @@ class NativeTape(Tape):
 
     def use(self, tensor: Tensor, into: list[Entry], entry: Entry) -> Use:
         self._mirror(tensor, self._journal.use(tensor))
-        return super().use(tensor, into, entry)
+        slot, _ = use = super().use(tensor, into, entry)
+        if slot.layout and slot.block:  # such as a result that autograd saved, and gives back as another tensor
+            slot.block.last_use = slot.last_use
+        return use
 
     def produced(self, value: Any, entry: Entry) -> Any:
         if isinstance(value, Tensor):

@@ -245,7 +245,9 @@ class Tap {
 };
 
 // torch.compile guards on the keys that a thread includes. To exclude one that no tensor has changes none of them.
-constexpr DispatchKey kPaused = DispatchKey::DeferredInit;
+// It lies below Python's key, since a mode or a subclass runs with all those above excluded.
+constexpr DispatchKey kPaused = DispatchKey::Metal;
+static_assert(kPaused < DispatchKey::Python);
 
 inline void fallback(const c10::OperatorHandle& handle, DispatchKeySet keys, torch::jit::Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard inner_ops_pass(kKey);

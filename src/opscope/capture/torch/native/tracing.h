@@ -157,6 +157,7 @@ class TracingTap : public Tap {
     if (run.deferral.op && !deferred_->accepts(call, run)) return false;
     return std::all_of(run.outputs.begin(), run.outputs.end(), [&](Output& output) {
       const at::Tensor& tensor = *output.tensor;
+      if (call.op->enters && run.deferral.is_due) return false;  // data is looked at as it enters
       if (!is_plain(tensor) || !(tensor.is_cpu() || run.deferral.is_due) || is_number(tensor)) return false;
       const Memory* memory = memories_->find(storage_of(tensor));
       if (memory ? memory->is_pythons || call.op->enters : call.op->enters && !may_enter(tensor)) return false;
