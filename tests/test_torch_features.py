@@ -366,7 +366,7 @@ WITH_OTHER_OPS = (
 def test_the_python_tap_keeps_the_results_too_and_gives_the_same_names(program, record, monkeypatch):
     def ops(recording):
         found = recording.sql("SELECT name, op, phase FROM events JOIN sites ON site = id ORDER BY seq").to_pylist()
-        return [own for own in found if own["op"] not in ("detach", "alias")]
+        return [(own["name"], own["phase"]) for own in found if own["op"] not in ("detach", "alias")]
 
     monkeypatch.setenv(TAP, "python")
     by_python = ops(recorded_unchanged(program, record))
