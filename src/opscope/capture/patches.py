@@ -64,6 +64,13 @@ def substitute(undo: ExitStack, owner: Any, name: str, wrap: Callable[[Function]
         wrapper.__qualname__ += ".__func__"
 
 
+def overlay(undo: ExitStack, owner: type, name: str, descriptor: object) -> None:
+    """Puts it in the place of a class's own method, unless someone has replaced it in turn by the end."""
+    beneath = vars(owner)[name]
+    setattr(owner, name, descriptor)
+    undo.callback(lambda: vars(owner).get(name) is descriptor and setattr(owner, name, beneath))
+
+
 def patch_item(undo: ExitStack, table: dict[Any, Any], key: Any, around: Function) -> None:
     """Like `patch`, for a function that a framework keeps in a table of rules."""
     original = table[key]

@@ -37,8 +37,8 @@ class Modules:
         self._parents: WeakIdentityMap[Module, weakref.ref[Module] | None] = WeakIdentityMap()
         self._paths: WeakIdentityMap[Module, list[str]] = WeakIdentityMap()
         self._with_parameters: WeakIdentityMap[Module, None] = WeakIdentityMap()
-        # By a module's id: itself, and the scopes outside and inside its latest call from another module.
-        self.scopes: dict[int, tuple[weakref.ref[Module], Any, Any]] = {}
+        # The scope inside a module, by that of the module which calls it.
+        self.scopes: WeakIdentityMap[Module, dict[Any, Any]] = WeakIdentityMap()
         self._parameter_owners: dict[int, tuple[weakref.ref[Module], str]] = {}
 
     def adopted(self, parent: Module, _name: str, child: Module | None) -> None:
@@ -50,7 +50,7 @@ class Modules:
             if self._paths.get(child) == [""]:  # it was called before it had a parent
                 for module in child.modules():
                     self._paths.pop(module, None)
-                    self.scopes.pop(id(module), None)
+                    self.scopes.pop(module, None)
 
     def restored(self, module: Module) -> None:
         """It was copied or unpickled, which registers nothing."""

@@ -545,6 +545,11 @@ def scoped_library(namespace: str, kind: str) -> Any:
 # The compiler
 
 
+def module_caller() -> CodeType | None:
+    """Of the function through which a call of a module reaches `MODULE_CALL`."""
+    return getattr(getattr(Module, "_wrapped_call_impl", None), "__code__", None)
+
+
 def compiled_call(compiler: Any) -> tuple[Any, str]:
     """The function that each call of a compiled function asks whether to compile."""
     return compiler.eval_frame, "_callback_from_stance"

@@ -50,6 +50,10 @@ class Tap:
     def compiler_ran(self) -> None:
         pass
 
+    def pass_views(self, passes: bool) -> bool:
+        """Whether this thread's views may go unseen while gradients are off. Returns what held before."""
+        return False
+
     @contextmanager
     def aside(self) -> Iterator[None]:
         was_on = self.step_aside()
@@ -87,6 +91,9 @@ class NativeTap(Tap):
     def compiler_ran(self) -> None:
         """To take the key away would make it compile again, so from now on the tap is only paused."""
         self.turn_off = functools.partial(self._extension.turn, False, True)
+
+    def pass_views(self, passes: bool) -> bool:
+        return bool(self._extension.pass_views(passes))
 
     def _dispatch_higher_order(self, dispatch: Function, op: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
         """These are dispatched in Python, where our key has no kernel."""

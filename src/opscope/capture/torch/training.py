@@ -4,7 +4,6 @@ import functools
 import itertools
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -19,10 +18,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from opscope.capture.moment import Scaling
-from opscope.capture.patches import StandIn, patch, substitute
+from opscope.capture.patches import StandIn, overlay, patch, substitute
 from opscope.capture.session import Session
 from opscope.capture.stacks import is_constructing
-from opscope.capture.torch import private, updates
+from opscope.capture.torch import native, private, updates
 from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.backward import run_engine, traced_backward
 from opscope.capture.torch.features import optional
@@ -60,7 +59,7 @@ class TrainingHooks:
     ) -> None:
         self._session, self._modules, self._locator, self._recorder = session, modules, locator, recorder
         self._backups, self._tap, self._step_marked = backups, tap, step_marked
-        self._thread, self._scopes = locator.thread, modules.scopes
+        self._thread = locator.thread
         self._updates = _Updates()
         self._next_backward_is_scaled = False
         self._accumulates = False  # the program has called backward(), as opposed to torch.autograd.grad
@@ -75,8 +74,7 @@ class TrainingHooks:
 
             return call
 
-        substitute(undo, *private.MODULE_CALL, self._wrap_module_call)
-        undo.callback(self._scopes.clear)
+        self._watch_module_calls(undo)
         patch(undo, *private.RUN_BACKWARD, self._run_backward)
         patch(undo, Module, "__setstate__", self._restore_module)
         patch(undo, Optimizer, "__init__", self._make_optimizer)
@@ -110,23 +108,21 @@ class TrainingHooks:
             self._modules.restored(module)
             self._recorder.tracker.state.changed()
 
-    def _wrap_module_call(self, call: Function) -> Function:
-        """A large model makes thousands of these calls a step, so the usual one is kept short."""
-        thread, known_scopes, session = self._thread, self._scopes.get, self._session
+    def _watch_module_calls(self, undo: ExitStack) -> None:
+        """A large model makes thousands a step, so the native tap makes those whose scope is known by itself."""
+        owner, name = private.MODULE_CALL
+        original, scopes = getattr(owner, name), self._modules.scopes.entries
+        substitute(undo, owner, name, self._wrap_module_call)
+        undo.callback(scopes.clear)
+        if native.extension and (caller := private.module_caller()):
+            quick = native.extension.module_call(getattr(owner, name), original, caller, scopes, self._thread)
+            overlay(undo, owner, name, quick)
 
+    def _wrap_module_call(self, call: Function) -> Function:
         def call_module(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling():
+            if is_dynamo_compiling() or not self._session.is_open or torch.compiler.is_compiling():
                 return call(module, *args, **kwargs)
-            outer, known = thread.scope, known_scopes(id(module))
-            if known is None or known[1] is not outer or known[0]() is not module or thread.is_hidden:
-                if session.is_open and not torch.compiler.is_compiling():
-                    return self._call_module(call, module, args, kwargs)
-                return call(module, *args, **kwargs)
-            try:
-                thread.scope = known[2]
-                return call(module, *args, **kwargs)
-            finally:
-                thread.scope = outer
+            return self._call_module(call, module, args, kwargs)
 
         return call_module
 
@@ -153,7 +149,7 @@ class TrainingHooks:
                 if not self._tap.is_native:
                     thread.prefix = sys._getframe(1), self._locator.program_stack(sys._getframe(1))
                 elif outer.module is not None:
-                    self._scopes[id(module)] = weakref.ref(module), outer, thread.scope
+                    self._modules.scopes.setdefault(module, {})[outer] = thread.scope
         except Exception as error:
             self._session.failed("the program's modules", error)
 

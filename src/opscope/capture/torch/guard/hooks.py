@@ -104,6 +104,8 @@ class GuardHooks(TrainingHooks):
         if thread.is_hidden or private.compiler_callback():
             return call(module, *args, **kwargs)
         outer, prefix = thread.scope, thread.prefix
+        # Not outside the model, where a slice of a data set is the line to name for bad data.
+        passed_views = self._tap.pass_views(not torch.is_grad_enabled())
         try:
             self._enter(module, args, kwargs)
             if outer.module is None:
@@ -121,6 +123,7 @@ class GuardHooks(TrainingHooks):
             return call(module, *args, **kwargs)
         finally:
             thread.scope, thread.prefix = outer, prefix
+            self._tap.pass_views(passed_views)
 
     def _model_begins(self) -> None:
         """A quiet moment at which to be done with the setting up, or with a long validation."""

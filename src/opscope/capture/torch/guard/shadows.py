@@ -153,7 +153,7 @@ class Shadows:
             raise Unreplayable("the replay did not make a tensor that the step had made")
         storage = self.storage(slot.block)
         is_copy = slot.block.undo is not None
-        if not is_copy and storage.nbytes() != slot.block.size:
+        if slot.block.is_older and not is_copy and storage.nbytes() != slot.block.size:
             raise Unreplayable("memory that the step used has been resized since")
         return slot.layout.over(storage)
 

@@ -72,7 +72,7 @@ def _imported(library: Path) -> Any:
     assert spec is not None and spec.loader is not None
     extension = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(extension)
-    extension.register_fallback()
+    extension.register_kernels()
     return extension
 
 

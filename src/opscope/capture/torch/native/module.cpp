@@ -1,7 +1,9 @@
 // What Python sees of the native tap. It is all one unit, since each further one would read PyTorch's headers again.
 
+#include "module_calls.h"
 #include "taping.h"
 #include "tracing.h"
+#include "views.h"
 
 namespace opscope {
 
@@ -103,7 +105,9 @@ PYBIND11_MODULE(opscope_tap, module) {
   });
   module.def("stack", [] { return Tap::attached ? std::shared_ptr(Tap::attached)->stack() : py::none(); });
   module.def("detach", [] { attach(nullptr); });
-  module.def("register_fallback", &register_fallback);
+  module.def("register_kernels", [] { register_fallback(), register_views(); });
+  module.def("pass_views", [](bool passes) { return std::exchange(passes_views, passes); });
+  module.def("module_call", &ModuleCall::make);
   module.def("is_on", &is_on);
   module.def("turn", &turn);
   module.def("summary_of", &summary_of);

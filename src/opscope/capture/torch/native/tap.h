@@ -322,14 +322,11 @@ inline void register_fallback() {
     void onOperatorRegistered(const c10::OperatorHandle&) override {}
     void onOperatorDeregistered(const c10::OperatorHandle&) override { ++Tap::ops_removed; }
   };
-  static bool is_registered = false;
-  if (is_registered) return;
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   TORCH_CHECK(!dispatcher.hasBackendFallbackForDispatchKey(kKey), "its dispatch key is in use");
   auto kernel = c10::KernelFunction::makeFromBoxedFunction<&fallback>();
   new c10::RegistrationHandleRAII(dispatcher.registerFallback(kKey, std::move(kernel), "opscope"));
   new c10::RegistrationHandleRAII(dispatcher.addRegistrationListener(std::make_unique<Listener>()));
-  is_registered = true;
 }
 
 }  // namespace opscope
