@@ -30,6 +30,9 @@ class Moment(NamedTuple):
 class Clock:
     """One for each adapter. It is all that the rules know of the program's progress."""
 
+    # The native tap reads these where they lie.
+    __slots__ = ("_steps", "scaling")
+
     def __init__(self, steps: Steps, scaling: Scaling = Scaling.NONE) -> None:
         self.scaling, self._steps = scaling, steps
 

@@ -74,6 +74,9 @@ class Session:
     It writes nothing until it has taken a part of the recording `folder`.
     """
 
+    # The native tap reads these where they lie.
+    __slots__ = ("__dict__", "__weakref__", "is_in_window", "needs_attention", "observers", "op_count")
+
     active: "Session | None" = None
 
     def __init__(

@@ -55,6 +55,9 @@ def _rank(frame: Frame) -> int:
 class Steps:
     """The loops around `outer_calls`, from which the recording was begun, lie outside it and do not count."""
 
+    # The native tap reads these where they lie.
+    __slots__ = ("__dict__", "anchor", "backward_passes", "current", "has_begun", "name_epoch")
+
     def __init__(self, outer_calls: Sequence[tuple[CodeType, int]], on_step: Callable[[], None]) -> None:
         self.current = 0
         self.has_begun = False  # setting up is over: a model was called or differentiated
@@ -124,7 +127,7 @@ class Steps:
 
     def model_called(self, stack: Stack, model: int, *, expects_backward: bool, will_train: bool) -> None:
         """`will_train` says that the program has made an optimizer, and has yet to use it."""
-        if not self._is_counting():
+        if not self._is_counting(thread := self._thread()):
             return
         self._arrive(stack)
         loop = next(iter(self._loops_around(stack)), None)
@@ -147,13 +150,14 @@ class Steps:
         self.has_begun, self._is_empty = True, False
         # A pass is anchored here too, in case it skips its backward.
         if (is_training_pass or not (expects_backward or is_aside)) and not (self.anchor and self.anchor.loop):
-            self.anchor = _Anchor(stack, loop, self._thread(), False)
+            self.anchor = _Anchor(stack, loop, thread, False)
 
     def backward_began(self, stack: Stack) -> None:
         self.backward_passes += 1
-        if self.anchor and not self.anchor.is_backward and self.anchor.thread is not self._thread():
+        thread = self._thread()
+        if self.anchor and not self.anchor.is_backward and self.anchor.thread is not thread:
             self.anchor = None
-        if not self._is_counting():
+        if not self._is_counting(thread):
             return
         self._arrive(stack)
         self.has_begun, self._is_empty = True, False
@@ -162,12 +166,13 @@ class Steps:
         belongs = anchor is not None and anchor.is_backward and anchor.loop is not None and anchor.loop.holds(stack)
         if not belongs or self._backwards > _MOST_BACKWARDS:
             self._training_loops = self._loops_around(stack)
-            self.anchor = _Anchor(stack, next(iter(self._training_loops), None), self._thread(), True)
+            self.anchor = _Anchor(stack, next(iter(self._training_loops), None), thread, True)
 
     def training_call_began(self, stack: Stack) -> None:
         """One call holds a whole pass. Outside the loop of the last one, it begins a step."""
         anchor = self.anchor
-        if anchor and anchor.is_backward and not (anchor.loop and anchor.loop.holds(stack)) and self._is_counting():
+        is_elsewhere = anchor and anchor.is_backward and not (anchor.loop and anchor.loop.holds(stack))
+        if is_elsewhere and self._is_counting(self._thread()):
             self._advance()
         self.backward_began(stack)
 
@@ -175,17 +180,16 @@ class Steps:
         thread = threading.current_thread()
         return self.acts_for.get(thread, thread)
 
-    def _is_counting(self) -> bool:
+    def _is_counting(self, thread: threading.Thread) -> bool:
         if self._by_hand:
             self._is_empty = False
             return False
         if self.anchor is None:
             return True
-        thread = self.anchor.thread
-        if thread is not self._thread() and not thread.is_alive():
+        if self.anchor.thread is not thread and not self.anchor.thread.is_alive():
             self._advance()
             return True
-        return not self.held and thread is self._thread()
+        return not self.held and self.anchor.thread is thread
 
     def _arrive(self, stack: Stack) -> None:
         if self.anchor and self.anchor.stack is stack:

@@ -22,6 +22,9 @@ _SUMMARY = struct.Struct(f"{len(Summary._fields)}d")  # the end of a row
 
 
 class EventBuffer:
+    # The native tap reads these where they lie.
+    __slots__ = ("__dict__", "cells", "inputs", "offset", "offsets", "rare", "shapes")
+
     def __init__(self, first_seq: int) -> None:
         self.offset = first_seq  # the `seq` of the next row, less its position
         self.offsets = {0: first_seq}  # by the first row that has each

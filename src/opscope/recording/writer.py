@@ -44,6 +44,9 @@ class Writer:
     Without a `part`, the rows are held until `write_into` gives one.
     """
 
+    # The native tap reads these where they lie.
+    __slots__ = ("__dict__", "__weakref__", "due_from", "event_limit", "events")
+
     def __init__(
         self,
         part: Path | None,

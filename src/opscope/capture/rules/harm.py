@@ -129,7 +129,8 @@ class HarmChecks:
 
     def update_begins(self) -> None:
         """One that looks at no gradient before it uses it, so that nothing can be discarded any more."""
-        self._settle([Harm.LOSS], only_stops=True)
+        if self._pending:
+            self._settle([Harm.LOSS], only_stops=True)
 
     def gradients(self, flows: Iterable[Flow], event: LateEvent, target: str) -> None:
         """Such an update is about to use them."""
@@ -168,7 +169,7 @@ class HarmChecks:
     @property
     def spoilt_state(self) -> list[str]:
         """What the program has yet to use or repair. An adapter tells `state` of each write to it."""
-        return [incident.target or "" for incident in self._pending_of(Harm.STATE)]
+        return [incident.target or "" for incident in self._pending_of(Harm.STATE)] if self._pending else []
 
     def spoils_if_assigned(self, flow: Flow) -> bool:
         """A tensor with only -inf does not: that is how masks and log-zeros are stored."""

@@ -43,8 +43,11 @@ Conclude = Callable[[Call, Event, list[Output], Summaries], None]
 class Backlog:
     """`conclude` finishes an op, given the summaries that were fetched. Callers hold the session's lock.
 
-    `native/backlog.h` reads the public fields, and keeps the ops that the native tap has recorded.
+    `native/backlog.h` keeps the ops that the native tap has recorded.
     """
+
+    # The native tap reads these where they lie.
+    __slots__ = ("__dict__", "entries", "has_met_device", "is_capturing", "is_draining", "takes_cpu")
 
     def __init__(self, session: Session, clock: Clock, memories: Memories, conclude: Conclude) -> None:
         self.has_met_device = self.takes_cpu = bool(os.environ.get(_FOR_TESTS))

@@ -30,6 +30,9 @@ _MOST_WRITTEN_PER_GRADIENT = 8
 class Backups:
     """Each tensor is copied once after each forward or backward pass, as a checkpoint may be loaded between any two."""
 
+    # The native tap reads these where they lie.
+    __slots__ = ("__dict__", "is_on")
+
     def __init__(self, session: Session, modules: Modules) -> None:
         self.is_on = False
         self.made: list[Backup] = []

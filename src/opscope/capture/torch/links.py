@@ -123,8 +123,7 @@ class Link:
 
 
 class TracingLink(Link):
-    Nodes, nodes_remembered = locating.Nodes, locating.NODES_REMEMBERED
-    Repeats, most_repeats = sites.Repeats, sites.MOST_REPEATS
+    nodes_remembered, most_repeats = locating.NODES_REMEMBERED, sites.MOST_REPEATS
     largest_precaution = LARGEST_PRECAUTION
 
     def __init__(

@@ -59,7 +59,8 @@ class Modules:
             self.adopted(module, "", child)
 
     def noticed(self, module: Module) -> None:
-        self._parents.setdefault(module, None)
+        if module not in self._parents:
+            self._parents[module] = None
 
     def leaf_found(self, leaf: Tensor) -> None:
         if has_storage(leaf) and private.is_ordinary(leaf) and leaf.untyped_storage() not in self.leaves:

@@ -438,8 +438,9 @@ def has_gradient_hooks(leaf: Tensor) -> bool:
 
 def has_step_hooks(optimizer: Any) -> bool:
     """Besides the one of ours before every update."""
-    has_own = any(getattr(optimizer, f"_optimizer_step_{when}_hooks", True) for when in ("pre", "post"))
-    return has_own or _GLOBAL_STEP_HOOKS is None or len(_GLOBAL_STEP_HOOKS) > 1
+    before = getattr(optimizer, "_optimizer_step_pre_hooks", True)
+    after = getattr(optimizer, "_optimizer_step_post_hooks", True)
+    return bool(before or after) or _GLOBAL_STEP_HOOKS is None or len(_GLOBAL_STEP_HOOKS) > 1
 
 
 def uncompiled(module: Module) -> Any:

@@ -24,7 +24,7 @@ class Range(NamedTuple):
 
     @property
     def peak(self) -> float:
-        return math.inf if self.has_nan else max(-self.low, self.high)
+        return max(-self.low, self.high) if self.low <= self.high else math.inf
 
     @property
     def has_nan(self) -> bool:
@@ -32,11 +32,14 @@ class Range(NamedTuple):
 
     @property
     def is_bad(self) -> bool:
-        return self.peak == math.inf
+        return not -math.inf < self.low <= self.high < math.inf
 
     @property
     def word(self) -> str:
         return "NaN" if self.has_nan else "Inf" if self.high == math.inf else "-Inf"
+
+
+_OF_NOTHING = Range()
 
 
 def ranges(groups: Sequence[Sequence[Tensor]]) -> list[Range]:
@@ -56,7 +59,7 @@ def ranges(groups: Sequence[Sequence[Tensor]]) -> list[Range]:
             so_far = found[index] or Range(low, high)
             is_nan = so_far.has_nan or math.isnan(low) or math.isnan(high)
             found[index] = Range(math.nan, math.nan) if is_nan else Range(min(low, so_far.low), max(high, so_far.high))
-    return [range_ or Range() for range_ in found]
+    return [range_ or _OF_NOTHING for range_ in found]
 
 
 def ends_of(group: Sequence[Tensor]) -> list[Tensor]:

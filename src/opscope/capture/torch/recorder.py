@@ -52,12 +52,14 @@ class Recorder:
 
     @property
     def memories(self) -> Memories:
-        self.drain()
+        if self.backlog.has_met_device:
+            self.drain()
         return self._memories
 
     @property
     def tracker(self) -> Tracker:
-        self.drain()
+        if self.backlog.has_met_device:
+            self.drain()
         return self._tracker
 
     def drain(self) -> None:

@@ -68,9 +68,12 @@ class TrainingHooks:
     def install(self, undo: ExitStack) -> None:
         def guarded(hook: Function, *leading: Any) -> Function:
             def call(*args: Any) -> None:
-                if self._session.is_open:
-                    with self._session.bookkeeping("the program's modules"):
-                        hook(*leading, *args)
+                try:  # as `bookkeeping` does, but sooner: a model may slice a list of its layers in each call
+                    with self._session.lock:
+                        if self._session.is_open:
+                            hook(*leading, *args)
+                except Exception as error:
+                    self._session.failed("the program's modules", error)
 
             return call
 

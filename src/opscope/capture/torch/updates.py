@@ -1,5 +1,6 @@
 """Tells when an optimizer's update cannot make a non-finite value, and when it is sure to."""
 
+import operator
 from typing import Any
 
 import torch
@@ -15,7 +16,9 @@ UPDATE = pseudo_op("step", Kind.READ)
 # Each divides only by a root plus `eps`, and squares a gradient at most.
 _BOUNDED = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop)
 _WIDE_FLOATS = {torch.float32, torch.float64, torch.bfloat16}
+_JUST_TENSOR, _DTYPE = {Tensor}, operator.attrgetter("dtype")
 LARGEST_TAME_GRADIENT = 1e12
+_NUMBERS = int, float
 _LIMITS = {
     "lr": (0, 1e3),
     "eps": (1e-16, 1e3),
@@ -35,9 +38,9 @@ def gradients_of(optimizer: optim.Optimizer) -> tuple[list[Tensor], bool]:
     for group in optimizer.param_groups:
         gradients += [gradient for parameter in group["params"] if (gradient := parameter.grad) is not None]
         is_tame = is_tame and _has_tame_settings(group)
-    if any(type(gradient) is not Tensor for gradient in gradients):
+    if not _JUST_TENSOR.issuperset(map(type, gradients)):
         gradients = [inner for gradient in gradients for inner in private.unwrapped(gradient)]
-    return gradients, is_tame and _WIDE_FLOATS.issuperset([gradient.dtype for gradient in gradients])
+    return gradients, is_tame and _WIDE_FLOATS.issuperset(map(_DTYPE, gradients))
 
 
 def applies_any_gradient(optimizer: optim.Optimizer) -> bool:
@@ -58,8 +61,8 @@ def bad_gradients(optimizer: optim.Optimizer, modules: Modules) -> tuple[list[Te
 
 def _has_tame_settings(group: dict[str, Any]) -> bool:
     for name, (least, most) in _LIMITS.items():
-        if name in group and not (isinstance(group[name], int | float) and least <= group[name] <= most):
+        if name in group and not (isinstance(group[name], _NUMBERS) and least <= group[name] <= most):
             return False
-    are_betas_tame = all(isinstance(beta, int | float) and 0 <= beta < 1 for beta in group.get("betas", ()))
+    are_betas_tame = all(isinstance(beta, _NUMBERS) and 0 <= beta < 1 for beta in group.get("betas", ()))
     shrinks = group["lr"] * group.get("weight_decay", 0) <= 1
     return are_betas_tame and shrinks and not (group.get("centered") or group.get("differentiable"))

@@ -30,6 +30,7 @@ from opscope.capture.torch.guard.taper import Open, Taper
 from opscope.capture.torch.guard.tracer import Tracer
 from opscope.capture.torch.locator import OUTSIDE
 from opscope.capture.torch.training import Function, TrainingHooks
+from opscope.capture.torch.values import PLAIN_TYPES
 from opscope.recording.vocabulary import GapId, Harm
 
 _MOST_ACCUMULATED_STEPS = 64
@@ -230,8 +231,11 @@ class GuardHooks(TrainingHooks):
 
     def _has_sharded_weights(self) -> bool:
         """FSDP gathers them and scatters their gradients within the backward pass, which a replay has to follow."""
-        groups = (group for optimizer in self._modules.optimizers for group in optimizer.param_groups)
-        return any(map(private.is_wrapper_subclass, set().union(*(map(type, group["params"]) for group in groups))))
+        kinds = set[type]()
+        for optimizer in self._modules.optimizers:
+            for group in optimizer.param_groups:
+                kinds.update(map(type, group["params"]))
+        return any(map(private.is_wrapper_subclass, kinds.difference(PLAIN_TYPES)))
 
     def _differentiate_op_by_op(
         self, run: Function, roots: Any, args: Any, kwargs: Any, loss: Backward | None, *, is_logged: bool = False

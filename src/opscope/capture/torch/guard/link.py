@@ -5,7 +5,7 @@ from typing import Any
 
 from opscope.capture.allowance import allowance
 from opscope.capture.torch.guard import tape as taping
-from opscope.capture.torch.guard.entries import Block, Taped
+from opscope.capture.torch.guard.entries import Taped
 from opscope.capture.torch.guard.mode import TapingMode
 from opscope.capture.torch.guard.native_tape import NativeTape
 from opscope.capture.torch.guard.taper import Open, Taper
@@ -15,7 +15,6 @@ from opscope.capture.torch.ops import Op
 
 
 class TapingLink(Link):
-    Block = Block
     entries_between_counts, bytes_between_counts = 4 * taping.ENTRIES_BETWEEN_COUNTS, taping.BYTES_BETWEEN_COUNTS
 
     def __init__(self, tracer: Tracer, taper: Taper, mode: TapingMode, poll: Callable[[], None]) -> None:

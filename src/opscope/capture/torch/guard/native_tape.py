@@ -119,12 +119,14 @@ class NativeTape(Tape):
 
     def will_differentiate(self, backward: Backward, into: list[Entry], entry: Entry) -> None:
         self.leaves.update(dict.fromkeys(map(self._slot_at, self._journal.leaves_with_gradients())))
-        super().will_differentiate(backward, into, entry)
+        if self.leaves:
+            super().will_differentiate(backward, into, entry)
         self._passes.append(_Pass(backward, entry, self._journal.leaf_count()))
 
     def differentiated(self, backward: Backward, entry: Entry) -> None:
         self.leaves.update(dict.fromkeys(map(self._slot_at, self._journal.differentiated(self._number(entry)))))
-        super().differentiated(backward, entry)
+        if self.leaves:
+            super().differentiated(backward, entry)
 
     def unseen_suspects(self, left_out: Sequence[Tensor]) -> list[tuple[Callable[[], Block], Tensor]]:
         suspects = self._journal.suspects(left_out, LARGEST_SCANNED)

@@ -41,7 +41,7 @@ class Probes:
         """`found` has the range of each tensor of each probe."""
         for probe in probes:
             own = [next(found) for _ in probe.tensors]
-            worst = max(own, key=lambda range_: (range_.has_nan, range_.is_bad), default=Range())
+            worst = own[0] if len(own) == 1 else max(own, key=lambda one: (one.has_nan, one.is_bad), default=Range())
             self._note_loss(probe, own)
             if probe.kind is Harm.SCALER:
                 if self._scaler_has_failed(*own):

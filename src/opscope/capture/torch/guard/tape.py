@@ -67,8 +67,6 @@ class Tape:
     displaced: list[Block] = field(default_factory=list)  # of freed storages, whose id a new one has taken
     leaves: dict[Slot, None] = field(default_factory=dict)
     probes: list[Probe] = field(default_factory=list)
-    functions: weakref.WeakKeyDictionary[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
-    received: weakref.WeakSet[UntypedStorage] = field(default_factory=weakref.WeakSet)
     shared: list[Block | Slot] = field(default_factory=list)  # held, and by the program too when last counted
     own_bytes: int = 0  # that only the tape keeps alive, beyond one copy of what was written over
     uncounted_bytes: int = 0
@@ -85,6 +83,15 @@ class Tape:
     has_subclass_nodes: bool = False  # autograd ran on a subclass such as DTensor, above the ops that are taped
     backward_in_progress: Entry | None = None
     refusal: tuple[Entry, list[Tensor]] | None = None  # the latest entry that raised, and its arguments
+
+    # Most tapes need neither of these, and one is made for each step.
+    @functools.cached_property
+    def functions(self) -> weakref.WeakKeyDictionary[Any, Any]:
+        return weakref.WeakKeyDictionary()
+
+    @functools.cached_property
+    def received(self) -> weakref.WeakSet[UntypedStorage]:
+        return weakref.WeakSet()
 
     @property
     def is_full(self) -> bool:

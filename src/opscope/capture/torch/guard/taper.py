@@ -52,6 +52,9 @@ class Open(NamedTuple):
 class Taper:
     """`is_due` asks for a poll before the next entry."""
 
+    # The native tap reads these where they lie.
+    __slots__ = ("__dict__", "is_due", "is_resting", "tape")
+
     def __init__(self, session: Session, locator: Locator, backups: Backups, clock: Clock) -> None:
         self.tape = Tape(0, backups)
         self.thread, self.own = locator.thread, _Thread()

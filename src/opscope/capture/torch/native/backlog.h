@@ -2,6 +2,7 @@
 #pragma once
 
 #include "batches.h"
+#include "lock.h"
 #include "memories.h"
 #include "rows.h"
 #include "sites.h"
@@ -42,8 +43,7 @@ class Backlog {
         writer_(link.attr("writer")),
         steps_(link.attr("steps")),
         clock_(link.attr("clock")),
-        acquire_(link.attr("writer").attr("lock").attr("acquire")),
-        release_(link.attr("writer").attr("lock").attr("release")),
+        lock_(link.attr("writer").attr("lock")),
         parameter_(link.attr("Parameter")),
         most_ops_(as_integer(link.attr("most_ops"))),
         takes_cpu_(python_.holds(NAME("takes_cpu"))) {}
@@ -71,11 +71,9 @@ class Backlog {
       own.targets.push_back({&target, is_updated, is_updated && is_small && run.place->is_forward});
     }
     if (own.targets.empty()) return true;
-    opscope::call(acquire_);
-    const auto release = c10::make_scope_exit([&] {
-      const py::error_scope pending;
-      Py_XDECREF(PyObject_CallNoArgs(release_.ptr()));
-    });
+    Hold hold(lock_);
+    hold.take();
+    const AsWithinMode inside;
     return holdings_->keep(own.targets);
   }
 
@@ -130,7 +128,7 @@ class Backlog {
     run.deferral.is_urgent = has_waited || count() >= most_ops_ || holdings_->bytes > holdings_->limit;
   }
 
-  void drain() const { link_.attr("backlog").attr("drain")(); }
+  void drain() const { opscope::call(link_.attr("backlog").attr("drain")); }
 
   // The rest is for a drain.
 
@@ -257,7 +255,7 @@ class Backlog {
 
   const Waiting& waiting(const Op& op) {
     if (const auto known = waiting_.find(&op); known != waiting_.end()) return known->second;
-    const py::tuple told = link_.attr("waiting")(op.described);
+    const py::tuple told = opscope::call(link_.attr("waiting"), op.described);
     const Waiting own{is_true(told[0]), is_true(told[1]), static_cast<int>(as_integer(told[2]))};
     return waiting_.emplace(&op, own).first->second;
   }
@@ -267,7 +265,7 @@ class Backlog {
     const py::handle hands[] = {steps_[NAME("current")],   steps_[NAME("name_epoch")], steps_[NAME("backward_passes")],
                                 steps_[NAME("has_begun")], clock_[NAME("scaling")],    is_allowed ? Py_True : Py_False};
     if (!std::equal(hands_.begin(), hands_.end(), hands, [](auto& old, auto& own) { return old.is(own); })) {
-      moment_ = link_.attr("clock").attr("now")();
+      moment_ = opscope::call(link_.attr("clock").attr("now"));
       for (size_t at = 0; at < hands_.size(); ++at) hands_[at] = py::reinterpret_borrow<py::object>(hands[at]);
     }
     return moment_;
@@ -376,8 +374,9 @@ class Backlog {
   const std::shared_ptr<Memories> memories_;
   const std::shared_ptr<Holdings> holdings_;
   const py::object link_;
-  const OwnedFields python_, writer_, steps_, clock_;
-  const py::object acquire_, release_, parameter_;
+  const OwnedSlots python_, writer_, steps_, clock_;
+  const SessionLock lock_;
+  const py::object parameter_;
   const int64_t most_ops_;
   const bool takes_cpu_;
   std::unordered_map<const Op*, Waiting> waiting_;

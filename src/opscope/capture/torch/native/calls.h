@@ -8,18 +8,16 @@ namespace opscope {
 // Below autograd, and unused so far. It lies just above Python's key in older releases, and just below it in newer.
 constexpr DispatchKey kKey = DispatchKey::Fake;
 constexpr DispatchKeySet kBelowKey(DispatchKeySet::FULL_AFTER, kKey);
-constexpr DispatchKeySet kAbovePython =
-    DispatchKeySet(DispatchKeySet::FULL) ^
-    (DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::Python) | DispatchKeySet(DispatchKey::Python));
 
 // In the order of `ops.Role`.
-enum class Role { kRead = 1, kUpdated, kOverwritten, kAttribute, kIgnored };
+enum class Role : uint8_t { kRead = 1, kUpdated, kOverwritten, kAttribute, kIgnored };
 
 // What `handling.py` says of it.
 struct Op {
   Op(const c10::FunctionSchema& own_schema, const py::object& handling) : schema(own_schema) {
     auto flag = [&](const char* name) { return is_true(handling.attr(name)); };
     auto position = [&](const char* name) { return static_cast<int>(as_integer(handling.attr(name))); };
+    argument_count = schema.arguments().size(), result_count = schema.returns().size();
     func = handling.attr("func"), described = handling.attr("op");
     for (const py::handle role : handling.attr("roles")) roles.push_back(static_cast<Role>(as_integer(role)));
     for (const py::handle at : handling.attr("undeclared")) undeclared.push_back(as_integer(at));
@@ -36,9 +34,9 @@ struct Op {
 
   c10::FunctionSchema schema;
   py::object func, described;
-  std::vector<Role> roles;
-  std::vector<size_t> undeclared;
-  int training_flag, dropout;
+  int argument_count, result_count, training_flag, dropout;
+  c10::SmallVector<Role, 16> roles;
+  c10::SmallVector<uint8_t, 2> undeclared;
   bool is_recorded, is_ordinary, is_view, by_index, overwrites, allocates, enters, is_copy, is_clone;
   bool draws, masks, picks, tests, compares, reads_out, may_be_subclassed;
 };
@@ -96,35 +94,20 @@ bool each_tensor(const IValue& value, Visit visit) {
   return true;
 }
 
-// For as long as it lives, the thread is as it is inside a dispatch mode, except while the op itself runs.
 class Call {
  public:
   Call(const c10::OperatorHandle& handle, DispatchKeySet keys, torch::jit::Stack& stack)
-      : handle(handle),
-        keys(keys),
-        stack_(stack),
-        outside_(c10::impl::tls_local_dispatch_key_set()),
-        torch_function_(at::impl::PythonTorchFunctionTLS::get_disabled_state()) {
-    step_in();
-  }
-  ~Call() { step_out(); }
+      : handle(handle), keys(keys), stack_(stack) {}
 
   // The kernel may take the arguments off the stack, so they are kept.
   void keep_arguments(const Op& own) {
     op = &own;
-    arguments.assign(stack_.end() - own.schema.arguments().size(), stack_.end());
+    arguments.assign(stack_.end() - own.argument_count, stack_.end());
   }
 
   void run() {
-    step_out();
-    try {
-      const WithoutInterpreter others_may_run(!(op && op->is_view));
-      handle.redispatchBoxed(keys, &stack_);
-    } catch (const std::exception&) {
-      step_in();
-      throw;
-    }
-    step_in();
+    const WithoutInterpreter others_may_run(!(op && op->is_view));
+    handle.redispatchBoxed(keys, &stack_);
   }
 
   // Python has run it in parts. Such an op returns nothing.
@@ -136,7 +119,7 @@ class Call {
                                                                                              : op->roles[position];
   }
 
-  c10::ArrayRef<IValue> results() const { return torch::jit::last(stack_, op->schema.returns().size()); }
+  c10::ArrayRef<IValue> results() const { return torch::jit::last(stack_, op->result_count); }
 
   std::pair<py::tuple, py::dict> python_arguments() const {
     const auto& declared = op->schema.arguments();
@@ -149,6 +132,7 @@ class Call {
     const c10::ArrayRef<IValue> values = results();
     if (op->may_be_subclassed && !values[0].toTensor().key_set().has(DispatchKey::Python)) {
       // PyTorch makes a `Parameter` of such a result, and refuses one that Python has already seen as a `Tensor`.
+      const AsWithinMode inside;
       stand_in = values[0].toTensor().variable_data();
       return wrapped(stand_in);
     }
@@ -164,20 +148,7 @@ class Call {
   at::Tensor stand_in;  // what Python was shown in the place of the result
 
  private:
-  void step_in() {
-    c10::impl::LocalDispatchKeySet inside = outside_;
-    inside.excluded_ = inside.excluded_ | kAbovePython;
-    c10::impl::_force_tls_local_dispatch_key_set(inside);
-    at::impl::PythonTorchFunctionTLS::set_disabled_state(at::impl::TorchFunctionDisabledState::ALL_DISABLED);
-  }
-  void step_out() {
-    c10::impl::_force_tls_local_dispatch_key_set(outside_);
-    at::impl::PythonTorchFunctionTLS::set_disabled_state(torch_function_);
-  }
-
   torch::jit::Stack& stack_;
-  const c10::impl::LocalDispatchKeySet outside_;
-  const at::impl::TorchFunctionDisabledState torch_function_;
 };
 
 }  // namespace opscope

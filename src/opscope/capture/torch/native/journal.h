@@ -51,12 +51,8 @@ class Journal {
   using Circumstances = std::array<py::handle, 9>;
 
   // `keeper` keeps the ops and the stacks.
-  Journal(py::list entries, py::dict blank, py::object block_type, std::shared_ptr<void> keeper)
-      : entries(std::move(entries)),
-        blank_(std::move(blank)),
-        wants_copy_(block_type, "wants_copy"),
-        is_stale_(block_type, "is_stale"),
-        keeper_(std::move(keeper)) {}
+  Journal(py::list entries, py::dict blank, std::shared_ptr<void> keeper)
+      : entries(std::move(entries)), blank_(std::move(blank)), keeper_(std::move(keeper)) {}
 
   // The next step is likely as long as the last.
   void make_room_as_in(const Journal& last) {
@@ -134,7 +130,8 @@ class Journal {
   bool needs_python(Block& block, bool is_read) {
     if (!block.mirror) return block.is_borrowed || (is_read && block.is_blank);
     block.is_blank &= !blank_.empty();
-    return (is_read && block.is_blank) || is_true(wants_copy_.of(block.mirror)) || is_true(is_stale_.of(block.mirror));
+    return (is_read && block.is_blank) || is_true(Slots{block.mirror}[NAME("wants_copy")]) ||
+           is_true(Slots{block.mirror}[NAME("is_stale")]);
   }
 
   std::vector<Item> items;
@@ -394,7 +391,6 @@ class Journal {
   }
 
   const py::dict blank_;
-  const Member wants_copy_, is_stale_;
   const std::shared_ptr<void> keeper_;
   std::vector<Slot> slots_;
   std::vector<Block> blocks_;

@@ -12,6 +12,8 @@
 #include <structmember.h>
 #include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/utils/tensor_memoryformats.h>
 
 #include <chrono>

@@ -12,6 +12,8 @@ struct Memory {
   bool is_foreign = false;
   bool is_pythons = false;  // it has a taint, or is in pieces
   uint64_t viewed = 0;      // what marks the views that were taken since it was written, if there are any
+  const void* parameter = nullptr;
+  py::object gradient_scope;  // in which that one's gradient is accumulated
 
   void written(int64_t seq) { writer = seq, viewed = 0; }
 };
@@ -30,7 +32,10 @@ class Memories {
 
   const std::shared_ptr<Memory>& add(c10::StorageImpl* storage, int64_t seq, bool holds_floats) {
     if (by_storage_.size() >= next_sweep_) sweep();
-    return by_storage_[storage] = std::make_shared<Memory>(Memory{weak(storage), seq, holds_floats});
+    std::shared_ptr<Memory> memory = take_if_dead(std::exchange(latest_[++added_ % latest_.size()], storage));
+    if (memory.use_count() != 1) memory = std::make_shared<Memory>(Memory{weak(storage)});
+    *memory = {weak(storage), seq, holds_floats};
+    return by_storage_[storage] = std::move(memory);
   }
 
   void add_view(Memory& memory, const at::Tensor& view, int64_t seq) {
@@ -68,6 +73,15 @@ class Memories {
     return hash;
   }
 
+  // Most die young, and their few bytes are best reused while they are still in the processor's cache.
+  std::shared_ptr<Memory> take_if_dead(const void* storage) {
+    const auto known = by_storage_.find(storage);
+    if (known == by_storage_.end() || !known->second->storage.expired()) return nullptr;
+    std::shared_ptr<Memory> dead = std::move(known->second);
+    by_storage_.erase(known);
+    return dead;
+  }
+
   void sweep() {
     for (auto at = by_storage_.begin(); at != by_storage_.end();) {
       at = at->second->storage.expired() ? by_storage_.erase(at) : std::next(at);
@@ -78,7 +92,8 @@ class Memories {
   ska::flat_hash_map<const void*, std::shared_ptr<Memory>> by_storage_;
   ska::flat_hash_map<const void*, View> views_;
   size_t next_sweep_ = kLeastSweep;
-  uint64_t marks_ = 0;
+  std::array<const void*, 8> latest_{};
+  uint64_t marks_ = 0, added_ = 0;
 };
 
 }  // namespace opscope

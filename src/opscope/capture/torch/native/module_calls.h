@@ -12,12 +12,12 @@ struct ModuleCall {
   PyObject *wrapper, *caller, *quick;
 
   // `scopes` are the entries of `Modules.scopes`.
-  static py::object make(py::object wrapper, py::object original, py::object caller, py::dict scopes, py::object thread) {
+  static py::object make(py::object wrapper, py::object original, py::object caller, py::dict scopes,
+                         py::object thread) {
     static PyMethodDef definition{"call_module", reinterpret_cast<PyCFunction>(&call_module),
                                   METH_FASTCALL | METH_KEYWORDS, nullptr};
-    static PyType_Slot slots[] = {{Py_tp_descr_get, reinterpret_cast<void*>(&bind)},
-                                  {Py_tp_dealloc, reinterpret_cast<void*>(&destroy)},
-                                  {}};
+    static PyType_Slot slots[] = {
+        {Py_tp_descr_get, reinterpret_cast<void*>(&bind)}, {Py_tp_dealloc, reinterpret_cast<void*>(&destroy)}, {}};
     static PyType_Spec spec{"opscope_tap.ModuleCall", sizeof(ModuleCall), 0,
                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
     static PyObject* const type = owned(PyType_FromSpec(&spec)).release().ptr();

@@ -8,11 +8,20 @@ namespace opscope {
 namespace py = pybind11;
 using c10::IValue;
 
-// An interned string.
-#define NAME(text)                                                  \
-  ([] {                                                             \
-    static PyObject* const name = PyUnicode_InternFromString(text); \
-    return name;                                                    \
+// Of an attribute, at one place in the code. It remembers where that lies in the class which it was last asked of.
+struct Name {
+  const char* text;
+  PyObject* interned = nullptr;
+  PyTypeObject* type = nullptr;
+  Py_ssize_t offset = 0;
+
+  operator PyObject*() { return interned ? interned : interned = PyUnicode_InternFromString(text); }
+};
+
+#define NAME(text)          \
+  ([]() -> Name& {          \
+    static Name name{text}; \
+    return name;            \
   }())
 
 inline py::object owned(PyObject* result) {
@@ -32,25 +41,54 @@ inline int64_t as_integer(py::handle number) {
 
 inline bool is_true(py::handle value) {
   if (value.is_none() || value.ptr() == Py_False) return false;
-  const int truth = value.ptr() == Py_True ? 1 : PyObject_IsTrue(value.ptr());
+  if (value.ptr() == Py_True) return true;
+  if (PyList_CheckExact(value.ptr())) return PyList_GET_SIZE(value.ptr());
+  const int truth = PyObject_IsTrue(value.ptr());
   checked(truth);
   return truth;
 }
 
 inline py::object get(py::handle object, PyObject* name) { return owned(PyObject_GetAttr(object.ptr(), name)); }
 
-inline void set(py::handle object, PyObject* name, py::handle value) {
-  checked(PyObject_SetAttr(object.ptr(), name, value.ptr()));
-}
+// Puts the thread's dispatcher in a state, and back again.
+class DispatchState {
+ public:
+  using TorchFunction = at::impl::PythonTorchFunctionTLS;
 
+  DispatchState() = default;
+  DispatchState(const DispatchState&) = delete;
+  ~DispatchState() { restore(); }
+
+  void restore() const {
+    c10::impl::_force_tls_local_dispatch_key_set(keys_);
+    TorchFunction::set_disabled_state(torch_function_);
+  }
+
+ protected:
+  const c10::impl::LocalDispatchKeySet keys_ = c10::impl::tls_local_dispatch_key_set();
+  const at::impl::TorchFunctionDisabledState torch_function_ = TorchFunction::get_disabled_state();
+};
+
+// For as long as it lives, the thread is as it is inside a dispatch mode.
+struct AsWithinMode : DispatchState {
+  AsWithinMode() {
+    using Keys = c10::DispatchKeySet;
+    constexpr Keys up_to_python = Keys(Keys::FULL_AFTER, c10::DispatchKey::Python) | Keys(c10::DispatchKey::Python);
+    c10::impl::LocalDispatchKeySet inside = keys_;
+    inside.excluded_ = inside.excluded_ | (Keys(Keys::FULL) ^ up_to_python);
+    c10::impl::_force_tls_local_dispatch_key_set(inside);
+    TorchFunction::set_disabled_state(at::impl::TorchFunctionDisabledState::ALL_DISABLED);
+  }
+};
+
+// All of opscope's Python is called in this way.
 template <class... Values>
-py::object call(py::handle function, const Values&... values) {
-  PyObject* given[] = {nullptr, values.ptr()...};
-  const size_t count = sizeof...(values) | PY_VECTORCALL_ARGUMENTS_OFFSET;
-  return owned(PyObject_Vectorcall(function.ptr(), given + 1, count, nullptr));
+C10_NOINLINE py::object call(py::handle function, const Values&... values) {
+  const AsWithinMode inside;
+  return function(values...);
 }
 
-// An object's `__dict__`. What is only a default of its class reads as None.
+// One thread's side of a `threading.local`. What is only a default of its class reads as None.
 struct Fields {
   py::handle dict;
 
@@ -59,35 +97,34 @@ struct Fields {
     return value ? value : Py_None;
   }
   bool holds(PyObject* name) const { return is_true((*this)[name]); }
-  void set(PyObject* name, py::handle value) const { checked(PyDict_SetItem(dict.ptr(), name, value.ptr())); }
 };
 
-struct OwnedFields : Fields {
-  explicit OwnedFields(py::handle object) : kept(get(object, NAME("__dict__"))) { dict = kept; }
-  py::object kept;
-};
+// The fields that an object's class has in its `__slots__`. One that is not set reads as None.
+struct Slots {
+  py::handle object;
 
-// A field of a class that has `__slots__`.
-class Member {
- public:
-  Member(py::handle type, const char* name) {
-    const py::object descriptor = type.attr(name);
-    TORCH_CHECK(Py_IS_TYPE(descriptor.ptr(), &PyMemberDescr_Type), name, " is not a slot");
-    type_ = reinterpret_cast<PyTypeObject*>(type.ptr());
-    offset_ = reinterpret_cast<PyMemberDescrObject*>(descriptor.ptr())->d_member->offset;
-  }
-  py::handle of(py::handle object) const { return cell(object) ? cell(object) : Py_None; }
-  void set(py::handle object, py::object value) const {
-    Py_XDECREF(std::exchange(cell(object), value.release().ptr()));
-  }
+  py::handle operator[](Name& name) const { return cell(name) ? cell(name) : Py_None; }
+  bool holds(Name& name) const { return is_true((*this)[name]); }
+  void set(Name& name, py::handle value) const { Py_XDECREF(std::exchange(cell(name), value.inc_ref().ptr())); }
 
  private:
-  PyObject*& cell(py::handle object) const {
-    TORCH_CHECK(Py_IS_TYPE(object.ptr(), type_), "expected a ", type_->tp_name);
-    return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object.ptr()) + offset_);
+  PyObject*& cell(Name& name) const {
+    if (C10_UNLIKELY(!Py_IS_TYPE(object.ptr(), name.type))) learn(name);
+    return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object.ptr()) + name.offset);
   }
-  PyTypeObject* type_;
-  Py_ssize_t offset_;
+
+  C10_NOINLINE void learn(Name& name) const {
+    py::object type = py::type::of(object);
+    const py::object descriptor = get(type, name);
+    TORCH_CHECK(Py_IS_TYPE(descriptor.ptr(), &PyMemberDescr_Type), name.text, " is not a slot");
+    name.offset = reinterpret_cast<PyMemberDescrObject*>(descriptor.ptr())->d_member->offset;
+    name.type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
+  }
+};
+
+struct OwnedSlots : Slots {
+  explicit OwnedSlots(py::object own) : Slots{own}, kept(std::move(own)) {}
+  py::object kept;
 };
 
 class WithInterpreter {

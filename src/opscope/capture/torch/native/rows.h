@@ -1,6 +1,7 @@
 // Adds events to the writer's buffer, packed as `recording/buffer.py` packs them.
 #pragma once
 
+#include "lock.h"
 #include "ranges.h"
 
 namespace opscope {
@@ -13,9 +14,9 @@ struct Cells {
 // The rows of one op. The session's lock is held.
 class Rows {
  public:
-  explicit Rows(const Fields& writer)
+  explicit Rows(const Slots& writer)
       : events_(writer[NAME("events")]),
-        buffer_(events_),
+        buffer_{events_},
         cells_(buffer_[NAME("cells")]),
         inputs_(buffer_[NAME("inputs")]),
         shapes_(buffer_[NAME("shapes")]),
@@ -48,8 +49,10 @@ class Rows {
   }
 
   // Gives the last row one of the columns that are mostly null.
-  void add_rare(PyObject* column, py::handle value) {
-    const py::object by_row = owned(PyObject_GetItem(buffer_[NAME("rare")].ptr(), column));
+  void add_rare(Hold& hold, PyObject* column, py::handle value) {
+    const py::handle rare = buffer_[NAME("rare")];
+    if (!PyDict_GetItem(rare.ptr(), column)) hold.take();
+    const py::object by_row = owned(PyObject_GetItem(rare.ptr(), column));
     checked(PyDict_SetItem(by_row.ptr(), py::int_(count() - 1).ptr(), value.ptr()));
   }
 
@@ -62,7 +65,7 @@ class Rows {
   }
 
   const py::handle events_;
-  const OwnedFields buffer_;
+  const Slots buffer_;
   const py::handle cells_, inputs_, shapes_;
   const int64_t offset_;
 };

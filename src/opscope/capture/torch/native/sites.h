@@ -2,6 +2,7 @@
 #pragma once
 
 #include "calls.h"
+#include "lock.h"
 
 namespace opscope {
 
@@ -78,24 +79,23 @@ class Sites {
     return *(last_ = place);
   }
 
-  // The rest change the place, so the session's lock is held.
-
   // Null if it has no site yet, or one that is watched. A slot of -1 is for an op with no output.
-  Site* site(Place& place, size_t count, int slot, at::ScalarType dtype) {
+  Site* site(Hold& hold, Place& place, size_t count, int slot, at::ScalarType dtype) {
     auto& by_slot = repeat(place, count).by_slot;
     if (by_slot.size() <= static_cast<size_t>(std::max(slot, 0))) by_slot.resize(std::max(slot, 0) + 1);
     Site& known = by_slot[std::max(slot, 0)];
     if (known.site && known.dtype == dtype) return &known;
+    hold.take();
     const py::object none = py::none();
     const py::object found = slot < 0 ? call(site_, place.place, py::int_(count), none, none)
                                       : call(site_, place.place, py::int_(count), py::int_(slot), wrapped(dtype));
     return found.is_none() ? nullptr : &(known = Site{found, as_integer(found.attr("id")), dtype});
   }
 
-  void compare_attributes(Place& place, size_t count, const Call& own, Digest digest) {
+  void compare_attributes(Hold& hold, Place& place, size_t count, const Call& own, Digest digest) {
     Repeat& known = repeat(place, count);
     if (!known.attributes || !(known.digest == digest)) {
-      known.attributes = attributes(own, digest), known.digest = digest;
+      known.attributes = attributes(hold, own, digest), known.digest = digest;
       for (Site& site : known.by_slot) site.compared = nullptr;
     }
     for (Site& site : known.by_slot) {
@@ -134,9 +134,10 @@ class Sites {
   }
 
   // An optimizer gives each weight the same numbers.
-  std::shared_ptr<const Attributes> attributes(const Call& own, Digest digest) {
+  std::shared_ptr<const Attributes> attributes(Hold& hold, const Call& own, Digest digest) {
     digest.add(reinterpret_cast<uintptr_t>(own.op));
     if (const auto known = recent_.find(digest); known != recent_.end()) return known->second;
+    hold.take();
     const auto [args, kwargs] = own.python_arguments();
     const py::tuple found = call(attributes_, own.op->described, args, kwargs);
     const size_t size = py::len(found[1]);

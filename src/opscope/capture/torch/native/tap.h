@@ -72,7 +72,7 @@ class Tap {
     } catch (const std::exception& error) {
       failure = py::handle(PyExc_RuntimeError)(error.what());
     }
-    link_.attr("failed")(call.handle.operator_name().name, failure);
+    opscope::call(link_.attr("failed"), call.handle.operator_name().name, failure);
     return false;
   }
 
@@ -102,7 +102,7 @@ class Tap {
   void visit(Position& position) {
     const py::handle anchor = steps_[NAME("anchor")];
     if (anchor.is_none()) return;
-    const void* stack = PyTuple_GetItem(anchor.ptr(), 0);
+    const void* stack = PyTuple_GET_ITEM(anchor.ptr(), 0);
     if (stack == position.anchors[0] || stack == position.anchors[1]) return;
     if (!is_true(opscope::call(visit_, position.stack))) return;
     position.anchors[1] = std::exchange(position.anchors[0], stack);
@@ -112,7 +112,7 @@ class Tap {
   // Whether a stop might have to put back one of these, which are about to be written.
   bool may_need_backups(c10::ArrayRef<const at::Tensor*> written) {
     if (written.empty() || !backups_.holds(NAME("is_on"))) return false;
-    const py::object state = opscope::call(at_risk_);
+    const py::object state = at_risk();
     return std::any_of(written.begin(), written.end(), [&](const at::Tensor* tensor) {
       if (!holds_floats(*tensor)) return false;
       if (state.is_none() || is_leaf(*tensor)) return true;
@@ -121,10 +121,18 @@ class Tap {
   }
 
   const py::object link_;
-  const OwnedFields session_, steps_, backups_;
+  const OwnedSlots session_, steps_, backups_;
 
  private:
   static constexpr int kMostFrames = 384;
+
+  // The answer holds for all the ops of a backward pass that are in no update.
+  py::object at_risk() {
+    const int pass = torch::autograd::get_current_graph_task_id();
+    if (pass < 0 || !scope().is(outside_)) return opscope::call(at_risk_);
+    if (pass != risky_pass_ || in_risky_pass_.is_none()) in_risky_pass_ = opscope::call(at_risk_), risky_pass_ = pass;
+    return in_risky_pass_;
+  }
 
   const Op& describe(const c10::OperatorHandle& handle) {
     if (ops_removed_ != ops_removed) {  // and another may have its address
@@ -133,7 +141,7 @@ class Tap {
     }
     const c10::FunctionSchema& schema = handle.schema();
     if (const auto known = ops_.find(&schema); known != ops_.end()) return *known->second;
-    Op op(schema, link_.attr("handling")(schema.name(), schema.overload_name()));
+    Op op(schema, opscope::call(link_.attr("handling"), schema.name(), schema.overload_name()));
     return *(ops_[&schema] = &all_ops_.emplace_back(std::move(op)));
   }
 
@@ -148,7 +156,7 @@ class Tap {
       return digest.add(reinterpret_cast<uintptr_t>(thread()[NAME("caller")].ptr())), digest;
     };
     if (const auto known = positions_.find(with_caller()); known != positions_.end()) return known->second;
-    const py::object stack = link_.attr("stack_here")();
+    const py::object stack = opscope::call(link_.attr("stack_here"));
     if (stack.is_none()) return {};
     const Digest digest = with_caller();  // which by now is a stack, and no longer a frame whose address may be reused
     return positions_[digest] = {digest, stack};
@@ -158,9 +166,11 @@ class Tap {
   void hand_over(Call& call) {
     struct Pending {
       Call* call;
+      const DispatchState* outside;
       std::exception_ptr error;
     };
-    const auto pending = std::make_shared<Pending>(Pending{&call, nullptr});
+    const DispatchState outside;
+    const auto pending = std::make_shared<Pending>(Pending{&call, &outside, nullptr});
     py::object run, types;
     std::pair<py::tuple, py::dict> arguments;
     const bool can_ask = attempt(call, [&] {
@@ -170,6 +180,8 @@ class Tap {
         Call* own = std::exchange(pending->call, nullptr);
         TORCH_CHECK(own, "an op can run only once");
         try {
+          const DispatchState inside;
+          pending->outside->restore();
           own->run();
         } catch (const std::exception&) {
           pending->error = std::current_exception();
@@ -223,7 +235,7 @@ class Tap {
 
   // A mode or a subclass comes next, and will turn our key off. Our own mode then sees the ops that it runs.
   void lend_mode(Call& call) {
-    const py::object take_back = link_.attr("lend_mode")();
+    const py::object take_back = link_.attr("lend_mode")();  // which changes the thread's keys for good
     try {
       call.run();
     } catch (const std::exception&) {
@@ -238,6 +250,8 @@ class Tap {
   const uint64_t serial_ = ++count_;
   const py::tuple locals_;
   const py::object dispatch_, visit_, at_risk_, outside_;
+  int risky_pass_ = -1;
+  py::object in_risky_pass_;
   uint64_t ops_removed_ = 0;
   std::deque<Op> all_ops_;
   ska::flat_hash_map<const void*, const Op*> ops_;

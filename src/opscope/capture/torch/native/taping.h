@@ -17,8 +17,7 @@ class TapingTap : public Tap, public std::enable_shared_from_this<TapingTap> {
         bytes_between_counts_(as_integer(link.attr("bytes_between_counts"))) {}
 
   std::shared_ptr<Journal> begin_journal(py::list entries, py::dict blank) {
-    auto journal =
-        std::make_shared<Journal>(std::move(entries), std::move(blank), link_.attr("Block"), shared_from_this());
+    auto journal = std::make_shared<Journal>(std::move(entries), std::move(blank), shared_from_this());
     if (const auto last = journal_.lock()) journal->make_room_as_in(*last);
     journal_ = journal;
     return journal;
@@ -40,7 +39,7 @@ class TapingTap : public Tap, public std::enable_shared_from_this<TapingTap> {
     bool is_pythons = false;
     const bool is_ready = attempt(call, [&] { return (is_pythons = !begin(call, position, opened)), true; });
     if (is_pythons) return false;
-    if (session_.holds(NAME("needs_attention"))) link_.attr("run_pending")();
+    if (session_.holds(NAME("needs_attention"))) opscope::call(link_.attr("run_pending"));
     if (!is_ready || opened.number < 0) return call.run(), true;
     try {
       call.run();
@@ -64,7 +63,8 @@ class TapingTap : public Tap, public std::enable_shared_from_this<TapingTap> {
     if (is_nested ? !own[NAME("nested_on")].is(taper_[NAME("tape")]) : own.holds(NAME("stretches"))) return false;
     if (!torch::autograd::get_current_node()) {
       visit(position);
-      if (!is_nested && taper_.holds(NAME("is_due")) && !taper_.holds(NAME("is_resting"))) link_.attr("poll")();
+      if (!is_nested && taper_.holds(NAME("is_due")) && !taper_.holds(NAME("is_resting")))
+        opscope::call(link_.attr("poll"));
     } else if (!is_nested) {
       return false;  // a gradient op that is taped by itself has to find its forward op
     }
@@ -209,7 +209,7 @@ class TapingTap : public Tap, public std::enable_shared_from_this<TapingTap> {
       const size_t before = journal.own_bytes;
       is_due = journal.count_own_bytes(kLatestCounted) > before;
     }
-    if (is_due) link_.attr("count")(opened.tape);
+    if (is_due) opscope::call(link_.attr("count"), opened.tape);
   }
 
   template <class... More>
@@ -218,7 +218,7 @@ class TapingTap : public Tap, public std::enable_shared_from_this<TapingTap> {
     opscope::call(link_.attr(hook), opened.tape, py::int_(opened.number), args, kwargs, more...);
   }
 
-  const OwnedFields taper_, clock_;
+  const OwnedSlots taper_, clock_;
   const size_t entries_between_counts_, bytes_between_counts_;
   std::weak_ptr<Journal> journal_;
 };

@@ -23,11 +23,7 @@ class TracingTap : public Tap {
         writer_(link.attr("session").attr("writer")),
         backlog_(link.attr("backlog")),
         deferred_(link.attr("backlog").attr("native").attr("table").cast<std::shared_ptr<Backlog>>()),
-        acquire_(link.attr("session").attr("lock").attr("acquire")),
-        release_(link.attr("session").attr("lock").attr("release")),
-        names_(link.attr("Repeats"), "names"),
-        name_epoch_(link.attr("Repeats"), "name_epoch"),
-        count_(link.attr("Repeats"), "count"),
+        lock_(link.attr("session").attr("lock")),
         most_repeats_(as_integer(link.attr("most_repeats"))),
         largest_precaution_(as_integer(link.attr("largest_precaution"))),
         wants_statistics_(is_true(link.attr("wants_statistics"))),
@@ -38,6 +34,7 @@ class TracingTap : public Tap {
     const at::Tensor* tensor;
     int index;  // within a list
     int64_t producer;
+    bool is_returned = false;
   };
 
   struct Output {
@@ -74,7 +71,7 @@ class TracingTap : public Tap {
       if (run.deferral.is_urgent) deferred_->drain();
       return true;
     });
-    if (session_.holds(NAME("needs_attention"))) link_.attr("run_pending")();
+    if (session_.holds(NAME("needs_attention"))) opscope::call(link_.attr("run_pending"));
     return true;
   }
 
@@ -88,7 +85,7 @@ class TracingTap : public Tap {
     if (wants_statistics_ || call.op->allocates || session_.holds(NAME("observers"))) return false;
     py::object behind = py::none();
     if (const auto node = torch::autograd::get_current_node()) {
-      behind = nodes_.behind(node->sequence_nr());
+      behind = nodes_.behind(*node, *memories_);
     } else {
       visit(position);
     }
@@ -100,7 +97,8 @@ class TracingTap : public Tap {
       return false;
     if (may_need_backups(run.targets)) {
       const auto [args, kwargs] = call.python_arguments();
-      if (is_true(link_.attr("back_up")(call.op->described, args, kwargs))) return false;  // it must run in parts
+      if (is_true(opscope::call(link_.attr("back_up"), call.op->described, args, kwargs)))
+        return false;  // it must run in parts
     }
     if (session_.holds(NAME("needs_attention"))) return false;
     run.nodes = at::sequence_number::peek();
@@ -109,7 +107,10 @@ class TracingTap : public Tap {
       const at::Tensor& target = *operand.tensor;
       const bool is_small = holds_floats(target) && static_cast<int64_t>(target.nbytes()) <= largest_precaution_;
       const bool is_wanted = run.place->is_forward && operand.producer >= 0 && is_small;
-      run.precautions.push_back(is_wanted ? target.clone() : at::Tensor());
+      if (!is_wanted) continue;
+      const AsWithinMode inside;
+      run.precautions.resize(&operand - run.written.begin());
+      run.precautions.push_back(target.clone());
     }
     return true;
   }
@@ -140,19 +141,18 @@ class TracingTap : public Tap {
   // Lists what the op returned or wrote, as `Call.results` does, with the range of each that is no view.
   bool measure(const Call& call, Run& run) {
     const c10::ArrayRef<IValue> results = call.results();
-    std::vector<bool> is_returned(run.written.size());
     for (size_t at = 0; at < results.size(); ++at) {
       const bool is_flat = each_tensor(results[at], [&](const at::Tensor& tensor, int index) {
         size_t own = 0;
-        while (own < run.written.size() && (is_returned[own] || !run.targets[own]->is_same(tensor))) ++own;
-        if (own < run.written.size()) is_returned[own] = true;
+        while (own < run.written.size() && (run.written[own].is_returned || !run.targets[own]->is_same(tensor))) ++own;
+        if (own < run.written.size()) run.written[own].is_returned = true;
         run.outputs.push_back({&tensor, results.size() > 1 ? static_cast<int>(at) : index, own < run.written.size()});
         return true;
       });
       if (!is_flat) return false;
     }
     for (size_t own = 0; own < run.written.size(); ++own) {
-      if (!is_returned[own]) run.outputs.push_back({run.targets[own], run.written[own].index, true});
+      if (!run.written[own].is_returned) run.outputs.push_back({run.targets[own], run.written[own].index, true});
     }
     if (run.deferral.op && !deferred_->accepts(call, run)) return false;
     return std::all_of(run.outputs.begin(), run.outputs.end(), [&](Output& output) {
@@ -172,42 +172,40 @@ class TracingTap : public Tap {
   static bool may_enter(const at::Tensor& tensor) { return covers_storage(tensor) && tensor.nbytes() <= 1 << 26; }
 
   bool record(const Call& call, Run& run) {
-    opscope::call(acquire_);
-    const auto release = c10::make_scope_exit([&] {
-      const py::error_scope pending;
-      Py_XDECREF(PyObject_CallNoArgs(release_.ptr()));
-    });
+    Hold hold(lock_);
     Place& place = *run.place;
     const py::object epoch = py::reinterpret_borrow<py::object>(steps_[NAME("name_epoch")]);
-    const py::handle counted_in = name_epoch_.of(place.repeats);
+    const py::handle counted_in = Slots{place.repeats}[NAME("name_epoch")];
     const bool is_counting = counted_in.is(epoch) || as_integer(counted_in) == as_integer(epoch);
-    const int64_t count = is_counting ? as_integer(count_.of(place.repeats)) : 0;
+    const int64_t count = is_counting ? as_integer(Slots{place.repeats}[NAME("count")]) : 0;
     const bool is_named = count < static_cast<int64_t>(place.by_count.size());
-    const int64_t names = is_named ? count + 1 : PyList_Size(names_.of(place.repeats).ptr());
+    const int64_t names = is_named ? count + 1 : PyList_Size(Slots{place.repeats}[NAME("names")].ptr());
     if (count >= names && (count < most_repeats_ || !names)) return false;
     const int64_t named = std::min(count, names - 1);  // later ones share the last name, and are numbered
-    if (run.outputs.empty() && !sites_.site(place, named, -1, at::ScalarType::Undefined)) return false;
+    if (run.outputs.empty() && !sites_.site(hold, place, named, -1, at::ScalarType::Undefined)) return false;
     for (size_t slot = 0; slot < run.outputs.size(); ++slot) {
-      if (!sites_.site(place, named, slot, run.outputs[slot].tensor->scalar_type())) return false;
+      if (!sites_.site(hold, place, named, slot, run.outputs[slot].tensor->scalar_type())) return false;
     }
-    sites_.compare_attributes(place, named, call, run.attributes);
+    sites_.compare_attributes(hold, place, named, call, run.attributes);
 
     const Repeat& repeat = place.by_count[named];
-    const int64_t rows = add_rows(call, run, repeat, count - named);
+    if (run.deferral.is_due) hold.take();
+    const int64_t rows = add_rows(hold, call, run, repeat, count - named);
     if (run.deferral.is_due) deferred_->add(call, run, repeat, local(1).holds(NAME("depth")));
-    if (!is_counting) name_epoch_.set(place.repeats, epoch);
-    count_.set(place.repeats, py::int_(count + 1));
+    if (!is_counting) Slots{place.repeats}.set(NAME("name_epoch"), epoch);
+    Slots{place.repeats}.set(NAME("count"), py::int_(count + 1));
     const py::int_ op_count(as_integer(session_[NAME("op_count")]) + 1);
     session_.set(NAME("op_count"), op_count);
-    nodes_.claim(thread()[NAME("nodes")], call, run.targets, repeat.by_slot[0].site, run.nodes, op_count);
+    nodes_.claim(hold, thread()[NAME("nodes")], call, run.targets, repeat.by_slot[0].site, run.nodes, op_count);
     if (rows > as_integer(writer_[NAME("event_limit")]) && writer_[NAME("due_from")].is_none()) {
-      link_.attr("session").attr("writer").attr("flush")();
+      hold.take();
+      opscope::call(link_.attr("session").attr("writer").attr("flush"));
     }
     return true;
   }
 
   // Returns how many the buffer then holds.
-  int64_t add_rows(const Call& call, const Run& run, const Repeat& repeat, int64_t iteration) {
+  int64_t add_rows(Hold& hold, const Call& call, const Run& run, const Repeat& repeat, int64_t iteration) {
     Rows rows(writer_);
     const double step = as_integer(steps_[NAME("current")]), time = run.started - origin_;
     const Edges edges(run, call.op->by_index);
@@ -231,8 +229,8 @@ class TracingTap : public Tap {
       } else {
         rows.add(cells, inputs, {});
       }
-      if (site.differs) rows.add_rare(NAME("attributes"), repeat.attributes->json);
-      if (iteration) rows.add_rare(NAME("iteration"), py::int_(iteration));
+      if (site.differs) rows.add_rare(hold, NAME("attributes"), repeat.attributes->json);
+      if (iteration) rows.add_rare(hold, NAME("iteration"), py::int_(iteration));
     }
     return rows.count();
   }
@@ -281,17 +279,16 @@ class TracingTap : public Tap {
     const auto [args, kwargs] = call.python_arguments();
     py::list precautions = as_aliases(run.deferral.targets);
     for (const at::Tensor& copy : run.precautions) precautions.append(wrapped(copy));
-    link_.attr("record")(call.op->described, run.place->place, args, kwargs, call.python_result(),
-                         run.started - origin_, run.duration, run.nodes, precautions);
+    opscope::call(link_.attr("record"), call.op->described, run.place->place, args, kwargs, call.python_result(),
+                  run.started - origin_, run.duration, run.nodes, precautions);
   }
 
   const std::shared_ptr<Memories> memories_;
   Sites sites_;
   Nodes nodes_;
-  const OwnedFields writer_, backlog_;
+  const OwnedSlots writer_, backlog_;
   const std::shared_ptr<Backlog> deferred_;
-  const py::object acquire_, release_;
-  const Member names_, name_epoch_, count_;
+  const SessionLock lock_;
   const int64_t most_repeats_, largest_precaution_;
   const bool wants_statistics_;
   const int64_t origin_;  // of the recording's clock
