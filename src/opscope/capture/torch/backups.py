@@ -20,7 +20,7 @@ from opscope.capture.torch.storages import has_storage, pieces_of, size_of
 from opscope.capture.torch.values import holds_floats
 
 _STEPS_KEPT = 2  # of a backup whose tensor is non-finite, which does harm when it is next used
-_STEPS_BETWEEN_INDEXINGS = 16
+_LEAST_STEPS_BETWEEN_INDEXINGS, _STORAGES_INDEXED_A_STEP = 16, 4
 _BUDGET = 128 * 2**20
 # An update runs while the device holds the weights, the gradients and the optimizer's state, so it is allowed less.
 _LEAST_UPDATE_BUDGET, _SHARE_OF_GRADIENTS = 16 * 2**20, 1 / 8
@@ -168,7 +168,8 @@ class Backups:
 
     def _index(self) -> set[int]:
         step = self._session.steps.current
-        if self._indexed_at is None or step > self._indexed_at + _STEPS_BETWEEN_INDEXINGS:
+        pause = max(_LEAST_STEPS_BETWEEN_INDEXINGS, len(self._state) // _STORAGES_INDEXED_A_STEP)
+        if self._indexed_at is None or step > self._indexed_at + pause:
             self._indexed_at = step
             self._state = {key for _, tensor in self._modules.holders() for key in storage_ids(tensor)}
         return self._state

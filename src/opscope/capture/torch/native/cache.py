@@ -156,7 +156,7 @@ def _commands(compiler: list[str]) -> list[list[str]]:
     sources = [str(_HERE / "module.cpp"), "frames.o", "-o", f"{_MODULE}.so"]
     trial = (
         f"import sys; sys.path[:] = {['.', *map(os.path.abspath, sys.path)]}; import torch, {_MODULE} as tap;"
-        "assert tap.depth() in (1, 2) and tap.summary_of(torch.arange(3.0)) == (0, 0, 0, 0, 2)"
+        "assert tap.is_running(sys._getframe().f_code) and tap.summary_of(torch.arange(3.0)) == (0, 0, 0, 0, 2)"
     )
     return [
         [*compiler, "-x", "c", *_flags(), f"-I{python}", "-c", str(_HERE / "frames.c"), "-o", "frames.o"],

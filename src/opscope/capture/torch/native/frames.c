@@ -22,12 +22,17 @@
 #define INSTRUCTION(frame) (frame)->prev_instr
 #endif
 
-// The address of the instruction that each frame is at, innermost first. Returns how many, or -1 if there are more.
-int opscope_instructions(PyThreadState *thread, const void **found, int most) {
+const void *opscope_innermost(PyThreadState *thread) { return INNERMOST(thread); }
+
+// The address of the instruction that each frame is at, innermost first, until `*end` or else to the outermost, which
+// sets that to null. Returns how many, or -1 if there are more.
+int opscope_instructions(PyThreadState *thread, const void **end, const void **found, int most) {
   int count = 0;
-  for (struct _PyInterpreterFrame *frame = INNERMOST(thread); frame; frame = frame->previous) {
+  const struct _PyInterpreterFrame *frame = INNERMOST(thread);
+  for (; frame && frame != *end; frame = frame->previous) {
     if (count == most) return -1;
     found[count++] = INSTRUCTION(frame);
   }
+  *end = frame;
   return count;
 }

@@ -24,5 +24,3 @@
 namespace torch::jit {
 TORCH_PYTHON_API pybind11::object toPyObject(c10::IValue value);
 }
-
-extern "C" int opscope_instructions(PyThreadState* thread, const void** found, int most);

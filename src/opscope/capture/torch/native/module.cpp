@@ -76,12 +76,6 @@ static void bind_journal(py::module_& module) {
       .def("differentiable", &Journal::differentiable);
 }
 
-// How many frames the interpreter has, for the test of a new build.
-static int depth() {
-  const void* found[1000];
-  return opscope_instructions(PyThreadState_Get(), found, 1000);
-}
-
 }  // namespace opscope
 
 PYBIND11_MODULE(opscope_tap, module) {
@@ -112,5 +106,5 @@ PYBIND11_MODULE(opscope_tap, module) {
   module.def("turn", &turn);
   module.def("summary_of", &summary_of);
   module.def("range_of", &range_of);
-  module.def("depth", &depth);
+  module.def("is_running", &is_running);
 }

@@ -1,7 +1,7 @@
 // The usual call of one module by another, with no frame of ours. `training.py` has the rest.
 #pragma once
 
-#include "objects.h"
+#include "stacks.h"
 
 namespace opscope {
 
@@ -43,16 +43,16 @@ struct ModuleCall {
     return PyMethod_New(is_running(own.caller) ? own.quick : own.wrapper, module);
   }
 
-  // A code object ends in its instructions.
-  static bool is_running(PyObject* code) {
-    const void* instruction = nullptr;
-    opscope_instructions(PyThreadState_Get(), &instruction, 1);
-    const uintptr_t size = Py_TYPE(code)->tp_basicsize + Py_SIZE(code) * Py_TYPE(code)->tp_itemsize;
-    return reinterpret_cast<uintptr_t>(instruction) - reinterpret_cast<uintptr_t>(code) < size;
-  }
-
   // Python may unwind a daemon thread through this, without the lock, so nothing here has a destructor.
   static PyObject* call_module(PyObject* parts, PyObject* const* args, Py_ssize_t count, PyObject* names) {
+    const Prefix outer = prefix;
+    const void* const innermost = (prefix = present_stack().value_or(outer)).innermost;
+    PyObject* const result = call_in_scope(parts, args, count, names);
+    prefix = prefix.innermost == innermost ? outer : Prefix();  // greenlets may end their calls in any order
+    return result;
+  }
+
+  static PyObject* call_in_scope(PyObject* parts, PyObject* const* args, Py_ssize_t count, PyObject* names) {
     PyObject* const thread = PyObject_GetAttr(PyTuple_GET_ITEM(parts, 3), NAME("__dict__"));
     if (!thread) return nullptr;
     PyObject* const outer = PyDict_GetItem(thread, NAME("scope"));

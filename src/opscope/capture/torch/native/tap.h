@@ -5,6 +5,7 @@
 #pragma once
 
 #include "calls.h"
+#include "stacks.h"
 
 namespace opscope {
 
@@ -124,8 +125,6 @@ class Tap {
   const OwnedSlots session_, steps_, backups_;
 
  private:
-  static constexpr int kMostFrames = 384;
-
   // The answer holds for all the ops of a backward pass that are in no update.
   py::object at_risk() {
     const int pass = torch::autograd::get_current_graph_task_id();
@@ -146,13 +145,10 @@ class Tap {
   }
 
   Position locate() {
-    const void* found[kMostFrames];
-    const int depth = opscope_instructions(PyThreadState_Get(), found, kMostFrames);
-    if (depth < 0) return {{}, Py_None};
-    Digest own;
-    for (int at = 0; at < depth; ++at) own.add(reinterpret_cast<uintptr_t>(found[at]));
+    const std::optional<Prefix> own = present_stack();
+    if (!own) return {{}, Py_None};
     auto with_caller = [&] {
-      Digest digest = own;
+      Digest digest = own->digest;
       return digest.add(reinterpret_cast<uintptr_t>(thread()[NAME("caller")].ptr())), digest;
     };
     if (const auto known = positions_.find(with_caller()); known != positions_.end()) return known->second;
