@@ -18,7 +18,7 @@ from opscope.capture.torch.storages import Layout, can_read, pieces_of
 from opscope.capture.torch.values import summarize
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Pass:
     """A forward or a backward pass. What is written after a backward pass is an update."""
 
