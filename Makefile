@@ -23,6 +23,7 @@ test: lint
 
 test-all: lint
 	$(BIN)/pytest --thorough -n 2 --dist worksteal
+	OPSCOPE_TAP=python $(BIN)/pytest --thorough -n 2 --dist worksteal -m torch --ignore tests/test_cases.py
 
 # Takes hours. It ends with the table for docs/support.md.
 releases: $(VENV)/.dev

@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 
 import pytest
-from harness import CASES, cli, run_preloaded, run_script, strict_json
+from harness import CASES, TAP, cli, run_preloaded, run_script, strict_json
 
 import opscope
 
@@ -27,11 +27,22 @@ def marks(name, case, mode):
     return [] if is_due or mode == MODES[zlib.crc32(name.encode()) % 2] else [pytest.mark.thorough]
 
 
+def ways(name, case):
+    """Each of PyTorch's cases also runs on the Python tap. In CI a quarter of them do, in their other mode."""
+    for mode in case.get("modes", MODES):
+        yield mode, "", marks(name, case, mode)
+        if case["framework"] == "torch":
+            is_due = marks(name, case, mode) and zlib.crc32(name.encode()) % 8 < 2
+            yield mode, "python", [] if is_due else [pytest.mark.thorough]
+
+
 EXPECTED = [
-    pytest.param(file.parent / name, case, mode, id=f"{file.parent.name}/{name}-{mode}", marks=marks(name, case, mode))
+    pytest.param(
+        file.parent / name, case, mode, tap, id=f"{file.parent.name}/{name}{tap and '-python-tap'}-{mode}", marks=own
+    )
     for file in sorted(CASES.glob("*/expected.json"))
     for name, case in json.loads(file.read_text()).items()
-    for mode in case.get("modes", MODES)
+    for mode, tap, own in ways(name, case)
 ]
 STATUSES = {"healthy": 0, "fault": 3, "unknown": 4}
 
@@ -41,8 +52,10 @@ def exists(name):
     return hasattr(importlib.import_module(module), attribute)
 
 
-@pytest.mark.parametrize(("script", "expected", "mode"), EXPECTED)
-def test_case(script, expected, mode, tmp_path):
+@pytest.mark.parametrize(("script", "expected", "mode", "other_tap"), EXPECTED)
+def test_case(script, expected, mode, other_tap, tmp_path, monkeypatch):
+    if other_tap:
+        monkeypatch.setenv(TAP, other_tap)
     if "needs" in expected and not exists(expected["needs"]):
         pytest.skip(f"this release has no {expected['needs']}")
     verdict = expected.get(f"{mode}_verdict", expected["verdict"])

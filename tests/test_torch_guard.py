@@ -538,6 +538,36 @@ def test_a_replay_leaves_no_trace_in_the_program(record, capsys):
     assert all(itertools.starmap(torch.equal, zip(state, plain_state, strict=True)))
 
 
+VIEWS = {
+    "reshaped": lambda x: x.reshape(2, -1).t().reshape(4, 6),
+    "sliced": lambda x: x.permute(1, 0)[1:, ::2].unsqueeze(0).expand(2, -1, -1),
+    "written through": lambda x: x[2].mul_(3).expand(6, 4) + x,
+    "of a state": lambda x: x[0] * x.new_ones(9).resize_(12).fill_(2)[4:8],
+    "conjugate": lambda x: torch.complex(x, x).conj().t()[1:].imag,
+}
+
+
+@pytest.mark.parametrize("gradients_off", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_replay_can_do_without_the_views_of_a_model_that_only_predicts(record, view, gradients_off, tap):
+    class Predictor(nn.Linear):
+        def forward(self, x, shift):
+            seen = VIEWS[view](super().forward(x).tanh() * 1)
+            for _ in range(40):  # so that what it is a view of is long gone
+                x = x + 1
+            return (seen + shift).log()[..., -1]  # born
+
+    def program():
+        model = Predictor(4, 4)
+        with gradients_off():
+            for shift in (9, 9, 0):
+                model(torch.randn(6, 4), shift).argmax()
+
+    why = record(program, mode="guard").why()
+
+    assert (why.origin.line, gist(why)) == (marked_line(Predictor), gist(record(program).why()))
+
+
 def test_a_healthy_run_records_its_losses_and_no_op(record):
     model = mlp()
     recording = record(lambda: train(model, lambda x, step: model(x).sum() * 0 + step, steps=3), mode="guard")

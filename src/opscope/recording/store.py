@@ -25,7 +25,7 @@ class Store:
         self._largest_merge = min(_LARGEST_MERGE, budget // 16)
         # pyarrow imports more modules on first use. That must not happen on the writer's thread, racing the user's.
         sample = EventBuffer(0)
-        sample.add(0, 0, 0, 0, (), (), UNMEASURED, None)
+        sample.add(0, 0, 0, 0, (), (), UNMEASURED, {"iteration": 0})
         rows = self._events(sample).filter(np.array([True])).drop_null()
         encode(rows.schema, [rows])
 
@@ -49,7 +49,7 @@ class Store:
         is_bad = (cells["nan"] > 0) | (cells["pos_inf"] > 0) | (cells["neg_inf"] > 0)
         columns["finite"] = pa.array(~is_bad, mask=np.isnan(cells["nan"]))
         for name, by_row in rows.rare.items():
-            columns[name] = list(map(by_row.get, range(count)))
+            columns[name] = _sparse(by_row, count, schema.field(name).type)
         for field in schema:
             columns.setdefault(field.name, pa.nulls(count, field.type))
         return pa.table({name: columns[name] for name in schema.names}, schema=schema)
@@ -58,6 +58,13 @@ class Store:
 def _column(numbers: NDArray[np.float64], kind: pa.DataType) -> Any:
     is_null = np.isnan(numbers)
     return pa.array(np.where(is_null, 0, numbers), mask=is_null).cast(kind, safe=False)
+
+
+def _sparse(by_row: dict[int, Any], count: int, kind: pa.DataType) -> Any:
+    """The program waits for as long as Python objects are converted, so the nulls never become any."""
+    which = np.full(count, -1)
+    which[np.fromiter(by_row, np.int64, len(by_row))] = np.arange(len(by_row))
+    return pa.array(list(by_row.values()), kind).take(pa.array(which, mask=which < 0))
 
 
 def _lists(items: bytearray, lengths: NDArray[np.float64]) -> pa.ListArray:

@@ -31,7 +31,8 @@ class Memories {
   }
 
   const std::shared_ptr<Memory>& add(c10::StorageImpl* storage, int64_t seq, bool holds_floats) {
-    if (by_storage_.size() >= next_sweep_) sweep();
+    unswept_bytes_ += storage->device_type() == at::kCPU ? storage->nbytes() : 0;
+    if (by_storage_.size() >= next_sweep_ || unswept_bytes_ > kBytesBetweenLooks * by_storage_.size()) sweep();
     std::shared_ptr<Memory> memory = take_if_dead(std::exchange(latest_[++added_ % latest_.size()], storage));
     if (memory.use_count() != 1) memory = std::make_shared<Memory>(Memory{weak(storage)});
     *memory = {weak(storage), seq, holds_floats};
@@ -60,6 +61,8 @@ class Memories {
 
  private:
   static constexpr size_t kLeastSweep = 256, kMostViews = 1 << 16;
+  // What remains of a dead storage lies among the host's tensors, and keeps their memory from being joined and reused.
+  static constexpr size_t kBytesBetweenLooks = 1 << 13;
 
   // A view is known by its address, which another tensor may take later.
   struct View {
@@ -86,12 +89,13 @@ class Memories {
     for (auto at = by_storage_.begin(); at != by_storage_.end();) {
       at = at->second->storage.expired() ? by_storage_.erase(at) : std::next(at);
     }
+    unswept_bytes_ = 0;
     next_sweep_ = std::max(2 * by_storage_.size() + kLeastSweep, by_storage_.bucket_count() / 8);
   }
 
   ska::flat_hash_map<const void*, std::shared_ptr<Memory>> by_storage_;
   ska::flat_hash_map<const void*, View> views_;
-  size_t next_sweep_ = kLeastSweep;
+  size_t next_sweep_ = kLeastSweep, unswept_bytes_ = 0;
   std::array<const void*, 8> latest_{};
   uint64_t marks_ = 0, added_ = 0;
 };
