@@ -29,6 +29,8 @@ def namespaces():
 
 def function_in(attribute):
     kind = type(attribute)
+    if kind.__name__ == "ModuleCall":  # the native tap's
+        return attribute.__get__(None, object)
     return attribute.fget if kind is property else attribute.__func__ if kind is classmethod else attribute
 
 

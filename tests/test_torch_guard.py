@@ -560,7 +560,7 @@ def test_a_replay_can_do_without_the_views_of_a_model_that_only_predicts(record,
     def program():
         model = Predictor(4, 4)
         with gradients_off():
-            for shift in (9, 9, 0):
+            for shift in (9, 9, -9):
                 model(torch.randn(6, 4), shift).argmax()
 
     why = record(program, mode="guard").why()

@@ -551,6 +551,11 @@ def module_caller() -> CodeType | None:
     return getattr(getattr(Module, "_wrapped_call_impl", None), "__code__", None)
 
 
+def compiler_beginning(compiler: Any) -> tuple[Any, str]:
+    """What the compiler calls before it traces any function."""
+    return compiler.symbolic_convert.InstructionTranslator, "__init__"
+
+
 def compiled_call(compiler: Any) -> tuple[Any, str]:
     """The function that each call of a compiled function asks whether to compile."""
     return compiler.eval_frame, "_callback_from_stance"

@@ -11,21 +11,21 @@ from typing import Any
 import torch
 import wrapt
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.nn.modules import module as module_hooks
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from opscope.capture.moment import Scaling
-from opscope.capture.patches import StandIn, overlay, patch, substitute
+from opscope.capture.patches import StandIn, patch
 from opscope.capture.session import Session
 from opscope.capture.stacks import is_constructing
-from opscope.capture.torch import native, private, updates
+from opscope.capture.torch import private, updates
 from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.backward import run_engine, traced_backward
 from opscope.capture.torch.features import optional
 from opscope.capture.torch.locator import OUTSIDE, Locator, Scope
+from opscope.capture.torch.module_calls import hook_module_calls
 from opscope.capture.torch.modules import Modules
 from opscope.capture.torch.ranges import ranges
 from opscope.capture.torch.recorder import Recorder
@@ -77,7 +77,7 @@ class TrainingHooks:
 
             return call
 
-        self._watch_module_calls(undo)
+        hook_module_calls(undo, self._session, self._modules, self._thread, self._call_module)
         patch(undo, *private.RUN_BACKWARD, self._run_backward)
         patch(undo, Module, "__setstate__", self._restore_module)
         patch(undo, Optimizer, "__init__", self._make_optimizer)
@@ -110,24 +110,6 @@ class TrainingHooks:
         with self._session.bookkeeping("the program's modules"):
             self._modules.restored(module)
             self._recorder.tracker.state.changed()
-
-    def _watch_module_calls(self, undo: ExitStack) -> None:
-        """A large model makes thousands a step, so the native tap makes those whose scope is known by itself."""
-        owner, name = private.MODULE_CALL
-        original, scopes = getattr(owner, name), self._modules.scopes.entries
-        substitute(undo, owner, name, self._wrap_module_call)
-        undo.callback(scopes.clear)
-        if native.extension and (caller := private.module_caller()):
-            quick = native.extension.module_call(getattr(owner, name), original, caller, scopes, self._thread)
-            overlay(undo, owner, name, quick)
-
-    def _wrap_module_call(self, call: Function) -> Function:
-        def call_module(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or not self._session.is_open or torch.compiler.is_compiling():
-                return call(module, *args, **kwargs)
-            return self._call_module(call, module, args, kwargs)
-
-        return call_module
 
     def _call_module(self, call: Function, module: Module, args: Any, kwargs: dict[str, Any]) -> Any:
         thread = self._thread

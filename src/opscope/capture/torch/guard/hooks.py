@@ -65,7 +65,6 @@ class GuardHooks(TrainingHooks):
         undo.callback(atexit.unregister, atexit.register(_keep_custom_ops))
         # Between its graphs a compiled function runs these, and the compiler would take them for the program's.
         private.hide_from_compiler(getattr(*private.RUN_BACKWARD).__code__)  # which all patches share
-        private.leave_uncompiled(getattr(*private.MODULE_CALL).__code__)
         private.leave_uncompiled(self._call_module.__code__)
         for method in (
             self._run_backward,

@@ -101,6 +101,7 @@ PYBIND11_MODULE(opscope_tap, module) {
   module.def("detach", [] { attach(nullptr); });
   module.def("register_kernels", [] { register_fallback(), register_views(); });
   module.def("pass_views", [](bool passes) { return std::exchange(passes_views, passes); });
+  module.def("quick_call", &ModuleCall::make_quick);
   module.def("module_call", &ModuleCall::make);
   module.def("is_on", &is_on);
   module.def("turn", &turn);

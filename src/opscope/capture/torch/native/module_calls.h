@@ -5,24 +5,26 @@
 
 namespace opscope {
 
-// Stands in `Module` for the `wrapper` of its method. Only that method's own `caller` is given the quick call, so
-// whatever else asks for it, as the compiler does, still finds a Python function.
+// Stands in `Module` for the `wrapper` of its method. Only that method's own `caller` is given the `quick` call, so
+// whatever else asks for it still finds a Python function.
 struct ModuleCall {
   PyObject head;
   PyObject *wrapper, *caller, *quick;
 
-  // `scopes` are the entries of `Modules.scopes`.
-  static py::object make(py::object wrapper, py::object original, py::object caller, py::dict scopes,
-                         py::object thread) {
+  // `scopes` are the entries of `Modules.scopes`. A call whose scope is not among them goes to `unknown`.
+  static py::object make_quick(py::object unknown, py::object original, py::dict scopes, py::object thread) {
     static PyMethodDef definition{"call_module", reinterpret_cast<PyCFunction>(&call_module),
                                   METH_FASTCALL | METH_KEYWORDS, nullptr};
+    return owned(PyCFunction_New(&definition, py::make_tuple(unknown, original, scopes, thread).ptr()));
+  }
+
+  static py::object make(py::object wrapper, py::object caller, py::object quick) {
     static PyType_Slot slots[] = {
         {Py_tp_descr_get, reinterpret_cast<void*>(&bind)}, {Py_tp_dealloc, reinterpret_cast<void*>(&destroy)}, {}};
     static PyType_Spec spec{"opscope_tap.ModuleCall", sizeof(ModuleCall), 0,
                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
     static PyObject* const type = owned(PyType_FromSpec(&spec)).release().ptr();
     TORCH_CHECK(PyCode_Check(caller.ptr()) && PyFunction_Check(wrapper.ptr()));
-    py::object quick = owned(PyCFunction_New(&definition, py::make_tuple(wrapper, original, scopes, thread).ptr()));
     py::object made = owned(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type), 0));
     auto& own = *reinterpret_cast<ModuleCall*>(made.ptr());
     own.wrapper = wrapper.release().ptr(), own.caller = caller.release().ptr(), own.quick = quick.release().ptr();
