@@ -151,7 +151,12 @@ def _commands(compiler: list[str]) -> list[list[str]]:
     """The last tries the library, since one that does not suit this PyTorch may crash the process that loads it."""
     python, include = sysconfig.get_path("include"), _TORCH / "include"
     # conda keeps PyTorch's headers, and pybind11's, in the environment's own folder.
-    folders = [include, include / "torch/csrc/api/include", python, (include / "ATen").resolve().parent]
+    folders = [
+        f"-I{include}",
+        f"-I{include / 'torch/csrc/api/include'}",
+        f"-I{python}",
+        f"-idirafter{Path(python).parent}",
+    ]
     links = [f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
     sources = [str(_HERE / "module.cpp"), "frames.o", "-o", f"{_MODULE}.so"]
     trial = (
@@ -160,6 +165,6 @@ def _commands(compiler: list[str]) -> list[list[str]]:
     )
     return [
         [*compiler, "-x", "c", *_flags(), f"-I{python}", "-c", str(_HERE / "frames.c"), "-o", "frames.o"],
-        [*compiler, "-std=c++2a", *_flags(), *(f"-I{folder}" for folder in folders), "-shared", *sources, *links],
+        [*compiler, "-std=c++2a", *_flags(), *folders, "-shared", *sources, *links],
         [sys.executable, "-S", "-B", "-c", trial],
     ]

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "calls.h"
+#include "weak_storage.h"
 
 namespace opscope {
 
@@ -97,31 +98,32 @@ class Journal {
   int find(const at::Tensor& tensor) const {
     const auto known = by_tensor_.find(tensor.unsafeGetTensorImpl());
     if (known == by_tensor_.end()) return -1;
-    return blocks_[slots_[known->second].block].storage._unsafe_get_target() == storage_of(tensor) ? known->second : -1;
+    return blocks_[slots_[known->second].block].storage.is(storage_of(tensor)) ? known->second : -1;
   }
 
   int find_block(const c10::StorageImpl* storage) const {
     const auto known = by_storage_.find(storage);
-    return known == by_storage_.end() ? -1 : known->second;
+    return known != by_storage_.end() && blocks_[known->second].storage.is(storage) ? known->second : -1;
   }
 
   int block_of(c10::StorageImpl* storage, at::ScalarType dtype, int maker) {
-    const auto [known, is_new] = by_storage_.emplace(storage, blocks_.size());
-    if (!is_new) {
-      if (blocks_[known->second].dtype == at::kByte) blocks_[known->second].dtype = dtype;  // it came as bytes
-      return known->second;
+    if (const int known = find_block(storage); known >= 0) {
+      if (blocks_[known].dtype == at::kByte) blocks_[known].dtype = dtype;  // it came as bytes
+      return known;
     }
-    Block& block = blocks_.emplace_back(Block{weak(storage), {}, storage->nbytes(), dtype, maker});
+    const int number = blocks_.size();
+    Block& block = blocks_.emplace_back(Block{WeakStorage(storage), {}, storage->nbytes(), dtype, maker});
+    by_storage_[storage] = number;
     const c10::DataPtr& data = storage->data_ptr();
     if (maker != kOlder) {
-      made_.push_back(known->second);
+      made_.push_back(number);
     } else if (storage->resizable() && (data.get() == data.get_context() || !data.device().is_cpu())) {
       block.held = c10::Storage(block.storage.lock());
-      shared_.push_back(known->second), uncounted_bytes += block.size;
+      shared_.push_back(number), uncounted_bytes += block.size;
     } else {
       block.is_borrowed = true;
     }
-    return known->second;
+    return number;
   }
 
   Block& block_under(int slot) { return blocks_[slots_[slot].block]; }
@@ -166,10 +168,17 @@ class Journal {
 
   // A weak reference keeps a dead tensor's few bytes from being reused while they are still in the processor's cache.
   void release_recent_dead() {
-    for (; swept_slots_ + kYoungest < slots_.size(); ++swept_slots_)
-      release_if_dead(slots_[swept_slots_].tensor, by_tensor_);
+    for (; swept_slots_ + kYoungest < slots_.size(); ++swept_slots_) {
+      // Several slots may be of one tensor. Its address stays taken until the last of them lets go.
+      WeakTensor& tensor = slots_[swept_slots_].tensor;
+      if (tensor.expired()) by_tensor_.erase(tensor._unsafe_get_target()), tensor.reset();
+    }
     for (; swept_blocks_ + kYoungest < blocks_.size(); ++swept_blocks_) {
-      release_if_dead(blocks_[swept_blocks_].storage, by_storage_);
+      WeakStorage& storage = blocks_[swept_blocks_].storage;
+      if (!storage.expired()) continue;
+      const auto known = by_storage_.find(storage.address());
+      if (known != by_storage_.end() && known->second == static_cast<int>(swept_blocks_)) by_storage_.erase(known);
+      storage.reset();
     }
   }
 
@@ -322,7 +331,7 @@ class Journal {
     py::list found;
     for (const int number : std::vector(made_)) {
       const at::ScalarType dtype = blocks_[number].dtype;
-      if (!holds_floats(dtype) || passed_over.count(blocks_[number].storage._unsafe_get_target())) continue;
+      if (!holds_floats(dtype) || passed_over.count(blocks_[number].storage.address())) continue;
       const c10::Storage storage(blocks_[number].storage.lock());
       if (!storage || !storage.nbytes() || storage.nbytes() > largest || !storage.data()) continue;
       const at::Tensor whole = flat(storage, dtype);
@@ -344,14 +353,6 @@ class Journal {
   int add_slot(const at::Tensor& tensor, int block) {
     slots_.push_back({WeakTensor(tensor.getIntrusivePtr()), block});
     return by_tensor_[tensor.unsafeGetTensorImpl()] = slots_.size() - 1;
-  }
-
-  // Several slots may be of one tensor. Its address stays taken until the last of them lets go.
-  template <class Weak>
-  static void release_if_dead(Weak& weak, ska::flat_hash_map<const void*, int>& by_address) {
-    if (!weak.expired()) return;
-    by_address.erase(weak._unsafe_get_target());
-    weak.reset();
   }
 
   static at::Tensor living(const Slot& slot) { return at::Tensor(slot.tensor.lock()); }

@@ -2,11 +2,12 @@
 #pragma once
 
 #include "tensors.h"
+#include "weak_storage.h"
 
 namespace opscope {
 
 struct Memory {
-  WeakStorage storage;  // which keeps its address from being reused
+  WeakStorage storage;
   int64_t writer;
   bool holds_floats;
   bool is_foreign = false;
@@ -22,20 +23,19 @@ class Memories {
  public:
   Memory* find(const c10::StorageImpl* storage) const {
     const auto known = by_storage_.find(storage);
-    return known == by_storage_.end() ? nullptr : known->second.get();
+    return known != by_storage_.end() && known->second->storage.is(storage) ? known->second.get() : nullptr;
   }
 
   std::shared_ptr<Memory> share(const c10::StorageImpl* storage) const {
-    const auto known = by_storage_.find(storage);
-    return known == by_storage_.end() ? nullptr : known->second;
+    return find(storage) ? by_storage_.at(storage) : nullptr;
   }
 
   const std::shared_ptr<Memory>& add(c10::StorageImpl* storage, int64_t seq, bool holds_floats) {
     unswept_bytes_ += storage->device_type() == at::kCPU ? storage->nbytes() : 0;
     if (by_storage_.size() >= next_sweep_ || unswept_bytes_ > kBytesBetweenLooks * by_storage_.size()) sweep();
     std::shared_ptr<Memory> memory = take_if_dead(std::exchange(latest_[++added_ % latest_.size()], storage));
-    if (memory.use_count() != 1) memory = std::make_shared<Memory>(Memory{weak(storage)});
-    *memory = {weak(storage), seq, holds_floats};
+    Memory own{WeakStorage(storage), seq, holds_floats};
+    memory.use_count() == 1 ? void(*memory = std::move(own)) : void(memory = std::make_shared<Memory>(std::move(own)));
     return by_storage_[storage] = std::move(memory);
   }
 

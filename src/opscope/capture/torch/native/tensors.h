@@ -7,7 +7,6 @@ namespace opscope {
 
 using c10::DispatchKey;
 using c10::DispatchKeySet;
-using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
 // Strided, in memory of its own, and with no dispatch of its own. Any other is left to Python.
@@ -32,10 +31,6 @@ inline c10::StorageImpl* storage_of(const at::Tensor& tensor) {
 }
 
 inline bool covers_storage(const at::Tensor& tensor) { return tensor.nbytes() == storage_of(tensor)->nbytes(); }
-
-inline WeakStorage weak(c10::StorageImpl* storage) {
-  return WeakStorage(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
-}
 
 // One that a backward pass accumulates into. To ask a view for its `grad_fn` would make PyTorch rebuild its history.
 inline bool is_leaf(const at::Tensor& tensor) {
