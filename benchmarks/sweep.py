@@ -1,6 +1,6 @@
 """Runs PyTorch's own sample inputs for every op, plain and recorded, and lists the ops whose bits differ.
 
-Each sample also runs with a NaN and an infinity planted in it, to show any op that the recording fails on.
+In trace mode each sample also runs with a NaN and an infinity planted in it, to show any op that the recording fails on.
 """
 
 import contextlib
@@ -16,6 +16,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import opscope
 
 SAMPLES = 7
+WAYS = [
+    (torch.float32, False, "trace"),
+    (torch.complex64, False, "trace"),
+    (torch.float32, True, "trace"),
+    (torch.float32, False, "guard"),
+]
 NOT_REPEATABLE = ("empty", "lstsq")  # two plain runs already differ
 # LAPACK and some index computations crash on non-finite input, with or without opscope.
 NOT_POISONED = ("linalg", "svd", "pca", "lu", "grid_s", "histo", "pinv", "matrix_exp", "cholesky", "nuc")
@@ -60,16 +66,16 @@ def samples(dtype):
                 yield from ((op, sample) for sample in found[:: max(1, len(found) // SAMPLES)])
 
 
-def sweep(dtype, autocast):
+def sweep(dtype, autocast, mode):
     cases = [
         (op, sample, plain) for op, sample in samples(dtype) if (plain := results(op, sample, autocast)) is not None
     ]
     recorded = []
     with tempfile.TemporaryDirectory() as folder:
-        with contextlib.redirect_stderr(io.StringIO()), opscope.record(folder, keep_going=True):
+        with contextlib.redirect_stderr(io.StringIO()), opscope.record(folder, mode=mode, keep_going=True):
             for op, sample, _ in cases:
                 recorded.append(results(op, sample, autocast))
-                if not any(word in op.full_name for word in NOT_POISONED):
+                if mode == "trace" and not any(word in op.full_name for word in NOT_POISONED):
                     results(op, sample, autocast, poison=True)
                 opscope.step()
         gaps = opscope.open(folder).run_info().gaps
@@ -83,9 +89,9 @@ def sweep(dtype, autocast):
 def main():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    for dtype, autocast in ((torch.float32, False), (torch.complex64, False), (torch.float32, True)):
-        print(f"{dtype}{' under autocast' * autocast}:", end=" ")
-        sweep(dtype, autocast)
+    for dtype, autocast, mode in WAYS:
+        print(f"{dtype}{' under autocast' * autocast}, {mode}:", end=" ")
+        sweep(dtype, autocast, mode)
 
 
 if __name__ == "__main__":

@@ -568,6 +568,29 @@ def test_a_replay_can_do_without_the_views_of_a_model_that_only_predicts(record,
     assert (why.origin.line, gist(why)) == (marked_line(Predictor), gist(record(program).why()))
 
 
+def test_a_modules_hook_that_changes_gradients_is_replayed(record, tap):
+    def program():
+        model = mlp()
+        model[-1].register_full_backward_hook(lambda _, given, __: (given[0] / given[0].norm(),))  # born
+        train(model, lambda x, step: model(x).sum() * (step != 2))
+
+    why = record(program, mode="guard").why()
+
+    assert (why.origin.line, gist(why)) == (marked_line(program), gist(record(program).why()))
+
+
+def test_weights_can_be_swapped_while_a_graph_of_theirs_is_alive(record, tap):
+    def program():
+        model = nn.Linear(4, 4)
+        for _ in range(3):
+            (loss := model(torch.ones(4)).sum()).backward()
+            for _ in range(2):
+                torch.utils.swap_tensors(model.weight, nn.Parameter(model.weight.detach().clone()))
+        return loss
+
+    assert record(program, mode="guard").why().verdict == "healthy"
+
+
 def test_a_healthy_run_records_its_losses_and_no_op(record):
     model = mlp()
     recording = record(lambda: train(model, lambda x, step: model(x).sum() * 0 + step, steps=3), mode="guard")

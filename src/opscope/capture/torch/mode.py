@@ -40,8 +40,11 @@ class RecordingMode(private.DispatchMode):
         session = self._session
         if not session.is_open or (mode_count() and private.is_tracing()):
             return run() if run else func(*args, **kwargs)
-        if types and types != _JUST_TENSOR and any(map(private.is_wrapper_subclass, types)):
-            return NotImplemented  # the subclass runs it as ops on plain tensors, which come back here
+        if types and types != _JUST_TENSOR:
+            if any(map(private.is_wrapper_subclass, types)):
+                return NotImplemented  # the subclass runs it as ops on plain tensors, which come back here
+            if private.FAKE_TENSOR in types:
+                return run() if run else func(*args, **kwargs)
         op = call = parts = None
         with session.lock:
             try:

@@ -129,6 +129,7 @@ for_guard_mode("Tensor._version")
 for_guard_mode("nn.Module._apply")
 for_guard_mode("autograd.function.BackwardCFunction.apply")
 
+FAKE_TENSOR = if_present("_subclasses.FakeTensor")  # which has no values, and only builds a graph
 MODULE_CALL = patch_point("nn.Module", "_call_impl")
 RUN_BACKWARD = patch_point("autograd", "_engine_run_backward")
 MODULE_CONVERSION = Module, "_apply"

@@ -1,5 +1,6 @@
 """Custom autograd functions and tensor hooks. Their ops are taped, so that a replay calls none of their Python."""
 
+import functools
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.utils.hooks import BackwardHook
 
 from opscope.capture.patches import StandIn, patch
 from opscope.capture.torch import private
@@ -21,12 +23,15 @@ from opscope.capture.torch.ops import tensors_in
 
 class Callbacks:
     def __init__(self, taper: Taper, mode: TapingMode) -> None:
+        self.modules_change_gradients = False  # in hooks of autograd's nodes, which a replay's graph lacks
         self._taper, self._mode = taper, mode
 
     def install(self, undo: ExitStack) -> None:
         patch(undo, Function, "apply", self._call_function)
         patch(undo, *private.CUSTOM_BACKWARD, self._backward)
         patch(undo, Tensor, "register_hook", self._register_hook)
+        patch(undo, BackwardHook, "__init__", self._make_module_hooks)
+        private.leave_uncompiled(self._make_module_hooks.__code__)
         private.leave_patch_uncompiled(vars(Function)["apply"].__func__)
         private.leave_uncompiled(self._call_function.__code__)
 
@@ -99,6 +104,20 @@ class Callbacks:
             return self._called_back(tape, slot.hooks.setdefault(key, []), lambda: call(*args, **kwargs), args)
 
         return register(tensor, StandIn(hook, run_hook))
+
+    def _make_module_hooks(
+        self, initialise: Callable[..., None], own: BackwardHook, /, module: Any, user_hooks: Any, user_pre_hooks: Any
+    ) -> None:
+        def run(hook: Callable[..., Any], *args: Any) -> Any:
+            result = hook(*args)
+            self.modules_change_gradients |= result is not None
+            return result
+
+        if not torch.compiler.is_compiling():
+            user_hooks, user_pre_hooks = (
+                [functools.partial(run, hook) for hook in hooks] for hooks in (user_hooks, user_pre_hooks)
+            )
+        initialise(own, module, user_hooks, user_pre_hooks)
 
     def _called_back(self, tape: Tape, calls: list[Callback], run: Callable[[], Any], gradients: Any) -> Any:
         taper, callback, backward = self._taper, Callback(), tape.backward_in_progress

@@ -44,7 +44,7 @@ class GuardHooks(TrainingHooks):
         self.mode = TapingMode(tracer.session, taper, self.checks, self.poll, extension)
         parts = tracer.modules, tracer.locator, tracer.recorder, taper.tape.backups
         super().__init__(tracer.session, *parts, self.mode.tap, step_marked)
-        self._taper = taper
+        self._taper, self._callbacks = taper, Callbacks(taper, self.mode)
         self._graphs = Graphs(tracer.session, self.mode, tracer.sources)
         self._is_mid_graph = False  # a later backward pass may run through ops from before this update
         self._polled_step, self._updated_step = 0, -1
@@ -56,7 +56,7 @@ class GuardHooks(TrainingHooks):
 
     def install(self, undo: ExitStack) -> None:
         super().install(undo)
-        Callbacks(self._taper, self.mode).install(undo)
+        self._callbacks.install(undo)
         patch(undo, *private.MODULE_CONVERSION, self._convert)
         patch(undo, torch.utils, "swap_tensors", self._swap)
         for graph in devices.graph_classes():
@@ -203,6 +203,10 @@ class GuardHooks(TrainingHooks):
             if is_outermost:
                 return self._differentiate_and_update(run, roots, args, kwargs, backward, is_logged=is_logged)
             is_plain = False
+        if self._callbacks.modules_change_gradients and is_outermost and not taper.tape.has_graphs:
+            return self._differentiate_op_by_op(
+                run, roots, args, kwargs, backward, is_logged=is_logged and not is_scaled
+            )
         if is_plain and roots and private.transform_in_progress() is None and self._tap.is_on_top():
             return self.mode.run_whole(backward, sys._getframe(), ((roots, *args), kwargs), note, differentiate)
         return self._differentiate_op_by_op(run, roots, args, kwargs, backward if is_outermost else None)
@@ -328,7 +332,8 @@ class GuardHooks(TrainingHooks):
     def _swap(self, swap: Function, t1: Tensor, t2: Tensor) -> None:
         self._taper.tape.forget(t1)
         self._taper.tape.forget(t2)
-        swap(t1, t2)
+        with self._tap.aside():  # it may take a view of each, which would put them back on the tape
+            swap(t1, t2)
 
     def _capture_begins(self, begin: Function, /, *args: Any, **kwargs: Any) -> Any:
         taper = self._taper

@@ -92,7 +92,7 @@ def _c_library() -> str | None:
 
 def _flags() -> list[str]:
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
-    own = ["-O2", "-ftree-vectorize", "-fPIC", "-fvisibility=hidden", "-pipe", "-w", "-DNDEBUG", abi]
+    own = ["-O2", "-ftree-vectorize", "-fPIC", "-fno-plt", "-fvisibility=hidden", "-pipe", "-w", "-DNDEBUG", abi]
     return [*own, *shlex.split(os.environ.get("OPSCOPE_CXXFLAGS", ""))]
 
 

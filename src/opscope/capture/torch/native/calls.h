@@ -12,7 +12,7 @@ constexpr DispatchKeySet kBelowKey(DispatchKeySet::FULL_AFTER, kKey);
 // In the order of `ops.Role`.
 enum class Role : uint8_t { kRead = 1, kUpdated, kOverwritten, kAttribute, kIgnored };
 
-// What `handling.py` says of it.
+// What `Handling` in `links.py` says of it.
 struct Op {
   Op(const c10::FunctionSchema& own_schema, const py::object& handling) : schema(own_schema) {
     auto flag = [&](const char* name) { return is_true(handling.attr(name)); };

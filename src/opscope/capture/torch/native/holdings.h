@@ -36,21 +36,6 @@ struct Contents {
   bool is_fragile = false;  // the op that wrote it cannot be run again
 };
 
-inline at::Tensor tensor_over(const c10::Storage& storage, DispatchKeySet keys, at::ScalarType dtype, int64_t offset,
-                              c10::IntArrayRef sizes, c10::IntArrayRef strides) {
-  auto tensor = at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(storage), keys,
-                                                         c10::scalarTypeToTypeMeta(dtype));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
-  return tensor;
-}
-
-// A stretch of a storage. `start` and `size` are in bytes.
-inline at::Tensor flat(const c10::Storage& storage, at::ScalarType dtype, int64_t start, int64_t size) {
-  const int64_t item = c10::elementSize(dtype);
-  const DispatchKeySet keys(c10::computeDispatchKey(dtype, at::kStrided, storage.device()));
-  return tensor_over(storage, keys, dtype, start / item, {size / item}, {1});
-}
-
 // Stands for a tensor. To hold the program's own would keep autograd from reusing a gradient.
 struct View {
   View() = default;

@@ -334,7 +334,7 @@ class Journal {
       if (!holds_floats(dtype) || passed_over.count(blocks_[number].storage.address())) continue;
       const c10::Storage storage(blocks_[number].storage.lock());
       if (!storage || !storage.nbytes() || storage.nbytes() > largest || !storage.data()) continue;
-      const at::Tensor whole = flat(storage, dtype);
+      const at::Tensor whole = flat(storage, dtype, 0, storage.nbytes());
       if (is_wanted(whole)) found.append(py::make_tuple(number, wrapped(whole)));
     }
     return std::move(found);
@@ -361,15 +361,6 @@ class Journal {
     const at::Tensor tensor = living(slots_[leaf]);
     const auto* meta = tensor.defined() ? torch::autograd::impl::get_autograd_meta(tensor) : nullptr;
     return meta && !meta->grad_fn_ ? meta->grad_ : at::Tensor();
-  }
-
-  static at::Tensor flat(const c10::Storage& storage, at::ScalarType dtype) {
-    const DispatchKeySet keys(c10::computeDispatchKey(dtype, c10::kStrided, storage.device()));
-    at::Tensor tensor =
-        at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), keys, c10::scalarTypeToTypeMeta(dtype));
-    tensor.unsafeGetTensorImpl()->set_sizes_contiguous(
-        {static_cast<int64_t>(storage.nbytes() / c10::elementSize(dtype))});
-    return tensor;
   }
 
   static py::object as_list(const std::vector<int>& numbers) {

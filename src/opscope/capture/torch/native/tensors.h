@@ -38,6 +38,21 @@ inline bool is_leaf(const at::Tensor& tensor) {
   return meta && meta->requires_grad_ && !meta->grad_fn_;
 }
 
+inline at::Tensor tensor_over(const c10::Storage& storage, DispatchKeySet keys, at::ScalarType dtype, int64_t offset,
+                              c10::IntArrayRef sizes, c10::IntArrayRef strides) {
+  auto tensor = at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(storage), keys,
+                                                         c10::scalarTypeToTypeMeta(dtype));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+  return tensor;
+}
+
+// A stretch of a storage. `start` and `size` are in bytes.
+inline at::Tensor flat(const c10::Storage& storage, at::ScalarType dtype, int64_t start, int64_t size) {
+  const int64_t item = c10::elementSize(dtype);
+  const DispatchKeySet keys(c10::computeDispatchKey(dtype, at::kStrided, storage.device()));
+  return tensor_over(storage, keys, dtype, start / item, {size / item}, {1});
+}
+
 inline uint64_t mixed(uint64_t hash, uint64_t value) { return ((hash << 5 | hash >> 59) ^ value) * 0x9e3779b97f4a7c15; }
 
 // Stands for a sequence of numbers. It is wide enough that two sequences can be taken never to share one.
