@@ -19,6 +19,7 @@ def succeed(*command, **options):
 
 
 @pytest.mark.network
+@pytest.mark.torch
 def test_an_installed_copy_finds_the_demo_bug(tmp_path):
     succeed(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)  # the wheel, from the sdist
     succeed(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
@@ -38,6 +39,7 @@ def test_an_installed_copy_finds_the_demo_bug(tmp_path):
     assert (run.returncode, why.returncode) == (3, 3), run.stderr
     assert "size = torch.log(extent / ANCHOR)" in why.stdout
     assert why.stdout in run.stderr
+    assert "native tap" not in run.stderr and "Python tap" not in run.stderr  # so it has the very same sources
     assert "<mark>torch.log(extent / ANCHOR)</mark>" in (tmp_path / "report.html").read_text("utf-8")
 
 
