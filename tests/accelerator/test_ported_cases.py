@@ -15,7 +15,7 @@ LEFT_OUT = {
     "the simulated device has no sparse tensors": "graph_degree hook_sparse_rescale sparse_poincare",
 }
 IN_CI = {
-    "trace": "func_kernel grad_scaler gradient_penalty inplace_view worker_standardise",
+    "trace": "func_kernel grad_scaler gradient_penalty inplace_view rollout_break worker_standardise",
     "guard": "adam_half custom_function fused_scaler_norm gan_saturation pinn_second_derivative",
 }
 CHANGES = {

@@ -202,6 +202,7 @@ class Backlog {
     int position, index;
     Role role;
     int64_t producer = -1;
+    const void* identity = nullptr;  // the rules ask whether two operands are one tensor, as in `x == x`
     View view, before;
     py::object own;  // a number, or the program's tensor if it may name some state
   };
@@ -293,6 +294,7 @@ class Backlog {
       each_tensor(value, [&](const at::Tensor& tensor, int index) {
         if (is_number(tensor) && index < 0) return true;
         Operand own(at, index, is_number(tensor) ? Role::kIgnored : call.role(at));
+        own.identity = tensor.unsafeGetTensorImpl();
         if (is_number(tensor)) {
           own.own = torch::jit::toPyObject(tensor);
         } else if (own.role == Role::kIgnored || own.role == Role::kAttribute) {
@@ -342,10 +344,12 @@ class Backlog {
     const auto& declared = entry.op->schema.arguments();
     const IValue* arguments = arguments_.data() + entry.arguments;
     std::vector<py::object> tensors(declared.size());
+    std::unordered_map<const void*, py::object> aliases;
     py::list operands, outputs;
     for (size_t at = entry.operands; at < entry.operands_end; ++at) {
       const Operand& own = operands_[at];
-      const py::object alias = own.view.contents ? as_alias(own.view) : own.own;
+      py::object& alias = aliases[own.identity];
+      if (!alias) alias = own.view.contents ? as_alias(own.view) : own.own;
       py::object& argument = tensors[own.position];
       if (own.index < 0) {
         argument = alias;
