@@ -1,6 +1,6 @@
 """Runs PyTorch's own sample inputs for every op, plain and recorded, and lists the ops whose bits differ.
 
-In trace mode each sample also runs with a NaN and an infinity planted in it, to show any op that the recording fails on.
+In trace mode each sample also runs with a NaN and an infinity in it, to show any op that the recording fails on.
 """
 
 import contextlib

@@ -67,8 +67,13 @@ def substitute(undo: ExitStack, owner: Any, name: str, wrap: Callable[[Function]
 def overlay(undo: ExitStack, owner: type, name: str, descriptor: object) -> None:
     """Puts it in the place of a class's own method, unless someone has replaced it in turn by the end."""
     beneath = vars(owner)[name]
+
+    def restore() -> None:
+        if vars(owner).get(name) is descriptor:
+            setattr(owner, name, beneath)
+
     setattr(owner, name, descriptor)
-    undo.callback(lambda: vars(owner).get(name) is descriptor and setattr(owner, name, beneath))
+    undo.callback(restore)
 
 
 def patch_item(undo: ExitStack, table: dict[Any, Any], key: Any, around: Function) -> None:

@@ -23,7 +23,7 @@ _ARROW_TYPES = {
 }
 _RISING_COLUMNS = {"seq", "site", "step", "time", "duration", "inputs"}
 _MERGE_COUNT = 4
-_PIECE_BYTES = 8 * 2**20  # some 30,000 events
+_PIECE_BYTES = 4 * 2**20  # some 15,000 events
 _BYTES_TO_CODE_A_VALUE = 5  # Parquet's two levels and a byte, which outweigh a list of booleans forty times
 NEVER_MERGE = -1
 

@@ -22,8 +22,10 @@ if TYPE_CHECKING:
     from opscope.recording.store import Store
 
 _FLUSH_SECONDS = 0.9
+# A batch takes many times its own size to write, so a quick program's are cut short.
+_LOOKS_BETWEEN_FLUSHES, _EVENTS_WORTH_A_FLUSH = 9, 10_000
 _TYPICAL_EVENT_BYTES = 24
-_MOST_BUFFERED_EVENTS = 100_000
+_MOST_BUFFERED_EVENTS, _MOST_UNWRITTEN_ROWS = 40_000, 100_000
 _MOST_BUFFERED_BYTES = 32 * 2**20
 _RESERVE, _RESERVE_BYTES = ".reserve", 48 * 2**10
 _BULKY = ("events", "calls", "tensors")
@@ -179,8 +181,12 @@ class Writer:
             return facts, self._store.spare.tables() if self._store else {}
 
     def _flush_regularly(self) -> None:
-        while not self._closed.wait(_FLUSH_SECONDS):
-            self.flush()
+        looks = 0
+        while not self._closed.wait(_FLUSH_SECONDS / _LOOKS_BETWEEN_FLUSHES):
+            looks += 1
+            if looks >= _LOOKS_BETWEEN_FLUSHES or len(self.events) >= _EVENTS_WORTH_A_FLUSH:
+                looks = 0
+                self.flush()
 
     def _write(self, part: Path, batch: _Batch) -> None:
         if self._store is not None:
@@ -230,7 +236,7 @@ class Writer:
         except Exception as error:
             self._fail(error)
             # The small tables explain everything else, so they wait for the next flush.
-            if name not in _BULKY and count < _MOST_BUFFERED_EVENTS:
+            if name not in _BULKY and count < _MOST_UNWRITTEN_ROWS:
                 return
         self._row_counts[name] += count
         del self._unwritten[name]

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,12 +45,11 @@ def hook_module_calls(undo: ExitStack, session: Session, modules: Modules, threa
         overlaid = undo.enter_context(ExitStack())
         overlay(overlaid, owner, name, native.extension.module_call(call_any, caller, quick))
         wrapt.register_post_import_hook(
-            lambda compiler: session.is_open and _end_before_compiling(undo, overlaid, compiler),
-            private.COMPILER_MODULE,
+            partial(_end_before_compiling, session, undo, overlaid), private.COMPILER_MODULE
         )
 
 
-def _end_before_compiling(undo: ExitStack, overlaid: ExitStack, compiler: Any) -> None:
+def _end_before_compiling(session: Session, undo: ExitStack, overlaid: ExitStack, compiler: Any) -> None:
     """The compiler looks into the class itself, and can trace only a Python function."""
 
     def begin(original: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -57,6 +57,7 @@ def _end_before_compiling(undo: ExitStack, overlaid: ExitStack, compiler: Any) -
         return original(*args, **kwargs)
 
     try:
-        patch(undo, *private.compiler_beginning(compiler), begin)
+        if session.is_open:
+            patch(undo, *private.compiler_beginning(compiler), begin)
     except AttributeError:
         overlaid.close()
