@@ -352,9 +352,10 @@ def recorded_unchanged(program, record, **options):
     return recording
 
 
-# Threads race, and in the others PyTorch itself runs other ops under a dispatch mode.
+# Threads and workers race, and in the others PyTorch itself runs other ops under a dispatch mode.
 WITH_OTHER_OPS = (
     threads,
+    data_loader_workers,
     function_transforms,
     export_by_the_compiler,
     sparse,

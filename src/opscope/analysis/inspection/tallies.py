@@ -61,9 +61,10 @@ def site_sums(process: Process, columns: str, step: int | None = None) -> dict[i
     return {row.pop("site"): row for row in rows}
 
 
-def has_values(site: Row) -> bool:
-    """Memory that is only allocated has none yet, and would mark every layer's line as not measured."""
-    return site["slot"] is not None and site["kind"] != Kind.EMPTY
+def has_values(site: Row, badness: int) -> bool:
+    """Memory that is only allocated has none yet, nor has a view of it. They would mark each layer as not measured."""
+    is_blank = site["kind"] == Kind.EMPTY or (site["kind"] == Kind.VIEW and HEALTHS[badness] == "unmeasured")
+    return site["slot"] is not None and not is_blank
 
 
 def site_tallies(process: Process, scope: Scope) -> list[tuple[Row, Tally]]:
@@ -76,7 +77,7 @@ def site_tallies(process: Process, scope: Scope) -> list[tuple[Row, Tally]]:
         if scope.step is None or site["id"] in sums:
             # An op of a dump or a model that has no run says nothing about the health of its line.
             tally = sums.get(site["id"]) or Tally(-1 if process.part.is_foreign else HEALTHS.index("unmeasured"))
-            found.append((site, tally if has_values(site) else Tally(time=tally.time)))
+            found.append((site, tally if has_values(site, tally.badness) else Tally(time=tally.time)))
     return found
 
 

@@ -41,7 +41,7 @@ class Measure(Tally):
     max_is_mask: bool = False
 
     def __post_init__(self) -> None:
-        self.badness = self.badness if has_values(self.site) else -1
+        self.badness = self.badness if has_values(self.site, self.badness) else -1
 
     @property
     def is_computed_float(self) -> bool:
