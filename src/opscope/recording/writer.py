@@ -25,7 +25,7 @@ _FLUSH_SECONDS = 0.9
 # A batch takes many times its own size to write, so a quick program's are cut short.
 _LOOKS_BETWEEN_FLUSHES, _EVENTS_WORTH_A_FLUSH = 9, 22_000
 _TYPICAL_EVENT_BYTES = 24
-_MOST_BUFFERED_EVENTS, _MOST_UNWRITTEN_ROWS = 40_000, 100_000
+_MOST_BUFFERED_EVENTS, _MOST_UNWRITTEN_ROWS = 56_000, 100_000
 _MOST_BUFFERED_BYTES = 32 * 2**20
 _RESERVE, _RESERVE_BYTES = ".reserve", 48 * 2**10
 _BULKY = ("events", "calls", "tensors")
