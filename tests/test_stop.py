@@ -168,3 +168,21 @@ def test_the_answer_is_given_though_the_recording_cannot_be_written(trouble, mod
 def test_a_healthy_run_whose_folder_has_gone_does_not_say_that_it_was_recorded(run):
     done = run(TRAINING + "    shutil.rmtree('recording0'); train(bad=None)")
     assert (done.status, "recorded in" in done.stderr, "could not be written" in done.stderr) == (0, False, True)
+
+
+def test_a_look_at_the_threads_survives_a_collection_that_is_due(tmp_path):
+    source = """
+    import faulthandler, gc, threading
+    from opscope.runner.standstill import current_frames
+    faulthandler.dump_traceback_later(60, exit=True)
+    for threshold in range(1, 20):
+        gc.collect()
+        gc.set_threshold(10**6)
+        garbage = [threading.local()]  # whose end takes the lock that the look holds
+        garbage.append(garbage)
+        del garbage
+        gc.set_threshold(threshold)
+        assert threading.get_ident() in current_frames() and gc.isenabled()
+    """
+    done = execute(sys.executable, write_script(tmp_path, source))
+    assert done.returncode == 0, done.stderr

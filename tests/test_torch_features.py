@@ -405,12 +405,22 @@ def test_the_ops_that_a_subclass_or_another_mode_runs_are_seen(within, mode, rec
 @pytest.mark.parametrize("program", [transformer, convolutions_channels_last, autocast_with_scaler, optimizers, sparse])
 def test_the_native_tap_writes_what_the_recorder_writes(program, record):
     def rows(recording):
-        events = recording.table("events").drop_columns(["time", "duration"])
-        return events.to_pylist(), recording.table("sites").select(["name", "stack", "forward_site"]).to_pylist()
+        events = recording.table("events").drop_columns(["time", "duration"]).to_pylist()
+        sites = recording.table("sites").select(["name", "kind", "stack", "forward_site"]).to_pylist()
+        return [event.pop("inputs") for event in events], events, sites
+
+    def writer_of(seq):
+        return writer_of(edges[seq][0]) if sites[events[seq]["site"]]["kind"] == "view" and edges[seq] else seq
 
     # With a callback, it hands each op to Python.
-    quick, general = [rows(record(program, on_op=on_op)) for on_op in (None, lambda op: None)]
-    assert quick == general
+    (edges, events, sites), (general_edges, *general) = [
+        rows(record(program, on_op=on)) for on in (None, lambda _: None)
+    ]
+    assert [events, sites] == general
+    # An alias that no op made passes for a dead view of the same elements, if the allocator gives it that address.
+    differing = [pair for pair in zip(edges, general_edges, strict=True) if pair[0] != pair[1]]
+    assert len(differing) <= 0.02 * len(edges)
+    assert all(list(map(writer_of, ours)) == list(map(writer_of, theirs)) for ours, theirs in differing)
 
 
 def test_a_warning_from_an_op_still_names_the_users_line(record):

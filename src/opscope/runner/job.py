@@ -6,7 +6,6 @@ this. If none halts the job, the last to finish answers.
 """
 
 import _thread
-import sys
 import threading
 import time
 from collections.abc import Callable, Container
@@ -31,6 +30,7 @@ from opscope.recording.vocabulary import Ending
 from opscope.runner.aftermath import Aftermath
 from opscope.runner.departure import Departure
 from opscope.runner.sigterm import Sigterm
+from opscope.runner.standstill import current_frames
 
 # Answers for one attempt or for all, given the descriptions of their processes. Returns the exit status called for.
 VerdictPrinter = Callable[[Session, int | None, list[dict[str, Any]]], int | None]
@@ -188,7 +188,7 @@ class Job:
         # A replay may spend a while in a compiler.
         patience = _STILL_SECONDS * (3 if session.options.guards else 1)
         while not (self._closed.is_set() or self._sigterm.count) and session.steps.current < first_step + 2:
-            now, frame = time.monotonic(), sys._current_frames().get(session.thread.ident or 0)
+            now, frame = time.monotonic(), current_frames().get(session.thread.ident or 0)
             if (progress := (session.op_count, id(frame), frame and frame.f_lasti)) != last:
                 last, still_since = progress, now
             del frame

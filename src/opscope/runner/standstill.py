@@ -1,5 +1,6 @@
 """Tells a stopped program that is still at work, as on a checkpoint, from one that waits for what will never come."""
 
+import gc
 import itertools
 import os
 import sys
@@ -22,6 +23,17 @@ _WAITS = ("wait", "join", "_wait_for_tstate_lock", "_shutdown")
 _POOL = os.path.join("concurrent", "futures", "thread.py")
 _RUNNER = os.path.join(OWN_FOLDER, "runner", "")
 _COLLECTIVES = "/distributed_c10d.py"
+
+
+def current_frames() -> dict[int, FrameType]:
+    """Python 3.11 deadlocks if a collection begins inside this call (CPython issue 106883)."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if collects:
+            gc.enable()
 
 
 class Standstill:
@@ -76,7 +88,7 @@ class Standstill:
         return found
 
     def _frames(self) -> dict[threading.Thread, FrameType]:
-        frames = sys._current_frames()
+        frames = current_frames()
         threads = (thread for thread in threading.enumerate() if thread not in self._older)
         return {thread: frames[thread.ident] for thread in threads if thread.ident in frames}
 

@@ -64,15 +64,16 @@ class Memories {
   // What remains of a dead storage lies among the host's tensors, and keeps their memory from being joined and reused.
   static constexpr size_t kBytesBetweenLooks = 1 << 13;
 
-  // A view is known by its address, which another tensor may take later.
+  // A view is known by its address, which another tensor may take later. Only one of the same elements passes for it.
   struct View {
     uint64_t signature;
     int64_t seq;
   };
 
   static uint64_t signature(const Memory& memory, const at::Tensor& view) {
-    uint64_t hash = mixed(0, memory.viewed);
+    uint64_t hash = mixed(mixed(0, memory.viewed), view.storage_offset());
     for (const int64_t size : view.sizes()) hash = mixed(hash, size);
+    for (const int64_t stride : view.strides()) hash = mixed(hash, stride);
     return hash;
   }
 
