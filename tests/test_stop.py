@@ -173,7 +173,7 @@ def test_a_healthy_run_whose_folder_has_gone_does_not_say_that_it_was_recorded(r
 def test_a_look_at_the_threads_survives_a_collection_that_is_due(tmp_path):
     source = """
     import faulthandler, gc, threading
-    from opscope.runner.standstill import current_frames
+    from opscope.capture.threads import current_frames
     faulthandler.dump_traceback_later(60, exit=True)
     for threshold in range(1, 20):
         gc.collect()

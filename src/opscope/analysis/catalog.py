@@ -112,7 +112,10 @@ class Catalog:
 
     def inner_frames(self, site: int) -> list[int]:
         """The user's innermost frame, then the innermost frame of a library that it called, as far as they exist."""
-        stack = self.row("stacks", self.row("sites", site)["stack"])
+        return self.inner_frames_of(self.row("sites", site)["stack"])
+
+    def inner_frames_of(self, key: int) -> list[int]:
+        stack = self.row("stacks", key)
         frames, user, library = stack["frames"], stack["user_frame"], stack["library_frame"]
         called = frames[len(frames) - frames[::-1].index(user) :] if user in frames else frames
         return [key for key in (user, library if library in called else None) if key is not None]

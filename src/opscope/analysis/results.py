@@ -20,6 +20,23 @@ class PathSite(Site):
 
 
 @dataclass(frozen=True)
+class CauseSite(Site):
+    """A line before the origin that explains the offending value, with one sentence on how."""
+
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The failing batch. `rows` count in the data set and `positions` in the batch; `tensors` has the `seq` of each."""
+
+    text: str | None
+    rows: list[int] | None
+    positions: list[int] | None
+    tensors: dict[str, int]
+
+
+@dataclass(frozen=True)
 class Excerpt:
     """The source lines of one expression. It begins at character `start` of the first and ends at `end` of the last."""
 
@@ -71,6 +88,10 @@ class Why:
     other_sources: list[Site] = field(default_factory=list)
     other_harms: list[HarmDone] = field(default_factory=list)
     iteration: int | None = None  # of the compiled loop that the origin is in, from 0
+    causes: list[CauseSite] = field(default_factory=list)  # from the origin back
+    rows: list[int] | None = None  # the offending examples, by their indices in the data set
+    batch: Batch | None = None
+    clock: dict[str, int] = field(default_factory=dict)  # the program's own counts of steps, at the origin
 
 
 @dataclass(frozen=True)

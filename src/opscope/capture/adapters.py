@@ -13,8 +13,17 @@ _ADAPTERS = {"torch": "TorchAdapter", "jax": "JaxAdapter", "tensorflow": "Tensor
 
 
 def attach_on_import(session: Session, undo: ExitStack) -> None:
+    after_import(undo, "numpy", functools.partial(_watch_host_data, session))
     for framework in _ADAPTERS:
         after_import(undo, framework, functools.partial(_attach, session, framework))
+
+
+def _watch_host_data(session: Session, _numpy: ModuleType) -> None:
+    if session.is_open:
+        with session.bookkeeping("NumPy's errors"):
+            from opscope.capture.host_data.precursors import Precursors
+
+            session.scenes.precursors = Precursors(session.hooks, lambda: session.steps.current)
 
 
 def _attach(session: Session, framework: str, _module: ModuleType) -> None:

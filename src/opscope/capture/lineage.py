@@ -5,11 +5,13 @@ one tensor. Each flow points to the flow that it came from, so a history lives e
 """
 
 import itertools
+import json
 import weakref
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from opscope.capture.scene import Scene
 from opscope.capture.sites import Site
 from opscope.recording.summary import Summary
 from opscope.recording.vocabulary import DELIBERATE, Cause, Phase
@@ -47,6 +49,7 @@ class TaintSource:
     absorbed_by: Site | None = None
     expected_in: list[Any] = field(default_factory=list)  # the regions that were masked or absorbed
     arrival: Arrival | None = None
+    scene: Scene | None = None
 
     @property
     def is_deliberate(self) -> bool:
@@ -114,6 +117,7 @@ def by_blame(flow: Flow) -> tuple[bool, bool, bool, bool, int]:
 
 class Lineage:
     def __init__(self, writer: Writer, budget: int) -> None:
+        self.take_scene: Callable[[], Scene | None] = lambda: None
         self._writer = writer
         self._ids = itertools.count()
         self._alive: weakref.WeakSet[Flow] = weakref.WeakSet()
@@ -145,7 +149,7 @@ class Lineage:
 
     def attach(self, birth: Flow, operands: list[OperandRow]) -> None:
         """Keep the inputs of the op that began a taint source. The first birth at each place is written at once."""
-        birth.source.operands = operands
+        birth.source.operands, birth.source.scene = operands, self.take_scene()
         size = _size(operands)
         self._kept_bytes += size
         weakref.finalize(birth, self._release, size).atexit = False
@@ -187,6 +191,9 @@ class Lineage:
                 flow.doubt, flow.doubt_since = doubt, step
         self._latest_births = {key: birth for key, birth in self._latest_births.items() if birth.id < mark}
 
+    def pin(self, seq: int) -> None:
+        self._written_seqs.add(seq)
+
     def pinned_seqs(self) -> set[int]:
         return self._written_seqs | {flow.seq for flow in self._alive}
 
@@ -223,6 +230,7 @@ class Lineage:
             inferred=flow.inferred,
             iteration=flow.iteration,
             doubt=flow.doubt,
+            clock=json.dumps(source.scene.clock) if is_birth and source.scene and source.scene.clock else None,
             **(source.arrival._asdict() if is_birth and source.arrival else {}),
         )
         if is_birth:

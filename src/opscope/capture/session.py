@@ -18,10 +18,12 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from opscope.capture.exchanges import Exchanges
 from opscope.capture.failures import absorb, in_one_line, pass_on_signal
-from opscope.capture.lineage import Lineage, TaintSource
+from opscope.capture.lineage import Flow, Lineage, TaintSource
 from opscope.capture.membership import Membership
 from opscope.capture.observers import Observer
 from opscope.capture.options import Options
+from opscope.capture.scene import Scene
+from opscope.capture.scenes import Scenes
 from opscope.capture.sites import Site, Sites
 from opscope.capture.sources import Sources, known_sources
 from opscope.capture.stacks import Stacks
@@ -130,7 +132,7 @@ class Session:
             "ending": None,
             "error": None,
         }
-        self._undo = ExitStack()
+        self.hooks = ExitStack()  # takes them out again
         self._gaps: dict[Hashable, dict[str, Any]] = {}
         self._harms_seen: set[tuple[Harm, Hashable, bool]] = set()
         self._fault_steps: set[int] = set()
@@ -143,6 +145,8 @@ class Session:
         self.stacks = Stacks(self.writer, self.sources, caller if is_launcher else None)
         self.sites = Sites(self.writer, options.watch, is_detailed=options.detail == "stats")
         self.lineage = Lineage(self.writer, options.max_disk)
+        self.scenes = Scenes(self.writer, self.stacks, self.lineage, self.thread.ident, options.max_disk)
+        self.lineage.take_scene = self._take_scene
         self.exchanges = Exchanges(self.writer, self.lineage)
         self.steps = Steps(outer_calls, self._step_began)
         _watch_forks()
@@ -174,7 +178,7 @@ class Session:
 
     def attach(self, framework: str, make_adapter: Callable[["Session", ExitStack], Adapter]) -> None:
         """Start recording a framework that the program has imported. A failure is a gap, and leaves no hook behind."""
-        undo = self._undo.enter_context(ExitStack())  # to which an adapter adds as the program imports more
+        undo = self.hooks.enter_context(ExitStack())  # to which an adapter adds as the program imports more
         try:
             if self.facts["framework"] is None:
                 self.writer.start()
@@ -254,7 +258,7 @@ class Session:
         if key in self._harms_seen or (self.harm_count >= _MOST_HARMS and not is_first_fault):
             return
         self._harms_seen.add(key)
-        self.lineage.write(flow)
+        self.write_history(flow)
         self.exchanges.write_held()
         self.writer.add(
             "harms", id=self.harm_count, kind=kind, seq=seq, site=site.id, step=step, flow=flow.id, stops=stops,
@@ -265,6 +269,19 @@ class Session:
             self._fault_steps = {step, flow.birth.step}
             self.stop_for_harm()
         self.writer.flush()
+
+    def write_history(self, flow: Flow) -> None:
+        """With the batch and the state that its births met."""
+        self.lineage.write(flow)
+        with self.bookkeeping("the failing batch"):
+            for member in self.scenes.write(flow):
+                text = f"the batch's {member.name} is too large to keep within --max-disk"
+                self.gap(GapId.BATCH_NOT_KEPT, text, hides_harm=False)
+
+    def _take_scene(self) -> Scene | None:
+        with self.bookkeeping("the batch and the names of the state"):
+            return self.scenes.take()
+        return None
 
     def stop_for_harm(self) -> None:
         self._ask_for_part()
@@ -431,7 +448,7 @@ class Session:
     def detach(self) -> None:
         self.is_open = self.is_in_window = False
         Session.active = None
-        self._undo.close()
+        self.hooks.close()
 
     def _note_what_was_left_out(self) -> None:
         options, count = self.options, self.steps.count

@@ -94,7 +94,7 @@ class Sources:
 
     def _copy(self, file: SourceFile, part: Path) -> None:
         text = "".join(file.lines) if file.lines and self._may_copy(file, part) else None
-        self._writer.add("files", id=file.id, host=self._host, path=file.path, owner=file.owner, text=text)
+        self._writer.add("files", id=file.id, host=self._host, path=_shown(file.path), owner=file.owner, text=text)
 
     def masked(self, message: str, command: list[str]) -> str:
         """A message of the program's, which may repeat a credential from its command, environment or source."""
@@ -196,3 +196,10 @@ def _process_start() -> float:
         ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19]) + 1
         return time.time() - max(time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK"), 0)
     return time.time()
+
+
+def _shown(path: str) -> str:
+    """A notebook's cell goes by the name that tracebacks give it."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    name = getattr(getattr(shell, "compile", None), "format_code_name", lambda _: None)(path)
+    return " ".join(name) if name else path

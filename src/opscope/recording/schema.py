@@ -45,12 +45,21 @@ TABLES: dict[str, Columns] = {
         "id BIGINT, seq BIGINT, site INTEGER, step BIGINT, birth BIGINT, parent BIGINT, skipped BOOLEAN,"
         "others BIGINT[], cause VARCHAR, nan BIGINT, pos_inf BIGINT, neg_inf BIGINT, masked_by INTEGER,"
         "absorbed_by INTEGER, inferred BOOLEAN, iteration BIGINT, doubt VARCHAR, channel VARCHAR,"
-        "number BIGINT, sources INTEGER[], adds BOOLEAN"
+        "number BIGINT, sources INTEGER[], adds BOOLEAN, clock VARCHAR"
     ),
     "operands": _columns(
         "flow BIGINT, position INTEGER, name VARCHAR, seq BIGINT, whole BOOLEAN, dtype VARCHAR, shape BIGINT[],"
         "nan BIGINT, pos_inf BIGINT, neg_inf BIGINT, min DOUBLE, max DOUBLE, sample_at BIGINT[], sample DOUBLE[],"
-        "data BLOB"
+        "data BLOB, hits BIGINT[][]"
+    ),
+    "batches": _columns(
+        "flow BIGINT, name VARCHAR, seq BIGINT, step BIGINT, shape BIGINT[], axis INTEGER, batch BIGINT,"
+        "examples BIGINT[], ordered BOOLEAN, subset BOOLEAN"
+    ),
+    "states": _columns("flow BIGINT, name VARCHAR, role VARCHAR, seq BIGINT, stack INTEGER, update_stack INTEGER"),
+    "precursors": _columns(
+        "flow BIGINT, kind VARCHAR, stack INTEGER, step BIGINT, text VARCHAR, example BIGINT, nan BIGINT, inf BIGINT,"
+        "matched BOOLEAN"
     ),
     "sends": _columns("channel VARCHAR, number BIGINT, flow BIGINT, targets INTEGER[]"),
     "harms": _columns(
@@ -75,6 +84,9 @@ REQUIRED: dict[str, list[str]] = {
     "trends": ["site", "first_step", "last_step"],
     "flows": ["id", "seq", "site", "step", "birth"],
     "operands": ["flow", "position"],
+    "batches": ["flow", "name", "seq", "step"],
+    "states": ["flow", "name", "role", "seq"],
+    "precursors": ["flow", "kind", "stack", "step", "text"],
     "sends": ["channel", "number"],
     "harms": ["id", "kind", "seq", "site", "step", "flow", "stops"],
 }

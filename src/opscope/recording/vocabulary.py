@@ -88,6 +88,7 @@ class Cause(StrEnum):
     ALLOWED = "allowed"  # inside opscope.allow()
     EARLIER = "earlier"  # there before recording began
     RECEIVED = "received"  # from another process, which holds the history before that
+    OUT_OF_RANGE = "out_of_range"  # no non-finite value, but an index that the program ended on
     # The rest begin where an op makes more of a deliberate value than carrying it.
     REDUCED = "reduced"  # a maximum or logsumexp let a deliberate infinity through
     CONVERTED = "converted"  # Inf became NaN
@@ -111,6 +112,14 @@ class Harm(StrEnum):
     ERROR = "error"  # the program ended on an op or a check that refused the value
 
 
+class Precursor(StrEnum):
+    """What was seen of a non-finite value before any tensor held it."""
+
+    FLOAT_ERROR = "float_error"  # NumPy reported it
+    ASSIGNED_COLUMN = "assigned_column"  # of a data frame
+    CONVERTED_COLUMN = "converted_column"  # which held it when the frame became an array
+
+
 class GapId(StrEnum):
     """What kind of thing a recording lacks. The ids are stable, and the texts are not."""
 
@@ -124,6 +133,7 @@ class GapId(StrEnum):
     QUIT = "quit"
     SOURCE_EDITED = "source_edited"
     WATCH_NOT_KEPT = "watch_not_kept"
+    BATCH_NOT_KEPT = "batch_not_kept"
     UNRECORDED_THREAD = "unrecorded_thread"
     UNRECORDED_RUN = "unrecorded_run"
     OPAQUE_OP = "opaque_op"

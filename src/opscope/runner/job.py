@@ -15,6 +15,7 @@ from typing import Any
 
 from opscope.capture.session import Session
 from opscope.capture.stop import FAULT, Stop
+from opscope.capture.threads import current_frames
 from opscope.recording.layout import (
     PROCESS,
     Mark,
@@ -30,7 +31,6 @@ from opscope.recording.vocabulary import Ending
 from opscope.runner.aftermath import Aftermath
 from opscope.runner.departure import Departure
 from opscope.runner.sigterm import Sigterm
-from opscope.runner.standstill import current_frames
 
 # Answers for one attempt or for all, given the descriptions of their processes. Returns the exit status called for.
 VerdictPrinter = Callable[[Session, int | None, list[dict[str, Any]]], int | None]

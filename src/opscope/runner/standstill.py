@@ -1,9 +1,7 @@
 """Tells a stopped program that is still at work, as on a checkpoint, from one that waits for what will never come."""
 
-import gc
 import itertools
 import os
-import sys
 import threading
 import time
 import traceback
@@ -11,6 +9,7 @@ from types import FrameType
 
 from opscope.capture.session import Session
 from opscope.capture.sources import OWN_FOLDER
+from opscope.capture.threads import current_frames
 from opscope.formats.owners import owner_of
 from opscope.recording.vocabulary import Owner
 
@@ -23,17 +22,6 @@ _WAITS = ("wait", "join", "_wait_for_tstate_lock", "_shutdown")
 _POOL = os.path.join("concurrent", "futures", "thread.py")
 _RUNNER = os.path.join(OWN_FOLDER, "runner", "")
 _COLLECTIVES = "/distributed_c10d.py"
-
-
-def current_frames() -> dict[int, FrameType]:
-    """Python 3.11 deadlocks if a collection begins inside this call (CPython issue 106883)."""
-    collects = gc.isenabled()
-    gc.disable()
-    try:
-        return sys._current_frames()
-    finally:
-        if collects:
-            gc.enable()
 
 
 class Standstill:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from opscope.analysis.results import Element, PathSite, TrendPoint, Why
+from opscope.analysis.results import CauseSite, Element, PathSite, TrendPoint, Why
 from opscope.analysis.wording import element, number
 from opscope.recording.phrases import place
 from opscope.views.prose import VERDICT_STYLES, draw_excerpt, wrapped
@@ -28,9 +28,12 @@ def draw_why(answer: Why, width: int | None = None) -> Iterator[Text]:
         yield Text()
     for excerpt in answer.source:
         yield from draw_excerpt(excerpt)
-    body = [(answer.mechanism, "bold"), *((detail, "") for detail in answer.details)]
-    body += [(_more_elements(answer.elements), "dim"), (answer.remedy, "green")]
-    for text, style in body:
+    if answer.mechanism:
+        yield from sentence(plain(answer.mechanism, "bold"))
+    for cause in answer.causes[answer.origin is None :]:  # with no origin, the first is the op shown above
+        yield from sentence(Text.assemble(("← ", "dim"), plain(f"{_where(cause)}  ", "cyan"), plain(cause.text)))
+    body = [(answer.batch and answer.batch.text, ""), (answer.remedy, "green"), *((own, "") for own in answer.details)]
+    for text, style in (*body, (_more_elements(answer.elements), "dim")):
         if text:
             yield from sentence(plain(text, style))
     if answer.trend:
@@ -46,6 +49,12 @@ def draw_why(answer: Why, width: int | None = None) -> Iterator[Text]:
         yield Text()
     for note in dict.fromkeys(notes):
         yield from sentence(plain(note, "dim"))
+
+
+def _where(cause: CauseSite) -> str:
+    library = cause.library_frame
+    inside = f", in {place(library.file, library.line)}" if library else ""
+    return place(cause.file, cause.line) + inside
 
 
 def _more_elements(elements: list[Element]) -> str | None:

@@ -113,11 +113,13 @@ def feeds(index: Index, step: int | None, rank: int | None) -> list[Feed]:
     for process in index.processes(rank)[:1]:
         entering = among("site", (row["id"] for row in process.select("sites", "phase = ?", Phase.INPUT, columns="id")))
         for candidate in [site.step for site in index.fault] if step is None else [step]:
-            if found := _feeds_at(process, entering, int(candidate)):
+            if found := _feeds_at(process, entering, int(candidate), _failing_batch(index, process, int(candidate))):
                 return found
         if step is None:
             lasts = [_last_step(process, "feeds", "true"), _last_step(process, "events", entering)]
-            return _feeds_at(process, entering, max(last or 0 for last in lasts))
+            return _feeds_at(
+                process, entering, (last := max(own or 0 for own in lasts)), _failing_batch(index, process, last)
+            )
     return []
 
 
@@ -137,8 +139,17 @@ def _sites(index: Index, rank: int | None) -> list[Row]:
     return [site for process in index.processes(rank) for site in process.sites]
 
 
-def _feeds_at(process: Process, entering: str, step: int) -> list[Feed]:
+def _failing_batch(index: Index, process: Process, step: int) -> dict[str, int]:
+    """The tensors that a loader gave for the step in which the fault was born, whenever it fetched them."""
+    why = index.why if process.has_rows("batches") else None
+    site = why and (why.origin or next(iter(why.causes), None))
+    is_its = site and site.step == step and index.of(site.attempt, site.rank) is process
+    return why.batch.tensors if why and why.batch and is_its else {}
+
+
+def _feeds_at(process: Process, entering: str, step: int, batch: dict[str, int]) -> list[Feed]:
     fed = process.select("feeds", f"step = {step}")
+    fed += [{"name": name, "seq": seq} for name, seq in batch.items() if name not in {row["name"] for row in fed}]
     events = load_events(process, (row["seq"] for row in fed if row["seq"] is not None))
     found = [Feed(**vars(events[row["seq"]]), feed=row["name"]) for row in fed if row["seq"] in events]
     others = select_events(process, f"{entering} AND step = {step} ORDER BY seq")

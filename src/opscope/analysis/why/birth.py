@@ -1,15 +1,26 @@
 """The facts about the op to blame, in the form that mechanisms ask for them."""
 
+import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
 
 from opscope.analysis import wording
 from opscope.analysis.catalog import Catalog
 from opscope.analysis.dtypes import LIMITS
 from opscope.analysis.results import Element
+from opscope.analysis.why.causes.leads import Clues, Lead, Offence
+from opscope.analysis.why.causes.python_numbers import python_number
+from opscope.analysis.why.upstream import Tensor, Upstream
+from opscope.recording.arrays import decode
 from opscope.recording.phrases import count
 from opscope.recording.reader import Row
 from opscope.recording.schema import RESULT, TABLES
+
+_MOST_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -25,6 +36,14 @@ class Value:
     @property
     def is_tensor(self) -> bool:
         return self.row["dtype"] is not None
+
+    @property
+    def is_bad(self) -> bool:
+        return any(self.row[column] for column in ("nan", "pos_inf", "neg_inf"))
+
+    @property
+    def is_integer(self) -> bool:
+        return "int" in (self.row["dtype"] or "")
 
     @property
     def size(self) -> int | None:
@@ -51,7 +70,7 @@ class Value:
 
     def __str__(self) -> str:
         if self.first is not None:
-            return f"{wording.element(self.name, self.index())} = {wording.number(self.first)}"
+            return f"{wording.element(self.name, self.index())} = {wording.number(self.first, '.0f' if self.is_integer else None)}"
         if self.size == 0:
             return f"{self.name} of shape {self.row['shape']}"
         if self.row["min"] is None:
@@ -61,10 +80,15 @@ class Value:
 
 
 class Birth:
-    """`flow` is a row of the flows table, or of the harms table where the harm itself is to blame."""
+    """`flow` is a row of the flows table, or of the harms table where the harm itself is to blame.
 
-    def __init__(self, catalog: Catalog, flow: Row) -> None:
+    `history` has the flows that lead to the harm, whose scenes name the batch and the state.
+    """
+
+    def __init__(self, catalog: Catalog, flow: Row, history: Sequence[Row] = ()) -> None:
         self.catalog, self.flow = catalog, flow
+        own = (each for each in (*history, flow) if each.get("cause") and catalog.of(each) is catalog)
+        self.upstream = Upstream(catalog, [each["id"] for each in own])
         self.site = catalog.row("sites", flow["site"])
         self.op, self.kind, self.dtype = self.site["op"], self.site["kind"], self.site["dtype"]
         self.forward = None if self.site["forward_site"] is None else catalog.row("sites", self.site["forward_site"])
@@ -88,6 +112,37 @@ class Birth:
     def bad_count(self) -> int:
         return sum(self.flow.get(column) or 0 for column in ("nan", "pos_inf", "neg_inf"))
 
+    @functools.cached_property
+    def tensor(self) -> Tensor | None:
+        """The op's own event."""
+        return self.upstream.tensor(self.flow["seq"])
+
+    def array(self, value: Value) -> NDArray[Any] | None:
+        """All of its elements, if they were kept."""
+        where = "flow = ? AND position = ? AND name = ? AND data IS NOT NULL"
+        kept = self.catalog.select(
+            "operands", where, self.flow["id"], value.row["position"], value.name, columns="data"
+        )
+        return decode(value.row["dtype"], value.row["shape"], kept[0]["data"]) if kept else None
+
+    def follow(self, given: Value, offence: Offence, value: float | None = None, *, is_whole: bool = False) -> Clues:
+        """Where to look for what is wrong with an input."""
+        if self.tensor is None:
+            return []
+        if (
+            (source := self.upstream.tensor(given.row["seq"])) is None
+            or (source.constant is not None
+            and source.kind != "input")
+        ):
+            is_number = not given.is_tensor or given.row["shape"] == []
+            return python_number(self.tensor, given.first) if is_number and given.first is not None else []
+        lead = Lead(source, offence, value, is_whole)
+        if given.row["whole"]:
+            return [lead]
+        others = {own.row["seq"] for own in self.inputs} - {source.seq}
+        pieces = [own for own in self.tensor.inputs if own.seq not in others]
+        return [lead.carried(piece)] if (piece := lead.likeliest(pieces)) else []
+
     def input(self, at: int) -> Value | None:
         return self.inputs[at] if -len(self.inputs) <= at < len(self.inputs) else None
 
@@ -104,7 +159,8 @@ class Birth:
         """Such as `input[17, 2] = 0.0 gave -inf (1 of 256 elements)`."""
         values = self.inputs if inputs is None else inputs
         known = [value for value in values if not value.is_tensor or value.size is not None]
-        given = [str(value) for value in known or values[:1]]
+        given = [str(value) for value in (known or values[:1])[:_MOST_SHOWN]]
+        given += [count(len(known) - _MOST_SHOWN, "other input")] * (len(known) > _MOST_SHOWN)
         subject = " and ".join(filter(None, [", ".join(given[:-1]), *given[-1:]])) or "it"
         if self.result is None or self.value is None:
             return f"{subject} gave a non-finite result"

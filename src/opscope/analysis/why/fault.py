@@ -6,6 +6,7 @@ from opscope.analysis import wording
 from opscope.analysis.catalog import Catalog, MissingRow
 from opscope.analysis.results import HarmDone, PathSite, Why
 from opscope.analysis.why import guarded
+from opscope.analysis.why.background import background, clock_of, in_own_terms
 from opscope.analysis.why.birth import Birth
 from opscope.analysis.why.mechanisms import UNDEFINED_FORMS, explain
 from opscope.analysis.why.origin import Origin, find_origin, is_arrival, local_history
@@ -66,7 +67,7 @@ def _explained(catalog: Catalog, origin: Origin, harm: Row, later_harms: list[Ro
 
     blamed = origin.history[origin.at] if origin.at < len(origin.history) else harm
     home = catalog.of(blamed)
-    birth, site = Birth(home, blamed), home.site(blamed)
+    birth, site = Birth(home, blamed, origin.history), home.site(blamed)
     if origin.cause == Cause.DATA and birth.op == "Const":  # an array that was traced into a graph
         site = replace(site, phase=Phase.INPUT)
     explanation, iteration = explain(birth, origin), blamed.get("iteration")
@@ -74,20 +75,29 @@ def _explained(catalog: Catalog, origin: Origin, harm: Row, later_harms: list[Ro
     if returned := next((flow for flow in origin.history[origin.at :] if flow["inferred"]), None):
         where = wording.op_and_line(catalog.of(returned), returned["site"])
         details.append(f"The value was read out, and is taken to be the one that came back in {where}.")
+    behind = background(birth, explanation, origin.history[origin.at :])
+    clock = clock_of(origin.history[origin.at :], site.step)
+    own_terms = in_own_terms(clock, site.step)
+    is_same_step = site.step == harm["step"]
+    birthplace = _birthplace(site, iteration, origin, harm, catalog.reader.parts, own_terms)
     return Why(
         "fault",
         origin=site,
         mechanism=explanation.text,
         path=path,
-        summary=f"{done.text}. {_birthplace(site, iteration, origin, harm, catalog.reader.parts)}",
+        summary=f"{done.text}{own_terms * is_same_step}. {birthplace}",
         iteration=iteration,
         harm=done,
         mechanism_id=explanation.id,
         details=details,
-        remedy=wording.in_words_of(catalog.part.facts.get("framework"), explanation.remedy),
+        remedy=wording.in_words_of(catalog.part.facts.get("framework"), behind.remedy),
         source=[heading_only(home.excerpt(frame)) for frame in home.inner_frames(blamed["site"])],
         elements=birth.elements(),
-        trend=explanation.trend,
+        trend=behind.trend,
+        causes=behind.causes,
+        rows=behind.batch and behind.batch.rows,
+        batch=behind.batch,
+        clock=clock,
         other_sources=_other_sources(catalog, origin),
         other_harms=_unrelated_harms(catalog, origin, later_harms),
     )
@@ -129,8 +139,8 @@ def _on_rank(rank: int, parts: list[Part]) -> str:
     return f" on rank {rank}" if any(part.rank or part.facts.get("world_size") for part in parts) else ""
 
 
-def _birthplace(site: Site, iteration: int | None, origin: Origin, harm: Row, parts: list[Part]) -> str:
-    when = f" at step {site.step}" if site.step != harm["step"] else ""
+def _birthplace(site: Site, iteration: int | None, origin: Origin, harm: Row, parts: list[Part], own_terms: str) -> str:
+    when = f" at step {site.step}{own_terms}" if site.step != harm["step"] else ""
     when += _on_rank(site.rank, parts)
     when += f" in attempt {site.attempt}" if any(part.attempt != site.attempt for part in parts) else ""
     if site.phase == Phase.INPUT:

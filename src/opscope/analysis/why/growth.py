@@ -59,3 +59,13 @@ def _is_sustained(tail: list[TrendPoint]) -> bool:
     # One jump among small rises is a spike.
     largest_jump = max(later.magnitude / earlier.magnitude for earlier, later in itertools.pairwise(tail))
     return _growth(tail) >= _LEAST_GROWTH and _growth(tail) / largest_jump >= 2
+
+
+def onset(points: list[TrendPoint], tail: list[TrendPoint]) -> TrendPoint:
+    """The point at which the rise that `tail` samples begins."""
+    at = points.index(tail[0])
+    while at and points[at].magnitude > points[at - 1].magnitude * _LEAST_RISE:
+        at -= 1
+    while points[at + 1].magnitude <= points[at].magnitude * _LEAST_RISE and points[at + 1] != tail[1]:
+        at += 1
+    return points[at]

@@ -6,8 +6,11 @@ from dataclasses import replace
 from opscope.analysis import wording
 from opscope.analysis.catalog import Catalog
 from opscope.analysis.why.birth import Birth
-from opscope.analysis.why.computed import SAFE_WHERE, explain_computed
+from opscope.analysis.why.causes.host_data import other_bytes
+from opscope.analysis.why.causes.leads import Offence
+from opscope.analysis.why.computed import explain_computed
 from opscope.analysis.why.explanation import Explanation
+from opscope.analysis.why.gradients import SAFE_WHERE
 from opscope.analysis.why.origin import Origin
 from opscope.analysis.wording import line_of, op_and_line
 from opscope.recording.reader import Row
@@ -35,6 +38,9 @@ def explain(birth: Birth, origin: Origin) -> Explanation:
         text = f"a non-finite scalar was used in {birth.op}: {birth.equation(birth.arguments)}."
         return Explanation("scalar", text, "Look at how that number is computed, outside the tensor code.")
     found = _masked_row(birth, origin) or _undefined_form(birth) or _escaped(birth, origin)
+    masked = [value for value in birth.inputs if value.row["neg_inf"]]
+    if clues := [clue for value in masked[:1] for clue in birth.follow(value, Offence.MASKED)]:
+        return replace(found, clues=clues)
     return replace(found, details=[*found.details, _deliberate_source(birth.catalog, origin)])
 
 
@@ -51,6 +57,10 @@ def _uninitialised(birth: Birth, origin: Origin) -> Explanation:
 
 def _bad_data(birth: Birth, origin: Origin) -> Explanation:
     word = wording.non_finite_word(birth.flow)
+    if birth.tensor and (writers := other_bytes(birth.tensor)):
+        text = f"reused memory: bytes that were written as integers read as {word} in {birth.dtype} ({birth.share()})."
+        details = _first_use(birth.catalog, origin, "It spread to other values in")
+        return Explanation("reused_memory", text, None, details, clues=[*writers])
     text = f"bad input data: the tensor already held {word} when it entered here ({birth.share(with_first=True)})."
     remedy = "Fix, drop or mask these values where the data is read or prepared."
     if birth.op == "RestoreV2":
@@ -75,7 +85,8 @@ def _first_use(catalog: Catalog, origin: Origin, lead: str) -> list[str]:
 
 def _masked_row(birth: Birth, origin: Origin) -> Explanation | None:
     before = origin.history[origin.at - 1]
-    if birth.kind in (Kind.SOFTMAX, Kind.ATTENTION) and not before["nan"] and not before["pos_inf"]:
+    is_in_mask = not any(value.is_bad for value in birth.inputs if value.name in ("query", "key", "value"))
+    if birth.kind in (Kind.SOFTMAX, Kind.ATTENTION) and is_in_mask and not before["nan"] and not before["pos_inf"]:
         share = birth.share(with_first=True)
         text = f"fully masked softmax: every entry of a row is -inf, so {birth.op} is 0 / 0 ({share})."
         remedy = (
@@ -147,6 +158,6 @@ def _through_unselected_branch(birth: Birth, origin: Origin, found: Explanation)
         return found
     text = (
         f"{found.text} This is an unselected where branch: the mask at {line_of(catalog, masked_by)} discards the "
-        f"value, so the loss is finite, but the backward pass still multiplies it by a zero gradient, which gives NaN."
+        f"value, but the backward pass still multiplies it by a zero gradient, which gives NaN."
     )
     return replace(found, id="unselected_branch", text=text, remedy=SAFE_WHERE)

@@ -1,141 +1,218 @@
-"""Looks a few ops upstream of a birth, among finite values: where a zero came from, and what was meant to stop it."""
+"""The recorded tensors before a birth, as a graph to walk back through, with the batch and the state among them."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+import functools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-from opscope.analysis.catalog import Catalog
+from numpy.typing import NDArray
+
+from opscope.analysis.catalog import Catalog, among
 from opscope.analysis.dtypes import LIMITS
-from opscope.analysis.why.birth import Value
-from opscope.analysis.why.syntax import floats_in
+from opscope.recording.arrays import decode
 from opscope.recording.reader import Row
 from opscope.recording.vocabulary import Kind, Phase
 
-_DEPTH = 8
-_PASSES_THROUGH = (Kind.VIEW, Kind.MOVE, Kind.CAST)
-_KEEPS_ZERO = (*_PASSES_THROUGH, Kind.MUL, Kind.DIV, Kind.SQRT, Kind.POW, Kind.ADD, Kind.CLAMP)
+_WINDOW = 2048  # events that one query fetches
+_COLUMNS = "seq, site, step, inputs, shape, finite, nan, pos_inf, neg_inf, min, max, attributes"
+_DEPTH = 24
+_CARRYING = (Kind.VIEW, Kind.MOVE, Kind.CAST)
+# What the frameworks call a Python number that stands for the first operand, or for the second.
+_FIRST, _SECOND = ("input", "x", "x1", "a", "base"), ("other", "y", "x2", "b", "exponent", "scalar", "scalars")
+_FILLS = ("value", "fill_value", "x", "s")
+
+Bounds = tuple[float, float]
 
 
-class LostEpsilon(NamedTuple):
-    site: int
-    epsilon: float
-    dtype: str
-    beside_one: bool = False  # lost in 1 - eps or 1 + eps, rather than by itself
+class Upstream:
+    """`births` are the flows whose scenes name the batch and the state."""
 
+    def __init__(self, catalog: Catalog, births: Iterable[int]) -> None:
+        self.catalog, self._births = catalog, among("flow", births)
+        self._windows: dict[int, dict[int, Tensor]] = {}
 
-def producer(catalog: Catalog, value: Value) -> Row | None:
-    """The event that computed a value, looking through views and plain copies. None if several did."""
-    event = _sole_source(catalog, value)
-    for _ in range(_DEPTH):
-        if event is None or _kind(catalog, event) not in _PASSES_THROUGH:
-            return event
-        inputs = _float_inputs(catalog, event)
-        event = inputs[0] if len(inputs) == 1 else None
-    return None
+    @functools.cached_property
+    def members(self) -> dict[int, Row]:
+        """By seq. Where a loader's tensor is an argument of the model too, the loader knows more."""
+        return {row["seq"]: row for row in self.scene("batches", "batch IS NOT NULL, flow")}
 
+    @functools.cached_property
+    def states(self) -> dict[int, Row]:
+        return {row["seq"]: row for row in self.scene("states", "flow")}
 
-def zero_trail(catalog: Catalog, value: Value) -> Iterator[Row]:
-    """The events that a zero in `value` passed through, nearest first, for as long as the ranges prove it."""
-    event = _sole_source(catalog, value)
-    for _ in range(_DEPTH):
-        if event is None:
-            return
-        yield event
-        kind, inputs = _kind(catalog, event), _float_inputs(catalog, event)
-        if kind == Kind.DIV:
-            inputs = inputs[:1]
-        if kind != Kind.VIEW:
-            sources = [source for source in inputs if _has_zero(catalog, source)]
-            inputs = sources if kind != Kind.ADD or len(inputs) == 1 else []
-        if kind not in _KEEPS_ZERO or len(inputs) != 1:
-            return
-        event = inputs[0]
+    def scene(self, table: str, order: str) -> list[Row]:
+        return (
+            self.catalog.select(table, f"{self._births} ORDER BY {order}") if self.catalog.part.has_rows(table) else []
+        )
 
-
-def integer_behind(catalog: Catalog, cast: Row) -> Row | None:
-    """The event that computed the integers, such as a count, which a cast made floats of."""
-    event: Row | None = cast
-    for _ in range(_DEPTH):
-        if event is None or _kind(catalog, event) not in _PASSES_THROUGH:
-            return event
-        if len(_first_inputs(event)) != 1 or _float_inputs(catalog, event):
+    def tensor(self, seq: int | None) -> "Tensor | None":
+        """None if its event was dropped, or was never written."""
+        if seq is None:
             return None
-        event = catalog.event(event["inputs"][0])
-    return None
+        if (window := seq // _WINDOW) not in self._windows:
+            where = f"seq BETWEEN {window * _WINDOW} AND {(window + 1) * _WINDOW - 1}"
+            events = self.catalog.select("events", where, columns=_COLUMNS)
+            self.catalog.load("sites", (event["site"] for event in events))
+            self._windows[window] = {event["seq"]: Tensor(self, event) for event in events}
+        return self._windows[window].get(seq)
+
+    def forward_of(self, gradient: "Tensor") -> "Tensor | None":
+        """The latest result of the op whose gradient this is a part of."""
+        if (site := gradient.site["forward_site"]) is None:
+            return None
+        (found,) = self.catalog.select("events", "site = ? AND seq < ?", site, gradient.seq, columns="max(seq) AS seq")
+        return self.tensor(found["seq"])
+
+    def values(self, member: Row) -> NDArray[Any] | None:
+        kept = self.catalog.select("tensors", "seq = ? AND data IS NOT NULL", member["seq"])
+        return decode(kept[0]["dtype"], kept[0]["shape"], kept[0]["data"]) if kept else None
 
 
-def lost_epsilon(catalog: Catalog, value: Value) -> LostEpsilon | None:
-    """A constant that was added or clamped to on the way to a zero, and that is itself zero in that op's dtype."""
-    trail = list(zero_trail(catalog, value))
-    if trail and _kind(catalog, trail[-1]) == Kind.SUB:
-        trail += _float_inputs(catalog, trail[-1])
-    for event in trail:
-        site = catalog.row("sites", event["site"])
-        if site["kind"] not in (Kind.ADD, Kind.SUB, Kind.CLAMP) or site["dtype"] not in LIMITS:
-            continue
-        for given in (*catalog.attributes(event).values(), *_spelled_out(catalog, site)):
-            slot = site["slot"] or 0
-            constant = given[slot] if isinstance(given, list) and len(given) > slot else given
-            if isinstance(constant, float) and rounds_to_zero(constant, site["dtype"]):
-                return LostEpsilon(site["id"], constant, site["dtype"])
-            if isinstance(constant, float) and 0 < abs(constant - 1) <= LIMITS[site["dtype"]].spacing / 4:
-                return LostEpsilon(site["id"], abs(constant - 1), site["dtype"], beside_one=True)
-    return None
+class Tensor:
+    """One event, with its op."""
 
+    def __init__(self, upstream: Upstream, event: Row) -> None:
+        self.upstream, self.event = upstream, event
+        self.seq: int = event["seq"]
+        self.shape: list[int] | None = event["shape"]
 
-def _spelled_out(catalog: Catalog, site: Row) -> list[float]:
-    """The floats in an op's own expression. TensorFlow has rounded them by the time that the op sees them."""
-    frames = catalog.inner_frames(site["id"]) if catalog.part.facts.get("framework") == "tensorflow" else []
-    return floats_in(catalog.excerpt(frames[-1])) if frames else []
+    @functools.cached_property
+    def site(self) -> Row:
+        return self.upstream.catalog.row("sites", self.event["site"])
 
+    @functools.cached_property
+    def attributes(self) -> dict[str, Any]:
+        return self.upstream.catalog.attributes(self.event)
 
-def rounds_to_zero(constant: float, dtype: str) -> bool:
-    return dtype in LIMITS and 0 < constant <= LIMITS[dtype].smallest / 2
+    @property
+    def kind(self) -> str:
+        """In JAX, the op at which a function such as softmax fails has the kind of that function."""
+        return {"sub": Kind.SUB, "sqrt": Kind.SQRT}.get(self.primitive, self.site["kind"])  # type: ignore[no-any-return]
 
+    @property
+    def dtype(self) -> str:
+        return str(self.site["dtype"])
 
-def masking_op(catalog: Catalog, seq: int) -> int | None:
-    """The site of a nearby `where` or mask whose gradient flows into the gradient op `seq`."""
-    level = [seq]
-    for _ in range(_DEPTH):
-        catalog.load("events", level)
-        events = [event for key in level if (event := catalog.event(key))]
-        level = []
-        for event in events:
-            site = catalog.row("sites", event["site"])
-            if site["phase"] == Phase.BACKWARD and site["forward_site"] is not None:
-                if catalog.row("sites", site["forward_site"])["kind"] == Kind.WHERE:
-                    return int(site["forward_site"])
-                level += _first_inputs(event)
-        level = level[:16]
-    return None
+    @property
+    def size(self) -> int | None:
+        return None if self.shape is None else math.prod(self.shape)
 
+    @property
+    def is_gradient(self) -> bool:
+        return bool(self.site["phase"] == Phase.BACKWARD)
 
-def _sole_source(catalog: Catalog, value: Value) -> Row | None:
-    return catalog.event(value.row["seq"]) if value.row["whole"] else None
+    @property
+    def label(self) -> str:
+        """What to call its op."""
+        forward = self.site["forward_site"]
+        return (
+            self.site["op"]
+            if forward is None
+            else f"the gradient of {self.upstream.catalog.row('sites', forward)['op']}"
+        )  # type: ignore[no-any-return]
 
+    @functools.cached_property
+    def primitive(self) -> str:
+        """The op that really ran, in lower case and with nothing but its letters and digits."""
+        kernel = str(self.site["kernel"] or self.site["op"])
+        name = kernel.split(".")[1] if kernel.startswith("aten.") else kernel
+        return "".join(filter(str.isalnum, name.lower())).removeprefix("foreach")
 
-def _kind(catalog: Catalog, event: Row) -> str:
-    return str(catalog.row("sites", event["site"])["kind"])
+    @property
+    def input_seqs(self) -> list[int]:
+        return [seq for seq in self.event["inputs"] or () if seq is not None and seq < self.seq]
 
+    @functools.cached_property
+    def inputs(self) -> list["Tensor"]:
+        return [found for seq in self.input_seqs[:1024] if (found := self.upstream.tensor(seq))]
 
-def _first_inputs(event: Row) -> list[int]:
-    return list(event["inputs"] or ())[:4]
+    @property
+    def carries(self) -> bool:
+        """Whether it only moves elements, or changes their type."""
+        return self.kind in _CARRYING
 
+    @functools.cached_property
+    def sources(self) -> list["Tensor"]:
+        """The inputs that give its values, without those that only say which or how: indices, masks and shapes."""
+        if self.kind == Kind.CAST:
+            return self.inputs
+        if self.dtype in LIMITS:
+            return [own for own in self.inputs if own.dtype in LIMITS or own.site["dtype"] is None]
+        alike = [own for own in self.inputs if own.dtype == self.dtype]
+        is_joining = any(word in self.primitive for word in ("cat", "stack", "pack", "assembled"))
+        return alike if is_joining or not self.carries else alike[:1]
 
-def _float_inputs(catalog: Catalog, event: Row) -> list[Row]:
-    catalog.load("events", _first_inputs(event))
-    inputs = filter(None, map(catalog.event, _first_inputs(event)))
-    return [source for source in inputs if catalog.row("sites", source["site"])["dtype"] in LIMITS]
+    @property
+    def range(self) -> Bounds | None:
+        """Of its finite elements, if it was measured."""
+        low, high = self.event["min"], self.event["max"]
+        return None if low is None or high is None else (low, high)
 
+    @functools.cached_property
+    def bounds(self) -> Bounds | None:
+        """Its range, or else one that encloses it."""
+        found, pending = list[Bounds](), [self]
+        for _ in range(64 * _DEPTH):
+            if not pending:
+                return (min(low for low, _ in found), max(high for _, high in found)) if found else None
+            own = pending.pop()
+            if known := own.range or (None if own.fill is None else (own.fill, own.fill)):
+                found.append(known)
+            elif own.carries and own.sources:
+                pending += own.sources
+            elif own.dtype == "bool":
+                found.append((0.0, 1.0))
+            else:
+                break
+        return None
 
-def _has_zero(catalog: Catalog, event: Row) -> bool:
-    """A view has no range of its own, so what it is a view of decides."""
-    pending, seen = [event], {event["seq"]}
-    while pending:
-        event = pending.pop()
-        if _kind(catalog, event) == Kind.VIEW and event["min"] is None:
-            earlier = {row["seq"]: row for row in _float_inputs(catalog, event) if row["seq"] < event["seq"]}
-            pending += [earlier[seq] for seq in earlier.keys() - seen]
-            seen |= earlier.keys()
-        elif 0 in (event["min"], event["max"]):
-            return True
-    return False
+    @property
+    def magnitude(self) -> float:
+        return max(map(abs, self.bounds or (0.0,)))
+
+    @property
+    def fill(self) -> float | None:
+        """The number that it is filled with, if its op takes none from a tensor."""
+        if self.kind not in (Kind.FILL, Kind.MOVE) or (self.kind == Kind.MOVE and self.input_seqs):
+            return None
+        if self.range and self.range[0] == self.range[1]:
+            return self.range[0]
+        return 0.0 if "zero" in self.primitive else self.number(*_FILLS)
+
+    @property
+    def constant(self) -> float | None:
+        """Its one value, if it is no more than a number of the program's."""
+        own = self.root
+        is_number = own.kind == Kind.INPUT and own.shape == [] and own.range and own.seq not in self.upstream.states
+        return own.range[0] if is_number and own.range else own.fill if own.size == 1 or own.kind == Kind.MOVE else None
+
+    @property
+    def root(self) -> "Tensor":
+        """What it is only a view or a copy of."""
+        return [*self.carried_from()][-1]
+
+    def carried_from(self) -> Iterator["Tensor"]:
+        own = self
+        for _ in range(_DEPTH):
+            yield own
+            if not (own.carries and len(own.sources) == 1):
+                return
+            own = own.sources[0]
+
+    def number(self, *names: str) -> float | None:
+        """The first of these arguments that the op was given as a Python number."""
+        for given in (self.attributes[name] for name in names if name in self.attributes):
+            slot = self.site["slot"] or 0
+            given = (
+                given[slot] if isinstance(given, list) and len(given) > slot and "foreach" in self.site["op"] else given
+            )
+            if isinstance(given, int | float) or given in ("Infinity", "-Infinity"):
+                return float(given)
+        return None
+
+    @functools.cached_property
+    def operands(self) -> list["Tensor | float"]:
+        """Of arithmetic, in their order. A constant is its number."""
+        tensors = [own if (constant := own.constant) is None else constant for own in self.inputs]
+        found = [own for own in (self.number(*_FIRST), *tensors, self.number(*_SECOND)) if own is not None]
+        return found[::-1] if self.primitive == "rsub" else found

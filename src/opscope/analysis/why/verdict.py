@@ -10,12 +10,13 @@ from opscope.analysis.catalog import Catalog, MissingRow
 from opscope.analysis.results import Why
 from opscope.analysis.why import guarded
 from opscope.analysis.why.fault import explain_harm
+from opscope.analysis.why.out_of_range import with_index
 from opscope.recording.errors import OpscopeError
 from opscope.recording.parts import Part
 from opscope.recording.phrases import count
 from opscope.recording.reader import Reader
 from opscope.recording.records import Site
-from opscope.recording.vocabulary import Ending
+from opscope.recording.vocabulary import Cause, Ending
 
 _MOST_LOOSE_ENDS = 4
 _MOST_NAMED = 4
@@ -57,7 +58,11 @@ def why(reader: Reader, attempt: int | None = None) -> Why:
     if reason := next((gap.text for gap in gaps if gap.hides_harm), None):
         because = "because of" if reason.startswith(("rank", "attempt")) else "because"
         summary = f"No harm was seen, but cannot tell, {because} {reason}."
-        return Why("unknown", gaps=texts, summary=summary, details=details)
+        answer = Why("unknown", gaps=texts, summary=summary, details=details)
+        failed = (part for part in parts if part.facts.get("ending") == Ending.EXCEPTION)
+        with suppress(MissingRow):
+            return next((own for part in failed if (own := with_index(answer, Catalog(reader, part))).causes), answer)
+        return answer
     steps, ops = max(part.facts.get("steps", 0) for part in parts), sum(part.facts.get("ops", 0) for part in parts)
     extent = "guard mode" if parts[0].is_guarded else count(ops, "op")
     ranks = f" on {count(len({part.rank for part in parts}), 'rank')}" if is_job else ""
@@ -129,7 +134,7 @@ def _worth_a_look(reader: Reader, parts: list[Part]) -> list[str]:
     for part in [part for part in parts if part.has_rows("flows")][:_MOST_LOOSE_ENDS]:
         catalog = Catalog(reader, part)
         with suppress(MissingRow):
-            where = _LOOSE_ENDS if part.facts.get("exchanges") else "cause IS NOT NULL"
+            where = _LOOSE_ENDS if part.facts.get("exchanges") else f"cause != '{Cause.OUT_OF_RANGE}'"
             for flow in catalog.select("flows", f"{where} ORDER BY id LIMIT {_MOST_LOOSE_ENDS}"):
                 born = f"{wording.non_finite_word(flow)} from {wording.op_and_line(catalog, flow['site'])}"
                 texts.append(

@@ -8,6 +8,7 @@ from opscope.capture.arrays import values
 from opscope.capture.arrays.backlog import Backlog, Sums
 from opscope.capture.arrays.events import Events
 from opscope.capture.arrays.scaling import HandScaling
+from opscope.capture.arrays.survey import Survey
 from opscope.capture.following import follower_for
 from opscope.capture.moment import Clock
 from opscope.capture.rules.runs import Taint
@@ -39,6 +40,7 @@ class BaseContext:
     def __init__(self, session: Session, framework: str, sums: Sums, thread: ThreadState) -> None:
         self.session = session
         self.events = Events(session)
+        self.survey = Survey(session)
         self.clock = Clock(session.steps)
         self.scaling = HandScaling(self.clock)
         self.follower = follower_for(

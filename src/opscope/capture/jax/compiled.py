@@ -19,6 +19,7 @@ from opscope.capture.jax.instrument import Taps
 from opscope.capture.jax.joint import Gatherer
 from opscope.capture.jax.locator import Spot
 from opscope.capture.jax.plan import Plan, Ran
+from opscope.capture.jax.survey import surveying
 from opscope.capture.jax.value_records import Marks, ValueRecord
 from opscope.capture.rules.runs import Taint
 from opscope.recording.vocabulary import GapId, Kind, Owner
@@ -182,7 +183,8 @@ class CompiledFunction:
         kept = self._hand_out(call, ran)
         taints, passes = dict[int, Taint](), 1
         if not is_finite or given:
-            taints, passes = self._checker.hold(caller.graph, caller.triage, call, inputs, records, ran, kept)
+            with surveying(self._context.survey, plan, caller.graph, call, arguments, records, self._feeds_of(records)):
+                taints, passes = self._checker.hold(caller.graph, caller.triage, call, inputs, records, ran, kept)
             has_suspect |= plan.probes.met_a_check(ran.vector)
         if not ran.joint:
             caller.trips = caller.trips + 1 if taints or has_suspect else 0
@@ -206,8 +208,11 @@ class CompiledFunction:
         for at in self._parameters:
             records[at].parameter = records[at].parameter or names[at]
         if self._is_model and not spot.where.is_transposed:
-            feeds = [at for at in self._feeds if not records[at].parameter][:_MOST_FEEDS]
-            events.add_feeds([(records[at].seq, names[at]) for at in feeds if records[at].seq is not None])
+            events.add_feeds([(records[at].seq, names[at]) for at in self._feeds_of(records)])
+
+    def _feeds_of(self, records: list[ValueRecord]) -> list[int]:
+        feeds = [at for at in self._feeds if not records[at].parameter][:_MOST_FEEDS]
+        return [at for at in feeds if records[at].seq is not None]
 
     def _hand_out(self, call: Call, ran: Ran) -> dict[int, deque[Any]]:
         """Give the call the values that were asked for. Returns those that a replay would need."""

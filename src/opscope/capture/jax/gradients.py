@@ -18,6 +18,7 @@ from opscope.capture.jax.locator import Spot
 from opscope.capture.jax.op_location import LOSS_SCOPE
 from opscope.capture.jax.value_records import to_host
 from opscope.capture.patches import patch, patch_item
+from opscope.capture.scene import Named
 from opscope.recording.summary import UNMEASURED
 from opscope.recording.vocabulary import Phase
 
@@ -72,6 +73,11 @@ class GradientHooks:
                 if record:
                     record.parameter = f"the parameter {jax.tree_util.keystr(path[1:])}" if path[1:] else "a parameter"
                     record.is_gradient = False
+        context.survey.states = lambda: [
+            Named(own.parameter, "parameter", own.seq)
+            for own in records
+            if own and own.parameter and own.seq is not None
+        ]
         for value, record in zip(values, records, strict=True):
             if record and record.taint and record.parameter:
                 context.taken_up(value, record.taint, record.parameter)

@@ -11,6 +11,7 @@ from jax.extend.core import Literal
 
 from opscope.capture.arrays.values import is_float, summarize
 from opscope.capture.jax import equations, primitives, private, shards
+from opscope.capture.jax.nnx_names import with_paths
 from opscope.capture.jax.op_location import Tracebacks, Where, is_library_function
 
 # Their rules for differentiation are spent by the time that they run, so only the callee matters.
@@ -125,7 +126,7 @@ class Program:
         self.makers: list[Op] = []  # by position, as is `avals`
         self.avals: list[Any] = []
         self.constants: list[Any] = []
-        self.argument_names = private.argument_names(closed)
+        self.argument_names = with_paths(private.argument_names(closed))
         self.body = Block(None)
         self._tracebacks = tracebacks
         self._constant_nodes: dict[int, int] = {}

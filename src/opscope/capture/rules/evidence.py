@@ -9,6 +9,7 @@ from opscope.recording.summary import Summary
 
 _SAMPLES = 3
 _MOST_OPERANDS = 8
+_MOST_HITS = 2**17
 
 
 def gather(run: OpRun, result: Result, mask: Array | None, lineage: Lineage, ops: ArrayOps) -> list[OperandRow]:
@@ -33,6 +34,8 @@ def gather(run: OpRun, result: Result, mask: Array | None, lineage: Lineage, ops
     offending = nans or ops.first_true(bad, _SAMPLES)
     first = {"position": RESULT, "name": "result", "seq": result.seq, "whole": True}
     rows = [first | measured(array, result.summary, offending)]
+    if rows[0]["data"] is None or not result.summary.bad:  # else its values show them
+        rows[0]["hits"] = _hits(bad & ops.xp.isnan(ops.as_real(array)) if nans else bad)
     for at, operand in enumerate(run.operands):
         values, position = operand.array, at if operand.position is None else operand.position
         row: OperandRow = {"position": position, "name": operand.name, "seq": operand.seq}
@@ -47,9 +50,20 @@ def gather(run: OpRun, result: Result, mask: Array | None, lineage: Lineage, ops
                 positions = ops.first_true(ops.non_finite(values), _SAMPLES) if summary.bad else []
             # In a loop, the operand's event describes another iteration.
             rows.append(row | whole | measured(values, summary, positions) | ({"data": None} if run.iteration else {}))
+            if summary.bad and rows[-1]["data"] is None:
+                rows[-1]["hits"] = _hits(ops.non_finite(values))
         elif at < _MOST_OPERANDS and operand.dtype:
             rows.append(row | whole | {"dtype": operand.dtype})
     return rows
+
+
+def _hits(mask: Array) -> list[list[int] | None]:
+    """For each axis, the indices along it at which some element offends."""
+    axes = range(mask.ndim)
+    return [
+        np.flatnonzero((mask.any(others) if others else mask).tolist()).tolist() if length <= _MOST_HITS else None
+        for length, others in zip(mask.shape, (tuple(set(axes) - {axis}) for axis in axes), strict=True)
+    ]
 
 
 def _under_broadcast(position: int, result_shape: tuple[int, ...], shape: tuple[int, ...]) -> int:

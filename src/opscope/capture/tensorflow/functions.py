@@ -12,6 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from opscope.capture.arrays.survey import Feed, Feeding
 from opscope.capture.failures import pass_on_signal
 from opscope.capture.stacks import Stack, is_constructing
 from opscope.capture.tensorflow import exports, private
@@ -22,7 +23,7 @@ from opscope.capture.tensorflow.listings import Library
 from opscope.capture.tensorflow.planner import WatchError
 from opscope.capture.tensorflow.programs import DatasetProgram, Program, variables_among
 from opscope.capture.tensorflow.reports import Report, Reports, Watched, wanted_values
-from opscope.capture.tensorflow.tensors import read_variable
+from opscope.capture.tensorflow.tensors import ValueRecord, numbers_in, read_variable
 from opscope.recording.vocabulary import GapId
 
 Function = Callable[..., Any]
@@ -68,7 +69,8 @@ class Functions:
             None, {(variable,): private.tensor_of(array) for variable, array in now.items() if array is not None}
         )
         try:
-            program.checker.explain_failure(Ran(report, inputs, known, [], inputs, known))
+            with self._surveying(program, known, inputs):
+                program.checker.explain_failure(Ran(report, inputs, known, [], inputs, known))
         except Exception as error:  # the answer is then the program's own exception
             pass_on_signal(error)
 
@@ -104,7 +106,7 @@ class Functions:
         if ran is not None:
             ran.duration = time.perf_counter_ns() - started
             try:
-                with session.lock:
+                with session.lock, self._surveying(program, ran.known, inputs):
                     self._end(program, ran, outputs[:count], outputs[count:])
             except Exception as error:
                 session.failed("a call of a function", error)
@@ -134,6 +136,12 @@ class Functions:
             array = read_variable(inputs[value.variable.slot], value.variable.dtype)
             ran.watched.append(Watched(value, None if array is None else private.tensor_of(array), None, 0))
         return ran
+
+    def _surveying(self, program: Program, known: list[ValueRecord], inputs: list[Any]) -> Feeding:
+        def feeds() -> list[Feed]:
+            return [Feed(known[at].seq, name, numbers_in(inputs[at])) for at, name in program.feeds]
+
+        return Feeding(self._context.survey, None if self._thread.is_backward or self._thread.module else feeds)
 
     def _count_step(self, program: Program, stack: Stack) -> None:
         steps = self._session.steps

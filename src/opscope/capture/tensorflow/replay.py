@@ -14,8 +14,10 @@ import numpy as np
 import tensorflow as tf
 
 from opscope.capture.allowance import allowance
+from opscope.capture.arrays import values
 from opscope.capture.arrays.values import Array, holds_floats, non_finite, summarize
 from opscope.capture.rules.follower import doubt_births
+from opscope.capture.rules.indices import Lookup, out_of_range
 from opscope.capture.rules.runs import Operand, OpRun, Result, Taint, TaintedElements
 from opscope.capture.tensorflow import ops, private
 from opscope.capture.tensorflow.context import Context
@@ -37,6 +39,8 @@ from opscope.recording.vocabulary import Phase
 
 _MOST_OPS = 300_000
 _MOST_XLA_CHECKS = 16
+# The axis of its first input that the second indexes, unless a third gives it.
+_LOOKUPS = {"ResourceGather": 0, "GatherV2": 0, "SparseSoftmaxCrossEntropyWithLogits": -1}
 
 
 class CannotReplay(Exception):
@@ -44,7 +48,7 @@ class CannotReplay(Exception):
 
 
 class Refusal(Exception):
-    """The replay of a call that failed has met the op that would not take a non-finite value."""
+    """The replay of a call that failed has met the op that would not take a non-finite value, or an index."""
 
 
 @dataclass(slots=True)
@@ -267,6 +271,8 @@ class Replay:
         try:
             tensors = run_node(op.node, len(op.outputs), inputs, with_xla=has_own_numbers)
         except tf.errors.OpError:
+            if self._has_failed:
+                self._look_for_bad_index(op, given)
             if not body.is_xla or op.writes:
                 raise
             return run_node(op.node, len(op.outputs), inputs, with_xla=True)  # which clamps an index, say
@@ -276,6 +282,20 @@ class Replay:
             self._xla_checks_left -= 1
             tensors = run_node(op.node, len(op.outputs), inputs, with_xla=True)
         return [self._as_probed(value, tensor) for value, tensor in zip(op.outputs, tensors, strict=True)]
+
+    def _look_for_bad_index(self, op: Op, given: list[Cell]) -> None:
+        if op.node.op not in _LOOKUPS or (indices := numbers_in(given[1].tensor)) is None:
+            return
+        table = self._value_of(own.variable) if (own := op.inputs[0]) and own.variable else numbers_in(given[0].tensor)
+        axis = numbers_in(given[2].tensor) if len(given) > 2 else _LOOKUPS[op.node.op]
+        if table is None or axis is None:
+            return
+        lookup = Lookup(ops.operand_names(op.node.op, len(given))[1], indices, table.shape[int(axis)])
+        if lookup.outside().any():
+            session, event = self._context.session, (self._seq(op.first), op.first.site)
+            self._context.events.held_rows.release(step := self._context.clock.now().step)
+            session.write_history(out_of_range(lookup, given[1].seq, event, step, session.lineage, values))
+            raise Refusal
 
     def _is_missing_something(self, op: Op, tensors: list[Any]) -> bool:
         """XLA's version of an op can give NaN where TensorFlow's own does not, as the gradient of sqrt does."""

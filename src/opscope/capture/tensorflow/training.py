@@ -13,7 +13,9 @@ import numpy as np
 import tensorflow as tf
 import wrapt
 
+from opscope.capture.arrays.survey import Feed
 from opscope.capture.moment import Scaling
+from opscope.capture.scene import Named
 from opscope.capture.tensorflow import ops, private
 from opscope.capture.tensorflow.context import Context
 from opscope.capture.tensorflow.eager import EagerOps
@@ -38,6 +40,7 @@ class TrainingHooks:
         self._tensors, self._thread = context.tensors, context.locator.thread
 
     def install(self, undo: ExitStack) -> None:
+        self._context.survey.states = self._variables
         private.hook(undo, private.CREATE_GRAPH_OP, self._create_graph_op)
         private.hook(undo, private.RECORD_GRAPH_OP, self._record_graph_op)
         private.hook(undo, private.TAPE_GRADIENT, self._tape_gradient)
@@ -74,6 +77,10 @@ class TrainingHooks:
                 self._session.sources.framework_folders += [
                     f"{source / part}{os.sep}" for part in private.KERAS_PLUMBING
                 ]
+
+    def _variables(self) -> list[Named]:
+        known = self._tensors.variables()
+        return [Named(f"the variable {own.variable}", "parameter", own.seq) for own in known if own.seq is not None]
 
     def _vectorize(self, begin: Function, conversion: Any, vectorizer: Any, op: Any, inputs: Any) -> None:
         begin(conversion, vectorizer, op, inputs)
@@ -233,9 +240,10 @@ class TrainingHooks:
             session.steps.model_called(
                 stack, id(layer), expects_backward=private.is_taping(), will_train=self._context.will_train(stack)
             )
-            for name, leaf in leaves if session.is_in_window else ():
-                if type(leaf) is private.EagerTensor:
-                    self._context.events.add_feeds([(self._tensors.get(leaf, stack, is_feed=True).seq, name)])
+            given = [(name, own) for name, own in leaves if session.is_in_window and type(own) is private.EagerTensor]
+            feeds = [(self._tensors.get(leaf, stack, is_feed=True).seq, name, leaf) for name, leaf in given]
+            self._context.events.add_feeds([feed[:2] for feed in feeds])
+            self._context.survey.feeds = lambda: [Feed(seq, name, numbers_in(leaf)) for seq, name, leaf in feeds]
         self._context.model_ran()
         self._context.run_pending(trains=private.is_taping())
 

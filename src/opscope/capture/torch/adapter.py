@@ -18,6 +18,7 @@ from opscope.capture.torch import exactness, native, private
 from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.features import optional
 from opscope.capture.torch.links import TracingLink
+from opscope.capture.torch.loaders import Loaders
 from opscope.capture.torch.locator import Locator
 from opscope.capture.torch.memory import Memories
 from opscope.capture.torch.mode import RecordingMode
@@ -69,6 +70,8 @@ class TorchAdapter:
             self._backups.install(undo)
         with feature("the exact results of svdvals and eigvalsh", torch.linalg, "svdvals", "eigvalsh") as hooks:
             exactness.keep_decompositions_whole(hooks)
+        with feature("the examples in a batch", torch.utils.data.DataLoader, "__iter__") as hooks:
+            Loaders(self._session, self._hooks.loaded, self.unobserved).install(hooks)
         with feature("torch.cond", torch, "cond") as hooks:
             private.receive_higher_order_ops(hooks)
         with feature("what torch.save writes", torch, "save", hides_harm=True) as hooks:
@@ -137,7 +140,10 @@ class TorchAdapter:
     def finish(self, failure: BaseException | None) -> None:
         self._note_settings()
         with private.unobserved():
-            self._recorder.tracker.program_ended(failure)
+            if failure:
+                self._recorder.lookups.program_failed(failure)
+            if not (failure and self._recorder.lookups.has_asserted(failure)):
+                self._recorder.tracker.program_ended(failure)
 
     def _let_go(self) -> None:
         self._tap.step_aside()

@@ -171,7 +171,7 @@ class Backups:
         pause = max(_LEAST_STEPS_BETWEEN_INDEXINGS, len(self._state) // _STORAGES_INDEXED_A_STEP)
         if self._indexed_at is None or step > self._indexed_at + pause:
             self._indexed_at = step
-            self._state = {key for _, tensor in self._modules.holders() for key in storage_ids(tensor)}
+            self._state = {key for _, tensor, *_ in self._modules.holders() for key in storage_ids(tensor)}
         return self._state
 
     def _lacks(self, place: Hashable) -> bool:

@@ -19,7 +19,7 @@ from opscope.capture.torch import private
 from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.locator import Locator, Scope
 from opscope.capture.torch.mode import RecordingMode
-from opscope.capture.torch.ops import Op, attributes_of
+from opscope.capture.torch.ops import ASSERTED_INDEXING, Op, attributes_of
 from opscope.capture.torch.recorder import LARGEST_PRECAUTION, Recorder
 from opscope.recording.buffer import attributes_json
 from opscope.recording.vocabulary import Kind, Phase
@@ -50,6 +50,8 @@ class Handling(NamedTuple):
     compares: bool
     reads_out: bool
     may_be_subclassed: bool
+    indexes: bool
+    asserts_indices: bool
 
 
 class Link:
@@ -93,6 +95,8 @@ class Link:
             compares=op.traits.is_comparison,
             reads_out=op.kind is Kind.READ,
             may_be_subclassed=name in ("aten::detach", "aten::alias"),
+            indexes=op.indexing is not None,
+            asserts_indices=op.indexing in ASSERTED_INDEXING,
         )
 
     def _needs_python(self, op: Op, func: Any) -> bool:
@@ -161,6 +165,10 @@ class TracingLink(Link):
         """Whether it could not, as the op has to run in parts."""
         with self.session.lock:
             return bool(self._recording_mode.back_up(op, args, kwargs))
+
+    def refused(self, op: Op, place: Place, args: Any) -> None:
+        with self.session.lock, private.unobserved():
+            self._recorder.lookups.failed(op, place, args)
 
     def record(
         self,

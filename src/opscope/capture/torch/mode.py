@@ -105,6 +105,7 @@ class RecordingMode(private.DispatchMode):
     def _note_refusal(self, call: Call) -> None:
         with self._session.lock, private.unobserved():
             try:
+                self._recorder.lookups.failed(call.op, call.place, call.args)
                 self._recorder.tracker.refusals.op_failed(call)
             except Exception as error:
                 self.failed(call.op.type.kernel, error)

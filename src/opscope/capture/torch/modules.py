@@ -10,6 +10,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from opscope.capture.identities import WeakIdentityMap
+from opscope.capture.stacks import Stack
 from opscope.capture.torch import private
 from opscope.capture.torch.storages import Layout, can_read, has_storage
 
@@ -19,6 +20,16 @@ class Holder(NamedTuple):
 
     description: str
     tensor: Tensor
+    role: str = "parameter"
+    stack: Stack | None = None  # where it was defined
+    update_stack: Stack | None = None
+
+
+class Updates(NamedTuple):
+    """Those that one optimizer has made."""
+
+    count: int  # type: ignore[assignment]
+    stack: Stack  # of the latest
 
 
 def unnamed(parameter: Tensor) -> str:
@@ -30,6 +41,8 @@ class Modules:
 
     def __init__(self) -> None:
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.updates: weakref.WeakKeyDictionary[Optimizer, Updates] = weakref.WeakKeyDictionary()
+        self.definitions: WeakIdentityMap[Module, dict[str, Stack]] = WeakIdentityMap()
         # A weight that is in no module or optimizer is known by its being given a gradient, and then changed.
         self.leaves: weakref.WeakKeyDictionary[UntypedStorage, Layout] = weakref.WeakKeyDictionary()
         self.leaf_shapes: set[Size] = set()
@@ -129,23 +142,29 @@ class Modules:
             return label, f"{label}.{name}"
         return None
 
+    def standing_for(self, tensor: Tensor) -> Tensor:
+        """The tensor that recorded ops use in its place."""
+        return tensor
+
     def holders(self) -> Iterator[Holder]:
         names: dict[int, str] = {}
+        updated = {id(own): stack for each, (_, stack) in list(self.updates.items()) for own in _weights_of(each)}
         for module in list(self._parents):
             if isinstance(module, GraphModule) and module not in self._paths:
                 continue  # the compiler's, which has names of its own for the program's state
             for role, name, tensor in private.own_state(module):
                 if tensor is not None:
                     names[id(tensor)] = f"{self.label(module)}.{name}"
-                    yield Holder(f"the {role} {names[id(tensor)]}", tensor)
+                    stack = (self.definitions.get(module) or {}).get(name)
+                    yield Holder(f"the {role} {names[id(tensor)]}", tensor, role, stack, updated.get(id(tensor)))
         for optimizer in list(self.optimizers):
-            for parameter in (item for group in getattr(optimizer, "param_groups", ()) for item in group["params"]):
+            for parameter in _weights_of(optimizer):
                 if id(parameter) not in names:
-                    yield Holder(unnamed(parameter), parameter)
+                    yield Holder(unnamed(parameter), parameter, update_stack=updated.get(id(parameter)))
                 for key, value in optimizer.state.get(parameter, {}).items():
                     if isinstance(value, Tensor):
                         owner = names.get(id(parameter)) or unnamed(parameter)
-                        yield Holder(f"{type(optimizer).__name__}'s {key} for {owner}", value)
+                        yield Holder(f"{type(optimizer).__name__}'s {key} for {owner}", value, "optimizer")
         for storage, layout in list(self._loose_weights.items()):
             if can_read(storage):
                 with private.unobserved():
@@ -158,3 +177,7 @@ class Modules:
             module = parent
             seen.add(id(module))
         return module
+
+
+def _weights_of(optimizer: Optimizer) -> Iterator[Tensor]:
+    return (weight for group in getattr(optimizer, "param_groups", ()) for weight in group["params"])

@@ -116,6 +116,29 @@ class Role(Enum):
     IGNORED = auto()
 
 
+class Indexing(Enum):
+    """How an op takes integers that must lie within a length of its first argument."""
+
+    TABLE = auto()  # (weight, indices)
+    CLASSES = auto()  # (scores, target, weight, reduction, ignore_index)
+    ALONG = auto()  # (input, dim, index)
+    SUBSCRIPT = auto()  # (input, indices)
+
+
+_INDEXING = {
+    name: indexing
+    for indexing, names in {
+        Indexing.TABLE: "embedding embedding_bag embedding_bag_forward_only",
+        Indexing.CLASSES: _NAMES_BY_KIND[Kind.CROSS_ENTROPY],
+        Indexing.ALONG: "gather index_select scatter scatter_add scatter_reduce index_add index_copy index_fill",
+        Indexing.SUBSCRIPT: "index index_put index_put_impl",
+    }.items()
+    for name in names.split()
+}
+# On a device, the indices of these are copied to the host before the op. The others are too many for that.
+ASSERTED_INDEXING = (Indexing.TABLE, Indexing.CLASSES)
+
+
 class Argument(NamedTuple):
     name: str
     role: Role
@@ -149,6 +172,7 @@ class Op:
     padded_dimension: int | None = None  # of its first argument, beyond whose length its second result is padding
     asserted: int = 0  # how many of the tensors that it reads a device would assert on
     refuses_infinity: bool = False  # as well as NaN
+    indexing: Indexing | None = None
 
     def also_writes(self, name: str, args: Any) -> bool:
         return name in self.undeclared and (self.training_flag is None or bool(args[self.training_flag]))
@@ -182,6 +206,7 @@ def describe(func: Any) -> Op:
     op.is_recorded = namespace not in ("profiler", "prim") and not is_bookkeeping
     if is_aten:
         op.undeclared, op.padded_dimension = _UNDECLARED_WRITES.get(base, frozenset()), _PADDING.get(base)
+        op.indexing = _INDEXING.get(base)
         op.training_flag = next((positions[flag] for flag in _TRAINING_FLAGS if flag in positions), None)
         op.asserted, op.refuses_infinity = _ASSERTING.get(base, 0), base in _ASSERTING and base != "poisson"
     op.transfer = schema.name if schema.name in (STAGE, WAIT) else TRANSFERS.get(schema.name)

@@ -656,3 +656,34 @@ def modules_being_compiled(tracer: Any) -> list[int]:
     """The ids of the modules that the compiler is inside, outermost first."""
     keys = (key.partition("@")[0] for key in tracer.output_graph.current_tx.nn_module_stack or ())
     return [int(key) for key in keys if key.isdecimal()]
+
+
+for_loaders = _Names()
+LOADER_ITERATOR = for_loaders("utils.data.dataloader._BaseDataLoaderIter")
+WORKERS_ITERATOR = for_loaders("utils.data.dataloader._MultiProcessingDataLoaderIter")
+FETCHER = for_loaders("utils.data._utils.fetch._MapDatasetFetcher")
+SUBSET = torch.utils.data.Subset
+NEXT_INDEX, BATCH_INDEX, ITEM_INDEX = "_next_index", "possibly_batched_index", "idx"
+
+
+def gets_item(frame: FrameType) -> bool:
+    """Whether it is the code of a loader or a `Subset` that asks a data set for one example."""
+    return (
+        frame.f_globals.get("__name__") in (FETCHER.__module__, SUBSET.__module__)
+        and "self" in frame.f_locals
+        and (isinstance(frame.f_locals["self"], FETCHER | SUBSET))
+    )
+
+
+def dataset_of(iterator: Any) -> Any:
+    return getattr(iterator, "_dataset", None)
+
+
+def number_of_request(iterator: Any) -> int | None:
+    """Of the batch whose indices a loader is drawing. None if batches come in another order than they are asked for."""
+    return getattr(iterator, "_send_idx", 0) if getattr(iterator, "_in_order", True) else None
+
+
+def number_of_batch(iterator: Any) -> int:
+    """That it has just given."""
+    return int(getattr(iterator, "_rcvd_idx", 1)) - 1

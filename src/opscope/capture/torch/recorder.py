@@ -20,10 +20,12 @@ from opscope.capture.torch.calls import Call, Operand, Output
 from opscope.capture.torch.collectives import Collectives
 from opscope.capture.torch.events import DUE, DUE_IF_TAINTED, Events
 from opscope.capture.torch.locator import Locator
+from opscope.capture.torch.lookups import Lookups
 from opscope.capture.torch.memory import Memories, Memory
 from opscope.capture.torch.modules import Modules
 from opscope.capture.torch.ops import Argument, Op, Role, attributes_of, pseudo_op
-from opscope.capture.torch.storages import covers_storage
+from opscope.capture.torch.storages import covers_storage, pieces_of
+from opscope.capture.torch.survey import Given, Survey
 from opscope.capture.torch.tracker import Tracker
 from opscope.capture.torch.values import elements_of, holds_floats, summarize
 from opscope.recording.summary import FINITE, UNMEASURED, Summary
@@ -33,6 +35,7 @@ _READ, _UPDATED, _OVERWRITTEN = Role.READ, Role.UPDATED, Role.OVERWRITTEN
 _ATTRIBUTE, _IGNORED = Role.ATTRIBUTE, Role.IGNORED
 _CAST, _EMPTY, _ENTRY, _FORWARD = Kind.CAST, Kind.EMPTY, Kind.INPUT, Phase.FORWARD
 _INPUT = pseudo_op("input", Kind.INPUT)
+_ASSEMBLED = pseudo_op("assembled", Kind.MOVE)
 _UNNAMED = Argument("", Role.READ)
 # An in-place op destroys the input that would explain a birth, so a small one is copied first.
 LARGEST_PRECAUTION = 2**18
@@ -47,6 +50,8 @@ class Recorder:
         self._session, self._locator, self._events = session, locator, Events(session)
         self._memories = memories
         self._tracker = Tracker(session, self._memories, modules, self._events)
+        self.survey = self._new_survey(modules)
+        self.lookups = Lookups(session, self._events, memories, locator)
         self._collectives = Collectives(session, self, locator, self._events)
         self.backlog = Backlog(session, self._tracker.clock, memories, self._conclude)
 
@@ -96,6 +101,8 @@ class Recorder:
         elif call.is_tainted and op.func is not None and not call.is_deferred:
             with private.unobserved():
                 self._tracker.before_op(call)
+        if op.indexing and not has_run:
+            self.lookups.begins(op, place, args, self._session.steps.current)
         if op.base == "amp_update_scale":
             self._tracker.scaler.scale_updating(call)
         return call
@@ -144,13 +151,33 @@ class Recorder:
 
     def fed(self, tensors: Iterable[tuple[str, Tensor]], frame: FrameType | None) -> None:
         """Note which events hold the arguments of a call of the model."""
-        call = Call(_INPUT, self._locator.place(_INPUT, frame))
         self.drain()  # or a row here would refer to an event that has yet to be written
-        for name, tensor in () if self.backlog.is_capturing else tensors:
-            for inner in private.unwrapped(tensor):
-                self._add_operand(call, 0, None, _READ, inner)
-                for seq in call.operands[-1].producers[:1]:
-                    self._session.writer.add("feeds", step=self._session.steps.current, seq=seq, name=name)
+        arguments = [(self.survey.describe(name, own), own) for name, tensor in tensors for own in pieces_of(tensor)]
+        self.given(arguments, frame)
+        self.survey.arguments = [given for given, _ in arguments if given.seq is not None]
+        for given in self.survey.arguments:
+            self._session.writer.add("feeds", step=given.step, seq=given.seq, name=given.name)
+
+    def given(self, tensors: list[tuple[Given, Tensor]], frame: FrameType | None) -> None:
+        """Find for each tensor of a batch one event that has all of its values."""
+        call = Call(_INPUT, self._locator.place(_INPUT, frame))
+        for given, tensor in () if self.backlog.is_capturing else tensors:
+            self._add_operand(call, 0, None, _READ, tensor)
+            if (operand := call.operands[-1]).memory is not None:
+                seq = self._assembled(call, operand, operand.memory) if operand.memory.pieces else operand.producers[0]
+                self.survey.holds(given, tensor, seq)
+
+    def _assembled(self, user: Call, operand: Operand, memory: Memory) -> int:
+        """Of a tensor that was written piece by piece, as a batch is padded."""
+        call = Call(_ASSEMBLED, self._locator.beside(user.place, _ASSEMBLED), started=time.perf_counter_ns())
+        self._events.name(call)
+        seq, _ = self._events.add(call, 0, operand.given, operand.given, summarize(operand.given), [operand])
+        if covers_storage(operand.given):
+            memory.written(operand.given, seq, is_whole=True)
+        return seq
+
+    def _new_survey(self, modules: Modules) -> Survey:
+        return Survey(self._session, modules, self._memories)
 
     def exposed(self, call: Call) -> None:
         """Something that we cannot see may fill these operands, so they no longer count as uninitialised."""
@@ -228,6 +255,8 @@ class Recorder:
                 call, slot, tensor, readable, summary, inputs, () if is_whole else memory.crowded_writers()
             )
             memory.written(elements, event[0], is_whole=is_whole)
+            if memory.holds_floats and not (holds_floats(elements) or memory.taint):
+                memory.holds_floats = False  # so that the next view of it as floats is looked at
         if call.is_deferred or _needs_following(call, memory, summary):
             followed.append(Output(elements, memory, *event, summary, inputs, index, target))
             if not call.is_deferred:
@@ -322,8 +351,12 @@ class Recorder:
         """Record a tensor whose values come from outside the recorded ops."""
         readable = elements if elements.nbytes <= _LARGEST_INPUT_SCANNED else None
         summary = UNMEASURED if readable is None else summarize(readable)
-        seq, site = self._events.add(call, 0, elements, readable, summary, [])
         memory = self._memories.find(elements)
+        # Recorded ops may have written these bytes under another dtype.
+        writers = (
+            memory.producers(elements) if memory and summary.bad and elements.untyped_storage().resizable() else ()
+        )
+        seq, site = self._events.add(call, 0, elements, readable, summary, [], writers)
         if memory is None:
             memory = self._memories.add(elements.untyped_storage(), seq, False)
         else:

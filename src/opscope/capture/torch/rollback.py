@@ -118,7 +118,7 @@ def needed(backups: list[Backup]) -> list[Backup]:
 
 def roll_back(backups: list[Backup], modules: Modules, memories: Memories) -> Rollback:
     """Undoes each write that left state non-finite, and the rest of any update that did."""
-    holders = list(modules.holders())
+    holders = [holder[:2] for holder in modules.holders()]
     names = {key: name for name, tensor in reversed(holders) for key in storage_ids(tensor)}
     keys = {backup: storage_ids(backup.present()) + storage_ids(backup.old) for backup in backups}
     named = {backup: names[key] for backup in backups for key in keys[backup] if key in names}
@@ -138,7 +138,7 @@ def roll_back(backups: list[Backup], modules: Modules, memories: Memories) -> Ro
 
 def _still_spoilt(modules: Modules, memories: Memories) -> list[str]:
     """An infinity counts only in a weight, as buffers hold masks and the starts of running extremes."""
-    holders = [(name, tensor, pieces_of(tensor)) for name, tensor in modules.holders()]
+    holders = [(name, tensor, pieces_of(tensor)) for name, tensor, *_ in modules.holders()]
     holders = [holder for holder in holders if all(can_read(piece.untyped_storage()) for piece in holder[2])]
     found = []
     for (name, tensor, pieces), range_ in zip(holders, ranges([pieces for *_, pieces in holders]), strict=True):

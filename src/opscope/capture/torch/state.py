@@ -55,7 +55,7 @@ class State:
         flows = (flow for taint in taints if taint for flow in taint.flows)
         if self._harm.spoilt_state or any(map(self._harm.spoils_if_assigned, flows)):
             parts = defaultdict[str, list[TaintedElements]](list)
-            for name, tensor in self._modules.holders():
+            for name, tensor, *_ in self._modules.holders():
                 parts[name] += self._parts_in(tensor)
             for name, own in parts.items():
                 self._harm.state(Taint(tuple(own)), None, None, name, is_copy=True)
@@ -64,7 +64,7 @@ class State:
         """Of the weights that NumPy can write to, or that an update which was not taped has."""
         session, weights = self._session, {}
         is_updated_unseen = session.options.guards and session.steps.has_trained
-        for name, tensor in () if session.has_harm else self._modules.holders():
+        for name, tensor, *_ in () if session.has_harm else self._modules.holders():
             for piece in pieces_of(tensor) if tensor.requires_grad else ():
                 memory, storage = self._memories.find(piece), piece.untyped_storage()
                 if (
@@ -87,7 +87,7 @@ class State:
         is_stale = self._indexed_at is None or now - self._indexed_at > _OPS_BETWEEN_INDEXINGS
         if is_stale or self._modules.has_loose_weights:
             self._indexed_at, self._names = now, {}
-            for name, tensor in self._modules.holders():
+            for name, tensor, *_ in self._modules.holders():
                 for memory in filter(None, map(self._memories.find, pieces_of(tensor))):
                     self._names.setdefault(id(memory), (memory, name))
         if known := self._names.get(id(output.memory)):

@@ -26,9 +26,10 @@ from opscope.capture.torch.backward import run_engine, traced_backward
 from opscope.capture.torch.features import optional
 from opscope.capture.torch.locator import OUTSIDE, Locator, Scope
 from opscope.capture.torch.module_calls import hook_module_calls
-from opscope.capture.torch.modules import Modules
+from opscope.capture.torch.modules import Modules, Updates
 from opscope.capture.torch.ranges import ranges
 from opscope.capture.torch.recorder import Recorder
+from opscope.capture.torch.survey import Loaded
 from opscope.capture.torch.taps import Tap
 from opscope.recording.vocabulary import GapId, Phase
 
@@ -94,6 +95,8 @@ class TrainingHooks:
 
     def _will_assign(self, role: str, module: Module, name: str, tensor: Tensor | None) -> None:
         self._modules.noticed(module)
+        if name not in (definitions := self._modules.definitions.setdefault(module, {})) and tensor is not None:
+            definitions[name] = self._locator.here()
         self._backups.will_assign(module, name, tensor)
         self._state_assigned(role, module, name, tensor)
 
@@ -152,6 +155,7 @@ class TrainingHooks:
         steps.model_called(stack, key, expects_backward=expects_backward, will_train=trains and not steps.has_trained)
         self._backups.pass_began(is_backward=False)
         self._step_marked()
+        self._recorder.survey.model_called()
         if self._session.is_in_window and not private.is_tracing():
             named = {f"input{position}": value for position, value in enumerate(args)} | kwargs
             self._fed(dict(_tensors_within(named)))
@@ -159,6 +163,14 @@ class TrainingHooks:
     def _fed(self, tensors: dict[str, Tensor]) -> None:
         with private.unobserved():
             self._recorder.fed(tensors.items(), sys._getframe())
+
+    def loaded(self, tensors: list[tuple[Loaded, Tensor]]) -> None:
+        """A loader has given a batch."""
+        with self._session.bookkeeping("a loader's batch"), private.unobserved():
+            survey = self._recorder.survey
+            self._recorder.given(
+                [(survey.fetched(loaded, tensor), tensor) for loaded, tensor in tensors], sys._getframe()
+            )
 
     def _compiler_loaded(self, undo: ExitStack, compiler: Any) -> None:
         # PyTorch would not compile under a dispatch mode anyway, but with fullgraph=True it would raise.
@@ -314,7 +326,7 @@ class TrainingHooks:
 
         return StandIn(closure, run_closure)
 
-    def _update_ended(self, *_: Any) -> None:
+    def _update_ended(self, optimizer: Optimizer, *_: Any) -> None:
         *outer, self._locator.thread.scope = self._updates.outer_scopes or (OUTSIDE,)
         self._updates.outer_scopes, self._session.steps.held = tuple(outer), False
         self._locator.thread.prefix = None
@@ -326,6 +338,10 @@ class TrainingHooks:
                 steps.backward_began(self._locator.here())
                 self._step_marked()
         self._updated()
+        with self._session.bookkeeping("the optimizer"):
+            if not outer:  # else a subclass has called the update of its base
+                count = self._modules.updates[optimizer].count if optimizer in self._modules.updates else 0
+                self._modules.updates[optimizer] = Updates(count + 1, self._locator.here())
         self._session.run_pending(trains=True)
 
     def _updated(self) -> None:

@@ -101,7 +101,7 @@ def draw_context(source: AnnotatedSource) -> list[Text]:
 def linked_answer(answer: Why, lines: Iterable[Text], path: Sequence[Event]) -> Iterator[Text]:
     """The answer of `why` with each `file:line` as a link, and then the tensors on its path."""
     known = [(excerpt.frame.file, excerpt.frame.line) for excerpt in answer.source]
-    known += [(site.file, site.line) for site in (*answer.path, *answer.other_sources) if site.file]
+    known += [(site.file, site.line) for site in (*answer.causes, *answer.path, *answer.other_sources) if site.file]
     for line in lines:
         for match in _FILE_AND_LINE.finditer(line.plain) if "│" not in line.plain else ():
             name, number = match[1], int(match[2])

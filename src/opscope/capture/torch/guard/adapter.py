@@ -40,6 +40,11 @@ class TorchGuard(TorchAdapter):
         self._taper.is_due = True
 
     def finish(self, failure: BaseException | None) -> None:
+        with private.unobserved():
+            if failure and self._recorder.lookups.has_asserted(failure):
+                survey = self._recorder.survey
+                self._recorder.given([(own, own.held) for own in survey.recent if own.held is not None], None)
+                return self._recorder.lookups.program_failed(failure)  # no device is left to check or replay on
         if not (self._taper.is_resting or self._session.is_stopping):
             self._session.lock.release()  # the replay's thread needs it
             try:

@@ -27,7 +27,7 @@ class Checks:
         self._tracer, self._session, self._taper = tracer, tracer.session, taper
         self._patience = Patience(tracer.session)
         self._probes, self._leftovers = Probes(tracer, self._patience), Leftovers(tracer, self._patience)
-        self.lock = RLock()
+        self.lock, self.lookups = RLock(), tracer.recorder.lookups
 
     def check(
         self,

@@ -14,6 +14,7 @@ from opscope.capture.stacks import Stack
 from opscope.capture.torch.locator import Scope
 from opscope.capture.torch.ops import Op
 from opscope.capture.torch.storages import Layout, can_read, is_private
+from opscope.capture.torch.survey import Given
 from opscope.recording.vocabulary import Kind
 
 Autocasts = list[tuple[str, torch.dtype]]
@@ -160,7 +161,10 @@ class Backward:
 
 
 class Feeding(NamedTuple):
-    """The entry's `kwargs` were given to the model."""
+    """The entry's `kwargs` were given to the model, or else a loader gave its `args`, which are the `loaded`."""
+
+    recent: tuple[Given, ...]
+    loaded: tuple[Given, ...] = ()
 
 
 class Reading(NamedTuple):

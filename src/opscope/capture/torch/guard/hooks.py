@@ -29,12 +29,15 @@ from opscope.capture.torch.guard.tape import Probe
 from opscope.capture.torch.guard.taper import Open, Taper
 from opscope.capture.torch.guard.tracer import Tracer
 from opscope.capture.torch.locator import OUTSIDE
+from opscope.capture.torch.storages import is_private
+from opscope.capture.torch.survey import Loaded
 from opscope.capture.torch.training import Function, TrainingHooks
 from opscope.capture.torch.values import PLAIN_TYPES
 from opscope.recording.vocabulary import GapId, Harm
 
 _MOST_ACCUMULATED_STEPS = 64
 _MOST_STEPS_OF_WAITING = 16
+_MOST_OPS_ON_A_FIRST_BATCH = 1000  # more, and the program was still setting up
 _MOST_STEPS_OF_AN_OPEN_GRAPH = 2  # after that it is taken for a result that nothing will differentiate
 
 
@@ -48,7 +51,7 @@ class GuardHooks(TrainingHooks):
         self._graphs = Graphs(tracer.session, self.mode, tracer.sources)
         self._is_mid_graph = False  # a later backward pass may run through ops from before this update
         self._polled_step, self._updated_step = 0, -1
-        self._is_set_up = self._was_resting = False
+        self._is_set_up = self._has_fetched = self._was_resting = False
         self._updates_in_backward = False  # as the hook of a gradient may
         self._is_on_trial: bool | None = None  # this pass will show that. None until the first
         self._feeds: dict[str, Tensor] = {}
@@ -133,10 +136,23 @@ class GuardHooks(TrainingHooks):
             self._updated()
         if taper.is_due and taper.own.nested is None and not taper.is_resting:
             self.poll()
-        self._end_if_full(anyway=not self._is_set_up)
+        is_set_up = self._is_set_up or (self._has_fetched and len(taper.tape.entries) < _MOST_OPS_ON_A_FIRST_BATCH)
+        self._end_if_full(anyway=not is_set_up)
         feeds, self._feeds, self._is_set_up, taper.tape.has_model_calls = self._feeds, {}, True, True
         if feeds and all(map(private.is_ordinary, feeds.values())):
-            taper.mark(Feeding(), (), feeds)
+            taper.mark(Feeding(self._recorder.survey.recent), (), feeds)
+
+    def loaded(self, tensors: list[tuple[Loaded, Tensor]]) -> None:
+        """A worker's batch is not marked, or the tape would copy one that was only fetched ahead."""
+        if not (self._is_set_up or self._has_fetched):
+            self._has_fetched = True
+            self._end_if_full(anyway=True)
+        survey = self._recorder.survey
+        with self._session.bookkeeping("a loader's batch"), private.unobserved():
+            given = {survey.fetched(loaded, tensor): tensor for loaded, tensor in tensors}
+            own = {key: tensor for key, tensor in given.items() if is_private(tensor.untyped_storage())}
+            if self._taper.is_on and all(map(private.is_ordinary, own.values())):
+                self._taper.mark(Feeding(survey.recent, tuple(own)), list(own.values()), {})
 
     def _fed(self, tensors: dict[str, Tensor]) -> None:
         self._feeds = tensors  # taped in a moment, when the lock is free

@@ -19,7 +19,7 @@ from opscope.capture.torch.guard.checks import Checks
 from opscope.capture.torch.guard.entries import Action, Entry, Taped
 from opscope.capture.torch.guard.tape import Probe, Tape
 from opscope.capture.torch.guard.taper import Open, Taper
-from opscope.capture.torch.ops import Op, operands, tensors_in
+from opscope.capture.torch.ops import ASSERTED_INDEXING, Op, operands, tensors_in
 from opscope.capture.torch.ranges import ends_of, ranges
 from opscope.capture.torch.taps import NativeTap, Tap
 from opscope.capture.torch.values import NATIVE_FLOATS, elements_of
@@ -166,7 +166,7 @@ class TapingMode(private.DispatchMode):
         op = self._taper.describe(func)
         writes = op.updates or op.overwrites or op.writes
         is_special = op.traits.chooses or op.traits.picks or op.is_collective or op.asserted > 0
-        is_special |= op.kind in (Kind.INPUT, Kind.READ, Kind.EMPTY)
+        is_special |= op.indexing in ASSERTED_INDEXING or op.kind in (Kind.INPUT, Kind.READ, Kind.EMPTY)
         is_special |= op.traits.is_test or op.traits.is_comparison or op.traits.masks
         return self._known.setdefault(id(func), Taped(op, not (op.may_draw or writes or is_special)))
 
@@ -192,6 +192,8 @@ class TapingMode(private.DispatchMode):
             found = (elements_of(tensor) for tensor in read if tensor.dtype in NATIVE_FLOATS)
             if peaks := [values.amax() for values in found if values is not None and values.numel()]:
                 tape.probes.append(Probe(Harm.CHOICE, entry, peaks))
+        if op.indexing:
+            self._checks.lookups.begins(op, (entry.stack, entry.scope), args, entry.moment.step)
         if op.asserted and read and into is tape.entries:
             self._check_before_assertion(opened, op, read[: op.asserted])
 

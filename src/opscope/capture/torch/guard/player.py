@@ -148,7 +148,10 @@ class Player:
         session, recorder = self._tracer.session, self._tracer.recorder
         with session.lock, private.unobserved():
             if isinstance(action, Feeding):
-                recorder.fed(kwargs.items(), None)
+                recorder.survey.taped = action.recent
+                if kwargs:
+                    recorder.fed(kwargs.items(), None)
+                recorder.given(list(zip(action.loaded, args, strict=True)), None)
             elif isinstance(action, Updating):
                 if call := recorder.observe(UPDATE, args, None):
                     recorder.tracker.gradients(call, action.target)

@@ -95,10 +95,10 @@ def _is_plain_loss(probe: Probe) -> bool:
 
 
 def judges_other_values(action: Action) -> bool:
-    """Whether it raises on a NaN that is not among its arguments, as the check after a factorisation does."""
+    """Whether it raises on what is no NaN among its arguments, as a look-up or a factorisation's check does."""
     if isinstance(action, Backward):
         return action.detects_nan
-    return isinstance(action, Taped) and action.op.kind is Kind.LINALG
+    return isinstance(action, Taped) and (action.op.kind is Kind.LINALG or action.op.indexing is not None)
 
 
 def may_mask_gradients(tape: Tape) -> bool:

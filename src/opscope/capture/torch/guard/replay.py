@@ -50,6 +50,7 @@ class Replay:
         finally:
             steps.held, session.facts["skipped_updates"] = before
             tracker.state.changed()
+            tracer.recorder.survey.replay_ended()
         doubt = self._doubt(probes)
         with session.lock:
             if doubt:

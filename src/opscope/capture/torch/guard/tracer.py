@@ -18,6 +18,7 @@ from opscope.capture.torch import private
 from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.calls import Call, Output
 from opscope.capture.torch.guard.shadows import Current, Unreplayable
+from opscope.capture.torch.guard.survey import ReplaySurvey
 from opscope.capture.torch.locator import Locator, Scope
 from opscope.capture.torch.memory import Memories
 from opscope.capture.torch.mode import RecordingMode
@@ -68,10 +69,12 @@ class ShadowModules(Modules):
             self._own_leaves.add(leaf.untyped_storage())
 
     def holders(self) -> Iterator[Holder]:
-        shadows = self._current.shadows
-        for description, tensor in super().holders():
-            for inner in private.unwrapped(tensor):
-                yield Holder(description, shadows.standing_for(inner) if shadows else inner)
+        for holder in super().holders():
+            for inner in private.unwrapped(holder.tensor):
+                yield holder._replace(tensor=self.standing_for(inner))
+
+    def standing_for(self, tensor: Tensor) -> Tensor:
+        return shadows.standing_for(tensor) if (shadows := self._current.shadows) else tensor
 
     def owner_of(self, parameter: Tensor) -> tuple[str, str] | None:
         shadows = self._current.shadows
@@ -125,9 +128,14 @@ class ReplayLocator(Locator):
 class ReplayRecorder(Recorder):
     """Tells data from the non-finite values that were made before the tape began."""
 
+    survey: ReplaySurvey
+
     def __init__(self, session: Session, modules: Modules, locator: Locator, current: Current) -> None:
-        super().__init__(session, modules, locator, Memories())
         self._current = current
+        super().__init__(session, modules, locator, Memories())
+
+    def _new_survey(self, modules: Modules) -> ReplaySurvey:
+        return ReplaySurvey(self._session, modules, self._memories, self._current)
 
     def _cause_of_untracked(self, tensor: Tensor) -> Cause:
         """Under `opscope run` all data enters by a taped op, or is written by NumPy into memory that it shares."""

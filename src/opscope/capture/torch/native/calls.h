@@ -28,6 +28,7 @@ struct Op {
     masks = flag("masks");
     picks = flag("picks"), tests = flag("tests"), compares = flag("compares"), reads_out = flag("reads_out");
     may_be_subclassed = flag("may_be_subclassed");
+    indexes = flag("indexes"), asserts_indices = flag("asserts_indices");
     TORCH_CHECK(!is_ordinary || roles.size() == schema.arguments().size(), "the schema of ", schema.name(),
                 " has changed");
   }
@@ -38,7 +39,7 @@ struct Op {
   c10::SmallVector<Role, 16> roles;
   c10::SmallVector<uint8_t, 2> undeclared;
   bool is_recorded, is_ordinary, is_view, by_index, overwrites, allocates, enters, is_copy, is_clone;
-  bool draws, masks, picks, tests, compares, reads_out, may_be_subclassed;
+  bool draws, masks, picks, tests, compares, reads_out, may_be_subclassed, indexes, asserts_indices;
 };
 
 // As a dispatch mode would be given it.

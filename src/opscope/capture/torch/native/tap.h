@@ -43,7 +43,8 @@ class Tap {
       return true;
     });
     if (!is_known || !position.stack) return call.run();
-    if (!call.op->is_ordinary || position.stack.is_none() || !take(call, position)) hand_over(call);
+    const bool may_assert = call.op->asserts_indices && !call.arguments[0].toTensor().is_cpu();
+    if (!call.op->is_ordinary || may_assert || position.stack.is_none() || !take(call, position)) hand_over(call);
     if (call.stand_in.defined() && is_plain(call.stand_in)) stood_for(call.stand_in, call.results()[0].toTensor());
   }
 

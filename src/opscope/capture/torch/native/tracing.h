@@ -64,7 +64,13 @@ class TracingTap : public Tap {
     Run run;
     if (!attempt(call, [&] { return begin(call, position, run); })) return false;
     run.started = now();
-    call.run();
+    try {
+      call.run();
+    } catch (const std::exception&) {
+      const py::error_scope pending;
+      if (call.op->indexes) attempt(call, [&] { return tell_of_refusal(call, run), true; });
+      throw;
+    }
     run.duration = now() - run.started;
     attempt(call, [&] {
       if (!(measure(call, run) && record(call, run))) record_in_python(call, run);
@@ -246,6 +252,7 @@ class TracingTap : public Tap {
       memories_->add_view(*memory, tensor, seq);
     } else if (memory) {
       memory->written(seq);
+      memory->holds_floats &= holds_floats(tensor);
     } else {
       memory = memories_->add(storage_of(tensor), seq, holds_floats(tensor)).get();
     }
@@ -274,6 +281,11 @@ class TracingTap : public Tap {
     std::vector<Seqs> own_;
     Seqs shared_;
   };
+
+  void tell_of_refusal(const Call& call, const Run& run) {
+    const auto [args, kwargs] = call.python_arguments();
+    opscope::call(link_.attr("refused"), call.op->described, run.place->place, args);
+  }
 
   void record_in_python(Call& call, const Run& run) {
     const auto [args, kwargs] = call.python_arguments();

@@ -1,0 +1,81 @@
+"""What lies behind an origin: its causes, its examples, and when it was by the program's own clock."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from opscope.analysis.results import Batch, CauseSite, TrendPoint
+from opscope.analysis.why import rows
+from opscope.analysis.why.birth import Birth
+from opscope.analysis.why.causes.host_data import before_any_tensor
+from opscope.analysis.why.causes.leads import Finding
+from opscope.analysis.why.causes.trail import Trail, follow
+from opscope.analysis.why.explanation import Explanation
+from opscope.recording.attributes import attributes_of
+from opscope.recording.phrases import count
+from opscope.recording.reader import Row
+from opscope.recording.vocabulary import Cause
+
+_MOST_CAUSES = 5
+
+
+class Background(NamedTuple):
+    causes: list[CauseSite]
+    batch: Batch | None
+    remedy: str | None
+    trend: list[TrendPoint]
+
+
+def background(birth: Birth, explanation: Explanation, history: list[Row]) -> Background:
+    """`history` runs from the birth on."""
+    upstream, is_bad_data = birth.upstream, explanation.id == "bad_data"
+    is_index = birth.flow.get("cause") == Cause.OUT_OF_RANGE
+    uses = (flow for flow in history[1:] if flow["cause"] and birth.catalog.of(flow) is birth.catalog)
+    use = next(uses, None) if is_bad_data else None
+    located = rows.locate(upstream, Birth(birth.catalog, use) if use else birth, by_inputs=bool(use) or is_index)
+    trail = follow(explanation.clues, located.positions[0] if located.positions else None)
+    batch = rows.failing_batch(upstream, located, trail, is_bad_data=is_bad_data)
+    if is_bad_data and birth.tensor:
+        trail.findings += before_any_tensor(birth.tensor, bool(birth.flow["nan"]), batch and batch.rows)
+    trail = Trail(findings=_worth_telling(birth, trail.findings))
+    trend = next((own.trend for own in trail.findings if own.trend), explanation.trend)
+    is_settled = explanation.id in ("epsilon_underflow", "unselected_branch")
+    remedy = explanation.remedy if is_settled else trail.remedy or explanation.remedy
+    return Background([_as_site(own) for own in trail.findings], batch, remedy, trend)
+
+
+def _worth_telling(birth: Birth, findings: list[Finding]) -> list[Finding]:
+    """Not the inside of the gradient that failed, nor one thing twice. Of too many, the furthest back is kept."""
+    forward = birth.site["forward_site"]
+    outside = (own for own in findings if forward is None or own.tensor.site["forward_site"] != forward or own.stack)
+    told: dict[object, Finding] = {}
+    for own in outside:
+        told.setdefault(own.text, own)
+    found = list(told.values())
+    return found[: _MOST_CAUSES - 1] + found[_MOST_CAUSES - 1 :][-1:]
+
+
+def _as_site(finding: Finding) -> CauseSite:
+    catalog = finding.tensor.upstream.catalog
+    site = CauseSite(**vars(catalog.site(finding.tensor.event)), text=finding.text)
+    if finding.line:
+        return replace(site, line=finding.line[0], function=finding.line[1], library_frame=None)
+    frames = catalog.inner_frames_of(finding.tensor.site["stack"] if finding.stack is None else finding.stack)
+    if (shown := catalog.frame(frames[0]) if frames else None) is None:
+        return site
+    library = catalog.frame(frames[1]) if frames[1:] else None
+    return replace(site, file=shown.file, line=shown.line, function=shown.function, library_frame=library)
+
+
+def clock_of(history: list[Row], step: int) -> dict[str, int]:
+    """The program's own counts, as the first birth in this step found them."""
+    clocks = (attributes_of(flow["clock"]) for flow in history if flow.get("clock") and flow["step"] == step)
+    return {name: value for name, value in next(clocks, {}).items() if type(value) is int}
+
+
+def in_own_terms(clock: dict[str, int], step: int) -> str:
+    """Such as ` (after 7 optimizer updates)`, where that differs from our count."""
+    others = [(name, value) for name, value in clock.items() if name != "updates"]
+    said = [f"{name} was {value:,}" for name, value in others if value != step or name.startswith("fit")]
+    if clock.get("updates", step) not in (step, step + 1):  # one of two optimizers may have been first in this step
+        said.insert(0, f"after {count(clock['updates'], 'optimizer update')}")
+    return f" ({'; '.join(said)})" if said else ""

@@ -1,0 +1,168 @@
+"""Follows the examples of a batch through the ops of a step, by their shapes: along which axis of a tensor they lie."""
+
+import math
+from typing import NamedTuple
+
+from opscope.analysis.why.upstream import Tensor
+from opscope.recording.reader import Row
+from opscope.recording.vocabulary import ELEMENTWISE, Kind
+
+_MOST_OPS = 200_000
+_REDUCING = (Kind.SUM, Kind.MEAN, Kind.VARIANCE, Kind.NORM, Kind.EXTREMUM, Kind.LOGSUMEXP)
+_RESHAPES = ("view", "unsafeview", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expanddims")
+_TRANSPOSES = ("t", "transpose", "permute")
+_REORDERING = (
+    "index",
+    "gather",
+    "take",
+    "sort",
+    "topk",
+    "flip",
+    "roll",
+    "rev",
+    "embedding",
+    "unique",
+    "shuffle",
+    "packed",
+)
+_DIMENSIONS = ("dim", "dims", "axes", "axis", "dimension", "dimensions")
+
+
+class Placement(NamedTuple):
+    """Index i along `axis` belongs to position `i // inner % size` of the batch. With no axis, they are all reduced."""
+
+    member: Row
+    size: int
+    axis: int | None
+    inner: int = 1
+
+    def positions(self, indices: list[int]) -> list[int]:
+        return sorted({index // self.inner % self.size for index in indices})
+
+    @property
+    def batch(self) -> tuple[int | None, int]:
+        return self.member["batch"], self.member["step"]
+
+
+def placement_of(member: Row) -> Placement | None:
+    shape, examples = member["shape"] or [], member["examples"]
+    if examples is not None and len(examples) == 1:
+        return Placement(member, 1, None)
+    axis = 0 if examples is None else member["axis"]
+    return Placement(member, shape[axis], axis) if axis is not None and axis < len(shape) and shape[axis] else None
+
+
+def place(target: Tensor) -> tuple[Placement | None, list[Row]]:
+    """Where the examples lie in it, unless that is lost on the way, and the tensors of batches that it comes from."""
+    members = target.upstream.members
+    cone, pending, earliest = {target.seq: target}, [target], min(members, default=target.seq)
+    while pending and len(cone) < _MOST_OPS:
+        own = pending.pop()
+        for seq in own.input_seqs if own.seq not in members or members[own.seq]["batch"] is None else ():
+            if seq >= earliest and seq not in cone and (found := target.upstream.tensor(seq)):
+                cone[seq] = found
+                pending.append(found)
+    shapes = {seq: member["shape"] for seq, member in members.items()} | {seq: own.shape for seq, own in cone.items()}
+    placed = {seq: placement_of(member) for seq, member in members.items() if seq not in cone}
+    for seq, own in sorted(cone.items()):
+        given = [(at, placed[key], shapes[key]) for at, key in enumerate(own.input_seqs) if key in placed]
+        member = members.get(seq)
+        if given and not (member and member["batch"] is not None):
+            placed[seq] = _joined([was and _through(own, at, was, shape) for at, was, shape in given])
+        if member and not (placed.get(seq) and placed[seq].member["examples"]):  # type: ignore[union-attr]
+            placed[seq] = placement_of(member)
+    reached = cone.keys() | {seq for own in cone.values() for seq in own.input_seqs}
+    return placed.get(target.seq), [member for seq, member in members.items() if seq in reached]
+
+
+def _joined(placements: list[Placement | None]) -> Placement | None:
+    """An input that is reduced over the batch, such as its mean, leaves the examples of another where they are."""
+    known = [own for own in placements if own]
+    along = [own for own in known if own.axis is not None or own.size == 1]
+    if not along:
+        return known[0] if len(known) == len(placements) else None
+    best = next((own for own in along if own.member["examples"]), along[0])
+    others = (own for own in along if bool(own.member["examples"]) == bool(best.member["examples"]))
+    return (
+        best if all((own.batch, own.axis, own.inner) == (best.batch, best.axis, best.inner) for own in others) else None
+    )
+
+
+def _through(own: Tensor, at: int, was: Placement, before: list[int] | None) -> Placement | None:
+    """`was` is that of input `at`, whose shape is `before`."""
+    after, axis = own.shape, was.axis
+    if axis is None:
+        return was
+    if before is None or after is None or axis >= len(before):
+        return None
+    if own.primitive in _RESHAPES and math.prod(before) == math.prod(after):
+        return _reshaped(was, was.inner * math.prod(before[axis + 1 :]), after)
+    dims = _dimensions(own, len(before))
+    if own.kind in _REDUCING and at == 0 and len(own.sources) <= 1 and (axis in (dims or ()) or math.prod(after) == 1):
+        return was._replace(axis=None)
+    if own.kind in (Kind.CROSS_ENTROPY, Kind.LOSS, Kind.CTC) and not after:
+        return was._replace(axis=None)
+    moved = _axis_after(own, at, axis, before, after, dims)
+    return (
+        was._replace(axis=moved)
+        if moved is not None and 0 <= moved < len(after) and after[moved] == before[axis]
+        else None
+    )
+
+
+def _reshaped(was: Placement, stride: int, after: list[int]) -> Placement | None:
+    for axis in range(len(after)):
+        tail = math.prod(after[axis + 1 :])
+        if tail and stride and not stride % tail and not tail * after[axis] % (stride * was.size):
+            return was._replace(axis=axis, inner=stride // tail)
+    return None
+
+
+def _axis_after(
+    own: Tensor, at: int, axis: int, before: list[int], after: list[int], dims: list[int] | None
+) -> int | None:
+    name = own.primitive
+    if name in _TRANSPOSES and (order := _permutation(own, len(before))):
+        return order.index(axis) if axis in order else None
+    if isinstance(spread := own.attributes.get("broadcast_dimensions"), list) and axis < len(spread):
+        return spread[axis] if isinstance(spread[axis], int) else None
+    if own.kind in ELEMENTWISE or name in ("expand", "broadcastto"):
+        return axis + len(after) - len(before)
+    if any(word in name for word in _REORDERING) and "backward" not in name:
+        is_index = at > 0 and len(own.inputs) > at and own.inputs[at].dtype.startswith(("int", "uint"))
+        sizes = own.attributes.get("slice_sizes")
+        is_untouched = (
+            axis not in dims if dims else isinstance(sizes, list) and sizes[axis : axis + 1] == [before[axis]]
+        )
+        if not (is_index or is_untouched or ("put" in name and at == 0)):
+            return None
+    if own.kind == Kind.MATMUL and "conv" not in name:
+        is_right = at == len(own.input_seqs) - 1 and at > 0 and name != "linear"
+        if axis == len(before) - (2 if is_right else 1) or (is_right and len(before) == 2):
+            return None
+    if dims and len(after) < len(before) and (own.kind in _REDUCING or name in ("select", "unbind")):
+        return None if axis in dims else axis - sum(dim < axis for dim in dims)
+    if name in ("stack", "pack"):
+        return axis + (axis >= (_dimensions(own, len(after)) or [0])[0])
+    alike = [at for at, length in enumerate(after) if length == before[axis]]
+    is_only = len(alike) == 1 and before.count(before[axis]) == 1
+    return alike[0] if is_only else None if name in _TRANSPOSES else axis
+
+
+def _dimensions(own: Tensor, rank: int) -> list[int] | None:
+    """Those that the op works along. TensorFlow has them in a constant."""
+    given = [own.attributes[name] for name in _DIMENSIONS if name in own.attributes]
+    given += [each.attributes.get("value") for each in own.inputs[1:][-1:] if each.primitive == "const"]
+    dims = given[0] if given and isinstance(given[0], list) else given[:1]
+    return [dim % rank for dim in dims] if rank and dims and all(type(dim) is int for dim in dims) else None
+
+
+def _permutation(own: Tensor, rank: int) -> list[int] | None:
+    order = list(range(rank))
+    if own.primitive == "t":
+        return order[::-1]
+    if all(type(own.attributes.get(name)) is int for name in ("dim0", "dim1")):
+        first, second = (own.attributes[name] % rank for name in ("dim0", "dim1"))
+        order[first], order[second] = second, first
+        return order
+    return found if isinstance(found := own.attributes.get("permutation"), list) else _dimensions(own, rank)

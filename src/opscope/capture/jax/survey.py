@@ -1,0 +1,51 @@
+"""Tells the survey what the arguments of a compiled call are, for as long as the call is being looked into."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from opscope.capture.arrays.calls import Call, Graph
+from opscope.capture.arrays.survey import Feed, Survey
+from opscope.capture.jax.plan import Plan
+from opscope.capture.jax.value_records import ValueRecord, to_host
+from opscope.capture.scene import Named
+from opscope.recording.vocabulary import Phase
+
+_COUNTER = re.compile(r"""\b(step|count)(['"]\])?$""")
+
+
+@contextmanager
+def surveying(
+    survey: Survey,
+    plan: Plan,
+    graph: Graph,
+    call: Call,
+    arguments: Sequence[Any],
+    records: Sequence[ValueRecord],
+    feeds: list[int],
+) -> Iterator[None]:
+    program, names = plan.program, plan.program.argument_names
+
+    def states() -> Iterator[Named]:
+        updates = dict(zip(plan.roles.updates, program.body.results, strict=True))
+        for at in (at for at in range(len(names)) if at not in feeds and (records[at].parameter or at in updates)):
+            place = graph.nodes[updates[at]].site.place if at in updates else None
+            role = "parameter" if place is None or place.phase == Phase.OPTIMIZER else "buffer"
+            yield Named(names[at], role, call.seq + program.inputs[at], None, place and place.stack)
+
+    def clock() -> dict[str, int]:
+        counters = (at for at, name in enumerate(names) if _COUNTER.search(name) and at in plan.roles.updates)
+        found = ((names[at], to_host(arguments[at])) for at in counters)
+        counts = [
+            (name, int(own)) for name, own in found if own is not None and not own.ndim and own.dtype.kind in "iu"
+        ]
+        return dict(counts[:1])
+
+    before = survey.states
+    survey.feeds = lambda: (Feed(records[at].seq, names[at], to_host(arguments[at])) for at in feeds)
+    survey.states, survey.clock = lambda: [*before(), *states()], clock
+    try:
+        yield
+    finally:
+        survey.feeds, survey.states, survey.clock = tuple, before, dict
