@@ -86,7 +86,7 @@ class Birth:
     """
 
     def __init__(self, catalog: Catalog, flow: Row, history: Sequence[Row] = ()) -> None:
-        self.catalog, self.flow = catalog, flow
+        self.catalog, self.flow, self.history = catalog, flow, history
         own = (each for each in (*history, flow) if each.get("cause") and catalog.of(each) is catalog)
         self.upstream = Upstream(catalog, [each["id"] for each in own])
         self.site = catalog.row("sites", flow["site"])
@@ -114,8 +114,10 @@ class Birth:
 
     @functools.cached_property
     def tensor(self) -> Tensor | None:
-        """The op's own event."""
-        return self.upstream.tensor(self.flow["seq"])
+        """The op's own event, or as much of it as the flow has if guard mode did not write it."""
+        if (found := self.upstream.tensor(self.flow["seq"])) or self.result is None:
+            return found
+        return Tensor(self.upstream, self.result.row | self.flow | {"inputs": [], "finite": False, "attributes": None})
 
     def array(self, value: Value) -> NDArray[Any] | None:
         """All of its elements, if they were kept."""
@@ -129,10 +131,8 @@ class Birth:
         """Where to look for what is wrong with an input."""
         if self.tensor is None:
             return []
-        if (
-            (source := self.upstream.tensor(given.row["seq"])) is None
-            or (source.constant is not None
-            and source.kind != "input")
+        if (source := self.upstream.tensor(given.row["seq"])) is None or (
+            source.constant is not None and source.kind != "input"
         ):
             is_number = not given.is_tensor or given.row["shape"] == []
             return python_number(self.tensor, given.first) if is_number and given.first is not None else []

@@ -196,7 +196,8 @@ def _largest_input(birth: Birth) -> Clues:
         return birth.follow(divisor, Offence.TINY, abs(divisor.first))
     sources = [own for own in birth.tensor.sources if own.constant is None] if birth.tensor else []
     source = max(sources, key=lambda own: own.magnitude, default=None)
-    if largest and not (source and source.magnitude > largest.magnitude):  # else the op has overwritten it
+    enough = math.sqrt(birth.limits.largest) / 16 if birth.limits and birth.kind == Kind.MUL else math.inf
+    if largest and largest.magnitude >= min(source.magnitude if source else 0, enough):  # else it was overwritten
         return birth.follow(largest, Offence.LARGE, largest.magnitude)
     return [Lead(source, Offence.LARGE, source.magnitude)] if source else []
 

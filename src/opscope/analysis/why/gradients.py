@@ -60,6 +60,8 @@ def explain_gradient(birth: Birth) -> Explanation | None:
         clues = outside.clues
     else:
         return None
+    if not order and _does_harm_in_second_derivative(birth):
+        claim += f". The first derivative masks that out, but the second derivative of {op} does not"
     if birth.value is not None and math.isnan(birth.value) and (mask := _masking_op(birth.tensor)) is not None:
         text = (
             f"unselected where branch: the mask at {line_of(birth.catalog, mask)} discards these elements, but the "
@@ -99,6 +101,13 @@ def _order_and_op(birth: Birth) -> tuple[str, str]:
         site, order = birth.catalog.row("sites", site["forward_site"]), order + 1
     order = max(order, birth.site["name"].count("/grad/"))
     return {1: "", 2: "second ", 3: "third "}.get(order, "higher "), site["op"]
+
+
+def _does_harm_in_second_derivative(birth: Birth) -> bool:
+    forward = birth.site["name"].partition("/grad/")[0]
+    later = (birth.catalog.site_row(flow)["name"] for flow in birth.history if flow["id"] > birth.flow["id"])
+    name = next(later, "")
+    return birth.flow["masked_by"] is not None and name.startswith(f"{forward}/grad/") and name.count("/grad/") == 2
 
 
 def _article(name: str) -> str:

@@ -40,6 +40,11 @@ class Upstream:
     def states(self) -> dict[int, Row]:
         return {row["seq"]: row for row in self.scene("states", "flow")}
 
+    @functools.cached_property
+    def model_state(self) -> set[int]:
+        """The other named tensors are only variables of the script."""
+        return {seq for seq, row in self.states.items() if row["role"] != "variable"}
+
     def scene(self, table: str, order: str) -> list[Row]:
         return (
             self.catalog.select(table, f"{self._births} ORDER BY {order}") if self.catalog.part.has_rows(table) else []
@@ -183,7 +188,7 @@ class Tensor:
     def constant(self) -> float | None:
         """Its one value, if it is no more than a number of the program's."""
         own = self.root
-        is_number = own.kind == Kind.INPUT and own.shape == [] and own.range and own.seq not in self.upstream.states
+        is_number = own.kind == Kind.INPUT and own.shape == [] and own.range and own.seq not in self.upstream.model_state
         return own.range[0] if is_number and own.range else own.fill if own.size == 1 or own.kind == Kind.MOVE else None
 
     @property

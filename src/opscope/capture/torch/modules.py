@@ -1,5 +1,6 @@
 """Knows the program's modules and optimizers: their names, and which storages hold their state."""
 
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from opscope.capture.identities import WeakIdentityMap
 from opscope.capture.stacks import Stack
 from opscope.capture.torch import private
 from opscope.capture.torch.storages import Layout, can_read, has_storage
+from opscope.capture.torch.values import PLAIN_TYPES
 
 
 class Holder(NamedTuple):
@@ -30,6 +32,17 @@ class Updates(NamedTuple):
 
     count: int  # type: ignore[assignment]
     stack: Stack  # of the latest
+
+
+def script_variables() -> Iterator[tuple[str, Tensor]]:
+    """The script's own that hold tensors."""
+    for name, value in list(getattr(sys.modules.get("__main__"), "__dict__", {}).items()):
+        if type(value) in PLAIN_TYPES and not name.startswith("_"):
+            yield name, value
+
+
+def variable_name(tensor: Tensor) -> str | None:
+    return next((name for name, value in script_variables() if value is tensor), None)
 
 
 def unnamed(parameter: Tensor) -> str:

@@ -2,10 +2,9 @@
 
 import functools
 import math
-import sys
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from opscope.capture.session import Session
 from opscope.capture.torch import private, values
 from opscope.capture.torch.collation import axis_of
 from opscope.capture.torch.memory import Memories
-from opscope.capture.torch.modules import Modules
+from opscope.capture.torch.modules import Modules, script_variables
 from opscope.capture.torch.storages import Layout, can_read, covers_storage, has_storage, is_private
 
 # Of fetches with no call of the model between them. A trainer may fetch a round ahead, and so may its loader.
@@ -122,19 +121,14 @@ class Survey:
 
     def _look_up_names(self) -> list[Named]:
         named: dict[int, Named] = {}
-        variables = {seq: name for name, tensor in self._variables() for seq in self._writers(tensor)}
+        whole = [(name, own) for name, own in script_variables() if has_storage(own) and covers_storage(own)]
+        variables = {seq: name for name, own in whole[::-1] for seq in self._writers(self._modules.standing_for(own))}
         for holder in self._modules.holders():
             for seq in self._writers(holder.tensor):
                 is_unnamed = holder.role == "parameter" and holder.description.startswith("a ") and seq in variables
                 name = f"the parameter {variables[seq]}" if is_unnamed else holder.description
                 named.setdefault(seq, Named(name, holder.role, seq, holder.stack, holder.update_stack))
         return [*named.values(), *(Named(name, "variable", seq) for seq, name in variables.items() if seq not in named)]
-
-    def _variables(self) -> Iterator[tuple[str, Tensor]]:
-        """The script's own."""
-        for name, value in list(getattr(sys.modules.get("__main__"), "__dict__", {}).items()):
-            if type(value) in values.PLAIN_TYPES and name[:1] != "_" and has_storage(value) and covers_storage(value):
-                yield name, self._modules.standing_for(value)
 
     def _writers(self, tensor: Tensor) -> list[int]:
         found = (self._memories.find(own) for own in private.unwrapped(tensor) if has_storage(own))

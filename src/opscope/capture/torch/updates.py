@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, optim
 
 from opscope.capture.torch import private
-from opscope.capture.torch.modules import Modules, unnamed
+from opscope.capture.torch.modules import Modules, unnamed, variable_name
 from opscope.capture.torch.ops import pseudo_op
 from opscope.capture.torch.ranges import ranges
 from opscope.recording.vocabulary import Kind
@@ -55,7 +55,7 @@ def bad_gradients(optimizer: optim.Optimizer, modules: Modules) -> tuple[list[Te
     weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
     pieces = [list(private.unwrapped(weight.grad)) for weight in weights]
     bad = [at for at, range_ in enumerate(ranges(pieces)) if range_.is_bad]
-    _, name = modules.owner_of(weights[bad[0]]) or (None, unnamed(weights[bad[0]]))
+    _, name = modules.owner_of(weights[bad[0]]) or (None, variable_name(weights[bad[0]]) or unnamed(weights[bad[0]]))
     return [piece for at in bad for piece in pieces[at]], f"the gradient of {name}"
 
 

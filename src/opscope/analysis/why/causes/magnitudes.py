@@ -47,7 +47,7 @@ def explain_large(lead: Lead) -> Clues:
 
 
 def _is_a_source(own: Tensor) -> bool:
-    named = own.upstream.states.keys() | own.upstream.members.keys()
+    named = own.upstream.model_state | own.upstream.members.keys()
     is_named = any(
         each.seq in named or not named.isdisjoint(each.input_seqs[: each.carries]) for each in own.carried_from()
     )

@@ -91,7 +91,9 @@ class _Source:
 
     def _assigning(self, is_wanted: Callable[[ast.expr], bool]) -> Iterator[_Assignment]:
         for node, scope in self._scopes.items():
-            if (isinstance(node, ast.Assign) and any(map(is_wanted, node.targets))) or (isinstance(node, ast.AnnAssign) and is_wanted(node.target)):
+            if (isinstance(node, ast.Assign) and any(map(is_wanted, node.targets))) or (
+                isinstance(node, ast.AnnAssign) and is_wanted(node.target)
+            ):
                 yield node, node.value, scope
             elif isinstance(node, ast.AugAssign | ast.For) and is_wanted(node.target):
                 yield node, None, scope

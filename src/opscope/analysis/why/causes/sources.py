@@ -22,9 +22,8 @@ def in_state(lead: Lead) -> Clues | None:
     name = state["name"] if state else "a weight"
     if state and state["role"] == "variable" and not _was_written_before(own):
         return None
-    is_first = own.carries or (
-        own.site["op"] == "input" and own.upstream.catalog.part.facts.get("framework") == "torch"
-    )
+    is_found = own.site["op"] == "input" and own.upstream.catalog.part.facts.get("framework") == "torch"
+    is_first = is_found or own.kind == Kind.VIEW
     if lead.offence is Offence.LARGE and not is_first and (grown := _growth(own, name, is_update=is_update)):
         return [grown]
     if state is None or not (is_update or is_first or own.range is None or _was_written_before(own)):
@@ -139,10 +138,11 @@ def at_entrance(lead: Lead) -> Finding:
 def made_here(lead: Lead) -> Finding:
     """By an op that takes no value from a tensor, or whose own rule does not tell which operand it was."""
     own = lead.tensor
-    if lead.state and lead.state["role"] != "variable" and not own.sources:
+    is_new = own.kind == Kind.FILL or not own.sources
+    if lead.state and lead.state["role"] != "variable" and is_new:
         text = f"{lead.what} is an initial value: {own.label} makes {lead.state['name']} {span(own.bounds)}."
         return Finding(own, sentence(text), "Start it from other values.")
-    if not own.sources:
+    if is_new:
         return Finding(own, sentence(f"{lead.what} is made by {own.label}, whose result is {span(own.bounds)}."))
     text = f"{lead.what} comes from {own.label}" + (f", whose result is {span(own.bounds)}" if own.bounds else "")
     return Finding(own, sentence(f"{text}. The recording does not show why."))

@@ -40,35 +40,38 @@ class Trail:
 def follow(clues: Clues, position: int | None = None) -> Trail:
     """`position` is that of the offending example in the batch, if that is known."""
     trail, seen = Trail(next((own.tensor for own in clues if isinstance(own, Lead)), None)), set[tuple[int, Offence]]()
-    pending = [(clue, False) for clue in reversed(clues)]
+    # Each with what to say if it leads nowhere: that it was in the batch, or nothing more once that has been said.
+    pending: list[tuple[Finding | Lead, Clues | None]] = [(clue, None) for clue in reversed(clues)]
     while pending and len(seen) < _MOST_OPS and len(trail.findings) < _MOST_FINDINGS:
-        clue, is_beyond_loader = pending.pop()
+        clue, otherwise = pending.pop()
         if isinstance(clue, Finding):
             trail.findings.append(clue)
         elif (key := (clue.tensor.seq, clue.offence)) not in seen:
             seen.add(key)
-            lead, found = _named(clue), None
-            if member := _row_of(lead.tensor, lead.tensor.upstream.members):
+            lead, own = _named(clue), clue.tensor
+            if member := _row_of(own, own.upstream.members):
                 if (found := sources.in_batch(lead, member)) is None:
                     continue
                 trail.in_batch.append((lead, member))
-            is_loaded = bool(member and member["batch"] is not None)
-            if found and (is_loaded or _is_entrance(lead.tensor)):
-                trail.findings.append(found)
-                is_beyond_loader = True
-            if (
-                is_loaded
-                and position is not None
-                and "stack" in lead.tensor.primitive
-                and lead.tensor.sources[position:]
-            ):
-                further: Clues | None = [lead.carried(lead.tensor.sources[position])]
-            else:
-                further = _explained(lead)
-            if further is None and not is_beyond_loader and lead.offence is not Offence.COMPARED:
-                further = [sources.at_entrance(lead) if _is_entrance(lead.tensor) else sources.made_here(lead)]
-            pending += [(each, is_beyond_loader) for each in reversed(further or ())]
+                is_said = member["batch"] is not None or _is_entrance(own)
+                trail.findings += [found] * is_said
+                otherwise = [] if is_said else [found]
+            is_stacked = member and member["batch"] is not None and "stack" in own.primitive and position is not None
+            further = [lead.carried(each) for each in own.sources[position:][:1]] if is_stacked else _explained(lead)
+            if further is None:
+                further = _dead_end(lead, otherwise)
+            pending += [(each, otherwise) for each in reversed(further)]
     return trail
+
+
+def _dead_end(lead: Lead, otherwise: Clues | None) -> Clues:
+    own = lead.tensor
+    is_made = not _is_entrance(own) and (own.kind == Kind.FILL or not own.sources)
+    if otherwise is not None and not (is_made and otherwise):
+        return otherwise
+    if lead.offence is Offence.COMPARED:
+        return []
+    return [sources.at_entrance(lead) if _is_entrance(own) else sources.made_here(lead)]
 
 
 def _named(lead: Lead) -> Lead:

@@ -24,8 +24,11 @@ def explain_zero(lead: Lead) -> Clues | None:
     if own.primitive in _RANDOM_MASKS:
         return [Finding(own, f"{own.label} sets elements to zero at random.")]
     if own.primitive == "logsoftmax" and lead.offence is Offence.ZERO:
+        remedy = (
+            None if own.dtype == "float64" else f"Compute it in a wider dtype than {own.dtype}, or clamp it below 0."
+        )
         text = f"{own.label} rounds to exactly 0 in {own.dtype} for a class that is far ahead of the others"
-        return [Finding(own, f"{text}: its inputs are {span(own.inputs[0].bounds if own.inputs else None)}.")]
+        return [Finding(own, f"{text}: its inputs are {span(own.inputs[0].bounds if own.inputs else None)}.", remedy)]
     match own.kind:
         case Kind.MUL | Kind.DIV:
             return _product(lead)
@@ -201,7 +204,7 @@ def _matrix_product(lead: Lead) -> Clues | None:
     factors = lead.tensor.sources[-2:] if "add" in lead.tensor.primitive else lead.tensor.sources[:2]
     if zeros := [own for own in factors if own.bounds == (0, 0)]:
         return [lead.over(zeros[-1])]
-    states = lead.tensor.upstream.states
+    states = lead.tensor.upstream.model_state
     given = [own for own in factors if not any(each.seq in states for each in own.carried_from())]
     return [lead.over(source)] if (source := lead.likeliest(given or factors)) else None
 

@@ -48,7 +48,7 @@ class Leftovers:
         live = list(live_values(tape, set()))
         state = {
             id(inner.untyped_storage()): description
-            for description, tensor in self._tracer.modules.holders()
+            for description, tensor, *_ in self._tracer.modules.holders()
             for inner in private.unwrapped(tensor)
             if inner.layout is torch.strided and not torch.nn.parameter.is_lazy(inner)
         }
