@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from opscope.capture.stacks import Stack
+from opscope.recording.summary import Summary
 
 
 class Examples(NamedTuple):
@@ -47,4 +48,7 @@ class Named(NamedTuple):
 class Scene:
     members: list[Member] = field(default_factory=list)
     states: list[Named] = field(default_factory=list)
+    in_loops: dict[int, tuple[int, Summary]] = field(
+        default_factory=dict
+    )  # by seq: the latest iteration, and its result
     clock: dict[str, int] = field(default_factory=dict)

@@ -48,6 +48,8 @@ class Scenes:
         for name, role, seq, stack, update_stack in scene.states:
             stacks = {"stack": stack and stack.id, "update_stack": update_stack and update_stack.id}
             self._writer.add("states", flow=birth.id, name=name, role=role, seq=seq, **stacks)
+        for seq, (iteration, summary) in scene.in_loops.items():
+            self._writer.add("iterations", flow=birth.id, seq=seq, iteration=iteration, **summary._asdict())
         for member in scene.members:
             if member.seq not in self._kept and not self._keep(member):
                 yield member

@@ -9,9 +9,9 @@ from opscope.capture.threads import frames_of
 
 # The function that trains, the end of its file's path, and each count: its name, where it is, and what to add to it.
 _TRAINERS = {
-    "train": [("transformers/trainer.py", {"the Trainer's global_step": ("self.state.global_step", 0)})],
-    "_run": [("/trainer/trainer.py", {"the Trainer's global_step": ("self.global_step", 0)})],
-    "fit": [("keras/src/backend/", {"fit's epoch": ("epoch", 1), "fit's batch": ("begin_step", 1)})],
+    "train": [("transformers/trainer.py", {"global_step": ("self.state.global_step", 0)})],
+    "_run": [("/trainer/trainer.py", {"global_step": ("self.global_step", 0)})],
+    "fit": [("keras/src/backend/", {"epoch": ("epoch", 1), "batch": ("begin_step", 1)})],
 }
 
 

@@ -57,6 +57,9 @@ TABLES: dict[str, Columns] = {
         "examples BIGINT[], ordered BOOLEAN, subset BOOLEAN"
     ),
     "states": _columns("flow BIGINT, name VARCHAR, role VARCHAR, seq BIGINT, stack INTEGER, update_stack INTEGER"),
+    "iterations": _columns(
+        "flow BIGINT, seq BIGINT, iteration BIGINT, nan BIGINT, pos_inf BIGINT, neg_inf BIGINT, min DOUBLE, max DOUBLE"
+    ),
     "precursors": _columns(
         "flow BIGINT, kind VARCHAR, stack INTEGER, step BIGINT, text VARCHAR, example BIGINT, nan BIGINT, inf BIGINT,"
         "matched BOOLEAN"
@@ -86,6 +89,7 @@ REQUIRED: dict[str, list[str]] = {
     "operands": ["flow", "position"],
     "batches": ["flow", "name", "seq", "step"],
     "states": ["flow", "name", "role", "seq"],
+    "iterations": ["flow", "seq", "iteration"],
     "precursors": ["flow", "kind", "stack", "step", "text"],
     "sends": ["channel", "number"],
     "harms": ["id", "kind", "seq", "site", "step", "flow", "stops"],

@@ -16,6 +16,7 @@ from opscope.recording.reader import Row
 from opscope.recording.vocabulary import Cause
 
 _MOST_CAUSES = 5
+_IN_FIT = ("epoch", "batch")  # as Keras shows them
 
 
 class Background(NamedTuple):
@@ -23,6 +24,10 @@ class Background(NamedTuple):
     batch: Batch | None
     remedy: str | None
     trend: list[TrendPoint]
+
+    @property
+    def rows(self) -> list[int] | None:
+        return self.batch.rows if self.batch else None
 
 
 def background(birth: Birth, explanation: Explanation, history: list[Row]) -> Background:
@@ -35,7 +40,7 @@ def background(birth: Birth, explanation: Explanation, history: list[Row]) -> Ba
     trail = follow(explanation.clues, located.positions[0] if located.positions else None)
     batch = rows.failing_batch(upstream, located, trail, is_bad_data=is_bad_data)
     if is_bad_data and birth.tensor:
-        trail.findings += before_any_tensor(birth.tensor, bool(birth.flow["nan"]), batch and batch.rows)
+        trail.findings += before_any_tensor(birth.tensor, bool(birth.flow["nan"]), batch.rows if batch else None)
     trail = Trail(findings=_worth_telling(birth, trail.findings))
     trend = next((own.trend for own in trail.findings if own.trend), explanation.trend)
     is_settled = explanation.id in ("epsilon_underflow", "unselected_branch")
@@ -74,8 +79,8 @@ def clock_of(history: list[Row], step: int) -> dict[str, int]:
 
 def in_own_terms(clock: dict[str, int], step: int) -> str:
     """Such as ` (after 7 optimizer updates)`, where that differs from our count."""
-    others = [(name, value) for name, value in clock.items() if name != "updates"]
-    said = [f"{name} was {value:,}" for name, value in others if value != step or name.startswith("fit")]
+    own = {name: value for name, value in clock.items() if name != "updates" and (value != step or name in _IN_FIT)}
+    said = [f"{name} {value:,}" for name, value in own.items()]
     if clock.get("updates", step) not in (step, step + 1):  # one of two optimizers may have been first in this step
         said.insert(0, f"after {count(clock['updates'], 'optimizer update')}")
-    return f" ({'; '.join(said)})" if said else ""
+    return f" ({', '.join(said)})" if said else ""

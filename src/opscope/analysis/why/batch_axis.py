@@ -1,9 +1,11 @@
 """Follows the examples of a batch through the ops of a step, by their shapes: along which axis of a tensor they lie."""
 
+import bisect
+import itertools
 import math
 from typing import NamedTuple
 
-from opscope.analysis.why.upstream import Tensor
+from opscope.analysis.why.upstream import Tensor, Upstream
 from opscope.recording.reader import Row
 from opscope.recording.vocabulary import ELEMENTWISE, Kind
 
@@ -29,25 +31,43 @@ _DIMENSIONS = ("dim", "dims", "axes", "axis", "dimension", "dimensions")
 
 
 class Placement(NamedTuple):
-    """Index i along `axis` belongs to position `i // inner % size` of the batch. With no axis, they are all reduced."""
+    """Index i along `axis` is index `i // inner % length` of the member's. With no axis, the batch is reduced.
+
+    That is the position in the batch, unless the examples were joined end to end and have these `ends`.
+    """
 
     member: Row
-    size: int
+    length: int
     axis: int | None
     inner: int = 1
+    ends: tuple[int, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return len(self.ends) or self.length
 
     def positions(self, indices: list[int]) -> list[int]:
-        return sorted({index // self.inner % self.size for index in indices})
+        own = {index // self.inner % self.length for index in indices}
+        return sorted({bisect.bisect_right(self.ends, index) for index in own} if self.ends else own)
 
     @property
     def batch(self) -> tuple[int | None, int]:
         return self.member["batch"], self.member["step"]
 
 
-def placement_of(member: Row) -> Placement | None:
+def placement_of(member: Row, upstream: Upstream) -> Placement | None:
     shape, examples = member["shape"] or [], member["examples"]
     if examples is not None and len(examples) == 1:
         return Placement(member, 1, None)
+    own = upstream.tensor(member["seq"]) if examples else None
+    if (
+        own
+        and own.primitive == "cat"
+        and len(own.inputs) == len(examples)
+        and _dimensions(own, len(shape)) in (None, [0])
+    ):
+        ends = tuple(itertools.accumulate((each.shape or [0])[0] for each in own.inputs))
+        return Placement(member, ends[-1], 0, 1, ends) if shape[:1] == [ends[-1]] != [0] else None
     axis = 0 if examples is None else member["axis"]
     return Placement(member, shape[axis], axis) if axis is not None and axis < len(shape) and shape[axis] else None
 
@@ -63,14 +83,14 @@ def place(target: Tensor) -> tuple[Placement | None, list[Row]]:
                 cone[seq] = found
                 pending.append(found)
     shapes = {seq: member["shape"] for seq, member in members.items()} | {seq: own.shape for seq, own in cone.items()}
-    placed = {seq: placement_of(member) for seq, member in members.items() if seq not in cone}
+    placed = {seq: placement_of(member, target.upstream) for seq, member in members.items() if seq not in cone}
     for seq, own in sorted(cone.items()):
         given = [(at, placed[key], shapes[key]) for at, key in enumerate(own.input_seqs) if key in placed]
         member = members.get(seq)
         if given and not (member and member["batch"] is not None):
             placed[seq] = _joined([was and _through(own, at, was, shape) for at, was, shape in given])
         if member and not (placed.get(seq) and placed[seq].member["examples"]):  # type: ignore[union-attr]
-            placed[seq] = placement_of(member)
+            placed[seq] = placement_of(member, target.upstream)
     reached = cone.keys() | {seq for own in cone.values() for seq in own.input_seqs}
     return placed.get(target.seq), [member for seq, member in members.items() if seq in reached]
 
@@ -84,7 +104,12 @@ def _joined(placements: list[Placement | None]) -> Placement | None:
     best = next((own for own in along if own.member["examples"]), along[0])
     others = (own for own in along if bool(own.member["examples"]) == bool(best.member["examples"]))
     return (
-        best if all((own.batch, own.axis, own.inner) == (best.batch, best.axis, best.inner) for own in others) else None
+        best
+        if all(
+            (own.batch, own.axis, own.inner, own.ends) == (best.batch, best.axis, best.inner, best.ends)
+            for own in others
+        )
+        else None
     )
 
 
@@ -113,7 +138,7 @@ def _through(own: Tensor, at: int, was: Placement, before: list[int] | None) -> 
 def _reshaped(was: Placement, stride: int, after: list[int]) -> Placement | None:
     for axis in range(len(after)):
         tail = math.prod(after[axis + 1 :])
-        if tail and stride and not stride % tail and not tail * after[axis] % (stride * was.size):
+        if tail and stride and not stride % tail and not tail * after[axis] % (stride * was.length):
             return was._replace(axis=axis, inner=stride // tail)
     return None
 

@@ -70,7 +70,8 @@ class Value:
 
     def __str__(self) -> str:
         if self.first is not None:
-            return f"{wording.element(self.name, self.index())} = {wording.number(self.first, '.0f' if self.is_integer else None)}"
+            value = wording.number(self.first, ".0f" if self.is_integer else None)
+            return f"{wording.element(self.name, self.index())} = {value}"
         if self.size == 0:
             return f"{self.name} of shape {self.row['shape']}"
         if self.row["min"] is None:

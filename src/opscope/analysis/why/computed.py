@@ -4,6 +4,7 @@ Each says only what the op's recorded values bear out. If none fits, the answer 
 """
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -29,7 +30,17 @@ _CAN_OVERFLOW = (
 
 
 def explain_computed(birth: Birth) -> Explanation:
-    mechanisms = explain_gradient, _own_epsilon, _domain, _empty_reduction, _index, _loss, _attention, explain_matrix
+    mechanisms = (
+        explain_gradient,
+        _own_epsilon,
+        _domain,
+        _variance,
+        _empty_reduction,
+        _index,
+        _loss,
+        _attention,
+        explain_matrix,
+    )
     for mechanism in (*mechanisms, _overflow):
         if found := mechanism(birth):
             return found
@@ -71,6 +82,15 @@ def _domain(birth: Birth) -> Explanation | None:
             lost = _epsilon_underflow(birth, found.lost_epsilon, found.tensor.site["id"], found.remedy)
             return replace(lost, details=[], clues=outside.clues)
     return Explanation("domain", f"{outside.name}: {birth.equation()}.", outside.remedy, clues=outside.clues)
+
+
+def _variance(birth: Birth) -> Explanation | None:
+    """A normalisation takes the root of a variance that it is given."""
+    given = next((own for own in birth.inputs if own.name in ("running_var", "variance") and own.row["min"]), None)
+    if birth.kind != Kind.NORMALIZE or not birth.flow["nan"] or given is None or given.row["min"] >= 0:
+        return None
+    text = f"sqrt of a negative number: {birth.op} is given a variance below zero, {given} ({birth.share()})."
+    return Explanation("domain", text, "Keep the variance positive.", clues=birth.follow(given, Offence.NEGATIVE))
 
 
 def _empty_reduction(birth: Birth) -> Explanation | None:
@@ -115,7 +135,8 @@ def _loss(birth: Birth) -> Explanation | None:
     if birth.kind == Kind.CROSS_ENTROPY and birth.flow["nan"] and (found := _no_target(birth, target)):
         return found
     if birth.kind == Kind.CTC and not birth.flow["nan"]:
-        text = f"no alignment: a target needs more frames than its input has, so its CTC loss is inf ({birth.share()})."
+        needs = f"a target needs more frames than its input has{_lengths(birth)}"
+        text = f"no alignment: {needs}, so its CTC loss is inf ({birth.share()})."
         return Explanation("no_alignment", text, "Filter out such samples, or pass zero_infinity=True.")
     low, high = target.row["min"], target.row["max"]
     if birth.op == "SparseSoftmaxCrossEntropyWithLogits" and scores.row["shape"] and None not in (low, high):
@@ -132,6 +153,14 @@ def _loss(birth: Birth) -> Explanation | None:
         remedy = "Give it probabilities as its target, or pass log_target=True."
         return Explanation("domain", text, remedy, clues=birth.follow(target, Offence.NEGATIVE))
     return None
+
+
+def _lengths(birth: Birth) -> str:
+    given, at = birth.tensor.attributes if birth.tensor else {}, birth.result.index() if birth.result else []
+    with suppress(KeyError, IndexError, TypeError):
+        frames, labels = (number(given[name][at[0]], ".0f") for name in ("input_lengths", "target_lengths"))
+        return f" ({labels} labels, and a blank between repeats, in {frames} frames)"
+    return ""
 
 
 def _no_target(birth: Birth, target: Value) -> Explanation | None:
@@ -177,11 +206,13 @@ def _overflow(birth: Birth) -> Explanation | None:
     own, step = growth.magnitudes(birth.catalog, birth.site["name"], birth.flow["step"]), birth.flow["step"]
     is_compiled = (birth.catalog.event(birth.flow["seq"]) or {}).get("call") is not None
     has_own = not (is_compiled or birth.catalog.part.is_guarded) or len(own) == step
-    if not (trend := growth.rising_tail(own if has_own else growth.losses(birth.catalog, step))):
+    points = own if has_own else growth.losses(birth.catalog, step)
+    if not (trend := growth.rising_tail(points)):
         return found
+    first = growth.onset(points, trend)
     text = (
-        f"growth over steps: {'its magnitude' if has_own else 'the loss'} rose from {number(trend[0].magnitude)} at "
-        f"step {trend[0].step} to {number(trend[-1].magnitude)} at step {trend[-1].step}. Then came {text}"
+        f"growth over steps: {'its magnitude' if has_own else 'the loss'} rose from {number(first.magnitude)} at "
+        f"step {first.step} to {number(trend[-1].magnitude)} at step {trend[-1].step}. Then came {text}"
     )
     remedy = "If it is the weights that grow, lower the learning rate, clip the gradients, or normalise the inputs."
     return replace(found, id="growth", text=text, remedy=remedy, trend=trend)

@@ -95,7 +95,7 @@ def _explained(catalog: Catalog, origin: Origin, harm: Row, later_harms: list[Ro
         elements=birth.elements(),
         trend=behind.trend,
         causes=behind.causes,
-        rows=behind.batch and behind.batch.rows,
+        rows=behind.rows,
         batch=behind.batch,
         clock=clock,
         other_sources=_other_sources(catalog, origin),

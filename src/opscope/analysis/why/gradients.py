@@ -118,7 +118,7 @@ def _remedy(birth: Birth, outside: Outside, op: str) -> str:
     assert birth.forward is not None
     if birth.forward["kind"] == Kind.LINALG:
         return "Add a little jitter to the matrix, which parts equal eigenvalues and lifts zero ones, or use float64."
-    return f"Keep the argument of {op} away from the point at which that happens, or write it in a form that is smooth there."
+    return f"Keep the argument of {op} away from that point, or write it in a form that is smooth there."
 
 
 def _masking_op(gradient: Tensor | None) -> int | None:

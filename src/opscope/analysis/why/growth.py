@@ -1,6 +1,7 @@
 """Tells an overflow that built up over steps from one that came at once."""
 
 import itertools
+import statistics
 
 from opscope.analysis.catalog import Catalog
 from opscope.analysis.results import TrendPoint
@@ -9,6 +10,7 @@ _POINTS = 8
 _FEWEST_POINTS = 3
 _LEAST_GROWTH = 30
 _LEAST_RISE = 1.05
+_USUAL_SPREAD = 2
 
 
 def magnitudes(catalog: Catalog, name: str, before_step: int | None = None) -> list[TrendPoint]:
@@ -62,10 +64,8 @@ def _is_sustained(tail: list[TrendPoint]) -> bool:
 
 
 def onset(points: list[TrendPoint], tail: list[TrendPoint]) -> TrendPoint:
-    """The point at which the rise that `tail` samples begins."""
-    at = points.index(tail[0])
-    while at and points[at].magnitude > points[at - 1].magnitude * _LEAST_RISE:
-        at -= 1
-    while points[at + 1].magnitude <= points[at].magnitude * _LEAST_RISE and points[at + 1] != tail[1]:
-        at += 1
-    return points[at]
+    """The last point that is still of the size that was usual before the rise which `tail` samples."""
+    start = points.index(tail[0])
+    usual = statistics.median(point.magnitude for point in points[: start + 1][-_POINTS * 2 :])
+    is_usual = (point.magnitude <= _USUAL_SPREAD * usual and point.step < tail[-1].step for point in points)
+    return [*itertools.compress(points, is_usual)][-1]

@@ -28,14 +28,15 @@ def with_index(answer: Why, catalog: Catalog) -> Why:
     behind, clock = background(birth, explanation, flows[:1]), clock_of(flows[:1], flow["step"])
     where = f" in {'module ' if site.module[0].isdigit() else ''}{site.module}" if site.module else ""
     rank = f" on rank {site.rank}" if catalog.part.facts.get("world_size") else ""
+    when = f"at step {site.step}{in_own_terms(clock, site.step)}{rank}"
     return replace(
         answer,
-        summary=f"An index was out of range{where} at step {site.step}{in_own_terms(clock, site.step)}{rank}, and the program ended:",
+        summary=f"An index was out of range{where} {when}, and the program ended:",
         mechanism=text,
         mechanism_id=explanation.id,
         source=[heading_only(catalog.excerpt(frame)) for frame in catalog.inner_frames(flow["site"])],
         causes=[CauseSite(**vars(site), text=f"{birth.op} was given {given}."), *behind.causes][:5],
-        rows=behind.batch and behind.batch.rows,
+        rows=behind.rows,
         batch=behind.batch,
         remedy=behind.remedy,
         clock=clock,

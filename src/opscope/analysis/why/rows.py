@@ -67,9 +67,11 @@ def failing_batch(upstream: Upstream, located: Located, trail: Trail, *, is_bad_
     tensors = {own["name"]: seq for seq, own in upstream.members.items() if own["batch"] in batches | {None}}
     if not is_data and (located.is_all or any(own.is_state for own in trail.findings)):
         return Batch(None, None, None, tensors)
-    if located.placement and located.positions:
+    loaded = [member for member in (*members, *located.members) if member["examples"]]
+    if located.placement and located.positions and (located.placement.member["examples"] or not loaded):
         return _some(located.placement, located.positions, tensors)
-    examples = sorted({index for member in members for index in member["examples"] or () if index is not None})
+    examples = sorted({index for member in loaded for index in member["examples"] if index is not None})
+    is_data |= bool(located.positions)
     if trail.in_batch and all(lead.is_whole for lead, _ in trail.in_batch) and _is_reduced(trail):
         text = "No one example did it: the value is of the whole batch" + (
             f", which held {_listed(examples, 'example')}" if examples else ""
@@ -87,7 +89,7 @@ def _is_reduced(trail: Trail) -> bool:
 def _by_values(upstream: Upstream, located: Located, trail: Trail, *, is_bad_data: bool) -> Located | None:
     """Where the kept batch has what was followed, if that is in some examples only."""
     for member, mask in _masks(upstream, located, trail, is_bad_data=is_bad_data):
-        if (placement := placement_of(member)) and mask.any():
+        if (placement := placement_of(member, upstream)) and mask.any():
             along = [0] if placement.axis is None else np.nonzero(mask)[placement.axis].tolist()
             return Located(located.members or [member], placement, placement.positions(along))
     return None
@@ -100,10 +102,10 @@ def _masks(
         if (values := upstream.values(member)) is not None:
             yield member, ~np.isfinite(values)
     for lead, member in reversed(trail.in_batch):
-        values, placement = upstream.values(member), placement_of(member)
-        if values is not None and placement and (mask := offending(lead, values)) is not None:
-            if not lead.is_whole or lead.offence is Offence.LARGE or placement.size == 1:
-                yield member, mask
+        values, placement = upstream.values(member), placement_of(member, upstream)
+        is_telling = placement and (not lead.is_whole or lead.offence is Offence.LARGE or placement.size == 1)
+        if values is not None and is_telling and (mask := offending(lead, values)) is not None:
+            yield member, mask
 
 
 def _some(placement: Placement, positions: list[int], tensors: dict[str, int]) -> Batch:

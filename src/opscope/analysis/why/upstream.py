@@ -45,6 +45,12 @@ class Upstream:
         """The other named tensors are only variables of the script."""
         return {seq for seq, row in self.states.items() if row["role"] != "variable"}
 
+    @functools.cached_property
+    def _in_loops(self) -> dict[int, Row]:
+        """An event in a compiled loop describes one iteration, which need not be the birth's. These do."""
+        rows = self.scene("iterations", "flow DESC")
+        return {row["seq"]: row | {"finite": not (row["nan"] or row["pos_inf"] or row["neg_inf"])} for row in rows}
+
     def scene(self, table: str, order: str) -> list[Row]:
         return (
             self.catalog.select(table, f"{self._births} ORDER BY {order}") if self.catalog.part.has_rows(table) else []
@@ -58,7 +64,9 @@ class Upstream:
             where = f"seq BETWEEN {window * _WINDOW} AND {(window + 1) * _WINDOW - 1}"
             events = self.catalog.select("events", where, columns=_COLUMNS)
             self.catalog.load("sites", (event["site"] for event in events))
-            self._windows[window] = {event["seq"]: Tensor(self, event) for event in events}
+            self._windows[window] = {
+                event["seq"]: Tensor(self, event | self._in_loops.get(event["seq"], {})) for event in events
+            }
         return self._windows[window].get(seq)
 
     def forward_of(self, gradient: "Tensor") -> "Tensor | None":
@@ -91,8 +99,10 @@ class Tensor:
 
     @property
     def kind(self) -> str:
-        """In JAX, the op at which a function such as softmax fails has the kind of that function."""
-        return {"sub": Kind.SUB, "sqrt": Kind.SQRT}.get(self.primitive, self.site["kind"])  # type: ignore[no-any-return]
+        """JAX copies a Python number to fill, and gives the op at which softmax or a norm fails that one's kind."""
+        if self.site["kind"] in _CARRYING and not self.input_seqs and self.number("x") is not None:
+            return Kind.FILL
+        return self.primitive if self.primitive in (Kind.SUB, Kind.SQRT) else str(self.site["kind"])
 
     @property
     def dtype(self) -> str:
@@ -109,12 +119,9 @@ class Tensor:
     @property
     def label(self) -> str:
         """What to call its op."""
-        forward = self.site["forward_site"]
-        return (
-            self.site["op"]
-            if forward is None
-            else f"the gradient of {self.upstream.catalog.row('sites', forward)['op']}"
-        )  # type: ignore[no-any-return]
+        if (forward := self.site["forward_site"]) is None:
+            return str(self.site["op"])
+        return f"the gradient of {self.upstream.catalog.row('sites', forward)['op']}"
 
     @functools.cached_property
     def primitive(self) -> str:
@@ -134,7 +141,21 @@ class Tensor:
     @property
     def carries(self) -> bool:
         """Whether it only moves elements, or changes their type."""
-        return self.kind in _CARRYING
+        return self.kind in _CARRYING and not self.is_from_last_iteration
+
+    @functools.cached_property
+    def is_from_last_iteration(self) -> bool:
+        """Whether a compiled loop has carried it round, so that its input only gives what it began as."""
+        if not self.event.get("iteration") or self.kind != Kind.VIEW or not self.inputs:
+            return False
+        start = self.inputs[0]
+        return start.event.get("iteration") is None and (bool(self.next_value) or start.bounds != self.range)
+
+    @property
+    def next_value(self) -> "Tensor | None":
+        """The op further on in the loop's body that gives what is carried round."""
+        later = [seq for seq in self.event["inputs"] or () if seq is not None and seq > self.seq]
+        return self.upstream.tensor(later[0]) if later else None
 
     @functools.cached_property
     def sources(self) -> list["Tensor"]:
@@ -178,7 +199,7 @@ class Tensor:
     @property
     def fill(self) -> float | None:
         """The number that it is filled with, if its op takes none from a tensor."""
-        if self.kind not in (Kind.FILL, Kind.MOVE) or (self.kind == Kind.MOVE and self.input_seqs):
+        if self.kind != Kind.FILL:
             return None
         if self.range and self.range[0] == self.range[1]:
             return self.range[0]
@@ -187,9 +208,12 @@ class Tensor:
     @property
     def constant(self) -> float | None:
         """Its one value, if it is no more than a number of the program's."""
-        own = self.root
-        is_number = own.kind == Kind.INPUT and own.shape == [] and own.range and own.seq not in self.upstream.model_state
-        return own.range[0] if is_number and own.range else own.fill if own.size == 1 or own.kind == Kind.MOVE else None
+        *_, root = path = list(self.carried_from())
+        if any(own.seq in self.upstream.model_state for own in path):
+            return None
+        if root.kind == Kind.INPUT and root.shape == [] and root.range:
+            return root.range[0]
+        return root.fill if root.size == 1 or root.site["kind"] != Kind.FILL else None
 
     @property
     def root(self) -> "Tensor":

@@ -57,7 +57,7 @@ class Call:
         self.seq, self.step = session.writer.reserve(len(graph.nodes)), session.steps.current
         self.finite, self.ran, self.shapes = finite, ran, shapes
         self._session, self._events, self._graph, self._arguments = session, events, graph, arguments
-        self._time = session.now()
+        self._time, events.in_loops = session.now(), {}
         self._measured: dict[int, dict[str, Any]] = {}
         self._shown: dict[int, list[Seen]] = {}
 
@@ -67,6 +67,8 @@ class Call:
 
     def measure(self, position: int, array: Array | None, summary: Summary, iteration: int | None = None) -> None:
         """Note exact figures. In a loop, those of the first bad iteration stay."""
+        if iteration is not None:
+            self._events.in_loops[self.seq + position] = iteration, summary
         known = self._measured.get(position)
         if position not in self._shown and (known is None or (summary.bad and known["finite"])):
             summary, columns = self._events.measured(self._graph.nodes[position].site, array, summary)

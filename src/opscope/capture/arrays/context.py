@@ -40,7 +40,7 @@ class BaseContext:
     def __init__(self, session: Session, framework: str, sums: Sums, thread: ThreadState) -> None:
         self.session = session
         self.events = Events(session)
-        self.survey = Survey(session)
+        self.survey = Survey(session, self.events)
         self.clock = Clock(session.steps)
         self.scaling = HandScaling(self.clock)
         self.follower = follower_for(

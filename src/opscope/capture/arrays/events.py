@@ -17,6 +17,7 @@ from opscope.recording.summary import Summary
 class Events:
     def __init__(self, session: Session) -> None:
         self.held_rows = HeldRows(session)
+        self.in_loops: dict[int, tuple[int, Summary]] = {}  # as a scene has them, of the latest call
         self._session = session
 
     def measured(self, site: Site, array: Array | None, summary: Summary) -> tuple[Summary, dict[str, Any]]:

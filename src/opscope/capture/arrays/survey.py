@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opscope.capture.arrays import values
+from opscope.capture.arrays.events import Events
 from opscope.capture.arrays.values import Array
 from opscope.capture.scene import Examples, Member, Named, Scene
 from opscope.capture.session import Session
@@ -25,11 +26,11 @@ class Feed(NamedTuple):
 class Survey:
     """The adapter sets each function while it holds what that needs. Only a birth calls them."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, events: Events) -> None:
         self.feeds: Callable[[], Iterable[Feed]] = tuple
         self.states: Callable[[], Iterable[Named]] = tuple
         self.clock: Callable[[], dict[str, int]] = dict
-        self._session = session
+        self._session, self._events = session, events
         session.scenes.surveyors.append(self._survey)
 
     def _survey(self, scene: Scene) -> None:
@@ -41,6 +42,7 @@ class Survey:
             step = self._session.steps.current
             scene.members.append(Member(name, seq, step, array.shape, array.nbytes, read, None, examples))
         scene.states += self.states()
+        scene.in_loops |= self._events.in_loops
         scene.clock |= self.clock()
 
 

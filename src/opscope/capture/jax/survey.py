@@ -32,7 +32,7 @@ def surveying(
         for at in (at for at in range(len(names)) if at not in feeds and (records[at].parameter or at in updates)):
             place = graph.nodes[updates[at]].site.place if at in updates else None
             role = "parameter" if place is None or place.phase == Phase.OPTIMIZER else "buffer"
-            yield Named(names[at], role, call.seq + program.inputs[at], None, place and place.stack)
+            yield Named(names[at], role, call.seq + program.inputs[at], None, place.stack if place else None)
 
     def clock() -> dict[str, int]:
         counters = (at for at, name in enumerate(names) if _COUNTER.search(name) and at in plan.roles.updates)

@@ -100,7 +100,7 @@ def _ends(value: Any) -> tuple[bytes, bytes] | None:
         if not all(isinstance(own, int | float | np.integer | np.floating) for own in (*head, *tail)):
             return None
     with np.errstate(all="ignore"):
-        return (np.float32(head).tobytes(), np.float32(tail).tobytes()) if head else None
+        return (np.array(head, np.float32).tobytes(), np.array(tail, np.float32).tobytes()) if head else None
 
 
 def _fields(value: Any, name: str, size: int, depth: int, position: int | None = None) -> Iterator[Field]:

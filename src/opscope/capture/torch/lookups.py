@@ -86,7 +86,7 @@ class Lookups:
 
 
 def _lookups(op: Op, args: Any) -> Iterator[Lookup]:
-    shape, name = (args[0].shape if op.indexing and has_storage(args[0]) else ()), op.arguments[1:3]
+    shape, name = list(args[0].shape if op.indexing and has_storage(args[0]) else ()), op.arguments[1:3]
     found: list[Lookup] = []
     match op.indexing if shape else None:
         case Indexing.TABLE:

@@ -83,7 +83,7 @@ class Survey:
     def holds(self, given: Given, tensor: Tensor, seq: int) -> None:
         """The event `seq` has its values."""
         memory = self._memories.find(tensor)
-        given.seq, given.writer = seq, memory and memory.writer
+        given.seq, given.writer = seq, memory.writer if memory else None
 
     def _survey(self, scene: Scene) -> None:
         with private.unobserved():

@@ -52,9 +52,8 @@ def _difference(lead: Lead) -> Clues | None:
     if own.kind == Kind.SUB and isinstance(own.operands[0], float) and isinstance(term := own.operands[1], Tensor):
         return [lead.to(term, Offence.VALUE, term.bounds[1])] if term.bounds else None
     negative = [term for term in own.operands if isinstance(term, Tensor) and lead.fit(term)]
-    if own.kind == Kind.ADD and len(negative) == 1 and negative[0].magnitude <= 2 * own.magnitude:
-        return [lead.to(negative[0], Offence.NEGATIVE)]
-    return [Finding(own, f"{own.label} goes below zero, to {number(least)}: its operands are {first} and {second}.")]
+    found = Finding(own, f"{own.label} goes below zero, to {number(least)}: its operands are {first} and {second}.")
+    return [found, lead.to(negative[0], Offence.NEGATIVE)] if own.kind == Kind.ADD and len(negative) == 1 else [found]
 
 
 def explain_value(lead: Lead) -> Clues | None:
@@ -75,6 +74,8 @@ def explain_value(lead: Lead) -> Clues | None:
         return [
             Finding(own, text, remedy if own.dtype in ("float32", "float64") else f"Do this step in float32. {remedy}")
         ]
+    if value == 1 and own.kind == Kind.POW and isinstance(own.operands[0], float) and tensors:
+        return [lead.to(tensors[0], Offence.ZERO)]
     if own.kind == Kind.CLAMP and own.range and value in own.range and own.primitive != "abs":
         text = f"{own.label} lets {lead.what} through: its result is {span(own.range)}."
         return [lost_epsilon(own) or Finding(own, text, "Move that bound inwards by an epsilon.")]
@@ -114,6 +115,14 @@ def explain_equal(lead: Lead) -> Clues | None:
     own = lead.tensor
     if own.bounds == (0, 0):
         return [lead.to(own, Offence.ZERO)]
+    before = (
+        own.sources[0].bounds
+        if own.kind == Kind.CLAMP and own.sources and own.primitive not in ("abs", "neg")
+        else None
+    )
+    if before and own.range and (before[0] < own.range[0] or before[1] > own.range[1]):
+        change = f"it takes values {span(before)} to ones {span(own.range)}"
+        return [Finding(own, f"{own.label} makes the values beyond a bound equal: {change}.")]
     if not (own.bounds and own.bounds[0] == own.bounds[1]):
         return None
     tensors = [source for source in own.sources if source.constant is None]

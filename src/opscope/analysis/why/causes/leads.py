@@ -18,7 +18,7 @@ class Offence(Enum):
     NEGATIVE = "the negative number"
     LARGE = "the large value"
     VALUE = "the {}"
-    EQUAL = "the run of equal values"
+    EQUAL = "the repeated value"
     EMPTY = "the empty tensor"
     MASKED = "the -Inf"
     COMPARED = "the value that was compared"

@@ -11,7 +11,7 @@ from opscope.recording.vocabulary import Kind
 
 ORDINARY = 10.0
 _MOST_OPS = 5000
-_LEAST_SHARE, _LEAST_GAIN = 0.2, 0.5  # of the value's orders of magnitude, and in orders
+_LEAST_SHARE, _LEAST_GAIN = 0.2, 0.7  # of the value's orders of magnitude, and in orders
 _WORTH_A_BRANCH = 100.0
 _MOST_LINES = 2
 _PRODUCTS = (Kind.MUL, Kind.MATMUL)
@@ -51,7 +51,7 @@ def _is_a_source(own: Tensor) -> bool:
     is_named = any(
         each.seq in named or not named.isdisjoint(each.input_seqs[: each.carries]) for each in own.carried_from()
     )
-    return is_named or not own.root.inputs or own.root.kind == Kind.INPUT
+    return is_named or own.root.is_from_last_iteration or not own.root.inputs or own.root.kind == Kind.INPUT
 
 
 def _tiny_divisor(lead: Lead, own: Tensor, largest: float) -> Lead | None:
@@ -76,15 +76,15 @@ def _amplifier(ops: list[tuple[Tensor, float]]) -> Clues:
         when = f", from step {steps[0]} on" if steps[0] != steps[1] else ""
         text = (
             f"The growth builds up here: {own.label} is on its way {len(ops)} times{when}, and multiplies it by "
-            f"{number(10 ** min(total, 308), '.2g')} in all, from {number(first.magnitude)} to {number(last.magnitude)}."
+            f"{number(10 ** min(total, 308), '.2g')} in all, up to {number(last.magnitude)}."
         )
         return [Finding(own, text, "Normalise or damp the values between the repeats.")]
     given = [source for source in own.operands if isinstance(source, Tensor)]
+    constants = [term for term in (*own.operands, own.number("value")) if isinstance(term, float)]
+    if own.kind == Kind.WHERE and constants:
+        return [Finding(own, f"{own.label} writes the number {number(max(constants, key=abs))}.")]
     before = span(max(given, key=lambda source: source.magnitude).bounds) if given else None
     text = f"{own.label} takes values {before} up to {number(own.magnitude)}" if before else f"{own.label} makes it"
-    constant = next((term for term in own.operands if isinstance(term, float)), None)
-    if constant is not None and own.kind in (Kind.MUL, Kind.DIV, Kind.ADD, Kind.SUB):
-        return python_number(own, constant, f"{text}, with the number {number(constant)}.")
-    if own.kind == Kind.WHERE and (fill := own.number("value")) is not None:
-        return [Finding(own, f"{own.label} writes the number {number(fill)}.")]
+    if constants and own.kind in (Kind.MUL, Kind.DIV, Kind.ADD, Kind.SUB):
+        return python_number(own, constants[0], f"{text}, with the number {number(constants[0])}.")
     return [Finding(own, f"{text}.")]

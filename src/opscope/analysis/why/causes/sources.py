@@ -29,10 +29,10 @@ def in_state(lead: Lead) -> Clues | None:
     if state is None or not (is_update or is_first or own.range is None or _was_written_before(own)):
         return None
     if is_first and state["update_stack"] is None:
-        text = f"{lead.what} was already in {name} as this step began: it is {span(lead.seen)}."
+        text = f"{lead.what} was already in {name} as this step began ({own.dtype}, {span(lead.seen)})."
         return [Finding(own, sentence(text), stack=state["stack"], is_state=lead.offence is Offence.LARGE)]
     if is_first or own.range is None:
-        text = f"{lead.what} is in {name}, which is {span(lead.seen)}, and is updated here."
+        text = f"{lead.what} is in {name}, which is updated here ({own.dtype}, {span(lead.seen)})."
         found = Finding(
             own, sentence(text), _remedy(lead, state), state["update_stack"] if is_first else None, is_state=True
         )
@@ -88,6 +88,20 @@ def _growth(own: Tensor, name: str, *, is_update: bool) -> Finding | None:
     )
     remedy = _DIVERGED if is_update else "Bound what this line does to it in each step."
     return Finding(own, text, remedy, is_state=True, trend=trend)
+
+
+def in_loop(lead: Lead) -> Clues:
+    """Only the iteration before is known, so a value that has built up is not followed round and round."""
+    own, start = lead.tensor, lead.tensor.inputs[0]
+    writer = own.next_value.root if own.next_value else None
+    if writer and lead.offence is not Offence.LARGE:
+        return [lead.to(writer)]
+    text = (
+        f"{lead.what} builds up in a loop: what is carried round began {span(start.bounds)}, and is "
+        f"{span(own.range)} at iteration {own.event['iteration']}."
+    )
+    remedy = "Make the loop stable: take smaller steps, or normalise what it carries." * (lead.offence is Offence.LARGE)
+    return [Finding(writer or own, sentence(text + " This line gives its next value." * bool(writer)), remedy or None)]
 
 
 def in_batch(lead: Lead, member: Row) -> Finding | None:

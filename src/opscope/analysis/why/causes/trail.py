@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from opscope.analysis.dtypes import LIMITS
 from opscope.analysis.why.causes import boundaries, magnitudes, masks, sources, zeros
 from opscope.analysis.why.causes.leads import Clues, Finding, Fit, Lead, Offence, span
+from opscope.analysis.why.causes.pipelines import in_pipeline
 from opscope.analysis.why.upstream import Tensor
 from opscope.analysis.wording import number
 from opscope.recording.reader import Row
@@ -60,8 +61,16 @@ def follow(clues: Clues, position: int | None = None) -> Trail:
             further = [lead.carried(each) for each in own.sources[position:][:1]] if is_stacked else _explained(lead)
             if further is None:
                 further = _dead_end(lead, otherwise)
-            pending += [(each, otherwise) for each in reversed(further)]
+            pending += [(_with_name(each, lead), otherwise) for each in reversed(further)]
     return trail
+
+
+def _with_name(clue: Finding | Lead, lead: Lead) -> Finding | Lead:
+    """Of the state that the op's result goes into."""
+    name = lead.state["name"] if lead.state and lead.state["role"] != "variable" else ""
+    if isinstance(clue, Lead) or clue.tensor is not lead.tensor or clue.line or name.removeprefix("the") in clue.text:
+        return clue
+    return replace(clue, text=f"{clue.text} That goes into {name}.")
 
 
 def _dead_end(lead: Lead, otherwise: Clues | None) -> Clues:
@@ -97,11 +106,15 @@ def _is_entrance(own: Tensor) -> bool:
 
 def _explained(lead: Lead) -> Clues | None:
     own = lead.tensor
+    if own.is_from_last_iteration:
+        return sources.in_loop(lead)
     is_rule_for_all = lead.offence in (Offence.EMPTY, Offence.MASKED) and not _is_entrance(own)
     if own.carries and own.sources and not is_rule_for_all:
         return _carried(lead)
     is_update = own.site["phase"] == Phase.OPTIMIZER and (lead.state or lead.offence is not Offence.LARGE)
     if (lead.state or is_update) and (clues := sources.in_state(lead)) is not None:
+        return clues
+    if own.kind == Kind.INPUT and (clues := in_pipeline(lead)):
         return clues
     if _is_entrance(own) or not (own.inputs or is_rule_for_all) or (own.kind == Kind.FILL and not is_rule_for_all):
         return None
@@ -136,7 +149,8 @@ def _rounded(lead: Lead, source: Tensor) -> Clues:
     own = lead.tensor
     if lead.offence not in (Offence.ZERO, Offence.VALUE) or source.dtype not in LIMITS or lead.fit(source):
         return []
-    text = f"The cast from {source.dtype} to {own.dtype} makes {lead.what}: before it, the values are {span(source.bounds)}."
+    cast = f"The cast from {source.dtype} to {own.dtype}"
+    text = f"{cast} makes {lead.what}: before it, the values are {span(source.bounds)}."
     return [Finding(own, text, f"Keep these values in {source.dtype}.")]
 
 

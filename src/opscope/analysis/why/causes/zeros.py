@@ -117,6 +117,9 @@ def _sum_of_two(lead: Lead) -> Clues | None:
     if zeros := [term for term in tensors if term.bounds == (0, 0)]:  # as a new bias is
         return [lead.to(next((term for term in tensors if term not in zeros), zeros[0]))]
     first, second = tensors
+    if own.kind == Kind.SUB and first.root is second.root and not _is_all_pairs(own, first, second):
+        text = f"{own.label} gives exactly 0 where two elements of one tensor are equal."
+        return [Finding(own, text), lead.to(first.root, Offence.EQUAL)]
     if own.kind == Kind.SUB and first.root is second.root:
         text = f"{own.label} takes a tensor from itself, so where an element meets itself the result is exactly 0."
         return [
@@ -130,6 +133,11 @@ def _sum_of_two(lead: Lead) -> Clues | None:
         f"{own.label} gives {how} where its operands {terms}: they are {span(first.bounds)} and {span(second.bounds)}."
     )
     return [Finding(own, text)]
+
+
+def _is_all_pairs(difference: Tensor, first: Tensor, second: Tensor) -> bool:
+    """Whether it is taken between each element of a tensor and each other one, by broadcasting."""
+    return first.size == second.size == first.root.size and (difference.size or 0) > (first.size or 0)
 
 
 def _spread_of(first: Tensor, second: Tensor) -> Tensor | None:
@@ -192,8 +200,8 @@ def _reduction(lead: Lead) -> Clues | None:
     if "prod" in own.primitive:
         return [lead.to(source)] if lead.fit(source) else _product_underflow(lead, [source])
     if not lead.fit(source):
-        is_underflow = own.kind == Kind.NORM and source.dtype in LIMITS and source.bounds
-        is_underflow = is_underflow and min(map(abs, source.bounds or ())) ** 2 < smallest_normal(source.dtype)
+        least = min(map(abs, source.bounds or (1.0,)))
+        is_underflow = own.kind == Kind.NORM and source.dtype in LIMITS and least**2 < smallest_normal(source.dtype)
         return _product_underflow(lead, [source]) if is_underflow else None
     is_least = "min" in own.primitive
     return [lead.to(source) if is_least or (source.size == own.size) else lead.over(source)]
@@ -216,7 +224,7 @@ def _segment(lead: Lead) -> Clues | None:
         if not values or ("segment" not in own.primitive and len(values) == len(own.sources)):
             return None
         if lead.fit(values[-1]) is Fit.YES:
-            text = f"{own.label} leaves 0 where a segment is empty, or gets only zeros: its terms are {span(values[-1].bounds)}."
-            return [Finding(own, text)]
+            text = f"{own.label} leaves 0 where a segment is empty, or gets only zeros"
+            return [Finding(own, f"{text}: its terms are {span(values[-1].bounds)}.")]
     text = f"{own.label} leaves 0 for an empty segment: no index points to it."
     return [Finding(own, text, "Handle the empty segments: mask them, or divide by count.clamp_min(1).")]

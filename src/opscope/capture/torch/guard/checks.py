@@ -94,11 +94,13 @@ class Checks:
         tracker = self._tracer.recorder.tracker
         is_still_needed = may_wait and bool(leftovers or tape.is_running or len(tape.entries) > length)
         is_untaped = of_gradients.is_bad and not leftovers  # as under FSDP, and the update's ops will show them
+        # The update will then be taped, and what made its gradients so large is the cause.
+        may_overflow = optimizer is not None and updates.LARGEST_TAME_GRADIENT <= of_gradients.peak < float("inf")
         if tripped or is_news or (is_last and leftovers):
             self._replay(tape, [probe for probe in probes if probe is not refusal], tripped, leftovers)
             if tracker.harm.discards.is_update_at_stake:  # each one in a row must be counted
                 self._patience.refund()
-        elif ends_tape and not (is_still_needed or is_untaped):
+        elif ends_tape and not (is_still_needed or is_untaped or may_overflow):
             self.end_tape()
             for leftover in leftovers:
                 self._leftovers.take_as_before(leftover)
