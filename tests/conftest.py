@@ -2,6 +2,7 @@ import contextlib
 import gc
 import itertools
 import os
+import signal
 import sys
 
 import pytest
@@ -15,6 +16,7 @@ from opscope.runner.answer import Answer, python_running
 pytest_plugins = ["tiers"]
 
 os.environ["OPSCOPE_DEBUG"] = "1"  # so that a failure of ours is raised, and not noted as a gap
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it for a job in the background
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 

@@ -98,7 +98,7 @@ def a_branch_that_is_nan_going_forward():
     descend(x, torch.where(x > 0, root, x).sum())
 
 
-@fault("unselected_branch", "derivative is infinite at 0")
+@fault("unselected_branch", "derivative of sqrt is infinite at 0")
 def a_branch_that_is_singular_only_going_backward():
     x = values(0, 1, requires_grad=True)
     root = x.sqrt()  # here

@@ -50,7 +50,7 @@ class Scenes:
             self._writer.add("states", flow=birth.id, name=name, role=role, seq=seq, **stacks)
         for seq, (iteration, summary) in scene.in_loops.items():
             self._writer.add("iterations", flow=birth.id, seq=seq, iteration=iteration, **summary._asdict())
-        for member in scene.members:
+        for member in reversed(scene.members):  # the latest has the first claim to the room
             if member.seq not in self._kept and not self._keep(member):
                 yield member
             row = {name: getattr(member, name) for name in ("name", "seq", "step", "shape", "batch")}

@@ -41,7 +41,11 @@ def watched_maps(process: Process, besides: set[str | None], allowance: Allowanc
     """Each watched tensor at its first non-finite run, or else at its last. Those that went bad come first."""
     if not process.has_rows("tensors"):
         return []
-    where = f"seq IN (SELECT seq FROM tensors WHERE {process.own}) GROUP BY site ORDER BY bool_and(finite), 1"
+    # The failing batch is kept unasked, and may be private.
+    is_watching = bool(process.part.facts.get("options", {}).get("watch"))
+    in_batch = f"SELECT seq FROM batches WHERE {process.own} AND {not is_watching}"
+    kept = f"SELECT seq FROM tensors WHERE {process.own} EXCEPT {in_batch}"
+    where = f"seq IN ({kept}) GROUP BY site ORDER BY bool_and(finite), 1"
     runs = process.select("events", where, columns="coalesce(min(seq) FILTER (NOT finite), max(seq)) AS seq")
     events = load_events(process, seqs := [run["seq"] for run in runs])
     wanted = [events[seq] for seq in seqs if seq in events and events[seq].name not in besides]

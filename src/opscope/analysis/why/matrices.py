@@ -47,6 +47,4 @@ def _flaw(birth: Birth, matrices: NDArray[Any]) -> str | None:
             return f"is not positive definite (its least eigenvalue is {number(least)})"
         if not (condition := np.linalg.cond(wide).max()) < 0.1 / birth.limits.spacing:
             return f"is singular in {birth.dtype} (its condition number is {number(condition)})"
-        if "logdet" in birth.op.lower() and (np.linalg.slogdet(wide)[0].real < 0).any():
-            return "has a negative determinant"
     return None

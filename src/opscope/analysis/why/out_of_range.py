@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 from opscope.analysis.catalog import Catalog
+from opscope.analysis.dtypes import LIMITS
 from opscope.analysis.results import CauseSite, Why
 from opscope.analysis.why.background import background, clock_of, in_own_terms
-from opscope.analysis.why.birth import Birth
-from opscope.analysis.why.causes.leads import Offence
+from opscope.analysis.why.birth import Birth, Value
+from opscope.analysis.why.causes.leads import Clues, Lead, Offence
 from opscope.analysis.why.computed import INDEX_REMEDY
 from opscope.analysis.why.explanation import Explanation
 from opscope.analysis.why.syntax import heading_only
@@ -22,9 +23,8 @@ def with_index(answer: Why, catalog: Catalog) -> Why:
     is_loss = birth.kind == Kind.CROSS_ENTROPY or "CrossEntropy" in birth.op
     held = f"{limit:,.0f} {'classes' if is_loss else 'rows' if 'embedding' in birth.op else 'entries'}"
     text = f"index out of range: {birth.op} has {held}, numbered 0 to {limit - 1:.0f}, but was given {given}."
-    explanation = Explanation(
-        "index_out_of_range", text, INDEX_REMEDY, clues=birth.follow(given, Offence.VALUE, given.first)
-    )
+    clues = birth.follow(given, Offence.VALUE, given.first) if given.row["seq"] is not None else _in_batch(birth, given)
+    explanation = Explanation("index_out_of_range", text, INDEX_REMEDY, clues=clues)
     behind, clock = background(birth, explanation, flows[:1]), clock_of(flows[:1], flow["step"])
     where = f" in {'module ' if site.module[0].isdigit() else ''}{site.module}" if site.module else ""
     rank = f" on rank {site.rank}" if catalog.part.facts.get("world_size") else ""
@@ -41,3 +41,9 @@ def with_index(answer: Why, catalog: Catalog) -> Why:
         remedy=behind.remedy,
         clock=clock,
     )
+
+
+def _in_batch(birth: Birth, given: Value) -> Clues:
+    """Guard mode has no ops after a device has failed, so the index is looked for in the batches themselves."""
+    tensors = filter(None, map(birth.upstream.tensor, birth.upstream.members))
+    return [Lead(own, Offence.VALUE, given.first) for own in tensors if own.dtype not in LIMITS]

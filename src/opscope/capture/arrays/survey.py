@@ -30,13 +30,14 @@ class Survey:
         self.feeds: Callable[[], Iterable[Feed]] = tuple
         self.states: Callable[[], Iterable[Named]] = tuple
         self.clock: Callable[[], dict[str, int]] = dict
+        self.fitted: Callable[[], list[Any]] = functools.partial(fitted_data, session.thread.ident)
         self._session, self._events = session, events
         session.scenes.surveyors.append(self._survey)
 
     def _survey(self, scene: Scene) -> None:
         fed = [(seq, name, own) for seq, name, own in self.feeds() if seq is not None and own is not None and own.ndim]
         arrays = [values.in_own_memory(array) for *_, array in fed]
-        found = functools.cache(functools.partial(_examples_in, fitted_data(self._session.thread.ident), arrays))
+        found = functools.cache(functools.partial(_examples_in, self.fitted(), arrays))
         for (seq, name, _), array in zip(fed, arrays, strict=True):
             read, examples = functools.partial(values.raw_bytes, array), functools.partial(_along, array, found)
             step = self._session.steps.current

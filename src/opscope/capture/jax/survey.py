@@ -12,7 +12,7 @@ from opscope.capture.jax.value_records import ValueRecord, to_host
 from opscope.capture.scene import Named
 from opscope.recording.vocabulary import Phase
 
-_COUNTER = re.compile(r"""\b(step|count)(['"]\])?$""")
+_COUNTER = re.compile(r"""(\bstep|\.count)(['"]\])?$""")
 
 
 @contextmanager
@@ -35,7 +35,7 @@ def surveying(
             yield Named(names[at], role, call.seq + program.inputs[at], None, place.stack if place else None)
 
     def clock() -> dict[str, int]:
-        counters = (at for at, name in enumerate(names) if _COUNTER.search(name) and at in plan.roles.updates)
+        counters = (at for at, name in enumerate(names) if _COUNTER.search(name))
         found = ((names[at], to_host(arguments[at])) for at in counters)
         counts = [
             (name, int(own)) for name, own in found if own is not None and not own.ndim and own.dtype.kind in "iu"

@@ -10,6 +10,7 @@ from opscope.recording.summary import Summary
 _SAMPLES = 3
 _MOST_OPERANDS = 8
 _MOST_HITS = 2**17
+_SURELY_KEPT = 2**16
 
 
 def gather(run: OpRun, result: Result, mask: Array | None, lineage: Lineage, ops: ArrayOps) -> list[OperandRow]:
@@ -34,7 +35,7 @@ def gather(run: OpRun, result: Result, mask: Array | None, lineage: Lineage, ops
     offending = nans or ops.first_true(bad, _SAMPLES)
     first = {"position": RESULT, "name": "result", "seq": result.seq, "whole": True}
     rows = [first | measured(array, result.summary, offending)]
-    if rows[0]["data"] is None or not result.summary.bad:  # else its values show them
+    if _may_lack_values(rows[0], array) or not result.summary.bad:
         rows[0]["hits"] = _hits(bad & ops.xp.isnan(ops.as_real(array)) if nans else bad)
     for at, operand in enumerate(run.operands):
         values, position = operand.array, at if operand.position is None else operand.position
@@ -50,11 +51,16 @@ def gather(run: OpRun, result: Result, mask: Array | None, lineage: Lineage, ops
                 positions = ops.first_true(ops.non_finite(values), _SAMPLES) if summary.bad else []
             # In a loop, the operand's event describes another iteration.
             rows.append(row | whole | measured(values, summary, positions) | ({"data": None} if run.iteration else {}))
-            if summary.bad and rows[-1]["data"] is None:
+            if summary.bad and _may_lack_values(rows[-1], values):
                 rows[-1]["hits"] = _hits(ops.non_finite(values))
         elif at < _MOST_OPERANDS and operand.dtype:
             rows.append(row | whole | {"dtype": operand.dtype})
     return rows
+
+
+def _may_lack_values(row: OperandRow, array: Array) -> bool:
+    """The disk budget may yet leave out those of a large one."""
+    return row["data"] is None or array.nbytes > _SURELY_KEPT
 
 
 def _hits(mask: Array) -> list[list[int] | None]:

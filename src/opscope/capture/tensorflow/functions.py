@@ -45,7 +45,7 @@ class Functions:
             context.locator.thread,
         )
         self._programs: dict[bytes, Program | None] = {}
-        self._failed: tuple[int, Program, list[Any]] | None = None
+        self._failed: tuple[int, Program, list[Any], list[Any]] | None = None
         # The callback is C, as one in Python could swallow what a signal handler raises.
         self._lifetimes: dict[weakref.ref[Any], tuple[bytes, list[str]]] = {}
         self._dead: deque[weakref.ref[Any]] = deque()
@@ -62,7 +62,8 @@ class Functions:
         """If no op has run since a call failed, the program ended on that error, even if it caught it."""
         if self._failed is None or self._failed[0] != self._session.op_count:
             return
-        _, program, inputs = self._failed
+        _, program, inputs, fitted = self._failed
+        self._context.survey.fitted = lambda: fitted  # the call of `fit` has ended
         known = program.known(inputs)
         now = {variable: read_variable(inputs[variable.slot], variable.dtype) for variable in program.plan.variables}
         report = Report(
@@ -98,7 +99,8 @@ class Functions:
             if program.may_have_caused(error):
                 return self._call_instead(program, error, call, runtime, name, inputs, count)
             private.rename_in_error(error, rewritten.original_names)
-            self._failed = (session.op_count, program, inputs) if ran and _is_about_values(error) else None
+            is_kept = ran and _is_about_values(error)
+            self._failed = (session.op_count, program, inputs, self._context.survey.fitted()) if is_kept else None
             raise
         program.has_run = True
         if self._failed and self._failed[0] != session.op_count:

@@ -90,3 +90,17 @@ def _offered(device: torch.device, name: str) -> Any:
         return None if device.type == "cpu" else getattr(torch.get_device_module(device), name)
     except _LACKING:
         return None
+
+
+def copy_on_host(tensor: Tensor) -> Tensor:
+    """With no wait. It holds zeros until the device comes to it, which one that has failed never does."""
+    pins = _can_pin(tensor.device.type)
+    return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pins).copy_(tensor, non_blocking=True)
+
+
+@functools.cache
+def _can_pin(_device_type: str) -> bool:
+    try:
+        return torch.zeros(1, device="cpu", pin_memory=True).is_pinned()
+    except RuntimeError:
+        return False

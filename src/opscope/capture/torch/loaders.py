@@ -46,7 +46,7 @@ class Loaders:
         if precursors := self._session.scenes.precursors:
             precursors.example_at, precursors.workers = fetching.example_at, self._errors_of_workers
 
-    def _start_workers(self, start: Function, iterator: Any, loader: Any, /, *args: Any, **kwargs: Any) -> None:
+    def _start_workers(self, start: Function, iterator: Any, /, loader: Any, *args: Any, **kwargs: Any) -> None:
         own = loader.worker_init_fn
         loader.worker_init_fn = functools.partial(fetching.begin_worker, self._reports, own)
         try:

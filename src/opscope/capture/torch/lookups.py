@@ -31,12 +31,16 @@ _INDEX_DTYPES = (torch.int64, torch.int32)
 _IGNORE_INDEX = -100
 
 
-class _Copy(NamedTuple):
+class Indexed(NamedTuple):
     op: Op
     where: Place | tuple[Stack, Scope]
     lookup: Lookup
     seq: int | None
     step: int
+
+    @property
+    def stack(self) -> Stack:
+        return self.where.stack if isinstance(self.where, Place) else self.where[0]
 
 
 class Lookups:
@@ -44,26 +48,26 @@ class Lookups:
 
     def __init__(self, session: Session, events: Events, memories: Memories, locator: Locator) -> None:
         self._session, self._events, self._memories, self._locator = session, events, memories, locator
-        self._copies: deque[_Copy] = deque(maxlen=_MOST_COPIES)
+        self._copies: deque[Indexed] = deque(maxlen=_MOST_COPIES)
         self._refused: tuple[Flow, int] | None = None
 
     def begins(self, op: Op, where: Place | tuple[Stack, Scope], args: Any, step: int) -> None:
         for lookup in _lookups(op, args) if op.indexing in ASSERTED_INDEXING and devices.may_assert(args[0]) else ():
             if lookup.indices.nbytes <= _LARGEST_COPIED:
                 with private.unobserved():
-                    copy = lookup._replace(indices=lookup.indices.to("cpu", non_blocking=True))
-                self._copies.append(_Copy(op, where, copy, self._producer(lookup.indices), step))
+                    copy = lookup._replace(indices=devices.copy_on_host(lookup.indices))
+                self._copies.append(Indexed(op, where, copy, self._producer(lookup.indices), step))
 
     def failed(self, op: Op, place: Place, args: Any) -> None:
         for lookup in _lookups(op, args):
             if not devices.may_assert(args[0]) and lookup.outside().any():
-                copy = _Copy(op, place, lookup, self._producer(lookup.indices), self._session.steps.current)
+                copy = Indexed(op, place, lookup, self._producer(lookup.indices), self._session.steps.current)
                 self._refused = self._flow_of(copy), self._session.op_count
                 return
 
-    def has_asserted(self, failure: BaseException) -> _Copy | None:
+    def has_asserted(self, failure: BaseException) -> Indexed | None:
         """The first indices that a device has asserted on."""
-        copies = self._copies if "assert" in str(failure) else ()
+        copies = self._copies if isinstance(failure, RuntimeError | IndexError) else ()
         return next((own for own in copies if own.lookup.outside().any()), None)
 
     def program_failed(self, failure: BaseException) -> None:
@@ -72,7 +76,7 @@ class Lookups:
         elif copy := self.has_asserted(failure):
             self._session.write_history(self._flow_of(copy))
 
-    def _flow_of(self, copy: _Copy) -> Flow:
+    def _flow_of(self, copy: Indexed) -> Flow:
         op, where, lookup, seq, step = copy
         call = Call(op, where if isinstance(where, Place) else self._locator.place_at(op, *where, None))
         call.started = self._session.started + self._session.now()

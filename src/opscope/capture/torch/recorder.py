@@ -174,6 +174,8 @@ class Recorder:
         seq, _ = self._events.add(call, 0, operand.given, operand.given, summarize(operand.given), [operand])
         if covers_storage(operand.given):
             memory.written(operand.given, seq, is_whole=True)
+        else:
+            memory.viewed(operand.given, seq)
         return seq
 
     def _new_survey(self, modules: Modules) -> Survey:

@@ -5,6 +5,7 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -93,7 +94,10 @@ class Survey:
             scene.clock["updates"] = max((own.count for own in self._modules.updates.values()), default=0)
 
     def _in_batch(self) -> list[Given]:
-        return [*self.recent, *self.arguments]
+        return [*self.recent, *self._arguments_of_this_step()]
+
+    def _arguments_of_this_step(self) -> list[Given]:
+        return [own for own in self.arguments if own.step == self._session.steps.current]
 
     def _member(self, given: Given, seq: int) -> Member:
         layout, loaded = given.layout, given.loaded
@@ -106,11 +110,12 @@ class Survey:
         return member if loaded is None else member._replace(batch=loaded.batch, examples=_examples_of(loaded, layout))
 
     def _read(self, given: Given, held: Tensor | None, _kept: UntypedStorage | None) -> tuple[str, bytes] | None:
-        with private.unobserved():
+        with private.unobserved(), suppress(RuntimeError):  # of a device that has failed
             if held is None and (storage := given.storage()) is not None and can_read(storage):
                 memory = self._memories.of(storage)
                 held = given.layout.over(storage) if memory and memory.writer == given.writer else None
             return values.raw_bytes(held) if held is not None and values.holds_numbers(held) else None
+        return None
 
     def _named_state(self) -> list[Named]:
         """Births can come at every op, so the names are looked up again only after about as many ops."""

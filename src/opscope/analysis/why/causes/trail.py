@@ -34,8 +34,9 @@ class Trail:
 
     @property
     def remedy(self) -> str | None:
-        """That of the cause which lies furthest back."""
-        return next((own.remedy for own in reversed(self.findings) if own.remedy), None)
+        """That of the cause which lies furthest back. The data may be as it should, so a line of code comes first."""
+        found = sorted(self.findings[::-1], key=lambda own: own.is_data)
+        return next((own.remedy for own in found if own.remedy), None)
 
 
 def follow(clues: Clues, position: int | None = None) -> Trail:

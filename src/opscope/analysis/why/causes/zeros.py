@@ -103,10 +103,10 @@ def _sum_of_two(lead: Lead) -> Clues | None:
     own = lead.tensor
     tensors = [term for term in own.operands if isinstance(term, Tensor)]
     numbers = [term for term in own.operands if isinstance(term, float)]
+    if len(tensors) == 1 and (lost := lost_epsilon(own)):
+        return [lost, lead.to(tensors[0])]
     if len(tensors) == 1 and len(numbers) == 1:
         (source,), (constant,) = tensors, numbers
-        if lost := lost_epsilon(own):
-            return [lost, lead.to(source)]
         if not constant or (lead.offence is Offence.TINY and abs(constant) <= 2 * abs(lead.value or 0)):
             return [lead.to(source)]
         return [lead.to(source, Offence.VALUE, constant if own.kind == Kind.SUB else -constant)]

@@ -25,6 +25,7 @@ class TorchGuard(TorchAdapter):
         if missing := private.for_guard_mode.missing:
             raise AttributeError(f"{missing}, which only guard mode needs")
         session, tracer = self._session, Tracer(self._session)
+        self._tracer = tracer
         self._modules, self._locator, self._recorder = tracer.modules, tracer.locator, tracer.recorder
         self._backups = Backups(session, tracer.modules)
         self._taper = Taper(session, tracer.locator, self._backups, tracer.recorder.tracker.clock)
@@ -40,11 +41,8 @@ class TorchGuard(TorchAdapter):
         self._taper.is_due = True
 
     def finish(self, failure: BaseException | None) -> None:
-        with private.unobserved():
-            if failure and self._recorder.lookups.has_asserted(failure):
-                survey = self._recorder.survey
-                self._recorder.given([(own, own.held) for own in survey.recent if own.held is not None], None)
-                return self._recorder.lookups.program_failed(failure)  # no device is left to check or replay on
+        if failure and self._explain_assertion(failure):
+            return  # no device is left to check or to replay on
         if not (self._taper.is_resting or self._session.is_stopping):
             self._session.lock.release()  # the replay's thread needs it
             try:
@@ -52,6 +50,16 @@ class TorchGuard(TorchAdapter):
             finally:
                 self._session.lock.acquire()
         super().finish(failure)
+
+    def _explain_assertion(self, failure: BaseException) -> bool:
+        """From what is on the host: the indices, and the copies of the latest batches."""
+        recorder = self._tracer.recorder
+        with private.unobserved():
+            if asserted := recorder.lookups.has_asserted(failure):
+                self._tracer.locator.taped = asserted.stack
+                recorder.given([(own, own.held) for own in recorder.survey.recent if own.held is not None], None)
+                recorder.lookups.program_failed(failure)
+        return asserted is not None
 
     def _let_go(self) -> None:
         super()._let_go()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from opscope.capture.alarms import raise_alarm
-from opscope.capture.torch.guard.entries import Action, Backward, Taped
+from opscope.capture.torch.guard.entries import Action, Backward, Layers, Taped
 from opscope.capture.torch.guard.patience import Patience
 from opscope.capture.torch.guard.tape import Probe, Tape
 from opscope.capture.torch.guard.tracer import Tracer
@@ -98,7 +98,9 @@ def judges_other_values(action: Action) -> bool:
     """Whether it raises on what is no NaN among its arguments, as a look-up or a factorisation's check does."""
     if isinstance(action, Backward):
         return action.detects_nan
-    return isinstance(action, Taped) and (action.op.kind is Kind.LINALG or action.op.indexing is not None)
+    if isinstance(action, Taped):
+        return action.op.kind is Kind.LINALG or action.op.indexing is not None
+    return isinstance(action, Layers)  # which may hold an embedding
 
 
 def may_mask_gradients(tape: Tape) -> bool:

@@ -33,7 +33,7 @@ class ReplaySurvey(Survey):
     def _in_batch(self) -> list[Given]:
         if self._current.shadows is None:  # a device has asserted, and only what is on the host is left
             return list(self._marked.values())
-        return [*self._replayed(), *self.arguments]
+        return [*self._replayed(), *self._arguments_of_this_step()]
 
     def _replayed(self) -> Iterator[Given]:
         """A tensor that no entry marked is older than the tape. Weak references to one storage are one object."""
