@@ -49,12 +49,14 @@ def background(birth: Birth, explanation: Explanation, history: list[Row]) -> Ba
 
 
 def _worth_telling(birth: Birth, findings: list[Finding]) -> list[Finding]:
-    """Not the inside of the gradient that failed, nor one thing twice. Of too many, the furthest back is kept."""
+    """Not the inside of the gradient that failed, nor one update twice. Of too many, the furthest back is kept."""
     forward = birth.site["forward_site"]
     outside = (own for own in findings if forward is None or own.tensor.site["forward_site"] != forward or own.stack)
     told: dict[object, Finding] = {}
     for own in outside:
-        told.setdefault(own.text, own)
+        key = (own.tensor.site["stack"] if own.stack is None else own.stack,) if own.is_state else own.text
+        if key not in told or own.began < told[key].began:
+            told[key] = own
     found = list(told.values())
     return found[: _MOST_CAUSES - 1] + found[_MOST_CAUSES - 1 :][-1:]
 

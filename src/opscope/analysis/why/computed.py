@@ -187,13 +187,15 @@ def _is_huge(birth: Birth) -> bool:
 def _overflow(birth: Birth) -> Explanation | None:
     limits = birth.limits
     is_plain = birth.kind in _CAN_OVERFLOW and (not birth.flow["nan"] or birth.kind == Kind.CAST)
+    if limits and not birth.flow["nan"]:
+        is_plain |= any(value.magnitude > math.sqrt(limits.largest) for value in birth.inputs)
     if limits is None or not (is_plain or _is_huge(birth)):
         return None
     op = f"the gradient of {birth.forward['op']} ({birth.op})" if birth.forward else birth.op
     text = f"overflow in {op}: {birth.equation()}. The largest {birth.dtype} is {limits.largest:.5g}."
     remedy = "Scale or normalise the values that come in."
     if not is_plain:
-        text = f"likely {text} The inputs are large enough for that, but what happens inside the op is not recorded."
+        text = f"{text} That is inferred from the size of its inputs, as what happens inside the op is not recorded."
     if birth.kind == Kind.EXP:
         text += f" exp passes it above {math.log(limits.largest):.4g}."
         remedy = "Clamp the argument, subtract its maximum first, or use a stable form (logsumexp, softplus, sigmoid)."

@@ -43,8 +43,9 @@ class BaseContext:
         self.survey = Survey(session, self.events)
         self.clock = Clock(session.steps)
         self.scaling = HandScaling(self.clock)
+        # From the step before the birth, whose update may be the cause.
         self.follower = follower_for(
-            session, self.clock, values, lambda flow: self.events.held_rows.release(flow.birth.step)
+            session, self.clock, values, lambda flow: self.events.held_rows.release(flow.birth.step - 1)
         )
         self.harm = self.follower.harm
         self.backlog = Backlog(session, self.clock, sums, self.hidden)

@@ -58,9 +58,9 @@ class HeldRows:
         self.do(self._writer.add_reserved_event, seq, *row)
         return seq
 
-    def release(self, born_in: int) -> None:
+    def release(self, first_step: int) -> None:
         """Harm was done. Write what is held from that step on, and the rest of this step as it comes."""
         held, self._held, self._harmful_step = self._held, {}, self._session.steps.current
-        for step in (step for step in held if step >= born_in):
+        for step in (step for step in held if step >= first_step):
             for write, arguments, _ in held[step]:
                 write(*arguments)

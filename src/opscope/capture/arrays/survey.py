@@ -47,17 +47,21 @@ class Survey:
         scene.clock |= self.clock()
 
 
-class Feeding:
-    """Within it the survey has these `feeds`, if any. Not a generator, since each call of a function enters one."""
+class InCall:
+    """Within it the survey knows of one compiled call. Not a generator, since each call of a function enters one."""
 
-    def __init__(self, survey: Survey, feeds: Callable[[], Iterable[Feed]] | None) -> None:
-        self._survey, self._feeds, self._before = survey, feeds, survey.feeds
+    def __init__(
+        self, survey: Survey, feeds: Callable[[], Iterable[Feed]] | None, states: Callable[[], Iterable[Named]]
+    ) -> None:
+        self._survey, self._feeds, self._states, self._before = survey, feeds, states, (survey.feeds, survey.states)
 
     def __enter__(self) -> None:
-        self._survey.feeds = self._feeds or self._before
+        feeds, states = self._before
+        self._survey.feeds = self._feeds or feeds
+        self._survey.states = lambda: {own.seq: own for own in (*states(), *self._states())}.values()
 
     def __exit__(self, *_: object) -> None:
-        self._survey.feeds = self._before
+        self._survey.feeds, self._survey.states = self._before
 
 
 def _along(array: Array, find: Callable[[], Examples | None]) -> Examples | None:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from opscope.capture.arrays.calls import Call, Graph
-from opscope.capture.arrays.survey import Feed, Survey
+from opscope.capture.arrays.survey import Feed, InCall, Survey
 from opscope.capture.jax.plan import Plan
 from opscope.capture.jax.value_records import ValueRecord, to_host
 from opscope.capture.scene import Named
@@ -42,10 +42,12 @@ def surveying(
         ]
         return dict(counts[:1])
 
-    before = survey.states
-    survey.feeds = lambda: (Feed(records[at].seq, names[at], to_host(arguments[at])) for at in feeds)
-    survey.states, survey.clock = lambda: [*before(), *states()], clock
+    def given() -> Iterator[Feed]:
+        return (Feed(records[at].seq, names[at], to_host(arguments[at])) for at in feeds)
+
+    survey.clock = clock
     try:
-        yield
+        with InCall(survey, given, states):
+            yield
     finally:
-        survey.feeds, survey.states, survey.clock = tuple, before, dict
+        survey.clock = dict

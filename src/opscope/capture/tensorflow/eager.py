@@ -223,7 +223,7 @@ class EagerOps:
         ):
             self._context.journal.wrote(known, handle, call.before.get(known), taint, is_update=is_update)
             self._tracker.wrote(known.variable or "", known, taint, known.taint, (result.seq, result.site))
-            known.seq, known.taint = result.seq, taint
+            known.seq, known.taint, known.definition = result.seq, taint, known.definition or place.stack
             if taint:
                 self._context.note_taint(taint)
         if op.name == "MakeIterator":

@@ -6,14 +6,15 @@ import sys
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
 import tensorflow as tf
 
-from opscope.capture.arrays.survey import Feed, Feeding
+from opscope.capture.arrays.survey import Feed, InCall
 from opscope.capture.failures import pass_on_signal
+from opscope.capture.scene import Named
 from opscope.capture.stacks import Stack, is_constructing
 from opscope.capture.tensorflow import exports, private
 from opscope.capture.tensorflow.call_checker import Ran
@@ -139,11 +140,17 @@ class Functions:
             ran.watched.append(Watched(value, None if array is None else private.tensor_of(array), None, 0))
         return ran
 
-    def _surveying(self, program: Program, known: list[ValueRecord], inputs: list[Any]) -> Feeding:
+    def _surveying(self, program: Program, known: list[ValueRecord], inputs: list[Any]) -> InCall:
         def feeds() -> list[Feed]:
             return [Feed(known[at].seq, name, numbers_in(inputs[at])) for at, name in program.feeds]
 
-        return Feeding(self._context.survey, None if self._thread.is_backward or self._thread.module else feeds)
+        def states() -> Iterator[Named]:
+            for variable, write in program.plan.last_writes.items():
+                if named := known[variable.slot].named():
+                    yield named._replace(update_stack=write.site.place.stack)
+
+        is_outermost = not (self._thread.is_backward or self._thread.module)
+        return InCall(self._context.survey, feeds if is_outermost else None, states)
 
     def _count_step(self, program: Program, stack: Stack) -> None:
         steps = self._session.steps

@@ -14,6 +14,7 @@ from opscope.capture.arrays.values import Array, is_float, is_number, summarize
 from opscope.capture.observers import Seen
 from opscope.capture.rules.follower import Follower
 from opscope.capture.rules.runs import Result, Taint
+from opscope.capture.scene import Named
 from opscope.capture.session import Session
 from opscope.capture.stacks import Stack
 from opscope.capture.tensorflow import ops, private
@@ -36,6 +37,11 @@ class ValueRecord:
     variable: str | None = None  # its name
     dtype: int | None = None  # of a variable
     is_large: bool = False
+    definition: Stack | None = None  # where a variable got its first value
+
+    def named(self) -> Named | None:
+        is_known = self.variable and self.seq is not None
+        return Named(f"the variable {self.variable}", "parameter", self.seq or 0, self.definition) if is_known else None
 
 
 class Tensors:

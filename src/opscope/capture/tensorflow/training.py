@@ -79,8 +79,7 @@ class TrainingHooks:
                 ]
 
     def _variables(self) -> list[Named]:
-        known = self._tensors.variables()
-        return [Named(f"the variable {own.variable}", "parameter", own.seq) for own in known if own.seq is not None]
+        return [named for known in self._tensors.variables() if (named := known.named())]
 
     def _vectorize(self, begin: Function, conversion: Any, vectorizer: Any, op: Any, inputs: Any) -> None:
         begin(conversion, vectorizer, op, inputs)

@@ -95,7 +95,8 @@ class TrainingHooks:
 
     def _will_assign(self, role: str, module: Module, name: str, tensor: Tensor | None) -> None:
         self._modules.noticed(module)
-        if name not in (definitions := self._modules.definitions.setdefault(module, {})) and tensor is not None:
+        definitions = self._modules.definitions.setdefault(module, {})
+        if tensor is not None and (role == "parameter" or name not in definitions):  # a buffer may be set in each step
             definitions[name] = self._locator.here()
         self._backups.will_assign(module, name, tensor)
         self._state_assigned(role, module, name, tensor)

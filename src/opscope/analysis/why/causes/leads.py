@@ -96,6 +96,7 @@ class Finding:
     is_data: bool = False
     is_state: bool = False
     trend: list[TrendPoint] = field(default_factory=list)
+    began: int = 0  # the step at which its growth did
     lost_epsilon: str | None = None  # how
 
 

@@ -30,7 +30,8 @@ def in_state(lead: Lead) -> Clues | None:
         return None
     if is_first and state["update_stack"] is None:
         text = f"{lead.what} was already in {name} as this step began ({own.dtype}, {span(lead.seen)})."
-        return [Finding(own, sentence(text), stack=state["stack"], is_state=lead.offence is Offence.LARGE)]
+        remedy = _remedy(lead, state) if lead.offence is Offence.NEGATIVE else None
+        return [Finding(own, sentence(text), remedy, state["stack"], is_state=lead.offence is not Offence.ZERO)]
     if is_first or own.range is None:
         text = f"{lead.what} is in {name}, which is updated here ({own.dtype}, {span(lead.seen)})."
         found = Finding(
@@ -87,7 +88,7 @@ def _growth(own: Tensor, name: str, *, is_update: bool) -> Finding | None:
         f"{number(trend[-1].magnitude)} at step {trend[-1].step}."
     )
     remedy = _DIVERGED if is_update else "Bound what this line does to it in each step."
-    return Finding(own, text, remedy, is_state=True, trend=trend)
+    return Finding(own, text, remedy, is_state=True, trend=trend, began=first.step)
 
 
 def in_loop(lead: Lead) -> Clues:

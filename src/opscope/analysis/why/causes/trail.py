@@ -35,8 +35,8 @@ class Trail:
     @property
     def remedy(self) -> str | None:
         """That of the cause which lies furthest back. The data may be as it should, so a line of code comes first."""
-        found = sorted(self.findings[::-1], key=lambda own: own.is_data)
-        return next((own.remedy for own in found if own.remedy), None)
+        found = sorted(self.findings, key=lambda own: not own.is_data)
+        return next((own.remedy for own in reversed(found) if own.remedy), None)
 
 
 def follow(clues: Clues, position: int | None = None) -> Trail:
