@@ -118,9 +118,9 @@ def a_recurrence_grows():
     harm(state * state)
 
 
-@says("does not show why", never=["underflow", "equal"])
+@says("does not show which", never=["underflow", "equal"])
 def two_factors_may_each_be_zero():
-    first, second = torch.tensor([0.0, 1.0, 1.0]), torch.tensor([1.0, 0.0, 1.0])
+    first, second = torch.tensor([0.0, 1.0, 1.0]), torch.tensor([1.0, 0.0, 1.0])  # cause
     product = first * second  # cause
     harm(product.log())
 

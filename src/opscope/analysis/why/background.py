@@ -6,14 +6,14 @@ from typing import NamedTuple
 from opscope.analysis.results import Batch, CauseSite, TrendPoint
 from opscope.analysis.why import rows
 from opscope.analysis.why.birth import Birth
-from opscope.analysis.why.causes.host_data import before_any_tensor
+from opscope.analysis.why.causes.host_data import before_any_tensor, in_state
 from opscope.analysis.why.causes.leads import Finding
 from opscope.analysis.why.causes.trail import Trail, follow
 from opscope.analysis.why.explanation import Explanation
 from opscope.recording.attributes import attributes_of
 from opscope.recording.phrases import count
 from opscope.recording.reader import Row
-from opscope.recording.vocabulary import Cause
+from opscope.recording.vocabulary import Cause, Phase
 
 _MOST_CAUSES = 5
 _IN_FIT = ("epoch", "batch")  # as Keras shows them
@@ -36,13 +36,16 @@ def background(birth: Birth, explanation: Explanation, history: list[Row]) -> Ba
     is_index = birth.flow.get("cause") == Cause.OUT_OF_RANGE
     uses = (flow for flow in history[1:] if flow["cause"] and birth.catalog.of(flow) is birth.catalog)
     use = next(uses, None) if is_bad_data else None
-    located = rows.locate(upstream, Birth(birth.catalog, use) if use else birth, by_inputs=bool(use) or is_index)
-    trail = follow(explanation.clues, located.positions[0] if located.positions else None)
-    batch = rows.failing_batch(upstream, located, trail, is_bad_data=is_bad_data)
+    user = Birth(birth.catalog, use) if use else birth
+    located = rows.locate(upstream, user, by_inputs=bool(use) or is_index)
+    used = [own for value in user.inputs if use and value.is_bad and (own := upstream.tensor(value.row["seq"]))]
+    held = in_state(used)
+    trail = follow([*held, *explanation.clues], located.positions[0] if located.positions else None)
+    batch = rows.failing_batch(upstream, located, trail, is_bad_data=is_bad_data and not held)
     if is_bad_data and birth.tensor:
         trail.findings += before_any_tensor(birth.tensor, bool(birth.flow["nan"]), batch.rows if batch else None)
     trail = Trail(findings=_worth_telling(birth, trail.findings))
-    trend = next((own.trend for own in trail.findings if own.trend), explanation.trend)
+    trend = explanation.trend or next((own.trend for own in trail.findings if own.trend), [])
     is_settled = explanation.id in ("epsilon_underflow", "unselected_branch")
     remedy = explanation.remedy if is_settled else trail.remedy or explanation.remedy
     return Background([_as_site(own) for own in trail.findings], batch, remedy, trend)
@@ -54,7 +57,8 @@ def _worth_telling(birth: Birth, findings: list[Finding]) -> list[Finding]:
     outside = (own for own in findings if forward is None or own.tensor.site["forward_site"] != forward or own.stack)
     told: dict[object, Finding] = {}
     for own in outside:
-        key = (own.tensor.site["stack"] if own.stack is None else own.stack,) if own.is_state else own.text
+        is_update = own.is_state or (own.tensor.site["phase"] == Phase.OPTIMIZER and not own.line)
+        key = (own.tensor.site["stack"] if own.stack is None else own.stack,) if is_update else own.text
         if key not in told or own.began < told[key].began:
             told[key] = own
     found = list(told.values())

@@ -203,7 +203,20 @@ def _overflow(birth: Birth) -> Explanation | None:
         remedy = f"This cast does not saturate, so clamp the values to ±{limits.largest:.5g} before it."
     elif birth.dtype == "float16":
         remedy = "Do this step in float32 or bfloat16, or scale the values that come in."
-    found = Explanation("overflow", text, remedy, clues=_largest_input(birth))
+    clues = [
+        clue
+        for own in birth.inputs
+        if not own.is_tensor and own.magnitude > 1
+        for clue in birth.follow(own, Offence.LARGE)
+    ]
+    if (
+        birth.kind == Kind.ADD
+        and len(masks := [own for own in birth.inputs if (own.first or 0) < -limits.largest / 2]) > 1
+    ):
+        text += " Both operands are near its least value, as masks are."
+        remedy = "Join the masks as booleans, and fill once."
+        clues += birth.follow(masks[-1], Offence.LARGE, masks[-1].magnitude)
+    found = Explanation("overflow", text, remedy, clues=_largest_input(birth) + clues)
 
     own, step = growth.magnitudes(birth.catalog, birth.site["name"], birth.flow["step"]), birth.flow["step"]
     is_compiled = (birth.catalog.event(birth.flow["seq"]) or {}).get("call") is not None

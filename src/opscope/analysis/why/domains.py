@@ -80,7 +80,10 @@ def _power(birth: Birth) -> Outside | None:
     if birth.kind != Kind.POW or not base or not exponent or base.first is None or exponent.first is None:
         return None
     if base.first < 0 and exponent.first % 1:
-        name, remedy = "pow of a negative base to a fractional power", "Clamp the base to be positive, or take its abs."
+        name, remedy = (
+            "pow of a negative base to a fractional power",
+            "Keep the base at zero or above, for example with clamp_min(eps).",
+        )
         return Outside(name, remedy, base, birth.follow(base, Offence.NEGATIVE))
     if base.first == 0 and exponent.first < 0:
         remedy = "Keep the base above zero with clamp_min(eps)."

@@ -77,15 +77,14 @@ def _explained(catalog: Catalog, origin: Origin, harm: Row, later_harms: list[Ro
         details.append(f"The value was read out, and is taken to be the one that came back in {where}.")
     behind = background(birth, explanation, origin.history[origin.at :])
     clock = clock_of(origin.history[origin.at :], site.step)
-    own_terms = in_own_terms(clock, site.step)
-    is_same_step = site.step == harm["step"]
-    birthplace = _birthplace(site, iteration, origin, harm, catalog.reader.parts, own_terms)
+    at_harm = in_own_terms(clock_of(origin.history, harm["step"]), harm["step"])
+    birthplace = _birthplace(site, iteration, origin, harm, catalog.reader.parts, in_own_terms(clock, site.step))
     return Why(
         "fault",
         origin=site,
         mechanism=explanation.text,
         path=path,
-        summary=f"{done.text}{own_terms * is_same_step}. {birthplace}",
+        summary=f"{done.text}{at_harm}. {birthplace}",
         iteration=iteration,
         harm=done,
         mechanism_id=explanation.id,

@@ -10,7 +10,7 @@ _POINTS = 8
 _FEWEST_POINTS = 3
 _LEAST_GROWTH = 30
 _LEAST_RISE = 1.05
-_USUAL_SPREAD = 2
+_USUAL_SPREAD, _STEEP_RISE = 2, 2
 
 
 def magnitudes(catalog: Catalog, name: str, before_step: int | None = None) -> list[TrendPoint]:
@@ -68,4 +68,9 @@ def onset(points: list[TrendPoint], tail: list[TrendPoint]) -> TrendPoint:
     start = points.index(tail[0])
     usual = statistics.median(point.magnitude for point in points[: start + 1][-_POINTS * 2 :])
     is_usual = (point.magnitude <= _USUAL_SPREAD * usual and point.step < tail[-1].step for point in points)
-    return [*itertools.compress(points, is_usual)][-1]
+    last_usual, at = [*itertools.compress(points, is_usual)][-1], len(points) - 1
+    while at and points[at].magnitude > _STEEP_RISE * points[at - 1].magnitude > 0:
+        at -= 1
+    # A steep rise may follow a gentle one, as of a running sum that is still filling.
+    is_main_rise = points[at].magnitude < _LEAST_GROWTH * last_usual.magnitude and at < len(points) - 1
+    return points[at] if is_main_rise and points[at].step > last_usual.step else last_usual

@@ -23,8 +23,13 @@ def with_index(answer: Why, catalog: Catalog) -> Why:
     is_loss = birth.kind == Kind.CROSS_ENTROPY or "CrossEntropy" in birth.op
     held = f"{limit:,.0f} {'classes' if is_loss else 'rows' if 'embedding' in birth.op else 'entries'}"
     text = f"index out of range: {birth.op} has {held}, numbered 0 to {limit - 1:.0f}, but was given {given}."
+    takes_ignore_index = birth.kind == Kind.CROSS_ENTROPY and catalog.part.facts.get("framework") == "torch"
+    remedy = (
+        "If it marks targets to leave out, pass it as ignore_index. Else give the model more classes, or fix the label."
+    )
+    remedy = remedy if takes_ignore_index else INDEX_REMEDY
     clues = birth.follow(given, Offence.VALUE, given.first) if given.row["seq"] is not None else _in_batch(birth, given)
-    explanation = Explanation("index_out_of_range", text, INDEX_REMEDY, clues=clues)
+    explanation = Explanation("index_out_of_range", text, remedy, clues=clues)
     behind, clock = background(birth, explanation, flows[:1]), clock_of(flows[:1], flow["step"])
     where = f" in {'module ' if site.module[0].isdigit() else ''}{site.module}" if site.module else ""
     rank = f" on rank {site.rank}" if catalog.part.facts.get("world_size") else ""

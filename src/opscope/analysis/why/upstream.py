@@ -197,13 +197,18 @@ class Tensor:
         return max(map(abs, self.bounds or (0.0,)))
 
     @property
+    def peak(self) -> float:
+        """Its element of the largest magnitude."""
+        return max(self.bounds or (0.0,), key=abs)
+
+    @property
     def fill(self) -> float | None:
         """The number that it is filled with, if its op takes none from a tensor."""
         if self.kind != Kind.FILL:
             return None
         if self.range and self.range[0] == self.range[1]:
             return self.range[0]
-        return 0.0 if "zero" in self.primitive else self.number(*_FILLS)
+        return 0.0 if "zero" in self.primitive else 1.0 if "ones" in self.primitive else self.number(*_FILLS)
 
     @property
     def constant(self) -> float | None:

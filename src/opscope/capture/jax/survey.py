@@ -1,5 +1,6 @@
 """Tells the survey what the arguments of a compiled call are, for as long as the call is being looked into."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -27,15 +28,18 @@ def surveying(
 ) -> Iterator[None]:
     program, names = plan.program, plan.program.argument_names
 
+    counters = [at for at, name in enumerate(names) if _COUNTER.search(name) and not program.shape(program.inputs[at])]
+
     def states() -> Iterator[Named]:
-        updates = dict(zip(plan.roles.updates, program.body.results, strict=True))
-        for at in (at for at in range(len(names)) if at not in feeds and (records[at].parameter or at in updates)):
+        pairs = zip(plan.roles.updates, program.body.results, strict=True)
+        updates = dict(itertools.compress(pairs, plan.roles.returns_state))
+        for at in (at for at in range(len(names)) if records[at].parameter or at in updates or at in counters):
             place = graph.nodes[updates[at]].site.place if at in updates else None
-            role = "parameter" if place is None or place.phase == Phase.OPTIMIZER else "buffer"
+            is_weight = at not in counters and (place is None or place.phase == Phase.OPTIMIZER)
+            role = "parameter" if is_weight else "buffer"
             yield Named(names[at], role, call.seq + program.inputs[at], None, place.stack if place else None)
 
     def clock() -> dict[str, int]:
-        counters = (at for at, name in enumerate(names) if _COUNTER.search(name))
         found = ((names[at], to_host(arguments[at])) for at in counters)
         counts = [
             (name, int(own)) for name, own in found if own is not None and not own.ndim and own.dtype.kind in "iu"

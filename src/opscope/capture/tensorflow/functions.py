@@ -195,7 +195,7 @@ class Functions:
         try:
             outputs = self._call_as_it_is(call, runtime, name, inputs, count)
         except tf.errors.OpError as error:
-            self._failed = (self._session.op_count, program, inputs) if _is_about_values(error) else None
+            self._failed = (self._session.op_count, program, inputs, []) if _is_about_values(error) else None
             raise error from None
         self._programs[name] = None
         self._session.failed(f"the inside of {name.decode()}", ours)

@@ -40,7 +40,7 @@ class Backups:
         self.budget = _BUDGET  # past which what was written should be checked, and its backups settled
         self.is_update_large = False  # it may well pass that
         self.keeps_on_host = False  # it has, and no check can come before the update ends
-        self._session, self._modules = session, modules
+        self._session, self.modules = session, modules
         self._pass = Pass(0, is_backward=False)
         self._since_pass: dict[Hashable, Backup] = {}
         self._companions = Companions()
@@ -116,7 +116,7 @@ class Backups:
 
     def at_risk(self) -> set[int] | None:
         """Besides a leaf, only a tensor in one of these storages could need a backup now. None stands for any."""
-        is_exposed = private.current_node() is None and (self._is_first_update or bool(self._modules.leaves))
+        is_exposed = private.current_node() is None and (self._is_first_update or bool(self.modules.leaves))
         return None if is_exposed or self.is_update_large or self.size > self.budget else self._index()
 
     def copy_of(self, tensor: Tensor) -> Tensor:
@@ -155,15 +155,15 @@ class Backups:
 
     @property
     def _is_by_hand(self) -> bool:
-        return self._pass.is_backward and not self._modules.optimizers
+        return self._pass.is_backward and not self.modules.optimizers
 
     def _may_be_state(self, tensor: Tensor, new: Tensor | None = None) -> bool:
         if private.current_node() is not None:
             return private.identity(tensor.untyped_storage()) in self._index()
-        if self._modules.will_change(tensor, new) or self._is_first_update:
+        if self.modules.will_change(tensor, new) or self._is_first_update:
             return True
         # An update by hand may have moments too, which are known only by the shapes of their weights.
-        is_moment = self._is_by_hand and tensor.shape in self._modules.leaf_shapes
+        is_moment = self._is_by_hand and tensor.shape in self.modules.leaf_shapes
         return is_moment or private.identity(tensor.untyped_storage()) in self._index()
 
     def _index(self) -> set[int]:
@@ -171,7 +171,7 @@ class Backups:
         pause = max(_LEAST_STEPS_BETWEEN_INDEXINGS, len(self._state) // _STORAGES_INDEXED_A_STEP)
         if self._indexed_at is None or step > self._indexed_at + pause:
             self._indexed_at = step
-            self._state = {key for _, tensor, *_ in self._modules.holders() for key in storage_ids(tensor)}
+            self._state = {key for _, tensor, *_ in self.modules.holders() for key in storage_ids(tensor)}
         return self._state
 
     def _lacks(self, place: Hashable) -> bool:

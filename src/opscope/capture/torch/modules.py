@@ -55,6 +55,8 @@ class Modules:
     def __init__(self) -> None:
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.updates: weakref.WeakKeyDictionary[Optimizer, Updates] = weakref.WeakKeyDictionary()
+        # In guard mode, whose replay shows no earlier step: where each older storage was last written.
+        self.writers: weakref.WeakKeyDictionary[UntypedStorage, Stack] = weakref.WeakKeyDictionary()
         self.definitions: WeakIdentityMap[Module, dict[str, Stack]] = WeakIdentityMap()
         # A weight that is in no module or optimizer is known by its being given a gradient, and then changed.
         self.leaves: weakref.WeakKeyDictionary[UntypedStorage, Layout] = weakref.WeakKeyDictionary()

@@ -61,7 +61,8 @@ def explain_value(lead: Lead) -> Clues | None:
     tensors = [term for term in own.operands if isinstance(term, Tensor)]
     constant = next((term for term in own.operands if isinstance(term, float)), None)
     if len(tensors) == 1 and (before := _inverse(own, value, constant)) is not None:
-        return [lead.to(tensors[0], Offence.VALUE if before else Offence.ZERO, before)]
+        number_set = python_number(own, constant) if constant is not None else []
+        return [*number_set, lead.to(tensors[0], Offence.VALUE if before else Offence.ZERO, before)]
     if abs(value) == 1 and tensors and own.primitive in (*_SATURATING, "exp"):
         if own.primitive == "exp" and lead.to(tensors[0], Offence.ZERO).fit(tensors[0]) is Fit.YES:
             return [lead.to(tensors[0], Offence.ZERO)]
@@ -78,7 +79,8 @@ def explain_value(lead: Lead) -> Clues | None:
         return [lead.to(tensors[0], Offence.ZERO)]
     if own.kind == Kind.CLAMP and own.range and value in own.range and own.primitive != "abs":
         text = f"{own.label} lets {lead.what} through: its result is {span(own.range)}."
-        return [lost_epsilon(own) or Finding(own, text, "Move that bound inwards by an epsilon.")]
+        given = [lead.to(source) for source in tensors if lead.fit(source) is Fit.YES]
+        return [lost_epsilon(own) or Finding(own, text, "Move that bound inwards by an epsilon."), *given[:1]]
     if own.dtype in LIMITS and 0 < abs(value) - 1 < _ROUNDINGS * LIMITS[own.dtype].spacing:
         return [
             Finding(own, f"{own.label} gives {number(value)}, which is past 1 by no more than rounding in {own.dtype}.")

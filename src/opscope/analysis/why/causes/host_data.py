@@ -45,8 +45,8 @@ def before_any_tensor(entrance: Tensor, has_nan: bool, examples: list[int] | Non
     able = [row for row in able if not _is_cleaned(entrance.upstream.catalog, row["stack"])]
     for row in [row for row in able if row["step"] == able[-1]["step"]][::-1][:_MOST_ERRORS]:
         text = (
-            f'NumPy reported "{row["text"]}" here at step {row["step"]}, before the data entered. No op follows an '
-            "array, so that it made this very value is inferred."
+            f'NumPy reported "{row["text"]}" here at step {row["step"]}, before the data entered. opscope cannot '
+            "follow an array, so the link is inferred."
         )
         found.append(Finding(entrance, text, None, row["stack"], is_data=True))
     return found
@@ -86,6 +86,15 @@ def _is_cleaned(catalog: Catalog, stack: int) -> bool:
             if getattr(call.func, "attr", None) in _CLEANERS
         )
     return False
+
+
+def in_state(used: list[Tensor]) -> list[Finding]:
+    """If what an op first used of it was no batch, but a constant of the model's."""
+    named = (each for own in used for each in own.carried_from() if each.seq in own.upstream.model_state)
+    return [
+        Finding(own, f"It is in {state['name']}.", "Fix it where it is computed.", state["stack"], is_state=True)
+        for own, state in ((own, own.upstream.states[own.seq]) for own in named)
+    ][:1]
 
 
 def other_bytes(entrance: Tensor) -> list[Finding]:

@@ -38,6 +38,7 @@ class Lead:
     offence: Offence
     value: float | None = None
     is_whole: bool = False  # it holds for each of the elements that an op has reduced to one
+    is_tentative: bool = False  # it is one of several, of which the others may explain more
     # These two last for as long as the element is only carried.
     state: Row | None = None
     seen: Bounds | None = None
@@ -49,7 +50,7 @@ class Lead:
 
     def to(self, tensor: Tensor, offence: Offence | None = None, value: float | None = None) -> "Lead":
         """An input of the op, in which the element had this offence, or else the same."""
-        return Lead(tensor, offence or self.offence, value if offence else self.value, self.is_whole)
+        return Lead(tensor, offence or self.offence, value if offence else self.value, self.is_whole, self.is_tentative)
 
     def over(self, tensor: Tensor, offence: Offence | None = None) -> "Lead":
         """Likewise for an input of a reduction."""
@@ -94,6 +95,7 @@ class Finding:
     stack: int | None = None
     line: tuple[int, str] | None = None  # another line of the user's file, and its function
     is_data: bool = False
+    is_inconclusive: bool = False  # it is told only if nothing else explains the element
     is_state: bool = False
     trend: list[TrendPoint] = field(default_factory=list)
     began: int = 0  # the step at which its growth did

@@ -76,7 +76,7 @@ def _amplifier(ops: list[tuple[Tensor, float]]) -> Clues:
         when = f", from step {steps[0]} on" if steps[0] != steps[1] else ""
         text = (
             f"The growth builds up here: {own.label} is on its way {len(ops)} times{when}, and multiplies it by "
-            f"{number(10 ** min(total, 308), '.2g')} in all, up to {number(last.magnitude)}."
+            f"{number(10 ** min(total, 308), '.2g')} in all, as far as {number(last.peak)}."
         )
         return [Finding(own, text, "Normalise or damp the values between the repeats.")]
     given = [source for source in own.operands if isinstance(source, Tensor)]
@@ -84,7 +84,7 @@ def _amplifier(ops: list[tuple[Tensor, float]]) -> Clues:
     if own.kind == Kind.WHERE and constants:
         return [Finding(own, f"{own.label} writes the number {number(max(constants, key=abs))}.")]
     before = span(max(given, key=lambda source: source.magnitude).bounds) if given else None
-    text = f"{own.label} takes values {before} up to {number(own.magnitude)}" if before else f"{own.label} makes it"
+    text = f"{own.label} takes values {before} as far as {number(own.peak)}" if before else f"{own.label} makes it"
     if constants and own.kind in (Kind.MUL, Kind.DIV, Kind.ADD, Kind.SUB):
         return python_number(own, constants[0], f"{text}, with the number {number(constants[0])}.")
     return [Finding(own, f"{text}.")]

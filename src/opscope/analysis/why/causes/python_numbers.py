@@ -41,6 +41,8 @@ def python_number(own: Tensor, value: float, text: str | None = None) -> Clues:
             for node, _, scope in found if len(found) <= _MOST_LINES else ():
                 said = f"{ast.unparse(operand)} is a Python number, and was {number(value)}. {which}"
                 clues.append(Finding(own, said, line=(node.lineno, getattr(scope, "name", "<module>"))))
+            for function, returned in source.returns_of(found[0][1]) if len(found) == 1 else ():
+                clues.append(Finding(own, f"{function} computes it here.", line=(returned.lineno, function)))
     return clues
 
 
@@ -68,6 +70,8 @@ class _Source:
         else:
             operands, divisors = [*node.args, *(own.value for own in node.keywords)], []
         numbers = [own for own in operands if self._is_number(own, _DEPTH)] or divisors
+        if isinstance(node, ast.Call):  # which may have settings too, such as `dim=-1`
+            numbers = [own for own in numbers if isinstance(own, ast.Name | ast.Attribute)]
         return numbers[0] if len(numbers) == 1 and isinstance(numbers[0], ast.Name | ast.Attribute) else None
 
     def assignments(self, name: ast.expr, depth: int = _DEPTH) -> Iterator[_Assignment]:
@@ -79,6 +83,16 @@ class _Source:
                 else []
             )
             yield from further or [(node, value, scope)]
+
+    def returns_of(self, call: ast.expr | None) -> list[tuple[str, ast.Return]]:
+        """Of the one function in the file that has the name which is called, if each is plain arithmetic."""
+        name = getattr(call.func, "id", getattr(call.func, "attr", None)) if isinstance(call, ast.Call) else None
+        functions = [own for own in self._scopes if isinstance(own, ast.FunctionDef) and own.name == name]
+        nodes = list(ast.walk(functions[0])) if len(functions) == 1 else []
+        calls = [own for own in nodes if isinstance(own, ast.Call)]
+        is_plain = bool(calls) and all(map(_gives_number, calls))
+        returns = [own for own in nodes if isinstance(own, ast.Return)]
+        return [(str(name), own) for own in returns] if is_plain and len(returns) == 1 else []
 
     def _direct_assignments(self, name: ast.expr) -> list[_Assignment]:
         scope = self._scopes[name]
@@ -122,15 +136,19 @@ class _Source:
                 return all(
                     self._is_number(own, depth) for own in ast.iter_child_nodes(node) if isinstance(own, ast.expr)
                 )
-            case ast.Call(func=ast.Name(id=name)):
-                return name in _ON_NUMBERS
-            case ast.Call(func=ast.Attribute(value=owner, attr=name)):
-                return name == "item" or getattr(owner, "id", None) == "math"
+            case ast.Call():
+                return _gives_number(node) or bool(self.returns_of(node))
             case ast.Name() | ast.Attribute() if depth:
                 found = list(self.assignments(node))
                 is_counter = (isinstance(own, ast.For) and "range(" in ast.unparse(own.iter) for own, *_ in found)
                 return any(is_counter) or any(value and self._is_number(value, depth - 1) for _, value, _ in found)
         return False
+
+
+def _gives_number(call: ast.Call) -> bool:
+    if isinstance(call.func, ast.Attribute):
+        return call.func.attr == "item" or getattr(call.func.value, "id", None) == "math"
+    return getattr(call.func, "id", None) in _ON_NUMBERS
 
 
 def _is_at(node: ast.BinOp | ast.Call, frame: Row, kind: str) -> bool:

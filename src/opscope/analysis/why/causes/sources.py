@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from opscope.analysis.dtypes import LIMITS, smallest_normal
 from opscope.analysis.why import growth
 from opscope.analysis.why.causes.leads import Clues, Finding, Lead, Offence, sentence, span
 from opscope.analysis.why.upstream import Tensor
@@ -10,7 +11,10 @@ from opscope.recording.phrases import count, tensor_type
 from opscope.recording.reader import Row
 from opscope.recording.vocabulary import Kind, Phase
 
-_STAY_POSITIVE = "Keep it positive by construction: learn its logarithm, or pass it through softplus."
+_BY_CONSTRUCTION = {
+    Offence.NEGATIVE: "Keep it positive by construction: learn its logarithm, or pass it through softplus.",
+    Offence.VALUE: "Keep it in bounds by construction: learn a free number, and pass that through tanh or sigmoid.",
+}
 _DIVERGED = "Lower the learning rate, clip the gradients, or normalise the inputs."
 _MOST_WRITES = 8  # of one update, to one tensor
 
@@ -20,7 +24,7 @@ def in_state(lead: Lead) -> Clues | None:
     own, state = lead.tensor, lead.state
     is_update = own.site["phase"] == Phase.OPTIMIZER and not own.carries
     name = state["name"] if state else "a weight"
-    if state and state["role"] == "variable" and not _was_written_before(own):
+    if state and state["role"] == "variable" and not (_was_written_before(own) or state["update_stack"] is not None):
         return None
     is_found = own.site["op"] == "input" and own.upstream.catalog.part.facts.get("framework") == "torch"
     is_first = is_found or own.kind == Kind.VIEW
@@ -66,6 +70,8 @@ def _change(lead: Lead, name: str) -> str:
     who = "the update" if own.site["phase"] == Phase.OPTIMIZER else own.label
     if before is None or before.range is None or own.range is None:
         return f"{lead.what} is in {name}, which {who} left {span(own.range)} at step {own.event['step']}."
+    if _has_decayed(lead):
+        return f"{name} has decayed to {number(before.range[0])}, and underflows to 0 here at step {own.event['step']}."
     if lead.offence is Offence.NEGATIVE and before.range[0] >= 0:
         least = f"its least element went from {number(before.range[0])} to {number(own.range[0])}"
         return f"{who} at step {own.event['step']} took {name} below zero: {least}."
@@ -75,14 +81,22 @@ def _change(lead: Lead, name: str) -> str:
 def _remedy(lead: Lead, state: Row) -> str | None:
     if lead.offence is Offence.LARGE:
         return _DIVERGED if state["role"] != "buffer" else "Bound what this line does to it in each step."
-    return _STAY_POSITIVE if lead.offence is Offence.NEGATIVE and state["role"] == "parameter" else None
+    if _has_decayed(lead):
+        return "Keep it above a floor, or reset the entries that are no longer used."
+    return _BY_CONSTRUCTION.get(lead.offence) if state["role"] != "buffer" else None
+
+
+def _has_decayed(lead: Lead) -> bool:
+    before, dtype = _earlier_version(lead.tensor), lead.tensor.dtype
+    is_tiny = before and before.range and dtype in LIMITS and 0 < before.range[0] < smallest_normal(dtype)
+    return bool(is_tiny) and lead.offence is Offence.ZERO
 
 
 def _growth(own: Tensor, name: str, *, is_update: bool) -> Finding | None:
     points = growth.magnitudes(own.upstream.catalog, own.site["name"], own.event["step"] + 1)
     if not (trend := growth.rising_tail(points)):
         return None
-    first, who = growth.onset(points, trend), "the update" if is_update else own.label
+    first, who = growth.onset(points, trend), "the update" if is_update else "this line"
     text = (
         f"The growth began here, at step {first.step}: {who} took {name} from {number(first.magnitude)} then to "
         f"{number(trend[-1].magnitude)} at step {trend[-1].step}."
@@ -107,7 +121,8 @@ def in_loop(lead: Lead) -> Clues:
 
 def in_batch(lead: Lead, member: Row) -> Finding | None:
     """None if its values were kept, and show that it has no such element."""
-    text = f"{lead.what} is in the data, in {member['name']}"
+    where = "the model's argument" if member["batch"] is None else "the data, in"
+    text = f"{lead.what} is in {where} {member['name']}"
     if (values := lead.tensor.upstream.values(member)) is None or (found := offending(lead, values)) is None:
         return Finding(lead.tensor, sentence(f"{text}."), is_data=True)
     if not found.any():

@@ -54,7 +54,8 @@ def follow(clues: Clues, position: int | None = None) -> Trail:
             if member := _row_of(own, own.upstream.members):
                 if (found := sources.in_batch(lead, member)) is None:
                     continue
-                trail.in_batch.append((lead, member))
+                found = replace(found, is_inconclusive=lead.is_tentative)
+                trail.in_batch += [(lead, member)] * (not lead.is_tentative)
                 is_said = member["batch"] is not None or _is_entrance(own)
                 trail.findings += [found] * is_said
                 otherwise = [] if is_said else [found]
@@ -63,6 +64,8 @@ def follow(clues: Clues, position: int | None = None) -> Trail:
             if further is None:
                 further = _dead_end(lead, otherwise)
             pending += [(_with_name(each, lead), otherwise) for each in reversed(further)]
+    if any(own.remedy and not own.is_inconclusive for own in trail.findings):
+        trail.findings = [own for own in trail.findings if not own.is_inconclusive]
     return trail
 
 
@@ -81,7 +84,8 @@ def _dead_end(lead: Lead, otherwise: Clues | None) -> Clues:
         return otherwise
     if lead.offence is Offence.COMPARED:
         return []
-    return [sources.at_entrance(lead) if _is_entrance(own) else sources.made_here(lead)]
+    found = sources.at_entrance(lead) if _is_entrance(own) else sources.made_here(lead)
+    return [replace(found, is_inconclusive=lead.is_tentative)]
 
 
 def _named(lead: Lead) -> Lead:
@@ -130,6 +134,8 @@ def _carried(lead: Lead) -> Clues | None:
     own = lead.tensor
     if own.kind == Kind.CAST and len(own.sources) == 1 and (rounded := _rounded(lead, own.sources[0])):
         return rounded
+    if own.primitive in ("triu", "tril") and lead.offence in (Offence.ZERO, Offence.VALUE):
+        return [Finding(own, f"{own.label} makes it triangular, as for a causal mask.")]
     padding = own.number("value", "padding_value") if "pad" in own.primitive else None
     if (
         padding is not None

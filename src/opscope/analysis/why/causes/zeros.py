@@ -1,5 +1,7 @@
 """How an op comes to give zero, or a value too close to it."""
 
+from dataclasses import replace
+
 from opscope.analysis.dtypes import LIMITS, smallest_normal
 from opscope.analysis.why.causes.leads import Clues, Finding, Fit, Lead, Offence, span
 from opscope.analysis.why.causes.python_numbers import python_number
@@ -42,6 +44,10 @@ def explain_zero(lead: Lead) -> Clues | None:
             return _reduction(lead)
         case Kind.CLAMP if own.primitive not in _KEEPING:
             return _clamp(lead)
+        case Kind.ATTENTION if masks := [mask for mask in own.inputs if mask.event["neg_inf"] or mask.dtype == "bool"]:
+            text = f"{own.label} gives zeros for a query whose keys are all masked, and it was given a mask."
+            offence = Offence.ZERO if masks[0].dtype == "bool" else Offence.MASKED
+            return [Finding(own, text, "Leave each query at least one key."), lead.over(masks[0], offence)]
         case Kind.LOG:
             return [lead.to(source, Offence.VALUE, 1.0) for source in own.sources[:1]]
     if own.kind in (Kind.SQRT, Kind.POW) or own.primitive in _KEEPING or "sparse" in own.primitive:
@@ -79,6 +85,9 @@ def _product(lead: Lead) -> Clues | None:
         return [lead.to(tensors[0], Offence.TINY, min(map(abs, tensors[0].bounds or (0.0,))))]
     if source := lead.likeliest(tensors):
         return [lead.to(source)]
+    if len(able := [factor for factor in tensors if lead.fit(factor) is Fit.YES]) > 1:
+        text = f"Each factor of {own.label} holds zeros, and the recording does not show which gave this one."
+        return [Finding(own, text, is_inconclusive=True), *(replace(lead.to(each), is_tentative=True) for each in able)]
     if own.kind == Kind.DIV and isinstance(divisor := own.operands[-1], Tensor) and divisor.event["pos_inf"]:
         return [Finding(own, f"{own.label} divides by Inf, which gives 0.")]
     return None if any(map(lead.fit, tensors)) else _product_underflow(lead, tensors)
@@ -113,7 +122,7 @@ def _sum_of_two(lead: Lead) -> Clues | None:
     if len(tensors) != 2:
         return None
     if own.kind == Kind.ADD and all(term.bounds and term.bounds[0] >= 0 for term in tensors):
-        return [lead.to(term) for term in tensors]
+        return [replace(lead.to(term), is_tentative=True) for term in tensors]
     if zeros := [term for term in tensors if term.bounds == (0, 0)]:  # as a new bias is
         return [lead.to(next((term for term in tensors if term not in zeros), zeros[0]))]
     first, second = tensors

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from opscope.capture.scene import Named
 from opscope.capture.session import Session
+from opscope.capture.stacks import Stack
 from opscope.capture.torch.guard.shadows import Current
 from opscope.capture.torch.memory import Memories
 from opscope.capture.torch.modules import Modules
@@ -48,4 +49,8 @@ class ReplaySurvey(Survey):
 
     def _named_state(self) -> list[Named]:
         """Each time, as a replay meets the state bit by bit."""
-        return self._look_up_names()
+        shadows, writers = self._current.shadows, dict[int, Stack]()
+        for shadow, original in list(shadows.originals.items()) if shadows else ():
+            if (memory := self._memories.of(shadow)) and (stack := self._modules.writers.get(original)):
+                writers[memory.writer] = stack
+        return [own._replace(update_stack=own.update_stack or writers.get(own.seq)) for own in self._look_up_names()]

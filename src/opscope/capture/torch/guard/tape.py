@@ -243,6 +243,8 @@ class Tape:
         self.blank.pop(id(block.storage()), None)
         if block.is_older:
             _unchecked(block, tensor, entry)
+            if entry.moment.has_begun:
+                self.backups.modules.writers[tensor.untyped_storage()] = entry.stack
             if block.undo is None:
                 block.undo = []
             if not (self.flaw or block.is_saved_whole) and tensor.untyped_storage().nbytes():
