@@ -48,6 +48,7 @@ WORKLOADS = {
     "torch-small": Workload("torch_steps.py small", 1.25, 2.0, runs_long=True),
     "torch-llama-train": Workload("llama_steps.py train", 1.25, 2.0, runs_long=True),
     "torch-llama-generate": Workload("llama_steps.py generate", 1.3, 2.0, runs_long=True),
+    "torch-loaded": Workload("torch_steps.py loaded"),
     "torch-masked": Workload("torch_steps.py masked"),
     "torch-distilgpt2": Workload("gpt2_steps.py"),
     "tf-transformer-eager": Workload("tf_steps.py transformer eager"),
