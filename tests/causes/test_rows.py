@@ -3,11 +3,13 @@
 import functools
 import math
 import random
+import sys
+import weakref
 
 import numpy as np
 import pytest
 import torch
-from harness import cli
+from harness import cli, line_of, run_script, write_script
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -213,3 +215,71 @@ def test_rows_are_never_wrong_whatever_is_done_to_the_batch(tmp_path_factory, ch
                 changed = functools.reduce(lambda x, change: change(x), changes, batch)
                 (changed.log() * torch.ones((), requires_grad=True)).sum().backward()
     assert opscope.open(folder).why().rows in (None, [6])
+
+
+def test_only_the_failing_batch_is_listed_where_the_example_cannot_be_told(record):
+    def program():
+        model = nn.Linear(3, 3)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for batch in loader(shuffle=False):
+            (model(batch).abs() * batch).flip(0).log().mean().backward()
+            optimizer.step()
+
+    answer = record(program).why()
+    assert answer.rows == [BAD] or answer.batch.text.endswith("The batch held examples 12-15.")
+
+
+def test_a_harmless_birth_does_not_keep_its_batch_alive(record):
+    alive = []
+
+    def program():
+        model, logs, storages = nn.Linear(2**15, 1), [], []
+        for _ in range(6):
+            storages.append(weakref.ref((batch := torch.ones(2, 2**15)).untyped_storage()))
+            model(batch).sum().backward()
+            logs.append(torch.zeros(()).log())
+            alive.append(sum(storage() is not None for storage in storages))
+
+    record(program)
+    assert max(alive) <= 3
+
+
+SPAWNED = """
+import numpy as np, torch
+class Data(torch.utils.data.Dataset):
+    def __len__(self):
+        return 8
+    def __getitem__(self, at):
+        return np.log(np.full(2, abs(at - 5), "float32"))  # here
+if __name__ == "__main__":
+    model = torch.nn.Linear(2, 1)
+    for batch in torch.utils.data.DataLoader(Data(), 2, num_workers=1, multiprocessing_context="spawn"):
+        model(batch).sum().backward()
+"""
+RANKS = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+data = torch.rand(16, 2) + 1
+data[11, 0] = 0
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for batch in torch.utils.data.DataLoader(data, 2, sampler=torch.utils.data.DistributedSampler(data)):
+    model(batch.log()).sum().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_a_spawned_worker_reports_its_line(tmp_path):
+    answer = run_script(script := write_script(tmp_path, SPAWNED), tmp_path / "recording").json("why")
+    assert (answer["rows"], answer["causes"][0]["line"]) == ([5], line_of(script, "# here"))
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+@pytest.mark.parametrize("mode", MODES)
+def test_the_example_is_named_in_a_job(mode, tmp_path):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    cli("run", "--mode", mode, "-o", tmp_path / "recording", "--", *launch, write_script(tmp_path, RANKS))
+    assert opscope.open(tmp_path / "recording").why().rows == [11]

@@ -17,7 +17,7 @@ class Examples(NamedTuple):
     axis: int | None = None  # of one tensor of the batch, along which they lie
 
 
-def _no_examples() -> Examples | None:
+def nothing() -> None:
     return None
 
 
@@ -31,7 +31,7 @@ class Member(NamedTuple):
     size: int  # in bytes
     read: Callable[[], tuple[str, bytes] | None]
     batch: int | None = None  # the number of a loader's batch, and None for an argument of the model
-    examples: Callable[[], Examples | None] = _no_examples
+    examples: Callable[[], Examples | None] = nothing
 
 
 class Named(NamedTuple):
@@ -44,7 +44,7 @@ class Named(NamedTuple):
     update_stack: Stack | None = None  # where an optimizer last updated it
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Scene:
     members: list[Member] = field(default_factory=list)
     states: list[Named] = field(default_factory=list)

@@ -1,10 +1,11 @@
 """Takes the scene of each birth, and writes it for those that do harm."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from opscope.capture.lineage import Flow, Lineage
-from opscope.capture.scene import Member, Scene
+from opscope.capture.scene import Member, Scene, nothing
 from opscope.capture.stacks import Stacks
 from opscope.capture.trainers import trainer_clock
 from opscope.recording.vocabulary import Cause
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 _MOST_WRITTEN = 8
 _LARGEST_KEPT = 2**29
+_LARGEST_LASTING, _MOST_LASTING = 2**16, 256
 
 
 class Scenes:
@@ -24,6 +26,9 @@ class Scenes:
         self.surveyors: list[Callable[[Scene], None]] = []
         self.precursors: Precursors | None = None  # once NumPy has been imported
         self._writer, self._stacks, self._lineage, self._thread = writer, stacks, lineage, thread
+        self._fresh: list[weakref.ref[Scene]] = []  # of this step
+        self._waiting: list[weakref.ref[Scene]] = []
+        self._lasting: list[weakref.ref[Scene]] = []
         self._room, self._written = budget // 4, 0
         self._kept: dict[int, tuple[str, bytes] | None] = {}
 
@@ -31,7 +36,23 @@ class Scenes:
         scene = Scene(clock=trainer_clock(self._thread))
         for survey in self.surveyors:
             survey(scene)
+        self._fresh.append(weakref.ref(scene))
         return scene
+
+    def step_began(self) -> None:
+        """A harmless birth may live for the whole run, and must not keep a large batch, or every batch, alive."""
+        if not (self._fresh or self._waiting):
+            return
+        for scene in filter(None, (ref() for ref in self._waiting)):
+            scene.members = [
+                own._replace(read=nothing) if own.size > _LARGEST_LASTING else own for own in scene.members
+            ]
+            self._lasting.append(weakref.ref(scene))
+        self._waiting, self._fresh = self._fresh, []
+        self._lasting = [ref for ref in self._lasting if ref() is not None]
+        while len(self._lasting) > _MOST_LASTING:  # the first are the likeliest to be blamed
+            if dropped := self._lasting.pop()():
+                dropped.members, dropped.states = [], []
 
     def write(self, end: Flow) -> Iterator[Member]:
         """Of the births in its history. Yields each member for whose values there is no room."""

@@ -481,6 +481,7 @@ class Session:
         self.is_in_window = self.options.covers(self.steps.current) and not self.stopper.has_stopped_program
         for adapter in self.adapters:
             adapter.step_began()
+        self.scenes.step_began()
         for observer in self.observers:
             self.tell(functools.partial(observer.step_ended, self.steps.current - 1))
 

@@ -11,6 +11,7 @@ from opscope.analysis.why.causes.leads import Finding
 from opscope.analysis.why.causes.trail import Trail, follow
 from opscope.analysis.why.explanation import Explanation
 from opscope.recording.attributes import attributes_of
+from opscope.recording.errors import OpscopeError
 from opscope.recording.phrases import count
 from opscope.recording.reader import Row
 from opscope.recording.vocabulary import Cause, Phase
@@ -31,7 +32,14 @@ class Background(NamedTuple):
 
 
 def background(birth: Birth, explanation: Explanation, history: list[Row]) -> Background:
-    """`history` runs from the birth on."""
+    """`history` runs from the birth on. Damage that only this meets does not cost the answer its origin."""
+    try:
+        return _background(birth, explanation, history)
+    except OpscopeError:
+        return Background([], None, explanation.remedy, explanation.trend)
+
+
+def _background(birth: Birth, explanation: Explanation, history: list[Row]) -> Background:
     upstream, is_bad_data = birth.upstream, explanation.id == "bad_data"
     is_index = birth.flow.get("cause") == Cause.OUT_OF_RANGE
     uses = (flow for flow in history[1:] if flow["cause"] and birth.catalog.of(flow) is birth.catalog)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from opscope.analysis.why.upstream import Tensor, Upstream
 from opscope.recording.reader import Row
-from opscope.recording.vocabulary import ELEMENTWISE, Kind
+from opscope.recording.vocabulary import ELEMENTWISE, Kind, Phase
 
 _MOST_OPS = 200_000
 _REDUCING = (Kind.SUM, Kind.MEAN, Kind.VARIANCE, Kind.NORM, Kind.EXTREMUM, Kind.LOGSUMEXP)
@@ -78,7 +78,12 @@ def place(target: Tensor) -> tuple[Placement | None, list[Row]]:
     cone, pending, earliest = {target.seq: target}, [target], min(members, default=target.seq)
     while pending and len(cone) < _MOST_OPS:
         own = pending.pop()
-        for seq in own.input_seqs if own.seq not in members or members[own.seq]["batch"] is None else ():
+        # The weights come from the batches before, whose examples are not in question.
+        is_state = own.seq in target.upstream.model_state or (
+            own.site["phase"] == Phase.OPTIMIZER and own is not target
+        )
+        is_loaded = own.seq in members and members[own.seq]["batch"] is not None
+        for seq in () if is_state or is_loaded else own.input_seqs:
             if seq >= earliest and seq not in cone and (found := target.upstream.tensor(seq)):
                 cone[seq] = found
                 pending.append(found)

@@ -16,6 +16,7 @@ from opscope.recording.vocabulary import Kind, Phase
 _WINDOW = 2048  # events that one query fetches
 _COLUMNS = "seq, site, step, inputs, shape, finite, nan, pos_inf, neg_inf, min, max, attributes"
 _DEPTH = 24
+_MOST_STEPS_BACK = 64  # from a gradient op to its forward op
 _CARRYING = (Kind.VIEW, Kind.MOVE, Kind.CAST)
 # What the frameworks call a Python number that stands for the first operand, or for the second.
 _FIRST, _SECOND = ("input", "x", "x1", "a", "base"), ("other", "y", "x2", "b", "exponent", "scalar", "scalars")
@@ -73,7 +74,14 @@ class Upstream:
         """The latest result of the op whose gradient this is a part of."""
         if (site := gradient.site["forward_site"]) is None:
             return None
-        (found,) = self.catalog.select("events", "site = ? AND seq < ?", site, gradient.seq, columns="max(seq) AS seq")
+        (found,) = self.catalog.select(
+            "events",
+            "site = ? AND seq < ? AND step >= ?",
+            site,
+            gradient.seq,
+            gradient.event["step"] - _MOST_STEPS_BACK,
+            columns="max(seq) AS seq",
+        )
         return self.tensor(found["seq"])
 
     def values(self, member: Row) -> NDArray[Any] | None:
