@@ -84,8 +84,9 @@ def installs(session):
 def corners(session, release):
     """A few cases in both modes, and the tests of what reads bytecode."""
     install(session, release)
-    chosen = " or ".join([*dict(CORNERS.values())[release], "control_flow"])
-    pytest(session, "--thorough", "tests/test_cases.py", "tests/test_control_flow.py", "-k", chosen)
+    chosen = " or ".join([*dict(CORNERS.values())[release], "control_flow", "workers-guard"])
+    files = "tests/test_cases.py", "tests/test_control_flow.py", "tests/causes/test_rows.py"
+    pytest(session, "--thorough", *files, "-k", chosen)
 
 
 @nox.session(python=False)

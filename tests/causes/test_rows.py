@@ -283,3 +283,13 @@ def test_the_example_is_named_in_a_job(mode, tmp_path):
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     cli("run", "--mode", mode, "-o", tmp_path / "recording", "--", *launch, write_script(tmp_path, RANKS))
     assert opscope.open(tmp_path / "recording").why().rows == [11]
+
+
+def test_the_report_has_the_causes_and_the_rows_and_can_blank_their_values(record, tmp_path):
+    recording = record(lambda: train(loader(table(-2925 / 4))))
+    for options, shows_values in (((), True), (("--no-values",), False)):
+        page = tmp_path / f"{shows_values}.html"
+        assert cli("report", recording.path, "-o", page, *options).returncode == 0
+        text = page.read_text("utf-8")
+        assert "The negative number is in the data" in text and f"example {BAD} of the data set" in text
+        assert (str(2925 / 4) in text) == shows_values

@@ -473,10 +473,19 @@ def is_on_top(mode: Any) -> bool:
 
 def is_orphan(storage: Any) -> bool:
     """Whether no tensor lies in it any more."""
+    return _use_count(storage) <= 1
+
+
+def is_alive(storage: Any) -> bool:
+    """Up to 2.9 the object of a loader's shared batch outlives its storage, and to use it then corrupts the heap."""
+    return _use_count(storage) > 0
+
+
+def _use_count(storage: Any) -> int:
     if _storage_users:
-        return bool(_storage_users(storage._cdata) <= 1)
+        return int(_storage_users(storage._cdata))
     # Older releases have that only in builds for CUDA. The count follows the vtable in `c10::intrusive_ptr_target`.
-    return ctypes.c_uint32.from_address(storage._cdata + ctypes.sizeof(ctypes.c_void_p)).value <= 1
+    return ctypes.c_uint32.from_address(storage._cdata + ctypes.sizeof(ctypes.c_void_p)).value
 
 
 def version(tensor: Tensor | None) -> int | None:

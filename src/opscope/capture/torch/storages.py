@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -106,8 +107,22 @@ def is_private(storage: UntypedStorage) -> bool:
     return storage.resizable() and not (storage.device.type == "cpu" and storage.is_shared())
 
 
+class WeakStorage:
+    """Like `weakref.ref`, for a storage that may be shared. Two for one storage have the same `key`."""
+
+    __slots__ = ("key",)
+
+    def __init__(self, storage: UntypedStorage) -> None:
+        self.key = weakref.ref(storage)
+
+    def __call__(self) -> UntypedStorage | None:
+        return storage if (storage := self.key()) is not None and private.is_alive(storage) else None
+
+
 def can_read(storage: UntypedStorage) -> bool:
     """For a look at any other time than in an op that reads it, when the program vouches for its memory."""
+    if not private.is_alive(storage):
+        return False
     size, device = storage.nbytes(), storage.device.type
     if not size or device == "meta" or not (start := storage.data_ptr()):  # a tensor of zeros may have no memory
         return False

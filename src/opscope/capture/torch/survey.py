@@ -2,7 +2,6 @@
 
 import functools
 import math
-import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,7 +16,7 @@ from opscope.capture.torch import private, values
 from opscope.capture.torch.collation import axis_of
 from opscope.capture.torch.memory import Memories
 from opscope.capture.torch.modules import Modules, script_variables
-from opscope.capture.torch.storages import Layout, can_read, covers_storage, has_storage, is_private
+from opscope.capture.torch.storages import Layout, WeakStorage, can_read, covers_storage, has_storage, is_private
 
 # Of fetches with no call of the model between them. A trainer may fetch a round ahead, and so may its loader.
 _ROUNDS, _MOST_IN_A_ROUND = 3, 1024
@@ -40,7 +39,7 @@ class Given:
     name: str
     step: int
     layout: Layout
-    storage: "weakref.ref[UntypedStorage]"
+    storage: WeakStorage
     loaded: Loaded | None = None
     held: Tensor | None = None
     seq: int | None = None
@@ -79,7 +78,7 @@ class Survey:
         self._is_round_over = True
 
     def describe(self, name: str, tensor: Tensor) -> Given:
-        return Given(name, self._session.steps.current, Layout.of(tensor), weakref.ref(tensor.untyped_storage()))
+        return Given(name, self._session.steps.current, Layout.of(tensor), WeakStorage(tensor.untyped_storage()))
 
     def holds(self, given: Given, tensor: Tensor, seq: int) -> None:
         """The event `seq` has its values."""

@@ -13,7 +13,7 @@ from opscope.capture.moment import Moment
 from opscope.capture.stacks import Stack
 from opscope.capture.torch.locator import Scope
 from opscope.capture.torch.ops import Op
-from opscope.capture.torch.storages import Layout, can_read, is_private
+from opscope.capture.torch.storages import Layout, WeakStorage, can_read, is_private
 from opscope.capture.torch.survey import Given
 from opscope.recording.vocabulary import Kind
 
@@ -59,10 +59,13 @@ class Block:
     )  # fmt: skip
 
     def __init__(self, storage: UntypedStorage | None, size: int, dtype: torch.dtype, maker: Entry | None) -> None:
-        self.storage: Callable[[], UntypedStorage | None] = gone if storage is None else weakref.ref(storage)
+        is_shared = storage is not None and not is_private(storage)
+        self.storage: Callable[[], UntypedStorage | None] = gone
+        if storage is not None:
+            self.storage = WeakStorage(storage) if is_shared else weakref.ref(storage)
         self.size, self.dtype, self.maker = size, dtype, maker
         self.is_older, self.writer = maker is None, maker  # the entry that last changed it
-        self.wants_copy = self.is_older and storage is not None and not is_private(storage)
+        self.wants_copy = self.is_older and is_shared
         self.held = storage if self.is_older and not self.wants_copy else None
         self.slots: list[Slot] | None = [] if maker else None
         self.undo: list[tuple[Layout, Tensor]] | None = None

@@ -39,11 +39,14 @@ class ReplaySurvey(Survey):
     def _replayed(self) -> Iterator[Given]:
         """A tensor that no entry marked is older than the tape. Weak references to one storage are one object."""
         assert self._current.shadows is not None
-        older = {id(block.storage): storage for block, storage in self._current.shadows.storages.items()}
+        older = {
+            id(getattr(block.storage, "key", block.storage)): own
+            for block, own in self._current.shadows.storages.items()
+        }
         for given in self.taped or self.recent:
             if given in self._marked:
                 yield self._marked[given]
-            elif (storage := older.get(id(given.storage))) is not None and (memory := self._memories.of(storage)):
+            elif (storage := older.get(id(given.storage.key))) is not None and (memory := self._memories.of(storage)):
                 held = given.layout.over(storage) if given.held is None else given.held
                 yield dataclasses.replace(given, seq=memory.writer, held=held)
 
