@@ -63,6 +63,8 @@ def releases(session, release):
     """The conformance suite and the cases, in both modes."""
     install(session, release)
     measure(session, release.id, "--thorough", "tests/conformance", "tests/test_cases.py")
+    if release.framework == "torch":  # whose loader is known by private names
+        pytest(session, "tests/causes/test_rows.py")
 
 
 @nox.session(python=PYTHONS)
@@ -84,9 +86,8 @@ def installs(session):
 def corners(session, release):
     """A few cases in both modes, and the tests of what reads bytecode."""
     install(session, release)
-    chosen = " or ".join([*dict(CORNERS.values())[release], "control_flow", "workers-guard"])
-    files = "tests/test_cases.py", "tests/test_control_flow.py", "tests/causes/test_rows.py"
-    pytest(session, "--thorough", *files, "-k", chosen)
+    chosen = " or ".join([*dict(CORNERS.values())[release], "control_flow"])
+    pytest(session, "--thorough", "tests/test_cases.py", "tests/test_control_flow.py", "-k", chosen)
 
 
 @nox.session(python=False)

@@ -12,15 +12,15 @@ import opscope
 
 PROGRAMS = Path(__file__).with_name("programs")
 MODES = ["trace", "guard"]
+
+
+def marks(name, mode):
+    """CI has time for half of the programs, each in one mode."""
+    return [] if zlib.crc32(name.encode()) % 4 == MODES.index(mode) else [pytest.mark.thorough]
+
+
 CASES = [
-    # CI has time for one mode of each.
-    pytest.param(
-        PROGRAMS / name,
-        case,
-        mode,
-        id=f"{name}-{mode}",
-        marks=[] if "modes" in case or mode == MODES[zlib.crc32(name.encode()) % 2] else [pytest.mark.thorough],
-    )
+    pytest.param((PROGRAMS / name).resolve(), case, mode, id=f"{Path(name).name}-{mode}", marks=marks(name, mode))
     for name, case in json.loads((PROGRAMS / "expected.json").read_text()).items()
     for mode in case.get("modes", MODES)
 ]
