@@ -346,9 +346,3 @@ def test_a_framework_that_cannot_be_hooked_keeps_none_of_the_hooks(record, monke
 
     (facts,) = (json.loads(path.read_text()) for path in recording.path.glob("*/process.json"))
     assert (seen, facts["gaps"][0]["id"]) == ([plain], "not_hooked")
-
-
-def test_compiled_code_is_said_to_run_eagerly(record, capsys):
-    answer = record(lambda: torch.compile(torch.sin, fullgraph=True)(torch.ones(1))).why()
-    assert "eagerly" in capsys.readouterr().err
-    assert (answer.verdict, ["eagerly" in gap for gap in answer.gaps]) == ("healthy", [True])

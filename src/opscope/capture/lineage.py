@@ -37,6 +37,12 @@ class Arrival(NamedTuple):
     adds: bool
 
 
+class Fused(NamedTuple):
+    """Only compiled code makes it. `unrounded` is a dtype whose rounding that code leaves out on the way there."""
+
+    unrounded: str | None
+
+
 @dataclass(eq=False, slots=True)
 class TaintSource:
     cause: Cause
@@ -50,6 +56,7 @@ class TaintSource:
     expected_in: list[Any] = field(default_factory=list)  # the regions that were masked or absorbed
     arrival: Arrival | None = None
     scene: Scene | None = None
+    fused: Fused | None = None
 
     @property
     def is_deliberate(self) -> bool:
@@ -184,6 +191,9 @@ class Lineage:
     def mark(self) -> int:
         return next(self._ids)
 
+    def born_since(self, mark: int) -> list[Flow]:
+        return [flow for flow in list(self._alive) if flow.id > mark and flow.birth is flow]
+
     def doubt_since(self, mark: int, doubt: str, step: int) -> None:
         """No flow that was made after the mark can be trusted. Tracing from `step` would settle them."""
         for flow in list(self._alive):
@@ -231,6 +241,7 @@ class Lineage:
             iteration=flow.iteration,
             doubt=flow.doubt,
             clock=json.dumps(source.scene.clock) if is_birth and source.scene and source.scene.clock else None,
+            **({"only_compiled": True, **source.fused._asdict()} if is_birth and source.fused else {}),
             **(source.arrival._asdict() if is_birth and source.arrival else {}),
         )
         if is_birth:

@@ -45,7 +45,7 @@ TABLES: dict[str, Columns] = {
         "id BIGINT, seq BIGINT, site INTEGER, step BIGINT, birth BIGINT, parent BIGINT, skipped BOOLEAN,"
         "others BIGINT[], cause VARCHAR, nan BIGINT, pos_inf BIGINT, neg_inf BIGINT, masked_by INTEGER,"
         "absorbed_by INTEGER, inferred BOOLEAN, iteration BIGINT, doubt VARCHAR, channel VARCHAR,"
-        "number BIGINT, sources INTEGER[], adds BOOLEAN, clock VARCHAR"
+        "number BIGINT, sources INTEGER[], adds BOOLEAN, clock VARCHAR, only_compiled BOOLEAN, unrounded VARCHAR"
     ),
     "operands": _columns(
         "flow BIGINT, position INTEGER, name VARCHAR, seq BIGINT, whole BOOLEAN, dtype VARCHAR, shape BIGINT[],"

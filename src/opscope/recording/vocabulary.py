@@ -76,6 +76,10 @@ ELEMENTWISE = frozenset({
 })  # fmt: skip
 
 
+# The op that stands for a value which leaves the code of `torch.compile`.
+COMPILED = "compiled"
+
+
 class Cause(StrEnum):
     """How a strand of non-finite elements began."""
 

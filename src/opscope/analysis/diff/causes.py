@@ -10,7 +10,7 @@ from opscope.analysis.diff.events import NONE
 from opscope.analysis.diff.matching import Matching, State, is_same_op
 from opscope.analysis.diff.relevance import Relevance
 from opscope.analysis.diff.results import Cause, Change
-from opscope.recording.vocabulary import Kind, Phase
+from opscope.recording.vocabulary import COMPILED, Kind, Phase
 
 # These say where a result lives or what its types are, which is compared apart, or only name it.
 _INCIDENTAL = re.compile(
@@ -51,6 +51,15 @@ class Roots:
         self._matching, self._events, self._relevance = matching, matching.events, relevance
 
     def at(self, shown: int) -> Root:
+        root = self._at(shown)
+        ops = [own for own in (root.a, root.b, *root.strays) if own != NONE]
+        compiled = [own for own in ops if self._events.facts(own).op == COMPILED]
+        if not compiled or len({self._events.facts(own).op for own in ops}) > 1 + (root.cause != Cause.EXTRA_OP):
+            return root
+        a, b = (next((own for own in compiled if self._events.in_b[own] == side), NONE) for side in (False, True))
+        return Root(a, b, Cause.COMPILED, shown, root.strays)
+
+    def _at(self, shown: int) -> Root:
         a, b = shown, int(self._matching.partner[shown])
         inputs = self._inputs(a, b)
         if self.has_own_reason(a):

@@ -64,6 +64,8 @@ class Narrator:
         events = self._events
         if root.cause in _PLAIN:
             return _PLAIN[root.cause]
+        if root.cause == Cause.COMPILED:
+            return self._compiled(root)
         if NONE in (root.a, root.b):
             event, run = max(root.a, root.b), "A" if root.b == NONE else "B"
             if root.cause == Cause.DTYPE:
@@ -77,6 +79,12 @@ class Narrator:
         if root.cause == Cause.ATTRIBUTE:
             return " ".join(map(_sentence, self._roots.changed_attributes(root.a, root.b)))
         return " ".join(f"The {_sentence(change)}" for change in changes if change.name == root.cause)
+
+    def _compiled(self, root: Root) -> str:
+        if NONE not in (root.a, root.b):
+            return "The compiled region that ends here gives other results in the two runs."
+        run = "A" if root.b == NONE else "B"
+        return f"Only {run} runs the region that ends here compiled, and the compiled code gives another result."
 
     def _ops(self, chosen: Iterable[int]) -> str:
         facts = [self._events.facts(event) for event in chosen]

@@ -21,6 +21,7 @@ class Cause(StrEnum):
     EXTRA_OP = "extra_op"
     OPERANDS = "operands"
     KERNEL = "kernel"
+    COMPILED = "compiled"
     AMPLIFIED = "amplified"
     DRIFT = "drift"
     COLLECTIVE = "collective"

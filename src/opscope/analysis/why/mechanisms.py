@@ -26,6 +26,23 @@ _MASK_FIRST = "Select or replace the masked elements before this op, not after: 
 
 
 def explain(birth: Birth, origin: Origin) -> Explanation:
+    found = _explain(birth, origin)
+    return _only_when_compiled(birth, found) if birth.flow.get("only_compiled") else found
+
+
+def _only_when_compiled(birth: Birth, found: Explanation) -> Explanation:
+    """It has no clues, as the recorded results on the way here are not quite those of the compiled code."""
+    text, remedy = f"{found.text} It happens only when compiled: ", found.remedy
+    if (dtype := birth.flow["unrounded"]) in ("float16", "bfloat16"):
+        text += f"the fused code keeps values in float32 on the way here, which eager code rounds to {dtype}."
+        remedy = f"{remedy or ''} To round as eager code does, set torch._inductor.config.emulate_precision_casts."
+    else:
+        text += "the compiled code gives this op other values than eager code does."
+    details = [*found.details, "A second compilation, with probes, has the non-finite value at this line too."]
+    return replace(found, text=text, remedy=remedy and remedy.strip(), details=details, clues=[], trend=[])
+
+
+def _explain(birth: Birth, origin: Origin) -> Explanation:
     if origin.cause == Cause.COMPUTED:
         return _undefined_form(birth) or _through_unselected_branch(birth, origin, explain_computed(birth))
     if origin.cause == Cause.UNINITIALISED:

@@ -45,6 +45,7 @@ class TorchAdapter:
         hooks = self._hooks = self._assemble(native.extension)
         session.facts["tap"] = "native" if self._tap.is_native else "python"
         self._thread = self._locator.thread
+        private.hide_from_compiler(self._read_out.__code__)
         session.sources.framework_folders.append(os.path.join(os.path.dirname(torch.__file__), ""))
         session.facts["versions"]["torch"] = str(torch.__version__)
         undo.callback(self._let_go)

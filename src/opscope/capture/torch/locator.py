@@ -3,7 +3,8 @@
 import inspect
 import threading
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -58,6 +59,7 @@ class _ThreadState(threading.local):
     is_ours = False  # it began within the recording, so it can be given the dispatch mode
     is_hidden = False  # it is in a read-out, which may call another, or in an observer
     caller: FrameType | Stack | None = None  # on a device's thread, the call of the backward pass that it works for
+    pinned: Stack | None = None  # the stack of the graph's node that it is running
 
     def __init__(self, delegation: Delegation) -> None:
         if private.backward_pass_id() >= 0:  # a thread that began a backward pass would have been met before
@@ -96,9 +98,22 @@ class Locator:
         is_native = native.extension and self.thread.caller is None
         return (is_native and native.extension.stack()) or self._session.stacks.here()
 
+    @contextmanager
+    def pinned(self, stack: Stack, scope: Scope) -> Iterator[None]:
+        """The ops within it are forward ops at `stack`. The native tap tells such stacks apart by the `caller`."""
+        thread = self.thread
+        outer = thread.pinned, thread.caller, thread.scope, thread.is_hidden
+        try:
+            thread.pinned, thread.caller, thread.scope, thread.is_hidden = stack, stack, scope, True
+            yield
+        finally:
+            thread.pinned, thread.caller, thread.scope, thread.is_hidden = outer
+
     def walk(self, frame: FrameType | None) -> Stack:
         """A model may lie a hundred frames deep, so this walks only as far as the call of the module."""
         thread, stacks = self.thread, self._session.stacks
+        if thread.pinned:
+            return thread.pinned
         if not ((prefix := thread.prefix) and (stack := stacks.beneath(prefix, frame))):
             stack, is_update = stacks.at(frame), thread.scope.phase is Phase.OPTIMIZER and not native.extension
             if is_update and frame and not frame.f_code.co_flags & _RESUMABLE:
@@ -117,6 +132,7 @@ class Locator:
         return self.place_at(op, stack, scope, behind)
 
     def place_at(self, op: Op, stack: Stack, scope: Scope, behind: Site | Scope | None) -> Place:
+        behind = None if self.thread.pinned else behind
         key = stack, op, scope, behind
         place = self._places.get(key)
         if place is None:

@@ -32,6 +32,10 @@ class RecordingMode(private.DispatchMode):
         self._backlog = recorder.backlog
         private.hide_from_compiler(self.__torch_dispatch__.__code__)
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # so torch.compile goes on compiling
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None, run: Callable[[], Any] | None = None
     ) -> Any:

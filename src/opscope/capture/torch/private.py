@@ -96,6 +96,7 @@ _custom_backward = for_guard_mode("autograd.function.BackwardCFunction")
 
 _frames = for_compiled_graphs("_C._dynamo.eval_frame")
 _set_compiler_callback = for_compiled_graphs("_C._dynamo.eval_frame.set_eval_frame")
+keeps_graph: Callable[[], bool] = if_present("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
 _hidden_from_compiler: set[CodeType] = set()
 
 _mode_at = required("_C._get_dispatch_stack_at")
@@ -108,7 +109,7 @@ _set_grad_enabled = required("_C._set_grad_enabled")
 _is_excluded = required("_C._dispatch_tls_is_dispatch_key_excluded")
 _set_excluded = required("_C._SetExcludeDispatchKeyGuard")
 _preserve_keys = required("_C._PreserveDispatchKeyGuard")
-_no_autocast = required("_C._DisableAutocast")
+no_autocast = required("_C._DisableAutocast")
 _key_named = required("_C._parse_dispatch_key")
 _JIT_TRACER = _key_named("Tracer")
 TAP_KEY = _key_named("Fake")  # as in native/calls.h
@@ -274,7 +275,7 @@ def _unobserved() -> Iterator[None]:
 @contextmanager
 def as_within_an_op() -> Iterator[None]:
     """`unobserved`, and also out of reach of autocast and `torch.jit.trace`, as code in a dispatch mode is."""
-    with unobserved(), _no_autocast(), _set_excluded(_JIT_TRACER, True):
+    with unobserved(), no_autocast(), _set_excluded(_JIT_TRACER, True):
         yield
 
 
@@ -552,6 +553,15 @@ def module_caller() -> CodeType | None:
     return getattr(getattr(Module, "_wrapped_call_impl", None), "__code__", None)
 
 
+def without_modes() -> Any:
+    return required("utils._python_dispatch._disable_current_modes")()
+
+
+def is_untransformed() -> bool:
+    """No `torch.func` transform or forward-mode derivative is in progress."""
+    return transform_in_progress is not None and transform_in_progress() is None and not _in_forward_mode()
+
+
 def compiler_beginning(compiler: Any) -> tuple[Any, str]:
     """What the compiler calls before it traces any function."""
     return compiler.symbolic_convert.InstructionTranslator, "__init__"
@@ -593,6 +603,12 @@ def hide_from_compiler(code: CodeType) -> None:
     """The compiler passes over these frames, and all that they call."""
     if not _set_strategy(code, for_callees="SKIP"):
         _hidden_from_compiler.add(code)
+
+
+def hide_methods_from_compiler(*kinds: type, but: str = "") -> None:
+    for name, member in (item for kind in kinds for item in vars(kind).items()):
+        if name != but and (code := getattr(member, "__code__", None)):
+            hide_from_compiler(code)
 
 
 def leave_uncompiled(code: CodeType) -> None:

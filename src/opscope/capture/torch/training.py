@@ -21,8 +21,11 @@ from opscope.capture.patches import StandIn, patch
 from opscope.capture.session import Session
 from opscope.capture.stacks import is_constructing
 from opscope.capture.torch import private, updates
+from opscope.capture.torch.backlog import Backlog
 from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.backward import run_engine, traced_backward
+from opscope.capture.torch.compiled.graphs import Graphs
+from opscope.capture.torch.compiled.regions import Regions
 from opscope.capture.torch.features import optional
 from opscope.capture.torch.locator import OUTSIDE, Locator, Scope
 from opscope.capture.torch.module_calls import hook_module_calls
@@ -32,6 +35,7 @@ from opscope.capture.torch.recorder import Recorder
 from opscope.capture.torch.survey import Loaded
 from opscope.capture.torch.taps import Tap
 from opscope.recording.vocabulary import GapId, Phase
+from opscope.recording.writer import Writer
 
 Function = Callable[..., Any]
 
@@ -92,6 +96,11 @@ class TrainingHooks:
         ):
             undo.callback(handle.remove)
         wrapt.register_post_import_hook(guarded(self._compiler_loaded, undo), private.COMPILER_MODULE)
+        # Between its graphs a compiled function runs these, and the compiler would take them for the program's.
+        private.hide_from_compiler(getattr(*private.RUN_BACKWARD).__code__)  # which all patches share
+        private.leave_uncompiled(self._call_module.__code__)
+        private.hide_methods_from_compiler(TrainingHooks, but=self._call_module.__name__)
+        private.hide_methods_from_compiler(Locator, Backups, Backlog, Session, Writer)
 
     def _will_assign(self, role: str, module: Module, name: str, tensor: Tensor | None) -> None:
         self._modules.noticed(module)
@@ -174,10 +183,21 @@ class TrainingHooks:
             )
 
     def _compiler_loaded(self, undo: ExitStack, compiler: Any) -> None:
-        # PyTorch would not compile under a dispatch mode anyway, but with fullgraph=True it would raise.
+        with optional(self._session, undo, "compiled code", compiler, "optimize", hides_harm=True) as hooks:
+            self._graphs().install(hooks, compiler)
+            return patch(hooks, *private.compiled_call(compiler), self._call_compiled)
         undo.enter_context(torch.compiler.set_stance("force_eager"))
         with optional(self._session, undo, "the calls of a compiled function", compiler, "optimize") as hooks:
             patch(hooks, *private.compiled_call(compiler), self._call_eagerly)
+
+    def _graphs(self) -> Graphs:
+        return Regions(self._session, self._modules, self._locator, self._recorder, self._backups, self._tap).graphs
+
+    def _call_compiled(self, choose: Function, compile_with: Any) -> Any:
+        if compile_with not in (None, False) and not self._thread.is_hidden:
+            with self._session.bookkeeping("a compiled function"):
+                self._compiled_called(compile_with)
+        return choose(compile_with)
 
     def _call_eagerly(self, _choose: Function, compile_with: Any) -> Any:
         if compile_with in (None, False):
@@ -186,7 +206,7 @@ class TrainingHooks:
             if private.is_exporting(self._locator.here()):
                 return compile_with
             text = "torch.compile was run eagerly, so a fault that only its compiled kernels have will not show"
-            self._session.gap(GapId.RAN_EAGERLY, text, hides_harm=False, warns=True)
+            self._session.gap(GapId.RAN_EAGERLY, text, hides_harm=True, warns=True)
             self._compiled_called(compile_with)
         return None
 
@@ -241,7 +261,9 @@ class TrainingHooks:
         with self._session.bookkeeping("the optimizer"):
             self._modules.optimizers.add(optimizer)
 
-    def _update_begins(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def _update_begins(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        if torch.compiler.is_compiling():
+            return None
         with self._session.bookkeeping("the optimizer"):
             self._modules.optimizers.add(optimizer)
             self._recorder.tracker.state.changed()
@@ -328,6 +350,8 @@ class TrainingHooks:
         return StandIn(closure, run_closure)
 
     def _update_ended(self, optimizer: Optimizer, *_: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
         *outer, self._locator.thread.scope = self._updates.outer_scopes or (OUTSIDE,)
         self._updates.outer_scopes, self._session.steps.held = tuple(outer), False
         self._locator.thread.prefix = None

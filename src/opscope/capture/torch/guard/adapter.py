@@ -30,7 +30,6 @@ class TorchGuard(TorchAdapter):
         self._backups = Backups(session, tracer.modules)
         self._taper = Taper(session, tracer.locator, self._backups, tracer.recorder.tracker.clock)
         hooks = GuardHooks(tracer, self._taper, extension, self.step_marked)
-        private.hide_from_compiler(self._read_out.__code__)
         self._checks, self._tap = hooks.checks, hooks.mode.tap
         if extension:
             tap = extension.tape(TapingLink(tracer, self._taper, hooks.mode, hooks.poll))

@@ -135,6 +135,13 @@ class Checks:
         entries = entries if is_whole else connected_to([item.block for item in leftovers], entries)
         replay.run(entries, probes)
         histories = [replay.history_of(leftover.block) for leftover in leftovers]
+        is_missed = not all(replay.has_recurred(own.probe.entry) or not own.range.is_bad for own in tripped) or any(
+            own.state and own.range.has_nan and not history for own, history in zip(leftovers, histories, strict=True)
+        )
+        if is_missed and tape.has_graphs and not (replay.failure or session.has_fault):
+            replay = Replay(self._tracer, tape, self._leftovers.doubts, confirmed, watched, is_steered=True)
+            replay.run(entries, probes)
+            histories = [replay.history_of(leftover.block) for leftover in leftovers]
         reason = replay.why_not_recurred()
 
         with session.lock:

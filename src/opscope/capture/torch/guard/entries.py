@@ -6,18 +6,18 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, UntypedStorage, fx
+from torch import Tensor, UntypedStorage
 from torch.nn import Module
 
 from opscope.capture.moment import Moment
 from opscope.capture.stacks import Stack
+from opscope.capture.torch.compiled.graphs import Graph
+from opscope.capture.torch.compiled.interpreter import Autocasts
 from opscope.capture.torch.locator import Scope
 from opscope.capture.torch.ops import Op
 from opscope.capture.torch.storages import Layout, can_read, is_private
 from opscope.capture.torch.survey import Given
 from opscope.recording.vocabulary import Kind
-
-Autocasts = list[tuple[str, torch.dtype]]
 
 
 @dataclass(eq=False, slots=True)
@@ -112,13 +112,6 @@ class Layers:
     root: Module
     members: dict[Module, tuple[dict[str, Any], list[Any]]]
     autocasts: Autocasts
-
-
-class Graph(NamedTuple):
-    owner: fx.GraphModule
-    nodes: fx.Graph
-    held: list[Tensor]  # its last inputs, which the compiler built into it, such as an optimizer's state
-    written: list[int]  # the positions of the inputs that it changes
 
 
 class GraphCall:

@@ -17,12 +17,12 @@ from torch.optim import Optimizer
 from opscope.capture.moment import Scaling
 from opscope.capture.patches import patch
 from opscope.capture.torch import devices, private, updates
-from opscope.capture.torch.features import optional
+from opscope.capture.torch.compiled.graphs import Graphs
 from opscope.capture.torch.guard import layers, open_graphs
 from opscope.capture.torch.guard.callbacks import Callbacks
 from opscope.capture.torch.guard.checks import Checks
 from opscope.capture.torch.guard.entries import Backward, Feeding, Layers
-from opscope.capture.torch.guard.graphs import Graphs
+from opscope.capture.torch.guard.graphs import taped
 from opscope.capture.torch.guard.mode import TapingMode
 from opscope.capture.torch.guard.stretches import Stretches
 from opscope.capture.torch.guard.tape import Probe
@@ -48,7 +48,7 @@ class GuardHooks(TrainingHooks):
         parts = tracer.modules, tracer.locator, tracer.recorder, taper.tape.backups
         super().__init__(tracer.session, *parts, self.mode.tap, step_marked)
         self._taper, self._callbacks = taper, Callbacks(taper, self.mode)
-        self._graphs = Graphs(tracer.session, self.mode, tracer.sources)
+        self._sources = tracer.sources
         self._is_mid_graph = False  # a later backward pass may run through ops from before this update
         self._polled_step, self._updated_step = 0, -1
         self._is_set_up = self._has_fetched = self._was_resting = False
@@ -67,8 +67,6 @@ class GuardHooks(TrainingHooks):
             patch(undo, graph, "capture_end", self._capture_ended)
         undo.callback(atexit.unregister, atexit.register(_keep_custom_ops))
         # Between its graphs a compiled function runs these, and the compiler would take them for the program's.
-        private.hide_from_compiler(getattr(*private.RUN_BACKWARD).__code__)  # which all patches share
-        private.leave_uncompiled(self._call_module.__code__)
         for method in (
             self._run_backward,
             self._scale,
@@ -160,11 +158,8 @@ class GuardHooks(TrainingHooks):
     def _state_assigned(self, role: str, module: Module, name: str, tensor: Tensor | None) -> None:
         """The next check will find it."""
 
-    def _compiler_loaded(self, undo: ExitStack, compiler: Any) -> None:
-        with optional(self._session, undo, "compiled code", compiler, "optimize") as hooks:
-            self._graphs.install(hooks, compiler)
-            return patch(hooks, *private.compiled_call(compiler), self._call_compiled)
-        super()._compiler_loaded(undo, compiler)
+    def _graphs(self) -> Graphs:
+        return Graphs(self._session, self._tap, self._sources, functools.partial(taped, self.mode))
 
     def _call_compiled(self, choose: Function, compile_with: Any) -> Any:
         if compile_with not in (None, False) and not self._taper.thread.is_hidden:

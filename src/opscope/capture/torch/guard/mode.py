@@ -12,9 +12,8 @@ from torch import Tensor
 from opscope.capture.rules import reactions
 from opscope.capture.session import Session
 from opscope.capture.stacks import Stack
-from opscope.capture.torch import devices, private
+from opscope.capture.torch import devices, draws, private
 from opscope.capture.torch.exactness import run_as_without_mode
-from opscope.capture.torch.guard import draws
 from opscope.capture.torch.guard.checks import Checks
 from opscope.capture.torch.guard.entries import Action, Entry, Taped
 from opscope.capture.torch.guard.tape import Probe, Tape

@@ -9,17 +9,19 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage, fx
+from torch import Tensor, UntypedStorage
 from torch.nn import Module
 
 from opscope.capture.lineage import Flow, by_blame
 from opscope.capture.moment import Scaling
 from opscope.capture.sites import Place, Site
-from opscope.capture.torch import devices, private
+from opscope.capture.torch import devices, draws, private
 from opscope.capture.torch.backward import traced_backward
-from opscope.capture.torch.guard import draws, layers
+from opscope.capture.torch.compiled.interpreter import Caller, Interpreter, autocast
+from opscope.capture.torch.compiled.steering import Steered
+from opscope.capture.torch.compiled.twins import can_have_twin
+from opscope.capture.torch.guard import layers
 from opscope.capture.torch.guard.entries import (
-    Autocasts,
     Backward,
     Callback,
     Custom,
@@ -50,10 +52,12 @@ class Player:
     """`given` fills with the ranges of the `watched` entries' arguments, and `played` with the entries that ended.
 
     Each is noted with whether the replay was still exact. It is not once it has left out other ranks or a part of a
-    backward pass, or has drawn random numbers in the place of a compiled kernel, which draws others.
+    backward pass, or has drawn random numbers in the place of a compiled kernel, which draws others. In one that
+    `is_steered`, the ops of a compiled graph are given the values that they have when compiled.
     """
 
-    def __init__(self, tracer: Tracer, tape: Tape, doubts: Doubts, watched: set[Entry]) -> None:
+    def __init__(self, tracer: Tracer, tape: Tape, doubts: Doubts, watched: set[Entry], is_steered: bool) -> None:
+        self.steered: list[Steered] | None = [] if is_steered else None
         self.shadows = Shadows(tape, doubts, self._shadow_made, self._hook)
         self.given: dict[Entry, tuple[list[Range], bool]] = {}
         self.played: dict[Entry, bool] = {}
@@ -135,7 +139,7 @@ class Player:
                 return self._op(entry, action.op, args, kwargs)
             case Layers():
                 module = layers.rebuilt(action, action.root, self.shadows, self._in_scope)
-                with _autocast(action.autocasts):
+                with autocast(action.autocasts):
                     return as_program(getattr(module, private.MODULE_CALL[1]), *args, **kwargs)
             case GraphCall():
                 return self._graph(action, args)
@@ -190,15 +194,13 @@ class Player:
         self._sent = [flow for flow in flows if flow.summary.bad and not flow.source.is_deliberate] or self._sent
 
     def _graph(self, call: GraphCall, args: list[Any]) -> Any:
-        locator = self._tracer.locator
-        interpreter = fx.Interpreter(call.graph.owner, graph=call.graph.nodes)
-        interpreter.extra_traceback = False
-        locator.sources, locator.graph_scope = self._tracer.sources, locator.thread.scope
-        try:
-            with _autocast(call.autocasts):
-                return as_program(interpreter.run, *args)
-        finally:
-            locator.sources = None
+        tracer, locator = self._tracer, self._tracer.locator
+        caller = Caller(tracer.session, locator, tracer.modules, tracer.sources, locator.taped, locator.thread.scope)
+        with autocast(call.autocasts):
+            if self.steered is None or not can_have_twin(call.graph, args):
+                return Interpreter(call.graph, caller).run(*args)
+            self.steered.append(steered := Steered(call.graph, caller, tracer.recorder, args))
+            return steered.outputs()
 
     def _backward(self, backward: Backward, args: list[Any], kwargs: dict[str, Any]) -> Any:
         session, locator, recorder = self._tracer.session, self._tracer.locator, self._tracer.recorder
@@ -322,12 +324,4 @@ def is_distributed() -> bool:
 def _detecting_nan() -> Iterator[None]:
     """Anomaly mode, without the warning that the program has already had."""
     with warnings.catch_warnings(action="ignore"), torch.autograd.set_detect_anomaly(True):
-        yield
-
-
-@contextmanager
-def _autocast(autocasts: Autocasts) -> Iterator[None]:
-    with ExitStack() as entered:
-        for device, dtype in autocasts:
-            entered.enter_context(torch.autocast(device, dtype, cache_enabled=False))
         yield

@@ -2,6 +2,7 @@
 
 import _thread
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 
@@ -24,16 +25,25 @@ from opscope.capture.torch.values import elements_of
 from opscope.recording.vocabulary import Harm
 
 _NOT_REPRODUCED = "the replay gave other values than the step did"
+_ONLY_COMPILED = "it did not recur without torch.compile, so it happens only when compiled, or only sometimes"
 _SOMETIMES = "as with a nondeterministic kernel, uninitialised memory or a write from outside PyTorch"
 
 
 class Replay:
     """Only harm of the `confirmed` kinds is reported: eager kernels may overflow where the compiled ones did not."""
 
-    def __init__(self, tracer: Tracer, tape: Tape, doubts: Doubts, confirmed: set[Harm], watched: set[Entry]) -> None:
+    def __init__(
+        self,
+        tracer: Tracer,
+        tape: Tape,
+        doubts: Doubts,
+        confirmed: set[Harm],
+        watched: set[Entry],
+        is_steered: bool = False,
+    ) -> None:
         self.failure = tape.flaw
         self._tracer, self._tape, self._confirmed = tracer, tape, confirmed
-        self._player = Player(tracer, tape, doubts, watched)
+        self._player = Player(tracer, tape, doubts, watched, is_steered)
         self._withheld: list[tuple[Moment, Incident]] = []
 
     def run(self, entries: list[Entry], probes: list[Probe]) -> None:
@@ -52,6 +62,8 @@ class Replay:
             tracker.state.changed()
             tracer.recorder.survey.replay_ended()
         doubt = self._doubt(probes)
+        if self.failure and self._player.steered is not None:  # so that nothing has been confirmed
+            doubt = self.why_not_recurred()
         with session.lock:
             if doubt:
                 session.lineage.doubt_since(mark, doubt, entries[0].moment.step)
@@ -84,6 +96,8 @@ class Replay:
 
     def why_not_recurred(self) -> str:
         tape, has_lost_graph = self._tape, self._player.shadows.has_lost_graph
+        if self.failure and self._player.steered is not None:
+            return f"{_ONLY_COMPILED}, and it could not be compiled with probes: {self.failure}"
         if self.failure:
             return f"the step could not be replayed: {self.failure}"
         if has_lost_graph:
@@ -92,7 +106,7 @@ class Replay:
             reason = "it did not recur when this rank replayed the step alone, so it came from another rank"
             return reason + (", or happens only when compiled" if tape.has_graphs else "")
         if tape.has_graphs:
-            return "it did not recur without torch.compile, so it happens only when compiled, or only sometimes"
+            return _ONLY_COMPILED
         return f"it did not recur in the replay, so it happens only sometimes, {_SOMETIMES}"
 
     def _doubt(self, probes: list[Probe]) -> str | None:
@@ -119,9 +133,10 @@ class Replay:
         try:
             # The threads of the devices know nothing of this one, and one of them may be waiting for it.
             with torch.autograd.set_multithreading_enabled(False):
-                self._player.play_all(entries)
-        except Enough:
-            pass
+                with suppress(Enough):
+                    self._player.play_all(entries)
+                for steered in self._player.steered or ():
+                    steered.confirm()
         except Exception as error:
             self.failure = str(error) if isinstance(error, Unreplayable) else in_one_line(error)
         finally:

@@ -14,9 +14,8 @@ from torch import Tensor
 from opscope.capture.failures import absorb, in_one_line
 from opscope.capture.moment import Clock
 from opscope.capture.session import Session
-from opscope.capture.torch import private
+from opscope.capture.torch import draws, private
 from opscope.capture.torch.backups import Backups
-from opscope.capture.torch.guard import draws
 from opscope.capture.torch.guard.entries import Action, Entry
 from opscope.capture.torch.guard.stretches import Stretches
 from opscope.capture.torch.guard.tape import Tape

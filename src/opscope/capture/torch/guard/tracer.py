@@ -4,19 +4,20 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage, fx
+from torch import Tensor, UntypedStorage
 
 from opscope.capture.moment import Moment
 from opscope.capture.session import Session
 from opscope.capture.sites import Place, Site
 from opscope.capture.sources import OWN_FOLDER
-from opscope.capture.stacks import Frame, Stack
+from opscope.capture.stacks import Stack
 from opscope.capture.torch import private
 from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.calls import Call, Output
+from opscope.capture.torch.compiled.graphs import Sources
 from opscope.capture.torch.guard.shadows import Current, Unreplayable
 from opscope.capture.torch.guard.survey import ReplaySurvey
 from opscope.capture.torch.locator import Locator, Scope
@@ -26,20 +27,9 @@ from opscope.capture.torch.modules import Holder, Modules
 from opscope.capture.torch.ops import Op, operands
 from opscope.capture.torch.recorder import Recorder
 from opscope.capture.torch.storages import has_storage
-from opscope.recording.vocabulary import Cause, Kind, Phase
+from opscope.recording.vocabulary import Cause, Kind
 
-_RUN_NODE = fx.Interpreter.run_node.__code__
 _UNWRITTEN = "it read memory that no op had written, such as the result of a Triton or C++ kernel"
-
-
-class Source(NamedTuple):
-    """Where in the compiled function a node comes from, and the id of the innermost module there."""
-
-    frames: tuple[Frame, ...]
-    module: int | None
-
-
-Sources = weakref.WeakKeyDictionary[fx.Node, Source]
 
 
 class Enough(BaseException):
@@ -82,11 +72,9 @@ class ShadowModules(Modules):
 
 
 class ReplayLocator(Locator):
-    """`taped` is the stack of the entry being replayed, and `sources` are set while that is a compiled graph."""
+    """`taped` is the stack of the entry being replayed."""
 
     taped: Stack
-    sources: Sources | None = None
-    graph_scope: Scope
     behind: Site | Scope | None = None  # set while that is a gradient op
     last_place: Place | None = None
 
@@ -101,28 +89,17 @@ class ReplayLocator(Locator):
         return self.last_place
 
     def stack_at(self, frame: FrameType | None) -> Stack:
+        if self.thread.pinned:
+            return self.thread.pinned
         stacks, inner = self._session.stacks, []
         while frame is not None and frame.f_code is not as_program.__code__:
-            if self.sources is None:
-                inner.append(frame)
-            elif frame.f_code is _RUN_NODE and (source := self.sources.get(frame.f_locals["n"])):
-                return self._in_graph(source)
+            inner.append(frame)
             frame = frame.f_back
         if frame is None and private.current_node() is None:
             return self.taped
         shown = (frame for frame in reversed(inner) if not frame.f_code.co_filename.startswith(OWN_FOLDER))
         frames = tuple(stacks.frame_in(frame.f_code, frame.f_lasti, frame.f_globals) for frame in shown)
         return stacks.of(self.taped.frames + frames)
-
-    def _in_graph(self, source: Source) -> Stack:
-        module = self._modules.with_id(source.module)
-        label = None if module is None else self._modules.label(module)
-        self.thread.scope = self.scope(label, label, Phase.FORWARD) if label else self.graph_scope
-        # The taped stack ends in the code that the compiler put in the place of the function.
-        names = [frame.code.co_name for frame in self.taped.frames]
-        wanted = source.frames[0].code.co_name if source.frames else None
-        end = len(names) - 1 - names[::-1].index(wanted) if wanted in names else len(names)
-        return self._session.stacks.of(self.taped.frames[:end] + source.frames)
 
 
 class ReplayRecorder(Recorder):

@@ -16,22 +16,32 @@ def written_among(inputs: list[fx.Node], module: fx.GraphModule) -> list[int]:
     """Their positions. A write may go through any alias, so it is storages that are matched."""
     graphs = (own.graph for own in module.modules() if isinstance(own, fx.GraphModule))
     written = {_place(tensor) for graph in graphs for node in graph.nodes for tensor in _written_by(node)}
-    return [position for position, node in enumerate(inputs) if not written.isdisjoint(map(_place, _examples(node)))]
+    return [position for position, node in enumerate(inputs) if not written.isdisjoint(map(_place, examples(node)))]
+
+
+def is_fresh(node: fx.Node) -> bool:
+    """Whether it gives tensors of its own, and writes to none of its operands."""
+    results, given = (set(map(_place, examples(own))) for own in (node, node.all_input_nodes))
+    return bool(results) and results.isdisjoint(given) and given.isdisjoint(map(_place, _declared_writes(node)))
 
 
 def _written_by(node: fx.Node) -> Iterator[Tensor]:
     """A version shows most writes, but none by an op on lists of tensors, such as a foreach or a fused update."""
-    yield from filter(private.version, _examples(node))
+    yield from filter(private.version, examples(node))
+    yield from _declared_writes(node)
+
+
+def _declared_writes(node: fx.Node) -> Iterator[Tensor]:
     if node.op not in ("call_function", "call_method"):
         return
     name = getattr(node.target, "__name__", str(node.target))
     if any(word in name for word in _KEEPS_STATISTICS):
-        yield from (own for own in _examples([node.args, node.kwargs]) if own.dim() == 1 and not own.requires_grad)
+        yield from (own for own in examples([node.args, node.kwargs]) if own.dim() == 1 and not own.requires_grad)
     for schema in _schemas(node.target, name):
         for position, argument in enumerate(schema.arguments):
             if argument.alias_info is not None and argument.alias_info.is_write:
                 is_positional = not argument.kwarg_only and position < len(node.args)
-                yield from _examples(node.args[position] if is_positional else node.kwargs.get(argument.name))
+                yield from examples(node.args[position] if is_positional else node.kwargs.get(argument.name))
 
 
 def _schemas(target: Any, name: str) -> list[Any]:
@@ -43,7 +53,7 @@ def _schemas(target: Any, name: str) -> list[Any]:
     return [private.schema(getattr(packet, overload)) for overload in overloads]
 
 
-def _examples(value: Any) -> list[Tensor]:
+def examples(value: Any) -> list[Tensor]:
     found: list[Any] = []
     fx.node.map_arg(value, lambda node: found.append(node.meta.get("example_value")))
     return list(tensors_in(found))

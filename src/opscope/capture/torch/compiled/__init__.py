@@ -1,0 +1,1 @@
+"""What both modes do with the code that `torch.compile` makes."""
