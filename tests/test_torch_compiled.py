@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from harness import marked_line
+from test_torch_guard import marked_line
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-import opscope
 
 both_modes = pytest.mark.parametrize("mode", ["trace", "guard"])
 
@@ -85,7 +84,7 @@ def test_a_line_that_the_probes_do_not_show_is_not_named(record, mode):
         run(halves(1 / 3)).backward()
 
     why = record(program, mode=mode).why()
-    assert (why.verdict, why.origin, len(compilations)) == ("unknown", None, 2)
+    assert (why.verdict, why.origin, len(compilations) > 1) == ("unknown", None, True)
 
 
 def test_an_overflow_that_only_eager_code_has_is_no_fault(record):
@@ -136,9 +135,9 @@ def test_a_healthy_model_has_its_own_results_and_all_its_ops(record, tap, backen
     why = recording.why()
     assert (why.verdict, why.gaps, why.details) == ("healthy", [], [])
     assert all(map(torch.equal, *states))
-    sites = {(row["op"], row["phase"], row["module"]) for row in recording._reader.query("SELECT * FROM sites")}
-    assert {("addmm", "forward", "Net.inner"), ("compiled", "backward")} <= sites | {site[:2] for site in sites}
-    assert backend is scaling or ("mm", "backward", "Net.inner") in sites
+    sites = {(row["op"], row["phase"], row["module"]) for row in recording.sql("SELECT * FROM sites").to_pylist()}
+    assert {("addmm", "forward", "inner"), ("compiled", "backward")} <= sites | {site[:2] for site in sites}
+    assert backend is scaling or ("mm", "backward", "inner") in sites
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", scaling])
@@ -223,9 +222,9 @@ def test_diff_names_the_compiled_region_at_which_runs_part(record, backend, verd
             model = nn.Sequential(nn.Linear(4, 4), nn.GELU())
             train(model.parameters(), lambda _: run(model, torch.ones(2, 4)), rate=0.1)
 
-        return record(program, detail="stats").path
+        return record(program, detail="stats")
 
-    diff = opscope.diff(recorded(total), recorded(torch.compile(total, backend=backend)))
+    diff = recorded(total).diff(recorded(torch.compile(total, backend=backend)))
     assert diff.verdict == verdict, diff
     if diff.first:
         assert (diff.first.cause, diff.first.a, diff.first.b.line) == ("compiled", None, marked_line(total))

@@ -52,12 +52,11 @@ class Roots:
 
     def at(self, shown: int) -> Root:
         root = self._at(shown)
-        ops = [own for own in (root.a, root.b, *root.strays) if own != NONE]
-        compiled = [own for own in ops if self._events.facts(own).op == COMPILED]
-        if not compiled or len({self._events.facts(own).op for own in ops}) > 1 + (root.cause != Cause.EXTRA_OP):
-            return root
-        a, b = (next((own for own in compiled if self._events.in_b[own] == side), NONE) for side in (False, True))
-        return Root(a, b, Cause.COMPILED, shown, root.strays)
+        events, ops = self._events, [own for own in (root.a, root.b, *root.strays) if own != NONE]
+        # A run that has some other op of its own here is another program, whatever was compiled.
+        sides = [[own for own in ops if events.in_b[own] == side] for side in (False, True)]
+        a, b = (own[0] if own and all(events.facts(op).op == COMPILED for op in own) else NONE for own in sides)
+        return root if a == b == NONE else Root(a, b, Cause.COMPILED, shown, root.strays)
 
     def _at(self, shown: int) -> Root:
         a, b = shown, int(self._matching.partner[shown])

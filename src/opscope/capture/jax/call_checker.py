@@ -24,6 +24,7 @@ from opscope.capture.jax.instrument import Taps
 from opscope.capture.jax.plan import Plan, Ran
 from opscope.capture.jax.replay import BadLoss, Replay, Value
 from opscope.capture.jax.value_records import ValueRecord, to_host
+from opscope.capture.lineage import Fused
 from opscope.capture.rules.expectations import note_lost
 from opscope.capture.rules.runs import Operand, OpRun, Result, Taint, Traits
 from opscope.capture.sites import Site
@@ -83,8 +84,12 @@ class CallChecker:
             self._context.may_be_sampling()
         values = self._replay(replay, graph, inputs, taints, ran)
         if is_due and not ran.joint and (real := self._where_it_differs(replay, inputs, ran.vector)):
-            replay = Replay(self._context, plan, graph, call, ran.vector, real)
+            lineage, was_finite = self._context.session.lineage, replay.finite
+            replay, mark = Replay(self._context, plan, graph, call, ran.vector, real), lineage.mark()
             values = self._replay(replay, graph, inputs, taints, ran)
+            for birth in lineage.born_since(mark):
+                if (position := birth.seq - call.seq) in real and was_finite[position]:
+                    birth.source.fused = Fused(None)
         call.finite = replay.finite
         leaving = {slot: self._taint_of(result, values[slot]) for slot, result in spoiled.items()}
         answers = {slot: value.taint for slot, value in enumerate(values) if value.taint and not value.taint.parts}

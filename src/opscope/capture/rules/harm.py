@@ -68,6 +68,11 @@ class HarmChecks:
         finally:
             self._confirmed, self._found = _ANY, self._host.harm_found
 
+    def to_rewind(self) -> Callable[[], None]:
+        """What makes it forget the harm that is held from now on, for a replay that is to be made again."""
+        pending = dict(self._pending)
+        return lambda: setattr(self, "_pending", pending)
+
     def release(self, incident: Incident) -> None:
         self._host.harm_found(incident)
 

@@ -76,6 +76,7 @@ class NativeTap(Tap):
 
     def install(self, undo: ExitStack) -> None:
         patch(undo, *private.higher_order_dispatch(), self._dispatch_higher_order)
+        undo.callback(self._extension.turn, False, False)  # a paused tap keeps its key, which needs that patch
 
     def is_on(self) -> bool:
         return bool(self._extension.is_on())

@@ -134,6 +134,8 @@ class _Call:
             if isinstance(result, Tensor) and (at >= len(returned) or given.isdisjoint(_storages([result])))
         }
         twins = self._twins_of(leaving, lambda twin: twin.results, may_probe=True)
+        if self._graph.has_float16 and any(incident.kind is Harm.CHOICE for incident in self._withheld):
+            self._confirm_choices()
         self._release(agrees=len(twins) == len(leaving))
         with self._session.lock:
             for at, result in leaving.items():
@@ -152,15 +154,25 @@ class _Call:
 
         found = accounted_for(self._twin, real)
         missed = {at: value for at, value in real.items() if at not in found}
-        if self._twin and may_probe and self._region.probings < _MOST_PROBINGS and _any_bad(missed.values()):
-            self._region.probings += 1
-            if steered := self._new_twin(is_steered=True):
-                found |= accounted_for(steered, missed)
-                steered.confirm()
+        if self._twin and may_probe and _any_bad(missed.values()) and (steered := self._new_twin(is_steered=True)):
+            found |= accounted_for(steered, missed)
+            steered.confirm()
         return found
 
+    def _confirm_choices(self) -> None:
+        """An index does not show whether it was chosen among NaNs, as the twin's was."""
+        unsure = self._withheld[:]
+        if steered := self._new_twin(is_steered=True):
+            steered.confirm(is_only_compiled=False)
+            self._withheld = [own for own in self._withheld if own.kind is not Harm.CHOICE or own not in unsure]
+        elif self._region.probings > _MOST_PROBINGS:  # each of which cleared the twin, or the run would have stopped
+            self._release(agrees=False)
+            text = "a choice in compiled code met a NaN of float16 when run op by op, too often to check it each time"
+            self._session.gap(GapId.REPLAY_LIMIT, text, hides_harm=True)
+
     def _new_twin(self, *, is_steered: bool = False) -> Twin | None:
-        inputs = self._inputs
+        self._region.probings += is_steered
+        inputs = None if is_steered and self._region.probings > _MOST_PROBINGS else self._inputs
         return self._attempt(partial(Twin, inputs, self._recorder if is_steered else None)) if inputs else None
 
     def _attempt(self, work: Callable[[], Result]) -> Result | None:

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from opscope.capture.failures import pass_on_signal
@@ -59,7 +60,7 @@ class Steered(Interpreter):
             undo.enter_context(private.no_autocast())
             return super().run_call(node).to(like.dtype)
 
-    def confirm(self) -> None:
+    def confirm(self, *, is_only_compiled: bool = True) -> None:
         """Of the values that were born in it, keeps those that the compiled code had at the same line."""
         with self.caller.session.lock:
             self._recorder.drain()
@@ -73,16 +74,16 @@ class Steered(Interpreter):
             passing_bad = set()
         with private.unobserved():
             for flow in births:
-                self._judge(flow, passing_bad)
+                if (node := self._confirming(flow, passing_bad)) is None:
+                    flow.doubt = flow.doubt or _UNCONFIRMED
+                elif is_only_compiled:
+                    flow.source.fused = Fused(self._unrounded_before(node))
 
-    def _judge(self, flow: Flow, passing_bad: set[fx.Node]) -> None:
-        results = self._probed.results
-        for node in self._nodes[flow.site.place.stack]:
-            is_forward = flow.site.place.phase is not Phase.BACKWARD
-            if (node in results and not results[node].isfinite().all()) if is_forward else node in passing_bad:
-                flow.source.fused = Fused(self._unrounded_before(node))
-                return
-        flow.doubt = flow.doubt or _UNCONFIRMED
+    def _confirming(self, flow: Flow, passing_bad: set[fx.Node]) -> fx.Node | None:
+        nodes, results = self._nodes[flow.site.place.stack], self._probed.results
+        if flow.site.place.phase is Phase.BACKWARD:
+            return next((node for node in nodes if node in passing_bad), None)
+        return next((node for node in nodes if node in results and not results[node].isfinite().all()), None)
 
     def _unrounded_before(self, node: fx.Node) -> str | None:
         """The dtype of the nearest value on the way here that the compiled code held more exactly than that can."""

@@ -65,9 +65,9 @@ class Twin:
             return [None] * len(wanted)
         return [*torch.autograd.grad(roots, leaves, [*seeds.values()], retain_graph=keeps_graph, allow_unused=True)]
 
-    def confirm(self) -> None:
+    def confirm(self, *, is_only_compiled: bool = True) -> None:
         if self._steered:
-            self._steered.confirm()
+            self._steered.confirm(is_only_compiled=is_only_compiled)
 
     def accounts_for(self, real: Tensor, own: Any) -> bool:
         """Whether the history of `own` can stand for that of the compiled code's value."""

@@ -133,12 +133,14 @@ class Checks:
         known = [(memory(), memory.writer, memory.taint) for memory in memories.tainted.values()]
         is_whole = bool(tripped) or any(entry.moment.has_begun for entry in entries)
         entries = entries if is_whole else connected_to([item.block for item in leftovers], entries)
+        rewind = recorder.tracker.harm.to_rewind()
         replay.run(entries, probes)
         histories = [replay.history_of(leftover.block) for leftover in leftovers]
         is_missed = not all(replay.has_recurred(own.probe.entry) or not own.range.is_bad for own in tripped) or any(
             own.state and own.range.has_nan and not history for own, history in zip(leftovers, histories, strict=True)
         )
-        if is_missed and tape.has_graphs and not (replay.failure or session.has_fault):
+        if replay.needs_steering or (is_missed and tape.has_graphs and not (replay.failure or session.has_fault)):
+            rewind()
             replay = Replay(self._tracer, tape, self._leftovers.doubts, confirmed, watched, is_steered=True)
             replay.run(entries, probes)
             histories = [replay.history_of(leftover.block) for leftover in leftovers]

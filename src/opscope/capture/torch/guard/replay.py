@@ -44,6 +44,7 @@ class Replay:
         self.failure = tape.flaw
         self._tracer, self._tape, self._confirmed = tracer, tape, confirmed
         self._player = Player(tracer, tape, doubts, watched, is_steered)
+        self.needs_steering = False  # it went wrong, but not as the compiled code did, and has reported nothing
         self._withheld: list[tuple[Moment, Incident]] = []
 
     def run(self, entries: list[Entry], probes: list[Probe]) -> None:
@@ -68,7 +69,9 @@ class Replay:
             if doubt:
                 session.lineage.doubt_since(mark, doubt, entries[0].moment.step)
                 session.facts["discarded"] = discarded
-            for moment, incident in self._withheld:
+            is_plain = self._tape.has_graphs and self._player.steered is None and not self.failure
+            self.needs_steering = bool(is_plain and doubt and self._withheld)
+            for moment, incident in () if self.needs_steering else self._withheld:
                 with tracer.at(moment):
                     tracker.harm.release(incident)
 
