@@ -6,7 +6,6 @@ from test_torch_guard import marked_line
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-
 both_modes = pytest.mark.parametrize("mode", ["trace", "guard"])
 
 
@@ -228,3 +227,12 @@ def test_diff_names_the_compiled_region_at_which_runs_part(record, backend, verd
     assert diff.verdict == verdict, diff
     if diff.first:
         assert (diff.first.cause, diff.first.a, diff.first.b.line) == ("compiled", None, marked_line(total))
+
+
+def test_a_choice_among_nans_that_the_compiled_code_has_too_is_harm(record):
+    def best(x):
+        return x.log().argmax()  # born
+
+    run = torch.compile(best, backend="aot_eager")
+    why = record(lambda: run(-torch.ones(2, dtype=torch.float16))).why()
+    assert (why.harm.kind, why.origin.line, "compiled" in why.mechanism) == ("choice", marked_line(best), False)

@@ -169,6 +169,7 @@ def test_a_nan_that_only_fused_arithmetic_makes_is_named_or_left_open(ran):
     if not plain.returned:
         pytest.skip("this processor does not fuse a multiplication and an addition")
     assert (plain.why.origin.line, plain.why.mechanism_id) == (line_of(PROGRAMS, "# fused root"), "domain")
+    assert "only when compiled" in plain.why.mechanism
     assert looped.why.verdict == ("unknown" if looped.returned else "healthy")
 
 

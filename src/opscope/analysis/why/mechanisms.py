@@ -38,7 +38,7 @@ def _only_when_compiled(birth: Birth, found: Explanation) -> Explanation:
         remedy = f"{remedy or ''} To round as eager code does, set torch._inductor.config.emulate_precision_casts."
     else:
         text += "the compiled code gives this op other values than eager code does."
-    details = [*found.details, "A second compilation, with probes, has the non-finite value at this line too."]
+    details = [*found.details, "Probes in the compiled code show the non-finite value at this line too."]
     return replace(found, text=text, remedy=remedy and remedy.strip(), details=details, clues=[], trend=[])
 
 

@@ -23,12 +23,22 @@ def run_node(node: Any, count: int, inputs: list[Any], *, with_xla: bool) -> lis
     if not with_xla:
         return private.run_op(node.op, count, inputs, ops.executable_attributes(node))
     editor = Editor(private.FunctionDef())
+    for output, dtype in add_node(editor, node, [editor.add_argument(tensor.dtype) for tensor in inputs], "op"):
+        editor.add_result(output, dtype)
+    return run_under_xla(editor, count, inputs)
+
+
+def add_node(editor: Editor, node: Any, inputs: list[str], name: str) -> list[tuple[str, Any]]:
+    """Returns the name and the dtype of each output."""
+    attributes = {key: value for key, value in node.attr.items() if not key.startswith("_")}
+    editor.add(node.op, inputs, name=name, **attributes)
+    outputs = ops.outputs_of(node, private.op_def(node.op))
+    return [(f"{name}:{output.argument}:{output.at}", tf.as_dtype(output.dtype)) for output in outputs]
+
+
+def run_under_xla(editor: Editor, count: int, inputs: list[Any]) -> list[Any]:
     name = editor.definition.signature.name = f"opscope_one_op_{next(_numbers)}"
     editor.definition.attr["_XlaMustCompile"].b = True
-    attributes = {key: value for key, value in node.attr.items() if not key.startswith("_")}
-    editor.add(node.op, [editor.add_argument(tensor.dtype) for tensor in inputs], name="op", **attributes)
-    for output in ops.outputs_of(node, private.op_def(node.op)):
-        editor.add_result(f"op:{output.argument}:{output.at}", tf.as_dtype(output.dtype))
     private.eager_context().add_function_def(editor.definition)
     try:
         return private.run_op(name, count, inputs, None)

@@ -7,7 +7,7 @@ gave in the real call was kept. Where the replay and the probes disagree, the pr
 import functools
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,13 @@ import tensorflow as tf
 from opscope.capture.allowance import allowance
 from opscope.capture.arrays import values
 from opscope.capture.arrays.values import Array, holds_floats, non_finite, summarize
+from opscope.capture.lineage import Fused
 from opscope.capture.rules.follower import doubt_births
 from opscope.capture.rules.indices import Lookup, out_of_range
 from opscope.capture.rules.runs import Operand, OpRun, Result, Taint, TaintedElements
 from opscope.capture.tensorflow import ops, private
 from opscope.capture.tensorflow.context import Context
+from opscope.capture.tensorflow.fusions import Fusion
 from opscope.capture.tensorflow.kernels import (
     SPARE_ZERO_GRADIENTS,
     as_in_xla,
@@ -59,6 +61,7 @@ class Cell:
     taint: Taint | None = None
     seq: int | None = None
     known: ValueRecord | None = None  # of a variable
+    fusion: Fusion | None = None
 
 
 class Replay:
@@ -201,6 +204,8 @@ class Replay:
         given = [self._get(value) for value in op.inputs]
         before = {write.handle: self._value_of(write.variable) for write in op.writes}
         tensors = self._outputs(body, op, given)
+        if fused := self._as_fused(body, op, given, tensors):
+            given, tensors = fused
         tensors += [self._written(op, write) for write in op.writes if write.value not in op.outputs]
         results = [self._result(value, tensor) for value, tensor in zip(op.values, tensors, strict=True)]
         taints: list[Taint | None] = [None] * len(results)
@@ -220,8 +225,13 @@ class Replay:
             )
             run = OpRun(op.traits, event, operands[ops.is_assignment(op.node.op) :], results, rerun, self._iteration)
             taints = self._follow(op, run)
+        for flow in (flow for taint in taints if taint and fused for flow in taint.flows if flow.birth is flow):
+            flow.source.fused = Fused(None)
         for value, tensor, result, taint in zip(op.values, tensors, results, taints, strict=True):
             self._set(value, Cell(tensor, taint), result)
+        if self._may_fuse(body, op, given) and op.traits.is_pointwise and op.first in self._cells:
+            inputs = tuple(cell.fusion or Fusion(cell.tensor) for cell in given)
+            self._cells[op.first].fusion = Fusion(tensors[0], op.node, inputs).cut()
         for write in op.writes:
             cell, state = self._cells[write.value], self.variables.setdefault(write.variable, Cell())
             self._context.tracker.wrote(
@@ -282,6 +292,32 @@ class Replay:
             self._xla_checks_left -= 1
             tensors = run_node(op.node, len(op.outputs), inputs, with_xla=True)
         return [self._as_probed(value, tensor) for value, tensor in zip(op.outputs, tensors, strict=True)]
+
+    def _may_fuse(self, body: Body, op: Op, given: list[Cell]) -> bool:
+        """Only where the real call has a sum for each op, to confirm what comes of it."""
+        is_pure = op.role is Role.COMPUTE and len(op.outputs) == 1 and not ops.is_stateful(op.node.op)
+        is_probed = body.is_xla and not (body.is_guarded or body.is_repeated) and self._report.probes is not None
+        return is_pure and is_probed and op.first.is_float and all(cell.tensor is not None for cell in given)
+
+    def _as_fused(
+        self, body: Body, op: Op, given: list[Cell], tensors: list[Any]
+    ) -> tuple[list[Cell], list[Any]] | None:
+        """Operands as XLA computes them, and the result, if that has the NaN which was born here in the real call."""
+        if not (self._may_fuse(body, op, given) and any(cell.fusion for cell in given) and tensors[0] is not None):
+            return None
+        if not self._is_missing_something(op, tensors):
+            return None
+        computed = (own for own, cell in zip(op.inputs, given, strict=True) if own and cell.fusion)
+        if not all(self._was_finite(own) or own.covering_probe is op.first for own in computed):
+            return None
+        self._xla_checks_left -= 1
+        try:
+            given = [replace(cell, tensor=cell.fusion.fused()) if cell.fusion else cell for cell in given]
+            tensors = run_node(op.node, 1, [cell.tensor for cell in given], with_xla=False)
+        except tf.errors.OpError:
+            return None
+        is_inherited = any(summarize(array).bad for cell in given if (array := numbers_in(cell.tensor)) is not None)
+        return (given, tensors) if summarize(private.array_of(tensors[0])).nan and not is_inherited else None
 
     def _look_for_bad_index(self, op: Op, given: list[Cell]) -> None:
         if op.node.op not in _LOOKUPS or (indices := numbers_in(given[1].tensor)) is None:
