@@ -210,8 +210,8 @@ def gradients_handed_to_the_optimizer():
 
 @loop(3)
 def a_compiled_function():
-    inner = torch.compile(lambda x: x.cos())
-    function = torch.compile(lambda x: inner(inner(x)))
+    inner = torch.compile(lambda x: x.cos(), backend="aot_eager")
+    function = torch.compile(lambda x: inner(inner(x)), backend="aot_eager")
     for step in range(3):
         function(torch.ones(2))
         mark(step)
