@@ -10,7 +10,7 @@ from opscope.analysis.diff.events import NONE
 from opscope.analysis.diff.matching import Matching, State, is_same_op
 from opscope.analysis.diff.relevance import Relevance
 from opscope.analysis.diff.results import Cause, Change
-from opscope.recording.vocabulary import Kind, Phase
+from opscope.recording.vocabulary import COMPILED, Kind, Phase
 
 # These say where a result lives or what its types are, which is compared apart, or only name it.
 _INCIDENTAL = re.compile(
@@ -51,6 +51,14 @@ class Roots:
         self._matching, self._events, self._relevance = matching, matching.events, relevance
 
     def at(self, shown: int) -> Root:
+        root = self._at(shown)
+        events, ops = self._events, [own for own in (root.a, root.b, *root.strays) if own != NONE]
+        # A run that has some other op of its own here is another program, whatever was compiled.
+        sides = [[own for own in ops if events.in_b[own] == side] for side in (False, True)]
+        a, b = (own[0] if own and all(events.facts(op).op == COMPILED for op in own) else NONE for own in sides)
+        return root if a == b == NONE else Root(a, b, Cause.COMPILED, shown, root.strays)
+
+    def _at(self, shown: int) -> Root:
         a, b = shown, int(self._matching.partner[shown])
         inputs = self._inputs(a, b)
         if self.has_own_reason(a):
