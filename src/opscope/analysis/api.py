@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from opscope.analysis.diff.results import Diff
     from opscope.analysis.locate import Location
     from opscope.analysis.overview.results import Overview
+    from opscope.analysis.repro.folder import Repro
     from opscope.formats.debug_info import DebugInfo
     from opscope.formats.tfdbg.export import Exported
 
@@ -280,6 +281,12 @@ class Recording:
         if not (processes := self._index.processes(rank, attempt)):
             raise OpscopeError("there is nothing to export: no process has written to the recording")
         return export(self._reader, processes[0].part, Path(directory), steps)
+
+    def repro(self, directory: str | os.PathLike[str]) -> "Repro":
+        """Write `repro.py` and its data into a folder: the op that made the fault, alone."""
+        from opscope.analysis.repro.folder import write_repro
+
+        return write_repro(self._index, Path(directory))
 
     def overview(
         self, *, rank: int | None = None, values: bool = True, along: Sequence[Site] | None = None, share: float = 1.0

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from opscope.capture.recipe import Recipe
 from opscope.capture.scene import Scene
 from opscope.capture.sites import Site
 from opscope.recording.summary import Summary
@@ -50,6 +51,7 @@ class TaintSource:
     expected_in: list[Any] = field(default_factory=list)  # the regions that were masked or absorbed
     arrival: Arrival | None = None
     scene: Scene | None = None
+    recipe: Recipe | None = None
 
     @property
     def is_deliberate(self) -> bool:
@@ -124,6 +126,7 @@ class Lineage:
         self._written_seqs: set[int] = set()
         self._kept_bytes = 0
         self._writable_bytes = budget // 4
+        self._recipe_bytes = budget // 16
         self._harmless_bytes = min(_MOST_HARMLESS_BYTES, budget // 8)
         self._births_shown: set[Hashable] = set()
         self._latest_births: dict[Hashable, Flow] = {}
@@ -151,8 +154,7 @@ class Lineage:
         """Keep the inputs of the op that began a taint source. The first birth at each place is written at once."""
         birth.source.operands, birth.source.scene = operands, self.take_scene()
         size = _size(operands)
-        self._kept_bytes += size
-        weakref.finalize(birth, self._release, size).atexit = False
+        self.hold(birth, size)
         if birth.source.cause != Cause.COMPUTED:
             return
         self._latest_births.pop(birth.source.key, None)
@@ -164,6 +166,11 @@ class Lineage:
             if size <= self._harmless_bytes:
                 self._harmless_bytes -= size
                 self._write_operands(birth)
+
+    def hold(self, birth: Flow, size: int) -> None:
+        """Count bytes that are kept for as long as the birth is."""
+        self._kept_bytes += size
+        weakref.finalize(birth, self._release, size).atexit = False
 
     def write(self, end: Flow) -> None:
         """Write the history of `end`, and the births of the taint sources that met it on the way."""
@@ -235,6 +242,19 @@ class Lineage:
         )
         if is_birth:
             self._write_operands(flow)
+            self._write_recipe(flow)
+
+    def _write_recipe(self, birth: Flow) -> None:
+        recipe, birth.source.recipe = birth.source.recipe, None
+        if recipe is None:
+            return
+        if (size := _size(recipe.ingredients)) > self._recipe_bytes:
+            recipe = Recipe(obstacle="the disk budget left no room for its operands")
+        else:
+            self._recipe_bytes -= size
+        self._writer.add("recipes", flow=birth.id, **recipe.columns())
+        for ingredient in recipe.ingredients:
+            self._writer.add("ingredients", flow=birth.id, **ingredient)
 
     def _write_operands(self, birth: Flow) -> None:
         operands, birth.source.operands = birth.source.operands, []

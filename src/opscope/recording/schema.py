@@ -52,6 +52,11 @@ TABLES: dict[str, Columns] = {
         "nan BIGINT, pos_inf BIGINT, neg_inf BIGINT, min DOUBLE, max DOUBLE, sample_at BIGINT[], sample DOUBLE[],"
         "data BLOB, hits BIGINT[][]"
     ),
+    "recipes": _columns("flow BIGINT, op VARCHAR, forward VARCHAR, obstacle VARCHAR"),
+    "ingredients": _columns(
+        "flow BIGINT, role VARCHAR, position INTEGER, name VARCHAR, seq BIGINT, dtype VARCHAR, shape BIGINT[],"
+        "strides BIGINT[], device VARCHAR, provenance VARCHAR, data BLOB"
+    ),
     "batches": _columns(
         "flow BIGINT, name VARCHAR, seq BIGINT, step BIGINT, shape BIGINT[], axis INTEGER, batch BIGINT,"
         "examples BIGINT[], ordered BOOLEAN, subset BOOLEAN"
@@ -87,6 +92,8 @@ REQUIRED: dict[str, list[str]] = {
     "trends": ["site", "first_step", "last_step"],
     "flows": ["id", "seq", "site", "step", "birth"],
     "operands": ["flow", "position"],
+    "recipes": ["flow"],
+    "ingredients": ["flow", "role", "position", "dtype", "shape"],
     "batches": ["flow", "name", "seq", "step"],
     "states": ["flow", "name", "role", "seq"],
     "iterations": ["flow", "seq", "iteration"],

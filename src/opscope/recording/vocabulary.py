@@ -98,6 +98,25 @@ class Cause(StrEnum):
 
 
 DELIBERATE = frozenset({Cause.LITERAL, Cause.DATA, Cause.UNINITIALISED, Cause.ALLOWED, Cause.EARLIER, Cause.REDUCED})
+MADE_BY_AN_OP = frozenset({Cause.COMPUTED, Cause.REDUCED, Cause.CONVERTED, Cause.SPREAD, Cause.GRADIENT})
+
+
+class Ingredient(StrEnum):
+    """What a tensor is to a recipe."""
+
+    OP = "op"  # an argument of the op
+    FORWARD = "forward"  # an argument of its forward op
+    GRADIENT = "gradient"  # that came into the forward op
+    CANDIDATE = "candidate"  # it may be that gradient
+
+
+class Provenance(StrEnum):
+    """How an ingredient's values relate to those that the op read."""
+
+    REAL = "real"
+    CUT = "cut"  # a part of them
+    DERIVED = "derived"  # from the op's result
+    STAND_IN = "stand_in"  # they were overwritten, and these give the same non-finite elements
 
 
 class Harm(StrEnum):

@@ -164,6 +164,7 @@ _EXPORT = [
     _option("--steps", "A:B", "only steps A to B-1 (either may be left out)", type=types.steps),
     *(*_AT[1:], _JSON),
 ]
+_REPRO = [_option("-o", "DIR", "the folder for repro.py and its data", dest="folder", required=True), _JSON]
 _NO_VALUES = _flag("--no-values", "leave tensor values, ranges and losses out of the page; source code stays")
 _REPORT = [
     _option("-o", "FILE", "the page to write", dest="output", required=True),
@@ -224,6 +225,7 @@ COMMANDS = [
     ),
     Command("diff", [], "find the first op at which two runs part", _DIFF, "REC_B --rtol 0.05"),
     Command("report", [], "write one self-contained HTML page", _REPORT, "-o report.html"),
+    Command("repro", [], "write a script that runs the failing op alone", _REPRO, "-o bug"),
     Command("export", [], "write one process as a dump for TensorBoard", _EXPORT, "--to tfdbg2 -o dump"),
     Command("config", ["cfg"], "show or change settings", [_SETTING, _JSON], "set mouse_mode false", reads=False),
     Command("help", ["h"], "list the commands, or explain one", [_TOPIC], reads=False),

@@ -23,6 +23,7 @@ from opscope.views.command_table import Request
 from opscope.views.info import draw_run_info
 from opscope.views.locations import draw_export, draw_locations
 from opscope.views.page import Page
+from opscope.views.repro import draw_repro
 from opscope.views.settings import settings
 from opscope.views.source import SourceDrawing
 from opscope.views.values import draw_evaluation, draw_tensor, not_kept
@@ -216,6 +217,10 @@ class Commands:
         info = self.recording.run_info()
         is_one_of_many = len(info.ranks) > 1 or done.attempt > 0
         return Page(done, draw_export(done, is_one_of_many), [f"Note: {gap}." for gap in info.gaps])
+
+    def _repro(self, options: Options) -> Page:
+        done = self.recording.repro(os.path.expanduser(options.folder))
+        return Page(done, draw_repro(done), is_prose=True)
 
     def _find(self, options: Options, name: str) -> Event:
         seq = getattr(options, "seq", None)  # only a link has one

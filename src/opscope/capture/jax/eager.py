@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opscope.capture.arrays.values import Array, is_float, summarize
-from opscope.capture.jax import primitives, private, spanning, wide
+from opscope.capture.jax import invocations, primitives, private, spanning, wide
 from opscope.capture.jax.context import Context
 from opscope.capture.jax.locator import Spot
 from opscope.capture.jax.value_records import ValueRecord, to_host
@@ -179,6 +179,7 @@ class EagerOp:
         can_rerun = self._rerun and not any(map(spanning.spans, values))  # the other processes would have to join in
         is_seen = not any(map(spanning.is_partial, values)) or (self._traits.is_pointwise and spanning.line_up(values))
         run = OpRun(self._traits, event, operands, results[:count], rerun if can_rerun else None, lines_up=is_seen)
+        run.invocation = spell = functools.partial(invocations.of_function, self._jaxpr, self._names, arguments)
         taints = follow(run)
         if any(factor.summary.bad for factor in factors):
             # A derivative is often computed from the result, so what is wrong with that comes first.
@@ -188,7 +189,11 @@ class EagerOp:
                 if taint and any(flow.birth is flow for flow in taint.flows)
             ]
             traits = primitives.as_factor(self._traits._replace(type=_DERIVATIVE))
-            taints += follow(OpRun(traits, (factors[0].seq, factors[0].site), operands, factors, lines_up=is_seen))
+            run = OpRun(traits, (factors[0].seq, factors[0].site), operands, factors, lines_up=is_seen)
+            run.invocation = lambda slot: spell(count + slot)
+            variables = [at for at, record in enumerate(records) if record]
+            run.forward = (lambda: invocations.as_forward(spell(0), variables)) if count == 1 and can_rerun else None
+            taints += follow(run)
         doubt_births(taints, self._doubt if is_seen else _PARTLY_SEEN)
         return taints + [None] * (len(results) - len(taints))
 

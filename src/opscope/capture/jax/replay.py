@@ -12,9 +12,10 @@ import numpy as np
 
 from opscope.capture.allowance import allowance
 from opscope.capture.arrays.calls import Call, Graph
+from opscope.capture.arrays.forward_runs import ForwardRuns
 from opscope.capture.arrays.triage import pattern_of
 from opscope.capture.arrays.values import Array, is_number, summarize
-from opscope.capture.jax import primitives, wide
+from opscope.capture.jax import invocations, primitives, wide
 from opscope.capture.jax.context import Context
 from opscope.capture.jax.plan import Plan
 from opscope.capture.jax.program import Block, Branches, Constant, Loop, Op, Sharded, Source
@@ -22,6 +23,7 @@ from opscope.capture.jax.shards import Evaluate
 from opscope.capture.jax.value_records import to_host
 from opscope.capture.rules.discards import Discard
 from opscope.capture.rules.follower import doubt_births
+from opscope.capture.rules.invocations import Invocation, Unrepeatable
 from opscope.capture.rules.runs import Event, Operand, OpRun, Result, Taint, Traits
 from opscope.recording.summary import UNMEASURED
 
@@ -65,6 +67,7 @@ class Replay:
         self._values: dict[int, Value] = {}
         self._iteration: int | None = None
         self._op_count = 0
+        self._forward_runs = ForwardRuns()
         self._has_trained_in_pass = False
         self._followed: Counter[Hashable] = Counter()
         self._outcomes: dict[Hashable, tuple[list[Taint | None], Discard | None]] = {}
@@ -126,6 +129,8 @@ class Replay:
         scaling, program = self._context.scaling, self._plan.program
         if scaling.is_undecided and self._plan.roles.is_gradient(op) and program.holds_floats(op.outputs[0]):
             scaling.gradient_op_ran(traits.type.kind, program.shape(op.outputs[0]), lambda: to_host(outputs[0]))
+        if self._forward_runs.wants(site := self._nodes[op.outputs[0]].site, traits, self._iteration):
+            self._forward_runs.add(site, (own.array for own in given), functools.partial(_as_forward, op, given))
         self._give(op, given, outputs, traits, evaluate)
         if op in self._plan.roles.losses:
             scaling.gradient_began()
@@ -168,8 +173,11 @@ class Replay:
             operands += [Operand(name, np.asarray(setting), None, None) for name, setting in settings]
             rerun = evaluate and functools.partial(_rerun, op, evaluate, given)
             event = self._call.seq + op.outputs[0], self._nodes[op.outputs[0]].site
+            run = OpRun(traits, event, operands, results, rerun, self._iteration)
+            run.invocation = functools.partial(_invocation, op, given)
+            run.forward = functools.partial(self._forward_runs.behind, event[1])
             with allowance.extended(op.where.is_allowed):
-                taints = self._context.follower.follow(OpRun(traits, event, operands, results, rerun, self._iteration))
+                taints = self._context.follower.follow(run)
             self._doubt(op, taints)
         for position, data, result, taint in zip(op.outputs, outputs, results, taints, strict=False):
             self._values[position] = Value(data, result.array, taint, result.seq)
@@ -347,6 +355,18 @@ def _line_up(operands: list[Operand], rank: int) -> None:
 def _as_finite(value: Value) -> Value:
     assert value.array is not None
     return Value(value.data, np.ones_like(value.array))
+
+
+def _invocation(op: Op, given: Sequence[Value], slot: int) -> Invocation:
+    if op.equation is None or op.runs_once or op.block.sharded:
+        raise Unrepeatable("it is in a shard_map, calls back, or is no primitive")
+    names = [primitives.operand_name(op.primitive, at, len(given)) for at in range(len(given))]
+    return invocations.of_equation(op.equation, names, [value.data for value in given], slot)
+
+
+def _as_forward(op: Op, given: Sequence[Value]) -> Invocation:
+    variables = [at for at, source in enumerate(op.inputs) if isinstance(source, int)]
+    return invocations.as_forward(_invocation(op, given, 0), variables)
 
 
 def _rerun(op: Op, evaluate: Evaluate, given: Sequence[Value], arrays: list[Array | None]) -> list[Array | None]:

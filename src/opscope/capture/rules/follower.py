@@ -9,6 +9,7 @@ from opscope.capture.moment import Clock, Scaling
 from opscope.capture.rules import evidence, expectations, literals, overflows
 from opscope.capture.rules.elements import Attribution, Share
 from opscope.capture.rules.harm import HarmChecks
+from opscope.capture.rules.recipes import Recipes
 from opscope.capture.rules.returns import Return
 from opscope.capture.rules.runs import Array, ArrayOps, OpRun, Region, Result, Taint, TaintedElements, Traits, size
 from opscope.capture.stacks import is_constructing
@@ -26,6 +27,7 @@ class Follower:
     def __init__(self, lineage: Lineage, clock: Clock, harm: HarmChecks, ops: ArrayOps, *, widens: bool) -> None:
         self.clock, self.harm, self.returns = clock, harm, harm.returns
         self._lineage, self._ops, self._widens = lineage, ops, widens
+        self._recipes = Recipes(lineage, ops)
 
     def follow(self, run: OpRun) -> list[Taint | None]:
         """The taint of each result of an op that read a tainted value or gave a non-finite one."""
@@ -106,6 +108,7 @@ class Follower:
         (parent, cause, mask, others), place, moment = share, result.site.place, self.clock.now()
         summary = result.summary if is_only or mask is None else summary_within(result.array, mask, self._ops)
         where, region = (result.seq, result.site, moment.step, summary), _region(run, parent)
+        rows = []
         is_data = parent is not None and parent.source.cause == Cause.DATA
         if cause in _TURNS and parent and is_data and not expectations.is_expected(parent, region):
             cause = Cause.USED
@@ -114,6 +117,7 @@ class Follower:
         elif cause is None:
             assert parent is not None
             flow = self._lineage.carry(parent, *where)
+            self._recipes.carried(flow.birth, run)
         else:
             cause, before = (Cause.ALLOWED, None) if moment.is_allowed else (cause, parent)
             flow = self._lineage.begin(cause, *where, before)
@@ -121,13 +125,16 @@ class Follower:
                 flow.doubt = next((link.doubt for link in before.history() if link.doubt), None)
             flow.source.is_initial = not moment.has_begun or is_constructing(place.stack)
             if cause not in _NEEDS_NO_EVIDENCE:
-                self._lineage.attach(flow, evidence.gather(run, result, mask, self._lineage, self._ops))
+                rows = evidence.gather(run, result, mask, self._lineage, self._ops)
+                self._lineage.attach(flow, rows)
         flow.others, flow.iteration, flow.region = tuple(other.birth for other in others), run.iteration, region
         if place.phase == Phase.BACKWARD or (parent is None and moment.scaling is Scaling.SCALER):
             overflowed_half = cause == Cause.COMPUTED and self._ops.dtype_of(result.array) == "float16"
             flow.is_scaled |= (
                 overflowed_half if moment.scaling is Scaling.BY_HAND else moment.scaling is not Scaling.NONE
             )
+        if rows:
+            self._recipes.born(flow, run, result, rows)
         return flow
 
 

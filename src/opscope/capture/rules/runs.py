@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any, NamedTuple, Protocol
 
 from opscope.capture.lineage import Flow, by_blame
+from opscope.capture.rules.invocations import Invocation
 from opscope.capture.sites import OpType, Site
 from opscope.recording.summary import Summary
 
@@ -171,6 +172,8 @@ class OpRun:
     iteration: int | None = None
     lines_up: bool = True  # the elements of its arrays line up as their shapes say, as a sparse one's do not
     has_unseen_inputs: bool = False  # it may bring values that no recorded op made
+    invocation: Callable[[int], Invocation] | None = None  # spells what gives the result in a slot
+    forward: Callable[[], Invocation] | None = None  # spells the op whose gradient this is a part of
 
     @property
     def non_finite_number(self) -> float | None:

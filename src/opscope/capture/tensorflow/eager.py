@@ -15,7 +15,7 @@ from opscope.capture.rules.follower import doubt_births
 from opscope.capture.rules.runs import Event, Operand, OpRun, Result, Taint, Traits, flows_in
 from opscope.capture.sites import Attributes, Place, Site
 from opscope.capture.stacks import Stack
-from opscope.capture.tensorflow import ops, private
+from opscope.capture.tensorflow import invocations, ops, private
 from opscope.capture.tensorflow.context import Context
 from opscope.capture.tensorflow.kernels import rerun_op
 from opscope.capture.tensorflow.locator import Note, is_in_dataset
@@ -327,7 +327,11 @@ class EagerOps:
         rerun = (
             None if ops.is_stateful(op_type) else functools.partial(rerun_op, op_type, call.attributes, len(results))
         )
-        return self._tracker.op_ran(OpRun(call.op.traits, event, operands, results, rerun), is_replay=False)
+        run = OpRun(call.op.traits, event, operands, results, rerun)
+        run.invocation = functools.partial(invocations.of_op, op_type, call.attributes, inputs, len(results))
+        if not self._backlog.is_needed:  # or another gradient function may be running by now
+            run.forward = functools.partial(invocations.of_eager_forward, call.place.forward)
+        return self._tracker.op_ran(run, is_replay=False)
 
 
 def _needs_a_look(op: ops.EagerOp, dtype: str, shape: tuple[int, ...], edges: tuple[int, ...]) -> bool:

@@ -7,10 +7,11 @@ import functools
 import importlib
 import os
 import pkgutil
+import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -175,6 +176,25 @@ def handle_text(handle: Any) -> str:
 
 def op_def(op_type: str) -> Any:
     return op_def_registry.get(op_type)
+
+
+class TapedOp(NamedTuple):
+    """A tape keeps only the inputs and outputs that the op's gradient needs."""
+
+    op_type: str
+    attributes: Any
+    inputs: Sequence[Any] | None
+    outputs: Sequence[Any] | None
+    gradients: Sequence[Any]
+
+
+def taped_op() -> TapedOp | None:
+    """The op whose gradient function a tape of this thread is running."""
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not backprop._gradient_function.__code__:
+        frame = frame.f_back
+    names = ("op_name", "attr_tuple", "inputs", "outputs", "out_grads")
+    return TapedOp(*map(frame.f_locals.__getitem__, names)) if frame and frame.f_locals.keys() >= {*names} else None
 
 
 def run_op(

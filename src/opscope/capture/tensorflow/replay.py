@@ -15,11 +15,12 @@ import tensorflow as tf
 
 from opscope.capture.allowance import allowance
 from opscope.capture.arrays import values
+from opscope.capture.arrays.forward_runs import ForwardRuns
 from opscope.capture.arrays.values import Array, holds_floats, non_finite, summarize
 from opscope.capture.rules.follower import doubt_births
 from opscope.capture.rules.indices import Lookup, out_of_range
 from opscope.capture.rules.runs import Operand, OpRun, Result, Taint, TaintedElements
-from opscope.capture.tensorflow import ops, private
+from opscope.capture.tensorflow import invocations, ops, private
 from opscope.capture.tensorflow.context import Context
 from opscope.capture.tensorflow.kernels import (
     SPARE_ZERO_GRADIENTS,
@@ -72,6 +73,7 @@ class Replay:
         self._context, self._plan, self._passes, self._has_failed = context, plan, passes, failed
         self._cells: dict[Value, Cell] = {}
         self._scratch: set[Variable] = set()
+        self._forward_runs = ForwardRuns()
         self._report, self._first_cell = Report(None, {}), 0
         self._iteration: int | None = None
         self._is_after_pass = False
@@ -207,6 +209,10 @@ class Replay:
         event, scaling = (self._seq(op.first), op.first.site), self._context.scaling
         if scaling.is_undecided and op.note.phase == Phase.BACKWARD and op.first.is_float:
             scaling.gradient_op_ran(op.traits.type.kind, op.first.full_shape, lambda: results[0].array)
+        inputs = [cell.tensor for cell in given]
+        spell = functools.partial(invocations.of_node, op.node, inputs, len(op.outputs), body.is_xla)
+        if self._forward_runs.wants(event[1], op.traits, self._iteration):
+            self._forward_runs.add(event[1], map(numbers_in, inputs), lambda: invocations.as_forward(spell(0)))
         if any(cell.taint for cell in given) or any(result.summary.bad for result in results):
             names = ops.operand_names(op.node.op, len(given))
             operands = [
@@ -219,6 +225,7 @@ class Replay:
                 else functools.partial(rerun_node, op.node, len(op.outputs))
             )
             run = OpRun(op.traits, event, operands[ops.is_assignment(op.node.op) :], results, rerun, self._iteration)
+            run.invocation, run.forward = spell, functools.partial(self._forward_runs.behind, event[1])
             taints = self._follow(op, run)
         for value, tensor, result, taint in zip(op.values, tensors, results, taints, strict=True):
             self._set(value, Cell(tensor, taint), result)

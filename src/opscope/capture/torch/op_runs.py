@@ -10,6 +10,7 @@ from torch import Tensor
 
 from opscope.capture.rules import runs
 from opscope.capture.rules.runs import Event, OpRun, Result, Traits
+from opscope.capture.torch import invocations
 from opscope.capture.torch.calls import Call, Operand, Output
 from opscope.capture.torch.ops import Role
 from opscope.capture.torch.storages import has_storage
@@ -25,6 +26,8 @@ def giving(call: Call, output: Output) -> OpRun:
     run.lines_up = call.is_regular
     run.has_unseen_inputs = call.op.is_collective or any(operand.elements is None for operand in output.inputs)
     run.rerun = functools.partial(rerun, call, output) if call.op.is_repeatable else None
+    run.invocation = functools.partial(invocations.of_call, call, output)
+    run.forward = functools.partial(invocations.of_forward, call)
     return run
 
 

@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from types import CodeType, FrameType
 from typing import Any
 
@@ -308,6 +308,26 @@ def unwrapped(tensor: Tensor) -> Iterator[Tensor]:
                 yield from unwrapped(inner)
     else:
         yield tensor
+
+
+def saved_by(node: Any) -> dict[str, Any]:
+    """What an autograd node holds, by argument. To unpack a tensor that has a hook would run the program's code."""
+    saved = {}
+    for name in (own.removeprefix("_saved_") for own in dir(node) if own.startswith("_saved_")):
+        if not hasattr(type(node), f"_raw_saved_{name}"):
+            saved[name] = _signed(getattr(node, f"_saved_{name}"))
+            continue
+        with suppress(AttributeError, RuntimeError):  # it is a list, or has been freed or overwritten
+            if getattr(node, f"_raw_saved_{name}").unpack_hook is None:
+                saved[name] = getattr(node, f"_saved_{name}")
+    return saved
+
+
+def _signed(value: Any) -> Any:
+    """A node gives its integers as unsigned, so a `dim` of -1 is 2**64 - 1."""
+    if isinstance(value, tuple):
+        return list(map(_signed, value))
+    return value - 2**64 if type(value) is int and value >= 2**63 else value
 
 
 def schema(func: Any) -> Any:
