@@ -19,6 +19,7 @@ MARKED = {
         "distributed/test_ranks.py::test_torchrun*",
         "jax_capture/*",
         "launch/*",
+        "repro/test_repro_scripts.py::*",
         "report/test_overview.py::test_a_page_stays_small*",
         "report/test_overview.py::test_a_job_with_a_killed_rank*",
         "report/test_shell.py::test_a_long_read*",

@@ -32,7 +32,7 @@ FOREIGN = ["tfdbg2", "tfdbg1", "saved_model"]
 _LINES = """
     why | ri | lt | lt -f has_inf_or_nan -s dump_size | pt NAME -s | pf | ev `NAME`.sum() | ni NAME -a -d -t
     | li NAME -r -c | lo NAME -r -c | ps train.py | ls | lp | sql FROM(events) | locate NAME | diff SOUND
-    | diff SOUND --rtol 0.1 -o PAGE | diff SELF | report -o PAGE | export --to tfdbg2 -o DUMP
+    | diff SOUND --rtol 0.1 -o PAGE | diff SELF | report -o PAGE | export --to tfdbg2 -o DUMP | repro -o DUMP
 """
 LINES = [line.strip() for line in _LINES.split("|")]
 _SLOW = [line for line in LINES if "PAGE" in line or "SELF" in line]  # they take turns

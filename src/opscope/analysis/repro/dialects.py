@@ -14,13 +14,13 @@ _ACCELERATORS = ("cuda", "mps", "xpu")
 # Ops that do more than compute.
 _TORCH_EFFECTS = r"file|save|load|print|warn|seed|set_|unsafe|sparse|strided|resize|async|test"
 _TENSORFLOW_EFFECTS = (
-    "File|Save|Restore|Load|Print|PyFunc|Call|Dataset|Iterator|Reader|Writer|Summary|Debug|Immutable|Abort|Send|Recv|Rpc"
-    "|Collective|Nccl|Variable|Resource|Session|Table|Queue|TPU|Xla"
+    "File|Save|Restore|Load|Print|PyFunc|Call|Dataset|Iterator|Reader|Writer|Summary|Debug|Immutable|Abort|Send"
+    "|Recv|Rpc|Collective|Nccl|Variable|Resource|Session|Table|Queue|TPU|Xla"
 )
 # Each is a function of `lax` that takes what its primitive does.
-_LAX_FUNCTIONS = """abs acos acosh add asin asinh atan atan2 atanh cbrt clamp cos cosh digamma div eq erf erf_inv erfc exp
-    exp2 expm1 ge gt integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg pow rem rsqrt select_n sign
-    sin sinh sqrt square sub tan tanh"""
+_LAX_FUNCTIONS = """abs acos acosh add asin asinh atan atan2 atanh cbrt clamp cos cosh digamma div eq erf erf_inv erfc
+    exp exp2 expm1 ge gt integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg pow rem rsqrt
+    select_n sign sin sinh sqrt square sub tan tanh"""
 
 
 class Tensor(NamedTuple):
@@ -159,9 +159,8 @@ class Jax(Dialect):
         return ['jax.config.update("jax_enable_x64", True)'] * bool(is_wide)
 
     def more_imports(self, code: str) -> list[str]:
-        return ["from jax import lax"] * ("lax." in code) + ["from jax.extend.core import primitives"] * (
-            "primitives." in code
-        )
+        lines = {"lax.": "from jax import lax", "primitives.": "from jax.extend.core import primitives"}
+        return [line for use, line in lines.items() if use in code]
 
     def callee(self, op: Any, kwargs: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         path = matching(r"(lax|lax\.linalg|primitives)\.[a-z][a-z0-9_]{0,79}_p", op, "a primitive's name")

@@ -17,7 +17,7 @@ from opscope.recording.vocabulary import Provenance
 
 _WIDTH = 120
 _OWN_NAMES = """np torch tf jax jnp lax primitives load_file data device op gradients incoming tape result pull_back
-    report found name gradient"""
+    report found"""
 _NOTES: dict[str, str] = {
     Provenance.CUT: "cut down to what gives the first offending element",
     Provenance.DERIVED: "worked out from the op's result, which is all that the gradient keeps",
@@ -60,11 +60,13 @@ class Script:
             ending = [f'found = report("result", op({", ".join(names)}){self._operands_shown()})']
         else:
             variables = [self._tensors[at].name for at in self._recipe["differentiated"] if at in self._tensors]
+            if not variables:
+                raise refuse("the operands of the gradient", self._recipe["differentiated"])
             functions.append(_function("gradients", [*names, "incoming"], dialect.gradients(names, variables)))
             self._load("incoming", incoming)
-            ending = [f"result = gradients({', '.join(names)}, incoming)", "found = 0"]
+            ending = [f"result = gradients({', '.join(names)}, incoming)"]
             ending += [
-                f'found += report("gradient of {name}", result[{at}]{self._operands_shown(name)})'
+                f'found {"+=" if at else "="} report("gradient of {name}", result[{at}]{self._operands_shown(name)})'
                 for at, name in enumerate(variables)
             ]
         if self._recipe.get("xla") is True and dialect.package == "tensorflow":
@@ -167,8 +169,15 @@ def _plain(pattern: str, text: Any) -> str | None:
 
 
 def _call(start: str, arguments: list[str]) -> list[str]:
-    line = f"{start}({', '.join(arguments)})"
-    return [line] if len(line) + 4 <= _WIDTH else [f"{start}(", *(f"    {own}," for own in arguments), ")"]
+    """Its lines, within a function."""
+    if len(line := f"{start}({', '.join(arguments)})") + 4 <= _WIDTH:
+        return [line]
+    lines = []
+    for argument in arguments:
+        record = re.fullmatch(r"([\w=.]+)\((\w+=.*)\)", argument)
+        *first, last = _call(record[1], re.split(r", (?=\w+=)", record[2])) if record else [argument]
+        lines += [*first, f"{last},"]
+    return [f"{start}(", *(f"    {own}" for own in lines), ")"]
 
 
 def _function(name: str, parameters: list[str], body: list[str]) -> str:

@@ -34,7 +34,7 @@ def of_function(callee: Any, names: Sequence[str], values: Sequence[Any], slot: 
         raise Unrepeatable("it was not entered")
     jaxpr, constants = private.opened(callee), getattr(callee, "consts", ())
     invocation = _with_tensors(names, values, jaxpr.invars)
-    sources = [functools.partial(dict, tensor=at) for at in range(len(values))]
+    sources: list[_Source] = [functools.partial(dict, tensor=at) for at in range(len(values))]
     invocation.result = _Scope(invocation, callee, sources).read(jaxpr.outvars[slot])
     count = len(values)  # any later tensor is a constant
     invocation.evaluate = lambda arrays: jax.core.eval_jaxpr(jaxpr, constants, *arrays[:count])[slot]
@@ -69,7 +69,9 @@ class _Scope:
     def __init__(self, invocation: Invocation, callee: Any, arguments: Sequence[_Source]) -> None:
         self._invocation, self._jaxpr = invocation, private.opened(callee)
         constants = [functools.cache(functools.partial(self._constant, own)) for own in getattr(callee, "consts", ())]
-        self._given = dict(zip([*self._jaxpr.constvars, *self._jaxpr.invars], [*constants, *arguments], strict=True))
+        self._given: dict[Any, Any] = dict(
+            zip([*self._jaxpr.constvars, *self._jaxpr.invars], [*constants, *arguments], strict=True)
+        )
         self._makers = {
             own: (at, slot) for at, eqn in enumerate(self._jaxpr.eqns) for slot, own in enumerate(eqn.outvars)
         }

@@ -42,7 +42,7 @@ class Recipes:
             absorb(error)
 
     def carried(self, birth: Flow, run: OpRun, copies: dict[int, bytes | None] | None = None) -> None:
-        """A derivative may be infinite some ops before it meets the incoming gradient. The reader tells which that is."""
+        """A derivative may be infinite some ops before it meets the incoming gradient, which the reader picks out."""
         recipe, place = birth.source.recipe, run.event[1].place
         if recipe is None or not recipe.ops_to_search or place.forward is not birth.site.place.forward:
             return

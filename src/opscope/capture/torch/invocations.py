@@ -1,5 +1,6 @@
 """Spells a call for `opscope repro`, and the forward op of a gradient from what autograd saved of it."""
 
+import itertools
 import keyword
 import operator
 from typing import Any
@@ -87,7 +88,7 @@ def of_forward(call: Call) -> Invocation:
     schema, invocation, attributes = _schema(kernel), Invocation(), dict(site.attributes)
     if not (node.name().lower().startswith(f"{name.replace('_', '')}backward") and _returns_one_tensor(schema)):
         raise Unrepeatable("the autograd node is not that of the op alone")
-    saved, places = private.saved_by(node), {}
+    saved, places = private.saved_by(node), dict[str, Any]()
     for argument in schema.arguments:
         value = saved.get(argument.name)
         if isinstance(value, Tensor):
@@ -138,7 +139,7 @@ def _add_step(invocation: Invocation, kernel: str, schema: Any, places: dict[str
         return {"device": value.type} if isinstance(value, torch.device) else None
 
     values = {name: spelled(value, own_type) for name, value in places.items()}
-    leading = [own for own in schema.arguments if own.name in values and not own.kwarg_only]
+    leading = list(itertools.takewhile(lambda own: own.name in values and not own.kwarg_only, schema.arguments))
     unnamed = (at for at, own in enumerate(leading) if "Tensor" in str(own.type) or keyword.iskeyword(own.name))
     args = [values.pop(own.name) for own in leading[: max(unnamed, default=-1) + 1]]
     return invocation.step(kernel, args, values)
