@@ -31,10 +31,12 @@ REPRODUCED = {
     "torch_box_log.py": ("aten.log", False),
     "torch_compile_acos.py": ("aten.acos", True),
     "torch_custom_function.py": ("aten.exp", False),
+    "torch_func_kernel.py": ("aten.div", False),
     "torch_inplace_view.py": ("aten.div_", False),
     "torch_learning_rate.py": ("aten.pow", False),
     "torch_masked_row.py": ("aten._softmax", False),
     "torch_pairwise_sqrt.py": ("aten.sqrt", True),
+    "torch_pinn_sinc.py": ("aten.div", False),  # the first derivative masks the value, so it would not recur in that
     "torch_single_sample_std.py": ("aten.std", False),
     "torch_where_exp.py": ("aten.exp", False),
 }
@@ -76,7 +78,10 @@ def case(name, mode):
     return pytest.param(name, ANSWERS[name]["framework"], mode, marks=[] if is_due else [thorough])
 
 
-@pytest.mark.parametrize(("name", "framework", "mode"), [case(name, mode) for name in REPRODUCED for mode in MODES])
+@pytest.mark.parametrize(
+    ("name", "framework", "mode"),
+    [case(name, mode) for name in REPRODUCED for mode in ANSWERS[name].get("modes", MODES)],
+)
 def test_a_case_recurs(name, framework, mode, tmp_path):
     repro, (op, is_gradient) = written(CASES / framework / name, tmp_path, framework, mode), REPRODUCED[name]
     assert repro.recurs()
@@ -184,6 +189,7 @@ PROGRAMS = [
         "shape [1, 1000]",
         "np.isnan",
     ),
+    program("fused", "torch", FOREACH.replace("foreach", "fused"), "_fused_adam_", "stand-in"),
     program("foreach", "torch", FOREACH, "_foreach_addcdiv_", "stand-in", "shape [2]", is_due=True),
     in_tensorflow("eager-gradient", "[0.0, 1.0]", "tf.sqrt(w)", "raw_ops.Sqrt(", "worked out", is_due=True),
     in_tensorflow("eager-gradient-of-two", "[0.0, 1.0]", "w**0.5", "raw_ops.Pow(", "tape.gradient"),
@@ -238,8 +244,9 @@ def test_a_gradient_has_the_real_operands_and_does_not_recur_on_others(tmp_path)
     [
         ("torch.full((1100 * 1000,), 1e35).sum() * w", "too large to keep"),
         ("torch.full((70_000,), -1.0).log_().sum() * w", "overwrote its operand"),
+        pytest.param("(-torch.eye(1)).logdet() * w", "only writes the constant", marks=thorough),
     ],
 )
-def test_a_substitute_that_does_not_give_the_value_is_refused(loss, reason, tmp_path):
+def test_what_would_not_be_the_real_fault_is_refused(loss, reason, tmp_path):
     with pytest.raises(opscope.OpscopeError, match=f"cannot be run alone, because .*{reason}"):
         of_source(f"import torch\nw = torch.ones((), requires_grad=True)\n({loss}).backward()", tmp_path, "torch")

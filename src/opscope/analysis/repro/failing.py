@@ -4,7 +4,6 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from opscope.analysis.catalog import Catalog
 from opscope.analysis.inspection.index import Index
 from opscope.analysis.why.birth import Birth
 from opscope.analysis.why.origin import find_origin, is_arrival
@@ -36,14 +35,14 @@ class FailingOp:
 
 
 def failing_op(index: Index) -> FailingOp:
-    catalog, birth, origin = _birth(index)
+    facts, origin = _birth(index)
+    catalog, birth = facts.catalog, facts.flow
     if not (rows := catalog.select("recipes", "flow = ?", birth["id"])):
         raise OpscopeError(f"the recording lacks the arguments of {origin.op}; record the run again")
     if (row := rows[0])["op"] is None:
         raise OpscopeError(f"{origin.op} cannot be run alone, because {row['obstacle'] or 'it was not kept'}")
     ingredients = catalog.select("ingredients", "flow = ? ORDER BY position", birth["id"])
-    facts = Birth(catalog, birth)
-    incoming = _incoming_gradient(facts, ingredients) if row["forward"] else None
+    incoming = _incoming_gradient(facts, ingredients) if row["forward"] and _leaves_its_gradient(facts) else None
     role = Ingredient.FORWARD if incoming else Ingredient.OP
     return FailingOp(
         origin,
@@ -56,8 +55,8 @@ def failing_op(index: Index) -> FailingOp:
     )
 
 
-def _birth(index: Index) -> tuple[Catalog, Row, Site]:
-    """The flow that `why` blames."""
+def _birth(index: Index) -> tuple[Birth, Site]:
+    """What `why` blames. Its history has what came after it, up to the harm."""
     if index.reader.source:
         raise OpscopeError("repro needs a recording of opscope's own: a dump or a model lacks the op's arguments")
     answer = index.why
@@ -74,8 +73,18 @@ def _birth(index: Index) -> tuple[Catalog, Row, Site]:
         if cause not in MADE_BY_AN_OP:
             reason = _NOT_BY_AN_OP.get(cause, "the program wrote it as a constant, or allowed it")
             raise OpscopeError(f"no single op made the value: {reason} (see opscope why)")
-        return catalog.of(blamed), blamed, answer.origin
+        return Birth(catalog.of(blamed), blamed, [*found.history[found.at + 1 :], harm]), answer.origin
     raise OpscopeError("there is no op to reproduce: the recording lacks the history of the harm")
+
+
+def _leaves_its_gradient(birth: Birth) -> bool:
+    """A formula may mask or absorb the value. It then does harm only by vanishing, or in a higher derivative."""
+    for later in birth.history:
+        if birth.catalog.of(later) is not birth.catalog:
+            return True
+        if (forward := birth.catalog.site_row(later)["forward_site"]) != birth.site["forward_site"]:
+            return forward is None or birth.catalog.row("sites", forward)["phase"] != Phase.BACKWARD
+    return False
 
 
 def _incoming_gradient(birth: Birth, ingredients: list[Row]) -> Row | None:

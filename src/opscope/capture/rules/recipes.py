@@ -1,5 +1,6 @@
 """Keeps what `opscope repro` needs of a birth: its op's arguments, and for a gradient, those of the forward op."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -70,6 +71,8 @@ class Recipes:
     def _keepable(self, invocation: Invocation, run: OpRun, result: Result, birth: Flow) -> list[Given]:
         """Anything but the op's real and whole operands is tried first, and must give the same non-finite values."""
         given, ops = invocation.tensors, self._ops
+        if run.traits.type.kind == Kind.FILL:
+            raise Unrepeatable("it only writes the constant with which a larger function says that it is undefined")
         if len(given) > _MOST_TENSORS:
             raise Unrepeatable(f"it has more than {_MOST_TENSORS} operands")
         is_lost = any(own.provenance == Provenance.STAND_IN for own in given)
@@ -80,7 +83,7 @@ class Recipes:
         if not birth.is_scaled:  # which a healthy run has many of
             if is_large:
                 given, wanted = cuttings.around_first_offender(given, wanted, run.traits, ops)
-            for fill in (ops.xp.ones_like, ops.xp.zeros_like)[: 1 + is_lost]:
+            for fill in self._fills(wanted)[: None if is_lost else 1]:
                 tried = [
                     replace(own, array=fill(own.array)) if own.provenance == Provenance.STAND_IN else own
                     for own in given
@@ -88,6 +91,15 @@ class Recipes:
                 if self._gives(invocation, tried, wanted):
                     return tried
         raise Unrepeatable("its operands were too large to keep" if is_large else "it overwrote its operand in place")
+
+    def _fills(self, wanted: Array) -> list[Callable[[Array], Array]]:
+        ops = self._ops
+
+        def zeros_where_it_offends(array: Array) -> Array:
+            zeros = ops.xp.zeros_like(array)
+            return ops.with_ones(zeros, ~ops.non_finite(wanted)) if array.shape == wanted.shape else zeros
+
+        return [ops.xp.ones_like, zeros_where_it_offends]
 
     def _gives(self, invocation: Invocation, given: list[Given], wanted: Array) -> bool:
         ops = self._ops

@@ -89,6 +89,8 @@ def of_forward(call: Call) -> Invocation:
     if not (node.name().lower().startswith(f"{name.replace('_', '')}backward") and _returns_one_tensor(schema)):
         raise Unrepeatable("the autograd node is not that of the op alone")
     saved, places = private.saved_by(node), dict[str, Any]()
+    if not all(private.is_ordinary(own) for own in saved.values() if isinstance(own, Tensor)):
+        raise Unrepeatable("it is inside a transform")
     for argument in schema.arguments:
         value = saved.get(argument.name)
         if isinstance(value, Tensor):
