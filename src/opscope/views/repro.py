@@ -16,4 +16,4 @@ def draw_repro(done: "Repro") -> Iterator[Text]:
     what = "the forward op and its gradient" if done.is_gradient else done.origin.op
     yield plain(f"Wrote {done.script}, which runs {what} alone, on the operands of step {done.origin.step}.")
     yield plain(f"{done.data} holds those: real values of your run, so look before you share it.", "dim")
-    yield plain(f"python {shlex.quote(done.script)} exits with 1 if the value recurs.", "dim")
+    yield plain(f"It exits with 1 if the value recurs: python {shlex.quote(done.script)}", "dim")
