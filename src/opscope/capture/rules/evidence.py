@@ -36,7 +36,7 @@ def gather(run: OpRun, result: Result, mask: Array | None, lineage: Lineage, ops
     first = {"position": RESULT, "name": "result", "seq": result.seq, "whole": True}
     rows = [first | measured(array, result.summary, offending)]
     if _may_lack_values(rows[0], array) or not result.summary.bad:
-        rows[0]["hits"] = _hits(bad & ops.xp.isnan(ops.as_real(array)) if nans else bad)
+        rows[0]["hits"] = _hits(bad & ops.xp.isnan(ops.as_real(array)) if nans else bad, ops)
     for at, operand in enumerate(run.operands):
         values, position = operand.array, at if operand.position is None else operand.position
         row: OperandRow = {"position": position, "name": operand.name, "seq": operand.seq}
@@ -52,7 +52,7 @@ def gather(run: OpRun, result: Result, mask: Array | None, lineage: Lineage, ops
             # In a loop, the operand's event describes another iteration.
             rows.append(row | whole | measured(values, summary, positions) | ({"data": None} if run.iteration else {}))
             if summary.bad and _may_lack_values(rows[-1], values):
-                rows[-1]["hits"] = _hits(ops.non_finite(values))
+                rows[-1]["hits"] = _hits(ops.non_finite(values), ops)
         elif at < _MOST_OPERANDS and operand.dtype:
             rows.append(row | whole | {"dtype": operand.dtype})
     return rows
@@ -63,13 +63,18 @@ def _may_lack_values(row: OperandRow, array: Array) -> bool:
     return row["data"] is None or array.nbytes > _SURELY_KEPT
 
 
-def _hits(mask: Array) -> list[list[int] | None]:
+def _hits(mask: Array, ops: ArrayOps) -> list[list[int] | None]:
     """For each axis, the indices along it at which some element offends."""
     axes = range(mask.ndim)
     return [
-        np.flatnonzero((mask.any(others) if others else mask).tolist()).tolist() if length <= _MOST_HITS else None
+        _positions(mask.any(others) if others else mask, ops) if length <= _MOST_HITS else None
         for length, others in zip(mask.shape, (tuple(set(axes) - {axis}) for axis in axes), strict=True)
     ]
+
+
+def _positions(mask: Array, ops: ArrayOps) -> list[int]:
+    """A tensor's own `tolist` would be recorded as a read-out of the program's."""
+    return [int(at) for at in np.flatnonzero(np.frombuffer(ops.raw_bytes(mask)[1], np.bool_))]
 
 
 def _under_broadcast(position: int, result_shape: tuple[int, ...], shape: tuple[int, ...]) -> int:
