@@ -62,6 +62,9 @@ def _parser(*, whole: bool = False) -> Parser:
     run.add_argument("--keep-going", action="store_true", help="do not stop the program at the first fault")
     run.add_argument("--max-disk", default="2GB", metavar="SIZE", help="for each process (default: 2GB)")
     run.add_argument(
+        "--max-state", default="8GB", metavar="SIZE", help="for the step that a stop saves (default: 8GB; 0 for none)"
+    )
+    run.add_argument(
         "--break",
         dest="breaks",
         action="append",
@@ -70,6 +73,13 @@ def _parser(*, whole: bool = False) -> Parser:
     )
     run.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     run.add_argument("program", nargs="?", metavar="SCRIPT", help="the script, or with -m the module")
+
+    text = "run today's code on the step that failed, and say whether it still does harm"
+    statuses = "Exit status: 0 it does no harm now, 3 it still does, 4 it could not be restored exactly."
+    usage = "opscope retry REC [-o DIR] [SCRIPT ARGS...]"
+    retry = commands.add_parser("retry", help=text, description=text, epilog=statuses, usage=usage)
+    retry.add_argument("recording", metavar="REC", help="a recording, or a folder of them")
+    retry.add_argument("-o", metavar="DIR", dest="folder", help="where to record the retried step")
 
     text = "say whether each installed framework and device can be recorded"
     commands.add_parser("doctor", help=text, description=text, epilog="Exit status: 0 if all can, else 4.")
@@ -96,7 +106,7 @@ def _parser(*, whole: bool = False) -> Parser:
 
 def _split_at_program(words: list[str]) -> tuple[list[str], list[str]]:
     """The words of `run` up to its SCRIPT or MODULE, and the rest, which belong to the program untouched."""
-    takes_value = ("-o", "--mode", "--detail", "--watch", "--steps", "--max-disk", "--break")
+    takes_value = ("-o", "--mode", "--detail", "--watch", "--steps", "--max-disk", "--max-state", "--break")
     at = 1
     while at < len(words) and words[at].startswith("-"):
         if words[at] in ("-m", "--"):
@@ -117,12 +127,25 @@ def _run(words: list[str], launchers_flags: list[str]) -> NoReturn:
 
     if arguments.program is None:
         raise OpscopeError("run needs a SCRIPT, -m MODULE or -- COMMAND (see opscope run --help)")
-    names = ("mode", "detail", "watch", "steps", "keep_going", "max_disk", "breaks")
+    names = ("mode", "detail", "watch", "steps", "keep_going", "max_disk", "max_state", "breaks")
     options = Options.parse(**{name: getattr(arguments, name) for name in names})
     program = Program(arguments.program, [*launchers_flags, *program_arguments], arguments.is_module)
     if follows_dashes and not program.is_for_python:
         run_command([arguments.program, *program.arguments], arguments.folder, options)
     run(program, arguments.folder, options)
+
+
+def _retry(words: list[str]) -> int:
+    """The words after REC and the options belong to the program."""
+    at, has_recording = 1, False
+    while at < len(words) and words[at] not in ("-m", "--") and (words[at].startswith("-") or not has_recording):
+        has_recording |= not words[at].startswith("-")
+        at += 2 if words[at] == "-o" else 1
+    arguments = _parser().parse_args(words[:at])
+
+    from opscope.runner.retry import retry
+
+    return retry(arguments.recording, arguments.folder, words[at + (words[at : at + 1] == ["--"]) :])
 
 
 def _doctor() -> int:
@@ -186,6 +209,8 @@ def _dispatch(words: list[str]) -> int:
             _run(words, [])
         case [flag, "run", *_] if flag.startswith(("--local_rank=", "--local-rank=")):
             _run(words[1:], [flag])  # which deepspeed and torch.distributed.launch put first, for the script
+        case ["retry", *_]:
+            return _retry(words)
         case ["doctor", *_]:
             _parser().parse_args(words)
             return _quietly(_doctor)
@@ -198,7 +223,7 @@ def _dispatch(words: list[str]) -> int:
         case ["completion", *_]:
             return _quietly(lambda: _complete(_parser().parse_args(words).shell))
         case [name, *_] if name != "inspect" and not name.startswith("-"):
-            raise unknown_command(name, ["inspect", "completion", "doctor"])
+            raise unknown_command(name, ["inspect", "completion", "doctor", "retry"])
     arguments = _parser().parse_args(words)
     return _quietly(lambda: _inspect(arguments))
 

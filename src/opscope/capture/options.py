@@ -26,6 +26,7 @@ class Options:
     keep_going: bool
     max_disk: int
     breaks: tuple[str, ...]
+    max_state: int
 
     @classmethod
     def parse(
@@ -38,6 +39,7 @@ class Options:
         keep_going: bool = False,
         max_disk: int | str = "2GB",
         breaks: str | Iterable[str] | None = None,
+        max_state: int | str = "8GB",
     ) -> "Options":
         if mode not in ("trace", "guard"):
             raise OpscopeError(f"mode must be 'trace' or 'guard', not {mode!r}")
@@ -47,7 +49,8 @@ class Options:
         for name in filters:
             if name.startswith("step=") and step_of_break(name) is None:
                 raise OpscopeError(f"a break at a step is written step=N, not {name!r}")
-        return cls(mode, detail, watches, *_step_range(steps), keep_going, _size(max_disk), filters)
+        state = 0 if str(max_state) == "0" else _size(max_state)
+        return cls(mode, detail, watches, *_step_range(steps), keep_going, _size(max_disk), filters, state)
 
     @property
     def guards(self) -> bool:

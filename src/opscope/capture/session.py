@@ -107,6 +107,8 @@ class Session:
         self.is_in_window = options.covers(0)
         self.when_at_fault: list[Callable[[], None]] = []
         self.when_stopping: list[Callable[[], None]] = []
+        self.step_savers: list[Callable[[int], None]] = []  # each is given the step that failed
+        self._step_to_save: int | None = None
         self.outside_ending: Ending | None = None  # the rest of its job has decided how it ends
         self.has_ranks = False  # it has started processes that record themselves
         self.harm_count = 0
@@ -264,6 +266,8 @@ class Session:
             "harms", id=self.harm_count, kind=kind, seq=seq, site=site.id, step=step, flow=flow.id, stops=stops,
             target=target,
         )  # fmt: skip
+        if is_first_fault or (kind == Harm.LOSS and not self.harm_count):
+            self._step_to_save = step
         self.harm_count += 1
         if is_first_fault:
             self._fault_steps = {step, flow.birth.step}
@@ -393,6 +397,17 @@ class Session:
                 restored, spoilt = adapter.roll_back()
                 for fact, names in (("restored", restored), ("spoilt", spoilt)):
                     self.facts[fact] = list(dict.fromkeys([*self.facts.get(fact, ()), *names]))
+        self.save_step()
+
+    def save_step(self) -> None:
+        """For `opscope retry`, if there has been harm. The state must be as that step found it."""
+        step, self._step_to_save = self._step_to_save, None
+        if step is not None:
+            with ExitStack() as hidden:
+                for adapter in self.adapters:
+                    hidden.enter_context(adapter.unobserved())
+                for save in self.step_savers:
+                    save(step)
 
     def quit(self, reason: str) -> None:
         """Stop the program at the next `run_pending`, though no harm calls for it."""
@@ -419,6 +434,7 @@ class Session:
                 adapter.finish(None if is_clean_exit or imposed else failure)
         if self.is_stopping and not self._has_rolled_back:  # a notebook goes on with this state
             self._roll_back()
+        self.save_step()
         if not self.harm_count:
             self.lineage.write_loose_ends()
         with self.lock:

@@ -123,6 +123,9 @@ class Sources:
             if is_new and not is_generated and path.endswith(".py") and self.owner(path, names) == Owner.USER:
                 self._snapshots[path] = [self._read(path, names)]
 
+    def as_imported(self, path: str) -> list[str]:
+        return self._snapshots[path][-1].lines if path in self._snapshots else []
+
     def _version_that_ran(self, filename: str, module_globals: dict[str, Any]) -> int | None:
         """The snapshot that compiles to the file's live code, if any does. A module that is reloaded has several."""
         known = self._snapshots.get(filename)

@@ -77,7 +77,7 @@ class Stacks:
     """`launcher` is the frame that started the user's program. It and its callers are left out."""
 
     def __init__(self, writer: Writer, sources: Sources, launcher: FrameType | None) -> None:
-        self._writer, self._sources, self._launcher = writer, sources, launcher
+        self._writer, self._sources, self.launcher = writer, sources, launcher
         self._by_walk: dict[tuple[Any, ...], Stack] = {}
         self._by_frames: dict[tuple[Frame, ...], Stack] = {}
         self._frames: dict[tuple[int, Position], Frame] = {}
@@ -146,7 +146,7 @@ class Stacks:
 
     def within_program(self, calls: Iterable[tuple[CodeType, int]]) -> list[tuple[CodeType, int]]:
         """Of a traceback that was kept as code and offsets, innermost first, the part that is the program's."""
-        launcher = self._launcher and self._launcher.f_code
+        launcher = self.launcher and self.launcher.f_code
         inner = itertools.takewhile(lambda call: call[0] is not launcher, calls)
         return [call for call in inner if not call[0].co_filename.startswith(OWN_FOLDER)]
 
@@ -174,7 +174,7 @@ class Stacks:
     def _walk(self, frame: FrameType | None) -> list[FrameType]:
         """From `frame` outwards."""
         frames: list[FrameType] = []
-        launcher = self._launcher
+        launcher = self.launcher
         for _ in range(_MOST_FRAMES):
             if frame is None or frame is launcher:
                 return frames
@@ -196,7 +196,7 @@ class Stacks:
         except ValueError:
             return []
         frames = []
-        while frame is not None and frame is not self._launcher:
+        while frame is not None and frame is not self.launcher:
             frames.append(frame)
             frame = frame.f_back
         return frames

@@ -91,6 +91,12 @@ class Steps:
         """Whether the latest backward pass was in a loop within another."""
         return len(self._training_loops) > 1
 
+    @property
+    def loop_code(self) -> CodeType | None:
+        """Of the function that holds the loop whose passes are counted."""
+        loop = next(iter(self._training_loops), self.anchor.loop if self.anchor else None)
+        return loop.code if loop else None
+
     def is_in_training_loop(self, stack: Stack) -> bool:
         """And in no loop within that one."""
         loops = self._loops_around(stack)[:1]

@@ -134,6 +134,7 @@ class GapId(StrEnum):
     SOURCE_EDITED = "source_edited"
     WATCH_NOT_KEPT = "watch_not_kept"
     BATCH_NOT_KEPT = "batch_not_kept"
+    STEP_NOT_SAVED = "step_not_saved"
     UNRECORDED_THREAD = "unrecorded_thread"
     UNRECORDED_RUN = "unrecorded_run"
     OPAQUE_OP = "opaque_op"

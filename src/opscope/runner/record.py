@@ -60,6 +60,7 @@ class record:
         steps: Steps = None,
         keep_going: bool = False,
         max_disk: int | str = "2GB",
+        max_state: int | str = "8GB",
         breaks: str | Iterable[str] | None = None,
         on_op: Callable[[OpInfo], object] | None = None,
         on_value: Callable[[TensorInfo, Any], object] | None = None,
@@ -67,7 +68,14 @@ class record:
     ) -> None:
         self._dir = dir
         self._options = Options.parse(
-            mode=mode, detail=detail, watch=watch, steps=steps, keep_going=keep_going, max_disk=max_disk, breaks=breaks
+            mode=mode,
+            detail=detail,
+            watch=watch,
+            steps=steps,
+            keep_going=keep_going,
+            max_disk=max_disk,
+            breaks=breaks,
+            max_state=max_state,
         )
         self._callbacks = Callbacks(on_op, on_value, on_step)
         self._block: Block | None = None

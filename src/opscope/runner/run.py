@@ -47,10 +47,10 @@ def run(program: Program, asked: Path | str | None, options: Options) -> NoRetur
         failure = error
 
     if os.getpid() != pid:  # a forked child that ran on to the end of the script
-        status = _report(failure)
+        status = report(failure)
     else:
         failure = supervisor.program_ended(failure)
-        status = _report(failure)
+        status = report(failure)
         wind_down(was_stopped=supervisor.session.is_stopping or isinstance(failure, Stop))
         status = supervisor.close(failure) or status
     if isinstance(failure, KeyboardInterrupt) and status == 1:
@@ -60,7 +60,7 @@ def run(program: Program, asked: Path | str | None, options: Options) -> NoRetur
     sys.exit(status)
 
 
-def _report(failure: BaseException | None) -> int:
+def report(failure: BaseException | None) -> int:
     """Print what Python prints when a program ends this way, and return its exit status."""
     if failure is None:
         return 0

@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from opscope.capture.patches import patch
+from opscope.capture.retry.trial import Trial
 from opscope.capture.session import Session, warn
 from opscope.capture.stop import Rollback
 from opscope.capture.torch import exactness, native, private
 from opscope.capture.torch.backups import Backups
 from opscope.capture.torch.features import optional
+from opscope.capture.torch.keeper import Keeper
 from opscope.capture.torch.links import TracingLink
 from opscope.capture.torch.loaders import Loaders
 from opscope.capture.torch.locator import Locator
@@ -25,9 +27,12 @@ from opscope.capture.torch.mode import RecordingMode
 from opscope.capture.torch.modules import Modules
 from opscope.capture.torch.native_memory import NativeMemories
 from opscope.capture.torch.ops import Op, pseudo_op
+from opscope.capture.torch.passes import Passes
 from opscope.capture.torch.pipelines import Pipelines
 from opscope.capture.torch.recorder import Recorder
+from opscope.capture.torch.restorer import Restorer
 from opscope.capture.torch.rollback import roll_back
+from opscope.capture.torch.step_files import save_step
 from opscope.capture.torch.taps import NativeTap, Tap, load_extension
 from opscope.capture.torch.training import Function, TrainingHooks
 from opscope.capture.torch.values import dtype_name
@@ -48,6 +53,8 @@ class TorchAdapter:
         session.sources.framework_folders.append(os.path.join(os.path.dirname(torch.__file__), ""))
         session.facts["versions"]["torch"] = str(torch.__version__)
         undo.callback(self._let_go)
+        hooks.passes = self._choose_passes()
+        hooks.passes.install(undo)
         hooks.install(undo)
         self._tap.install(undo)
         self._recorder.backlog.install(undo)
@@ -64,6 +71,16 @@ class TorchAdapter:
         self._thread.is_ours = True
         self._switch_tap()
 
+    def _choose_passes(self) -> Passes:
+        session = self._session
+        if Trial.active and Trial.active.session is session:
+            return Restorer(Trial.active, self._modules, self.unobserved)
+        if session.options.keep_going or not session.options.max_state:
+            return Passes()
+        keeper = Keeper(session, self._modules)
+        session.step_savers.append(functools.partial(save_step, keeper))
+        return keeper
+
     def _install_features(self, undo: ExitStack) -> None:
         feature = functools.partial(optional, self._session, undo)
         if not private.for_kernels.missing:  # else a stop notes the gap
@@ -71,7 +88,7 @@ class TorchAdapter:
         with feature("the exact results of svdvals and eigvalsh", torch.linalg, "svdvals", "eigvalsh") as hooks:
             exactness.keep_decompositions_whole(hooks)
         with feature("the examples in a batch", torch.utils.data.DataLoader, "__iter__") as hooks:
-            Loaders(self._session, self._hooks.loaded, self.unobserved).install(hooks)
+            Loaders(self._session, self._hooks.loaded, self.unobserved, self._hooks.passes).install(hooks)
         with feature("torch.cond", torch, "cond") as hooks:
             private.receive_higher_order_ops(hooks)
         with feature("what torch.save writes", torch, "save", hides_harm=True) as hooks:

@@ -16,6 +16,7 @@ from opscope.capture.scene import Examples
 from opscope.capture.session import Session
 from opscope.capture.torch import collation, fetching, private
 from opscope.capture.torch.collation import Order
+from opscope.capture.torch.passes import Passes
 from opscope.capture.torch.survey import Loaded
 
 _MOST_ORDERS = 256
@@ -29,8 +30,10 @@ class Loaders:
         session: Session,
         loaded: Callable[[list[tuple[Loaded, torch.Tensor]]], None],
         hidden: Callable[[], AbstractContextManager[None]],
+        passes: Passes,
     ) -> None:
         self._session, self._loaded, self._hidden = session, loaded, hidden
+        self._passes = passes
         self._requested = weakref.WeakKeyDictionary[Any, dict[int, Any]]()
         self._orders: deque[tuple[list[int], Order | None]] = deque(maxlen=_MOST_ORDERS)
         self._reports = session.folder.absolute() / f".workers-{os.urandom(4).hex()}"
@@ -61,10 +64,12 @@ class Loaders:
         return index
 
     def _next(self, fetch: Function, iterator: Any) -> Any:
+        self._passes.fetching()
         batch, session = fetch(iterator), self._session
+        index = self._requested.get(iterator, {}).pop(private.number_of_batch(iterator), None)
+        batch, index = self._passes.fetched(iterator, batch, index)
         tensors = []
         with session.bookkeeping("a loader's batch"), self._hidden():
-            index = self._requested.get(iterator, {}).pop(private.number_of_batch(iterator), None)
             indices, dataset = fetching.as_indices(index), private.dataset_of(iterator)
             is_one = (
                 indices is not None and not isinstance(index, list | tuple | range) and not getattr(index, "ndim", 0)

@@ -146,6 +146,14 @@ class Modules:
             self._with_parameters[module] = None
         return module in self._with_parameters
 
+    def roots(self) -> list[Module]:
+        """In the order of their making."""
+        return [
+            module
+            for module in list(self._parents)
+            if self._root(module) is module and not isinstance(module, GraphModule)
+        ]
+
     def with_id(self, wanted: int | None) -> Module | None:
         return next((module for module in list(self._parents) if id(module) == wanted), None)
 

@@ -687,3 +687,22 @@ def number_of_request(iterator: Any) -> int | None:
 def number_of_batch(iterator: Any) -> int:
     """That it has just given."""
     return int(getattr(iterator, "_rcvd_idx", 1)) - 1
+
+
+def has_indices(iterator: Any) -> bool:
+    return not isinstance(dataset_of(iterator), torch.utils.data.IterableDataset)
+
+
+def has_workers(iterator: Any) -> bool:
+    return isinstance(iterator, WORKERS_ITERATOR)
+
+
+def fetch_again(iterator: Any, index: Any) -> Any:
+    """The batch of these indices, made in this process."""
+    return FETCHER(dataset_of(iterator), iterator._auto_collation, iterator._collate_fn, False).fetch(index)
+
+
+def scale_of(scaler: Any) -> Tensor | None:
+    """Which `get_scale` would wait for."""
+    scale: Tensor | None = getattr(scaler, "_scale", None)
+    return scale

@@ -27,6 +27,7 @@ from opscope.capture.torch.features import optional
 from opscope.capture.torch.locator import OUTSIDE, Locator, Scope
 from opscope.capture.torch.module_calls import hook_module_calls
 from opscope.capture.torch.modules import Modules, Updates
+from opscope.capture.torch.passes import Passes
 from opscope.capture.torch.ranges import ranges
 from opscope.capture.torch.recorder import Recorder
 from opscope.capture.torch.survey import Loaded
@@ -65,6 +66,7 @@ class TrainingHooks:
         self._next_backward_is_scaled = False
         self._accumulates = False  # the program has called backward(), as opposed to torch.autograd.grad
         self._logged_step = -1
+        self.passes = Passes()
 
     def install(self, undo: ExitStack) -> None:
         def guarded(hook: Function, *leading: Any) -> Function:
@@ -83,6 +85,7 @@ class TrainingHooks:
         patch(undo, Module, "__setstate__", self._restore_module)
         patch(undo, Optimizer, "__init__", self._make_optimizer)
         patch(undo, torch.amp.GradScaler, "scale", self._scale)
+        patch(undo, torch.amp.GradScaler, "update", self._update_scale)
         for handle in (
             module_hooks.register_module_module_registration_hook(guarded(self._modules.adopted)),
             module_hooks.register_module_parameter_registration_hook(guarded(self._will_assign, "parameter")),
@@ -95,6 +98,7 @@ class TrainingHooks:
 
     def _will_assign(self, role: str, module: Module, name: str, tensor: Tensor | None) -> None:
         self._modules.noticed(module)
+        self.passes.module_made()
         definitions = self._modules.definitions.setdefault(module, {})
         if tensor is not None and (role == "parameter" or name not in definitions):  # a buffer may be set in each step
             definitions[name] = self._locator.here()
@@ -158,6 +162,8 @@ class TrainingHooks:
         self._step_marked()
         self._recorder.survey.model_called()
         if self._session.is_in_window and not private.is_tracing():
+            if not self._recorder.backlog.is_capturing:
+                self.passes.model_called(stack, module, args, kwargs, may_train=expects_backward or not trains)
             named = {f"input{position}": value for position, value in enumerate(args)} | kwargs
             self._fed(dict(_tensors_within(named)))
 
@@ -212,7 +218,8 @@ class TrainingHooks:
         # Beside backward() or an optimizer, torch.autograd.grad is a part of the step, such as a gradient penalty.
         self._accumulates |= accumulates
         if accumulates or not (self._accumulates or self._modules.optimizers):
-            steps.backward_began(self._locator.here())
+            steps.backward_began(stack := self._locator.here())
+            self.passes.backward_began(stack)
         self._backups.pass_began(is_backward=True)
         self._step_marked()
         if self._logged_step == steps.current or (self._accumulates and not accumulates):
@@ -231,10 +238,17 @@ class TrainingHooks:
     def _scale(self, scale: Function, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
         clock, self._next_backward_is_scaled = self._recorder.tracker.clock, scaler.is_enabled()
         clock.scaling = Scaling.SCALER if scaler.is_enabled() else Scaling.NONE
+        self.passes.scaling(scaler)
         try:
             return scale(scaler, *args, **kwargs)
         finally:
             clock.scaling = Scaling.NONE
+
+    def _update_scale(self, update: Function, scaler: Any, /, *args: Any, **kwargs: Any) -> None:
+        update(scaler, *args, **kwargs)
+        if scaler.is_enabled():
+            self.passes.scale_updated()
+            self._session.run_pending()
 
     def _make_optimizer(self, initialise: Function, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
         initialise(optimizer, *args, **kwargs)
@@ -343,6 +357,7 @@ class TrainingHooks:
             if not outer:  # else a subclass has called the update of its base
                 count = self._modules.updates[optimizer].count if optimizer in self._modules.updates else 0
                 self._modules.updates[optimizer] = Updates(count + 1, self._locator.here())
+                self.passes.updated(optimizer)
         self._session.run_pending(trains=True)
 
     def _updated(self) -> None:
