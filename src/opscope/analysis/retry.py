@@ -118,7 +118,8 @@ def _agree(old: Row, new: Row) -> bool:
     if None not in (old["bad"], new["bad"]) and bool(old["bad"]) != bool(new["bad"]):
         return False
     ends = [own[name] for name in ("min", "max") for own in (old, new)]
-    if None in ends or new["phase"] != "forward":  # a gradient may be all rounding
+    # A gradient may be all rounding, and a norm's running statistics were saved as the step left them.
+    if None in ends or new["phase"] != "forward" or "batch_norm" in new["op"]:
         return True
     slack = _TOLERANCE * max(map(abs, ends))
     return math.isclose(ends[0], ends[1], abs_tol=slack) and math.isclose(ends[2], ends[3], abs_tol=slack)

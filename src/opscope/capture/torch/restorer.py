@@ -79,8 +79,8 @@ class Restorer(Passes):
             if self._lead is None:
                 self._refetcher.given.clear()  # they went to a validation
         elif self._lead is not None or (step != self._step and not self._lines.has_top and self._may_begin()):
-            if may_train and self._next < len(self._passes):
-                with trial.guarded(), self._hidden():
+            with trial.guarded(), self._hidden():
+                if may_train and self._next < len(self._passes):
                     self._begin(self._passes[self._next], module, {"args": args, "kwargs": kwargs})
 
     def scaling(self, scaler: Any) -> None:
