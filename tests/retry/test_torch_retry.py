@@ -1,10 +1,16 @@
 """Each program fails late. It is then retried as it is, with a wrong fix, and with the fix."""
 
-import itertools
+import functools
 import json
+import socket
+import sys
 
 import pytest
-from harness import fork, run_preloaded, write_script
+from harness import cli, fork, write_script
+
+from retry.outcomes import expect
+
+pytestmark = pytest.mark.torch
 
 MODEL = """
 import random, sys
@@ -102,31 +108,8 @@ WRONG, FIX = ("size.log()", "size.abs().log()"), ("size.log()", "(size + 1e-6).l
 
 
 @pytest.fixture
-def failed(tmp_path):
-    """Records a program, and gives a function that retries it with some replacements made."""
-    numbers = itertools.count()
-
-    def record(source, *options, framework="torch"):
-        run = run_preloaded(write_script(tmp_path, source), tmp_path / "rec", *options, framework=framework)
-        assert run.status == 3, run.stderr
-
-        def retry(*edits):
-            edited = source
-            for old, new in edits:
-                assert old in edited
-                edited = edited.replace(old, new)
-            write_script(tmp_path, edited)
-            status, _, stderr = fork(framework, ["opscope", "retry", "rec", "-o", f"retry{next(numbers)}"], tmp_path)
-            return status, stderr
-
-        retry.run = run
-        return retry
-
-    return record
-
-
-def expect(outcome, status, text=""):
-    assert outcome[0] == status and text in outcome[1], outcome[1]
+def failed(failed):
+    return functools.partial(failed, framework="torch")
 
 
 def thorough(*values):
@@ -138,8 +121,10 @@ def thorough(*values):
     [
         ("LOADER", "guard"),
         ("BY_HAND", "trace"),
-        ("SCALED", "guard"),
-        *(thorough(*own) for own in [("LOADER", "trace"), ("BY_HAND", "guard"), ("SCALED", "trace")]),
+        *(
+            thorough(*own)
+            for own in [("SCALED", "guard"), ("LOADER", "trace"), ("BY_HAND", "guard"), ("SCALED", "trace")]
+        ),
         *(thorough(name, mode) for name in ("TRAINER", "LIGHTNING") for mode in ("guard", "trace")),
     ],
 )
@@ -158,6 +143,7 @@ def test_fixes_in_the_data_are_tried_on_the_same_examples(failed):
     expect(retry(('batch["size"] * 2', 'batch["size"] * 2 + 1')), 0, "makes of the saved batch")
 
 
+@pytest.mark.thorough
 def test_what_does_not_fit_is_refused(failed):
     retry = failed(LOADER)
     expect(retry(FIX, ("nn.Linear(4, 8)", "nn.Linear(4, 8, bias=False)")), 4, "has no Net.net.0.bias")
@@ -232,3 +218,27 @@ def test_a_masked_command_is_asked_for(failed, tmp_path):
     facts.write_text(json.dumps(json.loads(facts.read_text()) | {"command_masked": True}))
     expect(retry(), 2, "give the command")
     assert fork("torch", ["opscope", "retry", "rec", "train.py"], tmp_path)[0] == 3
+
+
+@pytest.mark.thorough
+def test_the_guilty_rank_of_a_replicated_job_is_retried_alone(tmp_path):
+    job = f"""{MODEL}
+torch.distributed.init_process_group("gloo")
+model = nn.parallel.DistributedDataParallel(Net(), broadcast_buffers=False)
+optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+data = Boxes()
+for batch in DataLoader(data, batch_size=8, sampler=torch.utils.data.DistributedSampler(data, shuffle=False)):
+    optimizer.zero_grad()
+    model(**batch)["loss"].backward()
+    optimizer.step()
+"""
+    write_script(tmp_path, job)
+    launcher = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    done = cli("run", "-o", "rec", "--", *launcher, f"--master-port={port}", "train.py", cwd=tmp_path)
+    assert "rank 1" in done.stderr, done.stderr
+    for folder, edit, status in (("wrong", WRONG, 3), ("fixed", FIX, 0)):
+        write_script(tmp_path, job.replace(*edit))
+        expect(fork("torch", ["opscope", "retry", "rec", "-o", folder], tmp_path)[::2], status)

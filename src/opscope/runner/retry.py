@@ -105,10 +105,12 @@ def _recorded(recording: Path) -> _Recorded:
 
 
 def _why_unsaved(facts: dict[str, Any]) -> str:
-    if facts.get("framework") != "torch":
-        return "only the steps of PyTorch programs are saved"
     if facts.get("ending") != "stopped":
         return "a step is saved only when opscope stops the run"
+    if facts.get("framework") != "torch":
+        return (
+            "none was saved: that takes Keras's `fit` on one device, or a jitted JAX function that holds the gradient"
+        )
     return "none was saved: the harm came before any call of a module, or the run had --max-state 0 or an older opscope"
 
 

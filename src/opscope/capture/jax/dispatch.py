@@ -19,6 +19,7 @@ from opscope.capture.jax.gradients import check_loss
 from opscope.capture.jax.locator import Spot
 from opscope.capture.jax.op_location import is_library_function
 from opscope.capture.jax.program import CannotEnter
+from opscope.capture.jax.saved_calls import SavedCalls
 from opscope.capture.rules.runs import Traits
 from opscope.capture.sites import OpType
 from opscope.recording.vocabulary import GapId, Kind
@@ -40,6 +41,7 @@ class Dispatcher:
     def __init__(self, context: Context) -> None:
         self.refused: Sequence[Any] = ()  # the results on which `jax_debug_nans` last raised
         self._context, self._session = context, context.session
+        self._saved_calls = SavedCalls(context.session)
         self._functions: weakref.WeakKeyDictionary[Any, list[_Function]] = weakref.WeakKeyDictionary()
 
     def call(self, arguments: Sequence[Any], params: private.Params) -> Sequence[Any]:
@@ -166,6 +168,7 @@ class Dispatcher:
         with self._session.lock:
             self._context.backlog.settle()
             caller = compiled.caller(spot)
+        arguments = self._saved_calls.arguments_for(compiled, function.params, arguments)
         started = time.perf_counter_ns()
         ran, notes = compiled.run(caller, arguments)
         function.has_run = True
@@ -173,6 +176,7 @@ class Dispatcher:
         try:
             with self._session.lock:
                 compiled.record(spot, caller, arguments, ran, notes, started)
+                self._saved_calls.ran(compiled, function.params, arguments, notes)
         except Exception as error:
             self._session.failed(f"a call of {function.name}", error)
         return ran.results

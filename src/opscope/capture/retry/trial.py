@@ -75,7 +75,7 @@ class Trial(Observer):
         for listener in self.when_ending:
             listener()
         edited = self.edited_lines()
-        findings.doubts += self.saved["doubts"]
+        findings.doubts += self.saved["doubts"] if self.has_begun else ["the program ended before it came to that step"]
         findings.edit_ran = bool(self.ran)
         findings.has_new_settings |= bool(edited - self.ran)
         findings.has_changed = bool(edited) or findings.has_new_settings or findings.has_new_values

@@ -18,6 +18,7 @@ from opscope.capture.tensorflow.eager import EagerOps
 from opscope.capture.tensorflow.functions import Functions
 from opscope.capture.tensorflow.read_outs import ReadOuts
 from opscope.capture.tensorflow.replicas import Replicas
+from opscope.capture.tensorflow.saved_fits import SavedFits
 from opscope.capture.tensorflow.saved_models import SavedModels
 from opscope.capture.tensorflow.training import TrainingHooks
 from opscope.capture.tensorflow.v1.sessions import SessionRuns
@@ -38,6 +39,7 @@ class TensorFlowAdapter:
         self._training = TrainingHooks(context, eager)
         self._training.install(undo)
         self._functions.install(undo)
+        SavedFits(context).install(undo)
         ReadOuts(context, eager).install(undo)
         self._session_runs.install(undo)
         private.hook(undo, private.CONVERT_TO_TENSOR, eager.converted)

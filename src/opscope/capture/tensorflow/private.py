@@ -375,3 +375,16 @@ def autograph_origins(code: Any, frame: Any) -> dict[int, Any]:
                 return {line.lineno: origin for line, origin in lines.items()}
         frame = frame.f_back
     return {}
+
+
+KERAS_TRAINER_MODULE = "keras.src.backend.tensorflow.trainer"
+
+
+def keras_step_wrapping(module: Any) -> tuple[Any, str]:
+    """The method that is given the function for one batch, and returns what `fit` will call in its place."""
+    return module.TensorFlowTrainer, "_autoconvert_optionals"
+
+
+def build_keras_model(model: Any, batch: Any) -> None:
+    """Makes the variables that its first step would, and those of its optimizer."""
+    model._symbolic_build(data_batch=batch)
