@@ -99,6 +99,9 @@ def type_in(monkeypatch, capsys):
             line = " ".join(word if word == "|" else shlex.quote(word) for word in words)
             done = execute("sh", "-c", line.replace("| opscope", f"| {shlex.quote(OPSCOPE)}"), cwd=folder)
             status, printed = done.returncode or len(done.stderr), done.stdout + done.stderr
+        elif words[1] == "retry":
+            status, *streams = fork("torch", words, folder, {"COLUMNS": "200"})
+            printed = "".join(streams)
         elif words[0] == "python" or words[1] == "run":
             status, printed = run_program(words, folder)
         else:
@@ -151,7 +154,7 @@ def test_every_other_command_is_well_formed(page):
         for (program, name, *rest), _ in commands(block) if not language else ():
             if (
                 program == "opscope"
-                and name not in ("run", "inspect", "completion", "doctor")
+                and name not in ("run", "inspect", "completion", "doctor", "retry")
                 and "[OPTIONS]" not in rest
             ):
                 BY_NAME[name].parse(rest, one_shot=True)

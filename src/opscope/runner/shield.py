@@ -40,10 +40,10 @@ class Shield:
             patch(undo, os, name, self._remove)
         for name in ("rename", "replace"):
             patch(undo, os, name, self._rename)
-        for module, *function in _NATIVE_WRITERS:
-            after_import(undo, module, functools.partial(self._hook_writer, undo, *function))
+        for module, name, keyword, position in _NATIVE_WRITERS:
+            after_import(undo, module, functools.partial(self._hook_writer, undo, name, keyword, position))
 
-    def _hook_writer(self, undo: ExitStack, name: Any, keyword: Any, position: Any, module: ModuleType) -> None:
+    def _hook_writer(self, undo: ExitStack, name: str, keyword: str, position: int, module: ModuleType) -> None:
         def write(original: Function, /, *args: Any, **kwargs: Any) -> Any:
             if keyword in kwargs:
                 kwargs[keyword] = self._for_writing(kwargs[keyword], keeps=False)

@@ -50,7 +50,7 @@ class Inventory:
 
     def compare(self, scopes: Mapping[str, Mapping[str, Any]]) -> tuple[list[Path], list[tuple[Path, Json]]]:
         """What has changed since `take`, and a digest of each setting that has not."""
-        changed, settings = dict[Path, None](), []
+        changed, settings = dict[Path, None](), list[tuple[Path, Json]]()
         for slot, path, value in self.walk(scopes, lambda path: path not in changed):
             if self._marks.get(slot) != self._mark(value):
                 changed[path] = None
@@ -111,7 +111,11 @@ class Inventory:
         if kind is FunctionType:
             cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
             defaults = {"defaults": value.__defaults__}
-            return vars(value) | defaults | {name: own.cell_contents for name, own in cells if "empty" not in repr(own)}
+            return (
+                dict(vars(value))
+                | defaults
+                | {name: own.cell_contents for name, own in cells if "empty" not in repr(own)}
+            )
         try:
             return dict(vars(value) if issubclass(kind, type) else object.__getattribute__(value, "__dict__"))
         except AttributeError:

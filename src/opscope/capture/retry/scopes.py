@@ -36,7 +36,8 @@ class UserFiles(dict[str, bool]):
         """The globals of each of the user's modules, read so as not to load a lazy one."""
         found = ((name, own) for name, own in list(sys.modules.items()) if issubclass(type(own), type(sys)))
         spaces = ((name, object.__getattribute__(own, "__dict__")) for name, own in found)
-        return {name: own for name, own in spaces if isinstance(own.get("__file__"), str) and self[own["__file__"]]}
+        named = ((name, own) for name, own in spaces if own.get("__name__") == name)  # as `__mp_main__` is not
+        return {name: own for name, own in named if isinstance(own.get("__file__"), str) and self[own["__file__"]]}
 
 
 def module_of(frame: FrameType) -> str:

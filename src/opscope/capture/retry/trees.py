@@ -60,7 +60,7 @@ def take(value: Any, before: Any, reach: Reach, depth: int = 4) -> Any:
     elif isinstance(value, dict) or (reach.opens_objects and isinstance(value, Mapping)):
         kind, members = "dict", value.items()  # type: ignore[assignment]
     elif reach.opens_objects and hasattr(value, "__dict__") and not (callable(value) or isinstance(value, ModuleType)):
-        kind, members = "object", (value := vars(value)).items()  # type: ignore[assignment]
+        kind, members = "object", (value := vars(value)).items()
     else:
         return OTHER
     if not depth or len(value) > reach.most_members:

@@ -382,7 +382,7 @@ KERAS_TRAINER_MODULE = "keras.src.backend.tensorflow.trainer"
 
 def keras_step_wrapping(module: Any) -> tuple[Any, str]:
     """The method that is given the function for one batch, and returns what `fit` will call in its place."""
-    return module.TensorFlowTrainer, "_autoconvert_optionals"
+    return getattr(module, "TensorFlowTrainer", None) or module.Trainer, "_autoconvert_optionals"
 
 
 def build_keras_model(model: Any, batch: Any) -> None:

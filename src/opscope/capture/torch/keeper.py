@@ -57,7 +57,7 @@ class HeldTensor(Held):
 class Batch(NamedTuple):
     number: int
     tree: Any
-    index: int | list[int] | None
+    indices: int | list[int] | None
     draws: States  # before it was fetched
 
 

@@ -130,7 +130,7 @@ def _bare_attributes() -> frozenset[str]:
 
 def _numbers_in(group: dict[str, Any]) -> dict[str, Any]:
     found = {key: own.item() if isinstance(own, Tensor | np.generic) else own for key, own in group.items()}
-    pairs = {key: [*map(float, own)] for key, own in found.items() if key == "betas"}
+    pairs = {key: [*map(float, own)] for key, own in group.items() if key == "betas"}
     return {key: own for key, own in found.items() if type(own) in (int, float)} | pairs
 
 

@@ -256,7 +256,8 @@ class Restorer(Passes):
         if not is_faithful:
             self._stale.add(self._stale_paths, self._scopes())
         if found:
-            if is_edited or refetcher.is_repaired:
+            is_unfed = bool(self._trial.saved["streams"]) and not refetcher.given  # the data set has another length
+            if is_edited or refetcher.is_repaired or (is_unfed and self._trial.edited_lines()):
                 findings.masks.append("today's code makes another batch, so the saved one was used, without the edit")
             self._put_variables(saved, set())
             self._put_arguments(saved["arguments"], arguments)
@@ -281,6 +282,8 @@ class Restorer(Passes):
         findings, session = self._findings, self._trial.session
         findings.doubts += self._body.stale
         findings.has_new_settings |= bool(self._body.new_settings)
+        if session.has_harm:  # which ended it
+            return
         if not self._is_over:
             findings.doubts.append("the program ended before it had run the saved step")
         elif self._modules.optimizers and self._waiting is None:

@@ -36,7 +36,7 @@ class SavedState:
         return {source: values.raw_bytes(self._file(INPUTS)[name])[1] for source, name in names.items()}
 
     def differences(self, tree: Json, today: Any) -> Iterator[tuple[trees.Path, Any, Any]]:
-        """The saved leaves that today's value lacks, each as an array beside today's. None for one that is not there."""
+        """The saved leaves that today's value lacks, each as an array beside today's, or None if there is none."""
         for path, leaf, own in trees.leaves(tree, today):
             if leaf:
                 saved = None if "lost" in leaf else self._state.numbers_of(trees.leaf_value(leaf, self.load))

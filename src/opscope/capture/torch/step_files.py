@@ -99,7 +99,7 @@ class _Step:
             if batches and batches[0].number == first:
                 counts = [own.fetched.get(key, 0) for own in self._passes]
                 described = [
-                    {"tree": trees.encode(own.tree, self._store), "index": own.index, "draws": self._draws(own.draws)}
+                    {"tree": trees.encode(own.tree, self._store), "index": own.indices, "draws": self._draws(own.draws)}
                     for own in batches
                 ]
                 is_direct = counts == list(range(first + 1, first + 1 + len(counts)))
@@ -141,10 +141,10 @@ class _Step:
         at = next((at for at, frame in enumerate(frames) if frame.code is code), len(frames))
         frame = next((own for own in frames[at:] if own.file.owner == Owner.USER), None)
         if frame is None or frame.code is not code:
-            return frame and {"scope": self._scope(frame)}
+            return {"scope": self._scope(frame)} if frame else None
         ends = [own for own in (keeper.backward.frames if keeper.backward else ()) if own.code is code]
         loop = loop_around("".join(frame.file.lines), [own.position[0] or 0 for own in (frame, *ends[:1])])
-        return loop and {"scope": self._scope(frame), "line": loop.lineno}
+        return {"scope": self._scope(frame), "line": loop.lineno} if loop else None
 
     def _scope(self, frame: Frame) -> str:
         modules = self._keeper.files.modules()
