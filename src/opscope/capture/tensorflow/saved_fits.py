@@ -110,10 +110,9 @@ class SavedFits:
                     variable.assign(arrays[name])
                 saved = iter(tf.constant(arrays[name], own.dtype) for name, own in parts.items())
                 batch = tf.nest.map_structure(lambda own: None if own is None else next(saved), batch)
+                trial.when_ending.append(lambda: note_program(trial, _checksum(_graph(run, batch))))
         self._context.run_pending()
         logs = run(batch)
-        with trial.guarded(), self._context.hidden():
-            note_program(trial, _checksum(_graph(run, batch)))
         trial.finish()
         self._context.run_pending()
         return logs
