@@ -120,7 +120,7 @@ def thorough(*values):
     ("name", "mode"),
     [
         ("LOADER", "guard"),
-        ("BY_HAND", "trace"),
+        thorough("BY_HAND", "trace"),
         *(
             thorough(*own)
             for own in [("SCALED", "guard"), ("LOADER", "trace"), ("BY_HAND", "guard"), ("SCALED", "trace")]

@@ -1,5 +1,6 @@
 """The state of the program's random number generators: Python's, NumPy's, and those that an adapter adds."""
 
+import ctypes
 import json
 import random
 import sys
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 States = dict[str, Any]
+
+_TWISTER_BYTES = 625 * 4  # its words and its position
 
 
 def _as_json(state: Any) -> bytes:
@@ -31,11 +34,25 @@ def generator_of(value: Any) -> Generator | None:
 
         return Generator(value.getstate, put)
     if numpy and (kind is numpy.RandomState or value is numpy):
-        return Generator(lambda: value.get_state(legacy=False), lambda data: value.set_state(json.loads(data)))
+        return Generator(_numpy_state(value), lambda data: value.set_state(json.loads(data)))
     if numpy and kind is numpy.Generator:
         bits = value.bit_generator
         return Generator(lambda: bits.state, lambda data: setattr(bits, "state", json.loads(data)))
     return None
+
+
+def _numpy_state(source: Any) -> Callable[[], Any]:
+    """NumPy takes as long over it as over a small step, so it is asked again only once the generator has moved."""
+    known: list[Any] = [None, None]
+
+    def state() -> Any:
+        bits = source.get_bit_generator() if source is np.random else getattr(source, "_bit_generator", None)
+        words = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if type(bits) is np.random.MT19937 else None
+        if words is None or words != known[0] or known[1]["has_gauss"]:
+            known[:] = words, source.get_state(legacy=False)
+        return known[1]
+
+    return state
 
 
 class Draws(dict[str, Generator]):

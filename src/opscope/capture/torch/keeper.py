@@ -20,7 +20,7 @@ from opscope.capture.retry.scopes import UserFiles, is_readable, scope_of, varia
 from opscope.capture.retry.trees import OTHER, Held, Reach
 from opscope.capture.session import Session
 from opscope.capture.stacks import Stack
-from opscope.capture.torch import fetching, private
+from opscope.capture.torch import private
 from opscope.capture.torch.modules import Modules
 from opscope.capture.torch.named_state import NamedState, is_plain
 from opscope.capture.torch.passes import Passes, stream_of
@@ -57,7 +57,7 @@ class HeldTensor(Held):
 class Batch(NamedTuple):
     number: int
     tree: Any
-    indices: int | list[int] | None
+    indices: Any  # as the sampler gave them
     draws: States  # before it was fetched
 
 
@@ -183,11 +183,9 @@ class Keeper(Passes):
         if key not in self.streams and len(self.streams) == _MOST_STREAMS:
             del self.streams[next(reversed(self.streams))]
         stream = self.streams.setdefault(key, Stream(self._count))
-        indices = fetching.as_indices(index)
-        one = indices[0] if indices and isinstance(index, int) else indices
         self._pass_holds = {}
         tree = trees.take(batch, None, self._of_batch)
-        stream.batches.append(Batch(stream.count, tree, one, self._draws or {}))
+        stream.batches.append(Batch(stream.count, tree, index, self._draws or {}))
         stream.first_tree = stream.first_tree or _shapes(tree)
         stream.count, self._has_fetched = stream.count + 1, True
         size = sum(own.size for own in trees.held_in(tree))

@@ -14,7 +14,7 @@ from opscope.capture.retry.saving import keeping, write_step
 from opscope.capture.retry.statements import loop_around
 from opscope.capture.retry.trees import MISSING, NUMBERS, Branch, Json
 from opscope.capture.stacks import Frame
-from opscope.capture.torch import private
+from opscope.capture.torch import fetching, private
 from opscope.capture.torch.keeper import Keeper, Pass, first_batch
 from opscope.capture.torch.named_state import is_plain
 from opscope.recording.saved_step import INPUTS, OPTIMIZER, WEIGHTS
@@ -99,7 +99,11 @@ class _Step:
             if batches and batches[0].number == first:
                 counts = [own.fetched.get(key, 0) for own in self._passes]
                 described = [
-                    {"tree": trees.encode(own.tree, self._store), "index": own.indices, "draws": self._draws(own.draws)}
+                    {
+                        "tree": trees.encode(own.tree, self._store),
+                        "index": _as_index(own.indices),
+                        "draws": self._draws(own.draws),
+                    }
                     for own in batches
                 ]
                 is_direct = counts == list(range(first + 1, first + 1 + len(counts)))
@@ -176,6 +180,10 @@ class _Step:
             is_layer = isinstance(holder, torch.nn.Module) and not keeper.inventory.is_users(holder)
             if is_layer and type(vars(holder).get(str(path[-1]))) in (int, float) and str(path[-1])[0] != "_":
                 yield f"{trees.spelt(path[1:])} changed during training, and could not be put back"
+
+
+def _as_index(given: Any) -> int | list[int] | None:
+    return given if type(given) is int else fetching.as_indices(given) if isinstance(given, list) else None
 
 
 def _is_whole(node: Any) -> bool:
