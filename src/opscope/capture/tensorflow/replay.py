@@ -237,8 +237,8 @@ class Replay:
         for value, tensor, result, taint in zip(op.values, tensors, results, taints, strict=True):
             self._set(value, Cell(tensor, taint), result)
         if self._may_fuse(body, op, given) and op.traits.is_pointwise and op.first in self._cells:
-            inputs = tuple(cell.fusion or Fusion(cell.tensor) for cell in given)
-            self._cells[op.first].fusion = Fusion(tensors[0], op.node, inputs).cut()
+            fusions = tuple(cell.fusion or Fusion(cell.tensor) for cell in given)
+            self._cells[op.first].fusion = Fusion(tensors[0], op.node, fusions).cut()
         for write in op.writes:
             cell, state = self._cells[write.value], self.variables.setdefault(write.variable, Cell())
             self._context.tracker.wrote(
