@@ -84,9 +84,9 @@ def run_script(script, recording, *options, arguments=(), **process_options):
     return Run(Path(script), Path(recording), done.returncode, done.stdout, done.stderr)
 
 
-def run_preloaded(script, recording, *options, framework="torch", arguments=(), env=None, input=""):
+def run_preloaded(script, recording, *options, framework="torch", arguments=(), env=None, input="", verb="run"):
     """Like `run_script`, in a process forked from one that has imported the framework."""
-    command = ["opscope", "run", "-o", recording, *options, script, *arguments]
+    command = ["opscope", verb, "-o", recording, *options, script, *arguments]
     return Run(Path(script), Path(recording), *fork(framework, command, Path(recording).parent, env, input))
 
 

@@ -35,44 +35,26 @@ def _parser(*, whole: bool = False) -> Parser:
     run = commands.add_parser(
         "run",
         help="run a script, record it, and stop it when a NaN or Inf does harm",
-        usage="\n       ".join(
-            f"opscope run [OPTIONS] {what} [ARGS...]" for what in ("SCRIPT", "-m MODULE", "-- COMMAND")
-        ),
+        usage=_usage("run"),
         description="Run a script as Python would, record it, and stop it when a NaN or Inf does harm. "
         "After --, run any command, such as a launcher, and record each Python process under it that runs a model.",
         epilog="Exit status: 3 for a fault, 4 for harm that it cannot explain or a framework that it cannot hook, "
         "else the program's own.",
         prog="opscope run",
     )
-    run.add_argument("-o", metavar="DIR", dest="folder", help="where to record (default: a new folder in opscope-runs)")
-    run.add_argument(
-        "--mode",
-        default="trace",
-        choices=("trace", "guard"),
-        help="trace (default): record every op; guard: run at full speed, and trace only the step that fails",
+    _add_run_arguments(run)
+
+    check = commands.add_parser(
+        "check",
+        help="run a script as run does, and also look for bugs that make no NaN",
+        usage=_usage("check"),
+        description="Run a script as opscope run does, and also look for the bugs that make no NaN: "
+        "a cut gradient, a weight that is never updated, a loss that broadcasts, and nine more kinds.",
+        epilog="Exit status: 3 for a fault or a certain finding, else as for run.",
+        prog="opscope check",
     )
-    run.add_argument(
-        "--detail",
-        default="health",
-        choices=("health", "stats"),
-        help="health (default): NaN and Inf counts, min and max; stats: also mean, norm, zeros and a fingerprint",
-    )
-    run.add_argument("--watch", action="append", metavar="REGEX", help="keep the values of tensors whose name matches")
-    run.add_argument("--steps", metavar="A:B", help="record only steps A to B-1 (either may be left out)")
-    run.add_argument("--keep-going", action="store_true", help="do not stop the program at the first fault")
-    run.add_argument("--max-disk", default="2GB", metavar="SIZE", help="for each process (default: 2GB)")
-    run.add_argument(
-        "--max-state", default="8GB", metavar="SIZE", help="for the step that a stop saves (default: 8GB; 0 for none)"
-    )
-    run.add_argument(
-        "--break",
-        dest="breaks",
-        action="append",
-        metavar="FILTER",
-        help="pause at a prompt when FILTER first passes: fault, has_inf_or_nan, step=N, or one that you registered",
-    )
-    run.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
-    run.add_argument("program", nargs="?", metavar="SCRIPT", help="the script, or with -m the module")
+    check.add_argument("--stop-after", type=int, metavar="N", help="end the program after N steps")
+    _add_run_arguments(check)
 
     text = "run today's code on the step that failed, and say whether it still does harm"
     statuses = "Exit status: 0 it does no harm now, 3 it still does, 4 it could not be restored exactly."
@@ -104,9 +86,56 @@ def _parser(*, whole: bool = False) -> Parser:
     return parser
 
 
+def _usage(name: str) -> str:
+    programs = "SCRIPT", "-m MODULE", "-- COMMAND"
+    return "\n       ".join(f"opscope {name} [OPTIONS] {what} [ARGS...]" for what in programs)
+
+
+def _add_run_arguments(run: argparse.ArgumentParser) -> None:
+    run.add_argument("-o", metavar="DIR", dest="folder", help="where to record (default: a new folder in opscope-runs)")
+    run.add_argument(
+        "--mode",
+        default="trace",
+        choices=("trace", "guard"),
+        help="trace (default): record every op; guard: run at full speed, and trace only the step that fails",
+    )
+    run.add_argument(
+        "--detail",
+        default="health",
+        choices=("health", "stats"),
+        help="health (default): NaN and Inf counts, min and max; stats: also mean, norm, zeros and a fingerprint",
+    )
+    run.add_argument("--watch", action="append", metavar="REGEX", help="keep the values of tensors whose name matches")
+    run.add_argument("--steps", metavar="A:B", help="record only steps A to B-1 (either may be left out)")
+    run.add_argument("--keep-going", action="store_true", help="do not stop the program at the first fault")
+    run.add_argument("--max-disk", default="2GB", metavar="SIZE", help="for each process (default: 2GB)")
+    run.add_argument(
+        "--max-state", default="8GB", metavar="SIZE", help="for the step that a stop saves (default: 8GB; 0 for none)"
+    )
+    run.add_argument(
+        "--break",
+        dest="breaks",
+        action="append",
+        metavar="FILTER",
+        help="pause at a prompt when FILTER first passes: fault, has_inf_or_nan, step=N, or one that you registered",
+    )
+    run.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    run.add_argument("program", nargs="?", metavar="SCRIPT", help="the script, or with -m the module")
+
+
 def _split_at_program(words: list[str]) -> tuple[list[str], list[str]]:
     """The words of `run` up to its SCRIPT or MODULE, and the rest, which belong to the program untouched."""
-    takes_value = ("-o", "--mode", "--detail", "--watch", "--steps", "--max-disk", "--max-state", "--break")
+    takes_value = (
+        "-o",
+        "--mode",
+        "--detail",
+        "--watch",
+        "--steps",
+        "--max-disk",
+        "--max-state",
+        "--break",
+        "--stop-after",
+    )
     at = 1
     while at < len(words) and words[at].startswith("-"):
         if words[at] in ("-m", "--"):
@@ -126,9 +155,10 @@ def _run(words: list[str], launchers_flags: list[str]) -> NoReturn:
     from opscope.runner.script import Program
 
     if arguments.program is None:
-        raise OpscopeError("run needs a SCRIPT, -m MODULE or -- COMMAND (see opscope run --help)")
+        raise OpscopeError(f"{words[0]} needs a SCRIPT, -m MODULE or -- COMMAND (see opscope {words[0]} --help)")
     names = ("mode", "detail", "watch", "steps", "keep_going", "max_disk", "max_state", "breaks")
-    options = Options.parse(**{name: getattr(arguments, name) for name in names})
+    checking = {"checks": True, "stop_after": arguments.stop_after} if words[0] == "check" else {}
+    options = Options.parse(**{name: getattr(arguments, name) for name in names} | checking)
     program = Program(arguments.program, [*launchers_flags, *program_arguments], arguments.is_module)
     if follows_dashes and not program.is_for_python:
         run_command([arguments.program, *program.arguments], arguments.folder, options)
@@ -205,9 +235,9 @@ def _leave_ascii_locale() -> None:
 
 def _dispatch(words: list[str]) -> int:
     match words:
-        case ["run", *_]:
+        case ["run" | "check", *_]:
             _run(words, [])
-        case [flag, "run", *_] if flag.startswith(("--local_rank=", "--local-rank=")):
+        case [flag, "run" | "check", *_] if flag.startswith(("--local_rank=", "--local-rank=")):
             _run(words[1:], [flag])  # which deepspeed and torch.distributed.launch put first, for the script
         case ["retry", *_]:
             return _retry(words)
@@ -223,7 +253,7 @@ def _dispatch(words: list[str]) -> int:
         case ["completion", *_]:
             return _quietly(lambda: _complete(_parser().parse_args(words).shell))
         case [name, *_] if name != "inspect" and not name.startswith("-"):
-            raise unknown_command(name, ["inspect", "completion", "doctor", "retry"])
+            raise unknown_command(name, ["check", "inspect", "completion", "doctor", "retry"])
     arguments = _parser().parse_args(words)
     return _quietly(lambda: _inspect(arguments))
 

@@ -30,7 +30,7 @@ from opscope.analysis.inspection.results import (
     Tree,
 )
 from opscope.analysis.inspection.selection import Selection
-from opscope.analysis.results import RunInfo, Why
+from opscope.analysis.results import Finding, RunInfo, Why
 from opscope.formats.opening import foreign_source
 from opscope.recording.errors import OpscopeError, surprises, without_surprises
 from opscope.recording.filters import TensorFilter
@@ -88,6 +88,10 @@ class Recording:
     def why(self, *, attempt: int | None = None) -> Why:
         """Where the fault was born, how, and its path to the symptom. By default, in the first attempt that has one."""
         return self._index.why if attempt is None else self._index.why_in(attempt)
+
+    def findings(self, *, attempt: int | None = None) -> list[Finding]:
+        """The bugs that make no NaN, if `opscope check` made the recording. `why().checks` says what was looked for."""
+        return self.why(attempt=attempt).findings
 
     def diff(
         self,

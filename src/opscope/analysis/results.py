@@ -69,6 +69,30 @@ class HarmDone:
 
 
 @dataclass(frozen=True)
+class Finding(Site):
+    """A bug that makes no NaN. `text` has the evidence, and `id` is the kind.
+
+    It is `certain` if the run proves a fault, and `suspected` if it proves a fact that only the author can judge.
+    """
+
+    id: str = ""
+    certainty: Literal["certain", "suspected"] = "suspected"
+    text: str = ""
+    remedy: str = ""
+    source: Excerpt | None = None
+
+
+@dataclass(frozen=True)
+class Checked:
+    """How one kind of finding was looked for. `note` says why it was not, or what the look left out."""
+
+    id: str
+    looked: bool
+    note: str | None = None
+    silenced: int = 0  # findings, by comments in the source
+
+
+@dataclass(frozen=True)
 class Why:
     """Where a fault was born, how, and its path to the symptom."""
 
@@ -92,6 +116,8 @@ class Why:
     rows: list[int] | None = None  # the offending examples, by their indices in the data set
     batch: Batch | None = None
     clock: dict[str, int] = field(default_factory=dict)  # the program's own counts of steps, at the origin
+    findings: list[Finding] = field(default_factory=list)  # of `opscope check`
+    checks: list[Checked] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """Sets the rules up for one adapter, and takes what they decide into the recording."""
 
-from collections.abc import Callable
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 
 from opscope.capture.alarms import raise_alarm
 from opscope.capture.lineage import Flow
@@ -8,7 +10,8 @@ from opscope.capture.moment import Clock
 from opscope.capture.rules.follower import Follower
 from opscope.capture.rules.harm import HarmChecks, Incident
 from opscope.capture.rules.reactions import CodeTest
-from opscope.capture.rules.runs import ArrayOps
+from opscope.capture.rules.runs import ArrayOps, Event
+from opscope.capture.schedule import Schedule
 from opscope.capture.session import Session
 from opscope.capture.stacks import Stack
 from opscope.recording.vocabulary import Cause
@@ -20,7 +23,18 @@ def follower_for(
     session: Session, clock: Clock, ops: ArrayOps, on_harm: Callable[[Flow], None] = lambda _: None
 ) -> Follower:
     harm = HarmChecks(_Host(session, on_harm), clock, ops)
-    return Follower(session.lineage, clock, harm, ops, widens=not session.options.guards)
+    follower = Follower(session.lineage, clock, harm, ops, widens=not session.options.guards)
+    if session.options.checks:
+        follower.on_replaced = functools.partial(_note_replacement, session, clock, defaultdict(Schedule))
+    return follower
+
+
+def _note_replacement(session: Session, clock: Clock, due: dict[Hashable, Schedule], flow: Flow, event: Event) -> None:
+    (seq, site), birth, (nan, pos_inf, neg_inf, *_) = event, flow.birth, flow.summary
+    if due[flow.source.key, site.place].is_due():
+        born = {"birth_seq": birth.seq, "birth_site": birth.site.id, "birth_step": birth.step}
+        counts = {"nan": nan or 0, "inf": (pos_inf or 0) + (neg_inf or 0)}
+        session.writer.add("replacements", seq=seq, site=site.id, step=clock.now().step, **born, **counts)
 
 
 class _Host:

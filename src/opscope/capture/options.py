@@ -27,6 +27,8 @@ class Options:
     max_disk: int
     breaks: tuple[str, ...]
     max_state: int
+    checks: bool
+    stop_after: int | None
 
     @classmethod
     def parse(
@@ -40,17 +42,24 @@ class Options:
         max_disk: int | str = "2GB",
         breaks: str | Iterable[str] | None = None,
         max_state: int | str = "8GB",
+        checks: bool = False,
+        stop_after: int | None = None,
     ) -> "Options":
         if mode not in ("trace", "guard"):
             raise OpscopeError(f"mode must be 'trace' or 'guard', not {mode!r}")
         if detail not in ("health", "stats"):
             raise OpscopeError(f"detail must be 'health' or 'stats', not {detail!r}")
+        if checks and mode == "guard":
+            raise OpscopeError("the checks read every op, so they cannot run in guard mode")
+        if stop_after is not None and stop_after < 1:
+            raise OpscopeError(f"--stop-after takes a number of steps above zero, not {stop_after}")
         watches, filters = parse_watches(watch), tuple(_listed(breaks))
         for name in filters:
             if name.startswith("step=") and step_of_break(name) is None:
                 raise OpscopeError(f"a break at a step is written step=N, not {name!r}")
         state = 0 if str(max_state) == "0" else _size(max_state)
-        return cls(mode, detail, watches, *_step_range(steps), keep_going, _size(max_disk), filters, state)
+        disk = _size(max_disk)
+        return cls(mode, detail, watches, *_step_range(steps), keep_going, disk, filters, state, checks, stop_after)
 
     @property
     def guards(self) -> bool:

@@ -24,6 +24,7 @@ from opscope.capture.observers import Observer
 from opscope.capture.options import Options
 from opscope.capture.scene import Scene
 from opscope.capture.scenes import Scenes
+from opscope.capture.schedule import Schedule
 from opscope.capture.sites import Site, Sites
 from opscope.capture.sources import Sources, known_sources
 from opscope.capture.stacks import Stacks
@@ -77,7 +78,7 @@ class Session:
     """
 
     # The native tap reads these where they lie.
-    __slots__ = ("__dict__", "__weakref__", "is_in_window", "needs_attention", "observers", "op_count")
+    __slots__ = ("__dict__", "__weakref__", "is_in_window", "is_sampled", "needs_attention", "observers", "op_count")
 
     active: "Session | None" = None
 
@@ -105,6 +106,8 @@ class Session:
         self.is_open = True
         self.needs_attention = False
         self.is_in_window = options.covers(0)
+        self._samples = Schedule()
+        self.is_sampled = self._takes_sample()  # the checks get more facts of this step
         self.when_at_fault: list[Callable[[], None]] = []
         self.when_stopping: list[Callable[[], None]] = []
         self.step_savers: list[Callable[[int], None]] = []  # each is given the step that failed
@@ -494,19 +497,33 @@ class Session:
         )
 
     def _step_began(self) -> None:
-        self.is_in_window = self.options.covers(self.steps.current) and not self.stopper.has_stopped_program
+        has_ended = self.stopper.has_stopped_program or "stopped_after" in self.facts
+        self.is_in_window = self.options.covers(self.steps.current) and not has_ended
+        if self.steps.current == self.options.stop_after:
+            self.tell(self._end_early)
+        self.is_sampled = self._takes_sample()
         for adapter in self.adapters:
             adapter.step_began()
         self.scenes.step_began()
         for observer in self.observers:
             self.tell(functools.partial(observer.step_ended, self.steps.current - 1))
 
+    def _takes_sample(self) -> bool:
+        return self.options.checks and self.is_in_window and self._samples.is_due()
+
+    def _end_early(self) -> None:
+        """As if the program had called `sys.exit()`."""
+        if not self.is_stopping:
+            self.facts["stopped_after"], self.is_in_window = self.options.stop_after, False
+            raise SystemExit(0)
+
     def outcome(self) -> dict[str, Any]:
         """As much of its description as the exit status depends on, which may not have reached the disk."""
         return self.facts | {"rows": {"harms": self.harm_count}}
 
     def _describe(self) -> dict[str, Any]:
-        counts = {"ops": self.op_count, "steps": self.steps.count if self.op_count or self.check_count else 0}
+        steps = self.facts.get("stopped_after", self.steps.count)
+        counts = {"ops": self.op_count, "steps": steps if self.op_count or self.check_count else 0}
         return {**self.facts, **counts, "exchanges": dict(self.exchanges.counts), "gaps": list(self._gaps.values())}
 
     def _pins(self) -> tuple[set[int], set[int]]:

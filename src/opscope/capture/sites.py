@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from opscope.capture.stacks import Frame, Stack
 from opscope.capture.watches import SUMMARY, VALUE, Watch, matches, tensor_name
-from opscope.recording.vocabulary import Kind, Phase
+from opscope.recording.vocabulary import Gauge, Kind, Phase
 from opscope.recording.writer import Writer
 
 # Repeats of an op within a step get names of their own up to these limits. Later ones share a name and are numbered.
@@ -58,6 +58,7 @@ class Site:
     attributes: Attributes
     wants: frozenset[str]  # what watches ask of it
     wants_statistics: bool
+    gauge: Gauge | None = None  # what the checks measure of it, where it runs eagerly
 
     @property
     def keeps_value(self) -> bool:

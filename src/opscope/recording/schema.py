@@ -24,7 +24,8 @@ TABLES: dict[str, Columns] = {
     "events": _columns(
         "seq BIGINT, site INTEGER, step BIGINT, time BIGINT, duration BIGINT, inputs BIGINT[], shape BIGINT[],"
         "finite BOOLEAN, nan BIGINT, pos_inf BIGINT, neg_inf BIGINT, min DOUBLE, max DOUBLE, mean DOUBLE, norm DOUBLE,"
-        "zeros BIGINT, fingerprint BIGINT, attributes VARCHAR, call BIGINT, iteration BIGINT, sketch DOUBLE[]"
+        "zeros BIGINT, fingerprint BIGINT, attributes VARCHAR, call BIGINT, iteration BIGINT, sketch DOUBLE[],"
+        "tracked BIGINT[]"
     ),
     "graphs": _columns("id INTEGER, name VARCHAR, parent INTEGER"),
     "nodes": _columns(
@@ -40,6 +41,22 @@ TABLES: dict[str, Columns] = {
     "feeds": _columns("step BIGINT, seq BIGINT, name VARCHAR"),
     "fetches": _columns("step BIGINT, seq BIGINT, name VARCHAR"),
     "steps": _columns("step BIGINT, time BIGINT, loss DOUBLE"),
+    "weights": _columns(
+        "weight INTEGER, name VARCHAR, step BIGINT, seq BIGINT, stack INTEGER, holder_stack INTEGER, held BOOLEAN,"
+        "declared BOOLEAN, has_gradient BOOLEAN"
+    ),
+    "modes": _columns(
+        "model VARCHAR, layer VARCHAR, step BIGINT, stack INTEGER, training BOOLEAN, set_stack INTEGER,"
+        "weights INTEGER[], traced BOOLEAN"
+    ),
+    "readings": _columns(
+        "gauge VARCHAR, seq BIGINT, site INTEGER, step BIGINT, hits BIGINT, size BIGINT, flat_units BIGINT,"
+        "units BIGINT, fingerprint BIGINT, value DOUBLE, usual DOUBLE, element BIGINT[]"
+    ),
+    "replacements": _columns(
+        "seq BIGINT, site INTEGER, step BIGINT, birth_seq BIGINT, birth_site INTEGER, birth_step BIGINT, nan BIGINT,"
+        "inf BIGINT"
+    ),
     "trends": _columns("site INTEGER, first_step BIGINT, last_step BIGINT, min DOUBLE, max DOUBLE"),
     "flows": _columns(
         "id BIGINT, seq BIGINT, site INTEGER, step BIGINT, birth BIGINT, parent BIGINT, skipped BOOLEAN,"
@@ -89,6 +106,10 @@ REQUIRED: dict[str, list[str]] = {
     "feeds": ["step", "name"],
     "fetches": ["step", "name"],
     "steps": ["step"],
+    "weights": ["weight", "name", "step"],
+    "modes": ["model", "layer", "step", "stack", "training"],
+    "readings": ["gauge", "seq", "site", "step"],
+    "replacements": ["seq", "site", "step", "birth_seq", "birth_site", "birth_step", "nan", "inf"],
     "trends": ["site", "first_step", "last_step"],
     "flows": ["id", "seq", "site", "step", "birth"],
     "operands": ["flow", "position"],
@@ -138,7 +159,7 @@ FACT_ENTRIES: dict[str, dict[str, Form]] = {
 }
 # The keys of process.json.
 FACTS: dict[str, Form] = {
-    **dict.fromkeys(("pid", "ops", "steps", "skipped_updates"), _COUNT),
+    **dict.fromkeys(("pid", "ops", "steps", "skipped_updates", "stopped_after"), _COUNT),
     **dict.fromkeys(("member", "world_size"), _RANK),
     **dict.fromkeys(("started", "updated"), _SECONDS),
     **dict.fromkeys(("directory", "host", "framework", "tap", "ending", "error"), _TEXT),
@@ -147,6 +168,9 @@ FACTS: dict[str, Form] = {
     **{name: [str] for name in ("command", "restored", "spoilt")},
     "versions": {"*": _TEXT},
     "settings": dict,
-    "options": {"mode": str, "detail": str, "watch": [str], "first_step": (int, None), "end_step": (int, None)},
+    "options": {
+        **{"mode": str, "detail": str, "watch": [str], "checks": bool},
+        **dict.fromkeys(("first_step", "end_step", "stop_after"), (int, None)),
+    },
     **dict.fromkeys(("only_launched", "unhooked", "command_masked"), bool),
 }

@@ -1,5 +1,7 @@
 """The framework-neutral words that a recording is written in. docs/format.md explains each."""
 
+import functools
+import re
 from enum import StrEnum
 
 
@@ -74,6 +76,38 @@ ELEMENTWISE = frozenset({
     Kind.REMAINDER, Kind.POW, Kind.EXP, Kind.LOG, Kind.LOG1P, Kind.XLOGY, Kind.SQRT, Kind.RSQRT, Kind.ACOS, Kind.ACOSH,
     Kind.ATANH, Kind.ATAN2, Kind.LOGIT, Kind.GAMMA,
 })  # fmt: skip
+
+
+LOW_PRECISION = ("bfloat16", "float16")
+
+
+@functools.lru_cache(maxsize=4096)
+def primitive_of(kernel: str) -> str:
+    """The op that really ran, in lower case and with nothing but its letters and digits."""
+    name = kernel.split(".")[1] if kernel.startswith("aten.") else kernel
+    return "".join(filter(str.isalnum, name.lower())).removeprefix("foreach")
+
+
+_DRAWS = re.compile(
+    "rand(n|int|perm)?(like)?|normal|uniform|bernoulli|exponential|nativedropout|random|"
+    r"(stateless)?(random(uniform(int)?|(standard)?normal)|truncatednormal)(v\d)?"
+)
+
+
+def is_draw(primitive: str, kind: str, dtype: str, *, takes_key: bool) -> bool:
+    """Whether an op gives random numbers. One that `takes_key` reads a random key."""
+    uses_key = takes_key and not dtype.startswith("key") and "wrap" not in primitive
+    return kind not in (Kind.VIEW, Kind.MOVE) and (uses_key or _DRAWS.fullmatch(primitive) is not None)
+
+
+class Gauge(StrEnum):
+    """What `opscope check` measures of an op."""
+
+    FLAT = "flat"  # the elements at which an activation or a clamp passes no gradient
+    ROUNDING = "rounding"  # the increments that a sum in low precision loses
+    DRAW = "draw"  # a fingerprint of random numbers
+    DIVISOR = "divisor"  # its least magnitude, where that is far below its history
+    INPUT = "input"  # its greatest, where that is far above
 
 
 # The op that stands for a value which leaves the code of `torch.compile`.

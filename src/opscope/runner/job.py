@@ -51,6 +51,10 @@ def met_harm(facts: dict[str, Any]) -> bool:
     return bool(facts.get("rows", {}).get("harms") or facts.get("alarms"))
 
 
+def was_checked(facts: dict[str, Any]) -> bool:
+    return bool(facts.get("options", {}).get("checks"))
+
+
 def is_failure(error: BaseException | None) -> bool:
     return error is not None and not (isinstance(error, SystemExit) and error.code in (0, None))
 

@@ -11,7 +11,7 @@ from opscope.capture.stop import FAULT, UNKNOWN
 from opscope.recording.printable import printable
 from opscope.recording.vocabulary import Ending
 from opscope.runner.answer import ask_why
-from opscope.runner.job import met_harm
+from opscope.runner.job import met_harm, was_checked
 
 Facts = dict[str, Any]
 
@@ -37,6 +37,6 @@ def print_verdict(folder: Path, attempt: int | None, processes: list[Facts], ses
     # To the real stderr, which the program may have replaced or closed in `sys`.
     with suppress(OSError), open(2, "w", errors="replace", closefd=False) as stderr:
         stderr.write(text)
-    if has_harm and answer.status == FAULT:
+    if (has_harm or any(map(was_checked, processes))) and answer.status == FAULT:
         return FAULT
     return UNKNOWN if has_harm or any(facts.get("unhooked") for facts in processes) else None

@@ -44,7 +44,7 @@ def main() -> int:
         print(f"opscope: {printable(str(error))}")
         return 2
     print_lines(draw_why(answer, shutil.get_terminal_size().columns if Console().is_terminal else None), sys.stdout)
-    return STATUS[answer.verdict]
+    return STATUS["fault" if any(own.certainty == "certain" for own in answer.findings) else answer.verdict]
 
 
 def _from_memory() -> Why:

@@ -10,6 +10,7 @@ from rich.text import Text
 from opscope.analysis.results import CauseSite, Element, PathSite, TrendPoint, Why
 from opscope.analysis.wording import element, number
 from opscope.recording.phrases import place
+from opscope.views.findings import draw_findings
 from opscope.views.prose import VERDICT_STYLES, draw_excerpt, wrapped
 from opscope.views.text import plain
 
@@ -49,6 +50,7 @@ def draw_why(answer: Why, width: int | None = None) -> Iterator[Text]:
         yield Text()
     for note in dict.fromkeys(notes):
         yield from sentence(plain(note, "dim"))
+    yield from draw_findings(answer.findings, answer.checks, width)
 
 
 def _where(cause: CauseSite) -> str:

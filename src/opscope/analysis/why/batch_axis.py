@@ -5,29 +5,12 @@ import itertools
 import math
 from typing import NamedTuple
 
+from opscope.analysis.axes import REDUCING, RESHAPES, axis_after, dimensions_of
 from opscope.analysis.why.upstream import Tensor, Upstream
 from opscope.recording.reader import Row
-from opscope.recording.vocabulary import ELEMENTWISE, Kind, Phase
+from opscope.recording.vocabulary import Kind, Phase
 
 _MOST_OPS = 200_000
-_REDUCING = (Kind.SUM, Kind.MEAN, Kind.VARIANCE, Kind.NORM, Kind.EXTREMUM, Kind.LOGSUMEXP)
-_RESHAPES = ("view", "unsafeview", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expanddims")
-_TRANSPOSES = ("t", "transpose", "permute")
-_REORDERING = (
-    "index",
-    "gather",
-    "take",
-    "sort",
-    "topk",
-    "flip",
-    "roll",
-    "rev",
-    "embedding",
-    "unique",
-    "shuffle",
-    "packed",
-)
-_DIMENSIONS = ("dim", "dims", "axes", "axis", "dimension", "dimensions")
 
 
 class Placement(NamedTuple):
@@ -64,7 +47,7 @@ def placement_of(member: Row, upstream: Upstream) -> Placement | None:
         own
         and own.primitive == "cat"
         and len(own.inputs) == len(examples)
-        and _dimensions(own, len(shape)) in (None, [0])
+        and dimensions_of(own, len(shape)) in (None, [0])
     ):
         ends = tuple(itertools.accumulate((each.shape or [0])[0] for each in own.inputs))
         return Placement(member, ends[-1], 0, 1, ends) if shape[:1] == [ends[-1]] != [0] else None
@@ -125,14 +108,14 @@ def _through(own: Tensor, at: int, was: Placement, before: list[int] | None) -> 
         return was
     if before is None or after is None or axis >= len(before):
         return None
-    if own.primitive in _RESHAPES and math.prod(before) == math.prod(after):
+    if own.primitive in RESHAPES and math.prod(before) == math.prod(after):
         return _reshaped(was, was.inner * math.prod(before[axis + 1 :]), after)
-    dims = _dimensions(own, len(before))
-    if own.kind in _REDUCING and at == 0 and len(own.sources) <= 1 and (axis in (dims or ()) or math.prod(after) == 1):
+    dims = dimensions_of(own, len(before))
+    if own.kind in REDUCING and at == 0 and len(own.sources) <= 1 and (axis in (dims or ()) or math.prod(after) == 1):
         return was._replace(axis=None)
     if own.kind in (Kind.CROSS_ENTROPY, Kind.LOSS, Kind.CTC) and not after:
         return was._replace(axis=None)
-    moved = _axis_after(own, at, axis, before, after, dims)
+    moved = axis_after(own, at, axis, before, after, dims)
     return (
         was._replace(axis=moved)
         if moved is not None and 0 <= moved < len(after) and after[moved] == before[axis]
@@ -146,53 +129,3 @@ def _reshaped(was: Placement, stride: int, after: list[int]) -> Placement | None
         if tail and stride and not stride % tail and not tail * after[axis] % (stride * was.length):
             return was._replace(axis=axis, inner=stride // tail)
     return None
-
-
-def _axis_after(
-    own: Tensor, at: int, axis: int, before: list[int], after: list[int], dims: list[int] | None
-) -> int | None:
-    name = own.primitive
-    if name in _TRANSPOSES and (order := _permutation(own, len(before))):
-        return order.index(axis) if axis in order else None
-    if isinstance(spread := own.attributes.get("broadcast_dimensions"), list) and axis < len(spread):
-        return spread[axis] if isinstance(spread[axis], int) else None
-    if own.kind in ELEMENTWISE or name in ("expand", "broadcastto"):
-        return axis + len(after) - len(before)
-    if any(word in name for word in _REORDERING) and "backward" not in name:
-        is_index = at > 0 and len(own.inputs) > at and own.inputs[at].dtype.startswith(("int", "uint"))
-        sizes = own.attributes.get("slice_sizes")
-        is_untouched = (
-            axis not in dims if dims else isinstance(sizes, list) and sizes[axis : axis + 1] == [before[axis]]
-        )
-        if not (is_index or is_untouched or ("put" in name and at == 0)):
-            return None
-    if own.kind == Kind.MATMUL and "conv" not in name:
-        is_right = at == len(own.input_seqs) - 1 and at > 0 and name != "linear"
-        if axis == len(before) - (2 if is_right else 1) or (is_right and len(before) == 2):
-            return None
-    if dims and len(after) < len(before) and (own.kind in _REDUCING or name in ("select", "unbind")):
-        return None if axis in dims else axis - sum(dim < axis for dim in dims)
-    if name in ("stack", "pack"):
-        return axis + (axis >= (_dimensions(own, len(after)) or [0])[0])
-    alike = [at for at, length in enumerate(after) if length == before[axis]]
-    is_only = len(alike) == 1 and before.count(before[axis]) == 1
-    return alike[0] if is_only else None if name in _TRANSPOSES else axis
-
-
-def _dimensions(own: Tensor, rank: int) -> list[int] | None:
-    """Those that the op works along. TensorFlow has them in a constant."""
-    given = [own.attributes[name] for name in _DIMENSIONS if name in own.attributes]
-    given += [each.attributes.get("value") for each in own.inputs[1:][-1:] if each.primitive == "const"]
-    dims = given[0] if given and isinstance(given[0], list) else given[:1]
-    return [dim % rank for dim in dims] if rank and dims and all(type(dim) is int for dim in dims) else None
-
-
-def _permutation(own: Tensor, rank: int) -> list[int] | None:
-    order = list(range(rank))
-    if own.primitive == "t":
-        return order[::-1]
-    if all(type(own.attributes.get(name)) is int for name in ("dim0", "dim1")):
-        first, second = (own.attributes[name] % rank for name in ("dim0", "dim1"))
-        order[first], order[second] = second, first
-        return order
-    return found if isinstance(found := own.attributes.get("permutation"), list) else _dimensions(own, rank)

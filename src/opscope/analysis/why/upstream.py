@@ -11,7 +11,7 @@ from opscope.analysis.catalog import Catalog, among
 from opscope.analysis.dtypes import LIMITS
 from opscope.recording.arrays import decode
 from opscope.recording.reader import Row
-from opscope.recording.vocabulary import Kind, Phase
+from opscope.recording.vocabulary import Kind, Phase, primitive_of
 
 _WINDOW = 2048  # events that one query fetches
 _COLUMNS = "seq, site, step, inputs, shape, finite, nan, pos_inf, neg_inf, min, max, attributes"
@@ -133,10 +133,7 @@ class Tensor:
 
     @functools.cached_property
     def primitive(self) -> str:
-        """The op that really ran, in lower case and with nothing but its letters and digits."""
-        kernel = str(self.site["kernel"] or self.site["op"])
-        name = kernel.split(".")[1] if kernel.startswith("aten.") else kernel
-        return "".join(filter(str.isalnum, name.lower())).removeprefix("foreach")
+        return primitive_of(self.site["kernel"] or self.site["op"])
 
     @property
     def input_seqs(self) -> list[int]:

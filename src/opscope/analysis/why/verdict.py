@@ -7,6 +7,7 @@ from pathlib import PurePath
 
 from opscope.analysis import coverage, wording
 from opscope.analysis.catalog import Catalog, MissingRow
+from opscope.analysis.findings import look_for_findings
 from opscope.analysis.results import Why
 from opscope.analysis.why import guarded
 from opscope.analysis.why.fault import explain_harm
@@ -43,6 +44,14 @@ def why(reader: Reader, attempt: int | None = None) -> Why:
     parts = [part for part in reader.parts if attempt in (None, part.attempt)]
     if attempt is not None and not parts:
         raise OpscopeError(f"the recording has no attempt {attempt}")
+    answer = _verdict(reader, parts, attempt)
+    if any(part.facts.get("options", {}).get("checks") for part in parts):
+        findings, checks = look_for_findings(reader, parts)
+        return replace(answer, findings=findings, checks=checks)
+    return answer
+
+
+def _verdict(reader: Reader, parts: list[Part], attempt: int | None) -> Why:
     found = _best_answer(reader, parts)
     details = [] if found else _worth_a_look(reader, parts)
     gaps = coverage.gaps(reader, attempt)  # only now, as reading a large recording is what finds damage in it
@@ -119,7 +128,8 @@ def _unexplained_endings(reader: Reader, parts: list[Part]) -> list[coverage.Gap
 
 def _worth_a_look(reader: Reader, parts: list[Part]) -> list[str]:
     """What falls short of harm, but that someone who is hunting a NaN would want to know."""
-    texts = []
+    ends = {part.facts["stopped_after"] for part in parts if "stopped_after" in part.facts}
+    texts = [f"--stop-after ended the program after {count(steps, 'step')}." for steps in sorted(ends)]
     if skipped := max((part.facts.get("skipped_updates", 0) for part in parts), default=0):
         texts.append(f"The loss scaler skipped {count(skipped, 'update')} with non-finite gradients.")
     for part in [part for part in parts if part.facts.get("discarded")][:1]:

@@ -9,6 +9,8 @@ from opscope.capture.arrays.backlog import Backlog, Sums
 from opscope.capture.arrays.events import Events
 from opscope.capture.arrays.scaling import HandScaling
 from opscope.capture.arrays.survey import Survey
+from opscope.capture.checking.gauges import Gauges
+from opscope.capture.checking.model_notes import ModelNotes
 from opscope.capture.following import follower_for
 from opscope.capture.moment import Clock
 from opscope.capture.rules.runs import Taint
@@ -40,6 +42,7 @@ class BaseContext:
     def __init__(self, session: Session, framework: str, sums: Sums, thread: ThreadState) -> None:
         self.session = session
         self.events = Events(session)
+        self.gauges, self.notes = Gauges(session), ModelNotes(session)
         self.survey = Survey(session, self.events)
         self.clock = Clock(session.steps)
         self.scaling = HandScaling(self.clock)

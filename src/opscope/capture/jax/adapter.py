@@ -17,6 +17,7 @@ from opscope.capture.jax.context import Context
 from opscope.capture.jax.dispatch import Dispatcher
 from opscope.capture.jax.eager import EagerOp
 from opscope.capture.jax.features import Need
+from opscope.capture.jax.flax_modes import FlaxModes
 from opscope.capture.jax.gradients import GradientHooks
 from opscope.capture.jax.op_location import ALLOWED_SCOPE
 from opscope.capture.jax.read_outs import ReadOuts
@@ -45,6 +46,8 @@ class JaxAdapter:
         with context.features.hooking("the lines of an inlined function", Need.NON_FINITE_VALUE, hides_harm=False):
             patch_item(undo, private.staging_rules(), jit_p, _stage_call)
         GradientHooks(context).install(undo)
+        if session.options.checks:
+            FlaxModes(context).install(undo)
         AheadOfTime(context, self._dispatcher).install(undo)
         with suppress(AttributeError):  # it only saves time
             private.shorten_python_path(undo, self._dispatcher.call)

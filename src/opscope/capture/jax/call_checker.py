@@ -205,7 +205,7 @@ class CallChecker:
         again = plan.executable(plan.probes, Taps(frozenset().union(*groups)), False)(
             inputs[: len(program.argument_names)]
         )
-        real = again.tapped[0].values
+        real = {position: np.asarray(value) for position, value in again.tapped[0].values.items()}
         # The others only passed on what they were given.
         births = [group for group in groups if not any(summarize(real[at]).bad for at in group[1:])]
         return {position: deque([real[position]]) for group in births for position in group}

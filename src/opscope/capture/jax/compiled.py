@@ -8,11 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
+import numpy as np
+
 from opscope.capture.arrays.calls import Call, Graph
 from opscope.capture.arrays.triage import Triage
 from opscope.capture.arrays.values import are_finite
 from opscope.capture.jax import primitives, private
 from opscope.capture.jax.call_checker import CallChecker, is_suspect
+from opscope.capture.jax.checking import CallChecks
 from opscope.capture.jax.context import Context
 from opscope.capture.jax.graphs import graph_of
 from opscope.capture.jax.instrument import Taps
@@ -39,6 +43,9 @@ class Caller:
     taps: Taps
     triage: Triage
     constants: list[ValueRecord]
+    asked_for: frozenset[int]  # of the taps, those that are not only for the checks
+    checks: CallChecks | None
+    has_run: bool = False
     ran: dict[bytes, list[bool] | None] = field(default_factory=dict)  # by which blocks ran
     trips: int = 0  # of guard mode's check, in the latest calls
 
@@ -94,7 +101,11 @@ class CompiledFunction:
                 context.records.find(value) or context.records.enter(value, spot, f"{self._name}/constant")
                 for value in plan.program.constants
             ]
-            self._callers[spot] = Caller(graph, Taps(always, once), Triage(session), constants)
+            checks = CallChecks(context, plan, graph, spot) if session.options.checks else None
+            gauged = checks.gauges.needed - always - once if checks else frozenset[int]()
+            cut = gauged - checks.gauges.needed_whole if checks and jax.device_count() == 1 else frozenset[int]()
+            taps = Taps(always, once | gauged, cut)
+            self._callers[spot] = Caller(graph, taps, Triage(session), constants, always | once, checks)
         return self._callers[spot]
 
     def run(self, caller: Caller, arguments: Sequence[Any]) -> tuple[Ran, Notes]:
@@ -138,6 +149,9 @@ class CompiledFunction:
         self._note_arguments(spot, records)
         taints, passes = self._look_into(caller, call, arguments, records, ran)
         call.write(duration)
+        if caller.checks:
+            caller.checks.call_ran(call.seq, not caller.has_run, ran)
+        caller.has_run = True
         session.check_count += 1
         for _ in range(passes, ran.probes.passes(ran.vector)):
             context.pass_ended()
@@ -180,7 +194,7 @@ class CompiledFunction:
                 return {}, 1
             ran = self._with_all_probes(caller, arguments, ran)
         call.ran = self._which_ran(caller, ran)
-        kept = self._hand_out(call, ran)
+        kept = self._hand_out(caller, call, ran)
         taints, passes = dict[int, Taint](), 1
         if not is_finite or given:
             with surveying(self._context.survey, plan, caller.graph, call, arguments, records, self._feeds_of(records)):
@@ -214,11 +228,12 @@ class CompiledFunction:
         feeds = [at for at in self._feeds if not records[at].parameter][:_MOST_FEEDS]
         return [at for at in feeds if records[at].seq is not None]
 
-    def _hand_out(self, call: Call, ran: Ran) -> dict[int, deque[Any]]:
+    def _hand_out(self, caller: Caller, call: Call, ran: Ran) -> dict[int, deque[Any]]:
         """Give the call the values that were asked for. Returns those that a replay would need."""
         kept: dict[int, deque[Any]] = {}
         for tapped in ran.tapped:
-            for position, array in tapped.values.items():
+            for position in filter(caller.asked_for.__contains__, tapped.values):
+                array = np.asarray(tapped.values[position])
                 if position in self.plan.kept:
                     kept.setdefault(position, deque()).append(array)
                 call.watched(position, array, self.plan.iteration(position, tapped.iterations))

@@ -8,6 +8,7 @@ import numpy as np
 
 from opscope.capture.arrays.values import Array, is_float, summarize
 from opscope.capture.jax import invocations, primitives, private, spanning, wide
+from opscope.capture.jax.checking import read_eager_op
 from opscope.capture.jax.context import Context
 from opscope.capture.jax.locator import Spot
 from opscope.capture.jax.value_records import ValueRecord, to_host
@@ -79,6 +80,8 @@ class EagerOp:
                 shape = getattr(output if array is None or not spanning.is_partial(output) else array, "shape", None)
                 seq = context.events.add(site, edges, shape, array, summary, seen, **columns)
                 results.append(Result(array, seq, site, summary))
+            if session.options.checks and results:
+                read_eager_op(context, arguments, outputs[0], results[0])
             results = results or [self._without_output(spot, phase, edges, seen)]
             session.op_count += 1
             context.events.tell(seen)

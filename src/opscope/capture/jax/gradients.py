@@ -12,6 +12,7 @@ from jax.interpreters import partial_eval
 
 from opscope.capture.arrays.values import is_float
 from opscope.capture.jax import primitives, private
+from opscope.capture.jax.checking import mark_weights, write_eager_weights
 from opscope.capture.jax.context import Context
 from opscope.capture.jax.features import Need
 from opscope.capture.jax.locator import Spot
@@ -54,6 +55,8 @@ class GradientHooks:
             with self._session.bookkeeping("a gradient"):
                 self._begin(args[1:])
             self._context.run_pending(trains=True)
+        elif self._session.options.checks:
+            mark_weights(args[1:])
         returned = vjp(*args, **options)
         results = jax.tree.leaves(returned[0])
         if len(results) == 1 and np.ndim(results[0]) == 0 and is_float(str(getattr(results[0], "dtype", None))):
@@ -66,6 +69,8 @@ class GradientHooks:
             return
         context.gradient_began(spot)
         context.scaling.gradient_began()
+        if self._session.is_sampled:
+            write_eager_weights(context, spot, primals)
         values = jax.tree.leaves(primals)
         records = [context.records.find(value) for value in values]
         if any(record and not record.parameter for record in records):
@@ -121,14 +126,16 @@ class GradientHooks:
 
 def check_loss(context: Context, loss: Any, spot: Spot) -> None:
     """Of a gradient that is taken eagerly."""
-    if spot.where.is_differentiated or (array := to_host(loss)) is None:
+    if spot.where.is_differentiated or spot.where.weight is not None or (array := to_host(loss)) is None:
         return
     with context.session.lock:
         context.log_loss(float(array.real) if array.ndim == 0 else None)
-        if (record := context.records.find(loss)) and record.taint and record.seq is not None:
+        record = context.records.find(loss)
+        if record and record.seq is not None and (record.taint or context.session.options.checks):
             site = context.locator.only_site(spot, primitives.traits_of("grad").type, Phase.FORWARD, None)
             seq = context.events.add(site, (record.seq,), None, None, UNMEASURED, [])
-            context.harm.loss(record.taint, array.size, (seq, site))
+            if record.taint:
+                context.harm.loss(record.taint, array.size, (seq, site))
 
 
 def _lower_unmarked(lower: Function, /, ctx: Any, jaxpr: Any, *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from opscope.capture.arrays.values import Array
+from opscope.capture.checking.gauges import head
 from opscope.capture.jax import equations, private
 from opscope.capture.jax.probes import Probes
 from opscope.capture.jax.program import Block, Branches, Constant, Loop, Op, Program, Sharded
@@ -23,15 +23,19 @@ class Tapped(NamedTuple):
     """The values of one run of one block."""
 
     iterations: tuple[int, ...]
-    values: dict[int, Array]
+    values: dict[int, Any]  # each stays on its device until NumPy is given it
     device: int | None = None  # inside a `shard_map`
 
 
 class Taps(NamedTuple):
-    """The nodes whose values are to come out: in every run of their block, or only in its first."""
+    """The nodes whose values are to come out: in every run of their block, or only in its first.
+
+    Of those among them that are `cut`, the first rows are enough.
+    """
 
     always: frozenset[int] = frozenset()
     once: frozenset[int] = frozenset()
+    cut: frozenset[int] = frozenset()
 
 
 class Instrumenter:
@@ -52,8 +56,11 @@ class Instrumenter:
             vector = self.block(program.body, values, ())
             typed = zip(program.body.results, closed.out_avals, strict=True)  # a loop may have settled a weak type
             results = [private.with_weak_type_of(aval, values[at]) for at, aval in typed]
+            handed_out = (
+                head(_plain(values[at])) if at in self._taps.cut else _plain(values[at]) for at in self.returned
+            )
             # As integers, or `jax_debug_nans` would raise on them.
-            return [*results, *(_plain(values[at]) for at in self.returned), lax.bitcast_convert_type(vector, np.int32)]
+            return [*results, *handed_out, lax.bitcast_convert_type(vector, np.int32)]
 
         return private.trace(instrumented, closed.in_avals)
 

@@ -8,6 +8,7 @@ from opscope.capture.stacks import CALLERS, Frame, Stacks
 from opscope.recording.vocabulary import Owner
 
 LOSS_SCOPE = "opscope.loss"
+WEIGHT_SCOPE = "opscope.weight"  # within that of a loss, and followed by the path of a differentiated argument
 ALLOWED_SCOPE = "opscope.allow"
 _FORWARDERS = ("op", "meth", "__call__", "wrapped", "wrapper")
 _OPTIMIZERS = tuple(path.replace("/", os.sep) for path in ("/optax/", "/keras/src/optimizers/"))
@@ -24,6 +25,7 @@ class Where(NamedTuple):
     is_recomputed: bool = False
     is_loss: bool = False
     is_allowed: bool = False
+    weight: str | None = None
 
     @property
     def callers(self) -> tuple[Frame, ...]:
@@ -56,6 +58,8 @@ class Where(NamedTuple):
                 where = where._replace(is_transposed=False, is_recomputed=True)
             elif name == LOSS_SCOPE:
                 where = where._replace(is_loss=True)
+            elif name.startswith(WEIGHT_SCOPE):
+                where = where._replace(weight=name.removeprefix(WEIGHT_SCOPE))
             elif name == ALLOWED_SCOPE:
                 where = where._replace(is_allowed=True)
             elif "->" not in name and not self.is_in_library:  # einsum names a scope after its subscripts

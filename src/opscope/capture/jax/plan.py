@@ -104,7 +104,7 @@ class Plan:
             joint = None if is_alone or bits.is_fully_addressable else Gathered({})
             meanwhile(results)
             if returned:
-                handed_out = (np.asarray(spanning.gathered(own) if joint else own) for own in outputs[count:-1])
+                handed_out = (spanning.gathered(own) if joint else own for own in outputs[count:-1])
                 at_top.append(Tapped((), dict(zip(returned, handed_out, strict=True))))
             return Ran(results, probes, np.asarray(bits).view(np.float32), at_top, joint)
 

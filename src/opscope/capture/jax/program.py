@@ -126,6 +126,7 @@ class Program:
         self.makers: list[Op] = []  # by position, as is `avals`
         self.avals: list[Any] = []
         self.constants: list[Any] = []
+        self.weights: list[tuple[int, Where]] = []  # what is differentiated, which is marked only for the checks
         self.argument_names = with_paths(private.argument_names(closed))
         self.body = Block(None)
         self._tracebacks = tracebacks
@@ -213,6 +214,9 @@ class Program:
             return self._cond(equation, inputs, where, block)
         if name == "shard_map" and shards.can_enter(equation) and not primitives.calls_back(equation):
             return self._shard_map(equation, inputs, where, block)
+        if where.weight is not None:
+            self.weights += [(at, where) for at in inputs if isinstance(at, int) and not where.is_differentiated]
+            return inputs
         if name == "convert_element_type" and params["new_dtype"] == equation.invars[0].aval.dtype:
             name = "copy"  # it only settles whether the type is weak
         op = self._add("grad" if where.is_loss else name, where, block, inputs, [v.aval for v in equation.outvars])

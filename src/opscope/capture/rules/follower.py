@@ -1,17 +1,28 @@
 """Gives each result of an op the history of its non-finite elements. Healthy ops never come here."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from opscope.capture.lineage import Flow, Lineage, by_blame
 from opscope.capture.moment import Clock, Scaling
-from opscope.capture.rules import evidence, expectations, literals, overflows
+from opscope.capture.rules import evidence, expectations, literals, overflows, replacements
 from opscope.capture.rules.elements import Attribution, Share
 from opscope.capture.rules.harm import HarmChecks
 from opscope.capture.rules.recipes import Recipes
 from opscope.capture.rules.returns import Return
-from opscope.capture.rules.runs import Array, ArrayOps, OpRun, Region, Result, Taint, TaintedElements, Traits, size
+from opscope.capture.rules.runs import (
+    Array,
+    ArrayOps,
+    Event,
+    OpRun,
+    Region,
+    Result,
+    Taint,
+    TaintedElements,
+    Traits,
+    size,
+)
 from opscope.capture.stacks import is_constructing
 from opscope.recording.summary import Summary
 from opscope.recording.vocabulary import Cause, Phase
@@ -28,6 +39,7 @@ class Follower:
         self.clock, self.harm, self.returns = clock, harm, harm.returns
         self._lineage, self._ops, self._widens = lineage, ops, widens
         self._recipes = Recipes(lineage, ops)
+        self.on_replaced: Callable[[Flow, Event], None] | None = None
 
     def follow(self, run: OpRun) -> list[Taint | None]:
         """The taint of each result of an op that read a tainted value or gave a non-finite one."""
@@ -57,6 +69,9 @@ class Follower:
     def after_op(self, run: OpRun, taints: Sequence[Taint | None]) -> list[Taint | None]:
         """Notes what the op shows that the program expects. A result that has no taint yet may get one."""
         ops, step = self._ops, self.clock.now().step
+        if self.on_replaced:
+            for flow in replacements.replaced_by(run):
+                self.on_replaced(flow, run.event)
         found = expectations.tests_in(run, step, ops)
         answer = expectations.answer_of(run, found, ops)
         self.harm.after_op(run, found or [], expectations.note_lost(run, taints, ops))

@@ -13,6 +13,7 @@ from opscope.capture.session import Session
 from opscope.capture.stop import Rollback
 from opscope.capture.tensorflow import exports, private
 from opscope.capture.tensorflow.autograph import Untranslator
+from opscope.capture.tensorflow.checking import CheckingHooks
 from opscope.capture.tensorflow.context import Context
 from opscope.capture.tensorflow.eager import EagerOps
 from opscope.capture.tensorflow.functions import Functions
@@ -38,6 +39,9 @@ class TensorFlowAdapter:
         session.facts["versions"]["tensorflow"] = tf.__version__
         self._training = TrainingHooks(context, eager)
         self._training.install(undo)
+        self._checking = CheckingHooks(context)
+        if session.options.checks:
+            self._checking.install(undo)
         self._functions.install(undo)
         SavedFits(context).install(undo)
         ReadOuts(context, eager).install(undo)
@@ -61,6 +65,8 @@ class TensorFlowAdapter:
     def step_began(self) -> None:
         self._context.backlog.settle()
         self._context.step_ended()
+        if self._session.is_sampled:
+            self._checking.write_weights()
         if not self._context.journal.is_idle:
             self._context.journal.step_began(keeps_damage=bool(self._context.harm.spoilt_state))
 
@@ -78,6 +84,7 @@ class TensorFlowAdapter:
 
     def finish(self, failure: BaseException | None) -> None:
         self._context.backlog.settle()
+        self._checking.write_weights()
         if self._context.locator.has_places and not self._session.steps.has_begun:
             self._session.uses("tensorflow")
         if self._session.facts["framework"] == "tensorflow":

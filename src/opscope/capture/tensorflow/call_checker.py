@@ -1,5 +1,6 @@
 """After a call has run: records it, replays it if that is due, and passes on the history of what leaves it."""
 
+import functools
 import math
 from collections.abc import Container, Hashable, Iterator
 from dataclasses import dataclass, field
@@ -88,6 +89,8 @@ class CallChecker:
         passes.close(ran.duration)
         self._log_loss(probes, passes)
         first = self.last_seq = passes.call.seq
+        if plan.gauges:
+            plan.gauges.read(first, functools.partial(self._handed_out, ran.report, probes))
         writes = self._probes.last_writes(probes)
         if leaving or not self._context.journal.is_idle or self._context.session.has_fault:
             self._keep_old_values(ran, writes, leaving, is_fault=self._context.session.has_fault and not had_fault)
@@ -113,6 +116,10 @@ class CallChecker:
             visited = set(passes.call.visited)
             passes.call.ran = [position in visited or not value.is_float for position, value in enumerate(plan.values)]
             passes.close(None)
+
+    def _handed_out(self, report: Report, probes: Array, position: int) -> Array | None:
+        value = self._plan.values[position]
+        return numbers_in(report.held.get(value)) if probes[value.body.cells.start] else None
 
     def _pass_on(self, variable: Variable, known: ValueRecord, taint: Taint | None, event: Event) -> None:
         if taint:

@@ -21,12 +21,12 @@ def choose_outputs(body: Body, op: Op, needed: frozenset[int]) -> None:
         is_used = slot in needed or not op.bodies
         value.is_probed = value.is_float and is_new and slot in needed
         is_taped = (op.role is Role.TAPED or is_reported) and slot in needed
-        value.is_kept = value.is_plain and is_used and (is_taped or value.is_wanted) and _can_keep(body, value)
+        value.is_kept = value.is_plain and is_used and (is_taped or value.is_wanted) and can_keep(body, value)
     for write in op.writes:
         write.value.is_probed = write.value.is_checked = write.value.is_float
-        write.value.is_kept = write.value.is_wanted and _can_keep(body, write.value)
+        write.value.is_kept = write.value.is_wanted and can_keep(body, write.value)
     for value in op.values:
-        value.is_replayed = not _can_keep(body, value)
+        value.is_replayed = not can_keep(body, value)
         if value.is_in_v1_flow or op.node.op in ops.VARIABLES:
             value.is_kept = value.is_probed = value.is_checked = False
     is_skip = op.traits.is_test and any(given and given.is_gradient for given in op.inputs)  # of an update, perhaps
@@ -66,7 +66,7 @@ def role_of(node: Any, inputs: list[Value | None]) -> Role:
     return Role.COMPUTE if on_variables or (is_pure and not ops.writes_variables(node.op)) else Role.TAPED
 
 
-def _can_keep(body: Body, value: Value) -> bool:
+def can_keep(body: Body, value: Value) -> bool:
     """XLA needs both branches to give one shape."""
     return not body.is_hidden and not (body.is_xla and body.is_conditional and value.full_shape is None)
 

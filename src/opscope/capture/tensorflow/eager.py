@@ -22,7 +22,7 @@ from opscope.capture.tensorflow.locator import Note, is_in_dataset
 from opscope.capture.tensorflow.tensors import ValueRecord, numbers_in, read_variable
 from opscope.capture.tensorflow.writes import Writes
 from opscope.recording.summary import FINITE, UNMEASURED
-from opscope.recording.vocabulary import Cause, Phase
+from opscope.recording.vocabulary import Cause, Gauge, Phase
 
 _UPDATES = ("AssignAddVariableOp", "AssignSubVariableOp")
 _LARGEST_MEASURED_ANYWAY = 2**14
@@ -152,14 +152,14 @@ class EagerOps:
         node, iteration = session.sites.next_node(place, session.steps.name_epoch)
         session.op_count += 1
         site = None
-        if not (is_tainted or iteration or session.observers):
+        if not (is_tainted or iteration or session.observers or session.is_sampled):
             if len(outputs) == 1 and not op.writes:
                 site = self._record_healthy(op, place, node, edges, outputs[0], None)
             elif op.name in _UPDATES and not self._context.journal.is_armed:
                 site = self._record_healthy(op, place, node, edges, updated[0], given[0])
         if site is None:
             call = _Call(op, inputs, given, attributes, place, node, iteration, edges, is_tainted, before)
-            site = self._record_any(call, outputs, updated)
+            site = self._record_any(call, outputs, updated, is_taped=is_taped)
         if op.is_collective:
             self._tracker.collectives.op_checked(op.name, inputs)
         if is_taped:
@@ -177,7 +177,7 @@ class EagerOps:
         """The ordinary op, in less time: one finite result at a site that is known, and that no watch asks for."""
         session, dtype = self._session, private.dtype_of(tensor)
         site = place.sites.get((node, 0, dtype))
-        if site is None or site.wants or site.wants_statistics or not is_number(dtype):
+        if site is None or site.wants or site.wants_statistics or site.gauge or not is_number(dtype):
             return None
         shape, summary = private.shape_of(tensor), FINITE
         if _needs_a_look(op, dtype, shape, edges) and id(tensor) not in self._backlog.finite:
@@ -191,7 +191,7 @@ class EagerOps:
             variable.seq = seq
         return site
 
-    def _record_any(self, call: _Call, outputs: Sequence[Any], updated: Sequence[Any]) -> Site:
+    def _record_any(self, call: _Call, outputs: Sequence[Any], updated: Sequence[Any], *, is_taped: bool) -> Site:
         session, (op, inputs, given, attributes, place, node, iteration, edges, is_tainted, _) = self._session, call
         written = [(tensor, known) for tensor, known in zip(inputs, given, strict=True) if op.writes and known.variable]
         updated = [inputs[1]] * len(written) if op.is_assignment else updated
@@ -204,10 +204,16 @@ class EagerOps:
             is_read = is_unsure or (is_wanted and is_number(dtype))
             array = private.array_of(tensor) if is_read else None
             summary = summarize(array) if array is not None else FINITE if is_number(dtype) else UNMEASURED
-            numbers = _numbers_given(call) if site.wants_statistics else ()
-            columns = {"attributes": site.attributes + numbers} if numbers else {}
+            numbers = _numbers_given(call) if site.wants_statistics or session.is_sampled else ()
+            columns: dict[str, Any] = {"attributes": site.attributes + numbers} if numbers else {}
+            if session.is_sampled and not is_taped:
+                columns["tracked"] = []
             seq = self._events.add(site, edges, shape, array, summary, seen, time=time, iteration=iteration, **columns)
             results.append(Result(array, seq, site, summary))
+            if site.gauge and self._context.gauges.is_due(site, site.gauge, shape):
+                is_sum = site.gauge is Gauge.ROUNDING
+                others = [own for own in map(numbers_in, inputs) if own is not None and (is_sum or own.size == 1)]
+                self._context.gauges.read(site.gauge, seq, site, private.array_of(tensor), others)
         event = results[0][1:3] if results else self._without_output(place, node, edges, attributes, seen)
         self._events.tell(seen)
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from opscope.capture.allowance import allowance
 from opscope.capture.arrays.context import ThreadState
+from opscope.capture.checking.gauges import gauge_for
 from opscope.capture.session import Session
 from opscope.capture.sites import OpType, Place, Site
 from opscope.capture.stacks import CALLERS, Frame, Stack
@@ -184,7 +185,8 @@ class Locator:
         """Of an eager op, whose `attributes` are names and values in turn."""
         if (node, slot, dtype) not in place.sites:
             recorded = ops.recorded_attributes(place.type.op, attributes)
-            place.sites[node, slot, dtype] = self._session.sites.add(place, node, slot, dtype, device, recorded)
+            site = place.sites[node, slot, dtype] = self._session.sites.add(place, node, slot, dtype, device, recorded)
+            site.gauge = gauge_for(place, dtype) if self._session.options.checks else None
         return place.sites[node, slot, dtype]
 
     def notes_of(self, graph: Any) -> GraphNotes:

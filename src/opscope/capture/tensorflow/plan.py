@@ -8,6 +8,7 @@ from typing import Any
 
 from opscope.capture.arrays.calls import Graph, Shape
 from opscope.capture.arrays.values import is_float, is_number
+from opscope.capture.checking.graph_gauges import GraphGauges
 from opscope.capture.rules.runs import Traits
 from opscope.capture.sites import Site
 from opscope.capture.tensorflow import ops, private
@@ -162,6 +163,7 @@ class Plan:
     loss: Value | None  # at its root, if anything needs that value
     has_bad_constant: bool
     watched_variables: list[Value]  # arguments, or a session's nodes, that stand for a variable
+    gauges: GraphGauges | None
 
     @functools.cached_property
     def last_writes(self) -> dict[Variable, Value]:

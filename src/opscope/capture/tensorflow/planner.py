@@ -8,9 +8,11 @@ import tensorflow as tf
 
 from opscope.capture.arrays.calls import Graph, Node
 from opscope.capture.arrays.values import is_number, summarize
+from opscope.capture.checking.gauges import Gauges
+from opscope.capture.checking.graph_gauges import GraphGauges
 from opscope.capture.session import Session
 from opscope.capture.tensorflow import ops, private
-from opscope.capture.tensorflow.choices import assign_cells, choose_outputs, role_of
+from opscope.capture.tensorflow.choices import assign_cells, can_keep, choose_outputs, role_of
 from opscope.capture.tensorflow.covering_probes import thin_probes
 from opscope.capture.tensorflow.listings import Key, Library, Listing
 from opscope.capture.tensorflow.locator import Locator, Note, is_in_dataset
@@ -34,12 +36,13 @@ class Planner:
         self,
         session: Session,
         locator: Locator,
+        gauges: Gauges,
         library: Library,
         variable_at: Callable[[int], Variable | None],
         caller: Note,
     ) -> None:
         self._session, self._locator, self._library = session, locator, library
-        self._variable_at, self._caller = variable_at, caller
+        self._gauges, self._variable_at, self._caller = gauges, variable_at, caller
         self._values: list[Value] = []
         self._edges: list[list[int]] = []
         self._control_edges: dict[int, list[int]] = {}
@@ -65,12 +68,13 @@ class Planner:
         for result in top.results if reports else ():
             if result and result.is_float:
                 result.is_kept = True
-        thin_probes(top)
-        assign_cells(top, 0)
         nodes = [
             Node(value.site, edges, self._control_edges.get(value.position, ()), value.full_shape)
             for value, edges in zip(self._values, self._edges, strict=True)
         ]
+        gauges = self._gauge(nodes) if self._session.options.checks and listing.definition and not reports else None
+        thin_probes(top)
+        assign_cells(top, 0)
         _, last, loss = self._roots[-1] if self._roots else (None, None, None)
         passes = list(dict.fromkeys(body for body, note, _ in self._roots if last and note.stack is last.stack))
         graph = Graph(self._session, listing.name, nodes)
@@ -81,7 +85,19 @@ class Planner:
                 graph.all_finite[value.position] = None
         handles = [*top.own_arguments, *(op.first for op in top.ops if op.node.op in ops.VARIABLES)]
         watched = [value for value in handles if value.variable and value.site.wants and not guards]
-        return Plan(top, graph, self._values, self._variables, passes, loss, self._has_bad_constant, watched)
+        return Plan(top, graph, self._values, self._variables, passes, loss, self._has_bad_constant, watched, gauges)
+
+    def _gauge(self, nodes: list[Node]) -> GraphGauges:
+        """Not inside a loop, which would have to call Python in each iteration."""
+
+        def can_hand_out(position: int) -> bool:
+            value = self._values[position]
+            return is_number(value.dtype_name) and can_keep(value.body, value) and not value.body.is_repeated
+
+        gauges = GraphGauges(self._gauges, nodes, can_hand_out)
+        for position in gauges.needed:
+            self._values[position].is_kept = True
+        return gauges
 
     def _fill(self, body: Body, results: Iterable[int], caller: Note, prefix: str) -> None:
         listing, results = body.listing, frozenset(results)

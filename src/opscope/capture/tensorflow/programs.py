@@ -53,7 +53,7 @@ class Program:
         reports: bool,
     ) -> None:
         self.context, self.library, self.caller = context, library, caller
-        self.plan = Planner(context.session, context.locator, library, variables.get, caller).plan(
+        self.plan = Planner(context.session, context.locator, context.gauges, library, variables.get, caller).plan(
             library.function(name), device, reports=reports
         )
         self.checker, self.reports = CallChecker(context, self.plan), Reports(self.plan)

@@ -53,7 +53,13 @@ class ReadOuts:
 
     def _was_read(self, tensor: Any) -> bool:
         context, session, known = self._context, self._session, self._context.tensors.find(tensor)
-        if known is None or known.taint is None or context.locator.thread.is_hidden or not session.is_in_window:
+        if known is None or context.locator.thread.is_hidden or not session.is_in_window:
+            return False
+        if known.taint is None:
+            if session.is_sampled and known.seq is not None:
+                with session.bookkeeping("a read-out"):
+                    stack = context.locator.here()
+                    self._eager.mark(ops.traits_of(_method(stack), Kind.READ), (known.seq,), stack)
             return False
         with session.bookkeeping("a read-out"):
             stack, array = context.locator.here(), numbers_in(tensor)

@@ -17,6 +17,7 @@ from opscope.capture.session import Session, warn
 from opscope.capture.stop import Rollback
 from opscope.capture.torch import exactness, native, private
 from opscope.capture.torch.backups import Backups
+from opscope.capture.torch.checking import CheckingHooks
 from opscope.capture.torch.features import optional
 from opscope.capture.torch.keeper import Keeper
 from opscope.capture.torch.links import TracingLink
@@ -56,6 +57,10 @@ class TorchAdapter:
         undo.callback(self._let_go)
         hooks.passes = self._choose_passes()
         hooks.passes.install(undo)
+        self._checking = CheckingHooks(session, self._modules, self._locator, self._recorder)
+        if session.options.checks:
+            self._checking.install(undo)  # first, so that its hook on a backward pass runs once the step is counted
+            hooks.on_model_called = self._checking.model_called
         hooks.install(undo)
         self._tap.install(undo)
         self._recorder.backlog.install(undo)
@@ -158,6 +163,8 @@ class TorchAdapter:
     def finish(self, failure: BaseException | None) -> None:
         self._note_settings()
         with private.unobserved():
+            if self._session.options.checks and not failure:
+                self._checking.write_weights()
             if failure:
                 self._recorder.lookups.program_failed(failure)
             if not (failure and self._recorder.lookups.has_asserted(failure)):
@@ -211,6 +218,8 @@ class TorchAdapter:
         with self._session.bookkeeping("a read-out"), private.unobserved():
             if call := recorder.observe(op, [tensor], sys._getframe()):
                 recorder.tracker.read_out(call)
+                if self._session.options.checks:
+                    recorder.mark(op, [tensor])
                 if op.base == "numpy":  # which shares the tensor's memory
                     recorder.exposed(call)
                     for memory in filter(None, (operand.memory for operand in call.operands)):

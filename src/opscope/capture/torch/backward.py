@@ -15,7 +15,7 @@ from opscope.capture.torch.ops import pseudo_op
 from opscope.capture.torch.recorder import Recorder
 from opscope.recording.vocabulary import Kind
 
-_BACKWARD = pseudo_op("backward", Kind.READ)
+BACKWARD = pseudo_op("backward", Kind.READ)
 
 
 def traced_backward(
@@ -29,7 +29,7 @@ def traced_backward(
         if private.current_node() is None:
             undo.callback(_stop_scaling, recorder)
             with session.bookkeeping("the loss"), private.unobserved():
-                if call := recorder.observe(_BACKWARD, tensors, sys._getframe()):
+                if call := recorder.observe(BACKWARD, tensors, sys._getframe()):
                     recorder.tracker.loss(call, is_scaled=is_scaled)
                     factor = private.constant_factor(tensors[0]) if tensors else None
                     if is_scaled:

@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
+from opscope.capture.checking.gauges import Gauges
 from opscope.capture.observers import Seen, tensor_info
 from opscope.capture.rules.runs import Event
 from opscope.capture.session import Session
 from opscope.capture.sites import Site
-from opscope.capture.torch import values
+from opscope.capture.torch import gauged, values
 from opscope.capture.torch.calls import Call, Operand
 from opscope.recording.summary import UNMEASURED, Summary
 
@@ -22,7 +23,7 @@ DUE, DUE_IF_TAINTED = Summary(), Summary()
 class Events:
     def __init__(self, session: Session) -> None:
         self.wants_statistics = session.options.detail == "stats"
-        self._session = session
+        self._session, self._gauges = session, Gauges(session)
 
     def name(self, call: Call) -> None:
         call.node, call.iteration = self._session.sites.next_node(call.place, self._session.steps.name_epoch)
@@ -60,6 +61,8 @@ class Events:
             extra["attributes"] = call.attributes
         if call.iteration is not None:
             extra["iteration"] = call.iteration
+        if session.is_sampled:
+            extra["tracked"] = gauged.tracked_inputs(inputs)
         if site.wants_statistics and elements is not None and values.holds_numbers(elements):
             summary, columns = values.statistics(elements, summary)
             extra |= columns
@@ -69,6 +72,8 @@ class Events:
         seq = session.writer.add_event(site.id, step, began, duration, edges, shape, summary, extra or None)
         if site.keeps_value and elements is not None:
             self._keep(site, seq, elements)
+        if site.gauge and elements is tensor and elements is not None:
+            gauged.read(self._gauges, call, seq, site, elements, inputs)
         if session.observers:
             info = tensor_info(site, (session.attempt, session.rank, seq), step, shape, summary)
             self._tell(call, Seen(info, tensor is not None, site.wants, functools.partial(values.to_numpy, elements)))
@@ -77,6 +82,8 @@ class Events:
     def _new_site(self, call: Call, slot: int | None, tensor: Tensor | None) -> Site:
         dtype, device = (None, None) if tensor is None else (values.dtype_name(tensor.dtype), str(tensor.device))
         site = self._session.sites.add(call.place, call.node, slot, dtype, device, call.attributes)
+        if self._session.options.checks and tensor is not None:
+            site.gauge = gauged.gauge_of(call, site, tensor)
         call.place.sites[call.node, slot, None if tensor is None else tensor.dtype] = site
         return site
 

@@ -155,7 +155,7 @@ class TracingLink(Link):
 
     def site(self, place: Place, count: int, slot: int | None, dtype: torch.dtype | None) -> Site | None:
         site = place.sites.get((place.repeats.names[count], slot, dtype))
-        return None if site is None or site.wants else site
+        return None if site is None or site.wants or site.gauge else site
 
     def attributes(self, op: Op, args: Any, kwargs: dict[str, Any]) -> tuple[Attributes, str]:
         attributes = attributes_of(op, args, kwargs)

@@ -165,13 +165,20 @@ class Modules:
             return label, f"{label}.{name}"
         return None
 
+    def definition_of(self, parameter: Tensor) -> tuple[str, Stack | None] | None:
+        """Its full name, and where it was assigned to its module."""
+        if (owner := self.owner_of(parameter)) is None:
+            return None
+        module, name = self._parameter_owners[id(parameter)]
+        return owner[1], (self.definitions.get(module()) or {}).get(name)  # type: ignore[arg-type]
+
     def standing_for(self, tensor: Tensor) -> Tensor:
         """The tensor that recorded ops use in its place."""
         return tensor
 
     def holders(self) -> Iterator[Holder]:
         names: dict[int, str] = {}
-        updated = {id(own): stack for each, (_, stack) in list(self.updates.items()) for own in _weights_of(each)}
+        updated = {id(own): stack for each, (_, stack) in list(self.updates.items()) for own in weights_of(each)}
         for module in list(self._parents):
             if isinstance(module, GraphModule) and module not in self._paths:
                 continue  # the compiler's, which has names of its own for the program's state
@@ -181,7 +188,7 @@ class Modules:
                     stack = (self.definitions.get(module) or {}).get(name)
                     yield Holder(f"the {role} {names[id(tensor)]}", tensor, role, stack, updated.get(id(tensor)))
         for optimizer in list(self.optimizers):
-            for parameter in _weights_of(optimizer):
+            for parameter in weights_of(optimizer):
                 if id(parameter) not in names:
                     yield Holder(unnamed(parameter), parameter, update_stack=updated.get(id(parameter)))
                 for key, value in optimizer.state.get(parameter, {}).items():
@@ -202,5 +209,5 @@ class Modules:
         return module
 
 
-def _weights_of(optimizer: Optimizer) -> Iterator[Tensor]:
+def weights_of(optimizer: Optimizer) -> Iterator[Tensor]:
     return (weight for group in getattr(optimizer, "param_groups", ()) for weight in group["params"])

@@ -3,6 +3,7 @@
 Enum members are bound to module names, because Python 3.11 is slow to look them up.
 """
 
+import sys
 import time
 from collections.abc import Iterable
 from types import FrameType
@@ -142,6 +143,11 @@ class Recorder:
         call = self.begin(op, place, ([inner for tensor in tensors for inner in private.unwrapped(tensor)],), {})
         self._look_for_unseen_writes(call, call.operands)
         return call
+
+    def mark(self, op: Op, tensors: Iterable[Tensor] = ()) -> None:
+        """Give such a use an event, for the checks."""
+        if call := self.observe(op, tensors, sys._getframe()):
+            self._events.mark(call)
 
     def read(self, call: Call, position: int, tensors: list[Tensor]) -> None:
         """Give a collective its operands. They are looked at afresh, as no result here will show what they held."""

@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from opscope.capture.moment import Scaling
 from opscope.capture.patches import StandIn, patch
 from opscope.capture.session import Session
-from opscope.capture.stacks import is_constructing
+from opscope.capture.stacks import Stack, is_constructing
 from opscope.capture.torch import private, updates
 from opscope.capture.torch.backlog import Backlog
 from opscope.capture.torch.backups import Backups
@@ -71,6 +71,7 @@ class TrainingHooks:
         self._accumulates = False  # the program has called backward(), as opposed to torch.autograd.grad
         self._logged_step = -1
         self.passes = Passes()
+        self.on_model_called: Callable[[Module, Stack], None] = lambda _module, _stack: None
 
     def install(self, undo: ExitStack) -> None:
         def guarded(hook: Function, *leading: Any) -> Function:
@@ -173,6 +174,8 @@ class TrainingHooks:
         if self._session.is_in_window and not private.is_tracing():
             if not self._recorder.backlog.is_capturing:
                 self.passes.model_called(stack, module, args, kwargs, may_train=expects_backward or not trains)
+            if module is not None:
+                self.on_model_called(module, stack)
             named = {f"input{position}": value for position, value in enumerate(args)} | kwargs
             self._fed(dict(_tensors_within(named)))
 

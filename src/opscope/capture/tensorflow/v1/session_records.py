@@ -34,7 +34,9 @@ class Signature:
         named = {watch.node for watch in session.options.watch if watch.node}
         library, listing = list_run(graph, feeds, fetches, targets, named, fetch)
         caller = context.locator.note("", "Session.run", session.stacks.here())
-        plan = self.plan = Planner(session, context.locator, library, lambda _: None, caller).plan(listing, "")
+        plan = self.plan = Planner(session, context.locator, context.gauges, library, lambda _: None, caller).plan(
+            listing, ""
+        )
         self.checker, self.taps = CallChecker(context, plan), Taps(plan)
         outputs = (value for op in plan.top.ops for value in op.outputs if is_number(value.dtype_name))
         wanted = [value for value in outputs if value.is_kept or value.cell is not None]

@@ -95,7 +95,7 @@ class TracingTap : public Tap {
     } else {
       visit(position);
     }
-    if (!session_.holds(NAME("is_in_window"))) return false;
+    if (!session_.holds(NAME("is_in_window")) || session_.holds(NAME("is_sampled"))) return false;
     const bool has_met_device = backlog_.holds(NAME("has_met_device"));
     run.place = &sites_.place(*call.op, position.stack, scope(), behind);
     __builtin_prefetch(run.place->repeats.ptr());

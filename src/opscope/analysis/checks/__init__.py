@@ -1,0 +1,1 @@
+"""One file for each kind of bug that makes no NaN. `analysis/findings.py` runs them."""

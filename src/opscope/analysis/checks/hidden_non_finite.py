@@ -1,0 +1,70 @@
+"""An overflow or a NaN is replaced by a clamp or `nan_to_num`, and the program goes on with the replacement."""
+
+from collections.abc import Iterator
+
+from opscope.analysis.results import Finding
+from opscope.analysis.training.run import Run
+from opscope.analysis.training.values import Value, downstream, reachable
+from opscope.recording.phrases import count
+from opscope.recording.vocabulary import Kind
+
+_SATURATING = ("sigmoid", "logistic", "tanh")
+_COUNTING = (Kind.VIEW, Kind.CAST, Kind.MOVE, Kind.SUM)
+
+
+def hidden_non_finite(run: Run) -> Iterator[Finding]:
+    ops, seen = run.loader.ops, set[int]()
+    for row in run.replacements:
+        birth, hider = ops.get(row["birth_site"]), run.values.get(row["seq"])
+        if birth is None or hider is None or birth.stack in seen:
+            continue
+        seen.add(birth.stack)
+        if _is_discarded(hider) or _divides_by_count(run.values.get(row["birth_seq"])):
+            continue
+        forward = ops.get(birth.forward_site) if birth.forward_site is not None else None
+        op = f"The gradient of {forward.name}" if forward else birth.name
+        made = (
+            f"makes {count(row['nan'], 'NaN')} from finite numbers"
+            if row["nan"]
+            else f"overflows {birth.dtype} in {count(row['inf'], 'element')}"
+        )
+        text = f"{op} {made}, first at step {row['birth_step']}. {hider.op.name} at {run.line(hider.op.stack)} puts other numbers in their place"
+        text += ", so the program goes on with values that are finite and wrong."
+        remedy = (
+            "Keep the op's inputs within its domain."
+            if row["nan"]
+            else "Compute it in a wider dtype, or scale its inputs down."
+        )
+        born = {"site": birth.id, "step": row["birth_step"], "seq": row["birth_seq"]}
+        yield run.finding(born, "suspected", text, f"{remedy} Then the replacement has nothing to hide.")
+
+
+def _is_discarded(hider: Value) -> bool:
+    """Whether each use masks the replacement, or would give the same for the true value."""
+    same = downstream(hider, lambda own: own.op.caller == hider.op.caller or own.source is not None) | {hider}
+    users = [
+        user for own in same for user in own.users if user not in same and (hider.is_backward or not user.is_backward)
+    ]
+    return bool(users) and all(user.primitive in _SATURATING or _masks(user, same) for user in users)
+
+
+def _masks(user: Value, given: set[Value]) -> bool:
+    by_mask = any(own.origin.dtype == "bool" for own in user.inputs if own not in given)
+    return by_mask and user.kind in (Kind.WHERE, Kind.MUL, Kind.MOVE)
+
+
+def _divides_by_count(birth: Value | None) -> bool:
+    """The mean of a group that has no members is missing data."""
+    if birth is None or birth.kind != Kind.DIV or len(birth.inputs) < 2:
+        return False
+
+    def summed(value: Value) -> list[Value]:
+        return (
+            value.inputs
+            if value.op.is_float
+            and (value.kind in _COUNTING or "scatter" in value.primitive or "add" in value.primitive)
+            else []
+        )
+
+    leaves = [own for own in reachable(birth.inputs[1:], summed) if not summed(own)]
+    return all(not own.op.is_float or own.is_constant or own.primitive in ("onehot", "bincount") for own in leaves)

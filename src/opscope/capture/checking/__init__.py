@@ -1,0 +1,1 @@
+"""The facts that only `opscope check` records. They decide nothing: `analysis/checks/` does."""
