@@ -148,7 +148,7 @@ def test_the_budget_drops_old_healthy_steps_but_keeps_ancestors_and_trends(run):
             (model(torch.randn(4)) - target).square().mean().backward()
             optimizer.step()
         """,
-        *("--max-disk", "400kB", "--watch", "Linear/addmm:0"),
+        *("--max-disk", "400kB", "--max-state", "0", "--watch", "Linear/addmm:0"),
     )
     answer, reader = done.json("why"), Reader(done.recording)
 

@@ -37,10 +37,10 @@ def ask(run):
 def test_a_back_end_whose_module_offers_next_to_nothing_is_recorded(mode, ask):
     """`torch.mps` has no `is_initialized`, for one. Its autocast is followed all the same."""
     source = """
-        model = nn.Linear(4, 4)
-        optimizer = torch.optim.SGD(model.parameters(), 0.0)
         for name in ("is_initialized", "get_rng_state", "set_rng_state", "synchronize", "current_stream"):
             delattr(simdevice, name)
+        model = nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters(), 0.0)
         for scale in (1, 1e5):
             with torch.autocast("sim", torch.float16):
                 result = model(torch.rand(8, 4) * 0 + scale)  # here

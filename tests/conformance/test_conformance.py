@@ -80,7 +80,8 @@ def test_a_healthy_guarded_run_records_its_losses_and_no_op(ran, program):
 
 def test_in_guard_mode_watches_and_statistics_are_of_the_step_that_failed(ran):
     recording = ran.open("guard-watch")
-    (tensor,) = logs_in(recording)
+    *earlier, tensor = logs_in(recording)
+    assert [own.step for own in earlier] in ([], [1])  # eager ops are kept from the step before, for the causes
     assert (tensor.step, tensor.neg_inf, tensor.mean) == (2, 1, pytest.approx(LOGS[2].ravel()[:5].mean(), rel=1e-5))
     np.testing.assert_allclose(recording.value(tensor).ravel(), [*LOGS[2].ravel()[:5], -np.inf], atol=1e-6)
 

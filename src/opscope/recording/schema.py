@@ -45,6 +45,7 @@ TABLES: dict[str, Columns] = {
         "weight INTEGER, name VARCHAR, step BIGINT, seq BIGINT, stack INTEGER, holder_stack INTEGER, held BOOLEAN,"
         "declared BOOLEAN, has_gradient BOOLEAN"
     ),
+    "layers": _columns("module VARCHAR, stack INTEGER"),
     "modes": _columns(
         "model VARCHAR, layer VARCHAR, step BIGINT, stack INTEGER, training BOOLEAN, set_stack INTEGER,"
         "weights INTEGER[], traced BOOLEAN"
@@ -107,6 +108,7 @@ REQUIRED: dict[str, list[str]] = {
     "fetches": ["step", "name"],
     "steps": ["step"],
     "weights": ["weight", "name", "step"],
+    "layers": ["module", "stack"],
     "modes": ["model", "layer", "step", "stack", "training"],
     "readings": ["gauge", "seq", "site", "step"],
     "replacements": ["seq", "site", "step", "birth_seq", "birth_site", "birth_step", "nan", "inf"],
@@ -169,7 +171,10 @@ FACTS: dict[str, Form] = {
     "versions": {"*": _TEXT},
     "settings": dict,
     "options": {
-        **{"mode": str, "detail": str, "watch": [str], "checks": bool},
+        "mode": str,
+        "detail": str,
+        "watch": [str],
+        "checks": bool,
         **dict.fromkeys(("first_step", "end_step", "stop_after"), (int, None)),
     },
     **dict.fromkeys(("only_launched", "unhooked", "command_masked"), bool),

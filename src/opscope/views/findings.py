@@ -35,6 +35,7 @@ def coverage_sentences(findings: list[Finding], checks: list[Checked]) -> Iterat
             ids = ", ".join(own.id for own in checks if (own.looked, own.note) == (looked, note))
             yield f"{heading}: {ids} ({note})."
     if silenced := [own for own in checks if own.silenced]:
-        yield f"Comments silence {count(sum(own.silenced for own in silenced), 'finding')}: {', '.join(own.id for own in silenced)}."
+        total = count(sum(own.silenced for own in silenced), "finding")
+        yield f"Comments silence {total}: {', '.join(own.id for own in silenced)}."
     if findings:
         yield f"If a finding is meant, end its line with: # opscope: ignore[{findings[0].id}]"

@@ -13,22 +13,26 @@ _COMPARING = ("gather", "takealongaxis")
 
 
 def batch_mixing(run: Run) -> Iterator[Finding]:
-    passes = list({one.mark.op.stack: one for one in run.require_passes()[::-1]}.values())
-    if not any(map(batch_lengths, passes)):
+    run.require_passes()
+    batches = [(one, length) for one in run.latest_passes for length in batch_lengths(one)]
+    if not batches:
         raise CannotLook("no batch of several examples was seen")
-    for one in passes:
-        in_loss = reachable([one.loss], lambda value: [] if value.kind == Kind.MATMUL else one.inputs_of(value))
-        for length in batch_lengths(one):
-            placements = Placements(one, length)
-            for value in (own for own in one.computed if own in in_loss and own.is_forward):
-                if (astray := _astray(one, placements, value)) and astray.reshape and astray.reshape.is_forward:
-                    before, after = shape_of(astray.reshape.inputs[0]), shape_of(astray.reshape)
-                    text = f"This reshape of {before} to {after} puts the {length} examples out of order, so where prediction and target"
-                    text += f" meet, at {run.line(value.op.stack)}, a row of one does not hold the same example as that row of the other."
-                    remedy = (
-                        "A reshape only regroups elements. Move the axes first, with a transpose, and then reshape."
-                    )
-                    yield run.finding(astray.reshape, "suspected" if astray.is_guess else "certain", text, remedy)
+    for one, length in batches:
+        placements = Placements(one, length)
+        for value in _after_the_model(one):
+            if (astray := _astray(one, placements, value)) and (reshape := astray.reshape) and reshape.is_forward:
+                text = (
+                    f"This reshape of {shape_of(reshape.inputs[0])} to {shape_of(reshape)} puts the {length} examples "
+                    f"out of order. Where prediction and target meet, at {run.line(value.op.stack)}, a row of one does "
+                    "not hold the same example as that row of the other."
+                )
+                remedy = "A reshape only regroups elements. Move the axes first, with a transpose, and then reshape."
+                yield run.finding(reshape, "suspected" if astray.is_guess else "certain", text, remedy)
+
+
+def _after_the_model(one: Pass) -> list[Value]:
+    found = reachable([one.loss], lambda value: () if value.kind == Kind.MATMUL else one.inputs_of(value))
+    return [value for value in one.computed if value in found and value.is_forward]
 
 
 def _astray(one: Pass, placements: Placements, value: Value) -> Placement | None:

@@ -10,161 +10,121 @@ from opscope.analysis.training.values import Op, Value, in_order, reachable
 from opscope.recording.phrases import count
 from opscope.recording.vocabulary import Kind, Phase
 
-_CLIPPING = (Kind.MUL, Kind.DIV, Kind.CLAMP)
+_SCALING = (Kind.MUL, Kind.DIV, Kind.CLAMP)
 _LONGEST_WAY = 8  # from one link of a running sum to the next
 _LEAST_SHARE_DROPPED = 1 / 3
 
 
 def grad_clearing(run: Run) -> Iterator[Finding]:
     run.require_passes(FEWEST_STEPS)
-    calls = _marks(run, "step")
-    if len({value.step for value in (*run.updates, *calls)}) < 2:
+    if len({value.step for value in (*run.updates, *run.marks("step"))}) < 2:
         raise CannotLook("fewer than two updates were seen")
-    yield from _stale(run, calls)
-    yield from _dropped(run, calls)
+    yield from _applied_again(run)
+    yield from _thrown_away(run)
 
 
-def _marks(run: Run, primitive: str) -> list[Value]:
-    return in_order(own for op, values in run.by_op.items() if op.primitive == primitive for own in values)
-
-
-def _stale(run: Run, calls: list[Value]) -> Iterator[Finding]:
-    # Each value on the way to an update, within the step of that update.
-    applied = reachable(
-        run.updates,
-        lambda value: [
-            own for own in value.inputs if own.is_from_gradient and own.step == value.step and not value.is_backward
-        ],
-    )
-    applied_to: defaultdict[Op, list[tuple[Value, Value]]] = defaultdict(list)
-    for total in run.values.values():
-        if (
-            total.kind == Kind.ADD
-            and total.is_from_gradient
-            and total.op not in run.update_ops
-            and _may_be_buffer(run, total)
-        ):
-            for way in filter(None, (_way_back(total, own) for own in total.inputs[: 1 if total.is_backward else 2])):
-                readers = [
-                    user
-                    for own in way
-                    for user in own.users
-                    if user in applied and user not in way and user is not total
-                ]
-                used = next((own for own in readers if own.seq < total.seq and own.step <= total.step), None)
-                if used and _is_followed_by_update(run, used, total) and _is_a_gradient(total, way[0]):
-                    applied_to[total.op].append((total, used))
-    repeats = max(applied_to.values(), key=len, default=[])
-    if len({total.step for total, _ in repeats}) >= 2 and any(_is_applied(total, applied) for total, _ in repeats):
-        total, used = repeats[0]
-        text = f"The gradient that the update of step {used.step} used was still in its buffer when the next was added to it"
-        text += f", so each update applies the earlier gradients again. That was seen in {count(len(repeats), 'step')} of the {len(run.steps)} that were read."
-        clearing = _marks(run, "zerograd")
-        backward = max(
-            (one.mark for one in run.all_passes if one.mark.seq < total.seq), key=lambda own: own.seq, default=total
+def _applied_again(run: Run) -> Iterator[Finding]:
+    first_updates = _first_updates(run)
+    repeats: defaultdict[Op, list[tuple[Value, Value]]] = defaultdict(list)
+    for total in (own for own in reversed(first_updates) if own.kind == Kind.ADD and _is_buffer(run, own)):
+        for way in filter(None, (_way_back(total, own) for own in total.inputs[: 1 if total.is_backward else 2])):
+            updates = (first_updates[own] for own in way if own in first_updates)
+            if (earlier := next((own for own in updates if own.seq < total.seq), None)) and _adds_gradient(total, way):
+                repeats[total.op].append((total, earlier))
+    most = max(repeats.values(), key=len, default=[])
+    if len(steps := {total.step for total, _ in most}) >= 2:
+        total, earlier = most[0]
+        text = (
+            f"The gradient that the update of step {earlier.step} used was still in its buffer when the next was added "
+            f"to it, so it was applied again. That happened in {len(steps)} of the {count(len(run.steps), 'step')} read."
         )
-        own_clearing = [own for own in clearing if len(run.by_op[own.op]) < len(repeats)]
-        at = (
-            own_clearing[0]
-            if own_clearing and len({own.op.stack for own in clearing}) == 1
-            else backward
-            if total.is_backward
-            else total
-        )
-        yield run.finding(
-            at,
-            "certain",
-            text,
-            "Clear the gradients once for each update: after it, or before its first backward pass.",
-        )
+        remedy = "Clear the gradients once for each update: after it, or before its first backward pass."
+        yield run.finding(_place_to_clear(run, total, len(most)), "certain", text, remedy)
 
 
-def _may_be_buffer(run: Run, total: Value) -> bool:
-    """An optimizer's own state may well be a plain sum."""
+def _first_updates(run: Run) -> dict[Value, Value]:
+    """For each gradient, or value made from one, the first update that it went into. The latest comes first."""
+    found: dict[Value, Value] = {}
+    for value in (own for own in reversed(run.values.values()) if own.is_from_gradient):
+        updates = [value] if value.op in run.update_ops else [found[user] for user in value.users if user in found]
+        if updates:
+            found[value] = min(updates, key=lambda own: own.seq)
+    return found
+
+
+def _is_buffer(run: Run, total: Value) -> bool:
+    """Unlike a weight, or the state of an optimizer, which may well be a plain sum."""
     is_by_hand = run.facts.get("framework") == "jax" and total.op.caller[1] is None
-    return total.op.phase != Phase.OPTIMIZER or is_by_hand
+    return total.op not in run.update_ops and (total.op.phase != Phase.OPTIMIZER or is_by_hand)
 
 
 def _way_back(total: Value, value: Value) -> list[Value] | None:
-    """From an input of a sum to the gradient that it holds unscaled. A framework's own buffer may be clipped in place."""
+    """From a term of a sum to the gradient that it holds unscaled. PyTorch's own buffer may be clipped in place."""
     way = [value]
-    while len(way) < _LONGEST_WAY and value.size == total.size:
-        if value.low == value.high == 0 and not value.is_backward:
-            return None
-        is_clipped = total.is_backward and value.kind in _CLIPPING and not value.is_backward and value.inputs
-        earlier = value.inputs[0] if is_clipped else value.source
-        if earlier is None:
-            return way if value.is_from_gradient and (value.kind == Kind.ADD or value.is_backward) else None
+    while len(way) < _LONGEST_WAY and value.size == total.size and not value.low == value.high == 0:
+        is_clipped = total.is_backward and value.kind in _SCALING and not value.is_backward and value.inputs
+        if (earlier := value.inputs[0] if is_clipped else value.source) is None:
+            is_sum = value.kind == Kind.ADD and value.op.phase == total.op.phase and value.op.stack == total.op.stack
+            return way if value.is_from_gradient and (is_sum or value.is_backward) else None
         way.append(value := earlier)
     return None
 
 
-def _is_a_gradient(total: Value, carried: Value) -> bool:
-    """Whether the other term is, and not its square."""
-    for term in (own for own in total.inputs if own is not carried):
-        for _ in range(_LONGEST_WAY):
-            if term.is_backward:
-                return True
-            from_gradient = [own for own in term.inputs if own.is_from_gradient and own.size == term.size]
-            is_linear = term.source or (term.kind in _CLIPPING and term.primitive != "square" and len(term.inputs) <= 2)
-            if len(from_gradient) != 1 or not is_linear:
-                break
-            term = from_gradient[0]
-    return False
+def _adds_gradient(total: Value, way: list[Value]) -> bool:
+    """And not its square."""
+    term = next((own for own in total.inputs if own is not way[0]), None)
+    while term and not term.is_backward:
+        factors = [own for own in term.inputs if own.is_from_gradient and own.size == term.size and own.seq < term.seq]
+        is_linear = term.source is not None or (term.kind in _SCALING and term.primitive != "square")
+        term = factors[0] if is_linear and len(factors) == 1 else None
+    return term is not None
 
 
-def _is_followed_by_update(run: Run, used: Value, total: Value) -> bool:
-    """Whether a weight was written from it before the sum went on."""
-    later = reachable(
-        [used],
-        lambda own: [
-            user for user in own.users if user.seq < total.seq and user.is_from_gradient and not user.is_backward
-        ],
-    )
-    return any(own.op in run.update_ops for own in later)
+def _place_to_clear(run: Run, total: Value, repeats: int) -> Value:
+    """The program's one `zero_grad`, if that runs too seldom. Else the backward pass, or the sum that it makes itself."""
+    clearing = run.marks("zerograd")
+    if len({own.op.stack for own in clearing}) == 1 and len(clearing) < repeats:
+        return clearing[0]
+    marks = [one.mark for one in run.all_passes if one.mark.seq < total.seq and total.is_backward]
+    return marks[-1] if marks else total
 
 
-def _is_applied(total: Value, applied: set[Value]) -> bool:
-    later = reachable(
-        [total], lambda own: [user for user in own.users if user.size == total.size and user.is_from_gradient]
-    )
-    return not applied.isdisjoint(later)
+def _thrown_away(run: Run) -> Iterator[Finding]:
+    by_loss: defaultdict[int, list[Value | None]] = defaultdict(list)
+    for mark, clearing in _fates(run):
+        by_loss[mark.op.stack].append(clearing)
+    for stack, fates in by_loss.items():
+        lost = [own for own in fates if own]
+        is_scalers = run.facts.get("skipped_updates", 0) >= len(lost) / 2
+        if len(lost) >= max(FEWEST_STEPS, _LEAST_SHARE_DROPPED * len(fates)) and not is_scalers:
+            text = (
+                f"This throws away the gradients of the backward pass at {run.line(stack)} before any update has read "
+                f"them. That happened to {len(lost)} of the {len(fates)} passes read."
+            )
+            yield run.finding(lost[0], "certain", text, "Clear the gradients only after the update that uses them.")
 
 
-def _dropped(run: Run, calls: list[Value]) -> Iterator[Finding]:
-    marks = [one.mark for one in run.all_passes]
-    starts, ends = [mark.seq for mark in marks], in_order([*calls, *run.updates])
-    gradients: list[list[Value]] = [[] for _ in marks]
-    for value in run.values.values():
-        if value.is_backward and value.is_loaded and (at := bisect.bisect(starts, value.seq)):
-            gradients[at - 1].append(value)
-    used = reachable([*run.updates, *marks], lambda value: value.inputs)
-    clearing, loaded = _marks(run, "zerograd"), set(run.steps)
-    by_loss: defaultdict[int, list[tuple[Value, Value | None]]] = defaultdict(list)
-    for mark, own in zip(marks, gradients, strict=True):
-        end = next((value for value in ends[bisect.bisect(ends, mark.seq, key=lambda value: value.seq) :][:1]), None)
-        if end and loaded.issuperset(range(mark.step, end.step + 1)) and own and not any(value.is_bad for value in own):
-            cleared = [value for value in clearing if mark.seq < value.seq < end.seq] or _overwritten(own, end)
-            is_read = any(user.kind == Kind.READ for value in reachable(own, _outside_backward) for user in value.users)
-            is_lost = used.isdisjoint(own) and cleared and not (is_read and run.updates)
-            by_loss[mark.op.stack].append((mark, cleared[0] if is_lost else None))
-    for passes in by_loss.values():
-        lost = [(mark, cleared) for mark, cleared in passes if cleared]
-        is_periodic = len(lost) >= max(FEWEST_STEPS, _LEAST_SHARE_DROPPED * len(passes))
-        if is_periodic and not run.facts.get("skipped_updates", 0) >= len(lost) / 2:
-            text = f"This throws away the gradients of the backward pass at {run.line(lost[0][0].op.stack)} before any update has read them"
-            text += f": {len(lost)} of the {len(passes)} passes that were read came to nothing."
-            yield run.finding(lost[0][1], "certain", text, "Clear the gradients only after the update that uses them.")
+def _fates(run: Run) -> Iterator[tuple[Value, Value | None]]:
+    """Each loss that is followed to the next update, and what cleared its gradients if nothing used them."""
+    marks, ends = [one.mark for one in run.all_passes], in_order([*run.marks("step"), *run.updates])
+    used, calls, loaded = reachable([*run.updates, *marks], lambda own: own.inputs), run.marks("zerograd"), {*run.steps}
+    gradients: defaultdict[int, list[Value]] = defaultdict(list)
+    for value in run.values_of(lambda op: op.phase == Phase.BACKWARD):
+        gradients[_count_before(marks, value) - 1].append(value)
+    for at, mark in enumerate(marks):
+        own, (end, *_) = gradients[at], [*ends[_count_before(ends, mark) :][:1], None]
+        if not (end and own and loaded.issuperset(range(mark.step, end.step + 1))) or any(each.is_bad for each in own):
+            continue
+        later = in_order(reachable(own if used.isdisjoint(own) else (), _users_within_step))
+        assignments = [each for each in later if each.primitive == "assignvariableop"]
+        clearing = calls[_count_before(calls, mark) : _count_before(calls, end)] or assignments
+        is_only_measured = run.updates and any(each.kind == Kind.READ for each in later)
+        yield mark, clearing[0] if later and clearing and not is_only_measured else None
 
 
-def _outside_backward(value: Value) -> list[Value]:
-    return [user for user in value.users if not user.is_backward and user.step == value.step and user.is_from_gradient]
+def _count_before(values: list[Value], value: Value) -> int:
+    return bisect.bisect(values, value.seq, key=lambda own: own.seq)
 
 
-def _overwritten(gradients: list[Value], end: Value) -> list[Value]:
-    """The assignments that put them into variables, where they should have been added."""
-    return [
-        own
-        for own in in_order(reachable(gradients, _outside_backward))
-        if own.primitive == "assignvariableop" and own.seq < end.seq
-    ]
+def _users_within_step(value: Value) -> list[Value]:
+    return [user for user in value.users if user.step == value.step and user.is_from_gradient]

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from opscope.analysis.results import Finding
 from opscope.analysis.training.run import Run
-from opscope.analysis.training.values import Value, downstream, reachable
+from opscope.analysis.training.values import Op, Value, downstream, reachable
 from opscope.recording.phrases import count
+from opscope.recording.reader import Row
 from opscope.recording.vocabulary import Kind
 
 _SATURATING = ("sigmoid", "logistic", "tanh")
@@ -19,24 +20,24 @@ def hidden_non_finite(run: Run) -> Iterator[Finding]:
         if birth is None or hider is None or birth.stack in seen:
             continue
         seen.add(birth.stack)
-        if _is_discarded(hider) or _divides_by_count(run.values.get(row["birth_seq"])):
-            continue
-        forward = ops.get(birth.forward_site) if birth.forward_site is not None else None
-        op = f"The gradient of {forward.name}" if forward else birth.name
-        made = (
-            f"makes {count(row['nan'], 'NaN')} from finite numbers"
-            if row["nan"]
-            else f"overflows {birth.dtype} in {count(row['inf'], 'element')}"
-        )
-        text = f"{op} {made}, first at step {row['birth_step']}. {hider.op.name} at {run.line(hider.op.stack)} puts other numbers in their place"
-        text += ", so the program goes on with values that are finite and wrong."
-        remedy = (
-            "Keep the op's inputs within its domain."
-            if row["nan"]
-            else "Compute it in a wider dtype, or scale its inputs down."
-        )
-        born = {"site": birth.id, "step": row["birth_step"], "seq": row["birth_seq"]}
-        yield run.finding(born, "suspected", text, f"{remedy} Then the replacement has nothing to hide.")
+        if not (_is_discarded(hider) or _divides_by_count(run.values.get(row["birth_seq"]))):
+            yield _finding(run, row, birth, hider)
+
+
+def _finding(run: Run, row: Row, birth: Op, hider: Value) -> Finding:
+    forward = None if birth.forward_site is None else run.loader.ops.get(birth.forward_site)
+    if row["nan"]:
+        made, remedy = f"gives {count(row['nan'], 'NaN')}", "Keep the op's inputs within its range and its domain."
+    else:
+        made, remedy = f"overflows {birth.dtype} in {count(row['inf'], 'element')}", "Use a wider dtype, or scale down."
+    text = (
+        f"{f'The gradient of {forward.name}' if forward else birth.name} {made}, first at step {row['birth_step']}. "
+        f"{hider.op.name} at {run.line(hider.op.stack)} puts other numbers in their place, so the program goes on "
+        "with values that are finite and wrong."
+    )
+    return run.finding(
+        {"site": birth.id, "step": row["birth_step"], "seq": row["birth_seq"]}, "suspected", text, remedy
+    )
 
 
 def _is_discarded(hider: Value) -> bool:
@@ -59,12 +60,8 @@ def _divides_by_count(birth: Value | None) -> bool:
         return False
 
     def summed(value: Value) -> list[Value]:
-        return (
-            value.inputs
-            if value.op.is_float
-            and (value.kind in _COUNTING or "scatter" in value.primitive or "add" in value.primitive)
-            else []
-        )
+        is_sum = value.kind in _COUNTING or "scatter" in value.primitive or "add" in value.primitive
+        return value.inputs if value.op.is_float and is_sum else []
 
     leaves = [own for own in reachable(birth.inputs[1:], summed) if not summed(own)]
     return all(not own.op.is_float or own.is_constant or own.primitive in ("onehot", "bincount") for own in leaves)

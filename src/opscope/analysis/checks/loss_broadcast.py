@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from opscope.analysis.results import Finding
 from opscope.analysis.training.passes import Pass
 from opscope.analysis.training.run import Run, shape_of
-from opscope.analysis.training.values import BROADCASTS, Value, downstream, in_order, reachable
+from opscope.analysis.training.values import BROADCASTS, SUMS, Value
 from opscope.recording.vocabulary import Kind
 
 _AVERAGING = (Kind.SUM, Kind.MEAN, Kind.LOSS, Kind.NORM)
@@ -19,22 +19,15 @@ def loss_broadcast(run: Run) -> Iterator[Finding]:
         for value in one.computed:
             if value in explained or not value.is_forward or not (pair := _crossed(value)):
                 continue
-            column, row = pair
-            length = (row.shape or (0,))[0]
-            if (
-                _are_examples(one, column, row)
-                and not _is_asked_for(run, one, value, column, row)
-                and _is_averaged(one, value, length)
-            ):
-                explained |= downstream(value, one.cone.__contains__)
-                text = f"{value.op.name} broadcasts {shape_of(column)} with {shape_of(row)}, so each of the {length} examples is paired"
-                text += " with every other, and the loss only averages the pairs. That pulls each prediction to the mean of the batch."
-                yield run.finding(
-                    value,
-                    "certain",
-                    text,
-                    f"Give both the same shape: drop the axis of length 1 from the {shape_of(column)}.",
+            (column, row), length = pair, (pair[1].shape or ())[0]
+            if _are_examples(one, *pair) and not _is_meant(run, one, value, *pair) and _is_averaged(one, value, length):
+                explained |= one.after(value)
+                text = (
+                    f"{value.op.name} broadcasts {shape_of(column)} with {shape_of(row)}, so each of the {length} "
+                    "examples is paired with every other, and the loss only averages the pairs."
                 )
+                remedy = f"Give both the same shape: drop the axis of length 1 from the {shape_of(column)}."
+                yield run.finding(value, "certain", text, remedy)
 
 
 def _crossed(value: Value) -> tuple[Value, Value] | None:
@@ -59,52 +52,50 @@ def _as_given(value: Value, operand: Value) -> Value:
 
 def _are_examples(one: Pass, column: Value, row: Value) -> bool:
     """Unlike a weight or a table of bins that happens to have the batch's length."""
-    length = (row.shape or ())[:1]
+    rows = (row.shape or ())[:1]
     data = [
-        [own for own in reachable([side], one.inputs_of) if one.is_data(own) and (own.shape or ())[:1] == length]
+        [own for own in one.behind(side) if one.is_data(own) and rows[0] in (own.shape or ())[:2]]
         for side in (column, row)
     ]
-    are_fresh = [any(own.origin.step == one.step for own in side) for side in data]
+    are_fresh = [any(own.origin.step == one.step or _is_a_part(own) for own in side) for side in data]
     return all(data) and are_fresh[0] == are_fresh[1]
 
 
-def _is_asked_for(run: Run, one: Pass, value: Value, column: Value, row: Value) -> bool:
+def _is_a_part(value: Value) -> bool:
+    """Of a data set that was split into batches beforehand."""
+    return value.origin.kind == Kind.VIEW
+
+
+def _is_meant(run: Run, one: Pass, value: Value, column: Value, row: Value) -> bool:
     if column.origin is row.origin:
         return True
-    added = column if column.source and column.source.shape != column.shape and not one.is_given(column) else None
-    is_same_line = added is not None and run.line(added.op.stack) == run.line(value.op.stack)
-    if added and value.kind != Kind.LOSS and not (one.is_data(column) and len(column.shape or ()) == 2):
-        if is_same_line or (column.shape or (1,))[-1] != 1:
-            return True
+    was_widened = column.source is not None and column.source.shape != column.shape and not one.is_given(column)
+    is_label = one.is_data(column) and len(column.shape or ()) == 2
+    is_for_this = run.line(column.op.stack) == run.line(value.op.stack) or (column.shape or ())[-1] != 1
+    if was_widened and is_for_this and not (is_label or value.kind == Kind.LOSS):
+        return True
     # Two scores of one model are compared on purpose.
-    scorers = [reachable([side], one.inputs_of) & one.weights.keys() for side in (column, row)]
-    return (
-        column in one.trained and row in one.trained and value.kind in (Kind.ADD, Kind.SUB) and scorers[0] == scorers[1]
-    )
+    scorers = [one.behind(side) & one.weights.keys() for side in (column, row)]
+    return {column, row} <= one.trained and value.kind in SUMS and scorers[0] == scorers[1]
 
 
 def _is_averaged(one: Pass, pairs: Value, length: int) -> bool:
     """Whether nothing on its way to the loss tells one pair from another."""
-    later = downstream(pairs, one.cone.__contains__)
-    for value in in_order(later):
+    later = one.after(pairs)
+    for value in later:
         given = [own for own in value.inputs if own in later or own is pairs]
-        rank = max((own.shape or ()).count(length) for own in given)
-        if all(own.size == 1 for own in given):
+        if all(own.size == 1 for own in given) or value.source:
             continue
-        if rank < 2:  # averaged along one axis
-            is_plain = value.kind in _LINEAR or value.primitive == "neg" or value.source is not None
-        else:
-            others = [_as_given(value, own) for own in value.inputs if own not in given]
-            has_pair_mask = any(
-                (own.shape or ()).count(length) > 1 and not _is_uniform(own) and not _crossed(own) for own in others
-            )
-            is_plain = not has_pair_mask and (
-                value.is_pointwise or value.kind in _AVERAGING or value.source is not None
-            )
-        if not is_plain:
+        if all((own.shape or ()).count(length) < 2 for own in given):  # averaged along one axis already
+            if value.kind not in _LINEAR and value.primitive != "neg":
+                return False
+        elif not (value.is_pointwise or value.kind in _AVERAGING) or any(
+            _is_pair_mask(_as_given(value, own), length) for own in value.inputs if own not in given
+        ):
             return False
-    return pairs in one.differentiated or any(own in one.trained for own in later)
+    return not one.trained.isdisjoint(later)
 
 
-def _is_uniform(value: Value) -> bool:
-    return value.kind == Kind.FILL and value.primitive != "iota" and value.low == value.high
+def _is_pair_mask(value: Value, length: int) -> bool:
+    is_uniform = value.kind == Kind.FILL and value.primitive != "iota" and value.low == value.high
+    return (value.shape or ()).count(length) > 1 and not (is_uniform or _crossed(value))

@@ -8,7 +8,7 @@ from opscope.analysis.results import Finding
 from opscope.analysis.training.passes import Pass
 from opscope.analysis.training.placement import Placements, batch_lengths
 from opscope.analysis.training.run import Run, shape_of
-from opscope.analysis.training.values import BROADCASTS, Value, downstream, in_order
+from opscope.analysis.training.values import BROADCASTS, Value, in_order
 from opscope.recording.vocabulary import Kind
 
 _FROM_LOGITS = ("softmaxcrossentropywithlogits", "sparsesoftmaxcrossentropywithlogits", "binarycrossentropywithlogits")
@@ -23,24 +23,24 @@ class _Softmax(NamedTuple):
 
 
 def softmax_misuse(run: Run) -> Iterator[Finding]:
-    for one in run.require_passes():
-        softmaxes = [
-            found
-            for value in one.computed
-            if value in one.trained and value.is_forward and (found := _softmax_at(value))
+    run.require_passes()
+    for one in run.latest_passes:
+        softmaxes = [*filter(None, (_softmax_at(own) for own in one.computed if own in one.trained and own.is_forward))]
+        probabilities = {own.result for own in softmaxes if own.gives_probabilities}
+        twice = [
+            (first, second)
+            for second in softmaxes
+            for first in probabilities.intersection(second.logits.sources())
+            if _is_for_loss(one, second)
         ]
-        probabilities = {own.result: own for own in softmaxes if own.gives_probabilities}
-        twice = set()
-        for second in softmaxes:
-            first = next((probabilities[own] for own in second.logits.sources() if own in probabilities), None)
-            if first and first is not second and _is_for_loss(one, second):
-                twice |= {first, second}
-                text = f"The softmax here gives probabilities, and {second.result.op.name} at {run.line(second.result.op.stack)} takes them for logits."
-                text += " Scores between 0 and 1 cannot make a class likely, so the loss stays high and the gradients are small."
-                yield run.finding(
-                    first.result, "certain", text, "Give the loss the logits, and take the softmax only to predict."
-                )
-        for softmax in (own for own in softmaxes if own not in twice):
+        for first, second in twice:
+            text = (
+                f"The softmax here gives probabilities, and {second.result.op.name} at "
+                f"{run.line(second.result.op.stack)} takes them for logits. Scores between 0 and 1 cannot make a class "
+                "likely, so the loss stays high and the gradients are small."
+            )
+            yield run.finding(first, "certain", text, "Give the loss the logits, and take the softmax only to predict.")
+        for softmax in () if twice else softmaxes:
             yield from _along_the_batch(run, one, softmax)
 
 
@@ -77,31 +77,26 @@ def _unbroadcast(value: Value) -> Value:
 
 def _is_for_loss(one: Pass, softmax: _Softmax) -> bool:
     """Unlike weights of attention or of a gate, which other values are multiplied by."""
-    later = downstream(softmax.result, one.cone.__contains__)
+    later = one.after(softmax.result)
     takes_logarithm = not softmax.gives_probabilities or any(own.kind in (Kind.LOG, Kind.LOSS) for own in later)
-    return takes_logarithm and not any(own.kind == Kind.MATMUL for own in later)
+    return takes_logarithm and not one.has_layer_after(softmax.result)
 
 
 def _along_the_batch(run: Run, one: Pass, softmax: _Softmax) -> Iterator[Finding]:
-    shape, axis = softmax.logits.shape or (), softmax.axis
-    if axis is None or len(shape) < 2 or not _is_for_loss(one, softmax):
+    logits, shape, axis = softmax.logits, softmax.logits.shape or (), softmax.axis
+    if axis is None or not 0 <= axis < len(shape) or (length := shape[axis]) not in batch_lengths(one):
         return
-    length = shape[axis]
-    if length not in batch_lengths(one) or shape.count(length) > 1 or softmax.logits.size == length:
+    # With no other axis it ranks the examples, and with two of the batch's it is contrastive.
+    if logits.size == length or shape.count(length) > 1 or not _is_for_loss(one, softmax):
         return
     placements = Placements(one, length)
-    if placements.own_axis(softmax.logits) != axis or placements.of[softmax.logits].is_guess:
-        return
-    if pick := next(
-        (
-            own
-            for own in in_order(downstream(softmax.result, one.cone.__contains__))
-            if _picks_classes(one, own, softmax, placements)
-        ),
-        None,
-    ):
-        text = f"This softmax of {shape_of(softmax.logits)} runs along the axis of the {length} examples, while the loss at {run.line(pick.op.stack)}"
-        text += " picks a class for each example. So the examples compete with each other, and the classes do not."
+    picks = [own for own in in_order(one.after(softmax.result)) if _picks_classes(one, own, softmax, placements)]
+    if picks and placements.own_axis(logits) == axis and not placements.of[logits].is_guess:
+        text = (
+            f"This softmax of {shape_of(logits)} runs along the axis of the {length} examples, while the loss at "
+            f"{run.line(picks[0].op.stack)} picks a class for each example. So the examples compete with each other, "
+            "and the classes do not."
+        )
         yield run.finding(softmax.result, "certain", text, "Take the softmax along the axis of the classes.")
 
 

@@ -51,7 +51,7 @@ class Loader:
         self.ops = {row["id"]: Op(row, callers.get(row["stack"], (None, None))) for row in catalog.select("sites")}
 
     def graph(self, steps: list[int], also: Iterable[int] = ()) -> dict[int, Value]:
-        """By `seq`, in order, with the values that those steps read from others and the events that are `also` named."""
+        """By `seq`, in order. It has the values that those steps read from others, and those `also` named."""
         first_ones = f"QUALIFY row_number() OVER (PARTITION BY step ORDER BY seq) <= {_MOST_EVENTS_OF_A_STEP}"
         rows = self._catalog.select("events", f"{among('step', steps)} {first_ones}", columns=_COLUMNS)
         inputs = {row["seq"]: row["inputs"] or () for row in rows}

@@ -4,9 +4,9 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from opscope.analysis.training.values import Value, in_order, reachable
+from opscope.analysis.training.values import Value, downstream, in_order, reachable
 from opscope.recording.reader import Row
-from opscope.recording.vocabulary import Phase
+from opscope.recording.vocabulary import Kind, Phase
 
 
 @dataclass(eq=False)
@@ -63,7 +63,7 @@ class Pass:
 
     @cached_property
     def cone(self) -> set[Value]:
-        return reachable([self.loss], self.inputs_of)
+        return self.behind(self.loss)
 
     @cached_property
     def computed(self) -> list[Value]:
@@ -74,6 +74,17 @@ class Pass:
         return reachable(
             self.cone & self.weights.keys(), lambda value: (own for own in value.users if own in self.cone)
         )
+
+    def behind(self, value: Value) -> set[Value]:
+        """What it was computed from in this pass, and itself."""
+        return reachable([value], self.inputs_of)
+
+    def after(self, value: Value) -> set[Value]:
+        """What was computed from it on the way to the loss."""
+        return downstream(value, self.cone.__contains__)
+
+    def has_layer_after(self, value: Value) -> bool:
+        return any(own.kind == Kind.MATMUL and own.is_forward for own in self.after(value))
 
     def is_data(self, value: Value) -> bool:
         return not (value in self.from_weights or value.is_activation or value.is_constant)

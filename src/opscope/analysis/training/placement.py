@@ -95,8 +95,14 @@ class Placements:
         return was._replace(reshape=value, has_impostor=any(length == self.length for _, length in new - old))
 
     def _moved(self, value: Value, at: int, axis: int, before: Shape, after: Shape) -> int | None:
-        if value.is_pointwise:
-            return axis + len(after) - len(before) if len(after) >= len(before) else None
+        if (
+            value.is_pointwise
+            and after[-len(before) :][axis : axis + 1] == (before[axis],)
+            and len(after) >= len(before)
+        ):
+            return axis + len(after) - len(before)
+        if value.is_pointwise and after[: len(before)] == before:
+            return axis  # a function such as `one_hot`, which goes by its last op
         if value.primitive in _TILING and len(before) == len(after):
             return None if after[axis] % before[axis] else axis
         moved = axis_after(value, at, axis, before, after, dimensions_of(value, len(before)))

@@ -1,7 +1,7 @@
 """All that a check is given of one process, and how it reports."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sized
 from dataclasses import replace
 from functools import cached_property
 from typing import Literal
@@ -10,7 +10,7 @@ from opscope.analysis.catalog import Catalog
 from opscope.analysis.results import Finding
 from opscope.analysis.training.loading import Loader, chosen_steps
 from opscope.analysis.training.passes import Pass, Weight
-from opscope.analysis.training.values import Op, Value, reachable
+from opscope.analysis.training.values import Op, Value, in_order, reachable
 from opscope.analysis.why.syntax import heading_only
 from opscope.recording.phrases import count, place
 from opscope.recording.reader import Row
@@ -50,7 +50,9 @@ class Run:
         """Of the steps that were read. Only those of sampled steps know their weights."""
         by_step: defaultdict[int, dict[Value, Weight]] = defaultdict(dict)
         for row in self._weight_rows:
-            if value := self.values.get(row["seq"]):
+            value = self.values.get(row["seq"])
+            # A leaf that is made anew in each step is an input whose gradient is taken.
+            if value and (row["held"] or row["declared"] or value.origin.step < row["step"]):
                 by_step[row["step"]][value] = self.weights[row["weight"]]
         marks = (value for value in self.values.values() if value.op.marks_loss and value.inputs)
         return [Pass(mark, by_step.get(mark.step, {})) for mark in marks]
@@ -72,7 +74,7 @@ class Run:
         if not self.passes:
             raise CannotLook("no loss was seen to be differentiated")
         if (seen := len({own.step for own in self.passes})) < steps:
-            is_one_call = self.facts.get("steps", 0) > steps + 1 and self.has_loops
+            is_one_call = self.step_count > steps + 1 and self.has_loops
             raise CannotLook(
                 "the steps ran inside compiled code"
                 if is_one_call
@@ -99,6 +101,31 @@ class Run:
         for value in self.values.values():
             by_op[value.op] += [value] * value.is_loaded
         return dict(by_op)
+
+    def values_of(self, is_wanted: Callable[[Op], bool]) -> list[Value]:
+        return in_order(value for op, values in self.by_op.items() if is_wanted(op) for value in values)
+
+    def marks(self, primitive: str) -> list[Value]:
+        """The calls of `step`, `zerograd` or `nograd`, which only PyTorch has."""
+        return self.values_of(lambda op: op.primitive == primitive)
+
+    @cached_property
+    def latest_passes(self) -> list[Pass]:
+        """One of each loss."""
+        return list({one.mark.op.stack: one for one in self.passes}.values())
+
+    @property
+    def is_pytorch(self) -> bool:
+        """There alone optimizers hold weights, and every read-out is recorded."""
+        return self.facts.get("framework") == "torch"
+
+    @property
+    def step_count(self) -> int:
+        return int(self.facts.get("steps", 0))
+
+    @cached_property
+    def differentiated_stacks(self) -> set[int]:
+        return {op.stack for op in self.loader.ops.values() if op.phase == Phase.BACKWARD}
 
     @cached_property
     def feeds_training(self) -> set[Value]:
@@ -135,13 +162,21 @@ class Run:
             if value.primitive == "copy" and value.op.name == "copy_":
                 return True
             value = inputs[0]
-        is_outside = value.kind == Kind.INPUT and self.facts.get("framework") == "torch"
+        is_outside = value.kind == Kind.INPUT and self.is_pytorch
         return is_outside or value.op.phase == Phase.OPTIMIZER
 
     def line(self, stack: int | None) -> str:
         frames = self.catalog.inner_frames_of(stack) if stack is not None else []
         frame = self.catalog.frame(frames[0]) if frames else None
         return place(frame.file, frame.line) if frame else place(None, None)
+
+    def _definition_of(self, op: Op) -> int | None:
+        """That of its layer, if the only line of the user's that it ran under is the call of a trainer."""
+        if op.module is None or all(
+            own.caller[0] != op.caller[0] for own in self.loader.ops.values() if own.marks_loss
+        ):
+            return None
+        return next((row["stack"] for row in self.catalog.select("layers", "module = ?", op.module)), None)
 
     def finding(
         self,
@@ -156,6 +191,7 @@ class Run:
         catalog = self.catalog
         row = {"site": at.op.id, "step": at.step, "seq": at.seq} if isinstance(at, Value) else at
         site = catalog.site(row)
+        stack = self._definition_of(self.loader.ops[row["site"]]) if stack is None else stack
         frames = catalog.inner_frames_of(catalog.row("sites", row["site"])["stack"] if stack is None else stack)
         source = heading_only(catalog.excerpt(frames[0])) if frames else None
         if source and stack is not None:
@@ -175,6 +211,10 @@ def named(weights: Iterable[Weight]) -> str:
     names = list(dict.fromkeys(weight.name for weight in weights))
     *first, last = [*names[:2], count(len(names) - 2, "other weight")] if len(names) > 3 else names
     return f"{', '.join(first)} and {last}" if first else last
+
+
+def it_or_them(weights: Sized) -> str:
+    return "it" if len(weights) == 1 else "them"
 
 
 def shape_of(value: Value) -> str:

@@ -16,9 +16,9 @@ STEPPED = ("round", "rint", "floor", "ceil", "trunc", "sign", "sgn", "floordivid
 BROADCASTS = ("expand", "broadcast", "broadcastindim", "broadcastto")
 _LOSS_MARKS = ("backward", "gradient", "grad")
 _COUNTING = ("arange", "range", "linspace", "eye", "iota", "shape", "shapen", "size")
-_POINTWISE = frozenset(
-    "neg abs sigmoid logistic tanh sin cos erf erfc gelu silu elu selu softplus leakyrelu logsigmoid logsigmoidforward "
-    "square sign round floor ceil eq ne lt le gt ge equal notequal less lessequal greater greaterequal and or not".split()
+_POINTWISE = re.compile(
+    "neg|abs|(log)?sigmoid(forward)?|logistic|tanh|sin|cos|erfc?|gelu|silu|s?elu|softplus|leakyrelu|square|sign|round|"
+    "floor|ceil|eq|ne|lt|le|gt|ge|(not|less|greater)?equal|less|greater|and|or|not"
 )
 
 
@@ -32,11 +32,13 @@ class Op:
         self.kind: str = row["kind"] or Kind.OTHER
         self.phase: str = row["phase"]
         self.dtype: str = row["dtype"] or ""
+        self.module: str | None = row["module"]
         self.stack: int = row["stack"]
         self.slot: int = row["slot"] or 0
         self.forward_site: int | None = row["forward_site"]
         self.attributes = attributes_of(row["attributes"])
         self.caller = caller  # the innermost frames of the user's code and of a library
+        self.is_pointwise = self.kind in ELEMENTWISE or _POINTWISE.fullmatch(self.primitive) is not None
         self.marks_loss = row["kernel"] in _LOSS_MARKS
         # A list of tensors in TensorFlow is a variant.
         self.is_float = "float" in self.dtype or "complex" in self.dtype or self.dtype == "variant"
@@ -60,7 +62,7 @@ class Value:
     inputs: list["Value"] = field(default_factory=list)
     users: list["Value"] = field(default_factory=list)
     is_constant: bool = False  # made from nothing but numbers in the code
-    is_drawn: bool = False  # made from nothing but those and random numbers
+    is_drawn: bool = False  # made from nothing but those and this step's random numbers
     is_activation: bool = False  # a layer of this step has worked on it
     is_from_gradient: bool = False  # a gradient, or on the way from one to a weight
 
@@ -102,7 +104,7 @@ class Value:
 
     @property
     def is_pointwise(self) -> bool:
-        return self.kind in ELEMENTWISE or self.primitive in _POINTWISE
+        return self.op.is_pointwise
 
     @property
     def is_draw(self) -> bool:
@@ -130,6 +132,10 @@ class Value:
         *_, origin = self.sources()
         return origin
 
+    def copies(self) -> set["Value"]:
+        """Itself, and all that have it among their `sources`."""
+        return reachable([self], lambda value: (user for user in value.users if user.source is value))
+
     def differentiable_inputs(self) -> list["Value"]:
         """By what the op is, whether or not the framework tracked it."""
         return [own for own in self.inputs if own.op.is_float] if self.op.passes_gradient else []
@@ -138,17 +144,17 @@ class Value:
 def classify(value: Value) -> None:
     """Its inputs have been."""
     inputs, kind = [own for own in value.inputs if own.seq < value.seq], value.kind
+    of_this_step = [own for own in inputs if own.step == value.step]
+    drawn = [own for own in of_this_step if own.is_drawn]
     if kind in (Kind.FILL, Kind.EMPTY) or value.primitive in _COUNTING:
         value.is_constant = True
     elif value.is_draw and not any(own.op.is_float and own.size != 1 and not own.is_constant for own in inputs):
         value.is_drawn = True
-    elif inputs and all(own.is_constant or own.is_drawn or own.size == 1 for own in inputs):
-        value.is_drawn = any(own.is_drawn for own in inputs)
-        value.is_constant = all(own.is_constant for own in inputs)
+    elif inputs and kind != Kind.MATMUL and all(own.is_constant or own in drawn or own.size == 1 for own in inputs):
+        value.is_drawn, value.is_constant = bool(drawn), all(own.is_constant for own in inputs)
     if value.is_backward:
         value.is_from_gradient = not value.is_constant
         return
-    of_this_step = [own for own in inputs if own.step == value.step]
     is_layer = kind == Kind.MATMUL and value.is_forward
     value.is_activation = value.is_forward and (is_layer or any(own.is_activation for own in of_this_step))
     value.is_from_gradient = not (is_layer or value.is_activation) and any(own.is_from_gradient for own in inputs)

@@ -25,17 +25,18 @@ class ModelNotes:
         self._session = session
         self._weights: dict[Hashable, Weight] = {}
         self._modes: set[Hashable] = set()
+        self._layers: set[tuple[str, Stack]] = set()
 
     def weight(self, key: Hashable, name: str) -> Weight:
         return self._weights.setdefault(key, Weight(len(self._weights), name))
 
-    def write_weight(self, weight: Weight, seq: int | None) -> None:
-        """The event `seq` holds its value now."""
+    def write_weight(self, weight: Weight, seq: int | None, *, is_final: bool = False) -> None:
+        """The event `seq` holds its value now. A final one is what the next step would have found."""
         self._session.writer.add(
             "weights",
             weight=weight.id,
             name=weight.name,
-            step=self._session.steps.current,
+            step=self._session.steps.current + is_final,
             seq=seq,
             stack=weight.stack and weight.stack.id,
             holder_stack=weight.holder_stack and weight.holder_stack.id,
@@ -43,6 +44,12 @@ class ModelNotes:
             declared=weight.is_declared,
             has_gradient=weight.has_gradient,
         )
+
+    def write_layer(self, module: str, stack: Stack) -> None:
+        """Where it was defined."""
+        if (module, stack) not in self._layers:
+            self._layers.add((module, stack))
+            self._session.writer.add("layers", module=module, stack=stack.id)
 
     def write_mode(
         self,
@@ -55,7 +62,7 @@ class ModelNotes:
         set_stack: Stack | None = None,
         weights: Iterable[Weight] | None = None,
     ) -> None:
-        """A model that is being differentiated has a `layer` which works in one way in training, and in another after."""
+        """A model that is being differentiated has a `layer` that has a mode, such as dropout."""
         step = self._session.steps.current
         if (key := (model, stack, is_training, step)) in self._modes:
             return

@@ -1,4 +1,4 @@
-"""Under `opscope check`, notes whether Flax's dropout and batch norm are in training mode as they are differentiated."""
+"""Under `opscope check`, notes the mode in which Flax's dropout and batch norm are differentiated."""
 
 import functools
 import sys

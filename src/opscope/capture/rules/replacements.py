@@ -14,7 +14,7 @@ def replaced_by(run: OpRun) -> Iterator[Flow]:
     if not run.results or run.results[0].array is None:
         return
     left = run.results[0].summary.bad
-    for taint in (operand.taint for operand in run.operands if operand.taint and operand.taint.parts):
+    for taint in (operand.taint for operand in run.operands if operand.taint):
         for flow in taint.flows if _may_replace(run) else ():
             if left < flow.summary.bad and _is_accident(flow, taint):
                 yield flow

@@ -84,7 +84,7 @@ class TensorFlowAdapter:
 
     def finish(self, failure: BaseException | None) -> None:
         self._context.backlog.settle()
-        self._checking.write_weights()
+        self._checking.write_weights(is_final=True)
         if self._context.locator.has_places and not self._session.steps.has_begun:
             self._session.uses("tensorflow")
         if self._session.facts["framework"] == "tensorflow":

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from opscope.capture.checking.model_notes import Weight
-from opscope.capture.patches import Function, after_import
+from opscope.capture.identities import WeakIdentityMap
+from opscope.capture.patches import Function, after_import, patch
 from opscope.capture.stacks import Stack
 from opscope.capture.tensorflow import private
 from opscope.capture.tensorflow.context import Context
@@ -31,21 +32,29 @@ class CheckingHooks:
     def __init__(self, context: Context) -> None:
         self._context, self._session, self._calls = context, context.session, _Calls()
         self._weights: weakref.WeakKeyDictionary[ValueRecord, Weight] = weakref.WeakKeyDictionary()
+        self._definitions: WeakIdentityMap[Any, Stack] = WeakIdentityMap()
+        self._placed: set[Weight] = set()
         self._of_keras: set[Weight] = set()  # which knows better than TensorFlow whether they are trainable
 
     def install(self, undo: ExitStack) -> None:
         private.hook(undo, private.TAPE_GRADIENT, self._tape_gradient)
         after_import(undo, private.KERAS_LAYER.partition(":")[0], functools.partial(self._install_in_keras, undo))
 
-    def write_weights(self) -> None:
+    def write_weights(self, *, is_final: bool = False) -> None:
         for known, weight in list(self._weights.items()):
             if weight.is_held or weight.is_declared:
-                self._context.notes.write_weight(weight, known.seq)
+                self._context.notes.write_weight(weight, known.seq, is_final=is_final)
 
     def _install_in_keras(self, undo: ExitStack, module: ModuleType) -> None:
         with self._session.bookkeeping("Keras's layers"), self._context.feature(undo, "Keras's layers") as hooks:
             if module.backend.backend() == "tensorflow":
                 private.hook(hooks, private.KERAS_LAYER, self._call_layer)
+                patch(hooks, module.Layer, "__init__", self._make_layer)
+
+    def _make_layer(self, initialise: Function, layer: Any, /, *args: Any, **kwargs: Any) -> None:
+        initialise(layer, *args, **kwargs)
+        with self._session.bookkeeping("a layer's definition"):
+            self._definitions[layer] = self._context.locator.here()
 
     def _weight(self, handle: Any) -> Weight | None:
         if type(handle) is not private.EagerTensor or private.dtype_of(handle) != "resource":
@@ -53,7 +62,7 @@ class CheckingHooks:
         known = self._context.tensors.find(handle) or self._context.tensors.resource(handle)
         if known not in self._weights:
             self._weights[known] = self._context.notes.weight(object(), known.variable or "a variable")
-        self._weights[known].stack = known.definition
+        self._weights[known].stack = self._weights[known].stack or known.definition
         return self._weights[known]
 
     def _tape_gradient(
@@ -95,7 +104,12 @@ class CheckingHooks:
 
     def _layer_ran(self, calls: tuple[_LayerCall, ...]) -> None:
         model, layer = calls[0].layer, calls[-1].layer
-        self._weights_of(layer)
+        own_weights = self._weights_of(layer)
+        if definition := self._definitions.get(layer):
+            self._context.notes.write_layer("/".join(own.layer.name for own in calls), definition)
+            for weight in (own for own in own_weights if own not in self._placed):
+                weight.stack = definition  # that of the innermost layer, which has run first
+            self._placed.update(own_weights)
         has_statistics = hasattr(layer, "moving_mean")
         if not (has_statistics or ("Dropout" in type(layer).__name__ and getattr(layer, "rate", 0))):
             return

@@ -245,6 +245,8 @@ class Functions:
     def _library(self, function: Any) -> Library:
         graphs = {} if function is None else private.graphs_of(function)
         named = {watch.node for watch in self._session.options.watch if watch.node}
+        for graph in graphs.values() if self._session.options.checks else ():  # a loss that nothing needs must run too
+            named.update(name.partition(":")[0] for name in self._context.locator.notes_of(graph).losses)
         return Library(private.eager_context().get_function_def, graphs, named)
 
     def _make_dataset(self, make: Function, /, *args: Any, **kwargs: Any) -> Any:

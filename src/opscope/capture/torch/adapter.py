@@ -164,7 +164,7 @@ class TorchAdapter:
         self._note_settings()
         with private.unobserved():
             if self._session.options.checks and not failure:
-                self._checking.write_weights()
+                self._checking.write_weights(is_final=True)
             if failure:
                 self._recorder.lookups.program_failed(failure)
             if not (failure and self._recorder.lookups.has_asserted(failure)):

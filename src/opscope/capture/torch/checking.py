@@ -59,7 +59,7 @@ class CheckingHooks:
                 self._called, self._called_in = {}, self._session.steps.current
             self._called[id(module), stack, module.training] = weakref.ref(module)
 
-    def write_weights(self, leaves: Iterable[Tensor] = ()) -> None:
+    def write_weights(self, leaves: Iterable[Tensor] = (), *, is_final: bool = False) -> None:
         """Those that optimizers hold, and the `leaves` of a backward pass."""
         found = {id(leaf): (leaf, self._weight(leaf)) for leaf in leaves}
         for _, weight in found.values():
@@ -72,7 +72,7 @@ class CheckingHooks:
         for tensor, weight in found.values():
             memories = (self._recorder.memories.find(own) for own in private.unwrapped(tensor) if has_storage(own))
             memory, inner = next(memories, None), next(private.unwrapped(tensor), tensor)
-            self._notes.write_weight(weight, memory and memory.producers(inner)[0])
+            self._notes.write_weight(weight, memory and memory.producers(inner)[0], is_final=is_final)
 
     def _weight(self, tensor: Tensor) -> Weight:
         weight = self._notes.weight((id(tensor), tensor.shape), unnamed(tensor))
