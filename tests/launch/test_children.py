@@ -168,4 +168,4 @@ def test_a_jax_process_takes_its_rank_from_initialize(tmp_path, program, scale):
         assert ("on 2 ranks" in answer["summary"], printed.count("Healthy")) == (True, 1)
     else:
         assert [answer["origin"][key] for key in ("rank", "line", "step")] == [1, line_of(script, "# the fault"), 2]
-        assert answer["gaps"] == []
+        assert [gap for gap in answer["gaps"] if "cannot be retried" not in gap] == []

@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 import pyarrow as pa
@@ -83,9 +84,16 @@ def _files(folder, pattern):
     return sorted(path for path in folder.glob(pattern) if path.is_file() and not path.is_symlink())
 
 
+def _columns_of(segment):
+    """A stored recording lacks those that were added since."""
+    with suppress(pa.ArrowException, OSError):
+        return [name for name in pq.read_schema(segment).names if name in TABLES[segment.parent.name]]
+    return []
+
+
 def cells(random, folder, spared=()):
     """Values of the column's own type, in one row or in all."""
-    choices = [(path, name) for path in _files(folder, "*/*/*.parquet") for name in TABLES[path.parent.name]]
+    choices = [(path, name) for path in _files(folder, "*/*/*.parquet") for name in _columns_of(path)]
     segment, name = random.choice([choice for choice in choices if choice[1] not in spared])
     rows = pq.ParquetFile(segment).read()
     old, value = rows[name].to_pylist(), _value(random, rows[name].type)

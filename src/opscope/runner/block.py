@@ -16,7 +16,7 @@ from opscope.capture.observers import Callbacks
 from opscope.capture.options import Options
 from opscope.capture.session import Session
 from opscope.capture.sources import known_sources
-from opscope.capture.stop import Stop
+from opscope.capture.stop import FAULT, Stop
 from opscope.recording.layout import RUNS
 from opscope.runner.answer import ask_why
 from opscope.runner.job import met_harm
@@ -66,7 +66,7 @@ class Block:
         return self._supervisor.session
 
     def end(self, error: BaseException | None) -> str:
-        """Returns the answer, if there was harm."""
+        """Returns the answer, if there was harm or a certain finding."""
         session = self.session
         self._undo.close()
         if not session.is_open:
@@ -93,6 +93,7 @@ class Block:
             print(f"\n{answer}", end="", file=sys.stderr)  # below any progress bar
 
     def _keep_answer(self, session: Session, attempt: int | None, processes: list[dict[str, Any]]) -> None:
-        if any(map(met_harm, processes)):
+        has_harm = any(map(met_harm, processes))
+        if has_harm or (session.options.checks and session.op_count):
             answer = ask_why(session.folder, attempt, for_terminal=False, session=session)
-            self._answer = answer.text if answer.status else ""
+            self._answer = answer.text if answer.status == FAULT or (has_harm and answer.status) else ""

@@ -12,8 +12,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("opscope")
     text = "record each test, and fail it if a NaN or Inf does harm; --opscope=guard does so in guard mode"
     group.addoption(_FLAG, action="store_const", const=_MODES[0], dest="opscope", help=text)
-    for mode in _MODES:
-        group.addoption(f"{_FLAG}={mode}", action="store_const", const=mode, dest="opscope", help=f"in {mode} mode")
+    texts = {mode: f"in {mode} mode" for mode in _MODES} | {"check": "also fail it on a certain finding of the checks"}
+    for mode, text in texts.items():
+        group.addoption(f"{_FLAG}={mode}", action="store_const", const=mode, dest="opscope", help=text)
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -1,4 +1,4 @@
-"""Records each test, with the fixtures that it sets up, and keeps the recording only if the test met harm."""
+"""Records each test, with the fixtures that it sets up, and keeps the recording only if the test failed by it."""
 
 import re
 import shutil
@@ -13,7 +13,9 @@ from opscope.capture.options import Options
 from opscope.capture.session import Session
 from opscope.capture.stop import UNKNOWN, Stop
 from opscope.recording.errors import OpscopeError
-from opscope.recording.layout import RUNS
+from opscope.recording.layout import ANSWER_JSON, RUNS, read_json
+from opscope.recording.phrases import place
+from opscope.recording.printable import printable
 from opscope.recording.vocabulary import GapId
 from opscope.runner.block import Block
 from opscope.runner.job import descriptions
@@ -32,10 +34,12 @@ class _Stopped(Stop, pytest.fail.Exception):  # type: ignore[misc, name-defined]
 
 class RecordedTests:
     def __init__(self, mode: str, config: pytest.Config) -> None:
-        self._options, self._runs = Options.parse(mode=mode), config.invocation_params.dir / RUNS
+        self._options = Options.parse(checks=True) if mode == "check" else Options.parse(mode=mode)
+        self._runs = config.invocation_params.dir / RUNS
         self._had_runs, self._is_worker = self._runs.exists(), hasattr(config, "workerinput")
         self._block: Block | None = None
         self._unchecked: dict[str, list[str]] = {}  # the tests, by the gap that could hide their harm
+        self._suspected: list[str] = []
         self._is_unhooked = False
 
     @pytest.hookimpl(tryfirst=True)
@@ -70,11 +74,16 @@ class RecordedTests:
         # On the report, so that they also come back from the workers of xdist.
         vars(report)["opscope_gaps"] = [gap["text"] for gap in gaps if gap["hides_harm"]]
         vars(report)["opscope_unhooked"] = any(facts.get("unhooked") for facts in processes)
+        findings = (read_json(block.folder / ANSWER_JSON) or {}).get("findings", ())
+        vars(report)["opscope_suspected"] = [
+            f"{own['id']} at {place(own['file'], own['line'])}: {own['text']}" for own in findings
+        ]
         shutil.rmtree(block.folder, ignore_errors=True)
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._is_unhooked |= getattr(report, "opscope_unhooked", False)
+        self._suspected += [f"{report.nodeid}, {text}" for text in getattr(report, "opscope_suspected", ())]
         for text in getattr(report, "opscope_gaps", ()):
             self._unchecked.setdefault(text, []).append(report.nodeid)
 
@@ -89,6 +98,8 @@ class RecordedTests:
                 self._runs.rmdir()
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        for text in self._suspected:
+            terminalreporter.line(f"opscope suspects in {printable(text)}", yellow=True)
         for text, (first, *others) in self._unchecked.items():
             more = f" and {len(others)} more" if others else ""
             terminalreporter.line(f"opscope could not check {first}{more}: {text}", yellow=True)

@@ -57,7 +57,7 @@ class Commands:
 
     def _why(self, options: Options) -> Page:
         answer = self.recording.why(attempt=options.attempt)
-        subject = answer.origin or (answer.harm.site if answer.harm else None)
+        subject = answer.origin or (answer.harm.site if answer.harm else next(iter(answer.findings), None))
         lines = draw_why(answer, self.width if self._wraps else None)
         return Page(answer, lines, status=STATUS[answer.verdict], subject=subject, is_prose=True)
 

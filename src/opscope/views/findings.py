@@ -14,9 +14,7 @@ def draw_findings(findings: list[Finding], checks: list[Checked], width: int | N
     for finding in findings:
         style = "bold red" if finding.certainty == "certain" else "bold yellow"
         yield Text()
-        yield from wrapped(
-            plain(f"{finding.id} ({finding.certainty}) at {place(finding.file, finding.line)}", style), width, ""
-        )
+        yield from wrapped(plain(f"{finding.id} ({finding.certainty}) at {_where(finding)}", style), width, "")
         yield from draw_excerpt(finding.source) if finding.source else ()
         yield from wrapped(plain(finding.text), width)
         yield from wrapped(plain(finding.remedy, "green"), width)
@@ -24,6 +22,13 @@ def draw_findings(findings: list[Finding], checks: list[Checked], width: int | N
         yield Text()
         for sentence in coverage_sentences(findings, checks):
             yield from wrapped(plain(sentence, "dim" if findings else ""), width, "")
+
+
+def _where(finding: Finding) -> str:
+    library = finding.library_frame
+    is_deeper = library and (library.file, library.line) != (finding.file, finding.line)
+    inside = f", in {place(library.file, library.line)}" if library and is_deeper else ""
+    return place(finding.file, finding.line) + inside
 
 
 def coverage_sentences(findings: list[Finding], checks: list[Checked]) -> Iterator[str]:

@@ -71,5 +71,7 @@ def _finding(run: Run, value: Value, rows: list[Row], share: float, starved: lis
     given = next((own.origin for own in value.inputs if own.size == value.size), None)
     if given and given.low is not None and given.high is not None:
         text += f" In step {value.step} they lay between {number(given.low, '.3g')} and {number(given.high, '.3g')}."
+    if not is_whole and value.kind == Kind.CLAMP:
+        text += f" {rows[-1]['flat_units']} of its {rows[-1]['units']} units were flat for the whole of the last batch."
     text += f" The gradient has no other way to {named(starved)}."
     return run.finding(value, "certain" if is_whole else "suspected", text, _ON_THE_WAY if first else _FROM_THE_START)

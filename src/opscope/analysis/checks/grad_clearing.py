@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from opscope.analysis.results import Finding
 from opscope.analysis.training.run import FEWEST_STEPS, CannotLook, Run
 from opscope.analysis.training.values import Op, Value, in_order, reachable
-from opscope.recording.phrases import count
 from opscope.recording.vocabulary import Kind, Phase
 
 _SCALING = (Kind.MUL, Kind.DIV, Kind.CLAMP)
@@ -36,7 +35,7 @@ def _applied_again(run: Run) -> Iterator[Finding]:
         total, earlier = most[0]
         text = (
             f"The gradient that the update of step {earlier.step} used was still in its buffer when the next was added "
-            f"to it, so it was applied again. That happened in {len(steps)} of the {count(len(run.steps), 'step')} read."
+            f"to it, so it was applied again. That happened in {len(steps)} of the {len(run.steps)} steps read."
         )
         remedy = "Clear the gradients once for each update: after it, or before its first backward pass."
         yield run.finding(_place_to_clear(run, total, len(most)), "certain", text, remedy)
@@ -81,7 +80,7 @@ def _adds_gradient(total: Value, way: list[Value]) -> bool:
 
 
 def _place_to_clear(run: Run, total: Value, repeats: int) -> Value:
-    """The program's one `zero_grad`, if that runs too seldom. Else the backward pass, or the sum that it makes itself."""
+    """The program's one `zero_grad`, if that runs too seldom. Else the backward pass, or its own sum."""
     clearing = run.marks("zerograd")
     if len({own.op.stack for own in clearing}) == 1 and len(clearing) < repeats:
         return clearing[0]

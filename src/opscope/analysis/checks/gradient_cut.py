@@ -159,6 +159,8 @@ def _how(cut: Value) -> str:
         return "No gradient is tracked in this block."
     if cut.primitive in DETACHING:
         return f"{cut.op.name} stops the gradient here."
+    if cut.primitive.startswith("assign"):
+        return "No gradient goes through a variable that is written, such as a metric's total."
     if not cut.op.passes_gradient:
         return f"{cut.op.name} has no gradient."
     return f"The gradient is not tracked through {cut.op.name} here."

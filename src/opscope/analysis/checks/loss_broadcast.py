@@ -52,11 +52,13 @@ def _as_given(value: Value, operand: Value) -> Value:
 
 def _are_examples(one: Pass, column: Value, row: Value) -> bool:
     """Unlike a weight or a table of bins that happens to have the batch's length."""
-    rows = (row.shape or ())[:1]
-    data = [
-        [own for own in one.behind(side) if one.is_data(own) and rows[0] in (own.shape or ())[:2]]
-        for side in (column, row)
-    ]
+    length = (row.shape or ())[0]
+
+    def holds_examples(value: Value) -> bool:
+        is_joined = value.kind == Kind.MOVE and len(value.inputs) == length  # one by one, as an episode's steps are
+        return is_joined or (one.is_data(value) and length in (value.shape or ())[:2])
+
+    data = [list(filter(holds_examples, one.behind(side))) for side in (column, row)]
     are_fresh = [any(own.origin.step == one.step or _is_a_part(own) for own in side) for side in data]
     return all(data) and are_fresh[0] == are_fresh[1]
 

@@ -34,12 +34,18 @@ def loss_spike(run: Run) -> Iterator[Finding]:
     spikes = dict(itertools.islice(_spikes(run.losses), _MOST_SPIKES))
     for step, typical in spikes.items():
         marks = [own for own in run.loader.graph([step]).values() if own.op.marks_loss and own.inputs]
-        if marks and (cause := _cause(run, Pass(marks[0], {}))):
+        if marks and (cause := _cause(run, one := Pass(marks[0], {}))):
             text = f"The loss is {_short(run.losses[step])} at step {step}, after about {_short(typical)}. {cause.text}"
-            yield run.finding(cause.value, "suspected", text, cause.remedy)
+            yield run.finding(_in_own_code(one, cause.value), "suspected", text, cause.remedy)
             return
     if spikes:
         run.left_out = f"the loss jumps at step {min(spikes)}, but no divisor or input explains that"
+
+
+def _in_own_code(one: Pass, value: Value) -> Value:
+    """Where a trainer fetches the batch, the user's first line that is given it says more than the trainer's call."""
+    uses = [value, *in_order(one.after(value))]
+    return next((own for own in uses if own.op.caller[0] != one.mark.op.caller[0]), value)
 
 
 def _spikes(by_step: dict[int, float]) -> Iterator[tuple[int, float]]:

@@ -110,6 +110,7 @@ def _finding(run: Run, idle: list[_Idle], stale: list[Weight]) -> Finding:
     if run.is_pytorch:
         text += f"{made} No optimizer holds {them}."
         return run.finding(one.mark, "suspected", text, remedy, stack=defined if holder is None else holder)
-    text += f" The gradient is taken at {run.line(holder)}{', and never applied' if weight.is_held else ' for others only'}."
+    fate = ", and never applied" if weight.is_held else " for others only"
+    text += f" The gradient is taken at {run.line(holder)}{fate}."
     update = next((own.op.stack for own in run.updates), holder)
     return run.finding(one.mark, "suspected", text, remedy, stack=update if defined is None else defined)

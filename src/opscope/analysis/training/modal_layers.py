@@ -32,7 +32,7 @@ def averaged_by(value: Value) -> Value | None:
     if not value.inputs or not (given := value.inputs[0]).is_activation:
         return None
     if "batchnorm" in value.primitive:
-        has_averages = any(own.op.slot > 2 and own.op.stack == value.op.stack for own in given.users)
+        has_averages = any(own.op.is_running_statistic and own.op.stack == value.op.stack for own in given.users)
         is_training = value.attributes.get("training") or value.attributes.get("is_training")
         return given if has_averages and is_training and not value.op.slot else None
     if value.kind not in (Kind.MEAN, Kind.SUM) or value.size == 1 or value.size not in (given.shape or ())[1:]:

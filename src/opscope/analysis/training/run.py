@@ -53,7 +53,9 @@ class Run:
             value = self.values.get(row["seq"])
             # A leaf that is made anew in each step is an input whose gradient is taken.
             if value and (row["held"] or row["declared"] or value.origin.step < row["step"]):
-                by_step[row["step"]][value] = self.weights[row["weight"]]
+                # A cast that was made once, in setting up, stays on PyTorch's graph in the weight's place.
+                older = [own for own in value.users if own.kind == Kind.CAST and own.tracked and own.step < row["step"]]
+                by_step[row["step"]] |= dict.fromkeys([value, *older], self.weights[row["weight"]])
         marks = (value for value in self.values.values() if value.op.marks_loss and value.inputs)
         return [Pass(mark, by_step.get(mark.step, {})) for mark in marks]
 
@@ -129,9 +131,9 @@ class Run:
 
     @cached_property
     def feeds_training(self) -> set[Value]:
-        """What a loss or a gradient was computed from, in any step."""
+        """What a loss or a gradient was computed from, in any step. Running statistics play no part in training."""
         ends = (value for value in self.values.values() if value.op.marks_loss or value.is_backward)
-        return reachable(ends, lambda value: value.inputs)
+        return reachable(ends, lambda value: (own for own in value.inputs if not own.op.is_running_statistic))
 
     @cached_property
     def updates(self) -> list[Value]:
@@ -194,7 +196,7 @@ class Run:
         stack = self._definition_of(self.loader.ops[row["site"]]) if stack is None else stack
         frames = catalog.inner_frames_of(catalog.row("sites", row["site"])["stack"] if stack is None else stack)
         source = heading_only(catalog.excerpt(frames[0])) if frames else None
-        if source and stack is not None:
+        if source:
             library = catalog.frame(frames[1]) if len(frames) > 1 else None
             site = replace(
                 site,

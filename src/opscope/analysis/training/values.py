@@ -39,10 +39,12 @@ class Op:
         self.attributes = attributes_of(row["attributes"])
         self.caller = caller  # the innermost frames of the user's code and of a library
         self.is_pointwise = self.kind in ELEMENTWISE or _POINTWISE.fullmatch(self.primitive) is not None
+        self.is_running_statistic = "batchnorm" in self.primitive and self.slot > 2 and self.phase == Phase.FORWARD
         self.marks_loss = row["kernel"] in _LOSS_MARKS
         # A list of tensors in TensorFlow is a variant.
         self.is_float = "float" in self.dtype or "complex" in self.dtype or self.dtype == "variant"
-        self.passes_gradient = self.is_float and self.kind != Kind.FILL and self.primitive not in DETACHING + STEPPED
+        is_cut = self.primitive in DETACHING + STEPPED or self.primitive.startswith("assign")
+        self.passes_gradient = self.is_float and self.kind != Kind.FILL and not is_cut
 
 
 @dataclass(eq=False, slots=True)

@@ -34,7 +34,8 @@ class FlaxModes:
     def _call(self, library: ModuleType, flag: str, call: Function, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = kwargs.get(flag, args[1] if len(args) > 1 else None)
         is_off = getattr(layer, flag, None) if given is None else given
-        if args and private.is_being_differentiated(args[0]) and isinstance(is_off, bool) and getattr(layer, "rate", 1):
+        has_mode = isinstance(is_off, bool) and getattr(layer, "rate", None) != 0
+        if has_mode and args and private.is_being_differentiated(args[0]):
             with self._session.bookkeeping("a layer's mode"), self._context.hidden():
                 self._note(library, layer, is_training=not is_off)
         return call(layer, *args, **kwargs)

@@ -111,7 +111,7 @@ class CheckingHooks:
                 weight.stack = definition  # that of the innermost layer, which has run first
             self._placed.update(own_weights)
         has_statistics = hasattr(layer, "moving_mean")
-        if not (has_statistics or ("Dropout" in type(layer).__name__ and getattr(layer, "rate", 0))):
+        if not (has_statistics or ("Dropout" in type(layer).__name__ and getattr(layer, "rate", 0) != 0)):
             return
         block = layer if has_statistics else calls[-2:][0].layer
         if all(own.layer.trainable for own in calls) and (weights := self._weights_of(block)):

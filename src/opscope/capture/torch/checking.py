@@ -72,7 +72,7 @@ class CheckingHooks:
         for tensor, weight in found.values():
             memories = (self._recorder.memories.find(own) for own in private.unwrapped(tensor) if has_storage(own))
             memory, inner = next(memories, None), next(private.unwrapped(tensor), tensor)
-            self._notes.write_weight(weight, memory and memory.producers(inner)[0], is_final=is_final)
+            self._notes.write_weight(weight, memory.producers(inner)[0] if memory else None, is_final=is_final)
 
     def _weight(self, tensor: Tensor) -> Weight:
         weight = self._notes.weight((id(tensor), tensor.shape), unnamed(tensor))
@@ -170,7 +170,7 @@ class CheckingHooks:
 
 def _layers_with_modes(model: nn.Module, leaves: set[int]) -> list[tuple[nn.Module, list[Tensor]]]:
     """Each with the weights by which it is being trained: a norm's own, and those of the block around a dropout."""
-    found = []
+    found: list[tuple[nn.Module, list[Any]]] = []
     for parent in model.modules():
         for layer in parent.children():
             has_statistics = isinstance(layer, _BATCH_NORMS) and layer.track_running_stats

@@ -70,6 +70,7 @@ class Content:
             count(info.ops, "op"),
             *[count(len(info.ranks), "rank")][: len(info.ranks) - 1],
         ]
+        facts += [count(len(found), "finding")] if (found := self._recording.findings()) else []
         facts += ["following"] if info.ending is None else [count(len(info.gaps), "gap")] if info.gaps else []
         name = plain(f" {Path(self._recording.path).resolve().name}  ", "bold")
         return Text.assemble(
