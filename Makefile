@@ -44,7 +44,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/overhead.py
 
 bench-all: bench
-	for name in memory startup reading ranks diff report tfdbg sweep libraries; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in memory startup reading findings ranks diff report tfdbg sweep libraries; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 clean:
 	rm -rf $(VENV) .nox build opscope-runs

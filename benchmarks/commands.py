@@ -33,18 +33,19 @@ def answer(*words):
     return json.loads(done.stdout)
 
 
-def measure(*words):
+def measure(*words, status=None):
     started = time.perf_counter()
     child = subprocess.Popen([*OPSCOPE, *map(str, words)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(child.pid, 0)
     child.returncode = os.waitstatus_to_exitcode(status)
-    assert child.returncode == (FAULT_FOUND if words[0] in ("why", "diff") else 0), words
+    usual = FAULT_FOUND if words[0] in ("why", "diff") else 0
+    assert child.returncode == (usual if status is None else status), words
     megabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
     return Cost(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, megabytes)
 
 
-def median_cost(*words):
-    return Cost(*map(statistics.median, zip(*(measure(*words) for _ in range(REPEATS)), strict=True)))
+def median_cost(*words, status=None):
+    return Cost(*map(statistics.median, zip(*(measure(*words, status=status) for _ in range(REPEATS)), strict=True)))
 
 
 def build_and_report(description, build, report, **size):

@@ -1,4 +1,4 @@
-"""Prints one table of what a training step costs under opscope's two modes and under other tools, over its plain time.
+"""Prints one table of what a training step costs under opscope's modes and under other tools, over its plain time.
 
 A machine's speed drifts, so the processes of a workload all stay alive and take turns of a few steps. One that waits is
 suspended, so that its background work falls into its own turns. A pair is some turns of a tool, and the plain turns
@@ -21,11 +21,12 @@ from commands import OPSCOPE, answer
 from peers import PEERS
 
 HERE = Path(__file__).parent
-MODES = ("guard", "trace")
+MODES = ("guard", "trace", "check")
 WITHOUT_COMPILER = ("guard, Python tap", "trace, Python tap")
 TURN_SECONDS, TURNS_IN_A_PAIR = 0.15, 4
 MOST_PEER_PAIRS = 3  # of one turn each: some peers take seconds a step
 LONGER = 10
+CHECK_OVER_TRACE = 2
 MEMORY_FACTOR, MEMORY_ALLOWANCE = 1.15, 150e6
 # The state that opscope leaves glibc's allocator in under PyTorch. It also speeds up a plain run, so all get it.
 ALLOCATOR_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(31 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(62 * 2**20)}
@@ -71,7 +72,8 @@ class Contestant:
         self._output, self._log = Path(folder, tool), Path(folder, f"{tool}.log")
         script, *arguments = workload.command.split()
         mode = tool.partition(",")[0]
-        launcher = [*OPSCOPE, "run", "--mode", mode, "-o", self._output] if mode in MODES else [sys.executable]
+        verb = ["check"] if mode == "check" else ["run", "--mode", mode]
+        launcher = [*OPSCOPE, *verb, "-o", self._output] if mode in MODES else [sys.executable]
         settings = ALLOCATOR_SETTINGS if workload.is_pytorch else {}
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
@@ -170,8 +172,10 @@ def measure(name, tools, options):
             "",
             "",
         ]
-        for contestant in others:
-            yield row(workload, contestant, plain.last_turn, ratios[contestant.tool], late.get(contestant.tool))
+        goals = {"guard": workload.guard, "trace": workload.trace}
+        goals["check"] = round(CHECK_OVER_TRACE * statistics.median(ratios["trace"]), 2) if "trace" in ratios else None
+        for own in others:
+            yield row(goals.get(own.tool), own, plain.last_turn, ratios[own.tool], late.get(own.tool))
 
 
 def run_on(contestants):
@@ -182,13 +186,13 @@ def run_on(contestants):
             contestant.take_turn(1)
 
 
-def row(workload, contestant, plain_turn, ratios, late_ratios):
+def row(goal, contestant, plain_turn, ratios, late_ratios):
     tool = contestant.tool
     if contestant.failed:
         return ["", tool, "fails", *[""] * 5]
     peak, target, limit = contestant.last_turn["peak"], "", ""
     if tool in MODES:
-        if goal := getattr(workload, tool):
+        if goal:
             target = against(round(statistics.median(ratios), 2), goal, f"{goal}x")
         most = plain_turn["peak"] * MEMORY_FACTOR + MEMORY_ALLOWANCE + (plain_turn["state"] if tool == "guard" else 0)
         limit = against(peak, most, f"{most / 1e6:.0f}")

@@ -102,7 +102,7 @@ def type_in(monkeypatch, capsys):
         elif words[1] == "retry":
             status, *streams = fork("torch", words, folder, {"COLUMNS": "200"})
             printed = "".join(streams)
-        elif words[0] == "python" or words[1] == "run":
+        elif words[0] == "python" or words[1] in ("run", "check"):
             status, printed = run_program(words, folder)
         else:
             monkeypatch.chdir(folder)
@@ -132,7 +132,7 @@ def test_the_examples_run_and_print_what_the_page_shows(page, tmp_path, type_in,
     else:
         folder = shutil.copytree(ROOT / "examples", tmp_path / "examples").parent
     for language, block in blocks(page):
-        if language == "diff":
+        if language == "diff" and block.startswith("--- "):
             name, old, new = re.fullmatch(r"--- (.*)\n-(.*)\n\+(.*)\n", block).groups()
             text = (folder / name).read_text()
             assert old in text
@@ -154,7 +154,7 @@ def test_every_other_command_is_well_formed(page):
         for (program, name, *rest), _ in commands(block) if not language else ():
             if (
                 program == "opscope"
-                and name not in ("run", "inspect", "completion", "doctor", "retry")
+                and name not in ("run", "check", "inspect", "completion", "doctor", "retry")
                 and "[OPTIONS]" not in rest
             ):
                 BY_NAME[name].parse(rest, one_shot=True)

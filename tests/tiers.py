@@ -13,6 +13,9 @@ import pytest
 # Patterns of test ids below tests/, for what cannot be derived.
 MARKED = {
     "slow": [
+        "checks/test_command.py::*",
+        "checks/test_programs.py::*",
+        "checks/test_spellings.py::*",
         "conformance/*",
         "diff/test_refactors.py::*",
         "distributed/test_remote.py::*",

@@ -24,7 +24,8 @@ def draw_why(answer: Why, width: int | None = None) -> Iterator[Text]:
     def sentence(text: Text, indent: str = "  ") -> Iterator[Text]:
         return wrapped(text, width, indent)
 
-    yield from sentence(plain(answer.summary, VERDICT_STYLES[answer.verdict]), "")
+    style = "bold" if answer.findings and answer.verdict == "healthy" else VERDICT_STYLES[answer.verdict]
+    yield from sentence(plain(answer.summary, style), "")
     if answer.source:
         yield Text()
     for excerpt in answer.source:

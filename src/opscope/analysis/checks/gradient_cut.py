@@ -101,9 +101,11 @@ def _tracked_from(weights: Iterable[Value], within: Callable[[Value], bool]) -> 
 
 def _start_of_block(run: Run, cut: Value) -> Value:
     """Of `no_grad`, for an op that would otherwise have passed the gradient."""
-    is_untracked = cut.op.passes_gradient and cut.tracked == []
-    marks = [own for own in run.marks("nograd") if is_untracked and own.step == cut.step and own.seq < cut.seq]
-    return marks[-1] if marks else cut
+    marks = [own for own in run.marks("nograd") if own.step == cut.step and own.seq < cut.seq]
+    if not (marks and cut.op.passes_gradient):
+        return cut
+    since = filter(None, map(run.values.get, range(marks[-1].seq, cut.seq + 1)))
+    return cut if any(own.tracked for own in since) else marks[-1]
 
 
 def _of_terms(run: Run, trips: RoundTrips) -> Iterator[Finding]:

@@ -95,7 +95,7 @@ def _is_averaged(one: Pass, pairs: Value, length: int) -> bool:
             _is_pair_mask(_as_given(value, own), length) for own in value.inputs if own not in given
         ):
             return False
-    return not one.trained.isdisjoint(later)
+    return not one.trained.isdisjoint({pairs, *later})
 
 
 def _is_pair_mask(value: Value, length: int) -> bool:

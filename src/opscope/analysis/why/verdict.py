@@ -47,6 +47,9 @@ def why(reader: Reader, attempt: int | None = None) -> Why:
     answer = _verdict(reader, parts, attempt)
     if any(part.facts.get("options", {}).get("checks") for part in parts):
         findings, checks = look_for_findings(reader, parts)
+        if findings and answer.verdict == "healthy":
+            harmless = answer.summary.replace("Healthy: no", "No").removesuffix(".")
+            answer = replace(answer, summary=f"{harmless}, but the checks have {count(len(findings), 'finding')}.")
         return replace(answer, findings=findings, checks=checks)
     return answer
 

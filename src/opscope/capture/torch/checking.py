@@ -103,7 +103,7 @@ class CheckingHooks:
         return call(*args, **kwargs)
 
     def _leave_graph(self, enter: Function, context: Any) -> Any:
-        if self._session.is_sampled and torch.is_grad_enabled() and self._is_watching and private.is_tapped():
+        if torch.is_grad_enabled() and self._is_watching and private.is_tapped():
             self._mark(_NO_GRAD)
         return enter(context)
 
