@@ -31,6 +31,7 @@ def test_a_program_gets_its_finding_and_no_other(name, case, check):
     done, answer = check(PROGRAMS / name, framework=case["framework"])
 
     assert [own["id"] for own in answer["findings"]] == [case["kind"]] * bool(case["kind"]), done.stderr
+    assert "cannot make sense" not in done.stderr
     assert all(own["line"] in case["lines"] for own in answer["findings"]), done.stderr
     assert (answer["verdict"], done.status) == (
         "healthy",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from opscope.analysis.catalog import Catalog, MissingRow
+from opscope.analysis.catalog import Catalog
 from opscope.analysis.checks.batch_mixing import batch_mixing
 from opscope.analysis.checks.dead_units import dead_units
 from opscope.analysis.checks.grad_clearing import grad_clearing
@@ -19,7 +19,8 @@ from opscope.analysis.checks.softmax_misuse import softmax_misuse
 from opscope.analysis.checks.update_rounded_away import update_rounded_away
 from opscope.analysis.checks.wrong_mode import wrong_mode
 from opscope.analysis.results import Checked, Finding
-from opscope.analysis.training.run import CannotLook, Run
+from opscope.analysis.training.run import Run
+from opscope.recording.errors import OpscopeError, surprises
 from opscope.recording.parts import Part
 from opscope.recording.reader import Reader
 
@@ -79,9 +80,10 @@ def _look(run: Run, check: Check) -> tuple[list[Finding], Checked]:
     run.left_out = None
     by_line: dict[tuple[str | None, int | None], Finding] = {}
     try:
-        for finding in check.find(run):
-            by_line.setdefault((finding.file, finding.line), replace(finding, id=check.id))
-    except (CannotLook, MissingRow) as reason:
+        with surprises("the recording"):  # one check's failure must not cost the others, or the verdict
+            for finding in check.find(run):
+                by_line.setdefault((finding.file, finding.line), replace(finding, id=check.id))
+    except OpscopeError as reason:
         return [], Checked(check.id, False, str(reason))
     heard = [finding for finding in by_line.values() if not _is_silenced(finding)]
     return heard[: check.most], Checked(check.id, True, run.left_out, len(by_line) - len(heard))

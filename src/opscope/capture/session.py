@@ -142,6 +142,7 @@ class Session:
         self._harms_seen: set[tuple[Harm, Hashable, bool]] = set()
         self._fault_steps: set[int] = set()
         self._has_rolled_back = False
+        self._thread_to_end: int | None = None  # which has made the steps of --stop-after
         self._news: deque[Callable[[], object]] = deque()
         self.writer = Writer(None, options.max_disk, self._describe, self._pins, self._write_failed)
         self.writer.when_held_back = self._ask_for_part
@@ -377,8 +378,11 @@ class Session:
         """
         if not self.needs_attention:
             return
-        self.needs_attention = self.is_stopping
+        self.needs_attention = self.is_stopping or self._thread_to_end is not None
         self._call_observers()
+        if self._thread_to_end == threading.get_ident() and not self.is_stopping:
+            self.facts["stopped_after"], self.is_in_window, self._thread_to_end = self.options.stop_after, False, None
+            raise SystemExit(0)
         if self.is_stopping and not self._has_rolled_back and threading.get_ident() == self.thread.ident:
             self._roll_back()
         if self.stopper.is_due(trains=trains) and (trains or not is_cleaning_up()):
@@ -500,7 +504,7 @@ class Session:
         has_ended = self.stopper.has_stopped_program or "stopped_after" in self.facts
         self.is_in_window = self.options.covers(self.steps.current) and not has_ended
         if self.steps.current == self.options.stop_after:
-            self.tell(self._end_early)
+            self._thread_to_end, self.needs_attention = threading.get_ident(), True
         self.is_sampled = self._takes_sample()
         for adapter in self.adapters:
             adapter.step_began()
@@ -510,12 +514,6 @@ class Session:
 
     def _takes_sample(self) -> bool:
         return self.options.checks and self.is_in_window and self._samples.is_due()
-
-    def _end_early(self) -> None:
-        """As if the program had called `sys.exit()`."""
-        if not self.is_stopping:
-            self.facts["stopped_after"], self.is_in_window = self.options.stop_after, False
-            raise SystemExit(0)
 
     def outcome(self) -> dict[str, Any]:
         """As much of its description as the exit status depends on, which may not have reached the disk."""

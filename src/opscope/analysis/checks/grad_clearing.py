@@ -1,6 +1,7 @@
 """A gradient that one update has used is applied again by the next, or is cleared before any update has read it."""
 
 import bisect
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -57,16 +58,13 @@ def _is_buffer(run: Run, total: Value) -> bool:
     return total.op not in run.update_ops and (total.op.phase != Phase.OPTIMIZER or is_by_hand)
 
 
-def _way_back(total: Value, value: Value) -> list[Value] | None:
-    """From a term of a sum to the gradient that it holds unscaled. PyTorch's own buffer may be clipped in place."""
-    way = [value]
-    while len(way) < _LONGEST_WAY and value.size == total.size and not value.low == value.high == 0:
-        is_clipped = total.is_backward and value.kind in _SCALING and not value.is_backward and value.inputs
-        if (earlier := value.inputs[0] if is_clipped else value.source) is None:
-            is_sum = value.kind == Kind.ADD and value.op.phase == total.op.phase and value.op.stack == total.op.stack
-            return way if value.is_from_gradient and (is_sum or value.is_backward) else None
-        way.append(value := earlier)
-    return None
+def _way_back(total: Value, term: Value) -> list[Value] | None:
+    """The term and its sources, if it is an unscaled sum of gradients, or whatever PyTorch's own buffer held."""
+    way = list(itertools.islice(term.sources(), _LONGEST_WAY))
+    if term.size != total.size or not term.is_from_gradient or term.low == term.high == 0:
+        return None
+    is_same_sum = (way[-1].kind, way[-1].op.stack) == (Kind.ADD, total.op.stack)
+    return way if total.is_backward or is_same_sum or way[-1].is_backward else None
 
 
 def _adds_gradient(total: Value, way: list[Value]) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from opscope.analysis.results import Finding
 from opscope.analysis.training.passes import Pass, Weight
-from opscope.analysis.training.round_trips import RoundTrips, terms_of
+from opscope.analysis.training.round_trips import RoundTrips
 from opscope.analysis.training.run import FEWEST_STEPS, Run, it_or_them, named
 from opscope.analysis.training.values import DETACHING, STEPPED, SUMS, Value, downstream, in_order, reachable
 from opscope.recording.phrases import count
@@ -111,7 +111,7 @@ def _start_of_block(run: Run, cut: Value) -> Value:
 def _of_terms(run: Run, trips: RoundTrips) -> Iterator[Finding]:
     by_cut: defaultdict[int, dict[int, tuple[Value, Value]]] = defaultdict(dict)
     for one in run.passes:
-        for total in (own for own in in_order(terms_of(one)) if own.kind in SUMS and own in one.differentiated):
+        for total in (own for own in in_order(one.terms) if own.kind in SUMS and own in one.differentiated):
             for term in (total, *total.inputs):
                 is_cut = term in one.from_weights and term not in one.trained
                 if cut := _cut_of_term(run, one, term) if is_cut else _trip(one, term, trips):

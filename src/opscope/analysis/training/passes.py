@@ -4,9 +4,11 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from opscope.analysis.training.values import Value, downstream, in_order, reachable
+from opscope.analysis.training.values import SUMS, Value, downstream, in_order, reachable
 from opscope.recording.reader import Row
 from opscope.recording.vocabulary import Kind, Phase
+
+_GATHERING = (Kind.VIEW, Kind.CAST, Kind.MOVE, Kind.SUM, Kind.MEAN)
 
 
 @dataclass(eq=False)
@@ -86,6 +88,20 @@ class Pass:
     def has_layer_after(self, value: Value) -> bool:
         return any(own.kind == Kind.MATMUL and own.is_forward for own in self.after(value))
 
+    @cached_property
+    def terms(self) -> set[Value]:
+        """The single numbers that are scaled and summed to give the loss."""
+        return reachable([self.loss], self._terms_in)
+
+    def _terms_in(self, value: Value) -> list[Value]:
+        inputs = self.inputs_of(value)
+        if value.kind in (Kind.MUL, Kind.DIV):
+            varying = [own for own in inputs if not own.is_constant]
+            scaled = [own for own in inputs if own in self.from_weights] or varying
+            return scaled if len(scaled) == 1 and scaled[0].size == 1 else []
+        is_sum = value.primitive == "neg" or (value.kind in SUMS and value.size == 1)
+        return inputs if is_sum or (value.kind in _GATHERING and all(map(_holds_terms, inputs))) else []
+
     def is_data(self, value: Value) -> bool:
         return not (value in self.from_weights or value.is_activation or value.is_constant)
 
@@ -121,3 +137,7 @@ class Pass:
             elif value.tracked is None or has_gradient:  # the second is a custom function, whose own ops are untracked
                 pending += [(own, has_gradient) for own in inputs]
         return found
+
+
+def _holds_terms(value: Value) -> bool:
+    return value.size == 1 or value.primitive in ("stack", "pack") or value.origin.kind == Kind.INPUT

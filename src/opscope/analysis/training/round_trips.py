@@ -4,29 +4,8 @@ from collections import defaultdict
 
 from opscope.analysis.training.passes import Pass
 from opscope.analysis.training.run import FEWEST_STEPS
-from opscope.analysis.training.values import SUMS, Value, in_order, reachable
+from opscope.analysis.training.values import SUMS, Value, in_order
 from opscope.recording.vocabulary import Kind
-
-_GATHERING = (Kind.VIEW, Kind.CAST, Kind.MOVE, Kind.SUM, Kind.MEAN)
-
-
-def terms_of(one: Pass) -> set[Value]:
-    """The single numbers that are scaled and summed to give the loss."""
-
-    def parts(value: Value) -> list[Value]:
-        inputs = one.inputs_of(value)
-        if value.kind in (Kind.MUL, Kind.DIV):
-            varying = [own for own in inputs if not own.is_constant]
-            scaled = [own for own in inputs if own in one.from_weights] or varying
-            return scaled if len(scaled) == 1 and scaled[0].size == 1 else []
-        is_sum = value.primitive == "neg" or (value.kind in SUMS and value.size == 1)
-        return inputs if is_sum or (value.kind in _GATHERING and all(map(_holds_terms, inputs))) else []
-
-    return reachable([one.loss], parts)
-
-
-def _holds_terms(value: Value) -> bool:
-    return value.size == 1 or value.primitive in ("stack", "pack") or value.origin.kind == Kind.INPUT
 
 
 class RoundTrips:
@@ -65,7 +44,7 @@ class RoundTrips:
     def _may_be_from(self, one: Pass, entry: Value, read: Value) -> bool:
         if read.size == 1:
             return entry.size == 1 or _holds(entry, read)
-        return entry in terms_of(one) or (entry.shape or ())[:1] == (read.shape or ())[:1]
+        return entry in one.terms or (entry.shape or ())[:1] == (read.shape or ())[:1]
 
 
 def _holds(entry: Value, value: Value) -> bool:

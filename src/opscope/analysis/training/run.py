@@ -12,6 +12,7 @@ from opscope.analysis.training.loading import Loader, chosen_steps
 from opscope.analysis.training.passes import Pass, Weight
 from opscope.analysis.training.values import Op, Value, in_order, reachable
 from opscope.analysis.why.syntax import heading_only
+from opscope.recording.errors import OpscopeError
 from opscope.recording.phrases import count, place
 from opscope.recording.reader import Row
 from opscope.recording.vocabulary import Gauge, Kind, Phase
@@ -22,8 +23,8 @@ _LOOP_EDGES = ("carry", "while", "statelesswhile")
 _MOST_COPIES = 6
 
 
-class CannotLook(Exception):
-    """Completes the sentence "It was not checked, because"."""
+class CannotLook(OpscopeError):
+    """Why the run cannot show a kind."""
 
 
 class Run:

@@ -18,6 +18,7 @@ from opscope.capture.jax.op_location import LOSS_SCOPE, WEIGHT_SCOPE
 from opscope.capture.jax.plan import Plan, Ran
 from opscope.capture.jax.value_records import to_host
 from opscope.capture.rules.runs import Result
+from opscope.capture.schedule import Schedule
 from opscope.capture.stacks import Stack
 from opscope.recording.vocabulary import Gauge, Kind
 
@@ -63,6 +64,7 @@ class CallChecks:
             return plan.can_hand_out(position) and op.block in blocks and op in plan.roles.live
 
         self.gauges = GraphGauges(context.gauges, graph.nodes, can_hand_out)
+        self._calls = Schedule()
         self._weights: list[tuple[int, Weight]] = []
         for position, where in program.weights:
             while (op := program.makers[position]).evaluate and primitives.kind_of(op.primitive) in (
@@ -76,8 +78,9 @@ class CallChecks:
             name = program.argument_names[position] if op.primitive == "argument" else path
             self._weights.append((position, _weight(context, stack, path, name)))
 
-    def call_ran(self, first_seq: int, is_first: bool, ran: Ran) -> None:
-        for position, weight in self._weights if self._context.session.is_sampled or is_first else ():
+    def call_ran(self, first_seq: int, ran: Ran) -> None:
+        # By its own count too, since a call may hold many steps, or come seldom.
+        for position, weight in self._weights if self._calls.is_due() or self._context.session.is_sampled else ():
             self._context.notes.write_weight(weight, first_seq + position)
         values = {position: value for tapped in ran.tapped[::-1] for position, value in tapped.values.items()}
         self.gauges.read(first_seq, lambda position: np.asarray(values[position]) if position in values else None)

@@ -45,7 +45,6 @@ class Caller:
     constants: list[ValueRecord]
     asked_for: frozenset[int]  # of the taps, those that are not only for the checks
     checks: CallChecks | None
-    has_run: bool = False
     ran: dict[bytes, list[bool] | None] = field(default_factory=dict)  # by which blocks ran
     trips: int = 0  # of guard mode's check, in the latest calls
 
@@ -150,8 +149,7 @@ class CompiledFunction:
         taints, passes = self._look_into(caller, call, arguments, records, ran)
         call.write(duration)
         if caller.checks:
-            caller.checks.call_ran(call.seq, not caller.has_run, ran)
-        caller.has_run = True
+            caller.checks.call_ran(call.seq, ran)
         session.check_count += 1
         for _ in range(passes, ran.probes.passes(ran.vector)):
             context.pass_ended()
