@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opscope.analysis.diff.events import NONE
+from opscope.analysis.diff.events import NONE, Events
 from opscope.analysis.diff.matching import Matching, State, is_same_op
 from opscope.analysis.diff.relevance import Relevance
 from opscope.analysis.diff.results import Cause, Change
@@ -90,7 +90,7 @@ class Roots:
         return [
             Change(name, one.get(name), other.get(name))
             for name in one | other
-            if not _INCIDENTAL.fullmatch(name) and not _is_close(one.get(name), other.get(name), slack)
+            if not is_incidental(name) and not _is_close(one.get(name), other.get(name), slack)
         ]
 
     def unlike_inputs(self, a: int, b: int) -> tuple[list[int], list[int]]:
@@ -109,7 +109,7 @@ class Roots:
             return Cause.DTYPE
         if events.shape[a] != events.shape[b] and changed <= _EXTENTS and not (inputs.only_a or inputs.only_b):
             return Cause.SHAPE
-        if one.kind == Kind.INPUT:
+        if one.kind == Kind.INPUT or (one.kind == Kind.VIEW and not (events.has_input[a] or events.lacks_input[a])):
             return self._cause_of_entry(a)
         makes_key = one.draws and not one.roundoff and events.size[a] <= _LONGEST_KEY
         if changed and not makes_key and not all("seed" in name for name in changed):
@@ -117,7 +117,7 @@ class Roots:
         if events.lacks_input[a] or events.lacks_input[b]:
             return Cause.EARLIER
         if one.draws and not events.roundoff[inputs.only_a].any():
-            return Cause.WEIGHT if self._is_weight(a) else Cause.RANDOM
+            return Cause.WEIGHT if is_weight(events, a) else Cause.RANDOM
         if inputs.only_a or inputs.only_b or not inputs.are_in_order:
             return Cause.OPERANDS
         if one.dtype != other.dtype:
@@ -132,7 +132,7 @@ class Roots:
         is_fed = catalog.select("feeds", f"seq = {events.seq[event]}", columns="seq")
         if first_step and events.step[event] == first_step and not is_fed:
             return Cause.EARLIER
-        return Cause.WEIGHT if self._is_weight(event) else Cause.INPUT
+        return Cause.WEIGHT if is_weight(events, event) else Cause.INPUT
 
     def _one_sided(self, shown: int, strays: tuple[int, ...], instead: list[int]) -> Root:
         """Only one run has the `strays`. The other goes on with the inputs `instead`."""
@@ -161,23 +161,6 @@ class Roots:
         events = self._events
         is_reshaped = any(events.shape[source] != events.shape[event] for source in events.inputs(event)[:1])
         return events.facts(event).only_moves and is_reshaped
-
-    def _is_weight(self, event: int) -> bool:
-        """Whether it initialises a model, or goes whole into an op that does, into a variable or into an update."""
-        events, waiting = self._events, [event]
-        for found in waiting:
-            facts = events.facts(found)
-            if facts.initialises or facts.phase == Phase.OPTIMIZER or facts.op == "AssignVariableOp":
-                return True
-            if len(waiting) < _MOST_INPUTS and (found == event or self._only_scales(found)):
-                readers = events.readers(found)
-                waiting += readers[events.size[readers] == events.size[event]][:_MOST_INPUTS].tolist()
-        return False
-
-    def _only_scales(self, event: int) -> bool:
-        facts = self._events.facts(event)
-        is_unary = len(self._events.inputs(event)) == 1
-        return is_unary and not facts.trains and (facts.only_moves or facts.kind == Kind.MUL)
 
     def _inputs(self, a: int, b: int) -> _Inputs:
         """With a tolerance, two inputs agree if they are much nearer than the results."""
@@ -257,6 +240,29 @@ class Roots:
             are_same = left and right and self._matching.between(left, right).agrees[0]
             pairs = [(left[0], right[0])] if are_same else []
         return found
+
+
+def is_incidental(attribute: str) -> bool:
+    return bool(_INCIDENTAL.fullmatch(attribute))
+
+
+def is_weight(events: Events, event: int) -> bool:
+    """Whether it initialises a model, or goes whole into an op that does, into a variable or into an update."""
+    waiting = [event]
+    for found in waiting:
+        facts = events.facts(found)
+        if facts.initialises or facts.phase == Phase.OPTIMIZER or facts.op == "AssignVariableOp":
+            return True
+        if len(waiting) < _MOST_INPUTS and (found == event or _only_scales(events, found)):
+            readers = events.readers(found)
+            waiting += readers[events.size[readers] == events.size[event]][:_MOST_INPUTS].tolist()
+    return False
+
+
+def _only_scales(events: Events, event: int) -> bool:
+    facts = events.facts(event)
+    is_unary = len(events.inputs(event)) == 1
+    return is_unary and not facts.trains and (facts.only_moves or facts.kind == Kind.MUL)
 
 
 def _is_close(one: Any, other: Any, slack: float) -> bool:

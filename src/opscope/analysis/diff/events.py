@@ -9,7 +9,10 @@ from numpy.typing import NDArray
 
 from opscope.analysis.catalog import Catalog
 from opscope.analysis.diff.sites import SiteFacts, Sites, read_sites
+from opscope.analysis.results import Excerpt
+from opscope.analysis.wording import op_and_line
 from opscope.recording.attributes import attributes_of
+from opscope.recording.phrases import place
 from opscope.recording.reader import Row
 from opscope.recording.records import Site
 from opscope.recording.sketch import SKETCH_SIZE
@@ -19,6 +22,8 @@ Array = NDArray[Any]
 
 NONE = -1
 _BLOCK = 2**16
+# A mask is at least this far below zero, and a sure one as far as no score ever is.
+MASK, SURE_MASK = -1e4, -1e9
 
 # Null is NONE in a column of whole numbers, and NaN in one of floats.
 _VALUES = {
@@ -26,7 +31,7 @@ _VALUES = {
     "size": "CASE WHEN len(shape) = 0 THEN 1 ELSE least(coalesce(list_product(shape), -1), 4e18) END::BIGINT",
     "fingerprint": "coalesce(fingerprint, -1)",
     **{name: f"coalesce({name}::FLOAT, 'NaN')" for name in ("nan", "pos_inf", "neg_inf")},
-    **{name: f"coalesce({name}, 'NaN')" for name in ("min", "max", "norm")},
+    **{name: f"coalesce({name}, 'NaN')" for name in ("min", "max", "mean", "norm")},
     **{f"sketch{at}": f"coalesce(sketch[{at + 1}], 'NaN')" for at in range(SKETCH_SIZE)},
 }
 _COLUMNS = {"seq": "seq", "step": "coalesce(step, 0)", "site": "site", "in_loop": "iteration IS NOT NULL", **_VALUES}
@@ -47,7 +52,7 @@ class Events:
         self.seq, self.step, self.site = columns["seq"], columns["step"], columns["site"]
         self.in_loop, self.lacks_input = columns["in_loop"], columns["lacks_input"]
         self.shape, self.size, self.fingerprint = columns["shape"], columns["size"], columns["fingerprint"]
-        self.min, self.max, self.norm = columns["min"], columns["max"], columns["norm"]
+        self.min, self.max, self.mean, self.norm = (columns[name] for name in ("min", "max", "mean", "norm"))
         self.non_finite = [columns[name] for name in ("nan", "pos_inf", "neg_inf")]
         self.sketch = [columns[f"sketch{at}"] for at in range(SKETCH_SIZE)]
         self.count = len(self.seq)
@@ -61,6 +66,7 @@ class Events:
         for name in _VALUES:
             columns[name][read_outs] = columns[name][self.first_input(read_outs)]
         self.is_measured = (self.fingerprint != NONE) | ~np.isnan(self.min) | (sum(self.non_finite) > 0)
+        self.is_measured &= ~self._are_raw_bytes()
         self.roundoff = self.sites.column(lambda site: site.roundoff, float)[self.site]
 
     def are(self, test: Callable[[SiteFacts], object]) -> Array:
@@ -101,6 +107,21 @@ class Events:
         shown = self.inputs(event)[0] if self.is_read_out[event] else event
         return self.catalog(event).event(int(self.seq[shown])) or {}
 
+    def dimensions(self, event: int) -> list[int]:
+        return list(self.row(event).get("shape") or [])
+
+    def excerpts(self, event: int) -> list[Excerpt]:
+        """The user's call, and then the library's line if the op ran inside one."""
+        catalog = self.catalog(event)
+        return [catalog.excerpt(frame) for frame in catalog.inner_frames(self.facts(event).id)]
+
+    def place(self, event: int) -> str:
+        """Such as `clamp, train.py:81`, or `pow, train.py:9 → layers.py:65` for an op inside a library."""
+        catalog, site = self.catalog(event), self.facts(event).id
+        op, _, line = op_and_line(catalog, site).partition(", ")
+        calls = [place(excerpt.frame.file, excerpt.frame.line) for excerpt in self.excerpts(event)[:-1]]
+        return f"{op}, {' → '.join([*calls, line])}"
+
     def spread(self, values: Array, along: Array, *, backwards: bool = False) -> Array:
         """Each event's value, or a larger one that reaches it over the edges that `along` selects."""
         origins, targets = self.source[along], self.reader[along]
@@ -128,9 +149,43 @@ class Events:
         return largest
 
     @cached_property
+    def is_masked(self) -> Array:
+        """It holds the low numbers of a mask, which drown its other elements."""
+        return np.asarray(((self.min <= MASK) | (self.non_finite[2] > 0)) & ~(self.max > -MASK))
+
+    @cached_property
+    def in_one_step(self) -> Array:
+        """For each edge."""
+        return np.asarray(self.step[self.source] == self.step[self.reader])
+
+    @cached_property
+    def from_gradient(self) -> Array:
+        """It is a gradient, or was computed from one of its step."""
+        trains = self.are(lambda site: site.trains)
+        goes_on = ~trains & ~self.are(lambda site: site.makes_activation)  # an evaluation follows the update
+        return self.spread(trains, goes_on[self.reader] & self.in_one_step)
+
+    @cached_property
+    def is_aside(self) -> Array:
+        """It is no part of the model or its training, as a logged statistic is not."""
+        central = self.are(
+            lambda site: site.trains or site.has_gradient or site.writes or site.makes_activation or site.builds
+        )
+        central = self.spread(central, ~central[self.source], backwards=True)
+        # An evaluation runs the model's lines too, with no gradient to show for it.
+        expression = self.sites.labels(lambda site: site.inner_texts)[self.site]
+        return ~np.isin(expression, expression[central])
+
+    @cached_property
     def _by_source(self) -> tuple[Array, Array]:
         order = np.argsort(self.source, kind="stable")
         return order, self.source[order]
+
+    def _are_raw_bytes(self) -> Array:
+        """A checkpoint's storage, seen as bytes while it is loaded. The tensor that it holds is compared instead."""
+        is_bytes = self.are(lambda site: site.dtype == "uint8" and (site.only_moves or site.kind == Kind.INPUT))
+        is_storage = is_bytes & self.are(lambda site: site.op == "set_")
+        return self.spread(is_storage, (is_bytes | self.is_read_out)[self.reader])
 
     def _own_attributes(self, side: int, block: int) -> dict[int, str]:
         if (side, block) not in self._attributes:

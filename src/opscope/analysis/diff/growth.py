@@ -1,20 +1,33 @@
 """How a difference grows: through the ops of its step, and over the steps that follow."""
 
+from typing import Protocol
+
 import numpy as np
 
-from opscope.analysis.diff.matching import Matching
-from opscope.analysis.diff.relevance import Relevance
+from opscope.analysis.diff.events import Array, Events
 from opscope.analysis.diff.results import Stage, StepGrowth
+from opscope.recording.records import Frame
 
 _MOST_STAGES = 10
 _FIRST_STEPS, _MOST_STEPS = 4, 100
 
 
-def path_from(matching: Matching, relevance: Relevance, start: int) -> list[Stage]:
+class Pairs(Protocol):
+    """Each event's counterpart in the other run, however it was found."""
+
+    events: Events
+    partner: Array
+    error: Array
+    is_compared: Array
+    agrees: Array
+    differs: Array
+
+
+def path_from(matching: Pairs, start: int) -> list[Stage]:
     """Some ops on a long way from the event `start` of run A to the end of its pass."""
     events = matching.events
     is_passed = (events.step == events.step[start]) & ~events.in_b & (np.arange(events.count) >= start)
-    is_passed &= relevance.from_gradient == relevance.from_gradient[start]
+    is_passed &= events.from_gradient == events.from_gradient[start]
     is_passed &= ~matching.agrees | (matching.error > 0)
     along = is_passed[events.source] & is_passed[events.reader]
     came_from, length = {start: start}, {start: 0}
@@ -33,12 +46,16 @@ def path_from(matching: Matching, relevance: Relevance, start: int) -> list[Stag
     for side, catalog in enumerate(events.catalogs):
         catalog.load_sites(events.facts(matching.partner[event] if side else event).id for event in chosen)
     return [
-        Stage(events.record(event), events.record(matching.partner[event]), float(matching.error[event]))
-        for event in chosen
+        Stage(events.record(a), events.record(b), float(matching.error[a]), _library(events, a), _library(events, b))
+        for a, b in zip(chosen, matching.partner[chosen].tolist(), strict=True)
     ]
 
 
-def over_steps(matching: Matching, first: int) -> list[StepGrowth]:
+def _library(events: Events, event: int) -> Frame | None:
+    return next((excerpt.frame for excerpt in events.excerpts(event)[1:]), None)
+
+
+def over_steps(matching: Pairs, first: int) -> list[StepGrowth]:
     """From step `first`: the next few steps, then evenly spaced ones up to the last."""
     events = matching.events
     compared = np.flatnonzero(matching.is_compared & ~events.in_b & (events.step >= first))

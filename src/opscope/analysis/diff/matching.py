@@ -7,16 +7,15 @@ import numpy as np
 
 from opscope.analysis.diff.alignment import Labels, align, combined, doubtful
 from opscope.analysis.diff.distance import Distance, Tolerance, distance, may_agree
-from opscope.analysis.diff.events import NONE, Array, Events
+from opscope.analysis.diff.events import NONE, SURE_MASK, Array, Events
 from opscope.analysis.diff.results import Counts
 from opscope.analysis.diff.sites import SiteFacts
+from opscope.analysis.diff.threads import pair_threads
 from opscope.recording.vocabulary import Kind, Phase
 
 _STEPS_APART = 4
 _SPREAD = 8
 _NEIGHBOURS = (0, -1, 1, -2, 2, -3)
-# A mask is at least this far below zero, and in one of the runs as far as no score ever is.
-_MASK, _SURE_MASK = -1e4, -1e9
 
 
 class State(IntEnum):
@@ -35,8 +34,9 @@ class Matching:
         self.in_both = np.isin(events.step, np.intersect1d(events.step[~events.in_b], events.step[events.in_b]))
         self._family = events.sites.labels(lambda site: (site.family, site.slot))[events.site]
         self._passes = self._hand_on_their_input()
-        self._is_masked = self._find_masked()
+        self._is_masked = events.is_masked & bool(tolerance)  # a mask's numbers vary with the dtype
         self.partner = align(events.step, events.count_a, self._labels())
+        self.is_ahead = pair_threads(events, self.partner)
         self.state = np.full(events.count, State.ALONE, np.int8)
         self.error = np.zeros(events.count)
         self._compare()
@@ -107,15 +107,9 @@ class Matching:
         self.state[a] = self.state[b] = np.select([is_blank, agrees], [State.BLANK, State.AGREES], State.DIFFERS)
         self.error[a] = self.error[b] = np.where(is_blank, 0, apart.error)
 
-    def _find_masked(self) -> Array:
-        """Within a tolerance, the lowest numbers of a mask drown the other elements, and vary with the dtype."""
-        events = self.events
-        is_low = (events.min <= _MASK) | (events.non_finite[2] > 0)
-        return np.asarray(bool(self.tolerance) & is_low & ~(events.max > -_MASK))
-
     def _are_masks_alike(self, a: Array, b: Array, agrees: Array) -> Array:
         low_a, low_b = self.events.min[a], self.events.min[b]
-        is_deep = np.fmin(low_a, low_b) <= _SURE_MASK
+        is_deep = np.fmin(low_a, low_b) <= SURE_MASK
         return np.asarray(self._is_masked[a] & self._is_masked[b] & is_deep & (agrees | (low_a != low_b)))
 
     def _show_unwritten_memory(self, chosen: Array) -> Array:
@@ -127,7 +121,7 @@ class Matching:
         """A result that the other run has elsewhere in the step was paired wrongly, or is computed in another way."""
         events = self.events
         is_open = self.in_both & events.is_measured & (events.fingerprint != NONE) & ~events.is_read_out
-        is_open &= ~(self._is_masked & (events.min <= _SURE_MASK)) & ~self._are_long_apart()
+        is_open &= ~(self._is_masked & (events.min <= SURE_MASK)) & ~self._are_long_apart()
         is_telling = (events.min != events.max) | (events.size == 1)  # a constant is too easily met by chance
         trains = events.are(lambda site: site.trains)
         label = np.where(events.are(lambda site: site.only_moves), NONE - trains, self._family)

@@ -7,20 +7,19 @@ from collections.abc import Iterable
 import numpy as np
 
 from opscope.analysis.diff.causes import Root, Roots
-from opscope.analysis.diff.events import NONE
+from opscope.analysis.diff.events import NONE, Events
 from opscope.analysis.diff.matching import Matching, is_same_op
 from opscope.analysis.diff.relevance import JUMP, Relevance
 from opscope.analysis.diff.results import Cause, Change, Parting
-from opscope.analysis.results import Excerpt
-from opscope.analysis.wording import attribute, op_and_line
+from opscope.analysis.wording import attribute
 from opscope.recording.vocabulary import Kind
 
 _MOST_NAMED = 6
 _MODES = {"training", "train", "is_training", "use_input_stats", "dropout_p"}
 _MODAL_LAYER = re.compile("dropout|batch_norm")
-_MODE_HINT = "One run is in training mode here and the other is not: look for a missing eval() or training=False."
+MODE_HINT = "One run is in training mode here and the other is not: look for a missing eval() or training=False."
 _FIGURES = ("min", "max", "mean", "norm", "zeros", "nan", "pos_inf", "neg_inf")
-_PLAIN = {
+PLAIN = {
     Cause.RANDOM: "The runs draw different random numbers here.",
     Cause.INPUT: "The input differs as it enters the program.",
     Cause.WEIGHT: "An initial weight differs.",
@@ -50,20 +49,17 @@ class Narrator:
             explanation=self._explanation(root, changes),
             details=self._details(root, changes),
             changes=changes,
-            figures=self._figures(*shown),
+            figures=figures(events, *shown),
             error=float(matching.error[root.shown]),
             input_error=float(self._relevance.input_error[root.shown]) if matching.tolerance else None,
-            source_a=self._source(shown[0] if root.a == NONE else root.a),
-            source_b=self._source(shown[1] if root.b == NONE else root.b),
+            source_a=events.excerpts(shown[0] if root.a == NONE else root.a),
+            source_b=events.excerpts(shown[1] if root.b == NONE else root.b),
         )
-
-    def place(self, event: int) -> str:
-        return op_and_line(self._events.catalog(event), self._events.facts(event).id)
 
     def _explanation(self, root: Root, changes: list[Change]) -> str:
         events = self._events
-        if root.cause in _PLAIN:
-            return _PLAIN[root.cause]
+        if root.cause in PLAIN:
+            return PLAIN[root.cause]
         if root.cause == Cause.COMPILED:
             return self._compiled(root)
         if NONE in (root.a, root.b):
@@ -96,7 +92,7 @@ class Narrator:
         if not (only_a or only_b):
             return "It is given the same tensors in another order."
         sides = ("A", only_a), ("B", only_b)
-        reads = [f"{run} reads the result of {self.place(own[0])}" for run, own in sides if own]
+        reads = [f"{run} reads the result of {self._events.place(own[0])}" for run, own in sides if own]
         return f"It is given different tensors: {'only ' * (len(reads) == 1)}{'; '.join(reads)}."
 
     def _details(self, root: Root, changes: list[Change]) -> list[str]:
@@ -104,14 +100,14 @@ class Narrator:
         event, error = max(root.a, root.b), matching.error[root.shown]
         details = []
         drawers = {events.in_b[stray] for stray in root.strays if events.facts(stray).draws}
-        in_modal_layer = _MODAL_LAYER.search(" ".join(excerpt.frame.file for excerpt in self._source(event)[1:]))
+        in_modal_layer = _MODAL_LAYER.search(" ".join(excerpt.frame.file for excerpt in events.excerpts(event)[1:]))
         drops = (
             (len(drawers) == 1 or in_modal_layer)
             and root.cause in (Cause.EXTRA_OP, Cause.OP)
             and not events.facts(event).builds
         )
         if drops or _MODES & {change.name for change in changes}:
-            details.append(_MODE_HINT)
+            details.append(MODE_HINT)
         if root.cause in (Cause.RANDOM, Cause.WEIGHT) and events.facts(event).draws:
             details += self._extra_draw(root)
             if any(change.name == "dtype" for change in changes):
@@ -142,7 +138,7 @@ class Narrator:
         is_earlier = np.arange(events.count) < np.where(events.in_b, root.b, root.a)
         extra = np.flatnonzero(is_earlier & (self._matching.partner == NONE) & events.are(lambda site: site.draws))
         return [
-            f"Only {'AB'[bool(events.in_b[event])]} drew before this at {self.place(event)}, which shifts later draws."
+            f"Only {'AB'[bool(events.in_b[event])]} drew before this at {self._events.place(event)}, which shifts later draws."
             for event in extra[:1]
         ]
 
@@ -161,14 +157,11 @@ class Narrator:
         changes.append(Change("shape", events.row(a).get("shape"), events.row(b).get("shape")))
         return [change for change in changes if change.a != change.b]
 
-    def _figures(self, a: int, b: int) -> list[Change]:
-        one, other = self._events.row(a), self._events.row(b)
-        figures = [Change(name, one.get(name), other.get(name)) for name in _FIGURES]
-        return [figure for figure in figures if figure.a or figure.b]
 
-    def _source(self, event: int) -> list[Excerpt]:
-        catalog = self._events.catalog(event)
-        return [catalog.excerpt(frame) for frame in catalog.inner_frames(self._events.facts(event).id)]
+def figures(events: Events, a: int, b: int) -> list[Change]:
+    one, other = events.row(a), events.row(b)
+    found = [Change(name, one.get(name), other.get(name)) for name in _FIGURES]
+    return [figure for figure in found if figure.a or figure.b]
 
 
 def _sentence(change: Change) -> str:

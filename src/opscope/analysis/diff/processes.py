@@ -1,39 +1,25 @@
 """Compares one process of run A with one of run B."""
 
-from dataclasses import dataclass, field
-
 import numpy as np
 
 from opscope.analysis.catalog import Catalog
 from opscope.analysis.diff import growth
 from opscope.analysis.diff.causes import Root
 from opscope.analysis.diff.distance import Tolerance
-from opscope.analysis.diff.events import NONE, Array, Events
+from opscope.analysis.diff.events import Array, Events
 from opscope.analysis.diff.matching import Matching, State
+from opscope.analysis.diff.outcome import MOST_PARTINGS, Outcome, spans, without_values
 from opscope.analysis.diff.parting import Narrator
+from opscope.analysis.diff.ports.outcome import compare_port
 from opscope.analysis.diff.relevance import Relevance
-from opscope.analysis.diff.results import Cause, Counts, Parting, Stage, StepGrowth
+from opscope.analysis.diff.results import Cause, Counts
 from opscope.analysis.diff.search import Search
 from opscope.analysis.wording import percent
+from opscope.recording.parts import Part
 from opscope.recording.phrases import count
 from opscope.recording.vocabulary import Phase
 
-_MOST_PARTINGS = 4
-_MOST_SPANS = 4
 _INHERITED = (Cause.DTYPE, Cause.RANDOM, Cause.WEIGHT, Cause.INPUT, Cause.COLLECTIVE, Cause.EARLIER, Cause.KERNEL)
-
-
-@dataclass
-class Outcome:
-    """`doubts` are the reasons why agreement here would not show that the runs are the same."""
-
-    counts: Counts
-    steps: list[int]
-    doubts: list[str]
-    notes: list[str] = field(default_factory=list)
-    partings: list[Parting] = field(default_factory=list)
-    path: list[Stage] = field(default_factory=list)
-    growth: list[StepGrowth] = field(default_factory=list)
 
 
 def compare(a: Catalog, b: Catalog, steps: range, tolerance: Tolerance | None) -> Outcome:
@@ -42,29 +28,29 @@ def compare(a: Catalog, b: Catalog, steps: range, tolerance: Tolerance | None) -
         doubts = [f"{run} was recorded in guard mode, and diff needs trace mode" for run in guarded]
         return Outcome(Counts(), [], doubts)
     events = Events(a, b, steps)
+    if tolerance and is_port(a.part, b.part):
+        return compare_port(events, tolerance)
     matching = Matching(events, tolerance)
     relevance = Relevance(matching)
     narrator = Narrator(matching, relevance)
     outcome = Outcome(matching.counts(), np.unique(events.step[matching.in_both]).tolist(), _not_compared(matching))
     if roots := _distinct(Search(matching, relevance), events):
         outcome.partings = [narrator.parting(root) for root in roots]
-        outcome.path = growth.path_from(matching, relevance, roots[0].shown)
+        outcome.path = growth.path_from(matching, roots[0].shown)
         outcome.growth = growth.over_steps(matching, int(events.step[roots[0].shown]))
-        outcome.notes = _passed_over(matching, relevance, narrator, roots[0].shown)
+        outcome.notes = _passed_over(matching, relevance, roots[0].shown)
     else:
-        outcome.doubts += _not_matched(matching, relevance, narrator)
-        outcome.notes = _passed_over(matching, relevance, narrator, events.count_a)
-        outcome.notes += _lone_draws(matching, narrator)
+        outcome.doubts += _not_matched(matching, relevance)
+        outcome.notes = _passed_over(matching, relevance, events.count_a)
+        outcome.notes += _lone_draws(matching)
         if matching.error.any() and tolerance:
             outcome.growth = growth.over_steps(matching, 0)
     return outcome
 
 
-def spans(numbers: list[int], noun: str) -> str:
-    """Such as `steps 0 to 4, 7`."""
-    runs = np.split(np.array(numbers), np.flatnonzero(np.diff(numbers) > 1) + 1)
-    texts = [f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MOST_SPANS]]
-    return f"{noun}{'s' * (len(numbers) > 1)} {', '.join(texts)}{' and more' * (len(runs) > _MOST_SPANS)}"
+def is_port(a: Part, b: Part) -> bool:
+    frameworks = {part.facts.get("framework") for part in (a, b)}
+    return len(frameworks) == 2 and None not in frameworks
 
 
 def _distinct(search: Search, events: Events) -> list[Root]:
@@ -79,7 +65,7 @@ def _distinct(search: Search, events: Events) -> list[Root]:
         if not (found and (is_unsure or facts.phase == Phase.BACKWARD or root.cause == Cause.EARLIER)):
             place = site.file, site.line, site.library_frame
             found.setdefault(root.cause if root.cause in _INHERITED else place, root)
-        if len(found) == _MOST_PARTINGS:
+        if len(found) == MOST_PARTINGS:
             break
     return list(found.values())
 
@@ -87,29 +73,16 @@ def _distinct(search: Search, events: Events) -> list[Root]:
 def _not_compared(matching: Matching) -> list[str]:
     events, doubts = matching.events, []
     for run, is_own in (("A", ~events.in_b), ("B", events.in_b)):
-        if own_steps := np.unique(events.step[is_own & ~matching.in_both]).tolist():
+        if own_steps := np.unique(events.step[is_own & ~matching.in_both & ~matching.is_ahead]).tolist():
             doubts.append(f"only {run} has {spans(own_steps, 'step')}")
-        is_tensor = is_own & events.are(lambda site: site.roundoff)
-        if not is_own.any():
-            doubts.append(f"{run} holds no ops to compare")
-        elif not (events.fingerprint[is_own] != NONE).any():
-            ranges = count(int((is_tensor & events.is_measured).sum()), "result")
-            doubts.append(
-                f"{run} was recorded without --detail stats, so only shapes, NaN and Inf counts, and the minimum and "
-                f"maximum could be compared, for {ranges} of {is_tensor.sum():,}"
-            )
-        elif (events.is_measured & (events.fingerprint == NONE) & is_own).any():
-            doubts.append(f"some results of {run} have no fingerprint, and only their ranges were compared")
-        elif matching.tolerance and np.isnan(events.sketch[0][is_own]).all():
-            doubts.append(f"{run} has no sketches, so a tolerant comparison cannot see the order of elements")
-    return doubts
+    return doubts + without_values(events, matching.tolerance)
 
 
-def _not_matched(matching: Matching, relevance: Relevance, narrator: Narrator) -> list[str]:
+def _not_matched(matching: Matching, relevance: Relevance) -> list[str]:
     events, doubts = matching.events, []
     if len(strays := relevance.unaccounted()):
         run = "AB"[bool(events.in_b[strays[0]])]
-        doubts.append(f"only {run} runs {narrator.place(strays[0])}, and nothing that both runs compute depends on it")
+        doubts.append(f"only {run} runs {events.place(strays[0])}, and nothing that both runs compute depends on it")
     computes = matching.in_both & events.is_measured & ~events.are(lambda site: site.only_moves) & ~events.is_read_out
     shares = [(matching.is_compared & side).sum() / side.sum() for side in _sides(events, computes) if side.any()]
     if matching.in_both.any() and max(shares, default=0) < 0.5:
@@ -117,13 +90,13 @@ def _not_matched(matching: Matching, relevance: Relevance, narrator: Narrator) -
     return doubts
 
 
-def _lone_draws(matching: Matching, narrator: Narrator) -> list[str]:
+def _lone_draws(matching: Matching) -> list[str]:
     """Dropout that one run has left on can stay within a wide tolerance."""
     events = matching.events
     is_lone = (matching.state == State.ALONE) & matching.in_both & events.has_reader & (events.size > 1)
     lone = np.flatnonzero(is_lone & events.are(lambda site: site.draws and site.module and not site.builds))
     return [
-        f"only {'AB'[bool(events.in_b[event])]} draws at {narrator.place(event)}, as after a missing eval()"
+        f"only {'AB'[bool(events.in_b[event])]} draws at {events.place(event)}, as after a missing eval()"
         for event in lone[:1]
     ]
 
@@ -132,7 +105,7 @@ def _sides(events: Events, chosen: Array) -> tuple[Array, Array]:
     return chosen & ~events.in_b, chosen & events.in_b
 
 
-def _passed_over(matching: Matching, relevance: Relevance, narrator: Narrator, end: int) -> list[str]:
+def _passed_over(matching: Matching, relevance: Relevance, end: int) -> list[str]:
     """The differences before the event `end` of run A, which did not decide the verdict."""
     found = np.flatnonzero(matching.state[:end] == State.DIFFERS)
     if not len(found):
@@ -142,7 +115,7 @@ def _passed_over(matching: Matching, relevance: Relevance, narrator: Narrator, e
     if len(harmless := found[is_harmless]):
         notes.append(
             f"{count(len(harmless), earlier + 'result')} differed but went unused, or led to results that agree; "
-            f"the first is {narrator.place(harmless[0])} in A"
+            f"the first is {matching.events.place(harmless[0])} in A"
         )
     if len(rest := found[~is_harmless]):
         worst = rest[matching.error[rest].argmax()]
@@ -150,6 +123,6 @@ def _passed_over(matching: Matching, relevance: Relevance, narrator: Narrator, e
         size = f" by {percent(matching.error[worst])}" if np.isfinite(matching.error[worst]) else ""
         notes.append(
             f"{count(len(rest), earlier + 'result')} {why}, or only in logging; "
-            f"{narrator.place(worst)} in A differs most{size}"
+            f"{matching.events.place(worst)} in A differs most{size}"
         )
     return notes

@@ -10,10 +10,11 @@ from opscope.recording.vocabulary import Kind, Phase
 
 # An error jumps where it is this many times that of the op's inputs, and of its own rounding.
 JUMP = 8.0
+# Less of a jump will do where the two programs differ at the op.
+SMALL_JUMP = 3.0
 _DROP = 30.0
 _UNRELATED = 0.1
 _DILUTING = (Kind.ADD, Kind.SUB, Kind.ADDCDIV, Kind.SOFTMAX, Kind.MEAN, Kind.NORM, Kind.VARIANCE, Kind.EXTREMUM)
-_ACTIVATIONS = (Kind.MATMUL, Kind.SOFTMAX, Kind.ATTENTION, Kind.NORMALIZE)
 _TOUCHED = 0.5
 
 
@@ -46,32 +47,22 @@ class Relevance:
         return np.asarray(self._mended > 1)
 
     @cached_property
-    def is_aside(self) -> Array:
-        """It is no part of the model or its training, as a logged statistic is not."""
-        events = self._events
-        central = events.are(
-            lambda site: site.trains or site.has_gradient or site.writes or site.kind in _ACTIVATIONS or site.builds
-        )
-        central = events.spread(central, ~central[events.source], backwards=True)
-        # An evaluation runs the model's lines too, with no gradient to show for it.
-        expression = events.sites.labels(lambda site: site.inner_texts)[events.site]
-        return ~np.isin(expression, expression[central])
-
-    @cached_property
-    def from_gradient(self) -> Array:
-        """It is a gradient, or was computed from one of its step."""
-        events = self._events
-        trains = events.are(lambda site: site.trains)
-        goes_on = ~trains & ~events.are(lambda site: site.kind in _ACTIVATIONS)  # an evaluation follows the update
-        return events.spread(trains, goes_on[events.reader] & self._in_one_step)
-
-    @cached_property
     def is_outcome(self) -> Array:
         """An activation or a result of the forward pass, as opposed to a small term or a gradient."""
         events = self._events
         is_final = ~events.has_reader & events.are(lambda site: site.slot == 0 and not site.builds)
-        is_activation = events.are(lambda site: site.kind in _ACTIVATIONS and site.slot == 0)
-        return np.asarray((is_final | is_activation | events.is_read_out) & ~self.from_gradient)
+        return np.asarray(((is_final | events.is_read_out) & ~events.from_gradient) | self._is_activation)
+
+    @cached_property
+    def lasts(self) -> Array:
+        """It leads to an outcome beyond the tolerance, after which no activation of that pass is back within it."""
+        events, matching = self._events, self._matching
+        along = events.in_one_step & (events.roundoff > 0)[events.source] & ~events.from_gradient[events.reader]
+        # A constant, or a mask that drowns its scores, agrees whatever went into it.
+        is_back = matching.agrees & self._is_activation & (events.min != events.max) & ~events.is_masked
+        recovers = events.spread(is_back, along, backwards=True)
+        stays = self._on_both_sides(matching.differs & self.is_outcome & ~self.is_harmless & ~recovers)
+        return events.spread(stays, ~stays[events.source], backwards=True)
 
     @cached_property
     def carried_error(self) -> Array:
@@ -106,6 +97,7 @@ class Relevance:
         is_last = (matching.state == State.ALONE) & matching.in_both & ~events.is_read_out
         handed_on = (matching.state == State.PASSES)[events.reader]
         is_used = events.spread(self._reads(~handed_on), handed_on, backwards=True)
+        is_last &= ~matching.is_ahead
         is_whole = events.size >= events.largest_input(events.size).clip(2)
         counts = events.are(
             lambda site: (
@@ -137,7 +129,30 @@ class Relevance:
         is_open, ends = ~agrees[events.source], agrees[events.reader]
         found = np.zeros(events.count)
         np.maximum.at(found, events.source[is_open & ends], by_edge[is_open & ends])
-        return events.spread(found, is_open & ~ends & self._in_one_pass, backwards=True)
+        along = is_open & ~ends & self._in_one_pass
+        mended = events.spread(found, along, backwards=True)
+        # Agreement on one branch mends nothing behind an activation whose difference goes on by another.
+        is_spoilt = self._matching.differs & self._is_activation & ~events.is_masked
+        if not (is_spoilt & (mended > 1)).any():
+            return mended
+        goes_on = events.spread(is_spoilt & (mended <= 1), along, backwards=True) & is_spoilt
+        found[goes_on] = np.minimum(mended[goes_on], _TOUCHED)
+        mended = events.spread(found, along & ~goes_on[events.source], backwards=True)
+        # Nor does a large residual mend an overflow that has spoilt an activation. It only hides it.
+        is_hidden = self._overflows & events.spread(is_spoilt, along, backwards=True)
+        return np.where(is_hidden, np.minimum(mended, _TOUCHED), mended)
+
+    @property
+    def _overflows(self) -> Array:
+        """Its numbers of NaN and Inf differ, and it is not a mask."""
+        events, matching = self._events, self._matching
+        is_unlike = matching.differs & np.isinf(matching.error) & (events.size == events.size[matching.partner])
+        return np.asarray(is_unlike & ~(events.is_masked & events.is_masked[matching.partner]))
+
+    @cached_property
+    def _is_activation(self) -> Array:
+        events = self._events
+        return np.asarray(events.are(lambda site: site.makes_activation and site.slot == 0) & ~events.from_gradient)
 
     @property
     def _mends(self) -> Array:
@@ -155,7 +170,7 @@ class Relevance:
         rounding = np.maximum(events.roundoff, events.roundoff[matching.partner])[reader]
         # These shrink a relative error that is still there: a sum that of a small term, a weight that of its update.
         dilutes = events.are(lambda site: site.kind in _DILUTING)[reader]
-        updates = self.from_gradient[source] & ~events.are(lambda site: site.phase == Phase.BACKWARD)[reader]
+        updates = events.from_gradient[source] & ~events.are(lambda site: site.phase == Phase.BACKWARD)[reader]
         updates &= dilutes | events.are(lambda site: site.phase == Phase.OPTIMIZER)[reader]
         is_gone = (after <= JUMP * rounding) | (~dilutes & (before >= _UNRELATED))
         return np.asarray(mends & ~updates & is_gone & (after * _DROP <= before))
@@ -165,12 +180,7 @@ class Relevance:
         """For each edge. Later agreement shows little: a saved value need not affect a gradient."""
         events = self._events
         trains = events.are(lambda site: site.trains)
-        return np.asarray(self._in_one_step & (trains[events.source] | ~trains[events.reader]))
-
-    @cached_property
-    def _in_one_step(self) -> Array:
-        """For each edge."""
-        return np.asarray(self._events.step[self._events.source] == self._events.step[self._events.reader])
+        return np.asarray(events.in_one_step & (trains[events.source] | ~trains[events.reader]))
 
     @cached_property
     def _op(self) -> Array:
@@ -196,11 +206,11 @@ class Relevance:
     def _is_discarded(self) -> Array:
         """An initial value that is overwritten, as by a checkpoint, or belongs to a layer that never runs."""
         events = self._events
-        computes = events.are(lambda site: site.kind in _ACTIVATIONS or site.trains)
+        computes = events.are(lambda site: site.makes_activation or site.trains)
         if not computes.any():
             return computes  # the program does nothing but build
         builds = events.are(lambda site: site.builds or (site.kind == Kind.VIEW and not site.module))
         # A constructor may also hold the whole of a training run.
-        uses = events.spread(computes, builds[events.reader] & self._in_one_step) | ~builds | events.is_read_out
+        uses = events.spread(computes, builds[events.reader] & events.in_one_step) | ~builds | events.is_read_out
         is_used = events.spread(uses, ~uses[events.source], backwards=True)
         return np.asarray(~(is_used | is_used[self._matching.partner]) & events.are(lambda site: site.builds))

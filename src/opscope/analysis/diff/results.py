@@ -5,7 +5,7 @@ from enum import StrEnum
 from typing import Literal
 
 from opscope.analysis.results import Excerpt
-from opscope.recording.records import Site
+from opscope.recording.records import Frame, Site
 
 
 class Cause(StrEnum):
@@ -14,6 +14,7 @@ class Cause(StrEnum):
     ATTRIBUTE = "attribute"
     DTYPE = "dtype"
     SHAPE = "shape"
+    LAYOUT = "layout"
     RANDOM = "random"
     INPUT = "input"
     WEIGHT = "weight"
@@ -61,11 +62,16 @@ class Parting:
 
 @dataclass(frozen=True)
 class Stage:
-    """An op that the difference passed through, with the relative error of its result."""
+    """An op that the difference passed through, with the relative error of its result.
+
+    `library_a` and `library_b` are the lines at which it ran, where the user's line called into a library.
+    """
 
     a: Site
     b: Site
     error: float | None
+    library_a: Frame | None = None
+    library_b: Frame | None = None
 
 
 @dataclass(frozen=True)

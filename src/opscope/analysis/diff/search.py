@@ -9,12 +9,10 @@ from opscope.analysis.diff.alignment import combined
 from opscope.analysis.diff.causes import Root, Roots
 from opscope.analysis.diff.events import Array
 from opscope.analysis.diff.matching import Matching, State, is_same_op
-from opscope.analysis.diff.relevance import JUMP, Relevance
+from opscope.analysis.diff.relevance import JUMP, SMALL_JUMP, Relevance
 from opscope.analysis.diff.results import Cause
 from opscope.recording.vocabulary import Phase
 
-# Less of a jump will do where the two programs differ at the op.
-_SMALL_JUMP = 3.0
 _MOST_TRIED = 2000
 _MOST_OTHERS_TRIED = 50
 _LONGEST_PATH = 20_000
@@ -51,7 +49,7 @@ class Search:
         relevance = self._relevance
         matters = self._differs & ~relevance.is_harmless
         has_found, symptom = False, self._first_of(matters & relevance.is_outcome)
-        for event in self._at_each_site(matters & (relevance.jump >= _SMALL_JUMP), relevance.shows):
+        for event in self._at_each_site(matters & (relevance.jump >= SMALL_JUMP), relevance.shows):
             if self._is_logging(event):
                 continue
             root = self._roots.at(event)
@@ -62,15 +60,21 @@ class Search:
             if root.cause != Cause.AMPLIFIED:
                 has_found = True
                 yield root
-            elif not has_found and relevance.shows[event] and relevance.jump[event] >= JUMP:
+            elif not has_found and relevance.shows[event] and relevance.lasts[event] and relevance.jump[event] >= JUMP:
                 has_found = True
                 yield self._change_behind(event) or root
-        if not has_found and symptom is not None:
-            steepest = max(self._worst_path(symptom), key=lambda event: relevance.jump[event])
-            drift = Root(symptom, int(self._matching.partner[symptom]), Cause.DRIFT, symptom)
-            yield self._change_behind(symptom) or (
-                self._roots.at(steepest) if relevance.jump[steepest] >= JUMP else drift
-            )
+        if has_found or symptom is None:
+            return
+        if change := self._change_behind(symptom):
+            yield change
+        elif (lasting := self._first_of(matters & relevance.is_outcome & relevance.lasts)) is not None:
+            yield self._change_behind(lasting) or self._rounding_behind(lasting)
+
+    def _rounding_behind(self, symptom: int) -> Root:
+        jump = self._relevance.jump
+        steepest = max(self._worst_path(symptom), key=lambda event: jump[event])
+        drift = Root(symptom, int(self._matching.partner[symptom]), Cause.DRIFT, symptom)
+        return self._roots.at(steepest) if jump[steepest] >= JUMP else drift
 
     def _first_of(self, *choices: Array) -> int | None:
         """What looks like logging comes last, and counts only in a program whose results are not its weights."""
@@ -93,7 +97,7 @@ class Search:
         """Whether each run merely reports something else here."""
         b = int(self._matching.partner[a])
         one, other = self._events.facts(a), self._events.facts(b)
-        if one.inner_texts == other.inner_texts or not (self._relevance.is_aside[a] and self._relevance.is_aside[b]):
+        if one.inner_texts == other.inner_texts or not self._events.is_aside[[a, b]].all():
             return False
         only_a, only_b = self._roots.unlike_inputs(a, b)
         if self._events.size[a] > 1 and (self._matching.state[only_a + only_b] == State.ALONE).any():
@@ -117,7 +121,7 @@ class Search:
     def _change_behind(self, event: int) -> Root | None:
         """The first change in the program from which the error grew, though it was within the tolerance there."""
         for earlier in reversed(self._worst_path(event)):
-            if self._relevance.jump[earlier] >= _SMALL_JUMP:
+            if self._relevance.jump[earlier] >= SMALL_JUMP:
                 root = self._roots.at(earlier)
                 if root.cause not in (Cause.AMPLIFIED, Cause.KERNEL):
                     return root

@@ -19,9 +19,11 @@ _DRAWING_FILE = re.compile(r"[/\\](keras[/\\]src|jax[/\\]_src|ops)[/\\].*(random
 _COLLECTIVE = re.compile("c10d|^received$|^Collective|^Nccl")
 _INITIALISERS = {"build", "reset_parameters", "init", "load_state_dict", "load_weights", "from_pretrained"}
 _INITIALISER_FILE = re.compile(r"[/\\]nn[/\\]init\.py$|[/\\]initializers")
+_THREAD_FILE = re.compile(r"[/\\]threading\.py$")
 _UNIT_ROUNDOFF = {"float64": 2**-53, "complex128": 2**-53, "float32": 2**-24, "complex64": 2**-24}
 _UNIT_ROUNDOFF |= {"float16": 2**-11, "bfloat16": 2**-8}
 _NO_ARITHMETIC = {Kind.VIEW, Kind.MOVE, Kind.CAST, Kind.FILL, Kind.EMPTY}
+_ACTIVATIONS = {Kind.MATMUL, Kind.SOFTMAX, Kind.ATTENTION, Kind.NORMALIZE}
 
 
 class _Stack(NamedTuple):
@@ -30,6 +32,7 @@ class _Stack(NamedTuple):
     builds: bool
     initialises: bool
     draws: bool
+    in_thread: bool
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class SiteFacts:
 
     id: int
     op: str
+    kernel: str
     family: str  # the op, whether or not it works in place or on a list
     slot: int | None  # 0 for each result of an op on lists
     item: int | None  # its place in those lists
@@ -53,6 +57,7 @@ class SiteFacts:
     builds: bool  # it initialises, or runs in any constructor
     initialises: bool  # it runs while a model's weights are drawn or loaded
     draws: bool
+    in_thread: bool  # it runs in a thread that the program started
     is_collective: bool
     has_gradient: bool
 
@@ -64,6 +69,10 @@ class SiteFacts:
     @property
     def only_moves(self) -> bool:
         return self.kind in _NO_ARITHMETIC
+
+    @property
+    def makes_activation(self) -> bool:
+        return self.kind in _ACTIVATIONS
 
     @property
     def trains(self) -> bool:
@@ -88,7 +97,7 @@ def read_sites(catalog: Catalog) -> list[SiteFacts]:
     """In order of id."""
     rows = catalog.select("sites", "true ORDER BY id")
     ops, differentiated = {row["id"]: row["op"] for row in rows}, {row["forward_site"] for row in rows}
-    stacks, nowhere = _read_stacks(catalog), _Stack((), (), False, False, False)
+    stacks, nowhere = _read_stacks(catalog), _Stack((), (), False, False, False, False)
     found = []
     for row in rows:
         stack, op = stacks.get(row["stack"], nowhere), row["op"] or ""
@@ -97,6 +106,7 @@ def read_sites(catalog: Catalog) -> list[SiteFacts]:
             SiteFacts(
                 **{key: row[key] for key in ("id", "kind", "phase", "module", "dtype", "device", "attributes")},
                 op=op,
+                kernel=row["kernel"] or "",
                 family=family,
                 slot=0 if on_lists else row["slot"],
                 item=row["slot"] if on_lists else None,
@@ -106,6 +116,7 @@ def read_sites(catalog: Catalog) -> list[SiteFacts]:
                 builds=stack.builds,
                 initialises=stack.initialises,
                 draws=row["phase"] != Phase.BACKWARD and (stack.draws or bool(_DRAWS.search(family.lower()))),
+                in_thread=stack.in_thread,
                 is_collective=bool(_COLLECTIVE.search(row["kernel"] or "")),
                 has_gradient=row["id"] in differentiated,
             )
@@ -124,6 +135,7 @@ def _read_stacks(catalog: Catalog) -> dict[int, _Stack]:
     setters = {key for key, row in frames.items() if row["function"] in _INITIALISERS or row["file"] in initialisers}
     builders = setters | {key for key, frame in frames.items() if frame["function"] == "__init__"}
     drawers = {key for key, frame in frames.items() if frame["file"] in generators} - own
+    starters = {key for key, frame in frames.items() if _THREAD_FILE.search(files[frame["file"]]["path"])} - own
 
     @cache
     def text(key: int) -> str:
@@ -143,6 +155,7 @@ def _read_stacks(catalog: Catalog) -> dict[int, _Stack]:
             not builders.isdisjoint(row["frames"]),
             not setters.isdisjoint(row["frames"]),
             not drawers.isdisjoint(row["frames"]),
+            not starters.isdisjoint(row["frames"][:1]),
         )
         for row in catalog.select("stacks")
     }

@@ -1,0 +1,1 @@
+"""Compares a model with its port by their values, since the two have neither code nor ops in common."""

@@ -1,0 +1,98 @@
+"""How far each result of a port is from the other run, though most have no twin there.
+
+A result's *level* is the least error among itself and what is computed from it. So the steps that only one run takes
+towards a value that both have are as good as that value, and the level jumps at the op where the runs really part.
+"""
+
+from functools import cached_property
+
+import numpy as np
+
+from opscope.analysis.diff.events import NONE, Array
+from opscope.analysis.diff.ports.twins import Twins
+from opscope.analysis.diff.relevance import JUMP
+from opscope.analysis.diff.sites import SiteFacts
+from opscope.recording.vocabulary import Kind, Phase
+
+# A twin that is nearer than this is surely the same quantity.
+RELATED = 0.1
+_MOST_ROUNDS = 4
+
+
+class Levels:
+    """Each array has a value for each event."""
+
+    def __init__(self, twins: Twins) -> None:
+        self.twins, self.events = twins, (events := twins.events)
+        # The error of each twin, moved to the side of `rtol` that `atol` puts it on.
+        rtol = twins.tolerance.rtol
+        self._error = np.where(twins.agrees, twins.error.clip(max=rtol), twins.error.clip(np.nextafter(rtol, 2)))
+        activations = events.are(lambda site: site.makes_activation)
+        self.rounding = float(
+            events.roundoff[activations if activations.any() else twins.is_telling].max(initial=2**-53)
+        )
+        self._in_one_pass = events.from_gradient[events.source] | ~events.from_gradient[events.reader]
+        is_shared = twins.is_telling & (twins.error < RELATED)
+        self.is_anchored = events.spread(is_shared, (events.roundoff > 0)[events.reader])
+        self.computes = self.is_anchored & ~self._is_noise & events.are(_computes) & ~events.is_read_out
+        self.computes |= events.are(lambda site: site.kind == Kind.CHOICE and site.slot == 0 and not site.builds)
+        self.computes &= events.has_input & events.is_measured
+        least = self._least_error()
+        own = np.where(self.computes, least, np.where(is_shared & twins.agrees & ~events.has_input, self._error, 0))
+        self.level = np.minimum(
+            events.spread(own, ~self.computes[events.reader] & ~self._is_noise[events.reader]), least
+        )
+        self.is_beyond = self.level > rtol
+        # A value that is only kept for the backward pass has nothing after it in its own pass to vouch for it.
+        counts = self._in_one_pass | (twins.error < RELATED)[events.source]
+        self.inherited = np.full(events.count, self.rounding)
+        np.maximum.at(self.inherited, events.reader[counts], self.level[events.source[counts]])
+        self.jump = np.where(self.computes, self.level / self.inherited, 0)
+
+    @cached_property
+    def due(self) -> Array:
+        """When it first counts. A table of positions, say, is made early and counts where an activation meets it."""
+        events, is_deep = self.events, self.twins.is_deep
+        earliness = np.where(is_deep, events.count - np.arange(events.count), 0)
+        return np.asarray(events.count - events.spread(earliness, ~is_deep[events.source], backwards=True))
+
+    def _least_error(self) -> Array:
+        events, twins = self.events, self.twins
+        source, reader = events.source, events.reader
+        carries = self._in_one_pass & (events.roundoff > 0)[reader]
+        # A slice vouches only for its own part, so a tensor is as good as the worst of its slices that are used.
+        is_piece = events.are(lambda site: site.only_moves)[reader] & (events.size[reader] < events.size[source])
+        pieces = carries & is_piece & (events.has_reader | (twins.error < RELATED))[reader]
+        nearness = np.where(twins.is_telling, -self._error, -1)
+        for _ in range(_MOST_ROUNDS):
+            nearness = events.spread(nearness, carries & ~is_piece, backwards=True)
+            worst = np.full(events.count, np.inf)
+            np.minimum.at(worst, source[pieces], nearness[reader[pieces]])
+            if not (rises := np.isfinite(worst) & (worst > nearness)).any():
+                break
+            nearness = np.where(rises, worst, nearness)
+        # A loss that agrees vouches for the ops that reduce to it, but not for an activation.
+        is_weak = ~twins.is_telling & (twins.partner != NONE) & ~(events.is_masked & events.has_reader)
+        is_open = (twins.error >= RELATED) & ~events.are(
+            lambda site: site.makes_activation and site.kind != Kind.SOFTMAX
+        )
+        is_few = is_weak & (events.roundoff > 0) & (events.min != 0) & ((events.size == 1) | (events.min < events.max))
+        weakly = events.spread(
+            np.where(is_few & ~events.is_masked, -self._error, -1), carries & is_open[source], backwards=True
+        )
+        return np.asarray(-np.maximum.reduce([nearness, weakly, np.where(is_weak, -self._error, -1)]))
+
+    @cached_property
+    def _is_noise(self) -> Array:
+        """A gradient that should be zero, as that of the keys' bias is, and the update that is made of it."""
+        events = self.events
+        sums = events.are(lambda site: site.phase == Phase.BACKWARD and (site.kind == Kind.SUM or bool(site.slot)))
+        sums |= events.are(lambda site: site.op == "BiasAddGrad")
+        cancels = sums & (events.norm < JUMP * self.rounding * events.largest_input(np.nan_to_num(events.norm)))
+        keeps_size = events.size[events.source] == events.size[events.reader]
+        return events.spread(cancels, keeps_size & events.from_gradient[events.reader])
+
+
+def _computes(site: SiteFacts) -> bool:
+    is_further = bool(site.slot) and not site.trains  # such as the mean that a normalisation keeps for its gradient
+    return bool(site.roundoff) and not (site.only_moves or site.kind == Kind.INPUT or is_further)
