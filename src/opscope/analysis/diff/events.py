@@ -166,6 +166,11 @@ class Events:
         return self.spread(trains, goes_on[self.reader] & self.in_one_step)
 
     @cached_property
+    def is_deep(self) -> Array:
+        """It is an activation or a float computed from one, as an input, a weight or a table of positions is not."""
+        return self.spread(self.are(lambda site: site.makes_activation), (self.roundoff > 0)[self.reader])
+
+    @cached_property
     def is_aside(self) -> Array:
         """It is no part of the model or its training, as a logged statistic is not."""
         central = self.are(

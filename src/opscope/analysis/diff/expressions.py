@@ -37,11 +37,7 @@ class Expressions:
 
     def primitive(self, event: int) -> str:
         """Of the op itself. JAX names each op for the function that it is a part of."""
-        return _canonical(self.events.facts(event).kernel) if self.is_part(event) else self.name(event)
-
-    def is_part(self, event: int) -> bool:
-        facts = self.events.facts(event)
-        return facts.kernel != facts.op and facts.kernel.isidentifier()
+        return _canonical(self.events.facts(event).kernel) if self.events.facts(event).is_part else self.name(event)
 
     def kind(self, event: int) -> str:
         kind = self.events.facts(event).kind

@@ -8,6 +8,8 @@ import numpy as np
 
 from opscope.analysis.diff.causes import Root, Roots
 from opscope.analysis.diff.events import NONE, Events
+from opscope.analysis.diff.functions.function import MODE_HINT, Difference
+from opscope.analysis.diff.functions.recogniser import Recogniser
 from opscope.analysis.diff.matching import Matching, is_same_op
 from opscope.analysis.diff.relevance import JUMP, Relevance
 from opscope.analysis.diff.results import Cause, Change, Parting
@@ -17,7 +19,6 @@ from opscope.recording.vocabulary import Kind
 _MOST_NAMED = 6
 _MODES = {"training", "train", "is_training", "use_input_stats", "dropout_p"}
 _MODAL_LAYER = re.compile("dropout|batch_norm")
-MODE_HINT = "One run is in training mode here and the other is not: look for a missing eval() or training=False."
 _FIGURES = ("min", "max", "mean", "norm", "zeros", "nan", "pos_inf", "neg_inf")
 PLAIN = {
     Cause.RANDOM: "The runs draw different random numbers here.",
@@ -37,17 +38,23 @@ class Narrator:
     def __init__(self, matching: Matching, relevance: Relevance) -> None:
         self._matching, self._events, self._relevance = matching, matching.events, relevance
         self._roots = Roots(matching, relevance)
+        self._recogniser = Recogniser(matching.events)
 
     def parting(self, root: Root) -> Parting:
         events, matching = self._events, self._matching
         shown = root.shown, int(matching.partner[root.shown])
         changes = self._changes(root.a, root.b) if NONE not in (root.a, root.b) else []
+        explanation, details = self._explanation(root, changes), self._details(root, changes)
+        if options := self._options(root):
+            root = root._replace(a=options[0].a.event, b=options[0].b.event, cause=Cause.ATTRIBUTE)
+            explanation, changes = " ".join(own.sentence for own in options), [own.change for own in options]
+            details = [own.a.hint for own in options if own.a.hint]
         return Parting(
             a=None if root.a == NONE else events.record(root.a),
             b=None if root.b == NONE else events.record(root.b),
             cause=root.cause,
-            explanation=self._explanation(root, changes),
-            details=self._details(root, changes),
+            explanation=explanation,
+            details=details,
             changes=changes,
             figures=figures(events, *shown),
             error=float(matching.error[root.shown]),
@@ -55,6 +62,17 @@ class Narrator:
             source_a=events.excerpts(shown[0] if root.a == NONE else root.a),
             source_b=events.excerpts(shown[1] if root.b == NONE else root.b),
         )
+
+    def _options(self, root: Root) -> list[Difference]:
+        """Those of a well-known function, where the ops' own arguments do not say it: each run spells it otherwise."""
+        if NONE in (root.a, root.b) or root.cause not in (Cause.OP, Cause.ATTRIBUTE, Cause.OPERANDS):
+            return []
+        is_one_op = self._events.facts(root.a).kernel == self._events.facts(root.b).kernel
+        given = [None not in (change.a, change.b) for change in self._roots.changed_attributes(root.a, root.b)]
+        common = self._recogniser.in_common([root.a], [root.b])
+        if not common or (is_one_op and given and all(given) and common[0][0].name != "gelu"):
+            return []
+        return self._recogniser.differences(*common[0])
 
     def _explanation(self, root: Root, changes: list[Change]) -> str:
         events = self._events

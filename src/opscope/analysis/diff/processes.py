@@ -28,7 +28,7 @@ def compare(a: Catalog, b: Catalog, steps: range, tolerance: Tolerance | None) -
         doubts = [f"{run} was recorded in guard mode, and diff needs trace mode" for run in guarded]
         return Outcome(Counts(), [], doubts)
     events = Events(a, b, steps)
-    if tolerance and is_port(a.part, b.part):
+    if tolerance and (is_port(a.part, b.part) or _is_rewritten(events)):
         return compare_port(events, tolerance)
     matching = Matching(events, tolerance)
     relevance = Relevance(matching)
@@ -51,6 +51,17 @@ def compare(a: Catalog, b: Catalog, steps: range, tolerance: Tolerance | None) -
 def is_port(a: Part, b: Part) -> bool:
     frameworks = {part.facts.get("framework") for part in (a, b)}
     return len(frameworks) == 2 and None not in frameworks
+
+
+def _is_rewritten(events: Events) -> bool:
+    """Whether most of the lines with which each run computes are lines that the other does not have."""
+    line = events.sites.labels(lambda site: site.inner_texts[-1:])
+    computes = events.sites.column(
+        lambda site: bool(site.roundoff) and not (site.only_moves or site.trains or site.builds)
+    )
+    ours, theirs = (np.unique(events.site[side]) for side in (~events.in_b, events.in_b))
+    ours, theirs = (line[sites[computes[sites]]] for sites in (ours, theirs))
+    return bool(len(ours) and len(theirs)) and max(np.isin(ours, theirs).mean(), np.isin(theirs, ours).mean()) < 0.5
 
 
 def _distinct(search: Search, events: Events) -> list[Root]:

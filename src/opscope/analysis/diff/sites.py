@@ -71,6 +71,11 @@ class SiteFacts:
         return self.kind in _NO_ARITHMETIC
 
     @property
+    def is_part(self) -> bool:
+        """Of a function of JAX's, whose name it then has."""
+        return self.kernel != self.op and self.kernel.isidentifier()
+
+    @property
     def makes_activation(self) -> bool:
         return self.kind in _ACTIVATIONS
 

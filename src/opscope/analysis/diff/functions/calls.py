@@ -31,7 +31,7 @@ def call(terms: Expressions, key: int) -> Function:
 
 def _parts(terms: Expressions, key: int) -> set[int]:
     events, own, found = terms.events, terms.events.facts(key), [key]
-    for part in found if terms.is_part(key) else ():
+    for part in found if own.is_part else ():
         for other in {*events.inputs(part), *events.readers(part)[:_MOST_PARTS].tolist()} - set(found):
             facts = events.facts(other)
             if (facts.op, facts.texts, facts.phase) == (own.op, own.texts, own.phase) and len(found) < _MOST_PARTS:
@@ -45,4 +45,8 @@ def _below_zero(terms: Expressions, name: str, x: int, result: int) -> dict[str,
     if not lowest < 0:
         return {}
     slope = float(f"{became / (lowest if name == 'leakyrelu' else math.expm1(lowest)):.4g}")
-    return {"slope": Option("The slope below zero" if name == "leakyrelu" else "The alpha of ELU", slope, result)}
+    return {
+        "slope": Option(
+            "The slope below zero" if name == "leakyrelu" else "The alpha of ELU", slope, result, slack=1e-3
+        )
+    }

@@ -7,6 +7,9 @@ from typing import NamedTuple
 from opscope.analysis.diff.results import Change
 from opscope.analysis.wording import attribute
 
+MODE_HINT = "One run is in training mode here and the other is not: look for a missing eval() or training=False."
+_SINGLE = 2**-21  # a few roundings in float32, in which a framework may keep any constant
+
 
 class Option(NamedTuple):
     """It reads as "`subject` is `value`", and `event` is the op that sets it."""
@@ -15,6 +18,8 @@ class Option(NamedTuple):
     value: object
     event: int
     is_estimate: bool = False  # it is inferred from the result, so a wrong operand could change it too
+    slack: float = 0.0  # of a number that is measured
+    hint: str | None = None
 
 
 @dataclass(frozen=True)
@@ -28,11 +33,21 @@ class Function:
     operands: list[int]
     options: dict[str, Option] = field(default_factory=dict)
 
+    @property
+    def is_product(self) -> bool:
+        return self.name in ("matmul", "convolution")
+
 
 class Difference(NamedTuple):
     name: str
     a: Option
     b: Option
+
+    def is_real(self, roundoff: float) -> bool:
+        """A number that was rounded to a dtype is no other number."""
+        if isinstance(self.a.value, float) and isinstance(self.b.value, float):
+            return not math.isclose(self.a.value, self.b.value, rel_tol=max(2 * roundoff, _SINGLE, self.a.slack))
+        return self.a.value != self.b.value
 
     @property
     def change(self) -> Change:
@@ -42,23 +57,6 @@ class Difference(NamedTuple):
     def sentence(self) -> str:
         a, b = (attribute(self.name, value) for value in (self.change.a, self.change.b))
         return f"{self.a.subject} is {a} in A{',' * isinstance(self.a.value, str)} and {b} in B."
-
-
-def differences(a: Function, b: Function, roundoff: float, *, estimates: bool = False) -> list[Difference]:
-    """The options that both are known to have, with other values. A number rounded to a dtype is no other number."""
-    both = [Difference(name, option, b.options[name]) for name, option in a.options.items() if name in b.options]
-    return [
-        each
-        for each in both
-        if (each.a.is_estimate or each.b.is_estimate) == estimates
-        and not _is_close(each.a.value, each.b.value, roundoff)
-    ]
-
-
-def _is_close(one: object, other: object, roundoff: float) -> bool:
-    if isinstance(one, float) and isinstance(other, float):
-        return math.isclose(one, other, rel_tol=4 * max(roundoff, 2**-24))
-    return one == other
 
 
 def _rounded(value: object) -> object:

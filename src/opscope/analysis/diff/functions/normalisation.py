@@ -4,13 +4,13 @@ import math
 from typing import NamedTuple
 
 from opscope.analysis.diff.expressions import Expressions
-from opscope.analysis.diff.functions.function import Function, Option
+from opscope.analysis.diff.functions.function import MODE_HINT, Function, Option
 from opscope.recording.vocabulary import Kind
 
 _MOST_OPS = 8
-_OWN, _STORED = "its input's own statistics", "stored statistics"
+_OWN, _STORED = "by the statistics of its input", "by stored statistics"
 _SUBJECTS = {
-    "training": "What it normalises by",
+    "training": "The normalisation",
     "elements": "The number of elements that are normalised together",
     "centring": "The mean",
     "variance": "The variance",
@@ -45,8 +45,9 @@ def variance_options(terms: Expressions, result: int) -> dict[str, Option]:
 
 
 def _options(**given: tuple[object, int]) -> dict[str, Option]:
+    known = [name for name in _SUBJECTS if name in given and given[name][0] is not None]
     return {
-        name: Option(text, *given[name]) for name, text in _SUBJECTS.items() if given.get(name, [None])[0] is not None
+        name: Option(_SUBJECTS[name], *given[name], hint=MODE_HINT if name == "training" else None) for name in known
     }
 
 

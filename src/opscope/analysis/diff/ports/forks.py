@@ -1,8 +1,9 @@
 """Finds the places at which both runs go on from a value that they share, to values that they do not."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +12,10 @@ from opscope.analysis.diff.events import Array
 from opscope.analysis.diff.ports.levels import RELATED, Levels
 from opscope.analysis.diff.ports.twins import NEAR
 from opscope.analysis.diff.relevance import JUMP, SMALL_JUMP
+from opscope.recording.vocabulary import Kind
 
-_MOST_TRIED = 300
+_MOST_BEYOND, _MOST_WITHIN = 200, 40
+_MOST_AHEAD = 10
 _MOST_OFFERED = 2000
 _MOST_VISITED = 200
 _MOST_BRANCHES = 4
@@ -29,41 +32,64 @@ class Fork(NamedTuple):
 class Forks:
     def __init__(self, levels: Levels) -> None:
         self._levels, self._twins, self._events = levels, levels.twins, levels.events
-        self._shared_behind = cache(self._find_shared_behind)
+        self._shared_behind = cache(lambda event: self._shared_within(event, self._bound(event)))
 
     def __iter__(self) -> Iterator[Fork]:
         """In the order in which they come to count in A."""
-        offered = self._jumps(self._events.in_b, _MOST_OFFERED)
-        pairs = [(b, shared) for b in offered for shared in self._shared_behind(b)]
-        readers, values = np.array(pairs, np.int64).reshape(-1, 2).T
-        for a in self._jumps(~self._events.in_b, _MOST_TRIED):
-            scores: dict[int, float] = {}
-            for shared in self._shared_behind(a):
-                for b in set(readers[self._are_same(shared, values, self._bound(a))].tolist()):
-                    # An activation in common says more than a weight, which every pass reads.
-                    scores[b] = scores.get(b, 0) + 1 + bool(self._twins.is_deep[shared])
-            branches = [b for b in scores if self._may_pair(a, b)]
-            branches.sort(key=lambda b: (-scores[b], self._levels.due[b], b))
+        offered = self._jumps(self._events.in_b, _MOST_OFFERED, _MOST_OFFERED)
+        direct = _table(offered, self._shared_behind)
+        joined = cache(lambda: _table([b for b in offered if self._is_steep(b)], self._shared_ahead))
+        for a in self._jumps(~self._events.in_b, _MOST_BEYOND, _MOST_WITHIN):
+            branches = self._branches(a, self._shared_behind(a), direct)
+            if not branches and self._is_steep(a):
+                # Two values that have changed places have only what they are then joined with in common.
+                branches = self._branches(a, self._shared_ahead(a), joined())
             if branches:
-                yield Fork(a, branches[:_MOST_BRANCHES], self._bound(a))
+                yield Fork(a, branches, self._bound(a))
 
-    def _jumps(self, side: Array, most: int) -> list[int]:
-        """The first at each site, and of too many those beyond the tolerance."""
+    def _branches(self, a: int, shared: list[int], table: Array) -> list[int]:
+        scores: dict[int, float] = {}
+        for value in shared:
+            for b in set(table[0][self._are_same(value, table[1], self._bound(a))].tolist()):
+                # An activation in common says more than a weight, which every pass reads.
+                scores[b] = scores.get(b, 0) + 1 + bool(self._events.is_deep[value])
+        branches = sorted(scores, key=lambda b: (-scores[b], self._levels.due[b], b))
+        return list(islice((b for b in branches if self._may_pair(a, b)), _MOST_BRANCHES))
+
+    def _jumps(self, side: Array, most_beyond: int, most_within: int) -> list[int]:
+        """The first at each site: the earliest of those beyond the tolerance, and the steepest of the others."""
         events, levels = self._events, self._levels
-        found = np.flatnonzero(side & (levels.jump >= SMALL_JUMP) & ~events.are(lambda site: site.initialises))
+        is_jump = (levels.jump >= SMALL_JUMP) & (levels.inherited < RELATED)
+        found = np.flatnonzero(side & is_jump & ~events.are(lambda site: site.initialises))
         _, firsts = np.unique(2 * events.site[found] + levels.is_beyond[found], return_index=True)
         found = np.sort(found[firsts])
-        found = found[np.argsort(~levels.is_beyond[found], kind="stable")[:most]]
+        beyond, within = found[levels.is_beyond[found]], found[~levels.is_beyond[found]]
+        found = np.concatenate([beyond[:most_beyond], within[np.argsort(-levels.jump[within])[:most_within]]])
         return list(found[np.lexsort((found, levels.due[found]))].tolist())
+
+    def _is_steep(self, event: int) -> bool:
+        return bool(self._levels.jump[event] >= JUMP**2 or self._levels.level[event] >= RELATED)
+
+    def _shared_ahead(self, event: int) -> list[int]:
+        """Its own shared values, and those of the first op that joins it with another."""
+        events, last = self._events, event
+        for _ in range(_MOST_AHEAD):
+            readers = [own for own in events.readers(last).tolist() if not events.from_gradient[own]]
+            if not readers or events.facts(last := readers[0]).kind == Kind.MATMUL:
+                break
+            found = self._shared_within(last, self._bound(event))
+            if len({*found, *self._shared_behind(event)}) > len(self._shared_behind(event)):
+                return found
+        return self._shared_behind(event)
 
     def _bound(self, event: int) -> float:
         """An error between those before and after its jump."""
         before, after = self._levels.inherited[event], self._levels.level[event]
         return float(min(max(math.sqrt(before * after), min(JUMP * before, after / 2)), NEAR))
 
-    def _find_shared_behind(self, event: int) -> list[int]:
+    def _shared_within(self, event: int, bound: float) -> list[int]:
         """The nearest values that it was computed from and that the other run has too."""
-        twins, bound = self._twins, self._bound(event)
+        twins = self._twins
         found, seen, waiting = [], set[int](), self._events.inputs(event)
         while waiting and len(seen) < _MOST_VISITED:
             if (source := waiting.pop(0)) in seen:
@@ -115,3 +141,8 @@ class Forks:
                 waiting += [reader for reader in readers if reader not in seen]
                 seen.update(readers)
         return found
+
+
+def _table(ops: list[int], shared: Callable[[int], list[int]]) -> Array:
+    """Two rows: each op as often as it has shared values, and those."""
+    return np.array([(op, value) for op in ops for value in shared(op)], np.int64).reshape(-1, 2).T

@@ -7,6 +7,7 @@ import numpy as np
 from opscope.analysis.diff import growth
 from opscope.analysis.diff.distance import Tolerance
 from opscope.analysis.diff.events import Array, Events
+from opscope.analysis.diff.functions.recogniser import Recogniser
 from opscope.analysis.diff.outcome import MOST_PARTINGS, Outcome, spans, without_values
 from opscope.analysis.diff.parting import figures
 from opscope.analysis.diff.ports.levels import RELATED, Levels
@@ -33,19 +34,13 @@ def compare_port(events: Events, tolerance: Tolerance) -> Outcome:
     if not all(np.isfinite(events.sketch[0][side]).any() for side in (events.in_b, ~events.in_b)):
         return Outcome(Counts(), [], ["a port is compared by its values, so both runs need --detail stats"])
     levels = Levels(Twins(events, tolerance))
-    search, pairs = PortSearch(levels), _pairs(levels)
+    search, pairs = PortSearch(levels, Recogniser(events)), _pairs(levels)
     in_a, is_compared = ~events.in_b, pairs.is_compared
     sides = (in_a & is_compared, in_a & is_compared, in_a & pairs.differs, in_a & ~is_compared, ~in_a & ~is_compared)
     steps = np.unique(events.step[in_a & is_compared]).tolist()
     outcome = Outcome(Counts(*(int(chosen.sum()) for chosen in sides)), steps, without_values(events, tolerance))
-    # The same slip in each layer is one finding.
-    found = {(events.facts(each.reason.a).inner_texts, each.reason.cause): each for each in search.partings()[::-1]}
-    if partings := [each for each in search.partings() if each in found.values()][:MOST_PARTINGS]:
-        later = [each for each in partings[1:] if each.reason.cause == Cause.ATTRIBUTE]
-        unlike = {
-            each.reason.explanation: each for each in later if each.reason.explanation != partings[0].reason.explanation
-        }
-        outcome.partings = [_parting(events, each) for each in (partings[0], *unlike.values())]
+    if partings := search.partings():
+        outcome.partings = [_parting(events, each) for each in _distinct(partings)]
         start = partings[0].reason.results[0]
         outcome.path = growth.path_from(pairs, start) if is_compared[start] else []
         outcome.growth = growth.over_steps(pairs, int(events.step[start]))
@@ -63,6 +58,15 @@ def compare_port(events: Events, tolerance: Tolerance) -> Outcome:
         for text, reason in sorted(slight.items(), key=lambda item: item[1].a)[:_MOST_NOTES]
     ]
     return outcome
+
+
+def _distinct(partings: list[Finding]) -> list[Finding]:
+    """The first, and later options that differ. The same slip in each layer is one."""
+    found = {partings[0].reason.explanation: partings[0]}
+    for each in partings:
+        if each.reason.cause == Cause.ATTRIBUTE and each.reason.changes:
+            found.setdefault(each.reason.explanation, each)
+    return list(found.values())[:MOST_PARTINGS]
 
 
 def _pairs(levels: Levels) -> _Pairs:
@@ -95,7 +99,7 @@ def _parting(events: Events, finding: Finding) -> Parting:
 def _not_shared(levels: Levels) -> list[str]:
     """Why the runs cannot be called the same, though they part nowhere."""
     events, twins = levels.events, levels.twins
-    is_proof = levels.computes & twins.agrees & (twins.is_deep if twins.is_deep.any() else True)
+    is_proof = levels.computes & twins.agrees & (events.is_deep if events.is_deep.any() else True)
     if not is_proof.any():
         return ["the runs compute no value in common, so give both the same weights and the same batch"]
     # A pass that builds a model from random weights shares at most the batch.
@@ -105,7 +109,10 @@ def _not_shared(levels: Levels) -> list[str]:
     is_lone = levels.computes & levels.is_beyond & is_real & ~events.are(lambda site: site.initialises)
     is_lone &= ~np.isin(events.site, events.site[levels.computes & ~levels.is_beyond & events.from_gradient])
     # What only leads to a statistic is logging, and what a gradient has used is judged by that gradient.
-    is_kept = (events.size >= events.largest_input(events.size).clip(2)) & _is_last(events)
+    is_kept = (events.size >= events.largest_input(events.size).clip(2)) & levels.is_last & (events.min != events.max)
+    is_kept &= ~_is_followed_within_its_call(events)
+    if any(site.trains for site in events.sites):
+        is_kept &= events.from_gradient | ~events.is_aside
     is_kept |= events.are(lambda site: site.makes_activation) & ~events.from_gradient
     is_lone &= events.spread(
         is_lone & is_kept, is_lone[events.source] | ~levels.computes[events.source], backwards=True
@@ -120,8 +127,8 @@ def _not_shared(levels: Levels) -> list[str]:
     return doubts
 
 
-def _is_last(events: Events) -> Array:
-    """Nothing but a read-out takes it, or a view of it."""
-    shows = events.are(lambda site: site.only_moves) | events.is_read_out
-    is_used = np.bincount(events.source[~shows[events.reader]], minlength=events.count) > 0
-    return ~events.spread(is_used, shows[events.reader], backwards=True)
+def _is_followed_within_its_call(events: Events) -> Array:
+    """A function of JAX's may compute what it then does not return."""
+    is_part = events.are(lambda site: site.is_part)
+    call = events.sites.labels(lambda site: (site.op, site.texts))[events.site]
+    return np.asarray(is_part & np.append(call[1:] == call[:-1], False))

@@ -1,23 +1,26 @@
 """Decides at which forks a port really parts from its original."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from opscope.analysis.diff.events import Array
+from opscope.analysis.diff.functions.recogniser import Recogniser
 from opscope.analysis.diff.parting import PLAIN
+from opscope.analysis.diff.ports.explainer import Explainer
 from opscope.analysis.diff.ports.forks import Fork, Forks
 from opscope.analysis.diff.ports.levels import RELATED, Levels
-from opscope.analysis.diff.ports.reasons import Reason, Reasons
+from opscope.analysis.diff.ports.reason import Reason
 from opscope.analysis.diff.relevance import JUMP
 from opscope.analysis.diff.results import Cause
 from opscope.recording.vocabulary import Kind
 
-_MOST_EXPLAINED = 40
-_ROUNDING = (Cause.AMPLIFIED, Cause.KERNEL)
-_STATISTICS = (Kind.SUM, Kind.MEAN, Kind.NORM, Kind.VARIANCE, Kind.EXTREMUM)
+_MOST_EXPLAINED = 100
 _MOST_ENDINGS = 100
+_ROUNDING = (Cause.AMPLIFIED, Cause.KERNEL)
+_CERTAIN = (Cause.ATTRIBUTE, Cause.LAYOUT, Cause.WEIGHT, Cause.INPUT, Cause.RANDOM)
+_STATISTICS = (Kind.SUM, Kind.MEAN, Kind.NORM, Kind.VARIANCE, Kind.EXTREMUM)
 
 
 class Finding(NamedTuple):
@@ -29,63 +32,62 @@ class Finding(NamedTuple):
     jump: float = 0.0
     is_beyond: bool = True
 
+    @property
+    def weight(self) -> float:
+        """Less of a jump will do where the two programs are seen to differ."""
+        return self.jump * (1 if self.reason.cause in _ROUNDING else JUMP)
+
+    @property
+    def is_clear(self) -> bool:
+        return self.jump >= JUMP or self.reason.cause in _CERTAIN
+
 
 class PortSearch:
-    def __init__(self, levels: Levels) -> None:
+    def __init__(self, levels: Levels, recogniser: Recogniser) -> None:
         self._levels, self._twins, self._events = levels, levels.twins, levels.events
-        self._reasons = Reasons(levels)
+        self._recogniser, self._explainer = recogniser, Explainer(levels, recogniser)
         self._has_training = any(site.trains for site in self._events.sites)
-        self._found = list(self._findings())
-        twins, is_beyond = self._twins, levels.is_beyond
-        is_twinned = twins.is_telling & (twins.error < RELATED) & levels.computes & ~self._events.from_gradient
-        self._drifted = np.flatnonzero(is_twinned & is_beyond & is_beyond[twins.partner] & ~self._events.in_b)
+        self._found = list(islice(self._findings(), _MOST_EXPLAINED))
 
     def partings(self) -> list[Finding]:
         """The first is where the runs part."""
-        beyond = [each for each in self._found if each.is_beyond and self._is_clear(each)]
-        if beyond and beyond[0].reason.cause not in _ROUNDING:
+        beyond = [each for each in self._found if each.is_beyond and each.is_clear]
+        if beyond and beyond[0].reason.cause in _CERTAIN:
             return beyond
+        if (symptom := next(iter(beyond), None) or self._drift()) is None:
+            return list(islice(self._endings(), 1))
         # A change in the program may be within the tolerance where it is made, and grow past it later.
-        unclear = [each for each in self._found if each.is_beyond]
-        symptoms = [*(each.reason.a for each in beyond[:1] or unclear[:1]), *self._drifted[:1].tolist()]
-        if not symptoms:
-            return list(self._endings())[:1]
-        behind = np.zeros(self._events.count, bool)
-        behind[symptoms] = True
+        behind = np.arange(self._events.count) == symptom.reason.a
         behind = self._events.spread(behind, ~behind[self._events.source], backwards=True)
-        earlier = [each for each in self._found if behind[each.reason.a] and self._is_clear(each)]
-        if changes := [each for each in earlier if each.reason.cause not in _ROUNDING]:
-            return [max(changes, key=lambda each: each.jump)]
-        return beyond or unclear[:1] * (not len(self._drifted)) or [self._drift()]
+        earlier = [each for each in self._found if behind[each.reason.a] and each.is_clear]
+        first = max([symptom, *earlier], key=lambda each: each.weight)
+        if first.reason.cause not in _CERTAIN and not self._levels.is_local:
+            # A few huge elements, as a language model has, make all that follows look near. So look nearby.
+            nearby = PortSearch(Levels(self._twins, is_local=True), self._recogniser)._found
+            hidden = [each for each in nearby if behind[each.reason.a] and each.is_beyond and each.is_clear]
+            if hidden and hidden[0].reason.a < first.reason.a and hidden[0].weight > first.weight:
+                first = hidden[0]
+        return [first, *(each for each in beyond if each is not first)]
 
     def slight_changes(self) -> list[Reason]:
         """Options that differ, to an effect that is within the tolerance."""
-        return [each.reason for each in self._found if not each.is_beyond and each.reason.cause == Cause.ATTRIBUTE]
-
-    def _is_clear(self, finding: Finding) -> bool:
-        return finding.jump >= JUMP or finding.reason.cause == Cause.ATTRIBUTE
+        slight = [each.reason for each in self._found if not each.is_beyond]
+        return [reason for reason in slight if reason.cause == Cause.ATTRIBUTE and reason.changes]
 
     def _findings(self) -> Iterator[Finding]:
-        levels, events, slight = self._levels, self._events, 0
-        explained = 0
+        levels = self._levels
         for fork in Forks(levels):
-            is_beyond = bool(levels.is_beyond[fork.a] and levels.is_beyond[fork.b[0]])
-            if (self._has_training and events.is_aside[fork.a]) or (not is_beyond and slight >= _MOST_EXPLAINED):
+            if self._has_training and self._events.is_aside[fork.a]:
                 continue
-            reason = self._reasons.at(fork)
+            reason = self._explainer.at(fork)
             if self._is_logging(fork, reason):
                 continue
-            error = self._error(*reason.results)
-            if reason.cause == Cause.ATTRIBUTE and error is not None and self._is_still_felt(fork):
-                is_beyond |= not self._twins.agrees[reason.results[0]] and error < RELATED
-            yield Finding(reason, error, float(levels.inherited[fork.a]), float(levels.jump[fork.a]), is_beyond)
-            slight, explained = slight + (not is_beyond), explained + is_beyond
-            if explained == _MOST_EXPLAINED:
-                return
-
-    def _is_still_felt(self, fork: Fork) -> bool:
-        """Whether what follows is off by more than rounding, however much a sum has diluted the error."""
-        return bool(self._levels.jump[fork.a] >= JUMP)
+            error, jump = self._error(*reason.results), float(levels.jump[fork.a])
+            is_beyond = bool(levels.is_beyond[fork.a] and levels.is_beyond[fork.b[0]])
+            # An option counts by its own result, however much a sum then dilutes the error, unless that is all gone.
+            if reason.cause == Cause.ATTRIBUTE and reason.changes and jump >= JUMP and error is not None:
+                is_beyond |= error < RELATED and not self._twins.agrees[reason.results[0]]
+            yield Finding(reason, error, float(levels.inherited[fork.a]), jump, is_beyond)
 
     def _is_logging(self, fork: Fork, reason: Reason) -> bool:
         """Whether each run reports another statistic of the same value, or one that is all rounding."""
@@ -100,33 +102,31 @@ class PortSearch:
         is_comparable = error < RELATED or self._events.shape[a] == self._events.shape[b]
         return error if is_comparable else None
 
-    def _drift(self) -> Finding:
-        a = int(self._drifted[0])
-        b = int(self._twins.partner[a])
+    def _drift(self) -> Finding | None:
+        """The first result that both runs have, that is beyond the tolerance and that nothing after it makes good."""
+        events, twins, levels = self._events, self._twins, self._levels
+        is_twinned = twins.is_telling & (twins.error < RELATED) & levels.computes & ~events.from_gradient
+        drifted = np.flatnonzero(is_twinned & levels.is_beyond & levels.is_beyond[twins.partner] & ~events.in_b)
+        drifted = drifted[~events.is_aside[drifted] | (not self._has_training and levels.is_last[drifted])]
+        if not len(drifted):
+            return next((each for each in self._found if each.is_beyond), None)
+        a, b = int(drifted[0]), int(twins.partner[drifted[0]])
         reason = Reason(Cause.DRIFT, a, b, PLAIN[Cause.DRIFT], (a, b))
-        return Finding(reason, float(self._twins.error[a]), float(self._levels.inherited[a]))
+        return Finding(reason, float(twins.error[a]), float(levels.inherited[a]))
 
     def _endings(self) -> Iterator[Finding]:
         """Results that differ only in how their elements were moved at the end, which no arithmetic then shows."""
-        events, twins = self._events, self._twins
-        is_last = twins.is_telling & twins.is_deep & ~events.from_gradient & ~self._is_computed_with
-        is_last &= ~events.are(lambda site: site.builds or (site.slot and not site.only_moves))
-        ours, theirs = (
-            np.flatnonzero(is_last & side)[-_MOST_ENDINGS:].tolist() for side in (~events.in_b, events.in_b)
-        )
+        events, twins, operands = self._events, self._twins, self._explainer.operands(RELATED)
+        is_read = np.bincount(events.source[~events.is_read_out[events.reader]], minlength=events.count) > 0
+        is_end = twins.is_telling & events.is_deep & ~events.from_gradient & ~is_read & ~events.is_read_out
+        is_end &= ~events.are(lambda site: site.initialises or (site.slot and not site.only_moves))
+        ours, theirs = (np.flatnonzero(is_end & side)[-_MOST_ENDINGS:].tolist() for side in (~events.in_b, events.in_b))
         for a in ours:
             alike = [b for b in theirs if events.shape[b] == events.shape[a]]
-            if not alike or any(twins.in_order(a, b) < RELATED for b in alike):
+            if any(twins.in_order(a, b) < RELATED for b in alike):
                 continue
-            if found := next(filter(None, (self._reasons.rearranged(a, b, RELATED) for b in alike)), None):
-                yield Finding(found, twins.in_order(*found.results), None)
-            elif lone := [b for b in alike if not (twins.agrees[a] or twins.agrees[b])]:
-                if events.facts(a).only_moves and events.facts(lone[0]).only_moves:
-                    yield Finding(
-                        self._reasons.other_elements(a, lone[0], (a, lone[0])), twins.in_order(a, lone[0]), None
-                    )
-
-    @property
-    def _is_computed_with(self) -> Array:
-        events = self._events
-        return np.bincount(events.source[~events.is_read_out[events.reader]], minlength=events.count) > 0
+            for b in alike:
+                are_picked = events.facts(a).only_moves and events.facts(b).only_moves
+                are_lone = are_picked and not (twins.agrees[[a, b]] | self._levels.is_beyond[[a, b]]).any()
+                if reason := operands.rearranged(a, b) or (operands.other_elements(a, b) if are_lone else None):
+                    yield Finding(reason, twins.in_order(*reason.results), None)

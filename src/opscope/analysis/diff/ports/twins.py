@@ -26,7 +26,6 @@ class Twins:
         is_float = events.roundoff > 0
         # Agreement on a constant, a mask or a few numbers says little of what they were computed from.
         self.is_telling = is_float & (events.min < events.max) & (events.size >= _FEWEST_TELLING) & ~events.is_masked
-        self.is_deep = events.spread(events.are(lambda site: site.makes_activation), is_float[events.reader])
         self.partner, self.error = np.full(events.count, NONE), np.ones(events.count)
         self.agrees, self.is_rearranged = np.zeros(events.count, bool), np.zeros(events.count, bool)
         has_value = events.is_measured & ~np.isnan(events.sketch[0]) & (events.size > 0) & ~events.is_read_out
@@ -36,8 +35,8 @@ class Twins:
             events.are(lambda site: not site.only_moves and site.kind != Kind.INPUT), is_float[events.reader]
         )
         for side in (events.in_b, ~events.in_b):
-            self._seek(has_value & side & self.is_deep, has_value & ~side & is_computed)
-            self._seek(has_value & side & ~self.is_deep, has_value & ~side)
+            self._seek(has_value & side & events.is_deep, has_value & ~side & is_computed)
+            self._seek(has_value & side & ~events.is_deep, has_value & ~side)
 
     def in_order(self, a: int, b: int) -> float:
         apart = distance(self.events, np.array([a]), np.array([b]), self.tolerance)
@@ -64,7 +63,7 @@ class Twins:
         events = self.events
         error, in_order = self.in_any_order(a, b), distance(events, a, b, self.tolerance).error
         rounding = np.maximum(events.roundoff[a], events.roundoff[b])
-        is_near = error <= np.maximum(_NEAR_IN_ANY_ORDER, 2 * rounding * ~self.is_deep[a])
+        is_near = error <= np.maximum(_NEAR_IN_ANY_ORDER, 2 * rounding * ~events.is_deep[a])
         # Otherwise they are in one order, with an error that the statistics miss.
         is_reshaped = (events.shape[a] != events.shape[b]) & (in_order > np.maximum(error, rounding) * _MUCH_NEARER)
         return np.asarray(is_near & ((in_order >= NEAR) | is_reshaped))

@@ -1,0 +1,104 @@
+"""Works out what differs at a fork."""
+
+from opscope.analysis.diff.functions.function import MODE_HINT, Difference, Function
+from opscope.analysis.diff.functions.recogniser import Recogniser
+from opscope.analysis.diff.parting import PLAIN
+from opscope.analysis.diff.ports.forks import Fork
+from opscope.analysis.diff.ports.levels import Levels
+from opscope.analysis.diff.ports.operands import Operands
+from opscope.analysis.diff.ports.reason import Reason, arguments, only_one_runs
+from opscope.analysis.diff.ports.training import in_loss, in_training
+from opscope.analysis.diff.results import Cause, Change
+
+_MOST_EXTRA = 3
+_ARITHMETIC = ("add", "sub", "mul", "div", "sum", "mean", "exp", "log", "sqrt", "rsqrt", "pow", "argmax", "argmin")
+_ACTIVATIONS = ("gelu", "silu", "relu", "tanh", "sigmoid")
+_WHOLE_LAYERS = ("transformerencoderlayerfwd", "multiheadattention")
+# What is left to differ once the values and the known options agree.
+_SUSPECTS = {
+    "attention": "Look at which scores the mask hides, at any bias on them, and at which heads share keys.",
+    "convolution": "Look at the order of the kernel's axes, which differs between frameworks.",
+    "normalisation": "Look at which elements are normalised together.",
+    "rotary embedding": "The angles agree. Look at whether it pairs neighbours or the two halves, and at the signs.",
+}
+
+
+class Explainer:
+    def __init__(self, levels: Levels, recogniser: Recogniser) -> None:
+        self._levels, self._events, self._recogniser = levels, levels.events, recogniser
+
+    def at(self, fork: Fork) -> Reason:
+        if self._events.from_gradient[fork.a]:
+            return in_training(self._recogniser.terms, fork.a, fork.b[0])
+        # A function that is spelt out begins with several ops at once, of which A's first need not be B's.
+        common = self._recogniser.in_common([fork.a], fork.b)
+        if not common:
+            return self._other_functions(fork)
+        a, b = common[0]
+        return (
+            self._options(a, b, self._recogniser.differences(a, b))
+            or self.operands(fork.bound).of(a, b)
+            or self._options(a, b, self._recogniser.differences(a, b, estimates=True))
+            or self._unexplained(a, b)
+        )
+
+    def operands(self, bound: float) -> Operands:
+        return Operands(self._levels, self._recogniser.terms, bound, lambda a, b: self.at(Fork(a, [b], bound)))
+
+    def _options(self, a: Function, b: Function, found: list[Difference]) -> Reason | None:
+        if not found:
+            return None
+        text, changes = " ".join(each.sentence for each in found), [each.change for each in found]
+        hints = [each.a.hint for each in found if each.a.hint]
+        return Reason(Cause.ATTRIBUTE, found[0].a.event, found[0].b.event, text, (a.result, b.result), hints, changes)
+
+    def _other_functions(self, fork: Fork) -> Reason:
+        events, a, b = self._events, fork.a, fork.b[0]
+        ours, theirs = self._onwards(a), self._onwards(b)
+        extra_a, extra_b = _before(ours, theirs[0].name), _before(theirs, ours[0].name)
+        results = ours[0].result, theirs[0].result
+        if bool(extra_a) != bool(extra_b):
+            extra = extra_a or extra_b
+            drops = any(events.facts(own).draws for own in self.operands(fork.bound).unshared_behind(extra[-1].result))
+            return only_one_runs("A" if extra_a else "B", self._names(extra), a, b, results, [MODE_HINT] * drops)
+        names = self._names(extra_a or ours[:1]), self._names(extra_b or theirs[:1])
+        if {ours[0].name, theirs[0].name}.isdisjoint(_ACTIVATIONS) and (loss := in_loss(events, a, b)):
+            return loss
+        text = f"A runs {names[0]} where B runs {names[1]}."
+        details = [] if ours[0].is_product or theirs[0].is_product else arguments(events, a, b)
+        details += [
+            f"{run} runs this whole layer as one op. To compare what is inside it, record with gradients enabled."
+            for run, side in (("A", ours), ("B", theirs))
+            if side[0].name in _WHOLE_LAYERS
+        ]
+        return Reason(Cause.OP, a, b, text, results, details, [Change("op", *names)])
+
+    def _onwards(self, event: int) -> list[Function]:
+        """The function that it is a part of, and the next few, up to a product."""
+        found = [self._recogniser.around(event)[0]]
+        while len(found) <= _MOST_EXTRA and not found[-1].is_product:
+            users = [user for user in self._recogniser.terms.users(found[-1].result) if user not in found[-1].ops]
+            if not users:
+                break
+            found.append(self._recogniser.around(users[0])[0])
+        return found
+
+    def _names(self, functions: list[Function]) -> str:
+        """A function that is spelt out goes by its own name, and not by that of its first op."""
+        ops = [self._events.facts(own.key).op for own in functions]
+        is_called = [len(own.ops) == 1 or self._recogniser.terms.name(own.key) == own.name for own in functions]
+        return ", ".join(op if called else own.name for own, op, called in zip(functions, ops, is_called, strict=True))
+
+    def _unexplained(self, a: Function, b: Function) -> Reason:
+        results = a.result, b.result
+        if a.name in _ARITHMETIC and self._events.size[a.result] == self._events.size[b.result]:
+            return Reason(Cause.AMPLIFIED, a.key, b.key, PLAIN[Cause.AMPLIFIED], results)
+        text = f"Both runs give the same values to {a.name}, so an option of it differs, or the way it is computed."
+        details = [_SUSPECTS[a.name]] if a.name in _SUSPECTS else arguments(self._events, a.key, b.key)
+        return Reason(Cause.KERNEL, a.key, b.key, text, results, details)
+
+
+def _before(functions: list[Function], name: str) -> list[Function]:
+    """Those before the first of that name, if there is one."""
+    names = [function.name for function in functions]
+    return functions[: names.index(name)] if name in names else []
