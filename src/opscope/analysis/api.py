@@ -100,7 +100,10 @@ class Recording:
         rank_b: int | None = None,
         values: bool = True,
     ) -> "Diff":
-        """The first op at which this run, A, and the `other`, B, part. Without a tolerance it compares bit for bit."""
+        """The first op at which this run, A, and the `other`, B, part.
+
+        Without a tolerance it compares bit for bit, or between two frameworks with the usual one for their dtypes.
+        """
         from opscope.analysis.diff.distance import Tolerance
         from opscope.analysis.diff.runs import Run, diff
         from opscope.analysis.overview.redaction import diff_without_values

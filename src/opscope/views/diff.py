@@ -8,7 +8,7 @@ from rich.text import Text
 from opscope.analysis.diff.results import Change, Counts, Diff, Parting, Stage, StepGrowth
 from opscope.analysis.wording import number, percent
 from opscope.recording.phrases import count, file_name
-from opscope.recording.records import Site
+from opscope.recording.records import Frame, Site
 from opscope.views.prose import VERDICT_STYLES, draw_excerpt, wrapped
 from opscope.views.text import heading, plain, table
 
@@ -24,7 +24,7 @@ def draw_diff(answer: Diff, width: int | None = None) -> Iterator[Text]:
         yield from _parting(answer.first, width)
     if len(answer.path) > 1:
         yield from heading("From there, in the same step")
-        yield from table(["Op", "Line in A", "Line in B", ">Error", ""], map(_stage, answer.path), "  ")
+        yield from _path(answer.path)
     if len(answer.growth) > 1:
         yield from heading("Over the steps")
         header = [">Step", ">Results that differ", ">Loss in A", ">Loss in B", ">Median error", ""]
@@ -73,14 +73,34 @@ def _cell(value: object) -> str:
     return f"{value:.7g}" if isinstance(value, float) else "none" if value is None else str(value)
 
 
-def _line(site: Site | None) -> str:
-    return f"{file_name(site.file)}:{site.line}" if site and site.file else ""
+def _line(at: Site | Frame | None) -> str:
+    return f"{file_name(at.file)}:{at.line}" if at and at.file else ""
 
 
 def _lines(parting: Parting) -> str:
-    sites = [(run, site) for run, site in (("A", parting.a), ("B", parting.b)) if site]
-    lines = " and ".join(f"{_line(site) or 'no line'} in {run}" for run, site in sites)
+    runs = ("A", parting.a, parting.source_a), ("B", parting.b, parting.source_b)
+    sites = [(run, site, " → ".join(_line(own.frame) for own in source)) for run, site, source in runs if site]
+    lines = " and ".join(f"{line or 'no line'} in {run}" for run, _, line in sites)
     return f"{sites[0][1].op}, {lines}, step {sites[0][1].step}:"
+
+
+def _path(stages: list[Stage]) -> Iterator[Text]:
+    in_a = _calls([(stage.a, stage.library_a) for stage in stages])
+    in_b = _calls([(stage.b, stage.library_b) for stage in stages])
+    is_one_column = in_a == in_b and any(stage.library_a for stage in stages)  # the table is wide enough
+    header = ["Op", "Line in A and B" if is_one_column else "Line in A", "Line in B", ">Error", ""]
+    rows = zip(stages, in_a, in_b, strict=True)
+    return table(header, ([own.a.name, a, "" if is_one_column else b, *_error(own.error)] for own, a, b in rows), "  ")
+
+
+def _calls(places: list[tuple[Site, Frame | None]]) -> list[str]:
+    """Each op's line, and then the library's. One call into a library is named once for all its ops in a row."""
+    found, before = [], None
+    for site, library in places:
+        call = _line(site)
+        found.append(f"{'' if call == before else call + ' '}→ {_line(library)}" if library else call)
+        before = call if library else None
+    return found
 
 
 def _error(error: float | None) -> list[Text]:
@@ -89,10 +109,6 @@ def _error(error: float | None) -> list[Text]:
         return [Text("" if error is None else "unlike"), Text()]
     decades = math.log10(min(max(error, _SMALLEST_DRAWN), 1) / _SMALLEST_DRAWN)
     return [Text(percent(error)), Text("█" * round(_BARS_A_DECADE * decades), "yellow")]
-
-
-def _stage(stage: Stage) -> list[Text | str]:
-    return [stage.a.name, _line(stage.a), _line(stage.b), *_error(stage.error)]
 
 
 def _step(step: StepGrowth) -> list[Text | str]:

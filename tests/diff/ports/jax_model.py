@@ -24,7 +24,7 @@ def split(slip, x):
 def block(slip, w, x):
     h = layer_norm(slip, x, w["norm1.weight"], w["norm1.bias"])
     q = h @ w["key.weight" if slip == "swapped" else "query.weight"].T + w["query.bias"]  # swapped
-    k = h @ w["query.weight" if slip == "swapped" else "key.weight"].T + w["key.bias"]
+    k = h @ w["query.weight" if slip == "swapped" else "key.weight"].T + w["key.bias"]  # swapped
     v = h @ w["value.weight"].T + w["value.bias"]
     q, k, v = (split(slip, each) for each in (q, k, v))
     scores = jnp.einsum("bhqd,bhkd->bhqk", q, k) * (WIDTH if slip == "scale" else DEPTH) ** -0.5  # scale

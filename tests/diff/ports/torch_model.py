@@ -1,4 +1,4 @@
-"""The original of the ports. Its attention is fused, or spelt out. A comment marks the line that each slip departs from."""
+"""The original of the ports. Its attention is fused, or spelt out. Comments mark the lines that slips depart from."""
 
 import torch
 import torch.nn.functional as F

@@ -30,3 +30,9 @@ CHECKPOINT = _checkpoint()
 def of_layer(layer):
     prefix = f"blocks.{layer}."
     return {name.removeprefix(prefix): value for name, value in CHECKPOINT.items() if name.startswith(prefix)}
+
+
+# For the single functions.
+X, W1, W2 = _draw(2, 6, 16, scale=1), _draw(16, 16), _draw(16, 16)
+IMAGES, KERNEL, LABELS = _draw(2, 3, 8, 8, scale=1), _draw(3, 3, 3, 3), _random.integers(0, 16, 12)
+WIDE = _draw(96, 5)

@@ -8,7 +8,7 @@ import numpy as np
 
 from opscope.analysis.diff.events import NONE, Events
 from opscope.analysis.diff.matching import Matching, State, is_same_op
-from opscope.analysis.diff.relevance import Relevance
+from opscope.analysis.diff.relevance import JUMP, Relevance
 from opscope.analysis.diff.results import Cause, Change
 from opscope.recording.vocabulary import COMPILED, Kind, Phase
 
@@ -63,6 +63,8 @@ class Roots:
         inputs = self._inputs(a, b)
         if self.has_own_reason(a):
             return Root(a, b, self._cause(a, b, inputs), shown)
+        if self._overflows(a, b):
+            return Root(a, b, Cause.DTYPE, shown)
         strays_a, strays_b = self._strays(inputs.only_a), self._strays(inputs.only_b)
         if not (strays_a or strays_b):
             if reshaped := self._where_shapes_part(a, b, inputs):
@@ -74,6 +76,17 @@ class Roots:
         elif is_same_op(self._events.facts(a), self._events.facts(b)):
             return self._one_sided(shown, strays, inputs.only_b if strays_a else inputs.only_a)
         return Root(a, b, self._cause(a, b, self._inputs(a, b)), shown, strays)
+
+    def _overflows(self, a: int, b: int) -> bool:
+        """Whether the same op, on finite inputs that are near, has run out of range in the narrower dtype."""
+        events, one, other = self._events, self._events.facts(a), self._events.facts(b)
+        if not (self._matching.tolerance and is_same_op(one, other) and one.dtype != other.dtype):
+            return False
+        is_unlike = math.isinf(self._matching.error[a]) and events.size[a] == events.size[b]
+        is_given_any = any((counts[events.inputs(a) + events.inputs(b)] > 0).any() for counts in events.non_finite)
+        return bool(
+            is_unlike and not is_given_any and self._relevance.input_error[a] <= JUMP * events.roundoff[[a, b]].max()
+        )
 
     def has_own_reason(self, a: int) -> bool:
         """Whether a real number that it was given differs, which no difference in its inputs would explain."""

@@ -59,6 +59,8 @@ def over_steps(matching: Pairs, first: int) -> list[StepGrowth]:
     """From step `first`: the next few steps, then evenly spaced ones up to the last."""
     events = matching.events
     compared = np.flatnonzero(matching.is_compared & ~events.in_b & (events.step >= first))
+    if not len(compared):
+        return []
     compared = compared[np.argsort(events.step[compared], kind="stable")]
     steps, starts = np.unique(events.step[compared], return_index=True)
     ends = [*starts[1:], len(compared)]

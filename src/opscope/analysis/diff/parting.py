@@ -130,6 +130,9 @@ class Narrator:
             details += self._extra_draw(root)
             if any(change.name == "dtype" for change in changes):
                 details.append("One seed gives other numbers in another dtype. Draw in float32, and cast afterwards.")
+        if root.cause == Cause.WEIGHT:
+            modules = (events.facts(user).module for user in self._recogniser.terms.users(event))
+            details += [f"It is used in module {module}." for module in list(filter(None, modules))[:1]]
         if root.cause in (Cause.KERNEL, Cause.AMPLIFIED) and events.in_loop[events.inputs(event)].any():
             details.append("It ends a compiled loop, of which only the first iteration is compared. Look inside it.")
         if NONE not in (root.a, root.b) and self._is_permutation(root.shown):
@@ -155,10 +158,8 @@ class Narrator:
         events = self._events
         is_earlier = np.arange(events.count) < np.where(events.in_b, root.b, root.a)
         extra = np.flatnonzero(is_earlier & (self._matching.partner == NONE) & events.are(lambda site: site.draws))
-        return [
-            f"Only {'AB'[bool(events.in_b[event])]} drew before this at {self._events.place(event)}, which shifts later draws."
-            for event in extra[:1]
-        ]
+        places = [("AB"[bool(events.in_b[event])], events.place(event)) for event in extra[:1]]
+        return [f"Only {run} drew before this at {place}, which shifts later draws." for run, place in places]
 
     def _is_permutation(self, a: int) -> bool:
         events, b = self._events, self._matching.partner[a]

@@ -10,16 +10,19 @@ from opscope.analysis.diff.events import Array, Events
 from opscope.analysis.diff.matching import Matching, State
 from opscope.analysis.diff.outcome import MOST_PARTINGS, Outcome, spans, without_values
 from opscope.analysis.diff.parting import Narrator
+from opscope.analysis.diff.ports.kinship import Kinship, is_port
 from opscope.analysis.diff.ports.outcome import compare_port
 from opscope.analysis.diff.relevance import Relevance
 from opscope.analysis.diff.results import Cause, Counts
 from opscope.analysis.diff.search import Search
 from opscope.analysis.wording import percent
-from opscope.recording.parts import Part
 from opscope.recording.phrases import count
 from opscope.recording.vocabulary import Phase
 
 _INHERITED = (Cause.DTYPE, Cause.RANDOM, Cause.WEIGHT, Cause.INPUT, Cause.COLLECTIVE, Cause.EARLIER, Cause.KERNEL)
+# Ops are paired wrongly where a program loads its weights in another order, or spells a function in other ops.
+_FROM_OTHER_LOADING = (Cause.WEIGHT, Cause.INPUT, Cause.OPERANDS)
+_FROM_OTHER_SPELLING = (Cause.OP, Cause.EXTRA_OP, Cause.OPERANDS, Cause.SHAPE)
 
 
 def compare(a: Catalog, b: Catalog, steps: range, tolerance: Tolerance | None) -> Outcome:
@@ -28,9 +31,25 @@ def compare(a: Catalog, b: Catalog, steps: range, tolerance: Tolerance | None) -
         doubts = [f"{run} was recorded in guard mode, and diff needs trace mode" for run in guarded]
         return Outcome(Counts(), [], doubts)
     events = Events(a, b, steps)
-    if tolerance and (is_port(a.part, b.part) or _is_rewritten(events)):
+    if tolerance and is_port(a.part, b.part):
         return compare_port(events, tolerance)
     matching = Matching(events, tolerance)
+    if tolerance is None or not (kinship := Kinship(matching)).has_values:
+        return _op_by_op(matching)
+    if kinship.is_rewritten and not any(kinship.keeps_its_ops):
+        return compare_port(events, tolerance)
+    outcome = _op_by_op(matching)
+    cause = outcome.partings[0].cause if outcome.partings else None
+    if cause in _FROM_OTHER_LOADING and kinship.is_rewritten:
+        return compare_port(events, tolerance)
+    if cause in _FROM_OTHER_SPELLING and not all(kinship.keeps_its_ops):
+        by_value = compare_port(events, tolerance)
+        return by_value if by_value.partings else outcome
+    return outcome
+
+
+def _op_by_op(matching: Matching) -> Outcome:
+    events = matching.events
     relevance = Relevance(matching)
     narrator = Narrator(matching, relevance)
     outcome = Outcome(matching.counts(), np.unique(events.step[matching.in_both]).tolist(), _not_compared(matching))
@@ -43,25 +62,9 @@ def compare(a: Catalog, b: Catalog, steps: range, tolerance: Tolerance | None) -
         outcome.doubts += _not_matched(matching, relevance)
         outcome.notes = _passed_over(matching, relevance, events.count_a)
         outcome.notes += _lone_draws(matching)
-        if matching.error.any() and tolerance:
+        if matching.error.any() and matching.tolerance:
             outcome.growth = growth.over_steps(matching, 0)
     return outcome
-
-
-def is_port(a: Part, b: Part) -> bool:
-    frameworks = {part.facts.get("framework") for part in (a, b)}
-    return len(frameworks) == 2 and None not in frameworks
-
-
-def _is_rewritten(events: Events) -> bool:
-    """Whether most of the lines with which each run computes are lines that the other does not have."""
-    line = events.sites.labels(lambda site: site.inner_texts[-1:])
-    computes = events.sites.column(
-        lambda site: bool(site.roundoff) and not (site.only_moves or site.trains or site.builds)
-    )
-    ours, theirs = (np.unique(events.site[side]) for side in (~events.in_b, events.in_b))
-    ours, theirs = (line[sites[computes[sites]]] for sites in (ours, theirs))
-    return bool(len(ours) and len(theirs)) and max(np.isin(ours, theirs).mean(), np.isin(theirs, ours).mean()) < 0.5
 
 
 def _distinct(search: Search, events: Events) -> list[Root]:

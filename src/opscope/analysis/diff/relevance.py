@@ -15,6 +15,7 @@ SMALL_JUMP = 3.0
 _DROP = 30.0
 _UNRELATED = 0.1
 _DILUTING = (Kind.ADD, Kind.SUB, Kind.ADDCDIV, Kind.SOFTMAX, Kind.MEAN, Kind.NORM, Kind.VARIANCE, Kind.EXTREMUM)
+_INVERTING = (Kind.RSQRT, Kind.RECIPROCAL, Kind.DIV, Kind.POW)
 _TOUCHED = 0.5
 
 
@@ -133,21 +134,25 @@ class Relevance:
         mended = events.spread(found, along, backwards=True)
         # Agreement on one branch mends nothing behind an activation whose difference goes on by another.
         is_spoilt = self._matching.differs & self._is_activation & ~events.is_masked
-        if not (is_spoilt & (mended > 1)).any():
-            return mended
-        goes_on = events.spread(is_spoilt & (mended <= 1), along, backwards=True) & is_spoilt
-        found[goes_on] = np.minimum(mended[goes_on], _TOUCHED)
-        mended = events.spread(found, along & ~goes_on[events.source], backwards=True)
-        # Nor does a large residual mend an overflow that has spoilt an activation. It only hides it.
-        is_hidden = self._overflows & events.spread(is_spoilt, along, backwards=True)
-        return np.where(is_hidden, np.minimum(mended, _TOUCHED), mended)
+        if (is_spoilt & (mended > 1)).any():
+            goes_on = events.spread(is_spoilt & (mended <= 1), along, backwards=True) & is_spoilt
+            found[goes_on] = np.minimum(mended[goes_on], _TOUCHED)
+            mended = events.spread(found, along & ~goes_on[events.source], backwards=True)
+        return np.where(self._overflows_into(is_spoilt), np.minimum(mended, _TOUCHED), mended)
 
-    @property
-    def _overflows(self) -> Array:
-        """Its numbers of NaN and Inf differ, and it is not a mask."""
+    def _overflows_into(self, is_spoilt: Array) -> Array:
+        """It overflows in one run, is no mask, and spoils an activation. Later agreement only hides that."""
         events, matching = self._events, self._matching
-        is_unlike = matching.differs & np.isinf(matching.error) & (events.size == events.size[matching.partner])
-        return np.asarray(is_unlike & ~(events.is_masked & events.is_masked[matching.partner]))
+        overflows = matching.differs & np.isinf(matching.error) & (events.size == events.size[matching.partner])
+        overflows &= ~(events.is_masked & events.is_masked[matching.partner])
+        if not overflows.any():
+            return np.asarray(overflows)
+        # The reciprocal of Inf is 0, which beside the other elements passes for that of a large number.
+        is_open = ~matching.agrees | (
+            events.are(lambda site: site.kind in _INVERTING) & events.largest_input(overflows)
+        )
+        along = is_open[events.source] & is_open[events.reader] & self._in_one_pass
+        return np.asarray(overflows & events.spread(is_spoilt, along, backwards=True))
 
     @cached_property
     def _is_activation(self) -> Array:

@@ -7,7 +7,8 @@ from opscope.analysis import coverage
 from opscope.analysis.catalog import Catalog
 from opscope.analysis.diff.distance import Tolerance
 from opscope.analysis.diff.outcome import Outcome, spans
-from opscope.analysis.diff.processes import compare, is_port
+from opscope.analysis.diff.ports.kinship import is_port, usual_tolerance
+from opscope.analysis.diff.processes import compare
 from opscope.analysis.diff.results import Cause, Change, Counts, Diff, Parting
 from opscope.recording.errors import OpscopeError
 from opscope.recording.parts import Part
@@ -17,7 +18,6 @@ from opscope.recording.records import Site
 from opscope.recording.vocabulary import Ending, Phase
 
 _ALL_STEPS = range(2**62)
-_BETWEEN_FRAMEWORKS = Tolerance(1e-4, 0.0)  # they never agree bit for bit
 _PASSES = {Phase.BACKWARD: "the backward pass", Phase.OPTIMIZER: "the update"}
 
 
@@ -46,7 +46,7 @@ def diff(a: Run, b: Run, tolerance: Tolerance | None, steps: range | None) -> Di
         parts_b = dict(zip(parts_a, parts_b.values(), strict=True))
     pairs = [(part, parts_b[key]) for key, part in parts_a.items() if key in parts_b]
     if tolerance is None and any(is_port(*pair) for pair in pairs):
-        tolerance = _BETWEEN_FRAMEWORKS
+        tolerance = usual_tolerance(a.reader, b.reader)
     outcomes = [
         compare(Catalog(a.reader, one), Catalog(b.reader, other), steps or _ALL_STEPS, tolerance)
         for one, other in pairs

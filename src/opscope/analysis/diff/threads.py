@@ -2,11 +2,14 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
+from itertools import islice
 
 import numpy as np
 
 from opscope.analysis.diff.alignment import combined
 from opscope.analysis.diff.events import NONE, Array, Events
+
+_MOST_ALIKE = 1000
 
 
 def pair_threads(events: Events, partner: Array) -> Array:
@@ -62,17 +65,26 @@ class _Lineage:
         left = self._open[partner[self._open] == NONE]
         offered: dict[Hashable, deque[int]] = defaultdict(deque)
         for b in left[left >= events.count_a].tolist():
-            offered[label[b], *events.inputs(b)].append(b)
+            offered[label[b], *self._values(events.inputs(b))].append(b)
         for a in left[left < events.count_a].tolist():
-            alike = offered.get((label[a], *partner[events.inputs(a)].tolist()), deque())
+            alike = offered.get((label[a], *self._values(partner[events.inputs(a)].tolist())), deque())
             while alike and partner[alike[0]] != NONE:
                 alike.popleft()
             if alike and (settles or events.has_input[a]):
                 # A number that the op was given may be all that tells two of them apart.
-                equal = (b for b in alike if partner[b] == NONE and events.fingerprint[b] == events.fingerprint[a])
+                equal = (
+                    b
+                    for b in islice(alike, _MOST_ALIKE)
+                    if partner[b] == NONE and events.fingerprint[b] == events.fingerprint[a]
+                )
                 self._join(a, next(equal, alike[0]))
             elif settles and self._by_order[a] != NONE and partner[self._by_order[a]] == NONE:
                 self._join(a, self._by_order[a])
+
+    def _values(self, in_b: list[int]) -> list[int]:
+        """Equal values stand for one another, as the views of one weight do that each thread takes."""
+        prints = self._events.fingerprint
+        return [own if own == NONE else NONE - 1 - own if prints[own] == NONE else int(prints[own]) for own in in_b]
 
     def _pair_backwards(self) -> None:
         events, partner = self._events, self._partner

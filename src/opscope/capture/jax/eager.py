@@ -18,7 +18,7 @@ from opscope.capture.sites import Attributes, OpType, Site
 from opscope.recording.summary import FINITE, UNMEASURED, Summary
 from opscope.recording.vocabulary import GapId, Kind, Phase
 
-_AXES = ("axes", "axis", "dimension", "permutation")
+_AXES = ("axes", "axis", "dimension", "permutation", "window_strides", "padding", "rhs_dilation")
 _DERIVATIVE = OpType("derivative", "derivative", Kind.OTHER)
 _PARTLY_SEEN = "it arose in an op that also read the parts of an array which other processes hold"
 

@@ -20,10 +20,10 @@ _SUBJECTS = {
 
 
 class _Variance(NamedTuple):
-    """Of `x`, from sums of `count` squares that are divided by `divisor`."""
+    """Of `x`, from sums of so many `squares` that are divided by `divisor`."""
 
     x: int
-    count: int
+    squares: int
     divisor: float
     is_centred: bool
     key: int
@@ -89,7 +89,7 @@ def _spelt(terms: Expressions, root: int) -> Function | None:
     elif terms.kind(under) != Kind.CLAMP:
         given["epsilon"] = 0.0, root
     if found:
-        given["training"], given["elements"] = (_OWN, found.key), (found.count, found.key)
+        given["training"], given["elements"] = (_OWN, found.key), (found.squares, found.key)
         given["centring"], given["variance"] = (_centring(found.is_centred), found.key), (_bias(found), found.key)
     elif under not in terms.between(x, result):
         given["training"] = _STORED, root
@@ -133,9 +133,9 @@ def _correction(terms: Expressions, event: int) -> float:
 
 
 def _bias(found: _Variance) -> str:
-    names = {found.count: "biased", found.count - 1: "unbiased"}
+    names = {found.squares: "biased", found.squares - 1: "unbiased"}
     divisor = round(found.divisor) if math.isfinite(found.divisor) else 0
-    return names.get(divisor, f"a sum of {found.count} squares divided by {divisor}")
+    return names.get(divisor, f"a sum of {found.squares} squares divided by {divisor}")
 
 
 def _centring(is_centred: bool) -> str:

@@ -54,7 +54,7 @@ class Explainer:
 
     def _other_functions(self, fork: Fork) -> Reason:
         events, a, b = self._events, fork.a, fork.b[0]
-        ours, theirs = self._onwards(a), self._onwards(b)
+        ours, theirs = self._onwards(a, fork.bound), self._onwards(b, fork.bound)
         extra_a, extra_b = _before(ours, theirs[0].name), _before(theirs, ours[0].name)
         results = ours[0].result, theirs[0].result
         if bool(extra_a) != bool(extra_b):
@@ -73,9 +73,11 @@ class Explainer:
         ]
         return Reason(Cause.OP, a, b, text, results, details, [Change("op", *names)])
 
-    def _onwards(self, event: int) -> list[Function]:
+    def _onwards(self, event: int, bound: float) -> list[Function]:
         """The function that it is a part of, and the next few, up to a product."""
-        found = [self._recogniser.around(event)[0]]
+        # A function whose main op still agrees is not what differs, though its last op may be.
+        *known, own = self._recogniser.around(event)
+        found = [next((each for each in known if each.key >= event or self._levels.level[each.key] > bound), own)]
         while len(found) <= _MOST_EXTRA and not found[-1].is_product:
             users = [user for user in self._recogniser.terms.users(found[-1].result) if user not in found[-1].ops]
             if not users:
@@ -93,7 +95,7 @@ class Explainer:
         results = a.result, b.result
         if a.name in _ARITHMETIC and self._events.size[a.result] == self._events.size[b.result]:
             return Reason(Cause.AMPLIFIED, a.key, b.key, PLAIN[Cause.AMPLIFIED], results)
-        text = f"Both runs give the same values to {a.name}, so an option of it differs, or the way it is computed."
+        text = f"Both runs give the same values to the {a.name}, so an option of it differs, or the way it is computed."
         details = [_SUSPECTS[a.name]] if a.name in _SUSPECTS else arguments(self._events, a.key, b.key)
         return Reason(Cause.KERNEL, a.key, b.key, text, results, details)
 

@@ -53,7 +53,8 @@ class Forks:
             for b in set(table[0][self._are_same(value, table[1], self._bound(a))].tolist()):
                 # An activation in common says more than a weight, which every pass reads.
                 scores[b] = scores.get(b, 0) + 1 + bool(self._events.is_deep[value])
-        branches = sorted(scores, key=lambda b: (-scores[b], self._levels.due[b], b))
+        is_aside = self._events.is_aside
+        branches = sorted(scores, key=lambda b: (is_aside[b] != is_aside[a], -scores[b], self._levels.due[b], b))
         return list(islice((b for b in branches if self._may_pair(a, b)), _MOST_BRANCHES))
 
     def _jumps(self, side: Array, most_beyond: int, most_within: int) -> list[int]:

@@ -34,7 +34,7 @@ class Levels:
         self.is_anchored = events.spread(self._is_shared, (events.roundoff > 0)[reader])
         self.computes = self.is_anchored & ~self._is_noise & events.are(_computes)
         self.computes |= events.are(lambda site: site.kind == Kind.CHOICE and site.slot == 0 and not site.builds)
-        self.computes &= events.has_input & events.is_measured
+        self.computes &= events.has_input & events.is_measured & ~self._is_unreturned
         self.least_error = self._least_error()
         enters = self._is_shared & twins.agrees & ~events.has_input
         own = np.select([self.computes, enters], [self.least_error, self._error], 0)
@@ -80,16 +80,22 @@ class Levels:
             if not (rises := np.isfinite(worst) & (worst > nearness)).any():
                 break
             nearness = np.where(rises, worst, nearness)
-        # A loss that agrees vouches for the ops that reduce to it, but not for an activation.
         is_weak = ~twins.is_telling & (twins.partner != NONE) & ~(events.is_masked & events.has_reader)
-        is_open = (twins.error >= RELATED) & ~events.are(
-            lambda site: site.makes_activation and site.kind != Kind.SOFTMAX
-        )
-        is_few = is_weak & (events.roundoff > 0) & (events.min != 0) & ((events.size == 1) | (events.min < events.max))
-        weakly = events.spread(
-            np.where(is_few & ~events.is_masked, -self._error, -1), carries & is_open[source], backwards=True
-        )
-        return np.asarray(-np.maximum.reduce([nearness, weakly, np.where(is_weak, -self._error, -1)]))
+        nearness = np.maximum(nearness, np.where(is_weak, -self._error, -1))
+        return np.asarray(-np.maximum(nearness, self._nearness_by_losses(carries)))
+
+    def _nearness_by_losses(self, carries: Array) -> Array:
+        """A loss vouches for the ops that reduce to it, back to a twin or a product.
+
+        A mean of wrong terms is easily near, so it must be about as near as the activations are.
+        """
+        events, twins = self.events, self.twins
+        errors = twins.error[twins.agrees & twins.is_telling & self.computes & ~events.from_gradient]
+        usual = max(float(np.median(errors)) if len(errors) else 0, self._rounding)
+        is_number = ~twins.is_telling & (events.roundoff > 0) & ((events.size == 1) | (events.min < events.max))
+        vouches = is_number & (events.min != 0) & ~events.is_masked & (twins.error <= JUMP * usual)
+        is_open = ~self._is_shared & ~events.are(lambda site: site.makes_activation and site.kind != Kind.SOFTMAX)
+        return events.spread(np.where(vouches, -self._error, -1), carries & is_open[events.source], backwards=True)
 
     @property
     def _is_far_reaching(self) -> Array:
@@ -100,6 +106,14 @@ class Levels:
         is_residual = (self._is_shared & events.is_deep)[source] & (events.size[source] == events.size[reader])
         has_residual = np.bincount(reader[is_residual], minlength=events.count) > 0
         return np.asarray(is_mutual[source] | (has_residual & events.are(lambda site: site.kind == Kind.ADD))[reader])
+
+    @property
+    def _is_unreturned(self) -> Array:
+        """A function of JAX's may compute what it then has no use for."""
+        events = self.events
+        call = events.sites.labels(lambda site: (site.op, site.texts))[events.site]
+        goes_on = np.append(call[1:] == call[:-1], False)
+        return np.asarray(events.are(lambda site: site.is_part) & goes_on & ~events.has_reader)
 
     @cached_property
     def _is_noise(self) -> Array:

@@ -65,6 +65,10 @@ class Operands:
                 if is_alike and twins.in_order(one, other) > self._bound:
                     text = f"Both runs give the same elements the shape {events.dimensions(one)}, but in another order."
                     return Reason(Cause.LAYOUT, one, other, text, (one, other), [_ORDER_HINT])
+        ours, theirs = ([extent for extent in events.dimensions(own) if extent != 1] for own in (a, b))
+        if ours != theirs and sorted(ours) == sorted(theirs) and twins.in_order(a, b) <= self._bound:
+            text = f"The same elements, in the same order, have the shape {ours} in A and {theirs} in B."
+            return Reason(Cause.LAYOUT, a, b, text, (a, b), [_ORDER_HINT])
         return None
 
     def other_elements(self, a: int, b: int) -> Reason:
@@ -72,7 +76,7 @@ class Operands:
         return Reason(Cause.OPERANDS, a, b, text, (a, b))
 
     def unshared_behind(self, event: int) -> list[int]:
-        """It and the tensors before it that the other run lacks. Those that were only on the way to a twin come last."""
+        """It and the tensors before it that the other run lacks. If it can, it omits those that lead to a twin."""
         for errors in (self._levels.least_error, self._twins.error):
             found, waiting = set[int](), [event]
             while waiting and len(found) < _MOST_VISITED:
@@ -127,8 +131,7 @@ class Operands:
             run, ops = ("A", (firsts[0], here.b)) if firsts[1] == NONE else ("B", (here.a, firsts[1]))
             return only_one_runs(run, events.facts(max(firsts)).op, *ops, (a, b), [])
         text = f"It is given different tensors: A reads {self._origin(a)}; B reads {self._origin(b)}."
-        uses = [] if sides[1] else self._use_of(int(self._twins.partner[b]))
-        return replace(here, explanation=text, details=[f"What B reads here, A uses in {use}." for use in uses])
+        return replace(here, explanation=text, details=[] if sides[1] else self._in_a(int(self._twins.partner[b])))
 
     def _first_computed(self, unshared: list[int]) -> int:
         """Or else the first that was picked out of something."""
@@ -160,7 +163,10 @@ class Operands:
         place = self._events.place(source)
         return f"the tensor from {place.partition(', ')[2]}" if self._enters(source) else f"the result of {place}"
 
-    def _use_of(self, event: int) -> list[str]:
-        """Where a value is first computed with, which names a weight better than where it was loaded."""
-        users = self._terms.users(self._terms.moves_behind(event)[-1]) if event != NONE else []
-        return [self._events.record(user).module or self._events.place(user) for user in users[:1]]
+    def _in_a(self, twin: int) -> list[str]:
+        """What B's tensor is in A. A weight is known by its use, and an activation by what made it."""
+        events, source = self._events, self._terms.moves_behind(twin)[-1] if twin != NONE else NONE
+        if source == NONE:
+            return []
+        verb, ops = ("makes", [source]) if events.is_deep[source] else ("uses", self._terms.users(source))
+        return [f"What B reads here, A {verb} in {events.facts(op).module or events.place(op)}." for op in ops[:1]]

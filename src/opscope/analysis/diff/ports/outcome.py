@@ -8,7 +8,7 @@ from opscope.analysis.diff import growth
 from opscope.analysis.diff.distance import Tolerance
 from opscope.analysis.diff.events import Array, Events
 from opscope.analysis.diff.functions.recogniser import Recogniser
-from opscope.analysis.diff.outcome import MOST_PARTINGS, Outcome, spans, without_values
+from opscope.analysis.diff.outcome import MOST_PARTINGS, Outcome, without_values
 from opscope.analysis.diff.parting import figures
 from opscope.analysis.diff.ports.levels import RELATED, Levels
 from opscope.analysis.diff.ports.search import Finding, PortSearch
@@ -110,25 +110,15 @@ def _not_shared(levels: Levels) -> list[str]:
     is_lone &= ~np.isin(events.site, events.site[levels.computes & ~levels.is_beyond & events.from_gradient])
     # What only leads to a statistic is logging, and what a gradient has used is judged by that gradient.
     is_kept = (events.size >= events.largest_input(events.size).clip(2)) & levels.is_last & (events.min != events.max)
-    is_kept &= ~_is_followed_within_its_call(events)
     if any(site.trains for site in events.sites):
         is_kept &= events.from_gradient | ~events.is_aside
     is_kept |= events.are(lambda site: site.makes_activation) & ~events.from_gradient
     is_lone &= events.spread(
         is_lone & is_kept, is_lone[events.source] | ~levels.computes[events.source], backwards=True
     )
-    doubts = []
-    for run, side in (("A", ~events.in_b), ("B", events.in_b)):
-        lone = np.flatnonzero(is_lone & side)
-        if steps := np.setdiff1d(events.step[lone], events.step[side & is_proof]).tolist():
-            doubts.append(f"only {run} has the values of {spans(steps, 'step')}")
-        elif len(lone):
-            doubts.append(f"only {run} has the result of {events.place(lone[0])}, and what follows from it")
-    return doubts
-
-
-def _is_followed_within_its_call(events: Events) -> Array:
-    """A function of JAX's may compute what it then does not return."""
-    is_part = events.are(lambda site: site.is_part)
-    call = events.sites.labels(lambda site: (site.op, site.texts))[events.site]
-    return np.asarray(is_part & np.append(call[1:] == call[:-1], False))
+    firsts = [(run, np.flatnonzero(is_lone & side)[:1]) for run, side in (("A", ~events.in_b), ("B", events.in_b))]
+    return [
+        f"only {run} has the result of {events.place(event)} in step {events.step[event]}, and what follows from it"
+        for run, found in firsts
+        for event in found
+    ]

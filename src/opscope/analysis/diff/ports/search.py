@@ -77,7 +77,7 @@ class PortSearch:
     def _findings(self) -> Iterator[Finding]:
         levels = self._levels
         for fork in Forks(levels):
-            if self._has_training and self._events.is_aside[fork.a]:
+            if self._has_training and self._events.is_aside[[fork.a, fork.b[0]]].all():
                 continue
             reason = self._explainer.at(fork)
             if self._is_logging(fork, reason):
@@ -93,7 +93,10 @@ class PortSearch:
         """Whether each run reports another statistic of the same value, or one that is all rounding."""
         events = self._events
         kinds = {events.facts(op).kind for op in (fork.a, fork.b[0])}
-        if not events.is_aside[[fork.a, fork.b[0]]].all() or kinds.isdisjoint(_STATISTICS):
+        aside = [op for op in (fork.a, fork.b[0]) if events.is_aside[op]]
+        if len(aside) == 1:  # the other run's op is a part of its model, and has no counterpart here
+            return reason.cause == Cause.OP and (self._has_training or events.facts(aside[0]).kind in _STATISTICS)
+        if not aside or kinds.isdisjoint(_STATISTICS):
             return False
         return reason.cause == Cause.AMPLIFIED or (reason.cause == Cause.OP and kinds != {Kind.SUM, Kind.MEAN})
 

@@ -36,7 +36,12 @@ def in_loss(events: Events, a: int, b: int) -> Reason | None:
     ratio = max(ours / theirs, theirs / ours)
     if 1.5 < ratio < 2**31 and math.isclose(ratio, round(ratio), rel_tol=1e-5):
         return Reason(
-            Cause.OP, a, b, text, (a, b), [f"One is {round(ratio)} times the other, as a sum is against a mean."]
+            Cause.OP,
+            a,
+            b,
+            text,
+            (a, b),
+            [f"One is {number(round(ratio), 'd')} times the other, as a sum is against a mean."],
         )
     return Reason(Cause.OP, a, b, text, (a, b), arguments(events, a, b))
 

@@ -14,6 +14,7 @@ NEAR = 0.3
 # Four statistics tell tensors apart less well than a sketch does, so they must be much nearer.
 _NEAR_IN_ANY_ORDER = 1e-3
 _MUCH_NEARER = 1000
+_RIVALRY = 30
 _FEWEST_TELLING = 4
 _WINDOW = 256
 
@@ -37,6 +38,9 @@ class Twins:
         for side in (events.in_b, ~events.in_b):
             self._seek(has_value & side & events.is_deep, has_value & ~side & is_computed)
             self._seek(has_value & side & ~events.is_deep, has_value & ~side)
+        # What is near a tensor that has a far better twin is another quantity, such as that of the next step.
+        is_rival = ~self.agrees & (self.error > _RIVALRY * np.maximum(self.error, events.roundoff)[self.partner])
+        self.partner[is_rival], self.error[is_rival], self.is_rearranged[is_rival] = NONE, 1, False
 
     def in_order(self, a: int, b: int) -> float:
         apart = distance(self.events, np.array([a]), np.array([b]), self.tolerance)

@@ -1,0 +1,52 @@
+"""The originals of jax_functions.py."""
+
+import torch
+import torch.nn.functional as F
+from weights import IMAGES, KERNEL, LABELS, W1, W2, WIDE, X
+
+tensor = torch.tensor
+
+
+def hidden():
+    return tensor(X) @ tensor(W1)
+
+
+def between_layers(function):
+    return lambda: (function(hidden()) @ tensor(W2)).sum().item()
+
+
+def rotate(x):
+    angles = torch.arange(6.0)[:, None] * 100 ** -(torch.arange(8) / 8)
+    angles = torch.cat([angles, angles], -1)
+    return x * angles.cos() + torch.cat([-x[..., 8:], x[..., :8]], -1) * angles.sin()
+
+
+def train():
+    weights = [tensor(own, requires_grad=True) for own in (W1, W2)]
+    optimizer = torch.optim.Adam(weights, 0.01)
+    for _ in range(3):
+        inner = tensor(X).flatten(0, 1) @ weights[0]
+        loss = F.cross_entropy((inner - inner.mean(0)).tanh() @ weights[1], tensor(LABELS))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+
+FUNCTIONS = {
+    "gelu": between_layers(F.gelu),
+    "quick_gelu": between_layers(lambda x: F.gelu(x, approximate="tanh")),
+    "leaky_relu": between_layers(F.leaky_relu),
+    "std": lambda: hidden().std(-1).tolist(),
+    "rms_norm": between_layers(lambda x: F.rms_norm(x, [16], eps=1e-6)),
+    "epsilon_outside": between_layers(lambda x: F.layer_norm(x, [16], eps=0.01)),
+    "padding": lambda: F.conv2d(tensor(IMAGES), tensor(KERNEL), stride=2, padding=1),
+    "flatten": lambda: hidden().flatten(1) @ tensor(WIDE),
+    "rotary_base": between_layers(rotate),
+    "rotary_pairs": between_layers(rotate),
+    "gate": lambda: (F.silu(hidden()) * (tensor(X) @ tensor(W2))) @ tensor(W1),
+    "weight": between_layers(F.relu),
+    "last_token": lambda: hidden()[:, -1],
+    "last_layout": lambda: hidden().flatten(1),
+    "unported_end": lambda: hidden().sigmoid(),
+    **dict.fromkeys(("loss", "detach", "learning_rate"), train),
+}
