@@ -24,6 +24,8 @@ SLIPS = {
     "last_token": "The runs pick or join different elements here",
     "last_layout": "Both runs give the same elements the shape [2, 96], but in another order.",
     "loss": "From the same values, the loss comes to ",
+    "smoothing": "From the same values, the loss comes to ",
+    "outlier": "Attention is masked at 15 of every 36 scores in A, and not masked in B.",
     "detach": "The forward pass agrees, and the gradients part here.",
     "learning_rate": "The runs update a weight differently.",
 }

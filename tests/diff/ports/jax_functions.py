@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import optax
-from weights import IMAGES, KERNEL, LABELS, W1, W2, WIDE, X
+from weights import IMAGES, KERNEL, LABELS, OUTLIER, W1, W2, WIDE, X
 
 
 def hidden():
@@ -48,6 +48,15 @@ def gate(is_swapped):
     return (jax.nn.silu(other) * one if is_swapped else jax.nn.silu(one) * other) @ W1
 
 
+def behind_an_outlier(is_unmasked):
+    """In bfloat16, with a residual that has one huge element, as a language model's has."""
+    x, w1, w2 = (jnp.asarray(own, "bfloat16") for own in (X, W1, W2))
+    heads = (x @ w1)[:, :, None]
+    mixed = jax.nn.dot_product_attention(heads, heads, heads, scale=0.02, is_causal=not is_unmasked)
+    x = jnp.asarray(OUTLIER, "bfloat16") + mixed[:, :, 0] @ w2
+    return (x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-6)) @ w1
+
+
 def train(name, slips, steps=3):
     slip = name if slips else None
     optimizer = optax.adam(0.02 if slip == "learning_rate" else 0.01)
@@ -55,7 +64,8 @@ def train(name, slips, steps=3):
     def loss(weights):
         inner = X.reshape(12, 16) @ weights[0]
         centre = jax.lax.stop_gradient(inner.mean(0)) if slip == "detach" else inner.mean(0)
-        losses = optax.softmax_cross_entropy_with_integer_labels(jnp.tanh(inner - centre) @ weights[1], LABELS)
+        logits, labels = jnp.tanh(inner - centre) @ weights[1], jax.nn.one_hot(LABELS, 16)
+        losses = optax.softmax_cross_entropy(logits, optax.smooth_labels(labels, 0.1 * (slip == "smoothing")))
         return losses.sum() if slip == "loss" else losses.mean()
 
     @jax.jit
@@ -83,8 +93,9 @@ FUNCTIONS = {
     "rotary_pairs": between_layers(lambda x, slips: rotate(x, pairs_neighbours=slips)),
     "gate": gate,
     "weight": lambda slips: float((jax.nn.relu(hidden()) @ (W2 + 0.01 * slips)).sum()),
+    "outlier": behind_an_outlier,
     "last_token": lambda slips: hidden()[:, 0 if slips else -1],
     "last_layout": flattened,
     "unported_end": lambda _: hidden(),
-    **{name: functools.partial(train, name) for name in ("loss", "detach", "learning_rate")},
+    **{name: functools.partial(train, name) for name in ("loss", "smoothing", "detach", "learning_rate")},
 }

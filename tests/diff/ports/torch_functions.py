@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from weights import IMAGES, KERNEL, LABELS, W1, W2, WIDE, X
+from weights import IMAGES, KERNEL, LABELS, OUTLIER, W1, W2, WIDE, X
 
 tensor = torch.tensor
 
@@ -19,6 +19,13 @@ def rotate(x):
     angles = torch.arange(6.0)[:, None] * 100 ** -(torch.arange(8) / 8)
     angles = torch.cat([angles, angles], -1)
     return x * angles.cos() + torch.cat([-x[..., 8:], x[..., :8]], -1) * angles.sin()
+
+
+def behind_an_outlier():
+    x, w1, w2, outlier = (tensor(own).bfloat16() for own in (X, W1, W2, OUTLIER))
+    heads = (x @ w1)[:, None]
+    x = outlier + F.scaled_dot_product_attention(heads, heads, heads, scale=0.02, is_causal=True)[:, 0] @ w2
+    return (x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt()) @ w1
 
 
 def train():
@@ -45,8 +52,9 @@ FUNCTIONS = {
     "rotary_pairs": between_layers(rotate),
     "gate": lambda: (F.silu(hidden()) * (tensor(X) @ tensor(W2))) @ tensor(W1),
     "weight": between_layers(F.relu),
+    "outlier": behind_an_outlier,
     "last_token": lambda: hidden()[:, -1],
     "last_layout": lambda: hidden().flatten(1),
     "unported_end": lambda: hidden().sigmoid(),
-    **dict.fromkeys(("loss", "detach", "learning_rate"), train),
+    **dict.fromkeys(("loss", "smoothing", "detach", "learning_rate"), train),
 }

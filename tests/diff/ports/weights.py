@@ -36,3 +36,5 @@ def of_layer(layer):
 X, W1, W2 = _draw(2, 6, 16, scale=1), _draw(16, 16), _draw(16, 16)
 IMAGES, KERNEL, LABELS = _draw(2, 3, 8, 8, scale=1), _draw(3, 3, 3, 3), _random.integers(0, 16, 12)
 WIDE = _draw(96, 5)
+OUTLIER = X.copy()
+OUTLIER[0, 0, 0] = 3000

@@ -40,7 +40,7 @@ def compare(a: Catalog, b: Catalog, steps: range, tolerance: Tolerance | None) -
         return compare_port(events, tolerance)
     outcome = _op_by_op(matching)
     cause = outcome.partings[0].cause if outcome.partings else None
-    if cause in _FROM_OTHER_LOADING and kinship.is_rewritten:
+    if kinship.is_rewritten and (cause in _FROM_OTHER_LOADING or not (cause or all(kinship.keeps_its_ops))):
         return compare_port(events, tolerance)
     if cause in _FROM_OTHER_SPELLING and not all(kinship.keeps_its_ops):
         by_value = compare_port(events, tolerance)

@@ -8,6 +8,7 @@ from opscope.analysis.diff.ports.levels import Levels
 from opscope.analysis.diff.ports.operands import Operands
 from opscope.analysis.diff.ports.reason import Reason, arguments, only_one_runs
 from opscope.analysis.diff.ports.training import in_loss, in_training
+from opscope.analysis.diff.ports.twins import NEAR
 from opscope.analysis.diff.results import Cause, Change
 
 _MOST_EXTRA = 3
@@ -39,6 +40,7 @@ class Explainer:
             self._options(a, b, self._recogniser.differences(a, b))
             or self.operands(fork.bound).of(a, b)
             or self._options(a, b, self._recogniser.differences(a, b, estimates=True))
+            or self._next_options(a, b)
             or self._unexplained(a, b)
         )
 
@@ -51,6 +53,17 @@ class Explainer:
         text, changes = " ".join(each.sentence for each in found), [each.change for each in found]
         hints = [each.a.hint for each in found if each.a.hint]
         return Reason(Cause.ATTRIBUTE, found[0].a.event, found[0].b.event, text, (a.result, b.result), hints, changes)
+
+    def _next_options(self, a: Function, b: Function) -> Reason | None:
+        """A result may lack a twin only for its layout, and then the function after it is the one that differs."""
+        recogniser = self._recogniser
+        if self._levels.twins.likeness(a.result, b.result) < NEAR:
+            return None
+        users = [recogniser.terms.users(function.result)[:_MOST_EXTRA] for function in (a, b)]
+        for one, other in recogniser.in_common(*users)[:1]:
+            found = recogniser.differences(one, other) or recogniser.differences(one, other, estimates=True)
+            return self._options(one, other, found)
+        return None
 
     def _other_functions(self, fork: Fork) -> Reason:
         events, a, b = self._events, fork.a, fork.b[0]

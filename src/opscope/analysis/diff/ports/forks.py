@@ -120,8 +120,8 @@ class Forks:
         events, level = self._events, self._levels.level
         if events.from_gradient[a] != events.from_gradient[b]:
             return False
-        # Both sides of a fork lead to the same next twins, or to none.
-        if max(level[a], level[b]) > JUMP * min(level[a], level[b]) and min(level[a], level[b]) < RELATED:
+        # Within the tolerance, both sides of a fork lead to the same next twins.
+        if not self._levels.is_beyond[[a, b]].all() and level[[a, b]].max() > JUMP * level[[a, b]].min():
             return False
         return not events.from_gradient[a] or bool(self._ends(a) & self._ends(b))
 

@@ -48,13 +48,13 @@ class Kinship:
         return bool(max(np.isin(ours, theirs).mean(), np.isin(theirs, ours).mean()) < _MOST_LINES_KEPT)
 
     @cached_property
-    def keeps_its_ops(self) -> tuple[bool, bool]:
+    def keeps_its_ops(self) -> list[bool]:
         """For each run, whether nearly all the ops of its model are paired with ops of their own type."""
         events, partner = self._events, self._matching.partner
         op = events.sites.labels(lambda site: (site.family, site.is_part and site.kernel))[events.site]
         is_kept = (partner != NONE) & (op == op[partner])
-        a, b = (is_kept[side & self._matching.in_both & ~events.is_aside] for side in self._sides)
-        return bool(a.sum() >= _FEWEST_OPS_KEPT * len(a)), bool(b.sum() >= _FEWEST_OPS_KEPT * len(b))
+        sides = (is_kept[side & self._matching.in_both & ~events.is_aside] for side in self._sides)
+        return [bool(kept.sum() >= _FEWEST_OPS_KEPT * len(kept)) for kept in sides]
 
 
 def _computes(site: SiteFacts) -> bool:

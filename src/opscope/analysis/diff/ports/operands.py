@@ -8,8 +8,9 @@ from opscope.analysis.diff.causes import is_weight
 from opscope.analysis.diff.events import NONE
 from opscope.analysis.diff.expressions import Expressions
 from opscope.analysis.diff.functions.function import Function
-from opscope.analysis.diff.ports.levels import RELATED, Levels
+from opscope.analysis.diff.ports.levels import Levels
 from opscope.analysis.diff.ports.reason import Reason, only_one_runs
+from opscope.analysis.diff.ports.twins import NEAR
 from opscope.analysis.diff.results import Cause
 from opscope.recording.vocabulary import Kind
 
@@ -62,7 +63,7 @@ class Operands:
         for one in reversed(self._terms.moves_behind(a)):
             for other in reversed(self._terms.moves_behind(b)):
                 is_alike = events.shape[one] == events.shape[other] and twins.likeness(one, other) <= self._bound
-                if is_alike and twins.in_order(one, other) > self._bound:
+                if is_alike and twins.in_order(one, other) >= NEAR:
                     text = f"Both runs give the same elements the shape {events.dimensions(one)}, but in another order."
                     return Reason(Cause.LAYOUT, one, other, text, (one, other), [_ORDER_HINT])
         ours, theirs = ([extent for extent in events.dimensions(own) if extent != 1] for own in (a, b))
@@ -92,12 +93,19 @@ class Operands:
         size = self._events.size
         ours, theirs = ([own for own in self._terms.moves_behind(op) if size[own] <= size[op]] for op in (a, b))
         pair = next(((one, other) for one in ours for other in theirs if size[one] == size[other]), None)
-        return pair is not None and self._twins.likeness(*pair) <= self._bound
+        if pair is None:
+            return False
+        # Two activations that are each other's twins are one quantity, whose error comes from further back.
+        twins = self._twins
+        are_twins = self._events.is_deep[pair[0]] and twins.likeness(*pair) <= min(
+            2 * twins.error[list(pair)].min(), NEAR
+        )
+        return bool(are_twins or twins.likeness(*pair) <= self._bound)
 
     def _layout_of_product(self, here: Reason, factors: _Pairs) -> Reason | None:
         """A product of the same elements that is not even near can differ only in how they are arranged."""
         events = self._events
-        if self._twins.likeness(*here.results) < RELATED:
+        if self._twins.likeness(*here.results) < NEAR:
             return None
         sources = [self._terms.moves_behind(one)[-1] for one, _ in factors]
         weights = [pair for pair, own in zip(factors, sources, strict=True) if not events.has_input[own]]

@@ -26,6 +26,7 @@ _STATISTICS = (Kind.SUM, Kind.MEAN, Kind.NORM, Kind.VARIANCE, Kind.EXTREMUM)
 class Finding(NamedTuple):
     """`error` is that of the reason's results, if they can be compared, and `before` that of what went into them."""
 
+    at: int  # the op of A at which it was found
     reason: Reason
     error: float | None
     before: float | None
@@ -57,15 +58,15 @@ class PortSearch:
         if (symptom := next(iter(beyond), None) or self._drift()) is None:
             return list(islice(self._endings(), 1))
         # A change in the program may be within the tolerance where it is made, and grow past it later.
-        behind = np.arange(self._events.count) == symptom.reason.a
+        behind = np.arange(self._events.count) == symptom.at
         behind = self._events.spread(behind, ~behind[self._events.source], backwards=True)
-        earlier = [each for each in self._found if behind[each.reason.a] and each.is_clear]
+        earlier = [each for each in self._found if behind[each.at] and each.is_clear]
         first = max([symptom, *earlier], key=lambda each: each.weight)
         if first.reason.cause not in _CERTAIN and not self._levels.is_local:
             # A few huge elements, as a language model has, make all that follows look near. So look nearby.
             nearby = PortSearch(Levels(self._twins, is_local=True), self._recogniser)._found
-            hidden = [each for each in nearby if behind[each.reason.a] and each.is_beyond and each.is_clear]
-            if hidden and hidden[0].reason.a < first.reason.a and hidden[0].weight > first.weight:
+            hidden = [each for each in nearby if behind[each.at] and each.is_beyond and each.is_clear]
+            if hidden and hidden[0].weight > first.weight:
                 first = hidden[0]
         return [first, *(each for each in beyond if each is not first)]
 
@@ -87,7 +88,7 @@ class PortSearch:
             # An option counts by its own result, however much a sum then dilutes the error, unless that is all gone.
             if reason.cause == Cause.ATTRIBUTE and reason.changes and jump >= JUMP and error is not None:
                 is_beyond |= error < RELATED and not self._twins.agrees[reason.results[0]]
-            yield Finding(reason, error, float(levels.inherited[fork.a]), jump, is_beyond)
+            yield Finding(fork.a, reason, error, float(levels.inherited[fork.a]), jump, is_beyond)
 
     def _is_logging(self, fork: Fork, reason: Reason) -> bool:
         """Whether each run reports another statistic of the same value, or one that is all rounding."""
@@ -115,7 +116,7 @@ class PortSearch:
             return next((each for each in self._found if each.is_beyond), None)
         a, b = int(drifted[0]), int(twins.partner[drifted[0]])
         reason = Reason(Cause.DRIFT, a, b, PLAIN[Cause.DRIFT], (a, b))
-        return Finding(reason, float(twins.error[a]), float(levels.inherited[a]))
+        return Finding(a, reason, float(twins.error[a]), float(levels.inherited[a]))
 
     def _endings(self) -> Iterator[Finding]:
         """Results that differ only in how their elements were moved at the end, which no arithmetic then shows."""
@@ -132,4 +133,4 @@ class PortSearch:
                 are_picked = events.facts(a).only_moves and events.facts(b).only_moves
                 are_lone = are_picked and not (twins.agrees[[a, b]] | self._levels.is_beyond[[a, b]]).any()
                 if reason := operands.rearranged(a, b) or (operands.other_elements(a, b) if are_lone else None):
-                    yield Finding(reason, twins.in_order(*reason.results), None)
+                    yield Finding(a, reason, twins.in_order(*reason.results), None)
