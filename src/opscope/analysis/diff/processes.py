@@ -44,7 +44,9 @@ def compare(a: Catalog, b: Catalog, steps: range, tolerance: Tolerance | None) -
         return compare_port(events, tolerance)
     if cause in _FROM_OTHER_SPELLING and not all(kinship.keeps_its_ops):
         by_value = compare_port(events, tolerance)
-        return by_value if by_value.partings else outcome
+        # Naming the two ops that move the elements says as much as calling it a layout.
+        if by_value.partings and (cause, by_value.partings[0].cause) != (Cause.OP, Cause.LAYOUT):
+            return by_value
     return outcome
 
 

@@ -69,11 +69,14 @@ class Explainer:
         events, a, b = self._events, fork.a, fork.b[0]
         ours, theirs = self._onwards(a, fork.bound), self._onwards(b, fork.bound)
         extra_a, extra_b = _before(ours, theirs[0].name), _before(theirs, ours[0].name)
-        results = ours[0].result, theirs[0].result
         if bool(extra_a) != bool(extra_b):
             extra = extra_a or extra_b
             drops = any(events.facts(own).draws for own in self.operands(fork.bound).unshared_behind(extra[-1].result))
-            return only_one_runs("A" if extra_a else "B", self._names(extra), a, b, results, [MODE_HINT] * drops)
+            # What the extra ops make is compared with what the other run goes on with.
+            other = (theirs if extra_a else ours)[0]
+            made, instead = extra[-1].result, next(iter(other.operands), other.result)
+            run, results = ("A", (made, instead)) if extra_a else ("B", (instead, made))
+            return only_one_runs(run, self._names(extra), a, b, results, [MODE_HINT] * drops)
         names = self._names(extra_a or ours[:1]), self._names(extra_b or theirs[:1])
         if {ours[0].name, theirs[0].name}.isdisjoint(_ACTIVATIONS) and (loss := in_loss(events, a, b)):
             return loss
@@ -84,7 +87,7 @@ class Explainer:
             for run, side in (("A", ours), ("B", theirs))
             if side[0].name in _WHOLE_LAYERS
         ]
-        return Reason(Cause.OP, a, b, text, results, details, [Change("op", *names)])
+        return Reason(Cause.OP, a, b, text, (ours[0].result, theirs[0].result), details, [Change("op", *names)])
 
     def _onwards(self, event: int, bound: float) -> list[Function]:
         """The function that it is a part of, and the next few, up to a product."""

@@ -103,7 +103,7 @@ class Levels:
         events, twins = self.events, self.twins
         source, reader = events.source, events.reader
         is_mutual = self._is_shared & (twins.error <= 2 * twins.error[twins.partner])
-        is_residual = (self._is_shared & events.is_deep)[source] & (events.size[source] == events.size[reader])
+        is_residual = self._is_shared[source] & (events.size[source] == events.size[reader])
         has_residual = np.bincount(reader[is_residual], minlength=events.count) > 0
         return np.asarray(is_mutual[source] | (has_residual & events.are(lambda site: site.kind == Kind.ADD))[reader])
 
