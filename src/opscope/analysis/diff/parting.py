@@ -7,20 +7,20 @@ from collections.abc import Iterable
 import numpy as np
 
 from opscope.analysis.diff.causes import Root, Roots
-from opscope.analysis.diff.events import NONE
+from opscope.analysis.diff.events import NONE, Events
+from opscope.analysis.diff.functions.function import MODE_HINT, Difference
+from opscope.analysis.diff.functions.recogniser import Recogniser
 from opscope.analysis.diff.matching import Matching, is_same_op
 from opscope.analysis.diff.relevance import JUMP, Relevance
 from opscope.analysis.diff.results import Cause, Change, Parting
-from opscope.analysis.results import Excerpt
-from opscope.analysis.wording import attribute, op_and_line
+from opscope.analysis.wording import attribute
 from opscope.recording.vocabulary import Kind
 
 _MOST_NAMED = 6
 _MODES = {"training", "train", "is_training", "use_input_stats", "dropout_p"}
 _MODAL_LAYER = re.compile("dropout|batch_norm")
-_MODE_HINT = "One run is in training mode here and the other is not: look for a missing eval() or training=False."
 _FIGURES = ("min", "max", "mean", "norm", "zeros", "nan", "pos_inf", "neg_inf")
-_PLAIN = {
+PLAIN = {
     Cause.RANDOM: "The runs draw different random numbers here.",
     Cause.INPUT: "The input differs as it enters the program.",
     Cause.WEIGHT: "An initial weight differs.",
@@ -38,32 +38,46 @@ class Narrator:
     def __init__(self, matching: Matching, relevance: Relevance) -> None:
         self._matching, self._events, self._relevance = matching, matching.events, relevance
         self._roots = Roots(matching, relevance)
+        self._recogniser = Recogniser(matching.events)
 
     def parting(self, root: Root) -> Parting:
         events, matching = self._events, self._matching
         shown = root.shown, int(matching.partner[root.shown])
         changes = self._changes(root.a, root.b) if NONE not in (root.a, root.b) else []
+        explanation, details = self._explanation(root, changes), self._details(root, changes)
+        if options := self._options(root):
+            root = root._replace(a=options[0].a.event, b=options[0].b.event, cause=Cause.ATTRIBUTE)
+            explanation, changes = " ".join(own.sentence for own in options), [own.change for own in options]
+            details = [own.a.hint for own in options if own.a.hint]
         return Parting(
             a=None if root.a == NONE else events.record(root.a),
             b=None if root.b == NONE else events.record(root.b),
             cause=root.cause,
-            explanation=self._explanation(root, changes),
-            details=self._details(root, changes),
+            explanation=explanation,
+            details=details,
             changes=changes,
-            figures=self._figures(*shown),
+            figures=figures(events, *shown),
             error=float(matching.error[root.shown]),
             input_error=float(self._relevance.input_error[root.shown]) if matching.tolerance else None,
-            source_a=self._source(shown[0] if root.a == NONE else root.a),
-            source_b=self._source(shown[1] if root.b == NONE else root.b),
+            source_a=events.excerpts(shown[0] if root.a == NONE else root.a),
+            source_b=events.excerpts(shown[1] if root.b == NONE else root.b),
         )
 
-    def place(self, event: int) -> str:
-        return op_and_line(self._events.catalog(event), self._events.facts(event).id)
+    def _options(self, root: Root) -> list[Difference]:
+        """Those of a well-known function, where the ops' own arguments do not say it: each run spells it otherwise."""
+        if NONE in (root.a, root.b) or root.cause not in (Cause.OP, Cause.ATTRIBUTE, Cause.OPERANDS):
+            return []
+        is_one_op = self._events.facts(root.a).kernel == self._events.facts(root.b).kernel
+        given = [None not in (change.a, change.b) for change in self._roots.changed_attributes(root.a, root.b)]
+        common = self._recogniser.in_common([root.a], [root.b])
+        if not common or (is_one_op and given and all(given) and common[0][0].name != "gelu"):
+            return []
+        return self._recogniser.differences(*common[0])
 
     def _explanation(self, root: Root, changes: list[Change]) -> str:
         events = self._events
-        if root.cause in _PLAIN:
-            return _PLAIN[root.cause]
+        if root.cause in PLAIN:
+            return PLAIN[root.cause]
         if root.cause == Cause.COMPILED:
             return self._compiled(root)
         if NONE in (root.a, root.b):
@@ -96,7 +110,7 @@ class Narrator:
         if not (only_a or only_b):
             return "It is given the same tensors in another order."
         sides = ("A", only_a), ("B", only_b)
-        reads = [f"{run} reads the result of {self.place(own[0])}" for run, own in sides if own]
+        reads = [f"{run} reads the result of {self._events.place(own[0])}" for run, own in sides if own]
         return f"It is given different tensors: {'only ' * (len(reads) == 1)}{'; '.join(reads)}."
 
     def _details(self, root: Root, changes: list[Change]) -> list[str]:
@@ -104,18 +118,21 @@ class Narrator:
         event, error = max(root.a, root.b), matching.error[root.shown]
         details = []
         drawers = {events.in_b[stray] for stray in root.strays if events.facts(stray).draws}
-        in_modal_layer = _MODAL_LAYER.search(" ".join(excerpt.frame.file for excerpt in self._source(event)[1:]))
+        in_modal_layer = _MODAL_LAYER.search(" ".join(excerpt.frame.file for excerpt in events.excerpts(event)[1:]))
         drops = (
             (len(drawers) == 1 or in_modal_layer)
             and root.cause in (Cause.EXTRA_OP, Cause.OP)
             and not events.facts(event).builds
         )
         if drops or _MODES & {change.name for change in changes}:
-            details.append(_MODE_HINT)
+            details.append(MODE_HINT)
         if root.cause in (Cause.RANDOM, Cause.WEIGHT) and events.facts(event).draws:
             details += self._extra_draw(root)
             if any(change.name == "dtype" for change in changes):
                 details.append("One seed gives other numbers in another dtype. Draw in float32, and cast afterwards.")
+        if root.cause == Cause.WEIGHT:
+            modules = (events.facts(user).module for user in self._recogniser.terms.users(event))
+            details += [f"It is used in module {module}." for module in list(filter(None, modules))[:1]]
         if root.cause in (Cause.KERNEL, Cause.AMPLIFIED) and events.in_loop[events.inputs(event)].any():
             details.append("It ends a compiled loop, of which only the first iteration is compared. Look inside it.")
         if NONE not in (root.a, root.b) and self._is_permutation(root.shown):
@@ -141,10 +158,8 @@ class Narrator:
         events = self._events
         is_earlier = np.arange(events.count) < np.where(events.in_b, root.b, root.a)
         extra = np.flatnonzero(is_earlier & (self._matching.partner == NONE) & events.are(lambda site: site.draws))
-        return [
-            f"Only {'AB'[bool(events.in_b[event])]} drew before this at {self.place(event)}, which shifts later draws."
-            for event in extra[:1]
-        ]
+        places = [("AB"[bool(events.in_b[event])], events.place(event)) for event in extra[:1]]
+        return [f"Only {run} drew before this at {place}, which shifts later draws." for run, place in places]
 
     def _is_permutation(self, a: int) -> bool:
         events, b = self._events, self._matching.partner[a]
@@ -161,14 +176,11 @@ class Narrator:
         changes.append(Change("shape", events.row(a).get("shape"), events.row(b).get("shape")))
         return [change for change in changes if change.a != change.b]
 
-    def _figures(self, a: int, b: int) -> list[Change]:
-        one, other = self._events.row(a), self._events.row(b)
-        figures = [Change(name, one.get(name), other.get(name)) for name in _FIGURES]
-        return [figure for figure in figures if figure.a or figure.b]
 
-    def _source(self, event: int) -> list[Excerpt]:
-        catalog = self._events.catalog(event)
-        return [catalog.excerpt(frame) for frame in catalog.inner_frames(self._events.facts(event).id)]
+def figures(events: Events, a: int, b: int) -> list[Change]:
+    one, other = events.row(a), events.row(b)
+    found = [Change(name, one.get(name), other.get(name)) for name in _FIGURES]
+    return [figure for figure in found if figure.a or figure.b]
 
 
 def _sentence(change: Change) -> str:
