@@ -49,6 +49,9 @@ class _Host:
         entries[test.path, test.line] = entry | {"count": entry["count"] + 1}
         self._session.facts["discarded"] = list(entries.values())[:_MOST_LINES]
 
+    def update_lost(self, step: int) -> None:
+        self._session.step_log.note(step, skipped=True)
+
     def _say_how_to_trace(self, flow: Flow) -> None:
         """An alarm gives an answer that has no origin the command which would find one."""
         *_, root = history = list(flow.history())

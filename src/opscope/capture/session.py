@@ -27,6 +27,7 @@ from opscope.capture.scenes import Scenes
 from opscope.capture.sites import Site, Sites
 from opscope.capture.sources import Sources, known_sources
 from opscope.capture.stacks import Stacks
+from opscope.capture.step_log import StepLog
 from opscope.capture.steps import Steps
 from opscope.capture.stop import Rollback, Stopper, is_cleaning_up
 from opscope.capture.watches import matched_nothing, not_replayed
@@ -151,6 +152,7 @@ class Session:
         self.lineage.take_scene = self._take_scene
         self.exchanges = Exchanges(self.writer, self.lineage)
         self.steps = Steps(outer_calls, self._step_began)
+        self.step_log = StepLog(self.writer, self.now)
         _watch_forks()
         Session.active = self
 
@@ -262,6 +264,7 @@ class Session:
         self._harms_seen.add(key)
         self.write_history(flow)
         self.exchanges.write_held()
+        self.step_log.write(before=step)
         self.writer.add(
             "harms", id=self.harm_count, kind=kind, seq=seq, site=site.id, step=step, flow=flow.id, stops=stops,
             target=target,
@@ -312,6 +315,7 @@ class Session:
         """Write all that there is, as the process may be ended without another chance. Any thread may call this."""
         with self.lock:
             self.exchanges.write_held()
+            self.step_log.write()
             self.facts["ending"] = self.facts["ending"] or ending
         self.writer.flush()
 
@@ -360,7 +364,7 @@ class Session:
         )
 
     def log_step(self, loss: float | None) -> None:
-        self.writer.add("steps", step=self.steps.current, time=self.now(), loss=loss)
+        self.step_log.loss(self.steps.current, loss)
 
     def tell(self, news: Callable[[], object]) -> None:
         """Have the next `run_pending` call an observer, once the lock is released and the op is whole."""
@@ -439,6 +443,8 @@ class Session:
             self.lineage.write_loose_ends()
         with self.lock:
             self.exchanges.write_held()
+        with self.bookkeeping("the last step"):
+            self.step_log.write()
         self.detach()
         self._note_what_was_left_out()
         self.facts["only_launched"] = self.facts.get("only_launched", False) and not self.has_harm

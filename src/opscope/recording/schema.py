@@ -39,7 +39,10 @@ TABLES: dict[str, Columns] = {
     "tensors": _columns("seq BIGINT, step BIGINT, dtype VARCHAR, shape BIGINT[], data BLOB"),
     "feeds": _columns("step BIGINT, seq BIGINT, name VARCHAR"),
     "fetches": _columns("step BIGINT, seq BIGINT, name VARCHAR"),
-    "steps": _columns("step BIGINT, time BIGINT, loss DOUBLE"),
+    "steps": _columns(
+        "step BIGINT, time BIGINT, loss DOUBLE, gradient_norm DOUBLE, learning_rate DOUBLE, loss_scale DOUBLE,"
+        "skipped BOOLEAN"
+    ),
     "trends": _columns("site INTEGER, first_step BIGINT, last_step BIGINT, min DOUBLE, max DOUBLE"),
     "flows": _columns(
         "id BIGINT, seq BIGINT, site INTEGER, step BIGINT, birth BIGINT, parent BIGINT, skipped BOOLEAN,"

@@ -65,6 +65,7 @@ class Breakpoints(Observer):
     def _pause(self, name: str, reason: str, tensor: str | None) -> None:
         session = self._session
         self._disarm(name)
+        session.step_log.write()
         session.writer.flush()
         step = session.steps.current
         question = {"reason": reason, "tensor": tensor, "step": step, "filters": filters.filter_names()}

@@ -13,7 +13,7 @@ from opscope.capture.arrays.values import Array
 from opscope.capture.jax import equations, private
 from opscope.capture.jax.probes import Probes
 from opscope.capture.jax.program import Block, Branches, Constant, Loop, Op, Program, Sharded
-from opscope.capture.jax.sums import sum_of, sums_of
+from opscope.capture.jax.sums import sum_of, sum_of_squares, sums_of
 
 Values = dict[int, Any]  # by position
 Iterations = tuple[Any, ...]  # of each loop around a block, counted in the order of running
@@ -43,13 +43,18 @@ class Instrumenter:
         self._program, self._probes, self._taps, self._sink, self._is_repeat = program, probes, taps, sink, is_repeat
         self.returned = self._within(program.body, taps.always | taps.once)  # the others go to the sink
 
-    def whole(self, closed: Any) -> Any:
-        """A jaxpr that returns the results of `closed`, then the `returned` values, then the bits of the probes."""
+    def whole(self, closed: Any, squared: Sequence[int]) -> Any:
+        """A jaxpr that returns the results of `closed`, then the `returned` values, then the bits of the probes.
+
+        If any nodes are to be `squared`, the sum of that follows the last probe.
+        """
         program = self._program
 
         def instrumented(*arguments: Any) -> list[Any]:
             values = dict(zip(program.inputs, [*arguments, *program.constants], strict=True))
             vector = self.block(program.body, values, ())
+            if squared:
+                vector = jnp.append(vector, sum_of_squares([values[position] for position in squared]))
             typed = zip(program.body.results, closed.out_avals, strict=True)  # a loop may have settled a weak type
             results = [private.with_weak_type_of(aval, values[at]) for at, aval in typed]
             # As integers, or `jax_debug_nans` would raise on them.

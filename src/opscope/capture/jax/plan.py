@@ -11,6 +11,7 @@ import numpy as np
 from opscope.capture.arrays.values import Array, is_number
 from opscope.capture.failures import pass_on_signal
 from opscope.capture.jax import private, spanning
+from opscope.capture.jax.gauges import Gauges
 from opscope.capture.jax.host_ops import on_host
 from opscope.capture.jax.instrument import Instrumenter, Tapped, Taps
 from opscope.capture.jax.joint import Gathered
@@ -33,6 +34,7 @@ class Ran(NamedTuple):
     tapped: list[Tapped]
     joint: Gathered | None = None
     unsure: frozenset[int] = frozenset()
+    squares: float | None = None  # of the gradients, summed
 
     def whole(self, value: Any) -> Any:
         """An argument or a result, with the parts of other processes if those were gathered."""
@@ -57,7 +59,8 @@ class Plan:
     ) -> None:
         self.program = program = Program(params["jaxpr"], tracebacks)
         self.roles = Roles(program, is_transposed=is_transposed, primal_count=primal_count)
-        self.probes = Probes(program, self.roles, cover_results=jax.process_count() > 1)
+        self.gauges = Gauges(program, self.roles)
+        self.probes = Probes(program, self.roles, self.gauges.scalars, cover_results=jax.process_count() > 1)
         once = [op for op in program.ops if op.runs_once and op in self.roles.live]
         self.has_effects = bool(once)
         self.kept = frozenset(at for op in once for at in op.outputs if program.dtype(at))  # for a replay
@@ -73,7 +76,7 @@ class Plan:
 
     @functools.cached_property
     def guard_probes(self) -> Probes:
-        return Probes(self.program, self.roles, only_for_harm=True)
+        return Probes(self.program, self.roles, self.gauges.scalars, only_for_harm=True)
 
     def op_runs(self, vector: Array) -> int:
         return sum(len(block.items) * self.probes.runs_of(block, vector) for block in self.probes.spans)
@@ -92,8 +95,9 @@ class Plan:
     def _executable(self, probes: Probes, taps: Taps, is_repeat: bool) -> Executable:
         received: list[Tapped] = []
         instrumenter = Instrumenter(self.program, probes, taps, received.append, is_repeat=is_repeat)
+        gradients = self.gauges.gradients
         with jax.core.eval_context():
-            jaxpr = instrumenter.whole(self._params["jaxpr"])
+            jaxpr = instrumenter.whole(self._params["jaxpr"], gradients)
         execute = private.executable(private.with_more_results(self._params, jaxpr))
         count, returned = len(self.program.body.results), instrumenter.returned
         is_alone = jax.process_count() == 1
@@ -106,7 +110,10 @@ class Plan:
             if returned:
                 handed_out = (np.asarray(spanning.gathered(own) if joint else own) for own in outputs[count:-1])
                 at_top.append(Tapped((), dict(zip(returned, handed_out, strict=True))))
-            return Ran(results, probes, np.asarray(bits).view(np.float32), at_top, joint)
+            vector = np.asarray(bits).view(np.float32)
+            if gradients:
+                return Ran(results, probes, vector[:-1], at_top, joint, squares=vector.item(-1))
+            return Ran(results, probes, vector, at_top, joint)
 
         if len(returned) == len(taps.always | taps.once):
             return run

@@ -21,11 +21,12 @@ class Probes:
     Only an op that can make a non-finite value needs a probe, and one that can only overflow needs none if its result
     flows on to another probe through ops that would keep an infinity. Those of guard mode are `only_for_harm`: they
     cover the checks and the results, and nothing in between. They also `cover_results` in a job of several processes,
-    where none knows whether the parts of an argument that the others hold are finite.
+    where none knows whether the parts of an argument that the others hold are finite. Scalars that are `gauged`
+    get a probe for the sake of their value.
     """
 
     def __init__(
-        self, program: Program, roles: Roles, *, only_for_harm: bool = False, cover_results: bool = False
+        self, program: Program, roles: Roles, gauged: Iterable[int], *, only_for_harm: bool = False, cover_results: bool = False
     ) -> None:
         self._program, self._roles, self.only_for_harm = program, roles, only_for_harm
         self.sums: dict[Block, list[int]] = {block: [] for block in program.body.and_descendants()}
@@ -35,6 +36,8 @@ class Probes:
         self.undefined = _undefined(program)
         leaving = {*program.body.results, *_tested_for_the_caller(program)} if only_for_harm or cover_results else set()
         self._choose(leaving)
+        for position in gauged:
+            self._probe(position)
         self.bundles = {block: _take_bundles(program, sums) for block, sums in self.sums.items()}
         self._sum_at: dict[int, int] = {}
         self._choice_at: dict[Op, int] = {}
@@ -68,6 +71,10 @@ class Probes:
     def first_input(self, op: Op, vector: Array) -> float:
         """The sum of what a loss or a print was given."""
         return float(vector.item(self._sum_at[op.inputs[0]])) if op.inputs[0] in self._sum_at else 0.0
+
+    def value_of(self, scalar: int, vector: Array) -> float | None:
+        """None unless its block ran just once."""
+        return vector.item(self._sum_at[scalar]) if vector.item(self._counter_at[scalar]) == 1 else None
 
     def met_nan(self, choice: Op, vector: Array) -> bool:
         return choice in self._choice_at and bool(np.isnan(vector[self._choice_at[choice]]))

@@ -34,6 +34,20 @@ def sums_of(bundle: Sequence[Any]) -> Any:
     return lax.convert_element_type(lax.reduce_sum(_scaled(rows) if rows.shape[1] > 1 else rows, [1]), np.float32)
 
 
+def sum_of_squares(arrays: Sequence[Any]) -> Any:
+    """Small arrays share a reduction, but not with several devices, where joining them could move them."""
+
+    def total(wide: Any) -> Any:
+        if private.platform() == "cpu" and jax.device_count() == 1:
+            return jnp.vdot(wide, wide, precision=lax.Precision.HIGHEST)  # which stores no squares
+        return lax.reduce_sum(wide * wide, range(wide.ndim))
+
+    most = _SMALL if jax.device_count() == 1 else 0
+    small = [lax.convert_element_type(array, np.float32).ravel() for array in arrays if 0 < array.size <= most]
+    pieces = [_widened(array) for array in arrays if array.size > most] + ([jnp.concatenate(small)] if small else [])
+    return sum((lax.convert_element_type(total(piece), np.float32) for piece in pieces), np.float32(0))
+
+
 def _widened(value: Any) -> Any:
     return lax.convert_element_type(value, np.float64 if value.dtype == np.float64 else np.float32)
 

@@ -40,14 +40,22 @@ class Discard(NamedTuple):
 
 
 class Discards:
-    """`count` is told of each discard. An adapter that sees every update says so, and reports each."""
+    """`count` is told of each discard, and `lost` of each step whose update that costs.
 
-    def __init__(self, count: Callable[[CodeTest, Flow], None], is_in_training_loop: Callable[[Stack], bool]) -> None:
+    An adapter that sees every update says so, and reports each.
+    """
+
+    def __init__(
+        self,
+        count: Callable[[CodeTest, Flow], None],
+        lost: Callable[[int], None],
+        is_in_training_loop: Callable[[Stack], bool],
+    ) -> None:
         self.stall: Stall | None = None
         self.sees_updates = False
         self.may_train = True  # a sampler takes gradients too, and may refuse any number of proposals
         self.gradient_count: int | None = None  # how many arrays a backward pass gives, if that is known
-        self._count, self._is_in_training_loop = count, is_in_training_loop
+        self._count, self._lost, self._is_in_training_loop = count, lost, is_in_training_loop
         self._seen: deque[Seen] = deque(maxlen=_MOST_SEEN)
         self._of_update: Seen | None = None  # the first since the last step's end that concerns a loss or a gradient
         self._last_branch: Seen | None = None
@@ -157,6 +165,7 @@ class Discards:
 
     def _lengthen_stall(self, seen: Seen) -> None:
         if self.may_train:
+            self._lost(seen.moment.step)
             self.stall = Stall(self.stall.first, self.stall.length + 1) if self.stall else Stall(seen, 1)
 
 

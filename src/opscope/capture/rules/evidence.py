@@ -30,9 +30,11 @@ def gather(run: OpRun, result: Result, mask: Array | None, lineage: Lineage, ops
 
     array: Array = result.array
     bad = ops.non_finite(array) if mask is None else ops.xp.broadcast_to(mask, array.shape)
-    # A NaN says more than an infinity, which a later op may yet absorb.
+    # NaN comes first: it says more than an infinity, which a later op may yet absorb.
     nans = ops.first_true(bad & ops.xp.isnan(ops.as_real(array)), _SAMPLES) if result.summary.nan else []
-    offending = nans or ops.first_true(bad, _SAMPLES)
+    has_infs = not nans or result.summary.pos_inf or result.summary.neg_inf
+    others = bad & ~ops.xp.isnan(ops.as_real(array)) if nans and has_infs else bad
+    offending = nans + (ops.first_true(others, _SAMPLES) if has_infs else [])
     first = {"position": RESULT, "name": "result", "seq": result.seq, "whole": True}
     rows = [first | measured(array, result.summary, offending)]
     if _may_lack_values(rows[0], array) or not result.summary.bad:

@@ -47,13 +47,15 @@ class Host(Protocol):
 
     def discarded(self, test: CodeTest, flow: Flow) -> None: ...
 
+    def update_lost(self, step: int) -> None: ...
+
     def is_in_training_loop(self, stack: Stack) -> bool: ...
 
 
 class HarmChecks:
     def __init__(self, host: Host, clock: Clock, ops: ArrayOps) -> None:
         self.returns = Returns(ops)
-        self.discards = Discards(host.discarded, host.is_in_training_loop)
+        self.discards = Discards(host.discarded, host.update_lost, host.is_in_training_loop)
         self._host, self._clock, self._ops, self._endings = host, clock, ops, Endings()
         self._pending: dict[object, Incident] = {}  # in the order in which they came
         self._confirmed: Container[Harm] = _ANY

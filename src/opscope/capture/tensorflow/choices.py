@@ -37,7 +37,7 @@ def choose_outputs(body: Body, op: Op, needed: frozenset[int]) -> None:
 
 
 def assign_cells(body: Body, first: int) -> int:
-    """The probes' layout: the body's count of runs, single sums, bundled ones, sizes that can vary, inner bodies."""
+    """The probes' layout: the body's count of runs, single sums, bundled ones, sizes, squares, inner bodies."""
     cell, probed = first + 1, [value for value in body.values() if value.is_probed and body.is_probed]
     writes = ((write.value, write.variable, op) for op in body.ops for write in op.writes if write.value.is_probed)
     body.bundles = bundles_of(writes) if body.is_probed else []
@@ -47,6 +47,8 @@ def assign_cells(body: Body, first: int) -> int:
     for value in body.values() if body.is_probed and not body.is_repeated and not body.is_guarded else ():
         if value.is_sized and value.shape is not None and value.shape.count(None) == 1 and 0 not in value.shape:
             value.size_cell, cell = cell, cell + 1
+    if body.gradients:
+        body.squares_cell, cell = cell, cell + 1
     for child in body.children():
         cell = assign_cells(child, cell)
     body.cells = range(first, cell)

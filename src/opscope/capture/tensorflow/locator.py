@@ -48,6 +48,8 @@ class GraphNotes:
     session: Session
     by_op: dict[str, Note]
     losses: dict[str, Note]  # by the name of a tensor that was differentiated
+    gradients: tuple[str, ...] = ()  # the names of those that the last tape gave for variables
+    scaling: tuple[str, ...] = ()  # the names of a loss, and of the scale that a scaler multiplied it by
     is_new: bool = False
     is_loaded: bool = False  # from a file, so that the tracebacks of its ops lead only to the loading
 

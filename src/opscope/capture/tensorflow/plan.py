@@ -133,6 +133,8 @@ class Body:
     is_condition: bool = False
     positions: list[int] = field(default_factory=list)
     bundles: list[tuple[Value, ...]] = field(default_factory=list)  # new values of variables, summed together
+    gradients: list[Value] = field(default_factory=list)
+    squares_cell: int | None = None  # has the sum of their squares, or -1 if that is not finite
     cells: range = range(0)  # of it and all within it. The first counts its runs
 
     def values(self) -> Iterator[Value]:
@@ -162,6 +164,7 @@ class Plan:
     loss: Value | None  # at its root, if anything needs that value
     has_bad_constant: bool
     watched_variables: list[Value]  # arguments, or a session's nodes, that stand for a variable
+    gauges: dict[str, Value]  # by the column of the steps table that each gives
 
     @functools.cached_property
     def last_writes(self) -> dict[Variable, Value]:

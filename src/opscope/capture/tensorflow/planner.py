@@ -1,6 +1,6 @@
 """Turns a function into a plan: a site for each output that runs, and its edges."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from opscope.capture.session import Session
 from opscope.capture.tensorflow import ops, private
 from opscope.capture.tensorflow.choices import assign_cells, choose_outputs, role_of
 from opscope.capture.tensorflow.covering_probes import thin_probes
+from opscope.capture.tensorflow.gauges import find_gauges
 from opscope.capture.tensorflow.listings import Key, Library, Listing
 from opscope.capture.tensorflow.locator import Locator, Note, is_in_dataset
 from opscope.capture.tensorflow.plan import Body, Op, Plan, Role, Value, Variable, Write
@@ -46,6 +47,7 @@ class Planner:
         self._variables: list[Variable] = []
         self._names: set[str] = set()
         self._roots: list[tuple[Body, Note, Value | None]] = []  # of backward passes
+        self._scaling: dict[str, Value | None] = {}
         self._has_bad_constant = False
         self._device = ""
 
@@ -66,6 +68,7 @@ class Planner:
             if result and result.is_float:
                 result.is_kept = True
         thin_probes(top)
+        gauges = find_gauges(top, self._scaling)
         assign_cells(top, 0)
         nodes = [
             Node(value.site, edges, self._control_edges.get(value.position, ()), value.full_shape)
@@ -81,7 +84,7 @@ class Planner:
                 graph.all_finite[value.position] = None
         handles = [*top.own_arguments, *(op.first for op in top.ops if op.node.op in ops.VARIABLES)]
         watched = [value for value in handles if value.variable and value.site.wants and not guards]
-        return Plan(top, graph, self._values, self._variables, passes, loss, self._has_bad_constant, watched)
+        return Plan(top, graph, self._values, self._variables, passes, loss, self._has_bad_constant, watched, gauges)
 
     def _fill(self, body: Body, results: Iterable[int], caller: Note, prefix: str) -> None:
         listing, results = body.listing, frozenset(results)
@@ -107,6 +110,10 @@ class Planner:
             marked = {value.losses[0].site.place.stack: value for value in body.values() if value.losses}
             notes = self._locator.notes_of(listing.graph).losses.values()
             self._roots += [(body, note, marked.get(note.stack)) for note in notes]
+            if listing.definition is not None:  # a session runs the user's graph, which has no sums
+                noted = self._locator.notes_of(listing.graph)
+                body.gradients = list(filter(None, _named(noted.gradients, made, listing)))
+                self._scaling |= zip(("loss", "loss_scale"), _named(noted.scaling, made, listing), strict=False)
 
     def _op(
         self, body: Body, name: str, inputs: list[Value | None], needed: frozenset[int], caller: Note, prefix: str
@@ -287,6 +294,14 @@ class Planner:
             unique += "_"
         self._names.add(unique)
         return unique
+
+
+def _named(tensors: Iterable[str], made: dict[str, Op], listing: Listing) -> Iterator[Value | None]:
+    """Tensors of the listing's graph. None for one that the call does not compute, or that holds no real numbers."""
+    nodes = {listing.made[name].name: op for name, op in made.items() if name in listing.made}
+    for node, _, slot in (tensor.rpartition(":") for tensor in tensors):
+        value = nodes[node].outputs[int(slot)] if node in nodes else None
+        yield value if value and tf.as_dtype(value.dtype).is_floating and not value.is_in_v1_flow else None
 
 
 def _passed_through(listing: Listing, key: Key) -> Key:

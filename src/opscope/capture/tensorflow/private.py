@@ -71,6 +71,7 @@ BUILD_DEBUG_INFO = "tensorflow.python.util.tf_stack:GraphDebugInfoBuilder.Build"
 EXPORT_RUN_METADATA = "tensorflow.python.eager.context:Context.export_run_metadata"
 KERAS_UPDATE = "keras.src.optimizers.base_optimizer:BaseOptimizer.apply"
 KERAS_OPTIMIZER = "keras.src.optimizers.base_optimizer:BaseOptimizer.__init__"
+KERAS_RATE = "keras.src.optimizers.base_optimizer:BaseOptimizer._get_current_learning_rate"
 KERAS_LAYER = "keras.src.layers.layer:Layer.__call__"
 KERAS_SCALER = "keras.src.optimizers.loss_scale_optimizer:LossScaleOptimizer.scale_loss"
 
@@ -117,6 +118,7 @@ KERAS_SAVING_FRAME = "saving/saving_lib.py", None
 KERAS_PLUMBING = ("backend", "ops", "trainers", "utils")
 SCALER_CHECK_FRAME = "loss_scale_optimizer.py", "check_finite"
 SCALE_LOSS_FRAME = "loss_scale_optimizer.py", "scale_loss"
+RATE_FRAME = "optimizers/base_optimizer.py", "_get_current_learning_rate"
 METRIC_FRAME = "", "update_state"
 # TensorFlow's own look at a value, as when it embeds one in a graph, is no read-out.
 READS_FOR_ITSELF = ("framework/tensor_util.py", "framework/constant_op.py", "ops/script_ops.py")

@@ -5,6 +5,7 @@ zeros, and a loop adds up those of its iterations, so that a sum that was once n
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from opscope.capture.arrays.values import SMALL_ENOUGH_TO_BUNDLE
 from opscope.capture.tensorflow import ops, private
 from opscope.capture.tensorflow.bundles import bundles_of
 from opscope.capture.tensorflow.editing import Editor, add_outputs, function_value, node_name
@@ -94,6 +96,8 @@ class Rewriter:
         if sizes:
             packed = editor.add("Pack", sizes, N=len(sizes), T=tf.int64, axis=0)
             own.append(editor.add("Cast", [packed], SrcT=tf.int64, DstT=tf.float32))
+        if body.gradients:
+            own.append(_squares(editor, body.gradients, references))
         return editor, _joined(editor, own + pieces, tf.float32), extras
 
     def _call(self, editor: Editor, op: Op) -> tuple[str, dict[Extra, str]]:
@@ -255,6 +259,25 @@ def _probe(editor: Editor, values: Sequence[Value], references: dict[Value, str]
     reference = add("Reshape", [reference, editor.constant([*rows, -1], tf.int32)], T=dtype, Tshape=tf.int32)
     reference = add("Sum", [reference, editor.constant([len(rows)], tf.int32)], T=dtype, Tidx=tf.int32)
     return reference if dtype == tf.float32 else add("Cast", [reference], SrcT=dtype, DstT=tf.float32)
+
+
+def _squares(editor: Editor, values: Sequence[Value], references: dict[Value, str]) -> str:
+    """Their sum, as a vector. It is -1 where it is not finite, since it is no probe and must not call for a replay."""
+    alike: defaultdict[tuple[object, Any, str], list[str]] = defaultdict(list)
+    for value in values:
+        is_small = value.full_shape is not None and math.prod(value.full_shape) <= SMALL_ENOUGH_TO_BUNDLE
+        device = getattr(editor.nodes.get(value.key[0]), "device", "")
+        alike[value.full_shape if is_small else value, _dtype(value), device].append(references[value])
+    halves = []
+    for (_, dtype, device), own in alike.items():
+        reference = editor.add("Pack", own, device=device, N=len(own), T=dtype, axis=0) if own[1:] else own[0]
+        if dtype != tf.float32:
+            reference = editor.add("Cast", [reference], device=device, SrcT=dtype, DstT=tf.float32)
+        halves.append(editor.add("L2Loss", [reference], device=device, T=tf.float32))
+    half = editor.add("AddN", halves, N=len(halves), T=tf.float32)
+    total = editor.add("Mul", [half, editor.constant([2], tf.float32)], T=tf.float32)
+    is_finite = editor.add("IsFinite", [total], T=tf.float32)
+    return editor.add("SelectV2", [is_finite, total, editor.constant([-1], tf.float32)], T=tf.float32)
 
 
 def _joined(editor: Editor, vectors: list[str], dtype: Any) -> str:

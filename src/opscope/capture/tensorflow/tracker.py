@@ -88,6 +88,7 @@ class Tracker:
             return
         self._skipped_step = session.steps.current
         session.facts["skipped_updates"] += 1
+        session.step_log.note(session.steps.current, skipped=True)
         for scaler in self.scalers:
             variable = getattr(getattr(scaler, "dynamic_scale", None), "value", None)
             scale = None if variable is None else read_variable(variable.handle, variable.dtype.as_datatype_enum)

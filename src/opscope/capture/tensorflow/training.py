@@ -16,7 +16,7 @@ import wrapt
 from opscope.capture.arrays.survey import Feed
 from opscope.capture.moment import Scaling
 from opscope.capture.scene import Named
-from opscope.capture.tensorflow import ops, private
+from opscope.capture.tensorflow import gauges, ops, private
 from opscope.capture.tensorflow.context import Context
 from opscope.capture.tensorflow.eager import EagerOps
 from opscope.capture.tensorflow.locator import Note
@@ -30,6 +30,7 @@ _IN_KERAS = {
     private.KERAS_LAYER: "Keras's layers",
     private.KERAS_SCALER: "Keras's loss scaler",
     private.KERAS_UPDATE: "Keras's updates",
+    private.KERAS_RATE: "Keras's learning rates",
     private.KERAS_OPTIMIZER: "the making of Keras's optimizers",
 }
 
@@ -38,6 +39,7 @@ class TrainingHooks:
     def __init__(self, context: Context, eager: EagerOps) -> None:
         self._context, self._eager, self._session, self._locator = context, eager, context.session, context.locator
         self._tensors, self._thread = context.tensors, context.locator.thread
+        self._updating: set[int] = set()  # the ids of the optimizers that are at it
 
     def install(self, undo: ExitStack) -> None:
         self._context.survey.states = self._variables
@@ -56,6 +58,7 @@ class TrainingHooks:
             private.KERAS_LAYER: self._call_layer,
             private.KERAS_SCALER: self._scale_loss,
             private.KERAS_UPDATE: self._update,
+            private.KERAS_RATE: self._learning_rate,
             private.KERAS_OPTIMIZER: self._make_optimizer,
         }.items():
             install = functools.partial(self._install_in_keras, undo, name, hook)
@@ -103,9 +106,23 @@ class TrainingHooks:
             with self._session.bookkeeping("an update"), self._context.hidden():
                 self._update_begins(grads)
             self._context.run_pending(trains=True)
-        result = update(optimizer, grads, *args, **kwargs)
+        self._updating.add(id(optimizer))
+        try:
+            result = update(optimizer, grads, *args, **kwargs)
+        finally:
+            self._updating.discard(id(optimizer))
         self._context.catch_up(trains=True)  # or the stop could come in the middle of a checkpoint
         return result
+
+    def _learning_rate(self, find: Function, optimizer: Any) -> Any:
+        rate = find(optimizer)
+        if id(optimizer) in self._updating and self._is_measuring():
+            with self._session.bookkeeping("the learning rate"):
+                self._session.step_log.note(self._session.steps.current, learning_rate=gauges.eager_figure(rate))
+        return rate
+
+    def _is_measuring(self) -> bool:
+        return tf.executing_eagerly() and self._session.is_in_window and not self._thread.is_hidden
 
     def _update_begins(self, gradients: Any) -> None:
         harm = self._context.harm
@@ -174,6 +191,7 @@ class TrainingHooks:
             self._note_parameters(
                 [own for own, gradient in zip(sources, gradients, strict=False) if gradient is not None]
             )
+            self._note_gradients([own for handle, own in zip(sources, gradients, strict=False) if _is_handle(handle)])
         if tf.executing_eagerly() and not self._thread.is_backward:
             self._context.run_pending(trains=True)
         return gradients
@@ -187,6 +205,14 @@ class TrainingHooks:
             self._context.tracker.parameters.update(
                 self._tensors.find(own) or self._tensors.resource(own) for own in handles
             )
+
+    def _note_gradients(self, gradients: list[Any]) -> None:
+        if (tensors := gauges.elements_of(gradients)) and not self._thread.is_replica:
+            with self._session.bookkeeping("the gradient norm"):
+                if all(map(tf.is_symbolic_tensor, tensors)):
+                    self._locator.notes_of(tensors[0].graph).gradients = tuple(own.name for own in tensors)
+                elif self._is_measuring():
+                    self._session.step_log.note(self._session.steps.current, gradient_norm=gauges.eager_norm(tensors))
 
     def _graph_gradients(self, differentiate: Function, targets: Any, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("src_graph") is None and not self._thread.is_backward:  # or TensorFlow is asking for itself
@@ -249,7 +275,20 @@ class TrainingHooks:
     def _scale_loss(self, scale: Function, scaler: Any, loss: Any) -> Any:
         self._context.clock.scaling, self._context.scaling.is_undecided = Scaling.EVERY_GRADIENT, False
         self._context.tracker.scalers.add(scaler)
-        return scale(scaler, loss)
+        if self._is_measuring():
+            with self._session.bookkeeping("the loss scale"):
+                factor = gauges.eager_figure(scaler.dynamic_scale if scaler.built else scaler.initial_scale)
+                self._session.step_log.scaled(self._session.steps.current, factor)
+        scaled = scale(scaler, loss)
+        if tf.is_symbolic_tensor(scaled) and scaled.op.type == "Mul":
+            with self._session.bookkeeping("the loss scale"):
+                self._locator.notes_of(scaled.graph).scaling = tuple(own.name for own in scaled.op.inputs)
+        return scaled
 
     def _here(self, op_type: str) -> Note:
         return self._locator.note("", op_type, self._locator.here())
+
+
+def _is_handle(source: Any) -> bool:
+    """Of a variable, which tells its gradient from that of an input."""
+    return bool(getattr(source, "dtype", None) == tf.resource)

@@ -81,6 +81,10 @@ view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 flatten: Callable[[list[Tensor]], Tensor] = if_present(
     "_C._nn.flatten_dense_tensors", lambda tensors: torch.cat([tensor.reshape(-1) for tensor in tensors])
 )
+norms: Callable[..., list[Tensor]] = if_present(
+    "_foreach_norm", lambda tensors, order, dtype: [own.norm(order, dtype=dtype) for own in tensors]
+)
+CLIPPING_NORM = if_present("nn.utils.clip_grad"), "_get_total_norm"  # which only `clip_grad_norm_` finds there
 fetch: Callable[[Tensor], list[float]] = Tensor.tolist  # as it is before any patch of a read-out
 
 below_autograd: Callable[[], Any] = for_kernels("_C._AutoDispatchBelowAutograd")

@@ -42,7 +42,7 @@ class Probes:
         for probe in probes:
             own = [next(found) for _ in probe.tensors]
             worst = own[0] if len(own) == 1 else max(own, key=lambda one: (one.has_nan, one.is_bad), default=Range())
-            self._note_loss(probe, own)
+            self._note_figures(probe, own)
             if probe.kind is Harm.SCALER:
                 if self._scaler_has_failed(*own):
                     yield Tripped(probe, worst)
@@ -62,11 +62,12 @@ class Probes:
         with self._tracer.at(moment):
             raise_alarm(self._session, _SEEN[probe.kind].format(tripped.range.word), reason, stops=is_certain)
 
-    def _note_loss(self, probe: Probe, own: list[Range]) -> None:
+    def _note_figures(self, probe: Probe, own: list[Range]) -> None:
         session, step = self._session, probe.entry.moment.step
         if probe.is_logged:
-            with session.lock:
-                session.writer.add("steps", step=step, time=session.now(), loss=own[0].low)
+            session.step_log.loss(step, own[0].low)
+        elif probe.kind is Harm.SCALER:
+            session.step_log.note(step, loss_scale=own[0].high, skipped=bool(own[1].high) or None)
         if probe.kind is Harm.LOSS and probe.is_scaled and step not in self._scaled_steps:
             self._scaled_steps.append(step)
 
