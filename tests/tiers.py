@@ -46,7 +46,7 @@ MARKED = {
     ],
     "torch": ["distributed/test_ranks.py::test_torchrun*", "test_docs.py::test_the_examples_run*"],
 }
-SLOW_FIXTURES = {"chromium", "written"}
+SLOW_FIXTURES = {"browser", "stories", "written"}
 # It leaves a note as well, since a test may expect a process to fail, or swallow the error.
 STAND_IN = """
 with open({notes!r}, "a") as notes:

@@ -1,12 +1,16 @@
-"""The pages in headless Chromium."""
+"""The pages in headless Chromium and Firefox."""
 
 import json
+import shutil
 import sys
 
+import pytest
 from harness import execute, line_of
 from reading.programs import Recorded
 
-from report.conftest import HOSTILE, PROGRAMS
+import opscope
+from opscope.views.report.pages import diff_page
+from report.conftest import HOSTILE, PROGRAMS, STORIES, deadline
 
 ORIGIN = line_of(PROGRAMS, "# origin")
 NOTEBOOK = """
@@ -20,6 +24,38 @@ format = shell.display_formatter.format
 recording = opscope.open(sys.argv[1])
 print(json.dumps([format(shown)[0] for shown in (recording.why(), opscope.open(sys.argv[2]))]))
 """
+# The ops that look unlike all the others, those that say they are chosen, and those whose details are shown.
+CHOSEN = """() => {
+    const nodes = [...document.querySelectorAll(".node")], colour = (node) => getComputedStyle(node).backgroundColor;
+    const filled = getComputedStyle(document.querySelector(".stop:not([hidden])")).borderLeftColor;
+    return [
+        nodes.filter((node) => colour(node) === filled),
+        nodes.filter((node) => node.ariaPressed === "true"),
+        nodes.filter((node) => !document.getElementById(node.getAttribute("aria-controls")).hidden),
+    ].map((found) => found.map((node) => node.querySelector("code").textContent).join());
+}"""
+IN_VIEW = "element => { const { top } = element.getBoundingClientRect(); return top > 0 && top < innerHeight }"
+# Text that is cut off, can only be reached by scrolling sideways, or is too small.
+UNREADABLE = """() => {
+    const texts = [...document.querySelectorAll("main *")].filter((element) => element.checkVisibility()
+        && [...element.childNodes].some((child) => child.nodeType === Node.TEXT_NODE && child.data.trim()));
+    return texts.filter((element) => {
+        const { left, right } = element.getBoundingClientRect(), scale = element.getScreenCTM?.().a ?? 1;
+        const isTiny = parseFloat(getComputedStyle(element).fontSize) * scale < 10 && !element.ariaHidden;
+        return left < 0 || right > innerWidth || isTiny;
+    }).map((element) => element.outerHTML.slice(0, 100));
+}"""
+
+
+def chosen(page):
+    (op,) = set(page.evaluate(CHOSEN))
+    return op
+
+
+def travel(page, steps, fragment):
+    """Playwright's own `go_back` waits in vain in Firefox, as no document is loaded."""
+    page.evaluate("steps => history.go(steps)", steps)
+    page.wait_for_function("fragment => location.hash === fragment", arg=fragment)
 
 
 def test_a_fault_by_mouse(visit, fault_page):
@@ -43,7 +79,7 @@ def test_a_fault_by_mouse(visit, fault_page):
     page.click(".ops .stack button")
     assert "_call_impl" in page.inner_text(".ops .stack")
 
-    assert "1 -Inf" in page.inner_text(".heat") and "first at [1, 2]" in page.inner_text(".heat")
+    assert "1 -Inf at [1, 2]" in page.inner_text(".heat")
     labels = page.locator(".chart .wide >> nth=0").text_content()
     assert "float16 max 65504" in labels and "float32 max 3.4e38" in labels
 
@@ -53,7 +89,7 @@ def test_a_fault_by_mouse(visit, fault_page):
     assert (page.title(), page.locator("img").count(), page.locator("script").count()) == ("fault · opscope", 0, 2)
 
 
-def test_a_fault_by_keyboard_in_light_and_dark_and_narrow(visit, fault_page):
+def test_a_fault_by_keyboard_in_light_and_dark(visit, fault_page):
     page = visit(fault_page)
 
     def tab_to(selector):
@@ -69,9 +105,12 @@ def test_a_fault_by_keyboard_in_light_and_dark_and_narrow(visit, fault_page):
         )
 
     light = colours()
-    page.emulate_media(color_scheme="dark")
-    assert all(one != other for one, other in zip(light, colours(), strict=True))
     tab_to("#theme")
+    if page.context.browser.browser_type.name == "chromium":  # Firefox cannot be told the system's theme
+        page.emulate_media(color_scheme="dark")
+    else:
+        page.keyboard.press("Enter")
+    assert all(one != other for one, other in zip(light, colours(), strict=True))
     page.keyboard.press("Enter")
     assert colours() == light
 
@@ -87,9 +126,6 @@ def test_a_fault_by_keyboard_in_light_and_dark_and_narrow(visit, fault_page):
     assert "ratio = sizes / 1" in page.inner_text(".ops .stack")
     page.keyboard.press("Escape")
     assert (page.locator(".ops").count(), page.evaluate("+document.activeElement.dataset.n")) == (0, ORIGIN - 1)
-
-    page.set_viewport_size({"width": 360, "height": 640})
-    assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
 def test_the_page_of_two_runs(visit, runs, tmp_path):
@@ -123,3 +159,130 @@ def test_two_outputs_in_a_notebook_keep_to_themselves(visit, runs, tmp_path):
     assert why.evaluate("document.documentElement.dataset.theme") == "dark"
     recording.click("nav a:has-text('Source')")
     assert recording.evaluate("scrollY") > 0 and "Healthy" in recording.inner_text(".verdict")
+
+
+def test_back_reload_and_a_sent_address_all_lead_to_what_was_chosen(visit, fault_page):
+    page, line = visit(fault_page), f"{PROGRAMS.name}:{ORIGIN}"
+    assert chosen(page) == "log"
+    page.click(".node:has-text('pow')")
+    at_pow, height = page.evaluate("[location.hash, scrollY]")
+    page.click(".stop:visible a")
+    page.click(f".line[data-n='{ORIGIN}']")
+    page.click(".line.origin + .ops summary:has-text('/log:0')")
+    address = page.evaluate("location.hash")
+    assert f"{line}&stack=" in address
+
+    def has_all_open():
+        opened = page.locator(".ops").count(), page.locator(".op[open]:has-text('/log:0') .stack").count()
+        return (chosen(page), *opened) == ("pow", 2, 1) and page.locator(".line.origin").evaluate(IN_VIEW)
+
+    travel(page, -3, at_pow)
+    page.wait_for_function("height => Math.abs(scrollY - height) < 2", arg=height)
+    assert (chosen(page), page.locator(".ops").count()) == ("pow", 0)
+    travel(page, -1, "")
+    assert chosen(page) == "log"
+    travel(page, 4, address)
+    page.wait_for_function("() => scrollY > 1000")
+    assert has_all_open()
+    page.reload()
+    page.wait_for_function("() => scrollY > 1000")
+    assert has_all_open()
+    visit(fault_page, address)
+    assert has_all_open()
+
+    visit(fault_page, "#op=99&line=gone.py:1&stack=%&at=constructor")
+    assert (chosen(page), page.locator(".ops").count()) == ("log", 0)
+
+
+@pytest.mark.parametrize("width", [1200, 360])
+def test_the_chosen_op_is_always_marked(width, visit, fault_page):
+    page = visit(fault_page)
+    page.set_viewport_size({"width": width, "height": 640})
+    for node in page.locator(".node").all():
+        node.click()
+        assert chosen(page) == node.locator("code").inner_text() and node.evaluate(IN_VIEW)
+    for key, op in (("ArrowLeft", "mean"), ("Home", "div"), ("ArrowRight", "log")):
+        page.keyboard.press(key)
+        assert chosen(page) == op
+    travel(page, -1, "#op=5&at=op")
+    assert chosen(page) == "backward"
+
+
+def test_every_section_can_be_read_on_a_phone(visit, runs, page_of, tmp_path):
+    job = shutil.copytree(runs / "sound", tmp_path / "job")
+    shutil.copytree(runs / "fault/attempt-0.rank-0", job / "attempt-0.rank-1")
+    ranks, diff = tmp_path / "ranks.html", tmp_path / "diff.html"
+    opscope.open(job).report(ranks)
+    diff_page(opscope.open(runs / "sound"), opscope.open(runs / "fault")).write(diff)
+    seen = set()
+    for path in (ranks, diff, page_of("bad_example_guarded")):
+        page = visit(path)
+        page.set_viewport_size({"width": 360, "height": 640})
+        page.evaluate("document.querySelectorAll('details').forEach((details) => (details.open = true))")
+        page.locator("button.line.origin").first.click()
+        page.locator(".op summary").first.click()
+        assert page.evaluate(UNREADABLE) == [] and page.evaluate("document.documentElement.scrollWidth") <= 360
+        seen.update(page.locator("nav a").all_inner_texts())
+    assert seen >= {"Answer", "Training", "Path", "Ranks", "Tensors", "Magnitude", "Limits", "Source", "Gaps", "Run"}
+
+
+def test_the_block_that_grows_leads_the_charts(visit, page_of):
+    page = visit(page_of("growth"))
+    for chart in (page.locator("#magnitude .chart").first, page.locator("#magnitude .module").first):
+        assert chart.locator("code").inner_text() == "encoder_layers_with_a_long_name.3"
+        assert chart.locator("text:visible", has_text="grows from step 60").count() == 1
+    assert "name.3 is the first to grow, from step 60" in page.inner_text(".rise")
+
+
+@pytest.mark.parametrize(("story", "marker"), [("mixed_precision", "# energy"), ("large_value_or_mask", "# big")])
+def test_limits_lists_what_float16_could_not_hold(story, marker, visit, page_of):
+    page = visit(page_of(story))
+    row = page.locator("[aria-label=Overflow] tr", has_text=f"stories.py:{line_of(STORIES, marker)}")
+    assert "float32" in row.inner_text() and row.locator("td").last.inner_text() == "too large"
+    assert "Too large for float16" in page.inner_text("#answer")
+
+
+def test_each_kind_of_element_has_its_count_and_its_indices(visit, page_of):
+    page = visit(page_of("mixed_elements"))
+    answer = page.inner_text("#answer")
+    assert "(1 NaN and 2 -Inf in 12,000 elements)" in answer
+    assert all(index in answer for index in ("[2, 20, 3]", "[1, 7, 55]", "[3, 29, 98]"))
+    kinds = [" ".join(text.split()[1:]) for text in page.locator(".heat .kind").all_inner_texts()]
+    assert kinds == ["1 NaN at [2, 20, 3]", "2 -Inf at [1, 7, 55], [3, 29, 98]"]
+
+
+@pytest.mark.parametrize("story", ["bad_example", "bad_example_guarded"])
+def test_the_story_has_the_curves_the_cause_and_the_example(story, visit, page_of):
+    page = visit(page_of(story))
+    titles = page.locator("#training figcaption b").all_inner_texts()
+    assert titles == ["Loss", "Gradient norm", "Learning rate", "Loss scale"]
+    assert page.locator("#training text:visible", has_text="fault at step 9").count() == 4
+    assert "The update was skipped at steps 0, 1." in page.inner_text("#training")
+    assert "example 37 of the data set" in page.inner_text(".story .examples")
+    assert "DataLoader(TensorDataset(sizes), 4)):  # cause\n\nThe zero is in the data" in page.inner_text(
+        ".story .cause"
+    )
+    page.click(".story .cause a")
+    assert page.evaluate("+document.activeElement.dataset.n") == line_of(STORIES, "# cause")
+
+
+def test_the_path_has_the_line_of_a_library_and_the_users_call_once(visit, page_of):
+    page, call = visit(page_of("library")), f"stories.py:{line_of(STORIES, '# calls')}"
+    headings = [text for text in page.locator(".hop p").all_inner_texts() if text]
+    assert headings == [f"{call} \u203a information.py:2", "information.py:3", "information.py:4", call]
+    page.click(".stop:visible a:has-text('information.py:2')")
+    assert "logs = p.log()" in page.evaluate("document.activeElement.innerText")
+    page.click(".node.input")
+    assert "In library" not in page.inner_text(".stop:visible")
+
+
+@pytest.mark.thorough
+def test_a_browser_that_hangs_fails_in_time(browser, monkeypatch):
+    """It is the last of its module, as it ends the browser."""
+    from playwright.sync_api import Error
+
+    launched, driver = browser
+    page = launched.new_page()
+    monkeypatch.setattr("report.conftest.MOST_SECONDS", 1)
+    with pytest.raises(Error), deadline(driver):
+        page.evaluate("() => { for (;;); }")

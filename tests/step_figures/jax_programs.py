@@ -26,6 +26,7 @@ def train(optimizer):
 
 
 def scaled():
+    """It takes no norm of its own."""
     return train(optax.apply_if_finite(optax.sgd(rate), 3))
 
 

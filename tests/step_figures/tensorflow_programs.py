@@ -4,16 +4,17 @@ import tensorflow as tf
 from figures import FIRST_SCALE, STEPS, WEIGHTS, batch, rate, record_all
 
 
-def scaler(learning_rate):
-    return keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(learning_rate), initial_scale=FIRST_SCALE)
+def scaler(learning_rate, **options):
+    inner = keras.optimizers.SGD(learning_rate, **options)
+    return keras.optimizers.LossScaleOptimizer(inner, initial_scale=FIRST_SCALE)
 
 
 def schedule():
     return keras.optimizers.schedules.ExponentialDecay(rate(0), 1, 0.5)
 
 
-def by_hand(compile_step):
-    weights, optimizer = keras.Variable(WEIGHTS), scaler(schedule())
+def by_hand(compile_step, **options):
+    weights, optimizer = keras.Variable(WEIGHTS), scaler(schedule(), **options)
 
     @compile_step
     def train(x):
@@ -33,7 +34,8 @@ def eager():
 
 
 def xla():
-    return by_hand(tf.function(jit_compile=True))
+    """Guard mode has the norm here only because the optimizer takes it."""
+    return by_hand(tf.function(jit_compile=True), global_clipnorm=1e9)
 
 
 def fit():

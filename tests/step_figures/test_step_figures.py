@@ -45,14 +45,18 @@ def test_each_step_has_its_figures_and_the_skipped_one_is_marked(framework, prog
             ], name
             assert rows[BAD_STEP]["loss_scale"] == FIRST_SCALE, name
             for step, figures in expected():
-                assert [rows[step][column] for column in COLUMNS] == pytest.approx(figures, 1e-4), (name, step)
+                wanted = dict(zip(COLUMNS, figures, strict=True))
+                if (framework, name) == ("jax", "scaled-guard"):
+                    del wanted["gradient_norm"]  # to measure it would change the last bits of the update
+                assert {column: rows[step][column] for column in wanted} == pytest.approx(wanted, 1e-4), (name, step)
 
 
 @pytest.mark.torch
 @pytest.mark.parametrize("mode", ["trace", "guard"])
-def test_the_norm_is_that_before_clipping_and_a_skip_by_hand_is_marked(mode, tmp_path_factory):
+@pytest.mark.parametrize("program", ["clipped", "clipped_in_two_calls"])
+def test_the_norm_is_that_before_clipping_and_a_skip_by_hand_is_marked(program, mode, tmp_path_factory):
     folder = once(tmp_path_factory, "torch", Path(__file__).with_name("torch_programs.py"))
-    rows = rows_of(folder / f"clipped-{mode}")
+    rows = rows_of(folder / f"{program}-{mode}")
     assert rows[0]["gradient_norm"] == pytest.approx(next(expected())[1][1] * FIRST_SCALE)
     assert [row["step"] for row in rows if row["skipped"]] == [BAD_STEP]
 

@@ -38,5 +38,18 @@ def clipped():
     return train(update)
 
 
+def clipped_in_two_calls():
+    """As Accelerate does it. The norm of the weights is no gradient norm."""
+
+    def update(loss, model, optimizer):
+        (loss * FIRST_SCALE).backward()
+        torch.nn.utils.get_total_norm(list(model.parameters()))
+        if (norm := torch.nn.utils.get_total_norm([model.weight.grad])).isfinite():
+            torch.nn.utils.clip_grads_with_norm_(model.parameters(), 1.0, norm)
+            optimizer.step()
+
+    return train(update)
+
+
 if __name__ == "__main__":
-    record_all(scaled, fused, clipped)
+    record_all(scaled, fused, clipped, clipped_in_two_calls)

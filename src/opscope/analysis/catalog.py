@@ -114,6 +114,10 @@ class Catalog:
         """The user's innermost frame, then the innermost frame of a library that it called, as far as they exist."""
         return self.inner_frames_of(self.row("sites", site)["stack"])
 
+    def called_frame(self, site: int) -> Frame | None:
+        """The library's line that the user's line led to. One that called the user's code does not count."""
+        return next(map(self.frame, self.inner_frames(site)[1:]), None)
+
     def inner_frames_of(self, key: int) -> list[int]:
         stack = self.row("stacks", key)
         frames, user, library = stack["frames"], stack["user_frame"], stack["library_frame"]

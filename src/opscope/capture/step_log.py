@@ -1,4 +1,4 @@
-"""The rows of the steps table. A step's figures come at different times, so its row waits until a later step has one."""
+"""The rows of the steps table. A step's figures come at different times, so its row waits for a later step's."""
 
 import math
 from collections.abc import Callable

@@ -14,7 +14,7 @@ _WIDEST_CELL = 200
 
 
 def draw_tensors(events: Sequence[Event], *, with_attempt: bool, with_rank: bool) -> Iterator[Text]:
-    header = (">Rank", ">Step", "Tensor", "Type", "Health", "Range", "Values", "Source", "Op", ">Size", ">t (ms)")
+    header = (">Rank", ">Step", "Tensor", "Type", "Health", "Range", "Values", "Source", "Library", "Op", ">Size")
     rows = [
         (
             str(event.attempt) if with_attempt else "",
@@ -22,13 +22,14 @@ def draw_tensors(events: Sequence[Event], *, with_attempt: bool, with_rank: bool
             str(event.step),
             tensor_link(event, style=cells.name_style(event.health)),
             *described(event),
+            cells.place(event.called_frame.file, event.called_frame.line) if event.called_frame else "",
             op_link(event, event.op),
             cells.size(event.size),
             "" if event.time is None else f"{event.time / 1e6:.3f}",
         )
         for event in events
     ]
-    return table((">Attempt", *header), rows)
+    return table((">Attempt", *header, ">t (ms)"), rows)
 
 
 def draw_feeds(feeds: Sequence[Feed]) -> Iterator[Text]:

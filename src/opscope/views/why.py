@@ -33,7 +33,7 @@ def draw_why(answer: Why, width: int | None = None) -> Iterator[Text]:
     for cause in answer.causes[answer.origin is None :]:  # with no origin, the first is the op shown above
         yield from sentence(Text.assemble(("← ", "dim"), plain(f"{_where(cause)}  ", "cyan"), plain(cause.text)))
     body = [(answer.batch and answer.batch.text, ""), (answer.remedy, "green"), *((own, "") for own in answer.details)]
-    for text, style in (*body, (_more_elements(answer.elements), "dim")):
+    for text, style in (*body, (more_elements(answer.elements), "dim")):
         if text:
             yield from sentence(plain(text, style))
     if answer.trend:
@@ -57,13 +57,19 @@ def _where(cause: CauseSite) -> str:
     return place(cause.file, cause.line) + inside
 
 
-def _more_elements(elements: list[Element]) -> str | None:
+def more_elements(elements: list[Element]) -> str | None:
     """The offending elements after the first, where their inputs tell something new."""
     by_inputs: dict[str, Element] = {}
+    others = []  # an infinity beside a NaN has another reason
     for item in elements:
-        by_inputs.setdefault(", ".join(f"{name} = {number(value)}" for name, value in item.inputs.items()), item)
+        inputs = ", ".join(f"{name} = {number(value)}" for name, value in item.inputs.items())
+        if math.isinf(item.value) and math.isnan(elements[0].value):
+            others.append(f"{number(item.value)} at {element('', item.index)}" + (inputs and f" from {inputs}"))
+        else:
+            by_inputs.setdefault(inputs, item)
     more = [f"{element('', item.index)} from {inputs}" for inputs, item in list(by_inputs.items())[1:]]
-    return f"Likewise {'; '.join(more)}." if more else None
+    sentences = [f"{lead} {'; '.join(parts)}." for lead, parts in (("Likewise", more), ("Also", others)) if parts]
+    return " ".join(sentences) or None
 
 
 def _trend(points: list[TrendPoint]) -> Iterator[Text]:

@@ -84,7 +84,8 @@ def _kept(process: Process, events: list[Row], data: str) -> dict[int, Row]:
 def _constant_fields(process: Process, event: Row) -> Row:
     site = process.row("sites", event["site"])
     node = site["name"].removesuffix(f":{site['slot']}")
-    return vars(process.site(event)) | {"node": node} | {name: site[name] for name in ("slot", "dtype", "device")}
+    own = {"node": node, "called_frame": process.called_frame(event["site"])}
+    return vars(process.site(event)) | own | {name: site[name] for name in ("slot", "dtype", "device")}
 
 
 def health_of(event: Row) -> Health:

@@ -1,6 +1,6 @@
 """The typed results of the inspection commands. With `--json`, their fields are the keys. Times are in nanoseconds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from opscope.recording.records import Frame, TensorInfo
@@ -27,6 +27,7 @@ class Event(TensorInfo):
     fingerprint: int | None
     call: int | None
     iteration: int | None
+    called_frame: Frame | None = field(default=None, kw_only=True)  # `library_frame`, if the user's line led to it
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from opscope.recording.vocabulary import ELEMENTWISE
 
 _ROWS, _COLUMNS = 32, 40
 _MOST_INPUTS, _MOST_WATCHED = 2, 6
+_MOST_INDICES = 4
 _MOST_BYTES = 64 * 2**20
 
 # A title, the tensor's name and dtype, and its values.
@@ -78,7 +79,7 @@ def heat_map(
     low, high = (pooled(reduce, finite).astype(float) for reduce in (np.fmin, np.fmax))
     kinds = np.isnan(flat), np.isposinf(flat), np.isneginf(flat)
     nan, pos_inf, neg_inf = (pooled(np.logical_or, kind) for kind in kinds)
-    first_bad = None if is_finite.all() else [int(at) for at in np.unravel_index(np.argmin(is_finite), array.shape)]
+    firsts = (np.flatnonzero(kind)[:_MOST_INDICES] for kind in kinds)
     return HeatMap(
         *(title, name, step, dtype, list(array.shape), block),
         cells=np.where(np.abs(low) > np.abs(high), low, high),
@@ -87,7 +88,7 @@ def heat_map(
         neg_inf=neg_inf,
         blamed=np.zeros_like(nan) if blamed is None else pooled(np.logical_or, blamed.reshape(flat.shape)),
         bad=(int(kinds[0].sum()), int(kinds[1].sum()), int(kinds[2].sum())),
-        first_bad=first_bad,
+        bad_at=tuple([list(map(int, np.unravel_index(at, array.shape))) for at in own] for own in firsts),
         min=float(np.nanmin(low)) if is_finite.any() else None,
         max=float(np.nanmax(high)) if is_finite.any() else None,
     )

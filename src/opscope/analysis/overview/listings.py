@@ -20,20 +20,20 @@ _MOST_FILES, _MOST_LINES_WITH_OPS, _MOST_OPS, _OPS_PER_LINE = 40, 1000, 6000, 24
 _WHOLE_FILE, _WHOLE_FILES, _CONTEXT = 300, 4, 2
 
 _Place = tuple[int, int]  # a file's id, and a line
-_Mark = Literal["origin", "path"]
+Mark = Literal["origin", "cause", "path"]
 
 
 def list_source(
     process: Process,
     measures: dict[int, Measure],
+    marked: Sequence[tuple[Site, Mark]],
     path: Sequence[Site],
-    origin: Site | None,
     stacks: StackTable,
     allowance: Allowance,
 ) -> tuple[list[Listing], list[Op]]:
     """The user's files and those of libraries. The framework's own lines appear only in stacks."""
     credits = _credits(process, measures.values())
-    marks = _marks(process, credits, path, origin)
+    marks = _marks(process, credits, marked)
     peaks = {place: max((m.peak[0] for m in made if m.peak), default=None) for place, made in credits.items()}
     healths = {place: _worst(measure.health for measure in made) for place, made in credits.items()}
 
@@ -85,14 +85,8 @@ def _credits(process: Process, measures: Iterable[Measure]) -> dict[_Place, list
     return credits
 
 
-def _marks(
-    process: Process, places: Iterable[_Place], path: Sequence[Site], origin: Site | None
-) -> dict[_Place, _Mark]:
-    by_name: dict[tuple[str | None, int | None], _Mark] = {}
-    for at, site in reversed(list(enumerate(path))):
-        library = [(site.library_frame.file, site.library_frame.line)] if site.library_frame else []
-        for key in [(site.file, site.line), *library]:
-            by_name[key] = "origin" if origin and at == 0 else "path"
+def _marks(process: Process, places: Iterable[_Place], marked: Sequence[tuple[Site, Mark]]) -> dict[_Place, Mark]:
+    by_name = {(at.file, at.line): mark for site, mark in marked for at in (site, site.library_frame) if at}
     named = {place: (process.row("files", place[0])["path"], place[1]) for place in places}
     return {place: by_name[key] for place, key in named.items() if key in by_name}
 

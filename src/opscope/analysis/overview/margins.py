@@ -11,7 +11,8 @@ from opscope.analysis.overview.results import Margin
 from opscope.analysis.overview.stacks import StackTable
 from opscope.recording.vocabulary import Kind
 
-_LINES = 6
+NEAR = 16  # less room than this is worth a warning
+_LINES, _FEWEST_OTHERS = 6, 2
 
 # A site, its magnitude and the step that had it, and its room in its own dtype and in float16.
 _Candidate = tuple[Measure, float, int, float, float]
@@ -23,7 +24,7 @@ def nearest_overflow(process: Process, measures: Iterable[Measure], stacks: Stac
         if (peak := measure.peak) and peak[0]:
             own, half = (LIMITS[dtype].largest / peak[0] for dtype in (measure.site["dtype"], "float16"))
             found.append((measure, *peak, own, half))
-    return _by_line(process, found, stacks)
+    return _listed(process, found, stacks)
 
 
 def nearest_underflow(process: Process, measures: Iterable[Measure], stacks: StackTable) -> list[Margin]:
@@ -34,14 +35,25 @@ def nearest_underflow(process: Process, measures: Iterable[Measure], stacks: Sta
         if measure.least and measure.peak and measure.least <= min(measure.peak[0], 1) and not is_constant:
             own, half = (measure.least / smallest_normal(dtype) for dtype in (measure.site["dtype"], "float16"))
             found.append((measure, measure.least, measure.least_step, own, half))
-    return _by_line(process, found, stacks)
+    return _listed(process, found, stacks)
 
 
-def _by_line(process: Process, found: list[_Candidate], stacks: StackTable) -> list[Margin]:
-    """The op with the least room on each line. Of ops with the same room, the first is the one that made the value."""
+def _listed(process: Process, found: list[_Candidate], stacks: StackTable) -> list[Margin]:
+    """Lines that are near their own limit, then those that float16 could not hold, then the nearest of the others."""
+    nearest = _by_line(process, sorted(found, key=lambda entry: entry[3]), stacks)
+    wider = (entry for entry in found if entry[4] < 1 and entry[3] >= NEAR)
+    beyond = _by_line(process, sorted(wider, key=lambda entry: entry[4]), stacks)
+    tight = {line: margin for line, margin in nearest.items() if margin.room < NEAR}
+    listed = [*tight.values(), *(margin for line, margin in beyond.items() if line not in tight)]
+    others = [margin for line, margin in nearest.items() if line not in tight and margin not in listed]
+    return listed + others[: max(_LINES - len(listed), _FEWEST_OTHERS * (not tight))]
+
+
+def _by_line(process: Process, ranked: list[_Candidate], stacks: StackTable) -> dict[object, Margin]:
+    """The first op of each line. Of ops with the same room, the first is the one that made the value."""
     margins: dict[object, Margin] = {}
     seen = set()
-    for measure, magnitude, step, room, room_in_float16 in sorted(found, key=lambda entry: entry[3]):
+    for measure, magnitude, step, room, room_in_float16 in ranked:
         site = measure.site
         if len(margins) == _LINES:
             break
@@ -55,4 +67,4 @@ def _by_line(process: Process, found: list[_Candidate], stacks: StackTable) -> l
             figures = step, magnitude, room, room_in_float16, measure.bad_runs
             margin = Margin(call, text, site["name"], site["dtype"], *figures)
             margins.setdefault((call.file, call.line) if call else site["name"], margin)
-    return list(margins.values())
+    return margins

@@ -86,7 +86,7 @@ def _stop(index: Index, site: Site, role: Role, flow: Row | None, stacks: StackT
         return stop
     with suppress(MissingRow):
         known = process.row("sites", row["site"])
-        stop = replace(stop, stack=stacks.number(process, known["stack"]))
+        stop = replace(stop, stack=stacks.number(process, known["stack"]), inside=process.called_frame(row["site"]))
         if known["slot"] is not None:
             stop = replace(stop, dtype=known["dtype"], shape=event["shape"] if event else None)
             stop = replace(stop, health=health_of({"finite": False} | row), min=row.get("min"), max=row.get("max"))

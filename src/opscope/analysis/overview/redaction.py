@@ -25,7 +25,7 @@ def without_values(whole: Overview, index: Index) -> Overview:
         heat_maps=[replace(grid, cells=None, min=None, max=None) for grid in whole.heat_maps if any(grid.bad)],
         origin=None,
         whole=None,
-        loss=None,
+        training=replace(whole.training, charts=[]),
         modules=[],
         overflow=[],
         underflow=[],

@@ -35,6 +35,7 @@ class Stop:
     min: float | None = None
     max: float | None = None
     stack: int | None = None
+    inside: Frame | None = None  # the line of a library that the user's line led to
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Line:
     omitted: int
     health: Health | None
     magnitude: float | None
-    mark: Literal["origin", "path"] | None
+    mark: Literal["origin", "cause", "path"] | None
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Listing:
 
 @dataclass(frozen=True)
 class Point:
-    """A step, or the span of steps that ends there. It is `bad` if a NaN or Inf was among its values."""
+    """A step, or a span of steps, which stands at its peak. If it held a NaN or Inf it is `bad`, and stands there."""
 
     step: int
     value: float | None
@@ -88,6 +89,19 @@ class Point:
 class Curve:
     label: str
     points: list[Point]
+
+
+@dataclass(frozen=True)
+class Rise:
+    """From `step` on, a module's `curve` grows. The op `name` was its first to, and went from `before` to `peak`."""
+
+    step: int
+    curve: str
+    name: str
+    frame: Frame | None
+    before: float
+    peak: float
+    peak_step: int
 
 
 @dataclass(frozen=True)
@@ -102,6 +116,7 @@ class Chart:
     curves: list[Curve]
     notable: bool = True
     is_mixed: bool = False
+    rise: Rise | None = None
 
     @property
     def steps(self) -> list[int]:
@@ -115,8 +130,24 @@ class Chart:
         return max(values, default=None)
 
     @property
+    def peak_step(self) -> int | None:
+        peak, points = self.peak, (point for curve in self.curves for point in curve.points)
+        return min((point.step for point in points if peak is not None and point.value == peak), default=None)
+
+    @property
     def bad_steps(self) -> list[int]:
         return sorted({point.step for curve in self.curves for point in curve.points if point.bad})
+
+
+@dataclass(frozen=True)
+class Training:
+    """A chart for each figure of the steps table. `skipped` has the first skipped step of each span that has one."""
+
+    charts: list[Chart] = field(default_factory=list)
+    extent: tuple[int, int] = (0, 0)
+    skipped: list[int] = field(default_factory=list)
+    skipped_count: int = 0
+    fault_step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -139,7 +170,8 @@ class HeatMap:
     """A kept tensor as a grid, with its last axis across. Each cell stands for a `block` of rows and columns.
 
     `cells` holds each block's finite value of the largest magnitude, and is None if values are left out. The other
-    grids are boolean: `blamed` marks the elements of an input that gave a non-finite result.
+    grids are boolean: `blamed` marks the elements of an input that gave a non-finite result. `bad_at` has the first
+    indices of NaN, of +Inf and of -Inf.
     """
 
     title: str
@@ -154,7 +186,7 @@ class HeatMap:
     neg_inf: Any
     blamed: Any
     bad: tuple[int, int, int]
-    first_bad: list[int] | None
+    bad_at: tuple[list[list[int]], ...]
     min: float | None
     max: float | None
 
@@ -189,7 +221,8 @@ class Overview:
     heat_maps: list[HeatMap] = field(default_factory=list)
     origin: Chart | None = None
     whole: Chart | None = None
-    loss: Chart | None = None
+    training: Training = field(default_factory=Training)
+    cause_lines: list[str | None] = field(default_factory=list)  # the text of the line of each of `why.causes`
     lacks_ranges: bool = False
     modules: list[Chart] = field(default_factory=list)
     overflow: list[Margin] = field(default_factory=list)
@@ -200,6 +233,14 @@ class Overview:
     calls: list[Call] = field(default_factory=list)
     ranks: list[Rank] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
+
+    @property
+    def loss(self) -> Chart | None:
+        return next((chart for chart in self.training.charts if chart.title == "loss"), None)
+
+    @property
+    def first_to_grow(self) -> Chart | None:
+        return next((chart for chart in self.modules[:1] if chart.rise), None)
 
 
 @dataclass(frozen=True)

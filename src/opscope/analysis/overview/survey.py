@@ -7,14 +7,17 @@ from opscope.analysis.info import run_info
 from opscope.analysis.inspection.index import Index, Process
 from opscope.analysis.overview import charts, heat, margins
 from opscope.analysis.overview.allowance import Allowance
-from opscope.analysis.overview.listings import list_source
+from opscope.analysis.overview.listings import Mark, list_source
 from opscope.analysis.overview.masks import mark_masks
 from opscope.analysis.overview.measures import lacks_ranges, measure_sites
+from opscope.analysis.overview.modules import module_charts
 from opscope.analysis.overview.path import path_stops
 from opscope.analysis.overview.ranks import list_ranks
 from opscope.analysis.overview.redaction import without_values
 from opscope.analysis.overview.results import Overview
 from opscope.analysis.overview.stacks import StackTable
+from opscope.analysis.overview.training import training
+from opscope.analysis.results import CauseSite
 from opscope.recording.records import Site
 
 _MOST_GAPS = 100
@@ -29,11 +32,15 @@ def overview(index: Index, rank: int | None, along: Sequence[Site] | None, value
     gaps = allowance.first(list(dict.fromkeys([*why.gaps, *info.gaps])), _MOST_GAPS, "gaps; opscope ri lists them")
     stops = path_stops(index, path, origin, stacks, allowance)
     found = Overview(replace(why, gaps=gaps), info, stops)
+    causes = why.causes if along is None else []
+    found = replace(found, cause_lines=[_line_of(index, cause, stacks) for cause in causes])
     if origin:
         found = replace(found, heat_maps=heat.origin_maps(index.of(origin.attempt, origin.rank), origin))
     for process in index.processes(*((origin.rank, origin.attempt) if origin and rank is None else (rank,)))[:1]:
-        found = _with_process(found, process, origin, path, stacks, allowance)
-        found = replace(found, ranks=list_ranks(index, process, allowance))
+        found = _with_process(found, process, origin, path, causes, stacks, allowance)
+        failed = (why.harm and why.harm.site) or why.origin if why.verdict == "fault" and along is None else None
+        fault_step = failed.step if failed and failed.attempt == process.part.attempt else None
+        found = replace(found, training=training(process, fault_step), ranks=list_ranks(index, process, allowance))
         if found.ranks:
             shown = f"rank {process.part.rank}" if info.ranks[1:] else f"attempt {process.part.attempt}"
             hint = "; --rank N shows another" if info.ranks[1:] and along is None else ""
@@ -42,12 +49,31 @@ def overview(index: Index, rank: int | None, along: Sequence[Site] | None, value
     return found if values else without_values(found, index)
 
 
+def _line_of(index: Index, cause: CauseSite, stacks: StackTable) -> str | None:
+    process, frame = index.of(cause.attempt, cause.rank), cause.library_frame or cause
+    files = process.select("files", "path = ?", frame.file, columns="id") if frame.file else []
+    lines = stacks.text(process, files[0]["id"]) if files else []
+    return lines[frame.line - 1].strip() if frame.line and 0 < frame.line <= len(lines) else None
+
+
+def _marks(path: list[Site], origin: Site | None, causes: Sequence[Site]) -> list[tuple[Site, Mark]]:
+    """Of two marks for one line, the later holds."""
+    parts: dict[Mark, Sequence[Site]] = {"path": path, "cause": causes, "origin": path[:1] if origin else []}
+    return [(site, mark) for mark, sites in parts.items() for site in sites]
+
+
 def _with_process(
-    found: Overview, process: Process, origin: Site | None, path: list[Site], stacks: StackTable, allowance: Allowance
+    found: Overview,
+    process: Process,
+    origin: Site | None,
+    path: list[Site],
+    causes: Sequence[Site],
+    stacks: StackTable,
+    allowance: Allowance,
 ) -> Overview:
     measures = measure_sites(process)
     mark_masks(process, measures)
-    listings, ops = list_source(process, measures, path, origin, stacks, allowance)
+    listings, ops = list_source(process, measures, _marks(path, origin, causes), path, stacks, allowance)
     inputs = {stop.site.name for stop in found.path if stop.role == "input"}
     chart = charts.origin_chart(process, measures, origin.name, inputs) if origin else None
     return replace(
@@ -56,8 +82,7 @@ def _with_process(
         origin=chart,
         whole=None if chart else charts.whole_chart(process, measures),
         lacks_ranges=lacks_ranges(measures.values()),
-        loss=charts.loss_chart(process),
-        modules=charts.module_charts(process, measures, [site.name for site in path], allowance),
+        modules=module_charts(process, measures, [site.name for site in path], allowance),
         overflow=margins.nearest_overflow(process, measures.values(), stacks),
         underflow=margins.nearest_underflow(process, measures.values(), stacks),
         listings=listings,

@@ -16,7 +16,7 @@ from opscope.analysis.why.causes.leads import Clues, Lead, Offence
 from opscope.analysis.why.causes.python_numbers import python_number
 from opscope.analysis.why.upstream import Tensor, Upstream
 from opscope.recording.arrays import decode
-from opscope.recording.phrases import count
+from opscope.recording.phrases import bad_counts, count
 from opscope.recording.reader import Row
 from opscope.recording.schema import RESULT, TABLES
 
@@ -154,6 +154,10 @@ class Birth:
         if not self.result or not self.result.size:
             return count(self.bad_count, "element")
         first = f", the first at {self.result.index()}" if with_first and self.result.index() else ""
+        kinds = self.flow.get("nan"), self.flow.get("pos_inf"), self.flow.get("neg_inf")
+        if sum(map(bool, kinds)) > 1:
+            listed = " and ".join(bad_counts(*kinds).rsplit(", ", 1))
+            return f"{listed} in {count(self.result.size, 'element')}{first}"
         return f"{self.bad_count:,} of {count(self.result.size, 'element')}{first}"
 
     def equation(self, inputs: list[Value] | None = None) -> str:

@@ -73,4 +73,4 @@ def onset(points: list[TrendPoint], tail: list[TrendPoint]) -> TrendPoint:
         at -= 1
     # A steep rise may follow a gentle one, as of a running sum that is still filling.
     is_main_rise = points[at].magnitude < _LEAST_GROWTH * last_usual.magnitude and at < len(points) - 1
-    return points[at] if is_main_rise and points[at].step > last_usual.step else last_usual
+    return points[at] if is_main_rise and (points[at].step > last_usual.step or not at) else last_usual

@@ -20,10 +20,18 @@ _SCALE_FRAMES = (
     ("flax/training/dynamic_scale.py", "DynamicScale.value_and_grad"),
     ("optimizers/loss_scale_optimizer.py", "LossScaleOptimizer.scale_loss"),
 )
+_IN_A_NORM = {
+    *("square", "integer_pow", "mul", "dot_general", "abs", "reduce_sum", "add", "sqrt"),
+    *("convert_element_type", "reshape", "broadcast_in_dim", "concatenate", "copy"),
+}
 
 
 class Gauges:
-    """The `scalars` need a probe, and the squares of the `gradients` a sum."""
+    """The `scalars` need a probe, and the squares of the `gradients` a sum.
+
+    A sum over a gradient that stays `inside` the call changes how XLA fuses the update, and so its last bits. Guard
+    mode does without, and has the norm only if the program computes it.
+    """
 
     def __init__(self, program: Program, roles: Roles) -> None:
         self._program, self._roles = program, roles
@@ -32,7 +40,9 @@ class Gauges:
         self.gradients = self._find_gradients() if is_plain else []
         self._rate_factors = list(self._find_rate_factors())
         self._scale = self._find_scale(loss) if loss else None
-        self.scalars = [source for source in (*self._rate_factors, self._scale) if isinstance(source, int)]
+        self.inside = not set(self.gradients).issubset(program.body.results)
+        self._norm, self._is_norm_unscaled = self._find_norm() if self.gradients else (None, False)
+        self.scalars = [own for own in (*self._rate_factors, self._scale, self._norm) if isinstance(own, int)]
 
     def note(self, session: Session, probes: Probes, vector: Array, squares: float | None) -> None:
         def value(source: Source) -> float | None:
@@ -41,11 +51,14 @@ class Gauges:
         step, factors = session.steps.current, list(map(value, self._rate_factors))
         known = [factor for factor in factors if factor is not None]
         rate = abs(math.prod(known)) if known and len(known) == len(factors) else None
-        if squares is not None or rate is not None:
-            norm = None if squares is None else norm_from_squares(squares)
+        scale = None if self._scale is None else value(self._scale)
+        norm = None if squares is None else norm_from_squares(squares)
+        if norm is None and self._norm is not None and (norm := value(self._norm)) and self._is_norm_unscaled:
+            norm *= scale or 1
+        if norm is not None or rate is not None:
             session.step_log.note(step, gradient_norm=norm, learning_rate=rate)
-        if self._scale is not None:
-            session.step_log.scaled(step, value(self._scale))
+        if scale is not None:
+            session.step_log.scaled(step, scale)
 
     def _find_gradients(self) -> list[int]:
         """What leaves the backward pass, for the update or for the caller."""
@@ -59,6 +72,29 @@ class Gauges:
         ]
         is_whole = all(program.makers[at].block is program.body and program.avals[at].dtype.kind != "c" for at in found)
         return found if is_whole else []
+
+    def _find_norm(self) -> tuple[int | None, bool]:
+        """The root that the program takes of the squares of all its gradients, and whether it unscales them first."""
+        for op in self._program.ops:
+            is_root = op.primitive == "sqrt" and op in self._roles.used and self._is_scalar(op.outputs[0])
+            if is_root and (terms := self._terms_of(op.outputs[0])).issuperset(self.gradients):
+                return op.outputs[0], self._scale in terms if isinstance(self._scale, int) else False
+        return None, False
+
+    def _terms_of(self, norm: int) -> set[int]:
+        """The nodes behind it, back to the gradients. Empty if anything else goes into it, but for the loss scale."""
+        found, pending, gradients = set[int](), [norm], set(self.gradients)
+        while pending:
+            found.add(position := pending.pop())
+            if position in gradients:
+                continue
+            op = self._program.makers[position]
+            if op.primitive == "div" and isinstance(divisor := op.inputs[1], int) and divisor == self._scale:
+                found.add(divisor)
+            elif op.primitive not in _IN_A_NORM or any(np.any(at.value) for at in op.inputs if not isinstance(at, int)):
+                return set()
+            pending += [at for at in op.inputs if isinstance(at, int) and at not in found]
+        return found
 
     def _find_rate_factors(self) -> Iterator[Source]:
         """Optax applies the rate last, but perhaps in parts: a schedule, and then a sign."""

@@ -95,7 +95,7 @@ class Plan:
     def _executable(self, probes: Probes, taps: Taps, is_repeat: bool) -> Executable:
         received: list[Tapped] = []
         instrumenter = Instrumenter(self.program, probes, taps, received.append, is_repeat=is_repeat)
-        gradients = self.gauges.gradients
+        gradients = [] if probes.only_for_harm and self.gauges.inside else self.gauges.gradients
         with jax.core.eval_context():
             jaxpr = instrumenter.whole(self._params["jaxpr"], gradients)
         execute = private.executable(private.with_more_results(self._params, jaxpr))

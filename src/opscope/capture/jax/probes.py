@@ -26,7 +26,13 @@ class Probes:
     """
 
     def __init__(
-        self, program: Program, roles: Roles, gauged: Iterable[int], *, only_for_harm: bool = False, cover_results: bool = False
+        self,
+        program: Program,
+        roles: Roles,
+        gauged: Iterable[int],
+        *,
+        only_for_harm: bool = False,
+        cover_results: bool = False,
     ) -> None:
         self._program, self._roles, self.only_for_harm = program, roles, only_for_harm
         self.sums: dict[Block, list[int]] = {block: [] for block in program.body.and_descendants()}

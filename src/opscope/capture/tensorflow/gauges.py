@@ -1,6 +1,7 @@
 """The gradient norm, the learning rate and the loss scale: cells of a call's probes, or eager tensors read late."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import tensorflow as tf
 
 from opscope.capture.arrays.values import Array
 from opscope.capture.session import Session
+from opscope.capture.sites import Site
 from opscope.capture.step_log import Figure, norm_from_squares
 from opscope.capture.tensorflow import ops, private
 from opscope.capture.tensorflow.locator import is_within
@@ -25,10 +27,17 @@ def find_gauges(top: Body, scaling: dict[str, Value | None]) -> dict[str, Value]
         is_rate = bool(handle and handle.variable and handle.variable.name.endswith("learning_rate"))
         if op.note.phase == Phase.OPTIMIZER and (is_rate or is_within(op.first.site, private.RATE_FRAME)):
             found["learning_rate"] = op.first  # a schedule's last op gives its result
+        elif op.node.op == "Sqrt" and op.first.is_gradient and _takes_norm(op.first.site, is_scaled=bool(scaling)):
+            found.setdefault("gradient_norm", op.first)
     gauges = {column: value for column, value in found.items() if value and _can_probe(value)}
     for value in gauges.values():
         value.is_probed = True
     return gauges
+
+
+def _takes_norm(site: Site, *, is_scaled: bool) -> bool:
+    """Only within Keras's optimizer is it sure that a loss scale has been taken out."""
+    return any(is_within(site, frame) for frame in private.NORM_FRAMES[: 1 if is_scaled else None])
 
 
 def _can_probe(value: Value) -> bool:
@@ -40,14 +49,13 @@ def note_call(session: Session, plan: Plan, probes: Array) -> None:
         return probes.item(cell) if cell is not None and probes.item(body.cells.start) == 1 else None
 
     step, figures = session.steps.current, {name: read(own.body, own.cell) for name, own in plan.gauges.items()}
-    unscaled, scale = figures.pop("loss", None), figures.pop("loss_scale", None)
-    if scale is not None:
+    if (scale := figures.pop("loss_scale", None)) is not None:
         session.step_log.scaled(step, scale)
-        if unscaled is not None:  # nothing needs the scaled loss, so as a rule it is not computed
-            figures["loss"] = unscaled * scale
+        # These are gauged without it. Nothing needs the scaled loss, so as a rule that is not computed.
+        figures |= {name: own * scale for name in ("loss", "gradient_norm") if (own := figures.get(name)) is not None}
     for body in plan.passes[-1:]:
-        squares = read(body, body.squares_cell)
-        figures["gradient_norm"] = None if squares is None or squares < 0 else norm_from_squares(squares)
+        if (squares := read(body, body.squares_cell)) is not None and squares >= 0:
+            figures["gradient_norm"] = math.sqrt(squares)
     if figures:
         session.step_log.note(step, **figures)
 

@@ -112,7 +112,8 @@ class Planner:
             self._roots += [(body, note, marked.get(note.stack)) for note in notes]
             if listing.definition is not None:  # a session runs the user's graph, which has no sums
                 noted = self._locator.notes_of(listing.graph)
-                body.gradients = list(filter(None, _named(noted.gradients, made, listing)))
+                if not (body.is_guarded and body.is_xla):  # which would fuse the update anew, and change its last bits
+                    body.gradients = list(filter(None, _named(noted.gradients, made, listing)))
                 self._scaling |= zip(("loss", "loss_scale"), _named(noted.scaling, made, listing), strict=False)
 
     def _op(

@@ -119,6 +119,7 @@ KERAS_PLUMBING = ("backend", "ops", "trainers", "utils")
 SCALER_CHECK_FRAME = "loss_scale_optimizer.py", "check_finite"
 SCALE_LOSS_FRAME = "loss_scale_optimizer.py", "scale_loss"
 RATE_FRAME = "optimizers/base_optimizer.py", "_get_current_learning_rate"
+NORM_FRAMES = ("optimizers/base_optimizer.py", "global_norm"), ("ops/clip_ops.py", "global_norm")
 METRIC_FRAME = "", "update_state"
 # TensorFlow's own look at a value, as when it embeds one in a graph, is no read-out.
 READS_FOR_ITSELF = ("framework/tensor_util.py", "framework/constant_op.py", "ops/script_ops.py")

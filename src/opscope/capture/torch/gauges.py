@@ -1,7 +1,7 @@
 """The gradient norm and the learning rate of each update. What lies on a device comes back with the next check."""
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from opscope.capture.torch.ranges import Range, ranges
 # Guard mode measures each of the first steps, and later about as many as a chart has points.
 _POINTS, _LONGEST_STRIDE = 256, 32
 _SPIKE = 2
+_MOST_TAKEN = 8
 _HALVES = {torch.float16, torch.bfloat16}
 _REAL = {torch.float32, torch.float64, *_HALVES}
 
@@ -29,13 +30,21 @@ class _Reading(NamedTuple):
     may_overflow: bool = False  # though what it measures is finite
 
 
+class _Taken(NamedTuple):
+    """A norm that the program has taken itself, of the tensors with these ids."""
+
+    backward_passes: int
+    ids: set[int]
+    norm: Tensor
+
+
 class Gauges:
     """Callers hold the session's lock, and have made their ops unobserved."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
         self._pending: list[_Reading] = []
-        self._clipped: tuple[int, _Reading] | None = None  # how many gradients, and the norm that they had
+        self._taken: deque[_Taken] = deque(maxlen=_MOST_TAKEN)
         self._next_step, self._last_peak = 0, 0.0
 
     def install(self, undo: ExitStack) -> None:
@@ -45,23 +54,27 @@ class Gauges:
             def total_norm(tensors: Any, norm_type: Any = 2.0, *args: Any, **kwargs: Any) -> Any:
                 norm = measure(tensors, norm_type, *args, **kwargs)
                 if not torch.compiler.is_compiling() and self._session.is_open and norm_type == 2:
-                    self._will_clip(tensors, norm)
+                    self._program_took(tensors, norm)
                 return norm
 
             return total_norm
 
-        if hasattr(*private.CLIPPING_NORM):
-            substitute(undo, *private.CLIPPING_NORM, wrap)
+        for owner, name in private.TOTAL_NORMS:
+            if hasattr(owner, name):
+                substitute(undo, owner, name, wrap)
 
-    def _will_clip(self, tensors: Any, norm: Tensor) -> None:
-        if isinstance(tensors, list) and not private.is_tracing() and _is_plain(norm):
+    def _program_took(self, tensors: Any, norm: Tensor) -> None:
+        if isinstance(tensors, list | tuple) and not private.is_tracing() and _is_plain(norm):
             with self._session.bookkeeping("the gradient norm"), private.unobserved():
-                self._clipped = len(tensors), _Reading(self._session.steps.current, "gradient_norm", norm.clone())
+                passes = self._session.steps.backward_passes
+                self._taken.append(_Taken(passes, set(map(id, tensors)), norm.detach().clone()))
 
     def update_begins(self, optimizer: Optimizer, gradients: list[Tensor], peak: float | None = None) -> None:
         """Given the `peak` of the gradients, as guard mode has it, it may spare itself their norm."""
-        step, (count, clipped) = self._session.steps.current, self._clipped or (0, None)
-        self._clipped = None
+        step, passes = self._session.steps.current, self._session.steps.backward_passes
+        fitting = (own for own in self._taken if own.backward_passes == passes and own.ids >= set(map(id, gradients)))
+        taken = next(fitting, None)
+        self._taken.clear()
         if not gradients:
             return
         rate = optimizer.param_groups[0].get("lr")
@@ -69,8 +82,8 @@ class Gauges:
             self._session.step_log.note(step, learning_rate=float(rate))
         elif isinstance(rate, Tensor) and _is_plain(rate) and rate.numel() == 1:
             self._read(_Reading(step, "learning_rate", rate.detach().reshape(()).clone()))
-        if clipped and clipped.step == step and count >= len(gradients):
-            self._read(clipped)
+        if taken:
+            self._read(_Reading(step, "gradient_norm", taken.norm))
         elif (peak is None or self._is_due(step, peak)) and (norm := _norm(gradients)) is not None:
             scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer takes the loss scale out itself
             norm = norm / scale.to(norm.device, non_blocking=True) if isinstance(scale, Tensor) else norm

@@ -25,7 +25,9 @@ class Scaler:
         is_skipped = bool(found_inf.item())
         self._last_discarded = flow if is_skipped else None
         if not self._session.options.guards:  # whose probes see every step, and not only one that is replayed
-            self._session.step_log.note(self._session.steps.current, loss_scale=scale.item(), skipped=is_skipped or None)
+            self._session.step_log.note(
+                self._session.steps.current, loss_scale=scale.item(), skipped=is_skipped or None
+            )
         if is_skipped:
             self._session.facts["skipped_updates"] += 1
             if flow is not None and scale.item() <= 1:

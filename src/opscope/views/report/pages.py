@@ -19,6 +19,7 @@ from rich.text import Text
 from opscope.analysis.api import Recording
 from opscope.analysis.diff.results import Diff
 from opscope.analysis.overview.comparison import compare
+from opscope.analysis.overview.margins import NEAR
 from opscope.analysis.overview.results import Overview
 from opscope.recording.access import create, mode_for
 from opscope.recording.errors import file_errors
@@ -29,6 +30,7 @@ from opscope.views.info import ENDINGS
 from opscope.views.report import highlight, words
 from opscope.views.report.plots import plotting
 from opscope.views.text import plain
+from opscope.views.why import more_elements
 
 MOST_BYTES = 5_000_000
 _SHARES = (1, 1 / 2, 1 / 4, 1 / 16, 1 / 64)
@@ -154,6 +156,7 @@ def _templates() -> jinja2.Environment:
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     templates.globals |= {"words": words, "highlight": highlight, "count": count, "groupby": itertools.groupby}
     templates.globals |= {"tensor_type": tensor_type, "bad_counts": bad_counts, "ENDINGS": ENDINGS}
+    templates.globals |= {"NEAR": NEAR, "more_elements": more_elements}
     templates.filters |= {"figure": words.figure, "place": words.place}
     templates.filters |= {"file_name": file_name, "command": shlex.join, "clipped": words.clipped}
     return templates

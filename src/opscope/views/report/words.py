@@ -6,8 +6,9 @@ import re
 import time
 from collections.abc import Callable, Iterable
 
-from opscope.analysis.overview.results import Chart, Overview, Stop
+from opscope.analysis.overview.results import Chart, Overview, Stop, Training
 from opscope.analysis.results import Excerpt
+from opscope.analysis.wording import ranks
 from opscope.recording import phrases
 from opscope.recording.phrases import file_name
 from opscope.recording.printable import printable
@@ -15,6 +16,7 @@ from opscope.recording.records import Frame, Site
 from opscope.recording.vocabulary import Owner
 from opscope.views.text import short_path
 
+_MOST_LISTED = 8
 _GUTTER_DECADES = (-4, math.log10(65504))
 
 
@@ -55,9 +57,29 @@ def path_shortener(runs: Iterable[Overview]) -> Callable[[str], str]:
     return lambda path: path.removeprefix(shared) if path in own else short_path(path)
 
 
-def heading(stop: Stop) -> tuple[str, int, int]:
-    """Consecutive stops with the same heading are drawn in one box."""
-    return place(stop.site), stop.site.step, stop.site.rank
+def heading(stop: Stop) -> tuple[str, str | None, int, int]:
+    """Consecutive stops with the same heading have it only once."""
+    return place(stop.site), stop.inside and place(stop.inside), stop.site.step, stop.site.rank
+
+
+def lines_of(site: Site) -> tuple[str | None, int | None, Frame | None]:
+    return site.file, site.line, site.library_frame
+
+
+def skips(training: Training) -> str:
+    amount, steps = training.skipped_count, training.skipped
+    if amount == len(steps) <= _MOST_LISTED:
+        return f"The update was skipped at {ranks(steps, 'step')}."
+    return f"The update was skipped in {amount:,} steps, first at step {steps[0]:,}."
+
+
+def extent(chart: Chart) -> str:
+    """Of a figure such as the loss: where it began and ended, and an extreme that lies beyond both."""
+    first, *_, last = (values := [point.value for point in chart.curves[0].points if point.value is not None]) * 2
+    if min(values) == max(values):
+        return figure(first)
+    beyond = f", peak {figure(max(values))}" if max(values) > 2 * max(first, last) > 0 else ""
+    return f"{figure(first)} → {figure(last)}{beyond}"
 
 
 def look_alike(a: list[Excerpt], b: list[Excerpt]) -> bool:
