@@ -165,6 +165,7 @@ def test_back_reload_and_a_sent_address_all_lead_to_what_was_chosen(visit, fault
     page, line = visit(fault_page), f"{PROGRAMS.name}:{ORIGIN}"
     assert chosen(page) == "log"
     page.click(".node:has-text('pow')")
+    page.locator(".stop:visible a").evaluate("link => link.scrollIntoView({ block: 'center' })")
     at_pow, height = page.evaluate("[location.hash, scrollY]")
     page.click(".stop:visible a")
     page.click(f".line[data-n='{ORIGIN}']")

@@ -131,7 +131,7 @@ def _norm(gradients: list[Tensor]) -> Tensor | None:
         if gradient.data_ptr():
             alike[gradient.device, gradient.dtype].append(gradient)
     with torch.no_grad():
-        norms = [
+        norms: list[Tensor] = [
             torch.linalg.vector_norm(torch.stack(private.norms(own, 2, torch.float32 if dtype in _HALVES else None)))
             for (_, dtype), own in alike.items()
         ]
@@ -139,4 +139,4 @@ def _norm(gradients: list[Tensor]) -> Tensor | None:
             return next(iter(norms), None)
         # A copy to the host would have to wait.
         device = next((norm.device for norm in norms if not norm.is_cpu), norms[0].device)
-        return torch.linalg.vector_norm(torch.stack([norm.to(device, non_blocking=True) for norm in norms]))
+        return torch.stack([norm.to(device, non_blocking=True) for norm in norms]).square().sum().sqrt()

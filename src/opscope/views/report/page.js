@@ -126,18 +126,23 @@ function toggled(name, key, opens, from = choice) {
   return changed({ at: params.has("line") ? "line" : "source" }, params);
 }
 
-function remember(params, how) {
-  choice = params;
+// An entry of the history also has the height, within a section, since what is open above that may change.
+function remember(how = "replaceState") {
+  const section = all("section").findLast((own) => own.offsetTop <= scrollY) ?? document.querySelector("section");
+  const place = { section: section.id, depth: scrollY - section.offsetTop };
   try {
-    if (hasAddress) history[how]("seen", "", params.size ? addressOf(params) : undefined);
+    if (hasAddress) history[how](place, "", how === "pushState" || choice.size ? addressOf(choice) : undefined);
   } catch {
     // A sandbox, or a limit on how often it may change, costs only the address.
   }
 }
 
 function go(params, how = "pushState") {
-  if (params.toString() !== choice.toString()) remember(params, how);
+  const isNew = params.toString() !== choice.toString();
+  remember();
+  choice = params;
   show();
+  if (isNew) remember(how);
 }
 
 function show() {
@@ -155,15 +160,15 @@ function scrollToChoice() {
   target?.closest(".file")?.setAttribute("open", "");
   target?.scrollIntoView({ block: target.matches("section") ? "start" : "center" });
   target?.focus({ preventScroll: true });
+  remember();
 }
 
-// Where the reader has been before, the browser itself goes back to the same height.
 function followAddress() {
   choice = new URLSearchParams(location.hash.slice(1));
   show();
-  if (history.state !== null) return;
-  scrollToChoice();
-  remember(choice, "replaceState");
+  const section = document.getElementById(history.state?.section);
+  if (section) scrollTo(0, section.offsetTop + history.state.depth);
+  else scrollToChoice();
 }
 
 function chooseByHand(node, how) {
@@ -252,6 +257,12 @@ all("[data-keys]").forEach(addKeys);
 all("[data-file]").forEach(linkPlace);
 narrow.addEventListener("change", show);
 if (hasAddress) {
+  history.scrollRestoration = "manual"; // Firefox would restore it before the page has its old length
+  let settling;
+  addEventListener("scroll", () => {
+    clearTimeout(settling);
+    settling = setTimeout(() => remember(), 150);
+  });
   addEventListener("popstate", followAddress);
   followAddress();
 } else show();

@@ -59,7 +59,7 @@ def path_shortener(runs: Iterable[Overview]) -> Callable[[str], str]:
 
 def heading(stop: Stop) -> tuple[str, str | None, int, int]:
     """Consecutive stops with the same heading have it only once."""
-    return place(stop.site), stop.inside and place(stop.inside), stop.site.step, stop.site.rank
+    return place(stop.site), place(stop.inside) if stop.inside else None, stop.site.step, stop.site.rank
 
 
 def lines_of(site: Site) -> tuple[str | None, int | None, Frame | None]:
