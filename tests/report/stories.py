@@ -45,11 +45,13 @@ def grow(growing, factor, first_step, steps):
     blocks = (Block(factor, first_step if at == growing else steps) for at in range(6))
     model.encoder_layers_with_a_long_name, model.head = nn.Sequential(*blocks), nn.Linear(8, 1)
     optimizer = torch.optim.Adam(model.parameters(), 1e-3, foreach=True)
+    total = torch.zeros(())
     for _ in range(steps):
         loss = model(torch.randn(16, 8)).pow(2).mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
+        total += 10 + loss.detach().clamp(max=1)  # which grows, and does no harm
 
 
 def small_model():

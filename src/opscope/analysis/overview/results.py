@@ -190,6 +190,10 @@ class HeatMap:
     min: float | None
     max: float | None
 
+    @property
+    def first_bad(self) -> list[int] | None:
+        return min((indices[0] for indices in self.bad_at if indices), default=None)
+
 
 @dataclass(frozen=True)
 class Rank:

@@ -28,15 +28,25 @@ class _Growth(NamedTuple):
 
 def find_rises(process: Process, modules: Sequence[Chart], members: dict[str, charts.Members]) -> dict[str, Rise]:
     """By title, in the order in which they began. Gradients count only if no value grows, as they follow suit."""
-    for at, label in enumerate(("values", "gradients")):
+    (scales,) = process.select("steps", columns="coalesce(max(loss_scale) > 2 * min(loss_scale), false) AS vary")
+    for at, label in enumerate(["values"] if scales["vary"] else ["values", "gradients"]):  # which carry the scale
         rough = {chart.title: own for chart in modules if (own := _growth(chart.curves[at].points))}
-        rough = {title: own for title, own in rough.items() if own.peak.magnitude >= _LEAST_PEAK}
+        rough = {
+            title: own
+            for title, own in rough.items()
+            if own.peak.magnitude >= _LEAST_PEAK and not _may_be_a_total(own, members[title][label][0])
+        }
         sites = [(title, own) for title in rough for own in members[title][label] if _has_range_to_grow(own)]
         # A chart's points are too far apart to tell which came first, so the ops are looked at step by step.
         sites.sort(key=lambda pair: (rough[pair[0]].first, pair[1].site["id"]))
         if rises := _closer_look(process, sites[:_MOST_SITES], rough, label):
             return rises
     return {}
+
+
+def _may_be_a_total(own: _Growth, measure: Measure) -> bool:
+    """Outside the model, a sum of losses or of squared gradients rightly keeps pace with the steps."""
+    return not measure.site["module"] and own.peak.magnitude < _LEAST_FACTOR * own.peak.step * own.before.magnitude
 
 
 def _has_range_to_grow(measure: Measure) -> bool:
@@ -52,7 +62,7 @@ def _closer_look(
     steps = range(max(start - max(_USUAL_STEPS, (end - start) // 2), 0), end + 1)
     series = charts.series(process, [[own] for _, own in sites], math.ceil(len(steps) / _MOST_POINTS), set(), steps)
     grown = [(own, *site) for site, points in zip(sites, series, strict=True) if (own := _growth(points))]
-    if not grown:
+    if not (grown := [entry for entry in grown if not _may_be_a_total(entry[0], entry[2])]):
         return {}
     # A square shows a slow growth sooner than its source does. Of those that begin together, the first to run leads.
     earliest = min((own for own, _, _ in grown), key=lambda own: own.first)
