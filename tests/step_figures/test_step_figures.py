@@ -96,10 +96,10 @@ def test_clipping_still_compiles_into_one_graph(mode, run):
 
 ON_A_DEVICE = """
 import json, torch, simdevice
-from opscope.capture.torch.gauges import Gauges
+from opscope.capture.torch.figures import Figures
 
 if {is_off}:
-    Gauges.update_begins = lambda *_: None
+    Figures.update_begins = lambda *_: None
 simdevice.as_default()
 weight = torch.ones(4, requires_grad=True)
 optimizer = torch.optim.SGD([weight], lr=0.5)

@@ -143,7 +143,7 @@ class CompiledFunction:
             context.pass_ended()
         if self.plan.roles.has_gradient:
             context.log_loss(ran.probes.first_input(self._loss, ran.vector) if self._loss else None)
-        self.plan.gauges.note(session, ran.probes, ran.vector, ran.squares)
+        self.plan.figures.note(session, ran.probes, ran.vector, ran.squares)
         first = call.seq
         for record, position in zip(notes.results, self.plan.program.body.results, strict=True):
             record.seq = first + position

@@ -11,7 +11,7 @@ import numpy as np
 from opscope.capture.arrays.values import Array, is_number
 from opscope.capture.failures import pass_on_signal
 from opscope.capture.jax import private, spanning
-from opscope.capture.jax.gauges import Gauges
+from opscope.capture.jax.figures import Figures
 from opscope.capture.jax.host_ops import on_host
 from opscope.capture.jax.instrument import Instrumenter, Tapped, Taps
 from opscope.capture.jax.joint import Gathered
@@ -59,8 +59,8 @@ class Plan:
     ) -> None:
         self.program = program = Program(params["jaxpr"], tracebacks)
         self.roles = Roles(program, is_transposed=is_transposed, primal_count=primal_count)
-        self.gauges = Gauges(program, self.roles)
-        self.probes = Probes(program, self.roles, self.gauges.scalars, cover_results=jax.process_count() > 1)
+        self.figures = Figures(program, self.roles)
+        self.probes = Probes(program, self.roles, self.figures.scalars, cover_results=jax.process_count() > 1)
         once = [op for op in program.ops if op.runs_once and op in self.roles.live]
         self.has_effects = bool(once)
         self.kept = frozenset(at for op in once for at in op.outputs if program.dtype(at))  # for a replay
@@ -76,7 +76,7 @@ class Plan:
 
     @functools.cached_property
     def guard_probes(self) -> Probes:
-        return Probes(self.program, self.roles, self.gauges.scalars, only_for_harm=True)
+        return Probes(self.program, self.roles, self.figures.scalars, only_for_harm=True)
 
     def op_runs(self, vector: Array) -> int:
         return sum(len(block.items) * self.probes.runs_of(block, vector) for block in self.probes.spans)
@@ -95,7 +95,7 @@ class Plan:
     def _executable(self, probes: Probes, taps: Taps, is_repeat: bool) -> Executable:
         received: list[Tapped] = []
         instrumenter = Instrumenter(self.program, probes, taps, received.append, is_repeat=is_repeat)
-        gradients = [] if probes.only_for_harm and self.gauges.inside else self.gauges.gradients
+        gradients = [] if probes.only_for_harm and self.figures.inside else self.figures.gradients
         with jax.core.eval_context():
             jaxpr = instrumenter.whole(self._params["jaxpr"], gradients)
         execute = private.executable(private.with_more_results(self._params, jaxpr))

@@ -21,7 +21,7 @@ class Probes:
     Only an op that can make a non-finite value needs a probe, and one that can only overflow needs none if its result
     flows on to another probe through ops that would keep an infinity. Those of guard mode are `only_for_harm`: they
     cover the checks and the results, and nothing in between. They also `cover_results` in a job of several processes,
-    where none knows whether the parts of an argument that the others hold are finite. Scalars that are `gauged`
+    where none knows whether the parts of an argument that the others hold are finite. Scalars that are `wanted`
     get a probe for the sake of their value.
     """
 
@@ -29,7 +29,7 @@ class Probes:
         self,
         program: Program,
         roles: Roles,
-        gauged: Iterable[int],
+        wanted: Iterable[int],
         *,
         only_for_harm: bool = False,
         cover_results: bool = False,
@@ -42,7 +42,7 @@ class Probes:
         self.undefined = _undefined(program)
         leaving = {*program.body.results, *_tested_for_the_caller(program)} if only_for_harm or cover_results else set()
         self._choose(leaving)
-        for position in gauged:
+        for position in wanted:
             self._probe(position)
         self.bundles = {block: _take_bundles(program, sums) for block, sums in self.sums.items()}
         self._sum_at: dict[int, int] = {}

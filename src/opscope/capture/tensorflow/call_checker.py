@@ -13,7 +13,7 @@ from opscope.capture.arrays.triage import Outcome, Triage, pattern_of
 from opscope.capture.arrays.values import Array, are_finite, summarize
 from opscope.capture.failures import in_one_line, pass_on_signal
 from opscope.capture.rules.runs import Event, Result, Taint
-from opscope.capture.tensorflow import gauges, ops
+from opscope.capture.tensorflow import figures, ops
 from opscope.capture.tensorflow.context import Context
 from opscope.capture.tensorflow.passes import Passes
 from opscope.capture.tensorflow.plan import Plan, Value, Variable
@@ -150,7 +150,7 @@ class CallChecker:
             cell = loss.cell if loss and passes.count == 1 and loss.shape == () else None
             self._context.session.log_step(None if cell is None else probes.item(cell))
         if passes.count == 1:
-            gauges.note_call(self._context.session, self._plan, probes)
+            figures.note_call(self._context.session, self._plan, probes)
 
     def _must_replay(self, ran: Ran) -> bool:
         taints = (ran.states[own.slot].taint for own in self._plan.variables if self._context.harm.spoilt_state)

@@ -164,7 +164,7 @@ class Plan:
     loss: Value | None  # at its root, if anything needs that value
     has_bad_constant: bool
     watched_variables: list[Value]  # arguments, or a session's nodes, that stand for a variable
-    gauges: dict[str, Value]  # by the column of the steps table that each gives
+    figures: dict[str, Value]  # by the column of the steps table that each gives
 
     @functools.cached_property
     def last_writes(self) -> dict[Variable, Value]:

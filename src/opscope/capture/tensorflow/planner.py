@@ -12,7 +12,7 @@ from opscope.capture.session import Session
 from opscope.capture.tensorflow import ops, private
 from opscope.capture.tensorflow.choices import assign_cells, choose_outputs, role_of
 from opscope.capture.tensorflow.covering_probes import thin_probes
-from opscope.capture.tensorflow.gauges import find_gauges
+from opscope.capture.tensorflow.figures import find_figures
 from opscope.capture.tensorflow.listings import Key, Library, Listing
 from opscope.capture.tensorflow.locator import Locator, Note, is_in_dataset
 from opscope.capture.tensorflow.plan import Body, Op, Plan, Role, Value, Variable, Write
@@ -68,7 +68,7 @@ class Planner:
             if result and result.is_float:
                 result.is_kept = True
         thin_probes(top)
-        gauges = find_gauges(top, self._scaling)
+        figures = find_figures(top, self._scaling)
         assign_cells(top, 0)
         nodes = [
             Node(value.site, edges, self._control_edges.get(value.position, ()), value.full_shape)
@@ -84,7 +84,7 @@ class Planner:
                 graph.all_finite[value.position] = None
         handles = [*top.own_arguments, *(op.first for op in top.ops if op.node.op in ops.VARIABLES)]
         watched = [value for value in handles if value.variable and value.site.wants and not guards]
-        return Plan(top, graph, self._values, self._variables, passes, loss, self._has_bad_constant, watched, gauges)
+        return Plan(top, graph, self._values, self._variables, passes, loss, self._has_bad_constant, watched, figures)
 
     def _fill(self, body: Body, results: Iterable[int], caller: Note, prefix: str) -> None:
         listing, results = body.listing, frozenset(results)

@@ -16,7 +16,7 @@ import wrapt
 from opscope.capture.arrays.survey import Feed
 from opscope.capture.moment import Scaling
 from opscope.capture.scene import Named
-from opscope.capture.tensorflow import gauges, ops, private
+from opscope.capture.tensorflow import figures, ops, private
 from opscope.capture.tensorflow.context import Context
 from opscope.capture.tensorflow.eager import EagerOps
 from opscope.capture.tensorflow.locator import Note
@@ -118,7 +118,7 @@ class TrainingHooks:
         rate = find(optimizer)
         if id(optimizer) in self._updating and self._is_measuring():
             with self._session.bookkeeping("the learning rate"):
-                self._session.step_log.note(self._session.steps.current, learning_rate=gauges.eager_figure(rate))
+                self._session.step_log.note(self._session.steps.current, learning_rate=figures.eager_figure(rate))
         return rate
 
     def _is_measuring(self) -> bool:
@@ -207,12 +207,12 @@ class TrainingHooks:
             )
 
     def _note_gradients(self, gradients: list[Any]) -> None:
-        if (tensors := gauges.elements_of(gradients)) and not self._thread.is_replica:
+        if (tensors := figures.elements_of(gradients)) and not self._thread.is_replica:
             with self._session.bookkeeping("the gradient norm"):
                 if all(map(tf.is_symbolic_tensor, tensors)):
                     self._locator.notes_of(tensors[0].graph).gradients = tuple(own.name for own in tensors)
                 elif self._is_measuring():
-                    self._session.step_log.note(self._session.steps.current, gradient_norm=gauges.eager_norm(tensors))
+                    self._session.step_log.note(self._session.steps.current, gradient_norm=figures.eager_norm(tensors))
 
     def _graph_gradients(self, differentiate: Function, targets: Any, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("src_graph") is None and not self._thread.is_backward:  # or TensorFlow is asking for itself
@@ -277,7 +277,7 @@ class TrainingHooks:
         self._context.tracker.scalers.add(scaler)
         if self._is_measuring():
             with self._session.bookkeeping("the loss scale"):
-                factor = gauges.eager_figure(scaler.dynamic_scale if scaler.built else scaler.initial_scale)
+                factor = figures.eager_figure(scaler.dynamic_scale if scaler.built else scaler.initial_scale)
                 self._session.step_log.scaled(self._session.steps.current, factor)
         scaled = scale(scaler, loss)
         if tf.is_symbolic_tensor(scaled) and scaled.op.type == "Mul":

@@ -27,7 +27,7 @@ from opscope.capture.torch.backward import run_engine, traced_backward
 from opscope.capture.torch.compiled.graphs import Graphs
 from opscope.capture.torch.compiled.regions import Regions
 from opscope.capture.torch.features import optional
-from opscope.capture.torch.gauges import Gauges
+from opscope.capture.torch.figures import Figures
 from opscope.capture.torch.locator import OUTSIDE, Locator, Scope
 from opscope.capture.torch.module_calls import hook_module_calls
 from opscope.capture.torch.modules import Modules, Updates
@@ -71,7 +71,7 @@ class TrainingHooks:
         self._next_backward_is_scaled = False
         self._accumulates = False  # the program has called backward(), as opposed to torch.autograd.grad
         self._logged_step = -1
-        self.passes, self._gauges = Passes(), Gauges(session)
+        self.passes, self._figures = Passes(), Figures(session)
 
     def install(self, undo: ExitStack) -> None:
         def guarded(hook: Function, *leading: Any) -> Function:
@@ -91,7 +91,7 @@ class TrainingHooks:
         patch(undo, Optimizer, "__init__", self._make_optimizer)
         patch(undo, torch.amp.GradScaler, "scale", self._scale)
         patch(undo, torch.amp.GradScaler, "update", self._update_scale)
-        self._gauges.install(undo)
+        self._figures.install(undo)
         for handle in (
             module_hooks.register_module_module_registration_hook(guarded(self._modules.adopted)),
             module_hooks.register_module_parameter_registration_hook(guarded(self._will_assign, "parameter")),
@@ -310,8 +310,8 @@ class TrainingHooks:
             return
         with self._session.bookkeeping("the gradients"), private.unobserved():
             gradients, is_tame = updates.gradients_of(optimizer)
-            self._gauges.update_begins(optimizer, gradients)
-            (found,) = self._gauges.ranges([gradients])
+            self._figures.update_begins(optimizer, gradients)
+            (found,) = self._figures.ranges([gradients])
             if found.is_bad and updates.applies_any_gradient(optimizer):
                 bad, target = updates.bad_gradients(optimizer, self._modules)
                 if call := self._recorder.observe(updates.UPDATE, bad, sys._getframe()):
@@ -324,7 +324,7 @@ class TrainingHooks:
     def _gradients_checked(self, optimizer: Optimizer, gradients: list[Tensor], peak: float) -> None:
         if not gradients:  # the program has cleared them, so this is an update that it skips
             return
-        self._gauges.gradients_checked(peak)
+        self._figures.gradients_checked(peak)
         harm = self._recorder.tracker.harm
         harm.discards.updated(is_zero=not peak)
         if updates.applies_any_gradient(optimizer):

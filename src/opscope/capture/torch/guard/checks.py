@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from opscope.capture.torch import private, updates
-from opscope.capture.torch.gauges import Gauges
+from opscope.capture.torch.figures import Figures
 from opscope.capture.torch.guard.entries import Updating
 from opscope.capture.torch.guard.histories import forget, give
 from opscope.capture.torch.guard.leftovers import Leftover, Leftovers, live_values
@@ -26,7 +26,7 @@ class Checks:
     def __init__(self, tracer: Tracer, taper: Taper) -> None:
         self.is_state_tainted = False
         self._tracer, self._session, self._taper = tracer, tracer.session, taper
-        self._patience, self.gauges = Patience(tracer.session), Gauges(tracer.session)
+        self._patience, self.figures = Patience(tracer.session), Figures(tracer.session)
         self._probes, self._leftovers = Probes(tracer, self._patience), Leftovers(tracer, self._patience)
         self.lock, self.lookups = RLock(), tracer.recorder.lookups
 
@@ -76,11 +76,11 @@ class Checks:
         self._patience.check_begins()
         refusal = Probe(Harm.ERROR, *tape.refusal) if is_last and tape.refusal else None
         tape.probes += [refusal] if refusal else []
-        length, probes, found = _look(tape, gradients, self.gauges)
+        length, probes, found = _look(tape, gradients, self.figures)
         if any(own.is_bad for own in found):
             self._taper.halt_other_threads()
             if len(tape.entries) != length:
-                length, probes, found = _look(tape, gradients, self.gauges)
+                length, probes, found = _look(tape, gradients, self.figures)
         del tape.probes[: len(probes)]
         of_gradients, of_others, *found = found
 
@@ -168,10 +168,10 @@ class Checks:
         self._taper.is_resting = session.has_fault or any(alarm["stops"] for alarm in session.facts["alarms"])
 
 
-def _look(tape: Tape, gradients: Sequence[Tensor], gauges: Gauges) -> tuple[int, list[Probe], list[Range]]:
+def _look(tape: Tape, gradients: Sequence[Tensor], figures: Figures) -> tuple[int, list[Probe], list[Range]]:
     """The tape's length and probes, and the ranges of the gradients, the other live values and each probed tensor."""
     length, probes = len(tape.entries), list(tape.probes)
     others = [tensor for _, tensors in live_values(tape, set(map(id, gradients))) for tensor in tensors]
     others += [tensor for _, tensor in tape.unseen_suspects(gradients)]
     probed = ([tensor] for probe in probes for tensor in probe.tensors)
-    return length, probes, gauges.ranges([gradients, others, *probed])
+    return length, probes, figures.ranges([gradients, others, *probed])

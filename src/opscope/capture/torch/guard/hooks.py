@@ -47,7 +47,7 @@ class GuardHooks(TrainingHooks):
         self.mode = TapingMode(tracer.session, taper, self.checks, self.poll, extension)
         parts = tracer.modules, tracer.locator, tracer.recorder, taper.tape.backups
         super().__init__(tracer.session, *parts, self.mode.tap, step_marked)
-        self._gauges = self.checks.gauges
+        self._figures = self.checks.figures
         self._taper, self._callbacks = taper, Callbacks(taper, self.mode)
         self._sources = tracer.sources
         self._is_mid_graph = False  # a later backward pass may run through ops from before this update
@@ -306,7 +306,7 @@ class GuardHooks(TrainingHooks):
             is_tame &= peak < updates.LARGEST_TAME_GRADIENT
             with session.bookkeeping("the optimizer"), private.no_torch_function():
                 with private.unobserved():
-                    self._gauges.update_begins(optimizer, gradients, peak)
+                    self._figures.update_begins(optimizer, gradients, peak)
                 self._gradients_checked(optimizer, gradients, peak)
                 self._backups.update_began(optimizer, gradients, is_tame=is_tame)
                 if self._backups.is_update_large and not (is_compiled or self._is_mid_graph):

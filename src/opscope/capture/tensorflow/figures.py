@@ -19,7 +19,7 @@ from opscope.recording.vocabulary import Phase
 _FLOAT = tf.float32.as_datatype_enum
 
 
-def find_gauges(top: Body, scaling: dict[str, Value | None]) -> dict[str, Value]:
+def find_figures(top: Body, scaling: dict[str, Value | None]) -> dict[str, Value]:
     """The scalars that hold a figure, by its column. Each gets a probe, which is then its value."""
     found = dict(scaling)
     for op in (op for body in top.walk() if body.is_probed for op in body.ops):
@@ -29,10 +29,10 @@ def find_gauges(top: Body, scaling: dict[str, Value | None]) -> dict[str, Value]
             found["learning_rate"] = op.first  # a schedule's last op gives its result
         elif op.node.op == "Sqrt" and op.first.is_gradient and _takes_norm(op.first.site, is_scaled=bool(scaling)):
             found.setdefault("gradient_norm", op.first)
-    gauges = {column: value for column, value in found.items() if value and _can_probe(value)}
-    for value in gauges.values():
+    figures = {column: value for column, value in found.items() if value and _can_probe(value)}
+    for value in figures.values():
         value.is_probed = True
-    return gauges
+    return figures
 
 
 def _takes_norm(site: Site, *, is_scaled: bool) -> bool:
@@ -48,16 +48,16 @@ def note_call(session: Session, plan: Plan, probes: Array) -> None:
     def read(body: Body, cell: int | None) -> float | None:
         return probes.item(cell) if cell is not None and probes.item(body.cells.start) == 1 else None
 
-    step, figures = session.steps.current, {name: read(own.body, own.cell) for name, own in plan.gauges.items()}
-    if (scale := figures.pop("loss_scale", None)) is not None:
+    step, found = session.steps.current, {name: read(own.body, own.cell) for name, own in plan.figures.items()}
+    if (scale := found.pop("loss_scale", None)) is not None:
         session.step_log.scaled(step, scale)
-        # These are gauged without it. Nothing needs the scaled loss, so as a rule that is not computed.
-        figures |= {name: own * scale for name in ("loss", "gradient_norm") if (own := figures.get(name)) is not None}
+        # These are measured without it. Nothing needs the scaled loss, so as a rule that is not computed.
+        found |= {name: own * scale for name in ("loss", "gradient_norm") if (own := found.get(name)) is not None}
     for body in plan.passes[-1:]:
         if (squares := read(body, body.squares_cell)) is not None and squares >= 0:
-            figures["gradient_norm"] = math.sqrt(squares)
-    if figures:
-        session.step_log.note(step, **figures)
+            found["gradient_norm"] = math.sqrt(squares)
+    if found:
+        session.step_log.note(step, **found)
 
 
 def elements_of(gradients: Sequence[Any]) -> list[Any]:

@@ -26,7 +26,7 @@ _IN_A_NORM = {
 }
 
 
-class Gauges:
+class Figures:
     """The `scalars` need a probe, and the squares of the `gradients` a sum.
 
     A sum over a gradient that stays `inside` the call changes how XLA fuses the update, and so its last bits. Guard

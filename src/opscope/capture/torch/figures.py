@@ -38,7 +38,7 @@ class _Taken(NamedTuple):
     norm: Tensor
 
 
-class Gauges:
+class Figures:
     """Callers hold the session's lock, and have made their ops unobserved."""
 
     def __init__(self, session: Session) -> None:
