@@ -44,12 +44,16 @@ MARKED = {
         "conformance/*tensorflow-xla*",
         "conformance/test_verdicts.py::*tensorflow-eager*",
         "conformance/test_verdicts.py::*jax-eager*",
+        *(f"report/test_browser.py::*{words}*firefox*" for words in ("kind_of", "limits", "story", "library", "grows")),
+        *(f"report/test_browser.py::*{words}*firefox*" for words in ("notebook", "two_runs", "phone")),
+        "step_figures/*jax-*",
+        "step_figures/*tensorflow-*",
         "test_install.py::*oldest_tensorflow*",
         "test_torch_guard.py::test_any_program_gets_the_answer_of_trace_mode",
     ],
     "torch": ["distributed/test_ranks.py::test_torchrun*", "test_docs.py::test_the_examples_run*"],
 }
-SLOW_FIXTURES = {"chromium", "written"}
+SLOW_FIXTURES = {"browser", "stories", "written"}
 # It leaves a note as well, since a test may expect a process to fail, or swallow the error.
 STAND_IN = """
 with open({notes!r}, "a") as notes:

@@ -40,7 +40,10 @@ TABLES: dict[str, Columns] = {
     "tensors": _columns("seq BIGINT, step BIGINT, dtype VARCHAR, shape BIGINT[], data BLOB"),
     "feeds": _columns("step BIGINT, seq BIGINT, name VARCHAR"),
     "fetches": _columns("step BIGINT, seq BIGINT, name VARCHAR"),
-    "steps": _columns("step BIGINT, time BIGINT, loss DOUBLE"),
+    "steps": _columns(
+        "step BIGINT, time BIGINT, loss DOUBLE, gradient_norm DOUBLE, learning_rate DOUBLE, loss_scale DOUBLE,"
+        "skipped BOOLEAN"
+    ),
     "weights": _columns(
         "weight INTEGER, name VARCHAR, step BIGINT, seq BIGINT, stack INTEGER, holder_stack INTEGER, held BOOLEAN,"
         "declared BOOLEAN, has_gradient BOOLEAN"
