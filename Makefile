@@ -7,7 +7,7 @@ TORCH := torch==2.13.0
 INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test test-all releases corners lint bench bench-all clean
+.PHONY: demo quick test test-all releases corners lint api bench bench-all clean
 
 # Finds the bug in an example model. Status 3 is opscope's "a fault was found".
 demo: $(VENV)/.demo
@@ -39,6 +39,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+api: $(VENV)/.dev
+	$(BIN)/python docs/make_api.py
 
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/overhead.py

@@ -7,6 +7,7 @@ only parsed.
 
 import math
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -14,6 +15,7 @@ from pathlib import Path
 import pytest
 from harness import OPSCOPE, execute, fork
 
+import opscope
 from opscope import cli
 from opscope.views.command_table import BY_NAME
 
@@ -158,6 +160,18 @@ def test_every_other_command_is_well_formed(page):
                 and "[OPTIONS]" not in rest
             ):
                 BY_NAME[name].parse(rest, one_shot=True)
+
+
+def test_the_api_reference_is_what_the_docstrings_give():
+    written = runpy.run_path(str(ROOT / "docs/make_api.py"))["page"]()
+    assert (ROOT / "docs/api.md").read_text("utf-8") == written, "run `make api`"
+
+
+def test_the_api_reference_explains_every_public_name():
+    entries = re.split(r"^#+ ", (ROOT / "docs/api.md").read_text("utf-8"), flags=re.M)[1:]
+    explained = {entry.split()[0] for entry in entries if re.search(r"```\n\n(?!Types:)\S", entry)}
+    methods = [f"Recording.{name}" for name in dir(opscope.Recording) if not name.startswith("_")]
+    assert {*opscope.__all__, *methods} - explained == {"__version__"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

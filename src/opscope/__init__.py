@@ -56,7 +56,7 @@ def __dir__() -> list[str]:
 def open(path: str | os.PathLike[str]) -> Recording:
     """Open a recording or the newest in a folder of them, a tfdbg dump, a SavedModel or a graph file.
 
-    Raises `OpscopeError` if it cannot be read.
+    `path` may be an fsspec URL. No framework is needed. Raises `OpscopeError` if it cannot be read.
     """
     recording: Recording = __getattr__("Recording")(path)
     return recording

@@ -20,15 +20,15 @@ from opscope.views.command_table import (
 )
 
 _EXIT_STATUS = (
-    "Exit status: 0 nothing wrong, 3 a fault or a divergence was found, 4 cannot tell, 2 bad usage or unreadable input."
+    "Exit status: 0 nothing wrong, 3 a fault, a certain finding or a divergence was found, 4 cannot tell, "
+    "2 bad usage or unreadable input."
 )
 
 
 def _parser(*, whole: bool = False) -> Parser:
     """Only the `whole` parser has the arguments of the commands that the command table parses."""
-    parser = Parser(
-        prog="opscope", description="Names the line where a NaN was born, and says why.", epilog=_EXIT_STATUS
-    )
+    about = "Names the line behind a NaN, a model that does not learn, or two runs that differ."
+    parser = Parser(prog="opscope", description=about, epilog=_EXIT_STATUS)
     parser.add_argument("--version", action="version", version=f"opscope {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
 
@@ -54,13 +54,13 @@ def _parser(*, whole: bool = False) -> Parser:
         prog="opscope check",
     )
     check.add_argument("--stop-after", type=int, metavar="N", help="end the program after N steps")
-    _add_run_arguments(check)
+    _add_run_arguments(check, can_guard=False)
 
     text = "run today's code on the step that failed, and say whether it still does harm"
     statuses = "Exit status: 0 it does no harm now, 3 it still does, 4 it could not be restored exactly."
     usage = "opscope retry REC [-o DIR] [SCRIPT ARGS...]"
     retry = commands.add_parser("retry", help=text, description=text, epilog=statuses, usage=usage)
-    retry.add_argument("recording", metavar="REC", help="a recording, or a folder of them")
+    retry.add_argument("recording", metavar="REC", help="a recording, or a folder of them (the newest is taken)")
     retry.add_argument("-o", metavar="DIR", dest="folder", help="where to record the retried step")
 
     text = "say whether each installed framework and device can be recorded"
@@ -91,13 +91,12 @@ def _usage(name: str) -> str:
     return "\n       ".join(f"opscope {name} [OPTIONS] {what} [ARGS...]" for what in programs)
 
 
-def _add_run_arguments(run: argparse.ArgumentParser) -> None:
+def _add_run_arguments(run: argparse.ArgumentParser, *, can_guard: bool = True) -> None:
+    """`check` parses `--mode` only to say why it cannot guard."""
+    modes = "trace (default): record every op; guard: run at nearly full speed, and trace only the step that fails"
     run.add_argument("-o", metavar="DIR", dest="folder", help="where to record (default: a new folder in opscope-runs)")
     run.add_argument(
-        "--mode",
-        default="trace",
-        choices=("trace", "guard"),
-        help="trace (default): record every op; guard: run at full speed, and trace only the step that fails",
+        "--mode", default="trace", choices=("trace", "guard"), help=modes if can_guard else argparse.SUPPRESS
     )
     run.add_argument(
         "--detail",

@@ -58,7 +58,8 @@ class Recording:
     """A recording, dump or model on disk. Its methods return what the commands print. See `opscope.open`.
 
     `**scope` narrows a listing by `step`, `rank` and `phase`, and by the regexes `name`, `exclude`, `op`, `module`
-    and `device`. Bad arguments and unreadable files raise `OpscopeError`.
+    and `device`, which match from the start. A `target` is a name, a `seq`, or a result that names an event, such as
+    `why().origin`. Bad arguments and unreadable files raise `OpscopeError`.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -128,7 +129,10 @@ class Recording:
         reverse: bool = False,
         **scope: Any,
     ) -> Selection:
-        """Every tensor that an op gave. `filter` is a registered name, or a function of (info, value)."""
+        """Every tensor that an op gave. `filter` is a registered name, or a function of (info, value).
+
+        `sort_by` is `timestamp`, `dump_size`, `op_type` or `tensor_name`.
+        """
         return selection.select_tensors(self._index, Scope(**scope), filter, sort_by, reverse)
 
     def events(
@@ -170,7 +174,10 @@ class Recording:
     def tensor(
         self, target: Target, *, slice: str | None = None, ranges: Sequence[tuple[float, float]] = ()
     ) -> TensorDetail:
-        """A tensor with its values and their statistics, after a slice such as `"[0, -2:]"`."""
+        """A tensor with its values and their statistics, after a slice such as `"[0, -2:]"`.
+
+        The elements that lie in one of the `ranges` are marked and counted.
+        """
         return values.tensor_detail(*self._resolve(target), slice, ranges)
 
     def evaluate(self, expression: str, *, step: int | None = None, rank: int | None = None) -> Evaluation:
@@ -211,7 +218,10 @@ class Recording:
         whole_op: bool = True,
         limit: int | None = None,
     ) -> Tree:
-        """What an op was computed from, or what was computed from it. Without `whole_op`, from this output alone."""
+        """What an op was computed from, or what was computed from it. Without `whole_op`, from this output alone.
+
+        `control` adds the control edges of compiled graphs, and `limit` is the most rows.
+        """
         if direction not in ("inputs", "outputs"):
             raise OpscopeError(f"the direction must be 'inputs' or 'outputs', not {direction!r}")
         process, event = self._resolve(target)
@@ -244,7 +254,10 @@ class Recording:
         reverse: bool = False,
         **scope: Any,
     ) -> list[OpCost]:
-        """The total time of each op that was timed. `file` is a regex, and `time` a closed range of nanoseconds."""
+        """The total time of each op that was timed. `file` is a regex, and `time` a closed range of nanoseconds.
+
+        `sort_by` is `node`, `op_type`, `start_time`, `op_time`, `exec_time` or `line`.
+        """
         within = Scope(**scope)
         return tallies.profile(self._index.processes(within.rank), within, file, lines, time, sort_by, reverse)
 
@@ -287,7 +300,7 @@ class Recording:
         return export(self._reader, processes[0].part, Path(directory), steps)
 
     def repro(self, directory: str | os.PathLike[str]) -> "Repro":
-        """Write `repro.py` and its data into a folder: the op that made the fault, alone."""
+        """Write `repro.py` and its data into a folder: the op that made the fault, alone. See docs/repro.md."""
         from opscope.analysis.repro.folder import write_repro
 
         return write_repro(self._index, Path(directory))
@@ -305,7 +318,7 @@ class Recording:
         return self._reader.users_query(query, limit)
 
     def table(self, name: str) -> "pyarrow.Table":
-        """A whole table, over all processes."""
+        """A whole table of docs/format.md, over all processes."""
         if name not in TABLES:
             raise OpscopeError(f"no table is named {name!r}; {suggestion(name, TABLES, 'try SHOW TABLES in sql')}")
         return self.sql(f"SELECT * FROM {name}")

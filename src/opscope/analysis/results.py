@@ -57,12 +57,16 @@ class Element:
 
 @dataclass(frozen=True)
 class TrendPoint:
+    """How large a growing value was in one step."""
+
     step: int
     magnitude: float
 
 
 @dataclass(frozen=True)
 class HarmDone:
+    """One use of a non-finite value that ruins a run. docs/format.md#harms lists the kinds."""
+
     kind: str
     text: str
     site: Site | None
@@ -94,23 +98,27 @@ class Checked:
 
 @dataclass(frozen=True)
 class Why:
-    """Where a fault was born, how, and its path to the symptom."""
+    """Where a fault was born, how, and its path to the symptom.
+
+    docs/how-it-works.md explains the verdicts and lists the ids of mechanisms, and docs/causes.md explains `causes`,
+    `rows` and `clock`.
+    """
 
     verdict: Literal["fault", "healthy", "unknown"]
-    origin: Site | None = None
-    mechanism: str | None = None
-    path: list[PathSite] = field(default_factory=list)
-    gaps: list[str] = field(default_factory=list)
-    summary: str = ""
+    origin: Site | None = None  # the op that made the value
+    mechanism: str | None = None  # why it did, in words
+    path: list[PathSite] = field(default_factory=list)  # from the origin to the harm
+    gaps: list[str] = field(default_factory=list)  # what was not captured
+    summary: str = ""  # the answer's first sentences
     harm: HarmDone | None = None
     mechanism_id: str | None = None
     details: list[str] = field(default_factory=list)
     remedy: str | None = None
-    source: list[Excerpt] = field(default_factory=list)
-    elements: list[Element] = field(default_factory=list)
-    trend: list[TrendPoint] = field(default_factory=list)
-    other_sources: list[Site] = field(default_factory=list)
-    other_harms: list[HarmDone] = field(default_factory=list)
+    source: list[Excerpt] = field(default_factory=list)  # the origin's expression
+    elements: list[Element] = field(default_factory=list)  # a few of the offending ones
+    trend: list[TrendPoint] = field(default_factory=list)  # growth over steps
+    other_sources: list[Site] = field(default_factory=list)  # of other non-finite values in the same elements
+    other_harms: list[HarmDone] = field(default_factory=list)  # from other lines
     iteration: int | None = None  # of the compiled loop that the origin is in, from 0
     causes: list[CauseSite] = field(default_factory=list)  # from the origin back
     rows: list[int] | None = None  # the offending examples, by their indices in the data set
@@ -137,15 +145,15 @@ class RunInfo:
     ops: int
     steps: int
     ranks: list[int]
-    complete: bool
+    complete: bool  # every process ended, and none of their files is damaged or missing
     gaps: list[str]
     recording: str
     command: list[str]
     host: str | None
-    started: float | None
+    started: float | None  # in Unix seconds
     seconds: float | None
-    ending: str | None
-    error: str | None
+    ending: str | None  # finished, stopped, exception or cut_off; None while it runs, or if it was killed
+    error: str | None  # the last line of the exception
     versions: dict[str, str]
     settings: dict[str, object]
     options: dict[str, object]

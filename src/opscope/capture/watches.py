@@ -16,8 +16,9 @@ class Watch:
     """Asks for the tensors that meet every condition given.
 
     `node` is the exact name of an op, and `slot` one of its outputs; `Watch("split:1")` gives both. The others are
-    regexes, which match from the start of the tensor's name, its op type or its dtype. `keep` is one or more of
-    `"value"`, `"summary"` and `"nan_count"`.
+    regexes, which match from the start of the tensor's name, its op type or its dtype, and a `deny_` one must not
+    match. All but `node` and `slot` are given by keyword, and each may be left out. `keep` is one or more of
+    `"value"`, the default, `"summary"` and `"nan_count"`: see docs/watches.md.
     """
 
     __module__ = "opscope"

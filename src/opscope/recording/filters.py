@@ -17,7 +17,10 @@ _filters: dict[str, TensorFilter] = {HAS_INF_OR_NAN: lambda info, value: info.fi
 
 
 def add_tensor_filter(name: str, fn: TensorFilter) -> None:
-    """Register `fn(info, value)` under `name`. `value` is a NumPy array, or None where it was not kept."""
+    """Register `fn(info, value)` under `name`, for `--break`, `lt -f` and `Recording.tensors`.
+
+    `value` is a NumPy array, or None where it was not kept. The tensor passes if the result is true.
+    """
     if not isinstance(name, str) or not name or name == "fault" or name.startswith("step="):
         raise OpscopeError(f"{name!r} cannot be the name of a filter")
     if name == HAS_INF_OR_NAN:

@@ -16,15 +16,15 @@ class Frame:
 class Site:
     """One run of one op. `file` and `line` are in the user's own code; `(attempt, rank, seq)` identifies it."""
 
-    op: str
-    name: str
+    op: str  # its type, such as log
+    name: str  # the same in every step and run, such as encoder.1.attn/softmax_2:0
     file: str | None
     line: int | None
     step: int
     rank: int
-    phase: str
+    phase: str  # input, forward, backward or optimizer
     module: str | None
-    library_frame: Frame | None
+    library_frame: Frame | None  # the innermost frame of a library
     function: str | None
     attempt: int
     seq: int
@@ -37,7 +37,7 @@ class TensorInfo(Site):
     dtype: str | None
     shape: list[int] | None
     finite: bool | None
-    nan: int | None
+    nan: int | None  # this and the next two count elements
     pos_inf: int | None
     neg_inf: int | None
     min: float | None

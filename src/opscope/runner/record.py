@@ -21,7 +21,7 @@ from opscope.runner.launch import Launch
 
 
 class Fault(Exception):
-    """A NaN or Inf did harm. The message is the answer of `opscope why`, and `path` is the recording."""
+    """A NaN or Inf did harm in a `record` block. The message is the answer of `why`, and `path` the recording."""
 
     __module__ = "opscope"
 
@@ -36,14 +36,20 @@ class Fault(Exception):
 class record:
     """Record the ops of a `with` block into `dir`, by default a new folder under `./opscope-runs/`.
 
-    The options are those of `opscope run`; `steps` is `"A:B"`, `(A, B)` or a range. Where `run` would stop the
-    program, the block is left and `Fault` is raised. Harm that does not stop it is printed to stderr at its end.
+    The options are those of `opscope run`, in docs/recording.md. `steps` is `"A:B"`, `(A, B)` or a range, a size is
+    bytes or text, and `breaks` holds the filters of `--break`. Where `run` would stop the program, the block is left
+    and `Fault` is raised. Harm that does not stop it is printed to stderr at its end. Bad options, or a folder that
+    cannot be used, raise `OpscopeError`. Under `opscope run`, the block only adds to that recording.
+
     Once the block is entered, `path` is the recording's folder, and `rewritten_graphs` fills with the GraphDefs that
     ran in the place of TensorFlow functions and sessions' graphs.
 
-    `on_op` is called after each op, `on_value` with each watched tensor as a NumPy array (None if its watch keeps no
-    value), and `on_step` with the number of each step that has ended. What they do with the framework is not recorded,
-    and what they raise is not caught.
+    The callbacks run between ops, or for compiled code after the call. What they do with tensors is not recorded, and
+    what they raise reaches the program.
+
+    - `on_op(op)` is called after each op, even one with no output.
+    - `on_value(info, array)` gets each watched tensor as a read-only NumPy array, or None if its watch keeps no value.
+    - `on_step(step)` is called when a step has ended, which shows at the first op of the next.
     """
 
     __module__ = "opscope"
@@ -115,7 +121,10 @@ def _outer_session() -> Session | None:
 
 
 def step() -> None:
-    """End the current step. From the first call on, steps are counted by these calls alone."""
+    """End the current step. From the first call on, steps are counted by these calls alone.
+
+    It does nothing when nothing is recording, so it can stay in a script.
+    """
     if session := Session.active:
         with session.lock:
             session.steps.end_by_hand()
@@ -126,7 +135,10 @@ def step() -> None:
 
 @contextmanager
 def allow() -> Iterator[None]:
-    """Mark a block whose non-finite results are intended. Nothing in it is harm, and they count as deliberate."""
+    """Mark a `with` block whose non-finite results are intended. Nothing in it is harm, and they count as deliberate.
+
+    It does nothing when nothing is recording, so it can stay in a script.
+    """
     allowance.depth += 1
     try:
         with ExitStack() as marks:

@@ -43,7 +43,10 @@ class Recording(api.Recording):
         return answer
 
     def report(self, path: str | os.PathLike[str], *, values: bool = True, rank: int | None = None) -> "Report":
-        """Write one self-contained HTML page. It contains source code, and tensor values unless `values` is false."""
+        """Write one self-contained HTML page. It contains source code, and tensor values unless `values` is false.
+
+        It shows the source and the charts of `rank`, by default the origin's. See docs/report.md.
+        """
         from opscope.views.report.pages import report_page
 
         return report_page(self, values=values, rank=rank).write(path)

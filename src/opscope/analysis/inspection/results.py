@@ -10,17 +10,21 @@ Health = Literal["nan", "inf", "unmeasured", "finite"]
 
 @dataclass(frozen=True)
 class Event(TensorInfo):
-    """One output of one run of an op, or the run itself if it gave no tensor: then `slot` and `health` are None."""
+    """One output of one run of an op, or the run itself if it gave no tensor: then `slot` and `health` are None.
 
-    node: str
-    slot: int | None
+    `mean`, `norm`, `zeros` and `fingerprint` need `--detail stats`. `call` is the call of a compiled graph, and
+    `iteration` the repeat of a name in a long loop. In a dump or a model, an op that did not run has a negative `seq`.
+    """
+
+    node: str  # the name of its op
+    slot: int | None  # which output it is
     device: str | None
     health: Health | None
-    size: int | None
-    time: int | None
-    duration: int | None
-    inputs: list[int]
-    kept: bool
+    size: int | None  # in bytes
+    time: int | None  # since the recording began
+    duration: int | None  # of the op, on its first output
+    inputs: list[int]  # the `seq` of each event that it was computed from
+    kept: bool  # whether `Recording.value` has its values
     mean: float | None
     norm: float | None
     zeros: int | None

@@ -22,7 +22,10 @@ _SORT_KEYS = {"timestamp": None, "dump_size": SIZE, "op_type": "op", "tensor_nam
 
 
 class Selection(Sequence[Event]):
-    """A sequence of events. Its length is counted in SQL, a slice loads only itself, and iteration goes in batches."""
+    """A sequence of events. Its length is counted in SQL, a slice loads only itself, and iteration goes in batches.
+
+    Ask for it again after `Recording.update`.
+    """
 
     def __init__(
         self, index: Index, reader: Reader, source: str, order: Sequence[str], test: TensorFilter | None = None
