@@ -60,8 +60,23 @@ IN_BFLOAT16 = """
 """
 LOW = "update(F.cross_entropy(head(body(xb.bfloat16())), yb))"
 COMPILED = "model = torch.compile(lambda xb, yb: F.cross_entropy(head(body(xb)){}, yb), backend='aot_eager')  # here"
+INFERENCE = """
+model.{}()
+with torch.inference_mode():
+    print(F.cross_entropy(model(x), y).item())  # here
+"""
+OVER_TIME = "out = head(body(xb)).view(4, 5, 3).log_softmax({})  # here\nupdate(F.nll_loss(out.view(-1, 3), yb))"
+
+
+def evaluated(layer, mode):
+    training = loop("update(F.cross_entropy(model(xb), yb))", f"model = nn.Sequential(body, {layer}, head)")
+    return training + INFERENCE.format(mode)
+
 
 BUGS = {
+    "dropout in inference mode": ("wrong_mode", evaluated("nn.Dropout(0.2)", "train")),
+    "batch norm in inference mode": ("wrong_mode", evaluated("nn.BatchNorm1d(16, affine=False)", "train")),
+    "over time": ("softmax_misuse", loop(OVER_TIME.format(1))),
     "no_grad": (
         "gradient_cut",
         loop("with torch.no_grad():  # here\n    h = body(xb)\nupdate(F.cross_entropy(head(h), yb))"),
@@ -96,6 +111,11 @@ BUGS = {
     "compiled": ("softmax_misuse", loop("update(model(xb, yb))", COMPILED.format(".softmax(1)"))),
 }
 SOUND = {
+    "inference mode": evaluated("nn.BatchNorm1d(16, affine=False), nn.Dropout(0.2)", "eval"),
+    "over classes": loop(OVER_TIME.format(2)),
+    "columns of a matching": loop(
+        "scores = head(body(xb)) @ xb[:, :3].T\nupdate(F.nll_loss(scores.log_softmax(0), torch.tensor(range(20))))"
+    ),
     "custom function": loop("update(F.cross_entropy(head(Round.apply(body(xb))), yb))", STRAIGHT_THROUGH),
     "checkpoint": loop(
         "update(F.cross_entropy(head(checkpoint(body, xb.requires_grad_(), use_reentrant=True)), yb))",

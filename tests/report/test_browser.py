@@ -1,11 +1,14 @@
 """The pages in headless Chromium and Firefox."""
 
 import json
+import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
-from harness import execute, line_of
+from checks.manual import example
+from harness import execute, line_of, run_preloaded, write_script
 from reading.programs import Recorded
 
 import opscope
@@ -265,6 +268,28 @@ def test_the_story_has_the_curves_the_cause_and_the_example(story, visit, page_o
     )
     page.click(".story .cause a")
     assert page.evaluate("+document.activeElement.dataset.n") == line_of(STORIES, "# cause")
+
+
+@pytest.mark.torch
+def test_a_finding_leads_the_story_and_is_marked_in_the_source(visit, tmp_path):
+    done = run_preloaded(
+        write_script(tmp_path, example("dead_units")), tmp_path / "rec", framework="torch", verb="check"
+    )
+    recording = opscope.open(done.recording)
+    (finding,) = recording.findings()
+    page = visit(Path(recording.report(tmp_path / "page.html").file))
+    page.set_viewport_size({"width": 360, "height": 640})
+
+    assert "1 finding" in page.inner_text(".verdict") and "Healthy" not in page.inner_text("#answer")
+    assert finding.text in page.inner_text("article.finding") and finding.remedy in page.inner_text("article.finding")
+    assert "Also checked: gradient_cut" in page.inner_text("#answer") and page.evaluate(UNREADABLE) == []
+    page.click("article.finding figcaption a")
+    assert page.evaluate("+document.activeElement.dataset.n") == finding.line
+    assert page.get_attribute("button.line.finding", "data-n") == str(finding.line)
+
+    page = visit(Path(recording.report(tmp_path / "bare.html", values=False).file))
+    (least,) = re.findall(r"lay between (\S+)", finding.text)
+    assert "is flat at" in page.inner_text("article.finding") and least not in page.inner_text("article.finding")
 
 
 def test_the_path_has_the_line_of_a_library_and_the_users_call_once(visit, page_of):

@@ -66,8 +66,11 @@ def _is_updated_without_gradient(weight: Value) -> bool:
 
 
 def _is_a_target(one: Pass, weight: Value) -> bool:
-    """Whether its model's result is what a trained one is compared with."""
+    """Whether its model's result is what a trained one is compared with, and is no trained layer's input."""
     results = downstream(weight, lambda own: own in one.cone and own not in one.trained) | {weight}
+    layers = (user for value in results for user in one.trained.intersection(value.users) if user.op.is_layer)
+    if any(not one.weights.keys().isdisjoint(own.sources()) for layer in layers for own in layer.inputs):
+        return False
     return any(
         (user.kind in (Kind.SUB, Kind.LOSS, Kind.MUL) or user.primitive == "squareddifference")
         and any(own in one.trained and own.size == value.size for own in user.inputs)

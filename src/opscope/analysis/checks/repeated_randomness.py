@@ -9,7 +9,7 @@ from opscope.analysis.results import Finding
 from opscope.analysis.training.run import FEWEST_STEPS, Run
 from opscope.analysis.training.values import Value, downstream
 from opscope.recording.phrases import count
-from opscope.recording.vocabulary import Gauge
+from opscope.recording.vocabulary import Gauge, Phase
 
 _FEWEST_DRAWS = 6
 _LEAST_SHARE_REPEATED = 0.45
@@ -38,10 +38,12 @@ def _repeats(run: Run, draw: Value, drawn: dict[int, int]) -> bool:
     steps, prints = list(drawn), list(drawn.values())
     if len(steps) < _FEWEST_DRAWS or 1 - len(set(prints)) / len(prints) < _LEAST_SHARE_REPEATED:
         return False
-    if statistics.median(later - step for step, later in itertools.pairwise(steps)) > _WIDEST_SPACING:
-        return False
     again = next(at for at, own in enumerate(prints) if own in prints[:at])
     cycle = again - prints.index(prints[again])
+    if statistics.median(later - step for step, later in itertools.pairwise(steps)) > _WIDEST_SPACING:
+        # Of a compiled loop over steps, only the first is measured.
+        in_every_pass = run.has_loops and all(any(own.op is draw.op for own in one.cone) for one in run.passes)
+        return in_every_pass and cycle == 1 and _is_noise(draw) and not _begins_anew(run, steps[again])
     return cycle <= _SHORT_CYCLE or (
         cycle <= _LONGEST_CYCLE and _is_noise(draw) and _goes_on(run, steps[0], steps[again])
     )
@@ -63,4 +65,11 @@ def _goes_on(run: Run, first: int, again: int) -> bool:
     def loss_from(step: int) -> float:
         return sum(abs(run.losses.get(own, math.nan)) for own in range(step, step + FEWEST_STEPS))
 
-    return loss_from(again) < _STILL_LEARNING * loss_from(first)
+    at_first, before, after = map(loss_from, (first, again - FEWEST_STEPS, again))
+    return after < min(_STILL_LEARNING * at_first, (at_first + before) / 2) and not _begins_anew(run, again)
+
+
+def _begins_anew(run: Run, step: int) -> bool:
+    """Whether the step was read, and its loss comes from no weight that was updated."""
+    given = [own for one in run.all_passes if one.step == step for own in one.cone]
+    return bool(given) and not any(own.is_from_gradient or own.op.phase == Phase.OPTIMIZER for own in given)

@@ -1,9 +1,10 @@
 """A loss takes the softmax of what is a softmax already, or picks classes along another axis than the softmax's."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from opscope.analysis.axes import dimensions_of
+from opscope.analysis.axes import RESHAPES, dimensions_of
 from opscope.analysis.results import Finding
 from opscope.analysis.training.passes import Pass
 from opscope.analysis.training.placement import Placements, batch_lengths
@@ -13,6 +14,7 @@ from opscope.recording.vocabulary import Kind
 
 _FROM_LOGITS = ("softmaxcrossentropywithlogits", "sparsesoftmaxcrossentropywithlogits", "binarycrossentropywithlogits")
 _PICKING = ("gather", "gathernd", "takealongaxis", "index")
+_ALONG_THE_CLASSES = "Take the softmax along the axis of the classes."
 
 
 class _Softmax(NamedTuple):
@@ -41,7 +43,7 @@ def softmax_misuse(run: Run) -> Iterator[Finding]:
             )
             yield run.finding(first, "certain", text, "Give the loss the logits, and take the softmax only to predict.")
         for softmax in () if twice else softmaxes:
-            yield from _along_the_batch(run, one, softmax)
+            yield from list(_along_the_batch(run, one, softmax)) or _across_the_classes(run, one, softmax, softmaxes)
 
 
 def _softmax_at(value: Value) -> _Softmax | None:
@@ -97,7 +99,7 @@ def _along_the_batch(run: Run, one: Pass, softmax: _Softmax) -> Iterator[Finding
             f"{run.line(picks[0].op.stack)} picks a class for each example. So the examples compete with each other, "
             "and the classes do not."
         )
-        yield run.finding(softmax.result, "certain", text, "Take the softmax along the axis of the classes.")
+        yield run.finding(softmax.result, "certain", text, _ALONG_THE_CLASSES)
 
 
 def _picks_classes(one: Pass, value: Value, softmax: _Softmax, placements: Placements) -> bool:
@@ -110,3 +112,57 @@ def _picks_classes(one: Pass, value: Value, softmax: _Softmax, placements: Place
     # By labels that are one-hot, and were not themselves normalised over the batch.
     is_normalised = any(_softmax_at(own) for own in labels[0].sources())
     return value.kind in (Kind.MUL, Kind.XLOGY, Kind.LOSS) and labels[0].size == scores[0].size and not is_normalised
+
+
+def _across_the_classes(run: Run, one: Pass, softmax: _Softmax, softmaxes: list[_Softmax]) -> Iterator[Finding]:
+    """For any other axis, such as time, and for a batch that cannot be told by its length."""
+    logits, shape = softmax.logits, softmax.logits.shape or ()
+    if softmax.axis is None or not 0 <= softmax.axis < len(shape) or not _is_for_loss(one, softmax):
+        return
+    if any(other.axis != softmax.axis and other.logits.origin is logits.origin for other in softmaxes):
+        return  # both axes of a contrastive matrix
+    for pick in in_order(one.after(softmax.result)):
+        scores = pick.inputs[0]
+        axis = _axis_picked(pick) if scores.size == logits.size and _only_rearranges(softmax, scores) else None
+        if axis is None or not _is_last_choice(one, pick) or _may_be_a_matching(scores):
+            continue
+        if _stride_and_length(scores.shape or (), axis) != _stride_and_length(shape, softmax.axis):
+            text = (
+                f"This softmax of {shape_of(logits)} runs along axis {softmax.axis}, while the loss at "
+                f"{run.line(pick.op.stack)} picks a class along another. So the classes do not compete."
+            )
+            yield run.finding(softmax.result, "certain", text, _ALONG_THE_CLASSES)
+
+
+def _only_rearranges(softmax: _Softmax, scores: Value) -> bool:
+    """Whether the scores are the softmax or its logarithm, with each element in its place."""
+    while scores is not softmax.result and len(scores.inputs) == 1 and scores.primitive in (*RESHAPES, "log", "clone"):
+        scores = scores.inputs[0]
+    is_written_out = scores.primitive == "sub" and softmax.result in map(_unbroadcast, scores.inputs[1:])
+    return scores is softmax.result or (is_written_out and softmax.logits.size == scores.inputs[0].size)
+
+
+def _axis_picked(pick: Value) -> int | None:
+    before, after = pick.inputs[0].shape or (), pick.shape or ()
+    if pick.primitive.startswith("nllloss"):
+        return 1 if len(before) > 1 else None
+    changed = [axis for axis, lengths in enumerate(zip(before, after, strict=False)) if lengths[0] != lengths[1]]
+    is_pick = pick.primitive in _PICKING and len(before) == len(after) and len(changed) == 1 == after[changed[0]]
+    return changed[0] if is_pick else None
+
+
+def _is_last_choice(one: Pass, pick: Value) -> bool:
+    """Of labels, after which there is only an average. Otherwise it may choose a time step, or an expert."""
+    labels, later = pick.inputs[1:2], one.after(pick)
+    is_averaged = all(own.size == 1 or (len(own.inputs) == 1 and own.primitive in (*RESHAPES, "neg")) for own in later)
+    sums = (own for own in later if own.size == 1 and own.inputs[0].size != 1)
+    return any(map(one.is_data, labels)) and is_averaged and all(own.kind in (Kind.SUM, Kind.MEAN) for own in sums)
+
+
+def _may_be_a_matching(scores: Value) -> bool:
+    """If the labels name each column of a square once, either axis will do."""
+    return len(set((scores.shape or ())[-2:])) == 1
+
+
+def _stride_and_length(shape: tuple[int, ...], axis: int) -> tuple[int, int]:
+    return math.prod(shape[axis + 1 :]), shape[axis]

@@ -14,6 +14,7 @@ _FEWEST_DRAWS = 3  # of one input, for Monte Carlo dropout
 _TILING = (*BROADCASTS, "repeat", "tile", "repeatinterleave", "cat", "concat", "concatenate", "stack", "pack")
 _SAMPLING = ("multinomial", "statelessmultinomial", "categorical")
 _FROM_PYTHON = ("input", "liftfresh")
+_PASSING_ON = ("argument", "identity", "copy")
 _MOST_LAYERS = 16
 
 
@@ -24,10 +25,9 @@ def wrong_mode(run: Run) -> Iterator[Finding]:
 
 def _training_in_evaluation_mode(run: Run) -> Iterator[Finding]:
     rows = run.catalog.select("modes", "true ORDER BY step")
-    # A model that also runs in training mode is switched on purpose, as a GAN's critic is.
-    switched = {(row["model"], None if row["traced"] else row["step"]) for row in rows if row["training"]}
+    in_training = [row for row in rows if row["training"]]
     by_call: defaultdict[int, list[Row]] = defaultdict(list)
-    for row in (own for own in rows if switched.isdisjoint({(own["model"], own["step"]), (own["model"], None)})):
+    for row in (own for own in rows if not (own["training"] or _is_switched(run, own, in_training))):
         by_call[row["stack"]].append(row)
     for stack, (first, *later) in by_call.items():
         marks = [one.mark for one in run.all_passes if one.step >= first["step"]]
@@ -42,6 +42,16 @@ def _training_in_evaluation_mode(run: Run) -> Iterator[Finding]:
                 yield run.finding(marks[0], "suspected", text, remedy, stack=first["set_stack"])
             else:
                 yield run.finding(marks[0], "suspected", text, "Call it in training mode.", stack=stack)
+
+
+def _is_switched(run: Run, call: Row, in_training: list[Row]) -> bool:
+    """Whether the model also runs in training mode, and so is switched on purpose, as a GAN's critic is."""
+    others = [own for own in in_training if own["model"] == call["model"]]
+    if any(own["step"] == call["step"] or (own["traced"] and own["stack"] != call["stack"]) for own in others):
+        return True
+    # A function that was traced again may still be called in its first form.
+    later = (own for own in run.feeds_training if own.step > call["step"])
+    return any(own["traced"] for own in others) and any(dropped_by(own) or averaged_by(own) for own in later)
 
 
 def _is_updated(run: Run, call: Row) -> bool:
@@ -81,6 +91,8 @@ def _contents(run: Run) -> dict[Value, int]:
     for value in run.values.values():
         if value.primitive in _FROM_PYTHON:
             contents[value] = hash((value.shape, value.low, value.high))
+        elif value.primitive in _PASSING_ON and value.source in contents:
+            contents[value] = contents[value.source]
         elif value.is_draw or value.kind == Kind.INPUT or value.is_backward or not value.is_loaded:
             contents[value] = value.seq
         else:

@@ -20,7 +20,7 @@ _MOST_FILES, _MOST_LINES_WITH_OPS, _MOST_OPS, _OPS_PER_LINE = 40, 1000, 6000, 24
 _WHOLE_FILE, _WHOLE_FILES, _CONTEXT = 300, 4, 2
 
 _Place = tuple[int, int]  # a file's id, and a line
-Mark = Literal["origin", "cause", "path"]
+Mark = Literal["origin", "cause", "path", "finding"]
 
 
 def list_source(

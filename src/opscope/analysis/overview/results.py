@@ -62,7 +62,7 @@ class Line:
     omitted: int
     health: Health | None
     magnitude: float | None
-    mark: Literal["origin", "cause", "path"] | None
+    mark: Literal["origin", "cause", "path", "finding"] | None
 
 
 @dataclass(frozen=True)

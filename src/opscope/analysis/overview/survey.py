@@ -56,9 +56,16 @@ def _line_of(index: Index, cause: CauseSite, stacks: StackTable) -> str | None:
     return lines[frame.line - 1].strip() if frame.line and 0 < frame.line <= len(lines) else None
 
 
-def _marks(path: list[Site], origin: Site | None, causes: Sequence[Site]) -> list[tuple[Site, Mark]]:
+def _marks(
+    path: list[Site], origin: Site | None, causes: Sequence[Site], findings: Sequence[Site]
+) -> list[tuple[Site, Mark]]:
     """Of two marks for one line, the later holds."""
-    parts: dict[Mark, Sequence[Site]] = {"path": path, "cause": causes, "origin": path[:1] if origin else []}
+    parts: dict[Mark, Sequence[Site]] = {
+        "finding": findings,
+        "path": path,
+        "cause": causes,
+        "origin": path[:1] if origin else [],
+    }
     return [(site, mark) for mark, sites in parts.items() for site in sites]
 
 
@@ -73,7 +80,8 @@ def _with_process(
 ) -> Overview:
     measures = measure_sites(process)
     mark_masks(process, measures)
-    listings, ops = list_source(process, measures, _marks(path, origin, causes), path, stacks, allowance)
+    marks = _marks(path, origin, causes, found.why.findings)
+    listings, ops = list_source(process, measures, marks, path, stacks, allowance)
     inputs = {stop.site.name for stop in found.path if stop.role == "input"}
     chart = charts.origin_chart(process, measures, origin.name, inputs) if origin else None
     return replace(

@@ -8,13 +8,24 @@ _CARRYING = (Kind.VIEW, Kind.MOVE, Kind.CAST, Kind.MUL, Kind.DIV)
 
 def dropped_by(value: Value) -> Value | None:
     """The activation, if the op zeroes some of its elements at random."""
-    if value.primitive == "nativedropout":
-        return value.inputs[0] if value.inputs and not value.op.slot and value.attributes.get("train") else None
+    if _drops_within(value):
+        return value.inputs[0] if value.inputs and not value.op.slot else None
     if value.kind not in (Kind.MUL, Kind.WHERE) or not value.op.is_float:
         return None
     operands = [own for own in value.inputs if not _is_number(own)]
     masks = [own for own in operands if own.is_drawn and _is_mask(own)]
     return next((own for own in operands if own.is_activation), None) if (len(masks), len(operands)) == (1, 2) else None
+
+
+def _drops_within(value: Value) -> bool:
+    """As a fused kernel does, and any op that inference mode leaves whole."""
+    given = value.attributes
+    if value.primitive.endswith("dropout"):
+        return bool(given.get("p") and given.get("train"))
+    has_inner_layers = given.get("num_layers", 0) > 1
+    return value.is_forward and bool(
+        given.get("dropout_p") or (has_inner_layers and given.get("dropout") and given.get("train"))
+    )
 
 
 def _is_number(value: Value) -> bool:

@@ -86,7 +86,7 @@ class Pass:
         return downstream(value, self.cone.__contains__)
 
     def has_layer_after(self, value: Value) -> bool:
-        return any(own.kind == Kind.MATMUL and own.is_forward for own in self.after(value))
+        return any(own.op.is_layer and own.is_forward for own in self.after(value))
 
     @cached_property
     def terms(self) -> set[Value]:

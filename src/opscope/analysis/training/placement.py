@@ -25,7 +25,7 @@ class Placement(NamedTuple):
     stride: int | None
     reshape: Value | None = None
     has_impostor: bool = False
-    is_guess: bool = False  # the examples were lost on the way, and taken up again by their length
+    is_guess: bool = False  # their axis was chosen among two of its length, or was lost and taken up again by that
 
 
 def batch_lengths(one: Pass) -> list[int]:
@@ -92,7 +92,7 @@ class Placements:
             return was._replace(reshape=None, has_impostor=False)
         if old == new or was.has_impostor:
             return was
-        return was._replace(reshape=value, has_impostor=any(length == self.length for _, length in new - old))
+        return was._replace(reshape=value, has_impostor=any(length == self.length for _, length in new))
 
     def _moved(self, value: Value, at: int, axis: int, before: Shape, after: Shape) -> int | None:
         if (
@@ -103,18 +103,30 @@ class Placements:
             return axis + len(after) - len(before)
         if value.is_pointwise and after[: len(before)] == before:
             return axis  # a function such as `one_hot`, which goes by its last op
+        if value.op.is_recurrent:  # its sequence keeps the axes, and its last state ends in the batch's and its own
+            is_sequence = not value.op.slot and len(before) == len(after) == 3
+            return (
+                axis
+                if is_sequence
+                else len(after) - 2
+                if (at, axis) == (0, 1) and after[-2:-1] == (self.length,)
+                else None
+            )
         if value.primitive in _TILING and len(before) == len(after):
             return None if after[axis] % before[axis] else axis
         moved = axis_after(value, at, axis, before, after, dimensions_of(value, len(before)))
         if moved is None or not 0 <= moved < len(after) or after[moved] != before[axis]:
             return None
         is_ambiguous = max(before.count(before[axis]), after.count(before[axis])) > 1
-        is_told = value.primitive in (*TRANSPOSES, *BROADCASTS) or "dimension_numbers" in value.attributes
+        is_told = (
+            value.primitive in (*TRANSPOSES, *BROADCASTS, "stack", "pack") or "dimension_numbers" in value.attributes
+        )
         return moved if not is_ambiguous or is_told or (moved == axis and value.primitive != "einsum") else None
 
     def _joined(self, value: Value, placements: list[Placement | None]) -> Placement | None:
-        """An input that is broadcast, such as a bias, has no say against one that is not."""
+        """An input that is broadcast, such as a bias, has no say against one that is not. Nor has noise."""
         known = [(own, given) for own, given in zip(placements, value.inputs, strict=False) if own]
+        known = [pair for pair in known if not (pair[1].is_drawn and pair[1].op.is_float)] or known
         whole = [own for own, given in known if (given.shape or ())[:1] == (value.shape or ())[:1]]
         alike = whole or [own for own, _ in known]
         if len({own.stride for own in alike}) <= 1 or value.kind == Kind.MATMUL:
@@ -134,6 +146,8 @@ class Placements:
         if is_reduced:
             self._reduced.add(value)
         leading = shape[: 2 if len(shape) > 2 or not value.op.is_float else 1]
+        if not is_reduced and one.is_data(value) and not one.inputs_of(value) and shape[:2] == (self.length,) * 2:
+            return Placement(math.prod(shape[1:]), is_guess=True)  # by custom the examples come first
         if is_reduced or leading.count(self.length) != 1 or not (one.is_data(value) or value.is_activation):
             return None
         if shape[:2].count(self.length) > 1 and (len(shape) > 2 or not one.is_data(value)):

@@ -16,6 +16,7 @@ STEPPED = ("round", "rint", "floor", "ceil", "trunc", "sign", "sgn", "floordivid
 BROADCASTS = ("expand", "broadcast", "broadcastindim", "broadcastto")
 _LOSS_MARKS = ("backward", "gradient", "grad")
 _COUNTING = ("arange", "range", "linspace", "eye", "iota", "shape", "shapen", "size")
+_RECURRENT = re.compile("rnn|lstm|gru")
 _POINTWISE = re.compile(
     "neg|abs|(log)?sigmoid(forward)?|logistic|tanh|sin|cos|erfc?|gelu|silu|s?elu|softplus|leakyrelu|square|sign|round|"
     "floor|ceil|eq|ne|lt|le|gt|ge|(not|less|greater)?equal|less|greater|and|or|not"
@@ -39,7 +40,12 @@ class Op:
         self.attributes = attributes_of(row["attributes"])
         self.caller = caller  # the innermost frames of the user's code and of a library
         self.is_pointwise = self.kind in ELEMENTWISE or _POINTWISE.fullmatch(self.primitive) is not None
-        self.is_running_statistic = "batchnorm" in self.primitive and self.slot > 2 and self.phase == Phase.FORWARD
+        results = 1 if self.primitive == "batchnorm" else 3  # a kernel also gives the batch's own statistics
+        self.is_running_statistic = (
+            "batchnorm" in self.primitive and self.slot >= results and self.phase == Phase.FORWARD
+        )
+        self.is_recurrent = _RECURRENT.search(self.primitive) is not None
+        self.is_layer = self.kind == Kind.MATMUL or self.is_recurrent
         self.marks_loss = row["kernel"] in _LOSS_MARKS
         # A list of tensors in TensorFlow is a variant.
         self.is_float = "float" in self.dtype or "complex" in self.dtype or self.dtype == "variant"
@@ -157,7 +163,7 @@ def classify(value: Value) -> None:
     if value.is_backward:
         value.is_from_gradient = not value.is_constant
         return
-    is_layer = kind == Kind.MATMUL and value.is_forward
+    is_layer = value.op.is_layer and value.is_forward
     value.is_activation = value.is_forward and (is_layer or any(own.is_activation for own in of_this_step))
     value.is_from_gradient = not (is_layer or value.is_activation) and any(own.is_from_gradient for own in inputs)
 

@@ -54,7 +54,10 @@ class CheckingHooks:
     def _make_layer(self, initialise: Function, layer: Any, /, *args: Any, **kwargs: Any) -> None:
         initialise(layer, *args, **kwargs)
         with self._session.bookkeeping("a layer's definition"):
-            self._definitions[layer] = self._context.locator.here()
+            here, running = self._context.locator.here(), self._calls.running
+            # A library's layer makes its own parts when it is first called.
+            is_part = running and running[-1].stack.user_frame is here.user_frame
+            self._definitions[layer] = (self._definitions.get(running[-1].layer) if is_part else None) or here
 
     def _weight(self, handle: Any) -> Weight | None:
         if type(handle) is not private.EagerTensor or private.dtype_of(handle) != "resource":

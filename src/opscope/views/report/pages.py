@@ -26,6 +26,7 @@ from opscope.recording.errors import file_errors
 from opscope.recording.phrases import bad_counts, count, file_name, tensor_type
 from opscope.recording.version import __version__
 from opscope.views import cells
+from opscope.views.findings import coverage_sentences
 from opscope.views.info import ENDINGS
 from opscope.views.report import highlight, words
 from opscope.views.report.plots import plotting
@@ -156,7 +157,7 @@ def _templates() -> jinja2.Environment:
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     templates.globals |= {"words": words, "highlight": highlight, "count": count, "groupby": itertools.groupby}
     templates.globals |= {"tensor_type": tensor_type, "bad_counts": bad_counts, "ENDINGS": ENDINGS}
-    templates.globals |= {"NEAR": NEAR, "more_elements": more_elements}
+    templates.globals |= {"NEAR": NEAR, "more_elements": more_elements, "coverage_sentences": coverage_sentences}
     templates.filters |= {"figure": words.figure, "place": words.place}
     templates.filters |= {"file_name": file_name, "command": shlex.join, "clipped": words.clipped}
     return templates
