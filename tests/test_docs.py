@@ -10,6 +10,7 @@ import re
 import runpy
 import shlex
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -162,6 +163,15 @@ def test_every_other_command_is_well_formed(page):
                 BY_NAME[name].parse(rest, one_shot=True)
 
 
+def test_all_the_examples_can_be_run_in_one_clone():
+    """A recording is never overwritten, so a second command with the same folder would be refused."""
+    run = [block for page in PAGES for language, block in blocks(page) if language in ("console", "sh")]
+    writers = [words for block in run for words, _ in commands(block) if "-o" in words]
+    folders = Counter(words[words.index("-o") + 1] for words in writers)
+    assert folders["rec"] == 1
+    assert [name for name, count in folders.items() if count > 1 and not name.endswith(".html")] == []
+
+
 def test_the_api_reference_is_what_the_docstrings_give():
     written = runpy.run_path(str(ROOT / "docs/make_api.py"))["page"]()
     assert (ROOT / "docs/api.md").read_text("utf-8") == written, "run `make api`"
@@ -174,7 +184,7 @@ def test_the_api_reference_explains_every_public_name():
     assert {*opscope.__all__, *methods} - explained == {"__version__"}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"^```.*?^```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.M | re.S)
     for path, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
