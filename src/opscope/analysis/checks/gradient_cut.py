@@ -54,7 +54,7 @@ def _is_starved(run: Run, one: Pass, value: Value, cut: Value) -> bool:
 
 
 def _is_updated_without_gradient(weight: Value) -> bool:
-    """A custom rule can give a gradient where the ops show none."""
+    """A custom rule can give a gradient where the ops show none. A mask, which freezes it, adds bare zeros."""
     step = min((own.step for own in weight.users), default=weight.step)
 
     def alike(values: list[Value]) -> list[Value]:
@@ -62,14 +62,16 @@ def _is_updated_without_gradient(weight: Value) -> bool:
 
     sums = [own for own in reachable([weight], lambda own: alike(own.users)) if own.kind in SUMS]
     terms = reachable(sums, lambda own: alike(own.inputs))
-    return bool(sums) and not any(own.is_backward and own.is_from_gradient for own in terms)
+    is_masked = all(any(not own.inputs for own in total.inputs if own.size == weight.size) for total in sums)
+    return not is_masked and not any(own.is_backward and own.is_from_gradient for own in terms)
 
 
 def _is_a_target(one: Pass, weight: Value) -> bool:
     """Whether its model's result is what a trained one is compared with, and is no trained layer's input."""
     results = downstream(weight, lambda own: own in one.cone and own not in one.trained) | {weight}
-    layers = (user for value in results for user in one.trained.intersection(value.users) if user.op.is_layer)
-    if any(not one.weights.keys().isdisjoint(own.sources()) for layer in layers for own in layer.inputs):
+    users = {user for value in results if value.op.is_float for user in one.trained.intersection(value.users)}
+    operands = (each for user in users if user.op.is_layer for own in user.inputs for each in own.sources())
+    if not one.weights.keys().isdisjoint(operands) or any(map(one.has_layer_after, users)):
         return False
     return any(
         (user.kind in (Kind.SUB, Kind.LOSS, Kind.MUL) or user.primitive == "squareddifference")

@@ -26,7 +26,10 @@ def hidden_non_finite(run: Run) -> Iterator[Finding]:
 
 def _finding(run: Run, row: Row, birth: Op, hider: Value) -> Finding:
     forward = None if birth.forward_site is None else run.loader.ops.get(birth.forward_site)
-    if row["nan"]:
+    born = run.catalog.event(row["birth_seq"]) or {}
+    if row["nan"] and born.get("nan") == 0:  # what is replaced is not what was born
+        made, remedy = f"gives an Inf that leads to {count(row['nan'], 'NaN')}", "Keep the op's result within range."
+    elif row["nan"]:
         made, remedy = f"gives {count(row['nan'], 'NaN')}", "Keep the op's inputs within its range and its domain."
     else:
         made, remedy = f"overflows {birth.dtype} in {count(row['inf'], 'element')}", "Use a wider dtype, or scale down."

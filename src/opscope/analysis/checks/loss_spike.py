@@ -94,7 +94,8 @@ def _in_compiled_code(value: Value, row: Row) -> _Cause:
 
 def _by_its_range(value: Value, usual: float, suspects: list[Value], unmeasured: list[Value]) -> _Cause | None:
     reaches = f"{value.op.name} reaches {_short(value.magnitude or 0)}, where it usually stays within {_short(usual)}"
-    if value.kind in (Kind.RECIPROCAL, Kind.RSQRT) or (value.kind == Kind.DIV and len(value.inputs) == 2):
+    has_divisor = value.kind == Kind.DIV and len(value.inputs) + ("x" in value.attributes) == 2
+    if has_divisor or value.kind in (Kind.RECIPROCAL, Kind.RSQRT):
         divisor = value.inputs[-1].origin
         has_one_sign = divisor.low is not None and divisor.high is not None and divisor.low * divisor.high > 0
         least = f": its divisor falls to {_short(min(divisor.low or 0, divisor.high or 0, key=abs))}" * has_one_sign

@@ -74,6 +74,8 @@ def _is_meant_to_train(run: Run, idle: _Idle, *, trains: bool) -> bool:
     weight, one, value = idle
     if run.is_pytorch:
         return weight.is_held or (trains and not run.was_loaded(weight))
+    if weight.is_held and _is_gradient_part_of_a_loss(run, idle):
+        return False
     if weight.is_held:
         is_gradient_used = any(own.is_from_gradient and not own.is_backward for own in run.values.values())
         return trains or not is_gradient_used or _next_value(value) is not None
@@ -81,6 +83,13 @@ def _is_meant_to_train(run: Run, idle: _Idle, *, trains: bool) -> bool:
     readers = {user for own in value.copies() for user in own.users}
     trained = (own for own in one.cone & one.weights.keys() if one.weights[own].is_written)
     return any(not readers.isdisjoint(one.after(own)) for own in trained) and not run.was_loaded(weight)
+
+
+def _is_gradient_part_of_a_loss(run: Run, idle: _Idle) -> bool:
+    """As that of an input is, in a physical law or a penalty."""
+    passes = [own for own in run.all_passes if own.step == idle.one.step]
+    asked = [own.mark.seq for own in passes if own.mark.op.stack == idle.weight.holder_stack]
+    return bool(asked) and any(own.is_backward and own.seq > asked[-1] for one in passes for own in one.cone)
 
 
 def _next_value(weight: Value) -> Value | None:
@@ -102,9 +111,9 @@ def _finding(run: Run, idle: list[_Idle], stale: list[Weight]) -> Finding:
     if run.is_pytorch and weight.is_held:
         text += f" This optimizer holds {them}, and never made an update."
         return run.finding(one.mark, "certain", text, "Call its step() after each backward pass.", stack=holder)
-    if not run.is_pytorch and (dropped := _next_value(value)):
+    if not run.is_pytorch and (dropped := (within_call := _next_value(value)) or _next_value(value.origin)):
         text += f" A new value is computed at {run.line(dropped.op.stack)}, but the next step is given the old one."
-        stack = (value if value.primitive == "argument" else dropped).op.stack
+        stack = (value if within_call and value.primitive == "argument" else dropped).op.stack
         return run.finding(one.mark, "certain", text, "Keep what the update returns, for the next step.", stack=stack)
     remedy = f"Include {them} in the update, and register any layer that a plain list or dict holds. Or freeze {them}."
     if run.is_pytorch:

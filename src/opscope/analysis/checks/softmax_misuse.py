@@ -58,7 +58,10 @@ def _softmax_at(value: Value) -> _Softmax | None:
     if value.kind == Kind.DIV and len(value.inputs) == 2 and logits.primitive == "exp":
         total = _unbroadcast(value.inputs[1])
         return _written_out(total, value, gives_probabilities=True) if total.inputs[:1] == [logits] else None
-    return _written_out(_unbroadcast(logits), value, gives_probabilities=False) if value.kind == Kind.LOG else None
+    if value.kind != Kind.LOG:
+        return None
+    total = logits.inputs[0] if logits.primitive == "abs" and logits.inputs else logits  # as in JAX's logsumexp
+    return _written_out(_unbroadcast(total), value, gives_probabilities=False)
 
 
 def _written_out(total: Value, result: Value, *, gives_probabilities: bool) -> _Softmax | None:

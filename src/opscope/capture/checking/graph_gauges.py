@@ -70,7 +70,9 @@ class GraphGauges:
         elif kind is Kind.INPUT and "float" in dtype:
             yield _Gauged(Gauge.INPUT, position, [position])
         elif place.phase is Phase.FORWARD and "float" in dtype and "softmax" not in place.type.op:
-            divisors = inputs[1:] if kind is Kind.DIV else inputs if kind in (Kind.RSQRT, Kind.RECIPROCAL) else []
+            divides_a_literal = kind is Kind.DIV and "x" in dict(node.site.attributes)
+            is_inverse = divides_a_literal or kind in (Kind.RSQRT, Kind.RECIPROCAL)
+            divisors = inputs if is_inverse else inputs[1:] if kind is Kind.DIV else []
             for at in divisors[:1]:
                 if nodes[at].inputs and math.prod(nodes[at].shape or ()) <= _LARGEST_DIVISOR:
                     yield _Gauged(Gauge.DIVISOR, position, [at])
