@@ -10,13 +10,14 @@ from opscope.analysis.diff.events import MASK, Array, Events
 from opscope.recording.vocabulary import Kind
 
 _MOST_VISITED = 200
-_FIRST_OPERAND, _SECOND_OPERAND = ("x", "input", "self"), ("y", "other", "exponent", "scalar", "min")
+_FIRST_OPERAND, _SECOND_OPERAND = ("x", "x1", "input", "self"), ("y", "x2", "other", "exponent", "scalar", "min")
 _AXES = ("dim", "axes", "axis", "dimension", "reduction_indices")
 _DECORATION = re.compile(r"^(native|safe|reduce|mkldnn|cudnn)_|v\d$|_")
 _SYNONYMS = {
     "swish": "silu", "logistic": "sigmoid", "realdiv": "div", "truedivide": "div", "multiply": "mul", "biasadd": "add",
     "subtract": "sub", "power": "pow", "integerpow": "pow", "amax": "max", "amin": "min", "absolute": "abs",
     "maskedfill": "where", "select": "where", "selectn": "where", "varmean": "var", "stdmean": "std",
+    "linalgvectornorm": "norm",
 }  # fmt: skip
 
 

@@ -2,12 +2,17 @@
 
 import math
 
+import numpy as np
+
+from opscope.analysis.diff.events import NONE
 from opscope.analysis.diff.expressions import Expressions
 from opscope.analysis.diff.functions.function import Function, Option
+from opscope.recording.sketch import sketch
 from opscope.recording.vocabulary import Kind
 
 _MOST_OPS = 6
 _UNMASKED = "not masked"
+_LATER, _EARLIER = "over the later keys", "over the earlier keys"
 
 
 def softmax(terms: Expressions, key: int) -> Function | None:
@@ -48,6 +53,8 @@ def attention(terms: Expressions, key: int) -> Function | None:
     elif (zeros := terms.events.row(shares.result).get("zeros")) is not None:
         shape = terms.events.dimensions(shares.result)
         options["mask"] = _mask(zeros / max(math.prod(shape), 1), shape[-2:], masks[-1])
+        if "axis" in options and options["axis"].value == -1:
+            options |= _triangle(terms, masks[-1], shape, zeros)
     ops = frozenset([*shares.ops, *scoring, *mixing, *scalings])
     return Function("attention", scoring[-1], ops, mixing[-1], operands + values, options)
 
@@ -87,6 +94,7 @@ def _fused(terms: Expressions, key: int) -> Function | None:
         seen = min(rows, columns)
         hidden = seen * columns - seen * (seen + 1) // 2 if given.get("is_causal") else 0
         options["mask"] = _mask(hidden / (rows * columns), [rows, columns], key)
+        options |= _side(_LATER, key) if hidden else {}
     elif not given.get("is_causal") and (share := _hidden_by(terms, tensors[3])) is not None:
         options["mask"] = _mask(share, [rows, columns], key)
     return Function("attention", key, frozenset([key, *scalings]), key, [*operands, tensors[2]], options)
@@ -100,6 +108,36 @@ def _hidden_by(terms: Expressions, mask: int) -> float | None:
     if row.get("neg_inf"):
         return float(row["neg_inf"] / events.size[mask])
     return float(1 - row["zeros"] / events.size[mask]) if row.get("zeros") and events.max[mask] == 0 else None
+
+
+def _triangle(terms: Expressions, masking: int, shape: list[int], hidden: int) -> dict[str, Option]:
+    """The side of the diagonal that is hidden, if just one is. Either side hides as many scores."""
+    events, side = terms.events, shape[-1]
+    if shape[-2:] != [side, side] or 2 * side * hidden != math.prod(shape) * (side - 1):
+        return {}
+    mask = masking
+    for _ in range(_MOST_OPS):
+        if (mask := next((own for own in events.inputs(mask) if _may_be_mask(terms, own, side)), NONE)) == NONE:
+            return {}
+        if events.size[mask] == side**2 and (events.min[mask], events.max[mask]) == (0, 1):
+            break
+        if "transpose" in terms.name(mask) or terms.name(mask) in ("t", "permute", "swapaxes"):
+            return {}
+    own, lower = [column[mask] for column in events.sketch], np.tri(side, dtype=bool)
+    # Whether True keeps a score or hides it, the diagonal is known to be kept.
+    for value, kept in ((_LATER, lower), (_EARLIER, lower.T)):
+        if any(np.allclose(own, sketch(pattern), rtol=1e-4, atol=1e-4) for pattern in (kept, ~kept)):
+            return _side(value, masking)
+    return {}
+
+
+def _may_be_mask(terms: Expressions, event: int, side: int) -> bool:
+    events = terms.events
+    return bool(events.size[event] >= side**2 and not events.is_deep[event] and events.min[event] != events.max[event])
+
+
+def _side(value: str, event: int) -> dict[str, Option]:
+    return {"triangle": Option("The mask", value, event, is_estimate=True)}
 
 
 def _back_to_product(terms: Expressions, event: int, most: int) -> list[int]:

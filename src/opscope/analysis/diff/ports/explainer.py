@@ -9,12 +9,14 @@ from opscope.analysis.diff.ports.operands import Operands
 from opscope.analysis.diff.ports.reason import Reason, arguments, only_one_runs
 from opscope.analysis.diff.ports.training import in_loss, in_training
 from opscope.analysis.diff.ports.twins import NEAR
+from opscope.analysis.diff.relevance import JUMP
 from opscope.analysis.diff.results import Cause, Change
 
 _MOST_EXTRA = 3
 _ARITHMETIC = ("add", "sub", "mul", "div", "sum", "mean", "exp", "log", "sqrt", "rsqrt", "pow", "argmax", "argmin")
 _ACTIVATIONS = ("gelu", "silu", "relu", "tanh", "sigmoid")
 _WHOLE_LAYERS = ("transformerencoderlayerfwd", "multiheadattention")
+_DTYPE_HINT = "If that is meant, give a tolerance that suits the narrower dtype."
 # What is left to differ once the values and the known options agree.
 _SUSPECTS = {
     "attention": "Look at which scores the mask hides, at any bias on them, and at which heads share keys.",
@@ -41,6 +43,7 @@ class Explainer:
             or self.operands(fork.bound).of(a, b)
             or self._options(a, b, self._recogniser.differences(a, b, estimates=True))
             or self._next_options(a, b)
+            or self._narrower(a, b)
             or self._unexplained(a, b)
         )
 
@@ -65,11 +68,27 @@ class Explainer:
             return self._options(one, other, found)
         return None
 
+    def _narrower(self, a: Function, b: Function) -> Reason | None:
+        """If one run computes it in a dtype whose rounding accounts for the error."""
+        events = self._events
+        ops = [max([own.key, *sorted(own.ops), *own.operands], key=lambda op: events.roundoff[op]) for own in (a, b)]
+        ours, theirs = events.roundoff[ops]
+        if ours == theirs or self._levels.twins.likeness(a.result, b.result) > JUMP * max(ours, theirs):
+            return None
+        change = Change("dtype", *(events.facts(op).dtype for op in ops))
+        text = f"The dtype is {change.a} in A and {change.b} in B, and its rounding accounts for the difference."
+        return Reason(Cause.DTYPE, a.key, b.key, text, (a.result, b.result), [_DTYPE_HINT], [change])
+
     def _other_functions(self, fork: Fork) -> Reason:
         events, a, b = self._events, fork.a, fork.b[0]
         ours, theirs = self._onwards(a, fork.bound), self._onwards(b, fork.bound)
         extra_a, extra_b = _before(ours, theirs[0].name), _before(theirs, ours[0].name)
-        if bool(extra_a) != bool(extra_b):
+        # An attention that is spelt out in some unknown way begins with a product too, but with one of two activations.
+        is_spelt = any(
+            own.is_product and events.is_deep[own.operands[:2]].all() and "attention" in (one.name for one in extra)
+            for own, extra in ((theirs[0], extra_a), (ours[0], extra_b))
+        )
+        if bool(extra_a) != bool(extra_b) and not is_spelt:
             extra = extra_a or extra_b
             drops = any(events.facts(own).draws for own in self.operands(fork.bound).unshared_behind(extra[-1].result))
             # What the extra ops make is compared with what the other run goes on with.
@@ -78,7 +97,7 @@ class Explainer:
             run, results = ("A", (made, instead)) if extra_a else ("B", (instead, made))
             return only_one_runs(run, self._names(extra), a, b, results, [MODE_HINT] * drops)
         names = self._names(extra_a or ours[:1]), self._names(extra_b or theirs[:1])
-        if {ours[0].name, theirs[0].name}.isdisjoint(_ACTIVATIONS) and (loss := in_loss(events, a, b)):
+        if {ours[0].name, theirs[0].name}.isdisjoint(_ACTIVATIONS) and (loss := in_loss(self._recogniser.terms, a, b)):
             return loss
         text = f"A runs {names[0]} where B runs {names[1]}."
         details = [] if ours[0].is_product or theirs[0].is_product else arguments(events, a, b)

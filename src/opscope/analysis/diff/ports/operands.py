@@ -40,12 +40,14 @@ class Operands:
         if only_a and only_b:
             size = self._events.size
             alike = ((one, other) for one in only_a for other in only_b if size[one] == size[other])
-            return self._other_operand(here, *next(alike, (only_a[0], only_b[0])))
+            one, other = next(alike, (only_a[0], only_b[0]))
+            return self._other_operand(here, one, other, (self._reader(a, one), self._reader(b, other)))
         if only_a or only_b:
             run, function, extra = ("A", a, only_a[0]) if only_a else ("B", b, only_b[0])
             if function.is_product and function.operands[2:] == [extra]:
                 return replace(here, explanation=f"Only {run} adds a bias here.")
-            return replace(here, explanation=f"It is given different tensors: only {run} reads {self._origin(extra)}.")
+            text = f"It is given different tensors: only {run} reads {self._origin(extra)}."
+            return replace(here, explanation=text, a=self._reader(a, extra), b=self._reader(b, extra))
         if a.name == "matmul":
             return self._layout_of_product(here, [pair for pair in pairs if pair[0] in a.operands[:2]])
         roles = [(a.operands.index(one), b.operands.index(other)) for one, other in pairs]
@@ -88,6 +90,12 @@ class Operands:
                 return sorted(found)
         return []
 
+    def _reader(self, function: Function, operand: int) -> int:
+        """The op that takes it in. A function that is spelt out may read its gain lines away from its main op."""
+        events = self._events
+        readers = function.ops.intersection(events.readers(operand).tolist())
+        return function.key if function.key in readers else min(readers, default=function.key)
+
     def _is_same(self, a: int, b: int) -> bool:
         """One run may have broadcast it."""
         size = self._events.size
@@ -122,9 +130,9 @@ class Operands:
             return replace(here, explanation=f"{text}.", details=[_SQUARE_HINT])
         return replace(here, explanation=f"{text}, or reshaped where it needs a transpose.")
 
-    def _other_operand(self, here: Reason, a: int, b: int) -> Reason:
-        """The function is the same, and is given `a` in one run and `b` in the other."""
-        events, here = self._events, replace(here, results=(a, b))
+    def _other_operand(self, here: Reason, a: int, b: int, readers: tuple[int, int]) -> Reason:
+        """The function is the same, and its `readers` are given `a` in one run and `b` in the other."""
+        events, here = self._events, replace(here, a=readers[0], b=readers[1], results=(a, b))
         sides = self.unshared_behind(a), self.unshared_behind(b)
         entries = [[own for own in side if self._enters(own) or events.facts(own).draws] for side in sides]
         if all(entries):

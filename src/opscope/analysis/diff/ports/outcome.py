@@ -45,7 +45,8 @@ def compare_port(events: Events, tolerance: Tolerance) -> Outcome:
         outcome.path = growth.path_from(pairs, start) if is_compared[start] else []
         outcome.growth = growth.over_steps(pairs, int(events.step[start]))
     else:
-        outcome.doubts += _not_shared(levels)
+        doubts, outcome.notes = _not_shared(levels)
+        outcome.doubts += doubts
         outcome.growth = growth.over_steps(pairs, 0)
         if rearranged := int((in_a & levels.twins.is_rearranged & levels.computes).sum()):
             outcome.notes.append(
@@ -88,7 +89,7 @@ def _parting(events: Events, finding: Finding) -> Parting:
         explanation=reason.explanation,
         details=reason.details,
         changes=reason.changes,
-        figures=figures(events, *reason.results),
+        figures=[] if reason.may_be_unlike and finding.error is None else figures(events, *reason.results),
         error=finding.error,
         input_error=finding.before,
         source_a=events.excerpts(reason.a),
@@ -96,12 +97,12 @@ def _parting(events: Events, finding: Finding) -> Parting:
     )
 
 
-def _not_shared(levels: Levels) -> list[str]:
-    """Why the runs cannot be called the same, though they part nowhere."""
+def _not_shared(levels: Levels) -> tuple[list[str], list[str]]:
+    """Why the runs cannot be called the same, though they part nowhere, and what was passed over as logging."""
     events, twins = levels.events, levels.twins
     is_proof = levels.computes & twins.agrees & (events.is_deep if events.is_deep.any() else True)
     if not is_proof.any():
-        return ["the runs compute no value in common, so give both the same weights and the same batch"]
+        return ["the runs compute no value in common, so give both the same weights and the same batch"], []
     # A pass that builds a model from random weights shares at most the batch.
     shared_inputs = np.bincount(events.reader[levels.is_anchored[events.source]], minlength=events.count)
     is_real = is_proof | (events.are(lambda site: site.kind == Kind.MATMUL) & (shared_inputs > 1))
@@ -113,12 +114,20 @@ def _not_shared(levels: Levels) -> list[str]:
     if any(site.trains for site in events.sites):
         is_kept &= events.from_gradient | ~events.is_aside
     is_kept |= events.are(lambda site: site.makes_activation) & ~events.from_gradient
-    is_lone &= events.spread(
-        is_lone & is_kept, is_lone[events.source] | ~levels.computes[events.source], backwards=True
-    )
-    firsts = [(run, np.flatnonzero(is_lone & side)[:1]) for run, side in (("A", ~events.in_b), ("B", events.in_b))]
-    return [
+    counts = events.spread(is_lone & is_kept, is_lone[events.source] | ~levels.computes[events.source], backwards=True)
+    is_metric = events.spread(is_real, ~is_real[events.reader]) & ~is_real & ~twins.agrees & (events.roundoff > 0)
+    is_logged = is_lone | (is_metric & events.are(lambda site: not (site.only_moves or site.slot)))
+    is_logged &= levels.is_last & (events.size == 1) & ~events.from_gradient
+    doubts = [
         f"only {run} has the result of {events.place(event)} in step {events.step[event]}, and what follows from it"
-        for run, found in firsts
-        for event in found
+        for run, event in _first_of_each(events, is_lone & counts)
     ]
+    return doubts, [
+        f"only {run} has the number from {events.place(event)}, which is taken for logging"
+        for run, event in _first_of_each(events, is_logged)
+    ]
+
+
+def _first_of_each(events: Events, chosen: Array) -> list[tuple[str, int]]:
+    sides = ("A", ~events.in_b), ("B", events.in_b)
+    return [(run, event) for run, side in sides for event in np.flatnonzero(chosen & side)[:1].tolist()]

@@ -12,7 +12,10 @@ _MOST_ARGUMENTS = 8
 
 @dataclass(frozen=True)
 class Reason:
-    """`a` and `b` are the ops to show. The run that `lacks` the op goes on with its own. `results` are compared."""
+    """`a` and `b` are the ops to show. The run that `lacks` the op goes on with its own. `results` are compared.
+
+    If they `may_be_unlike`, each is some stage of a longer computation, and the same one only if they are near.
+    """
 
     cause: Cause
     a: int
@@ -22,6 +25,7 @@ class Reason:
     details: list[str] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     lacks: str | None = None
+    may_be_unlike: bool = False
 
 
 def arguments(events: Events, a: int, b: int) -> list[str]:

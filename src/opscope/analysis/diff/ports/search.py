@@ -12,13 +12,14 @@ from opscope.analysis.diff.ports.explainer import Explainer
 from opscope.analysis.diff.ports.forks import Fork, Forks
 from opscope.analysis.diff.ports.levels import RELATED, Levels
 from opscope.analysis.diff.ports.reason import Reason
+from opscope.analysis.diff.ports.statistics import checks_a_result, is_statistic
 from opscope.analysis.diff.relevance import JUMP
 from opscope.analysis.diff.results import Cause
 from opscope.recording.vocabulary import Kind
 
 _MOST_EXPLAINED = 100
 _MOST_ENDINGS = 100
-_ROUNDING = (Cause.AMPLIFIED, Cause.KERNEL)
+_ROUNDING = (Cause.AMPLIFIED, Cause.KERNEL, Cause.DTYPE)
 _CERTAIN = (Cause.ATTRIBUTE, Cause.LAYOUT, Cause.WEIGHT, Cause.INPUT, Cause.RANDOM)
 _STATISTICS = (Kind.SUM, Kind.MEAN, Kind.NORM, Kind.VARIANCE, Kind.EXTREMUM)
 
@@ -72,38 +73,53 @@ class PortSearch:
 
     def slight_changes(self) -> list[Reason]:
         """Options that differ, to an effect that is within the tolerance."""
-        slight = [each.reason for each in self._found if not each.is_beyond]
-        return [reason for reason in slight if reason.cause == Cause.ATTRIBUTE and reason.changes]
+        slight = [each.reason for each in self._found if not each.is_beyond and each.reason.cause == Cause.ATTRIBUTE]
+        # Results of other sizes are other stages, as of a mean that one run takes axis by axis.
+        return [reason for reason in slight if reason.changes and len({*self._events.size[[*reason.results]]}) == 1]
 
     def _findings(self) -> Iterator[Finding]:
         levels = self._levels
-        for fork in Forks(levels):
-            if self._has_training and self._events.is_aside[[fork.a, fork.b[0]]].all():
-                continue
-            reason = self._explainer.at(fork)
-            if self._is_logging(fork, reason):
-                continue
-            error, jump = self._error(*reason.results), float(levels.jump[fork.a])
+        for fork, reason in filter(None, map(self._explained, Forks(levels))):
+            error, jump = self._error(reason), float(levels.jump[fork.a])
             is_beyond = bool(levels.is_beyond[fork.a] and levels.is_beyond[fork.b[0]])
             # An option counts by its own result, however much a sum then dilutes the error, unless that is all gone.
             if reason.cause == Cause.ATTRIBUTE and reason.changes and jump >= JUMP and error is not None:
                 is_beyond |= error < RELATED and not self._twins.agrees[reason.results[0]]
             yield Finding(fork.a, reason, error, float(levels.inherited[fork.a]), jump, is_beyond)
 
+    def _explained(self, fork: Fork) -> tuple[Fork, Reason] | None:
+        """A line that logs may come before the one that stands for A's."""
+        if self._has_training and self._events.is_aside[[fork.a, fork.b[0]]].all():
+            return None
+        reason = self._explainer.at(fork)
+        if not self._is_logging(fork, reason):
+            return fork, reason
+        rest = [b for b in fork.b[1:] if not is_statistic(self._twins, b)]
+        is_passed = rest and is_statistic(self._twins, fork.b[0]) and not is_statistic(self._twins, fork.a)
+        return self._explained(fork._replace(b=rest)) if is_passed else None
+
     def _is_logging(self, fork: Fork, reason: Reason) -> bool:
         """Whether each run reports another statistic of the same value, or one that is all rounding."""
         events = self._events
         kinds = {events.facts(op).kind for op in (fork.a, fork.b[0])}
         aside = [op for op in (fork.a, fork.b[0]) if events.is_aside[op]]
+        if any(checks_a_result(self._twins, op) for op in aside):
+            return True
         if len(aside) == 1:  # the other run's op is a part of its model, and has no counterpart here
-            return reason.cause == Cause.OP and (self._has_training or events.facts(aside[0]).kind in _STATISTICS)
+            reduces = events.facts(aside[0]).kind in _STATISTICS and is_statistic(self._twins, aside[0])
+            return reason.cause == Cause.OP and (self._has_training or reduces)
         if not aside or kinds.isdisjoint(_STATISTICS):
             return False
-        return reason.cause == Cause.AMPLIFIED or (reason.cause == Cause.OP and kinds != {Kind.SUM, Kind.MEAN})
+        if reason.cause == Cause.OP and kinds != {Kind.SUM, Kind.MEAN}:
+            return any(is_statistic(self._twins, op) for op in aside)
+        return reason.cause == Cause.AMPLIFIED
 
-    def _error(self, a: int, b: int) -> float | None:
+    def _error(self, reason: Reason) -> float | None:
+        a, b = reason.results
+        if reason.cause == Cause.LAYOUT:  # the order of the elements is what differs
+            return self._twins.in_order(a, b) if self._events.shape[a] == self._events.shape[b] else None
         error = self._twins.likeness(a, b)
-        is_comparable = error < RELATED or self._events.shape[a] == self._events.shape[b]
+        is_comparable = error < RELATED or (self._events.shape[a] == self._events.shape[b] and not reason.may_be_unlike)
         return error if is_comparable else None
 
     def _drift(self) -> Finding | None:
