@@ -263,3 +263,24 @@ def test_the_command_compares_runs_and_ranks(record, tmp_path):
     for options, message in (({"rtol": -1}, "rtol must be"), ({"rank_b": 7}, "has no rank 7, only ranks 0 to 1")):
         with pytest.raises(opscope.OpscopeError, match=message):
             opscope.open(a).diff(job, **options)
+
+
+def test_another_learning_rate_is_named_though_the_update_shows_only_its_product_with_the_decay(diff):
+    def step(rate=0.001):
+        weight = torch.ones(4, requires_grad=True)
+        optimizer = torch.optim.AdamW([weight], rate)
+        weight.square().sum().backward()
+        optimizer.step()
+
+    assert diff(step, rate=0.002).first.details == ["The learning rate of this step is 0.001 in A and 0.002 in B."]
+
+
+def test_a_weight_from_before_the_recording_is_not_passed_off_as_the_batch(diff):
+    layers, batches = [nn.Linear(4, 4) for _ in range(2)], [torch.rand(2, 4) for _ in range(2)]
+    models = [nn.Sequential(layer) for layer in layers]
+
+    def infer(model=0, batch=0):
+        models[model](batches[batch]).sum().item()
+
+    assert "may be a weight" in diff(infer, model=1).first.details[0]
+    assert diff(infer, batch=1).first.details == []

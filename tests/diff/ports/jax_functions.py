@@ -4,8 +4,9 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from weights import IMAGES, KERNEL, LABELS, OUTLIER, W1, W2, WIDE, X
+from weights import GAINS, IMAGES, IS_WORD, KERNEL, LABELS, OUTLIER, TARGETS, W1, W2, WIDE, X
 
 
 def hidden():
@@ -57,6 +58,36 @@ def behind_an_outlier(is_unmasked):
     return (x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-6)) @ w1
 
 
+def likelihood(labels):
+    shares = jax.nn.log_softmax(hidden().reshape(12, 16))
+    return jnp.take_along_axis(shares, labels[:, None], -1).mean()
+
+
+def squared_error(shifts):
+    """A line that logs comes before the loss."""
+    result = hidden()
+    return float(result.mean()), float(jnp.square(result - np.roll(TARGETS, shifts, 1)).mean())
+
+
+def attend(x, sees_later):
+    scores = (x @ W1) @ (x @ W2).swapaxes(1, 2) / 4.0
+    scores += jnp.where((jnp.triu if sees_later else jnp.tril)(jnp.ones((6, 6), bool)), 0, -1e9)  # triangle
+    return jax.nn.softmax(scores) @ (x @ W1.T)
+
+
+def with_gain(x, is_other):
+    normal = (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + 1e-5)
+    return normal * GAINS[int(is_other)]  # gain
+
+
+def narrow(x, is_narrow):
+    return jax.nn.gelu(x.astype("bfloat16") if is_narrow else x, approximate=False).astype("float32")
+
+
+def pool(counts_padding):
+    return hidden().mean(1) if counts_padding else (hidden() * IS_WORD[..., None]).sum(1) / IS_WORD.sum(1)[:, None]
+
+
 def train(name, slips, steps=3):
     slip = name if slips else None
     optimizer = optax.adam(0.02 if slip == "learning_rate" else 0.01)
@@ -97,5 +128,14 @@ FUNCTIONS = {
     "last_token": lambda slips: hidden()[:, 0 if slips else -1],
     "last_layout": flattened,
     "unported_end": lambda _: hidden(),
+    "triangle": between_layers(attend),
+    "gain": between_layers(with_gain),
+    "narrow": between_layers(narrow),
+    "pooling": pool,
+    "targets": squared_error,
+    "logged": lambda slips: float(abs(hidden()).max() if slips else hidden().sum()),
+    "labels": lambda slips: float(-likelihood(np.roll(LABELS, slips))),
+    "sign": lambda slips: float(likelihood(LABELS) if slips else -likelihood(LABELS)),
+    "self_check": lambda _: float(abs(hidden() - X @ W1).max()),
     **{name: functools.partial(train, name) for name in ("loss", "smoothing", "detach", "learning_rate")},
 }

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from weights import IMAGES, KERNEL, LABELS, OUTLIER, W1, W2, WIDE, X
+from weights import GAINS, IMAGES, IS_WORD, KERNEL, LABELS, OUTLIER, TARGETS, W1, W2, WIDE, X
 
 tensor = torch.tensor
 
@@ -26,6 +26,16 @@ def behind_an_outlier():
     heads = (x @ w1)[:, None]
     x = outlier + F.scaled_dot_product_attention(heads, heads, heads, scale=0.02, is_causal=True)[:, 0] @ w2
     return (x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt()) @ w1
+
+
+def evaluate():
+    with torch.no_grad():
+        return F.cross_entropy(hidden().flatten(0, 1), tensor(LABELS)).item()
+
+
+def attend(x):
+    heads = [(x @ tensor(weight))[:, None] for weight in (W1, W2, W1.T)]
+    return F.scaled_dot_product_attention(*heads, is_causal=True)[:, 0]
 
 
 def train():
@@ -56,5 +66,12 @@ FUNCTIONS = {
     "last_token": lambda: hidden()[:, -1],
     "last_layout": lambda: hidden().flatten(1),
     "unported_end": lambda: hidden().sigmoid(),
+    "triangle": between_layers(attend),
+    "gain": between_layers(lambda x: F.layer_norm(x, [16], tensor(GAINS[0]))),
+    "narrow": between_layers(F.gelu),
+    "pooling": lambda: (hidden() * tensor(IS_WORD)[..., None]).sum(1) / tensor(IS_WORD).sum(1, keepdim=True),
+    "targets": lambda: F.mse_loss(hidden(), tensor(TARGETS)).item(),
+    "logged": lambda: hidden().sum().item(),
+    **dict.fromkeys(("labels", "sign", "self_check"), evaluate),
     **dict.fromkeys(("loss", "smoothing", "detach", "learning_rate"), train),
 }

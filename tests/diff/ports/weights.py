@@ -38,3 +38,5 @@ IMAGES, KERNEL, LABELS = _draw(2, 3, 8, 8, scale=1), _draw(3, 3, 3, 3), _random.
 WIDE = _draw(96, 5)
 OUTLIER = X.copy()
 OUTLIER[0, 0, 0] = 3000
+TARGETS, GAINS = _draw(2, 6, 16, scale=1), _draw(2, 16, scale=0.1, mean=1)
+IS_WORD = np.arange(6) < np.array([[6], [4]])

@@ -13,8 +13,9 @@ from opscope.analysis.diff.functions.recogniser import Recogniser
 from opscope.analysis.diff.matching import Matching, is_same_op
 from opscope.analysis.diff.relevance import JUMP, Relevance
 from opscope.analysis.diff.results import Cause, Change, Parting
+from opscope.analysis.diff.updates import learning_rates
 from opscope.analysis.wording import attribute
-from opscope.recording.vocabulary import Kind
+from opscope.recording.vocabulary import Kind, Phase
 
 _MOST_NAMED = 6
 _MODES = {"training", "train", "is_training", "use_input_stats", "dropout_p"}
@@ -133,6 +134,12 @@ class Narrator:
         if root.cause == Cause.WEIGHT:
             modules = (events.facts(user).module for user in self._recogniser.terms.users(event))
             details += [f"It is used in module {module}." for module in list(filter(None, modules))[:1]]
+        if root.cause == Cause.INPUT and events.facts(event).kind == Kind.INPUT and events.facts(event).module:
+            details.append(
+                "A module is the first to read it, so it may be a weight or a buffer from before the recording."
+            )
+        if NONE not in (root.a, root.b) and events.facts(event).phase == Phase.OPTIMIZER:
+            details += learning_rates(events, root.a, root.b)
         if root.cause in (Cause.KERNEL, Cause.AMPLIFIED) and events.in_loop[events.inputs(event)].any():
             details.append("It ends a compiled loop, of which only the first iteration is compared. Look inside it.")
         if NONE not in (root.a, root.b) and self._is_permutation(root.shown):

@@ -2,11 +2,11 @@
 
 import math
 
-from opscope.analysis.diff.events import Events
 from opscope.analysis.diff.expressions import Expressions
 from opscope.analysis.diff.ports.reason import Reason, arguments
 from opscope.analysis.diff.ports.statistics import following
 from opscope.analysis.diff.results import Cause
+from opscope.analysis.diff.updates import learning_rates, step_figure
 from opscope.analysis.wording import number
 from opscope.recording.vocabulary import Kind, Phase
 
@@ -14,7 +14,8 @@ _MOST_NUMBERS = 12
 _MOST_VISITED = 200
 _SMALL_FACTORS = range(2, 257)
 _LOSSES = (Kind.CROSS_ENTROPY, Kind.CTC, Kind.LOSS)
-_HINT = "Look at the targets and any shift of them, at which of them count, and at the formula and its reduction."
+_UPDATE_HINT = "Look at the learning rate and its schedule, the weight decay, the betas, the epsilon and any clipping."
+_LOSS_HINT = "Look at the targets and any shift of them, at which of them count, and at the formula and its reduction."
 
 
 def in_training(terms: Expressions, a: int, b: int) -> Reason:
@@ -24,7 +25,7 @@ def in_training(terms: Expressions, a: int, b: int) -> Reason:
         hint = "Look for a detach or a stop_gradient that only one run has, or for a gradient written by hand."
         return Reason(Cause.OP, a, b, text, (a, b), [hint], may_be_unlike=True)
     text = "The runs update a weight differently."
-    details = ["Look at the learning rate and its schedule, the weight decay, the betas, the epsilon and any clipping."]
+    details = learning_rates(events, a, b) or [_UPDATE_HINT]
     for run, op in (("A", a), ("B", b)):
         if events.facts(op).phase == Phase.OPTIMIZER and (numbers := _numbers_of_update(terms, op)):
             details.append(f"The update of {run} uses {', '.join(number(value, '.6g') for value in numbers)}.")
@@ -39,14 +40,14 @@ def in_loss(terms: Expressions, a: int, b: int) -> Reason | None:
         events.facts(op).kind == Kind.MATMUL for ops in sides for op in ops[1:]
     ):
         return None
-    ours, theirs = (_loss_of_step(events, op) for op in (a, b))
+    ours, theirs = (step_figure(events, op, "loss") for op in (a, b))
     if None in (ours, theirs) and any(events.facts(op).kind in _LOSSES for ops in sides for op in ops):
         ours, theirs = (_last_number(terms, ops) for ops in sides)
     if ours is None or theirs is None or math.isclose(ours, theirs, rel_tol=1e-6):
         return None
     text = f"From the same predictions, the loss comes to {number(ours)} in A and {number(theirs)} in B."
     sizes = {int(events.size[own]) for ops in sides for op in ops for own in events.inputs(op)}
-    details = _between_losses(ours, theirs, sizes) or [_HINT, *arguments(events, a, b)]
+    details = _between_losses(ours, theirs, sizes) or [_LOSS_HINT, *arguments(events, a, b)]
     return Reason(Cause.OP, a, b, text, (a, b), details, may_be_unlike=True)
 
 
@@ -59,11 +60,6 @@ def _between_losses(ours: float, theirs: float, sizes: set[int]) -> list[str]:
         if math.isclose(ratio, whole, rel_tol=1e-5):
             return [f"One is {number(whole, 'd')} times the other: look for a factor, or for a sum against a mean."]
     return []
-
-
-def _loss_of_step(events: Events, event: int) -> float | None:
-    rows = events.catalog(event).select("steps", f"step = {events.step[event]}")
-    return rows[0]["loss"] if rows else None
 
 
 def _last_number(terms: Expressions, ops: list[int]) -> float | None:
