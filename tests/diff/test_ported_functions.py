@@ -33,6 +33,7 @@ SLIPS = {
     "gain": "It is given a weight that differs",
     "narrow": "The dtype is float32 in A and bfloat16 in B",
     "outlier": "Attention is masked at 15 of every 36 scores in A, and not masked in B.",
+    "eager_step": "The runs update a weight differently.",
     "detach": "The forward pass agrees, and the gradients part here.",
     "learning_rate": "The runs update a weight differently.",
 }

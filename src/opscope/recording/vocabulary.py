@@ -112,6 +112,8 @@ class Gauge(StrEnum):
 
 # The op that stands for a value which leaves the code of `torch.compile`.
 COMPILED = "compiled"
+# The kernel that stands for a value which eager JAX computes in the forward pass, for the backward one.
+DERIVATIVE = "derivative"
 
 
 class Cause(StrEnum):

@@ -88,6 +88,14 @@ def pool(counts_padding):
     return hidden().mean(1) if counts_padding else (hidden() * IS_WORD[..., None]).sum(1) / IS_WORD.sum(1)[:, None]
 
 
+def descend(ascends):
+    def loss(weight):
+        return optax.softmax_cross_entropy_with_integer_labels(X.reshape(12, 16) @ weight, LABELS).mean()
+
+    weight = jnp.asarray(W1)
+    return weight - (-0.1 if ascends else 0.1) * jax.grad(loss)(weight)
+
+
 def train(name, slips, steps=3):
     slip = name if slips else None
     optimizer = optax.adam(0.02 if slip == "learning_rate" else 0.01)
@@ -129,6 +137,7 @@ FUNCTIONS = {
     "last_layout": flattened,
     "unported_end": lambda _: hidden(),
     "triangle": between_layers(attend),
+    "eager_step": descend,
     "gain": between_layers(with_gain),
     "narrow": between_layers(narrow),
     "pooling": pool,

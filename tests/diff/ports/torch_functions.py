@@ -38,6 +38,12 @@ def attend(x):
     return F.scaled_dot_product_attention(*heads, is_causal=True)[:, 0]
 
 
+def descend():
+    weight = tensor(W1, requires_grad=True)
+    F.cross_entropy(tensor(X).flatten(0, 1) @ weight, tensor(LABELS)).backward()
+    torch.optim.SGD([weight], 0.1).step()
+
+
 def train():
     weights = [tensor(own, requires_grad=True) for own in (W1, W2)]
     optimizer = torch.optim.Adam(weights, 0.01)
@@ -67,6 +73,7 @@ FUNCTIONS = {
     "last_layout": lambda: hidden().flatten(1),
     "unported_end": lambda: hidden().sigmoid(),
     "triangle": between_layers(attend),
+    "eager_step": descend,
     "gain": between_layers(lambda x: F.layer_norm(x, [16], tensor(GAINS[0]))),
     "narrow": between_layers(F.gelu),
     "pooling": lambda: (hidden() * tensor(IS_WORD)[..., None]).sum(1) / tensor(IS_WORD).sum(1, keepdim=True),

@@ -17,10 +17,10 @@ from opscope.capture.rules.follower import doubt_births
 from opscope.capture.rules.runs import Operand, OpRun, Result, Taint, Traits
 from opscope.capture.sites import Attributes, OpType, Site
 from opscope.recording.summary import FINITE, UNMEASURED, Summary
-from opscope.recording.vocabulary import GapId, Kind, Phase
+from opscope.recording.vocabulary import DERIVATIVE, GapId, Kind, Phase
 
 _AXES = ("axes", "axis", "dimension", "permutation", "window_strides", "padding", "rhs_dilation")
-_DERIVATIVE = OpType("derivative", "derivative", Kind.OTHER)
+_DERIVATIVE = OpType(DERIVATIVE, DERIVATIVE, Kind.OTHER)
 _PARTLY_SEEN = "it arose in an op that also read the parts of an array which other processes hold"
 
 

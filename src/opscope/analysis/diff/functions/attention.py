@@ -1,6 +1,7 @@
 """Softmax, and scaled dot-product attention."""
 
 import math
+from functools import cache
 
 import numpy as np
 
@@ -112,7 +113,7 @@ def _hidden_by(terms: Expressions, mask: int) -> float | None:
 
 def _triangle(terms: Expressions, masking: int, shape: list[int], hidden: int) -> dict[str, Option]:
     """The side of the diagonal that is hidden, if just one is. Either side hides as many scores."""
-    events, side = terms.events, shape[-1]
+    events, side = terms.events, shape[-1] if shape else 0
     if shape[-2:] != [side, side] or 2 * side * hidden != math.prod(shape) * (side - 1):
         return {}
     mask = masking
@@ -123,12 +124,16 @@ def _triangle(terms: Expressions, masking: int, shape: list[int], hidden: int) -
             break
         if "transpose" in terms.name(mask) or terms.name(mask) in ("t", "permute", "swapaxes"):
             return {}
-    own, lower = [column[mask] for column in events.sketch], np.tri(side, dtype=bool)
-    # Whether True keeps a score or hides it, the diagonal is known to be kept.
-    for value, kept in ((_LATER, lower), (_EARLIER, lower.T)):
-        if any(np.allclose(own, sketch(pattern), rtol=1e-4, atol=1e-4) for pattern in (kept, ~kept)):
-            return _side(value, masking)
-    return {}
+    own = [column[mask] for column in events.sketch]
+    alike = (value for value, pattern in _triangles(side) if np.allclose(own, pattern, rtol=1e-4, atol=1e-4))
+    return next((_side(value, masking) for value in alike), {})
+
+
+@cache
+def _triangles(side: int) -> list[tuple[str, list[float]]]:
+    """Their sketches. Whether True keeps a score or hides it, the diagonal is known to be kept."""
+    lower = np.tri(side, dtype=bool)
+    return [(value, sketch(own)) for value, kept in ((_LATER, lower), (_EARLIER, lower.T)) for own in (kept, ~kept)]
 
 
 def _may_be_mask(terms: Expressions, event: int, side: int) -> bool:

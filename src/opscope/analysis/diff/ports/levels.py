@@ -12,7 +12,7 @@ from opscope.analysis.diff.events import NONE, Array
 from opscope.analysis.diff.ports.twins import Twins
 from opscope.analysis.diff.relevance import JUMP
 from opscope.analysis.diff.sites import SiteFacts
-from opscope.recording.vocabulary import Kind, Phase
+from opscope.recording.vocabulary import DERIVATIVE, Kind, Phase
 
 # A twin that is nearer than this is surely the same quantity.
 RELATED = 0.1
@@ -109,11 +109,13 @@ class Levels:
 
     @property
     def _is_unreturned(self) -> Array:
-        """A function of JAX's may compute what it then has no use for."""
+        """A function of JAX's may compute what it then has no use for, as for a derivative that is stopped."""
         events = self.events
         call = events.sites.labels(lambda site: (site.op, site.texts))[events.site]
         goes_on = np.append(call[1:] == call[:-1], False)
-        return np.asarray(events.are(lambda site: site.is_part) & goes_on & ~events.has_reader)
+        is_inner = events.are(lambda site: site.is_part) & goes_on
+        is_inner |= events.are(lambda site: site.kernel == DERIVATIVE)
+        return np.asarray(is_inner & ~events.has_reader)
 
     @cached_property
     def _is_noise(self) -> Array:
