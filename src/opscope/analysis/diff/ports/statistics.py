@@ -29,11 +29,8 @@ def checks_a_result(twins: Twins, event: int) -> bool:
     """It compares a result with the one that the other run has saved."""
     events = twins.events
     inputs = events.inputs(event)
-    return (
-        events.facts(event).kind == Kind.SUB
-        and events.is_deep[inputs].any()
-        and any(_is_saved(twins, own) for own in inputs)
-    )
+    subtracts = events.facts(event).kind == Kind.SUB and bool(events.is_deep[inputs].any())
+    return subtracts and any(_is_saved(twins, own) for own in inputs)
 
 
 def _is_saved(twins: Twins, event: int) -> bool:
