@@ -73,6 +73,20 @@ def written_into_ones(items):
     return batch
 
 
+def tokenized():
+    """As for BERT, with zeros and ones that agree by chance: token types, padding, a mask and labels."""
+    masks = ([1] * length + [0] * (24 - length) for length in (3, 20) * 12)
+    return [
+        {"x": row.tolist(), "types": [0] * 24, "mask": mask, "label": at % 2}
+        for at, (row, mask) in enumerate(zip(table(), masks, strict=True))
+    ]
+
+
+def by_key(items):
+    batch = {key: torch.tensor([item[key] for item in items]) for key in items[0]}
+    return batch | {"weights": torch.ones(len(items), 3)}
+
+
 def ahead(loader):
     """As `accelerate` does."""
     batches = iter(loader)
@@ -102,6 +116,7 @@ WAYS = {
     "subset": lambda: train(loader(Subset(Subset(table(), range(23, -1, -1)), range(4, 20)))),
     "distributed": lambda: train(loader(shuffle=False, sampler=DistributedSampler(table(), 2, 1, shuffle=False))),
     "dictionary": lambda: train(loader([{"x": row, "id": 0} for row in table()]), prepare=lambda own: own["x"]),
+    "tokenized": lambda: train(loader(tokenized(), shuffle=False, collate_fn=by_key), prepare=lambda own: own["x"]),
     "missing value": lambda: train(loader(TensorDataset(table(math.nan))), prepare=lambda own: own[0]),
     "missing value from NumPy": lambda: train(loader(table(math.nan).numpy(), num_workers=1)),
     "time first": lambda: train(
@@ -132,6 +147,18 @@ def test_an_order_that_cannot_be_told_gives_no_rows(record):
     answer = record(lambda: train(loader(list(table()), collate_fn=collate))).why()
     assert answer.rows is None
     assert "in an order that cannot be told" in answer.batch.text
+
+
+def test_examples_that_look_alike_cost_only_their_indices(record):
+    def collate(items):
+        tags, values = zip(*reversed(items), strict=True)
+        return torch.tensor(tags), torch.stack(values) * 2
+
+    data = [(at // 2, row) for at, row in enumerate(table())]
+    recording = record(lambda: train(loader(data, shuffle=False, collate_fn=collate), prepare=lambda own: own[1]))
+    answer = recording.why()
+    assert (answer.rows, answer.batch.positions, answer.gaps) == (None, [2], [])
+    assert {grid.title for grid in recording.overview().heat_maps} == {"result", "input"}  # the batch stays private
 
 
 def test_without_a_data_set_the_position_is_given(record):

@@ -143,7 +143,8 @@ def _rules(table: str) -> Iterator[tuple[str, str]]:
             yield f"has a row with no {name}", f"count({column}) = count(*)"
         cells = f"flatten({column})" if kind.endswith("[][]") else column
         if kind != item and table != "calls":  # whose lists have a null for each node that was not measured
-            yield f"has a null among its {name}", f"bool_and(len({cells}) = list_count({cells}))"
+            if name != "examples":  # which has one for each position whose example is not known
+                yield f"has a null among its {name}", f"bool_and(len({cells}) = list_count({cells}))"
             yield f"has too many {name}", f"max(len({cells})) <= {_LONGEST_LIST}"
         if kind == "VARCHAR" and name not in ("text", "attributes"):
             yield f"has too long a {name}", f"max(strlen({column})) <= {_LONGEST_NAME}"

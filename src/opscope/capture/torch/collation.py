@@ -16,6 +16,7 @@ from opscope.capture.torch.storages import has_storage
 Order = list[int | None]  # for each position of the batch, that of its item in the list that was collated
 
 _DEPTH, _MOST_FIELDS, _MOST_COMPARED, _HEAD = 3, 64, 8, 8
+_NUMBER_BYTES = np.dtype(np.float32).itemsize
 _REORDERING = re.compile("sort|shuffle|perm|reverse|flip", re.IGNORECASE)
 
 
@@ -52,20 +53,23 @@ def has_size(batch: Any, size: int) -> bool:
 
 def order_by_values(items: list[Any], batch: Any, likely: Order | None) -> Order | None:
     """None if the batch holds none of the items' own numbers. Items that look alike are in the `likely` order."""
-    tensors = [own.value for own in tensors_of(batch, len(items)) if own.value.dim() and own.position is None]
-    sizes = [len(items)] if has_size(batch, len(items)) else [len(own) for own in tensors if len(own) < len(items)]
+    tensors = {own.name: own.value for own in tensors_of(batch, len(items)) if own.value.dim() and own.position is None}
+    fewer = [len(own) for own in tensors.values() if len(own) < len(items)]
+    sizes = [len(items)] if has_size(batch, len(items)) else fewer
     if not sizes:
         return None
     ends_by_field = defaultdict[str, dict[int, tuple[bytes, bytes]]](dict)
     for position, item in enumerate(items):
-        for name, value, _ in itertools.islice(_fields(item, "", 0, _DEPTH), _MOST_COMPARED):
+        for name, value, _ in itertools.islice(_fields(item, "batch", 0, _DEPTH), _MOST_COMPARED):
             if ends := _ends(value):
                 ends_by_field[name][position] = ends
     evidence = []
-    for tensor in tensors[:_MOST_COMPARED]:
+    for name, tensor in itertools.islice(tensors.items(), _MOST_COMPARED):
         if (axis := axis_of(tensor.shape, sizes[0])) is not None:
             rows = [_ends(row) or (b"", b"") for row in tensor.unbind(axis)]
-            evidence += [found for ends in ends_by_field.values() if all(found := _matches(rows, ends))]
+            matching = {field: found for field, ends in ends_by_field.items() if all(found := _matches(rows, ends))}
+            # Zeros and ones agree by chance, as token types do with padding, so a field of the same name settles it.
+            evidence += [matching[name]] if name in matching else matching.values()
     if not evidence:
         return None
     fitting = [set.intersection(*each) for each in zip(*evidence, strict=True)]
@@ -75,7 +79,9 @@ def order_by_values(items: list[Any], batch: Any, likely: Order | None) -> Order
 
 
 def _matches(rows: list[tuple[bytes, bytes]], items: dict[int, tuple[bytes, bytes]]) -> list[set[int]]:
-    """A row may be padded at either end."""
+    """A row may be padded at either end. A field of single numbers, such as labels, is no padded row."""
+    if all(len(head) == _NUMBER_BYTES for head, _ in items.values()):
+        return [{at for at, ends in items.items() if ends == row} for row in rows]
     by_head, by_tail = defaultdict[bytes, set[int]](set), defaultdict[bytes, set[int]](set)
     for position, (head, tail) in items.items():
         by_head[head].add(position)
