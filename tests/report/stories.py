@@ -123,6 +123,25 @@ def in_a_library(library):
     library.entropy(zeros).backward()  # calls
 
 
+def no_labels():
+    """The gradients of the failing step are zero, so the factor by which they are clipped jumps."""
+    model = small_model()
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    for step in range(6):
+        labels = torch.full((4,), -100 if step == 5 else 1)
+        nn.functional.cross_entropy(model(torch.randn(4, 8)), labels).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def long_path():
+    x = torch.zeros(3, requires_grad=True).log()
+    for _ in range(60):
+        x = x * 2
+    x.sum().backward()
+
+
 def installed_library():
     folder = Path("site-packages").resolve()
     folder.mkdir()
@@ -144,6 +163,6 @@ if __name__ == "__main__":
     record("jump", grow, 4, 1e4, 39, 40)
     record("steady", grow, 0, 1.0, 0, 40)
     record("bad_example_guarded", bad_example, mode="guard")
-    for story in (mixed_precision, large_value_or_mask, mixed_elements, bad_example):
+    for story in (mixed_precision, large_value_or_mask, mixed_elements, bad_example, no_labels, long_path):
         record(story.__name__, story)
     record("library", in_a_library, installed_library())

@@ -261,6 +261,7 @@ def test_the_story_has_the_curves_the_cause_and_the_example(story, visit, page_o
     titles = page.locator("#training figcaption b").all_inner_texts()
     assert titles == ["Loss", "Gradient norm", "Learning rate", "Loss scale"]
     assert page.locator("#training text:visible", has_text="fault at step 9").count() == 4
+    assert page.locator("#training figcaption span").first.inner_text().endswith("→ ✕")
     assert "The update was skipped at steps 0, 1." in page.inner_text("#training")
     assert "example 37 of the data set" in page.inner_text(".story .examples")
     assert "DataLoader(TensorDataset(sizes), 4)):  # cause\n\nThe zero is in the data" in page.inner_text(
@@ -300,6 +301,9 @@ def test_the_path_has_the_line_of_a_library_and_the_users_call_once(visit, page_
     assert "logs = p.log()" in page.evaluate("document.activeElement.innerText")
     page.click(".node.input")
     assert "In library" not in page.inner_text(".stop:visible")
+    assert "information.py" not in page.inner_text(".stop:visible .stack")  # which only called back
+    page.click(".stop:visible .stack button")
+    assert "information.py:8 in call" in page.inner_text(".stop:visible .stack")
 
 
 @pytest.mark.thorough

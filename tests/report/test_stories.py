@@ -31,6 +31,16 @@ def test_nothing_grows_in_a_steady_run_and_a_peak_has_its_own_step(stories):
     assert [chart.peak_step] == recording.sql(query)["step"].to_pylist()
 
 
+def test_what_jumps_only_after_the_harm_is_no_growth(stories):
+    overview = opscope.open(stories / "no_labels").overview()
+    assert overview.overflow[0].magnitude == pytest.approx(1e6) and overview.first_to_grow is None
+
+
+def test_a_long_path_keeps_its_ends_and_says_where_it_is_cut(stories):
+    page = report_page(opscope.open(stories / "long_path"))
+    assert page.left_out == ["39 of 63 ops in the middle of the path"] and page.text.count(">more ops<") == 1
+
+
 def test_a_large_constant_is_a_mask_only_if_it_is_used_as_one(stories):
     overflow = opscope.open(stories / "large_value_or_mask").overview().overflow
     too_large = {row.frame.line for row in overflow if row.room_in_float16 < 1}

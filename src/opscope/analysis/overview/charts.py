@@ -49,9 +49,12 @@ def charts(process: Process, plans: list[tuple[str, Members]], most_points: int,
 
 
 def series(
-    process: Process, members: list[list[Measure]], span: int, on_path: set[str], steps: range | None = None
+    process: Process, members: list[list[Measure]], span: int, on_path: set[str], within: str = "true"
 ) -> list[list[Point]]:
-    """One scan for all. A site that is non-finite in every run is a mask, and marks steps only if on the path."""
+    """One scan for all, of the runs `within` a condition in SQL.
+
+    A site that is non-finite in every run is a mask, and marks steps only if on the path.
+    """
     rows = [
         (m.site["id"], at, m.min_is_mask, m.max_is_mask, m.bad_runs < m.runs or m.site["name"] in on_path)
         for at, curve in enumerate(members)
@@ -61,7 +64,6 @@ def series(
     # As strings, since DuckDB converts a long Python list slowly.
     lists = [",".join(str(int(value)) for value in column) for column in zip(*rows, strict=True)]
     chosen = ", ".join(f"unnest(string_split(?, ','))::INTEGER AS {name}" for name in names)
-    within = "true" if steps is None else f"step BETWEEN {steps.start} AND {steps.stop - 1}"
     points: list[list[Point]] = [[] for _ in members]
     query = f"""
         SELECT curve, coalesce(min(step) FILTER (bad), arg_max(step, value), max(step)) AS step,

@@ -12,6 +12,7 @@ from opscope.analysis.overview.allowance import Allowance
 from opscope.analysis.overview.measures import Measure
 from opscope.analysis.overview.results import Chart, Rise
 from opscope.analysis.overview.rises import find_rises
+from opscope.recording.records import Site
 from opscope.recording.vocabulary import Phase
 
 _POINTS = 60
@@ -19,7 +20,7 @@ _MOST, _NOTABLE, _NOTABLE_RISES = 500, 9, 6
 
 
 def module_charts(
-    process: Process, measures: dict[int, Measure], on_path: Sequence[str], allowance: Allowance
+    process: Process, measures: dict[int, Measure], on_path: Sequence[str], harm: Site | None, allowance: Allowance
 ) -> list[Chart]:
     """The first to grow lead, then comes the origin's, and the others are in order of first use.
 
@@ -45,7 +46,7 @@ def module_charts(
     drawn = [chart for chart in drawn if chart.steps or chart.bad_steps]
     rises: dict[str, Rise] = {}
     with suppress(MissingRow):
-        rises = find_rises(process, drawn, members)
+        rises = find_rises(process, drawn, members, harm)
     leading = list(dict.fromkeys([*list(rises)[:_NOTABLE_RISES], *(own for own in ranked[:1] if interest(own)[0])]))
     notable = kept if len(kept) <= _NOTABLE * 4 // 3 else set(list(dict.fromkeys(leading + ranked))[:_NOTABLE])
     drawn.sort(key=lambda chart: leading.index(chart.title) if chart.title in leading else len(leading))

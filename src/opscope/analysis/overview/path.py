@@ -16,7 +16,7 @@ from opscope.recording.records import Site
 from opscope.recording.vocabulary import Kind
 
 _MOST_INPUTS, _MOST_VIEWS = 4, 8
-_MOST_STOPS = 48
+_LONGEST_WHOLE, _STOPS_OF_A_CUT_PATH = 48, 24  # the middle of a longer one is layer after layer of the same
 
 
 def path_stops(
@@ -24,7 +24,8 @@ def path_stops(
 ) -> list[Stop]:
     """What the origin read, and then the path. A long path keeps its ends, and the ops at which the value changed."""
     by_interest = sorted(range(len(path)), key=lambda at: 0.5 if _note(path[at]) else min(at, len(path) - 1 - at))
-    kept = sorted(allowance.first(by_interest, _MOST_STOPS, "ops in the middle of the path"))
+    most = _LONGEST_WHOLE if len(path) <= _LONGEST_WHOLE else _STOPS_OF_A_CUT_PATH
+    kept = sorted(allowance.first(by_interest, most, "ops in the middle of the path"))
     flows = _flows(index, path)
     inputs = _inputs(index, origin, flows[0]) if origin and path else []
     stops = [_stop(index, site, "input", None, stacks) for site in inputs]

@@ -12,6 +12,7 @@ from opscope.analysis.overview.measures import Measure
 from opscope.analysis.overview.results import Chart, Point, Rise
 from opscope.analysis.results import TrendPoint
 from opscope.analysis.why import growth
+from opscope.recording.records import Site
 
 _LEAST_FACTOR = 30
 _LEAST_PEAK = 100  # what starts at zero, as an adapter's output does, grows by any factor
@@ -26,8 +27,13 @@ class _Growth(NamedTuple):
     peak: TrendPoint
 
 
-def find_rises(process: Process, modules: Sequence[Chart], members: dict[str, charts.Members]) -> dict[str, Rise]:
-    """By title, in the order in which they began. Gradients count only if no value grows, as they follow suit."""
+def find_rises(
+    process: Process, modules: Sequence[Chart], members: dict[str, charts.Members], harm: Site | None
+) -> dict[str, Rise]:
+    """By title, in the order in which they began. Gradients count only if no value grows, as they follow suit.
+
+    What ran after the `harm` cannot have led to it.
+    """
     (scales,) = process.select("steps", columns="coalesce(max(loss_scale) > 2 * min(loss_scale), false) AS vary")
     for at, label in enumerate(["values"] if scales["vary"] else ["values", "gradients"]):  # which carry the scale
         rough = {chart.title: own for chart in modules if (own := _growth(chart.curves[at].points))}
@@ -39,7 +45,7 @@ def find_rises(process: Process, modules: Sequence[Chart], members: dict[str, ch
         sites = [(title, own) for title in rough for own in members[title][label] if _has_range_to_grow(own)]
         # A chart's points are too far apart to tell which came first, so the ops are looked at step by step.
         sites.sort(key=lambda pair: (rough[pair[0]].first, pair[1].site["id"]))
-        if rises := _closer_look(process, sites[:_MOST_SITES], rough, label):
+        if rises := _closer_look(process, sites[:_MOST_SITES], rough, label, harm):
             return rises
     return {}
 
@@ -54,13 +60,16 @@ def _has_range_to_grow(measure: Measure) -> bool:
 
 
 def _closer_look(
-    process: Process, sites: list[tuple[str, Measure]], rough: dict[str, _Growth], label: str
+    process: Process, sites: list[tuple[str, Measure]], rough: dict[str, _Growth], label: str, harm: Site | None
 ) -> dict[str, Rise]:
     if not sites:
         return {}
     start, end = min(rough[title].before.step for title, _ in sites), max(rough[title].peak.step for title, _ in sites)
     steps = range(max(start - max(_USUAL_STEPS, (end - start) // 2), 0), end + 1)
-    series = charts.series(process, [[own] for _, own in sites], math.ceil(len(steps) / _MOST_POINTS), set(), steps)
+    within = f"step BETWEEN {steps.start} AND {end}"
+    if harm:
+        within += f" AND coalesce(seq <= {harm.seq}, step <= {harm.step})"
+    series = charts.series(process, [[own] for _, own in sites], math.ceil(len(steps) / _MOST_POINTS), set(), within)
     grown = [(own, *site) for site, points in zip(sites, series, strict=True) if (own := _growth(points))]
     if not (grown := [entry for entry in grown if not _may_be_a_total(entry[0], entry[2])]):
         return {}

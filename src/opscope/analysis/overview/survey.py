@@ -37,9 +37,10 @@ def overview(index: Index, rank: int | None, along: Sequence[Site] | None, value
     if origin:
         found = replace(found, heat_maps=heat.origin_maps(index.of(origin.attempt, origin.rank), origin))
     for process in index.processes(*((origin.rank, origin.attempt) if origin and rank is None else (rank,)))[:1]:
-        found = _with_process(found, process, origin, path, causes, stacks, allowance)
         failed = (why.harm and why.harm.site) or why.origin if why.verdict == "fault" and along is None else None
         fault_step = failed.step if failed and failed.attempt == process.part.attempt else None
+        harm = failed if failed and (failed.attempt, failed.rank) == (process.part.attempt, process.part.rank) else None
+        found = _with_process(found, process, origin, harm, path, causes, stacks, allowance)
         found = replace(found, training=training(process, fault_step), ranks=list_ranks(index, process, allowance))
         if found.ranks:
             shown = f"rank {process.part.rank}" if info.ranks[1:] else f"attempt {process.part.attempt}"
@@ -73,6 +74,7 @@ def _with_process(
     found: Overview,
     process: Process,
     origin: Site | None,
+    harm: Site | None,
     path: list[Site],
     causes: Sequence[Site],
     stacks: StackTable,
@@ -90,7 +92,7 @@ def _with_process(
         origin=chart,
         whole=None if chart else charts.whole_chart(process, measures),
         lacks_ranges=lacks_ranges(measures.values()),
-        modules=module_charts(process, measures, [site.name for site in path], allowance),
+        modules=module_charts(process, measures, [site.name for site in path], harm, allowance),
         overflow=margins.nearest_overflow(process, measures.values(), stacks),
         underflow=margins.nearest_underflow(process, measures.values(), stacks),
         listings=listings,

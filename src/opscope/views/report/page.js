@@ -18,7 +18,7 @@ function make(tag, className, ...children) {
 const counted = (amount, noun) => `${amount.toLocaleString("en")} ${noun}${amount === 1 ? "" : "s"}`;
 const runOf = (element) => runs[element.closest("[data-run]").dataset.run];
 
-// Outermost call first, as in a traceback. At first it has the user's frames, and the last few of the libraries.
+// Outermost call first, as in a traceback. At first it has the user's frames, and the last few that those led to.
 function drawStack(run, number) {
   const frames = run.stacks[number].map((call) => run.calls[call]);
   const calls = frames.map(([file, line, name, owner, text]) => {
@@ -26,12 +26,14 @@ function drawStack(run, number) {
     return make("p", owner === "user" ? "call own" : "call", where, make("code", "", text));
   });
   const ownedBy = (owner) => calls.filter((_, at) => frames[at][3] === owner);
-  const shown = new Set([...ownedBy("user"), ...ownedBy("library").slice(-LIBRARY_FRAMES)]);
+  const lastOwn = frames.findLastIndex((frame) => frame[3] === "user");
+  const inside = ownedBy("library").filter((call) => calls.indexOf(call) > lastOwn);
+  const shown = new Set([...ownedBy("user"), ...inside.slice(-LIBRARY_FRAMES)]);
   const folded = calls.filter((call) => !shown.has(call));
   const stack = make("div", "stack", ...(calls.length ? calls : ["No stack was recorded."]));
   if (folded.length && shown.size) {
     const button = stack.appendChild(make("button", ""));
-    const whose = ownedBy("library").length > LIBRARY_FRAMES ? "libraries and the framework" : "the framework";
+    const whose = ownedBy("library").some((call) => !shown.has(call)) ? "libraries and the framework" : "the framework";
     const toggle = () => {
       for (const call of folded) call.hidden = !call.hidden;
       button.textContent = `${folded[0].hidden ? "Show" : "Hide"} ${counted(folded.length, "frame")} of ${whose}`;

@@ -158,6 +158,6 @@ def _templates() -> jinja2.Environment:
     templates.globals |= {"words": words, "highlight": highlight, "count": count, "groupby": itertools.groupby}
     templates.globals |= {"tensor_type": tensor_type, "bad_counts": bad_counts, "ENDINGS": ENDINGS}
     templates.globals |= {"NEAR": NEAR, "more_elements": more_elements, "coverage_sentences": coverage_sentences}
-    templates.filters |= {"figure": words.figure, "place": words.place}
+    templates.filters |= {"figure": words.figure, "place": words.place, "breakable": words.breakable}
     templates.filters |= {"file_name": file_name, "command": shlex.join, "clipped": words.clipped}
     return templates

@@ -15,6 +15,7 @@ from matplotlib import colors, style, ticker
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 from opscope.analysis.dtypes import LIMITS, smallest_normal
 from opscope.analysis.overview.results import Chart, HeatMap, Training
@@ -57,7 +58,7 @@ class Plotter:
         first, last = min((point.step for point in points), default=0), max((point.step for point in points), default=0)
         first, last = training.extent if training else (0 if first < last / 30 else first, last)
         axes.set_xlim((first, last) if first < last else (first - 1, last + 1))
-        for step in _ticks(first, last, width // 90, integer=True):
+        for step in _ticks(first, last, width // 70, integer=True):
             _label(axes, (step, 0), f"{step:,.0f}", (0, -16), ("data", "axes fraction"), ha="center")
         _label(axes, (0, 0), "step", (-48, -16), "axes fraction")
 
@@ -80,6 +81,7 @@ class Plotter:
             drawn = [point for point in curve.points if point.value is not None or not training]
             steps, heights = [point.step for point in drawn], np.array([level(point.value) for point in drawn])
             line: dict[str, Any] = {"color": color, "linestyle": dashes, "linewidth": 1.75, "clip_on": False}
+            line["zorder"] = Text.zorder + 1  # a limit's label would hide just the part that passes the limit
             # A point with no neighbour would draw no line.
             known = np.pad(np.isfinite(heights), 1)
             dots = known[1:-1] & (

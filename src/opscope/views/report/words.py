@@ -6,6 +6,8 @@ import re
 import time
 from collections.abc import Callable, Iterable
 
+from markupsafe import Markup
+
 from opscope.analysis.overview.results import Chart, Overview, Stop, Training
 from opscope.analysis.results import Excerpt
 from opscope.analysis.wording import ranks
@@ -23,6 +25,16 @@ _GUTTER_DECADES = (-4, math.log10(65504))
 def clipped(text: str, most: int = 2000) -> str:
     """The middle goes, since a long name or path says most at its ends."""
     return printable(text if len(text) <= most else f"{text[: most // 2]}…{text[-most // 2 :]}")
+
+
+def breakable(name: str, most: int = 200) -> Markup:
+    """A name or a path that wraps between its parts, and not within one."""
+    return Markup("<wbr>").join(re.split(r"(?<=/)|(?=:\d\d)", clipped(name, most)))
+
+
+def sentence(text: str) -> str:
+    """With a capital, unless it begins with a name or a path."""
+    return text[:1].upper() + text[1:] if re.match(r"[a-z']+[ ,:]", text) else text
 
 
 def figure(value: float | None) -> str:
@@ -76,10 +88,11 @@ def skips(training: Training) -> str:
 def extent(chart: Chart) -> str:
     """Of a figure such as the loss: where it began and ended, and an extreme that lies beyond both."""
     first, *_, last = (values := [point.value for point in chart.curves[0].points if point.value is not None]) * 2
+    end = " → ✕" if chart.curves[0].points[-1].bad else ""
     if min(values) == max(values):
-        return figure(first)
+        return figure(first) + end
     beyond = f", peak {figure(max(values))}" if max(values) > 2 * max(first, last) > 0 else ""
-    return f"{figure(first)} → {figure(last)}{beyond}"
+    return f"{figure(first)} → {figure(last)}{end}{beyond}"
 
 
 def look_alike(a: list[Excerpt], b: list[Excerpt]) -> bool:
