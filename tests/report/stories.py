@@ -163,6 +163,7 @@ if __name__ == "__main__":
     record("jump", grow, 4, 1e4, 39, 40)
     record("steady", grow, 0, 1.0, 0, 40)
     record("bad_example_guarded", bad_example, mode="guard")
+    record("mixed_elements_guarded", mixed_elements, mode="guard")
     for story in (mixed_precision, large_value_or_mask, mixed_elements, bad_example, no_labels, long_path):
         record(story.__name__, story)
     record("library", in_a_library, installed_library())

@@ -36,6 +36,11 @@ def test_what_jumps_only_after_the_harm_is_no_growth(stories):
     assert overview.overflow[0].magnitude == pytest.approx(1e6) and overview.first_to_grow is None
 
 
+def test_an_origin_that_was_measured_in_one_step_has_no_chart(stories):
+    traced, guarded = (opscope.open(stories / f"mixed_elements{mode}").overview() for mode in ("", "_guarded"))
+    assert traced.origin.steps == [0, 1, 2, 3] and guarded.why.origin and guarded.origin is None
+
+
 def test_a_long_path_keeps_its_ends_and_says_where_it_is_cut(stories):
     page = report_page(opscope.open(stories / "long_path"))
     assert page.left_out == ["39 of 63 ops in the middle of the path"] and page.text.count(">more ops<") == 1

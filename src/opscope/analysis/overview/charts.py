@@ -24,6 +24,8 @@ def origin_chart(process: Process, measures: dict[int, Measure], name: str, inpu
     if not any(measure.least for measure in own + given):
         return None
     (chart,) = charts(process, [(name, {"result": own, "inputs": given})], POINTS, {name})
+    if len({point.step for curve in chart.curves for point in curve.points}) < 2:
+        return None  # the path has the figures of that one step
     return replace(chart, dtype=narrowest(measure.site["dtype"] for measure in own or given))
 
 

@@ -63,7 +63,7 @@ def order_by_values(items: list[Any], batch: Any, likely: Order | None) -> Order
         for name, value, _ in itertools.islice(_fields(item, "batch", 0, _DEPTH), _MOST_COMPARED):
             if ends := _ends(value):
                 ends_by_field[name][position] = ends
-    evidence = []
+    evidence: list[list[set[int]]] = []
     for name, tensor in itertools.islice(tensors.items(), _MOST_COMPARED):
         if (axis := axis_of(tensor.shape, sizes[0])) is not None:
             rows = [_ends(row) or (b"", b"") for row in tensor.unbind(axis)]

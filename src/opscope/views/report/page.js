@@ -22,7 +22,8 @@ const runOf = (element) => runs[element.closest("[data-run]").dataset.run];
 function drawStack(run, number) {
   const frames = run.stacks[number].map((call) => run.calls[call]);
   const calls = frames.map(([file, line, name, owner, text]) => {
-    const where = make("span", "", line ? `${run.files[file]}:${line} in ${name}` : name);
+    const parts = (line ? `${run.files[file]}:${line} in ${name}` : name).split(/(?<=\/)/);
+    const where = make("span", "", ...parts.flatMap((part) => [part, make("wbr")]));
     return make("p", owner === "user" ? "call own" : "call", where, make("code", "", text));
   });
   const ownedBy = (owner) => calls.filter((_, at) => frames[at][3] === owner);
