@@ -42,6 +42,13 @@ def a_product_underflows():
     harm(product.log())
 
 
+@says("!= -100 is false", "whose labels are all -100", never=["epsilon"])
+def every_label_is_ignored():
+    labels = torch.tensor([-100, -100])  # cause
+    counted = labels != -100  # cause
+    harm(torch.zeros(()) / counted.sum())
+
+
 @says("sigmoid rounds to exactly 1.0")
 def a_sigmoid_saturates():
     chance = torch.tensor([0.0, 20.0]).sigmoid()  # cause

@@ -52,6 +52,16 @@ def test_weights_that_load_in_another_order_are_the_same(diff, rtol, takes_as_th
     assert (answer.verdict, answer.notes, answer.counts.differing, answer.counts.unmatched_a) == ("same", [], 0, 0)
 
 
+@pytest.mark.parametrize("details", [("health", "health"), ("stats", "health")])
+def test_the_order_plays_no_part_in_recordings_that_have_only_ranges(record, details):
+    def program(order):
+        weights = in_threads(lambda layer: torch.tensor([[layer + 1.0, 0], [0, 1]]), order)
+        print(torch.linalg.multi_dot([weights[layer] for layer in FORWARDS]).sum().item())
+
+    a, b = record(lambda: program(FORWARDS), detail=details[0]), record(lambda: program(BACKWARDS), detail=details[1])
+    assert (a.diff(b).verdict, a.diff(b).counts.differing) == ("unknown", 0)
+
+
 @pytest.mark.parametrize("rtol", [None, 1e-3])
 def test_what_one_thread_does_differently_is_still_named(diff, rtol):
     first = diff(load_and_run, rtol=rtol, spoilt=0).first

@@ -108,6 +108,7 @@ class Recording:
         """The first op at which this run, A, and the `other`, B, part.
 
         Without a tolerance it compares bit for bit, or between two frameworks with the usual one for their dtypes.
+        Without `values`, the answer holds no element, range or loss.
         """
         from opscope.analysis.diff.distance import Tolerance
         from opscope.analysis.diff.runs import Run, diff

@@ -125,4 +125,4 @@ def _counts(counts: Counts) -> str:
     text = f"{count(counts.matched, 'result')} matched"
     if counts.unmatched_a or counts.unmatched_b:
         text += f"; {counts.unmatched_a:,} in A and {counts.unmatched_b:,} in B did not"
-    return text + (f", {counts.doubtful:,} of them for doubt." if counts.doubtful else ".")
+    return text + (f" ({counts.doubtful:,} of those could not be paired for sure)." if counts.doubtful else ".")

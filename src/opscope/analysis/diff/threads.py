@@ -21,20 +21,32 @@ def pair_threads(events: Events, partner: Array) -> Array:
     label = combined(label, events.shape)
     in_both = np.isin(label, np.intersect1d(label[~events.in_b], label[events.in_b]))
     races = in_thread & in_both
-    if (races & ((partner == NONE) | (events.fingerprint != events.fingerprint[partner]))).any():
+    prints = _signatures(events)
+    if (races & ((partner == NONE) | (prints != prints[partner]))).any():
         # The main thread, too, may take the results in the order in which they came.
         follows = events.spread(races, in_both[events.reader] & ~events.are(lambda site: site.trains)[events.reader])
-        _Lineage(events, partner, np.where(in_thread, label, combined(label, events.step)), races, follows).pair()
+        label = np.where(in_thread, label, combined(label, events.step))
+        _Lineage(events, partner, label, prints, races, follows).pair()
     prepares = events.are(lambda site: not (site.module or site.trains or site.makes_activation))
     return np.asarray(races & prepares & (partner == NONE))
+
+
+def _signatures(events: Events) -> Array:
+    """The fingerprints, or if a run has none, hashes of the ranges."""
+    has_print = events.fingerprint != NONE
+    if has_print[: events.count_a].any() and has_print[events.count_a :].any():
+        return np.asarray(events.fingerprint)
+    return np.where(np.isnan(events.min), NONE, combined(events.min.view(np.int64), events.max.view(np.int64)))
 
 
 class _Lineage:
     """An op's counterpart has the same code, and reads the counterparts of its inputs."""
 
-    def __init__(self, events: Events, partner: Array, label: Array, races: Array, follows: Array) -> None:
+    def __init__(
+        self, events: Events, partner: Array, label: Array, prints: Array, races: Array, follows: Array
+    ) -> None:
         self._events, self._partner, self._label, self._races = events, partner, label, races
-        self._by_order = partner.copy()
+        self._prints, self._by_order = prints, partner.copy()
         self._open = np.flatnonzero(follows)
         others = partner[self._open]
         partner[self._open] = partner[others[others != NONE]] = NONE
@@ -42,7 +54,7 @@ class _Lineage:
     def pair(self) -> None:
         events = self._events
         sources = self._open[~events.has_input[self._open]]
-        self._join_equal(sources.tolist(), lambda event: (self._label[event], events.fingerprint[event]))
+        self._join_equal(sources.tolist(), lambda event: (self._label[event], self._prints[event]))
         self._pair_forwards(settles=False)
         # What is left begins with a value that differs. Its use tells best which value of the other run it stands for.
         self._pair_backwards()
@@ -73,9 +85,7 @@ class _Lineage:
             if alike and (settles or events.has_input[a]):
                 # A number that the op was given may be all that tells two of them apart.
                 equal = (
-                    b
-                    for b in islice(alike, _MOST_ALIKE)
-                    if partner[b] == NONE and events.fingerprint[b] == events.fingerprint[a]
+                    b for b in islice(alike, _MOST_ALIKE) if partner[b] == NONE and self._prints[b] == self._prints[a]
                 )
                 self._join(a, next(equal, alike[0]))
             elif settles and self._by_order[a] != NONE and partner[self._by_order[a]] == NONE:
@@ -83,7 +93,7 @@ class _Lineage:
 
     def _values(self, in_b: list[int]) -> list[int]:
         """Equal values stand for one another, as the views of one weight do that each thread takes."""
-        prints = self._events.fingerprint
+        prints = self._prints
         return [own if own == NONE else NONE - 1 - own if prints[own] == NONE else int(prints[own]) for own in in_b]
 
     def _pair_backwards(self) -> None:

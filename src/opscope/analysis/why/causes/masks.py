@@ -83,7 +83,9 @@ def explain_answer(lead: Lead) -> Clues | None:
         else f"The comparison {test} decides it."
     )
     if is_known and constant is not None and tensors and symbol == ("==" if is_true else "!="):
-        return [Finding(own, text), lead.to(tensors[0], Offence.VALUE if constant else Offence.ZERO, constant)]
+        is_ignored_label = lead.is_whole and constant < 0 and "int" in (tensors[0].dtype or "")
+        remedy = f"Drop or mend the examples whose labels are all {constant:g}." if is_ignored_label else None
+        return [Finding(own, text, remedy), lead.to(tensors[0], Offence.VALUE if constant else Offence.ZERO, constant)]
     return [Finding(own, text), *(lead.to(source, Offence.COMPARED) for source in tensors[:2])]
 
 
