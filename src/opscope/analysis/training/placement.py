@@ -140,6 +140,8 @@ class Placements:
 
     def _seed(self, value: Value) -> Placement | None:
         shape, one = value.shape or (), self._pass
+        if value.primitive in BROADCASTS and not value.inputs:  # filled with a number, as JAX does that
+            return None
         is_reduced = value in self._reduced or (
             one.inputs_of(value) and all(own in self._reduced for own in value.inputs)
         )
