@@ -643,10 +643,11 @@ def test_a_step_waits_for_the_device_once(record, monkeypatch):
 
     monkeypatch.setenv("OPSCOPE_TAP", "python")  # the native one reads the CPU's memory where it lies
     fetches, fetch = [], private.fetch
-    monkeypatch.setattr(private, "fetch", lambda tensor: fetches.append(1) or fetch(tensor))
+    monkeypatch.setattr(private, "fetch", lambda tensor: fetches.append(tensor.numel()) or fetch(tensor))
     model = nn.TransformerEncoderLayer(4, 2, 8)
     record(lambda: train(model, lambda x, step: model(x).sum(), steps=10), mode="guard")
-    assert 10 <= len(fetches) <= 13  # and at the start and the end
+    norms = fetches.count(1)  # which only the CPU gives at once
+    assert norms <= 10 <= len(fetches) - norms <= 13  # and at the start and the end
 
 
 def test_a_mask_that_outlives_each_step_is_replayed_once(record):

@@ -64,8 +64,8 @@ def substitute(undo: ExitStack, owner: Any, name: str, wrap: Callable[[Function]
         wrapper.__qualname__ += ".__func__"
 
 
-def overlay(undo: ExitStack, owner: type, name: str, descriptor: object) -> None:
-    """Puts it in the place of a class's own method, unless someone has replaced it in turn by the end."""
+def overlay(undo: ExitStack, owner: type | ModuleType, name: str, descriptor: object) -> None:
+    """Puts it in the place of the owner's own function, unless someone has replaced it in turn by the end."""
     beneath = vars(owner)[name]
 
     def restore() -> None:

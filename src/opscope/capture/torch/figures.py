@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from opscope.capture.patches import Function, substitute
+from opscope.capture.patches import Function, overlay, substitute
 from opscope.capture.session import Session
 from opscope.capture.torch import private
 from opscope.capture.torch.ranges import Range, ranges
@@ -51,17 +51,19 @@ class Figures:
         """Without this hook a norm is measured after clipping, which leaves little to see."""
 
         def wrap(measure: Function) -> Function:
-            def total_norm(tensors: Any, norm_type: Any = 2.0, *args: Any, **kwargs: Any) -> Any:
-                norm = measure(tensors, norm_type, *args, **kwargs)
-                if not torch.compiler.is_compiling() and self._session.is_open and norm_type == 2:
-                    self._program_took(tensors, norm)
+            def total_norm(*args: Any, **kwargs: Any) -> Any:
+                norm = measure(*args, **kwargs)
+                given = dict(zip(("tensors", "norm_type"), args, strict=False)) | kwargs
+                if not torch.compiler.is_compiling() and self._session.is_open and given.get("norm_type", 2) == 2:
+                    self._program_took(given["tensors"], norm)
                 return norm
 
             return total_norm
 
-        for owner, name in private.TOTAL_NORMS:
-            if hasattr(owner, name):
-                substitute(undo, owner, name, wrap)
+        if measure := getattr(*private.TOTAL_NORM, None):
+            substitute(undo, *private.TOTAL_NORM, wrap)
+            if getattr(torch.nn.utils, "get_total_norm", None) is measure:  # its public name
+                overlay(undo, torch.nn.utils, "get_total_norm", getattr(*private.TOTAL_NORM))
 
     def _program_took(self, tensors: Any, norm: Tensor) -> None:
         if isinstance(tensors, list | tuple) and not private.is_tracing() and _is_plain(norm):

@@ -84,8 +84,7 @@ flatten: Callable[[list[Tensor]], Tensor] = if_present(
 norms: Callable[..., list[Tensor]] = if_present(
     "_foreach_norm", lambda tensors, order, dtype: [own.norm(order, dtype=dtype) for own in tensors]
 )
-# One function, as `clip_grad_norm_` finds it and as a program does.
-TOTAL_NORMS = (if_present("nn.utils.clip_grad"), "_get_total_norm"), (torch.nn.utils, "get_total_norm")
+TOTAL_NORM = if_present("nn.utils.clip_grad"), "_get_total_norm"
 fetch: Callable[[Tensor], list[float]] = Tensor.tolist  # as it is before any patch of a read-out
 
 below_autograd: Callable[[], Any] = for_kernels("_C._AutoDispatchBelowAutograd")
