@@ -116,3 +116,10 @@ def test_pytest_fails_a_test_on_a_certain_finding_and_lists_a_suspected_one(tmp_
 
     assert status == 1 and "1 failed, 2 passed" in stdout and "gradient_cut (certain) at cut.py" in stdout
     assert "opscope suspects in test_model.py::test_mode, wrong_mode at mode.py" in stdout
+
+
+def test_a_bad_gradient_gets_the_answer_that_run_gives(check, run):
+    source = START + "update((head(body(x)) * 0).sqrt().sum())\n"
+    _, answer = check(source)
+
+    assert (answer["verdict"], answer["summary"]) == ("fault", opscope.open(run(source).recording).why().summary)

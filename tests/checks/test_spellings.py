@@ -5,6 +5,7 @@ import textwrap
 import pytest
 from harness import line_of
 
+import opscope
 from checks.manual import START
 
 pytestmark = pytest.mark.torch
@@ -153,3 +154,16 @@ def test_an_accelerators_backlog_changes_no_finding(name, check, tap):
     done, answer = check(source, env={"OPSCOPE_CPU_AS_ACCELERATOR": "1"})
 
     assert [(own["id"], own["line"]) for own in answer["findings"]] == [(kind, line_of(done.script, "# here"))]
+
+
+def test_both_taps_record_the_same_facts(check):
+    def facts(tap):
+        done, _ = check(SOUND["scaler"] + SOUND["checkpoint"], env={"OPSCOPE_TAP": tap})
+        recording = opscope.open(done.recording)
+        ops = "SELECT op, step, len(tracked) AS tracked FROM events JOIN sites ON site = id WHERE op != 'detach'"
+        readings = recording.table("readings").drop_columns(["seq", "site"])  # as the Python tap sees fewer aliases
+        return recording.sql(f"{ops} ORDER BY seq").to_pylist(), readings.to_pylist()
+
+    tracked, readings = facts("native")
+    assert (tracked, readings) == facts("python")
+    assert {row["tracked"] for row in tracked} >= {None, 0, 1, 2} and len({row["gauge"] for row in readings}) > 1

@@ -65,6 +65,10 @@ class Gauges:
             self._schedules[site] = Schedule(_RUNS_IN_A_ROW) if is_cheap else Schedule()
         return self._schedules[site].is_due()
 
+    def skips(self, site: Site) -> bool:
+        """Counts a run of the op, unless that is due."""
+        return site in self._schedules and self._schedules[site].skips()
+
     def read(self, gauge: Gauge, seq: int, site: Site, array: Array, others: Sequence[Array | float] = ()) -> None:
         """`array` is the op's result, or its key or divisor. The `others` are its bounds, or the terms that it adds."""
         with np.errstate(all="ignore"):

@@ -60,7 +60,7 @@ class TorchAdapter:
         self._checking = CheckingHooks(session, self._modules, self._locator, self._recorder)
         if session.options.checks:
             self._checking.install(undo)  # first, so that its hook on a backward pass runs once the step is counted
-            hooks.on_model_called = self._checking.model_called
+            hooks.on_model_called, hooks.on_update = self._checking.model_called, self._checking.update_begins
         hooks.install(undo)
         self._tap.install(undo)
         self._recorder.backlog.install(undo)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from opscope.capture.checking.model_notes import ModelNotes, Weight
 from opscope.capture.identities import WeakIdentityMap
@@ -50,7 +49,6 @@ class CheckingHooks:
             patch(undo, owner, "zero_grad", functools.partial(self._marking, _CLEARING))
         for context in (torch.no_grad, torch.inference_mode):
             patch(undo, context, "__enter__", self._leave_graph)
-        undo.callback(register_optimizer_step_pre_hook(self._update_begins).remove)
         private.hide_methods_from_compiler(CheckingHooks)
 
     def model_called(self, module: nn.Module, stack: Stack) -> None:
@@ -58,6 +56,11 @@ class CheckingHooks:
             if self._called_in != self._session.steps.current:
                 self._called, self._called_in = {}, self._session.steps.current
             self._called[id(module), stack, module.training] = weakref.ref(module)
+
+    def update_begins(self) -> None:
+        self._note_gradients()
+        if self._is_watching:
+            self._mark(UPDATE)
 
     def write_weights(self, leaves: Iterable[Tensor] = (), *, is_final: bool = False) -> None:
         """Those that optimizers hold, and the `leaves` of a backward pass."""
@@ -106,12 +109,6 @@ class CheckingHooks:
         if torch.is_grad_enabled() and self._is_watching and private.is_tapped():
             self._mark(_NO_GRAD)
         return enter(context)
-
-    def _update_begins(self, optimizer: Optimizer, *_: Any) -> None:
-        if not torch.compiler.is_compiling():
-            self._note_gradients()
-        if self._is_watching:
-            self._mark(UPDATE)
 
     def _note_gradients(self) -> None:
         """Before they can be cleared."""

@@ -23,7 +23,7 @@ DUE, DUE_IF_TAINTED = Summary(), Summary()
 class Events:
     def __init__(self, session: Session) -> None:
         self.wants_statistics = session.options.detail == "stats"
-        self._session, self._gauges = session, Gauges(session)
+        self._session, self.gauges = session, Gauges(session)
 
     def name(self, call: Call) -> None:
         call.node, call.iteration = self._session.sites.next_node(call.place, self._session.steps.name_epoch)
@@ -73,7 +73,7 @@ class Events:
         if site.keeps_value and elements is not None:
             self._keep(site, seq, elements)
         if site.gauge and elements is tensor and elements is not None:
-            gauged.read(self._gauges, call, seq, site, elements, inputs)
+            gauged.read(self.gauges, call, seq, site, elements, inputs)
         if session.observers:
             info = tensor_info(site, (session.attempt, session.rank, seq), step, shape, summary)
             self._tell(call, Seen(info, tensor is not None, site.wants, functools.partial(values.to_numpy, elements)))

@@ -135,6 +135,7 @@ class TracingLink(Link):
     ) -> None:
         super().__init__(session, locator, backups, mode)
         self.backlog, self.wants_statistics = recorder.backlog, session.options.detail == "stats"
+        self.skips_gauge = recorder.gauges.skips
         self.locals += (allowance,)
         self._recorder, self._recording_mode = recorder, mode
 
@@ -155,7 +156,7 @@ class TracingLink(Link):
 
     def site(self, place: Place, count: int, slot: int | None, dtype: torch.dtype | None) -> Site | None:
         site = place.sites.get((place.repeats.names[count], slot, dtype))
-        return None if site is None or site.wants or site.gauge else site
+        return None if site is None or site.wants else site
 
     def attributes(self, op: Op, args: Any, kwargs: dict[str, Any]) -> tuple[Attributes, str]:
         attributes = attributes_of(op, args, kwargs)

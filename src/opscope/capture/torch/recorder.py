@@ -50,6 +50,7 @@ class Recorder:
         self.has_missed_ops = False
         self._session, self._locator, self._events = session, locator, Events(session)
         self._memories = memories
+        self.gauges = self._events.gauges
         self._tracker = Tracker(session, self._memories, modules, self._events)
         self.survey = self._new_survey(modules)
         self.lookups = Lookups(session, self._events, memories, locator)

@@ -72,6 +72,7 @@ class TrainingHooks:
         self._accumulates = False  # the program has called backward(), as opposed to torch.autograd.grad
         self._logged_step = -1
         self.on_model_called: Callable[[Module, Stack], None] = lambda _module, _stack: None
+        self.on_update: Callable[[], None] = lambda: None  # as a hook of its own would pass for the program's
         self.passes, self._figures = Passes(), Figures(session)
 
     def install(self, undo: ExitStack) -> None:
@@ -283,6 +284,7 @@ class TrainingHooks:
     def _update_begins(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         if torch.compiler.is_compiling():
             return None
+        self.on_update()
         with self._session.bookkeeping("the optimizer"):
             self._modules.optimizers.add(optimizer)
             self._recorder.tracker.state.changed()

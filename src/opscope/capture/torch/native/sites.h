@@ -45,6 +45,7 @@ struct Site {
   py::object site;  // null until it is known
   int64_t id = 0;
   at::ScalarType dtype = at::ScalarType::Undefined;
+  bool has_gauge = false;
   bool differs = false;  // its own attributes are not those of its repeat
   const Attributes* compared = nullptr;
 };
@@ -67,7 +68,10 @@ struct Place {
 class Sites {
  public:
   explicit Sites(const py::object& link)
-      : place_(link.attr("place")), site_(link.attr("site")), attributes_(link.attr("attributes")) {}
+      : place_(link.attr("place")),
+        site_(link.attr("site")),
+        skips_gauge_(link.attr("skips_gauge")),
+        attributes_(link.attr("attributes")) {}
 
   // `behind` is the forward op of a gradient op.
   Place& place(const Op& op, py::handle stack, py::handle scope, py::handle behind) {
@@ -79,17 +83,18 @@ class Sites {
     return *(last_ = place);
   }
 
-  // Null if it has no site yet, or one that is watched. A slot of -1 is for an op with no output.
+  // Null if it has no site yet, or one that is watched or due to be gauged. A slot of -1 is for an op with no output.
   Site* site(Hold& hold, Place& place, size_t count, int slot, at::ScalarType dtype) {
     auto& by_slot = repeat(place, count).by_slot;
     if (by_slot.size() <= static_cast<size_t>(std::max(slot, 0))) by_slot.resize(std::max(slot, 0) + 1);
     Site& known = by_slot[std::max(slot, 0)];
-    if (known.site && known.dtype == dtype) return &known;
+    if (known.site && known.dtype == dtype) return unless_gauged(hold, known);
     hold.take();
     const py::object none = py::none();
     const py::object found = slot < 0 ? call(site_, place.place, py::int_(count), none, none)
                                       : call(site_, place.place, py::int_(count), py::int_(slot), wrapped(dtype));
-    return found.is_none() ? nullptr : &(known = Site{found, as_integer(found.attr("id")), dtype});
+    if (found.is_none()) return nullptr;
+    return unless_gauged(hold, known = Site{found, as_integer(found.attr("id")), dtype, !found.attr("gauge").is_none()});
   }
 
   void compare_attributes(Hold& hold, Place& place, size_t count, const Call& own, Digest digest) {
@@ -128,6 +133,12 @@ class Sites {
     return *place;
   }
 
+  Site* unless_gauged(Hold& hold, Site& known) {
+    if (!known.has_gauge) return &known;
+    hold.take();
+    return is_true(call(skips_gauge_, known.site)) ? &known : nullptr;
+  }
+
   static Repeat& repeat(Place& place, size_t count) {
     if (place.by_count.size() <= count) place.by_count.resize(count + 1);
     return place.by_count[count];
@@ -145,7 +156,7 @@ class Sites {
     return recent_[digest] = std::make_shared<Attributes>(Attributes{found[0], found[1]});
   }
 
-  const py::object place_, site_, attributes_;
+  const py::object place_, site_, skips_gauge_, attributes_;
   ska::flat_hash_map<Key, std::unique_ptr<Place>, KeyHash> places_;
   ska::flat_hash_map<Digest, std::shared_ptr<const Attributes>, Digest::Hash> recent_;
   size_t recent_bytes_ = 0;

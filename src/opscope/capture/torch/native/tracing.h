@@ -95,7 +95,7 @@ class TracingTap : public Tap {
     } else {
       visit(position);
     }
-    if (!session_.holds(NAME("is_in_window")) || session_.holds(NAME("is_sampled"))) return false;
+    if (!session_.holds(NAME("is_in_window"))) return false;
     const bool has_met_device = backlog_.holds(NAME("has_met_device"));
     run.place = &sites_.place(*call.op, position.stack, scope(), behind);
     __builtin_prefetch(run.place->repeats.ptr());
@@ -212,9 +212,13 @@ class TracingTap : public Tap {
 
   // Returns how many the buffer then holds.
   int64_t add_rows(Hold& hold, const Call& call, const Run& run, const Repeat& repeat, int64_t iteration) {
+    const bool is_sampled = session_.holds(NAME("is_sampled"));
+    if (is_sampled) hold.take();  // before it makes a list
     Rows rows(writer_);
     const double step = as_integer(steps_[NAME("current")]), time = run.started - origin_;
     const Edges edges(run, call.op->by_index);
+    std::optional<Edges> tracked;
+    if (is_sampled) tracked.emplace(run, call.op->by_index, true);
     for (size_t slot = 0; slot < std::max<size_t>(run.outputs.size(), 1); ++slot) {
       const Site& site = repeat.by_slot[slot];
       const Output* output = run.outputs.empty() ? nullptr : &run.outputs[slot];
@@ -236,6 +240,7 @@ class TracingTap : public Tap {
         rows.add(cells, inputs, {});
       }
       if (site.differs) rows.add_rare(hold, NAME("attributes"), repeat.attributes->json);
+      if (tracked) rows.add_rare(hold, NAME("tracked"), as_list(tracked->of(output ? output->index : -1)));
       if (iteration) rows.add_rare(hold, NAME("iteration"), py::int_(iteration));
     }
     return rows.count();
@@ -264,8 +269,9 @@ class TracingTap : public Tap {
    public:
     using Seqs = c10::SmallVector<int64_t, 6>;
 
-    Edges(const Run& run, bool by_index) {
+    Edges(const Run& run, bool by_index, bool only_tracked = false) {
       for (const Operand& operand : run.read) {
+        if (only_tracked && !(at::GradMode::is_enabled() && operand.tensor->requires_grad())) continue;
         if (by_index && operand.index >= static_cast<int>(own_.size())) own_.resize(operand.index + 1);
         (by_index && operand.index >= 0 ? own_[operand.index] : shared_).push_back(operand.producer);
       }
@@ -281,6 +287,12 @@ class TracingTap : public Tap {
     std::vector<Seqs> own_;
     Seqs shared_;
   };
+
+  static py::list as_list(c10::IntArrayRef seqs) {
+    py::list list;
+    for (const int64_t seq : seqs) list.append(seq);
+    return list;
+  }
 
   void tell_of_refusal(const Call& call, const Run& run) {
     const auto [args, kwargs] = call.python_arguments();
