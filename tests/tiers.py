@@ -1,8 +1,11 @@
 """A pytest plugin that marks each test by framework and as slow, and selects those that can run here."""
 
+import math
 import os
 import sys
 import tempfile
+import zlib
+from collections import defaultdict
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -41,17 +44,51 @@ MARKED = {
         "test_runner.py::test_the_program_sees*",
     ],
     "thorough": [
+        "accelerator/test_devices.py::test_a_back_end_whose_module*",
+        "causes/test_clock.py::test_a_trainers_own_step*",
         "conformance/*tensorflow-xla*",
         "conformance/test_verdicts.py::*tensorflow-eager*",
         "conformance/test_verdicts.py::*jax-eager*",
         *(f"report/test_browser.py::*{words}*firefox*" for words in ("kind_of", "limits", "story", "library", "grows")),
         *(f"report/test_browser.py::*{words}*firefox*" for words in ("notebook", "two_runs", "phone")),
+        "distributed/test_ranks.py::test_a_pipeline_schedule*",
+        "launch/test_command.py::test_a_job_that_outlives*",
         "step_figures/*jax-*",
         "step_figures/*tensorflow-*",
+        "tensorflow_capture/test_tf_features.py::test_compiled_calls_stay_within*",
         "test_install.py::*oldest_tensorflow*",
+        "test_stop.py::test_a_rank_that_was_blocked*",
         "test_torch_guard.py::test_any_program_gets_the_answer_of_trace_mode",
     ],
     "torch": ["distributed/test_ranks.py::test_torchrun*", "test_docs.py::test_the_examples_run*"],
+}
+# Of these tests, CI has time for one set of parameters in so many. The others are thorough.
+SAMPLED = {
+    2: [
+        "accelerator/test_ported_cases.py::*",
+        "accelerator/test_trials.py::*",
+        "causes/test_host_data.py::test_the_line_before*",
+        "causes/test_programs.py::*",
+        "checks/test_programs.py::test_a_program_gets*",
+        "conformance/test_verdicts.py::test_harm_is_a_fault*",
+        "diff/test_refactors.py::test_two_identical*",
+        "jax_capture/test_jax_capture.py::test_a_fault_is_named*",
+        "jax_capture/test_jax_stop.py::*",
+        "spoilt/test_recordings.py::*",
+        "tensorflow_capture/test_tf_features.py::*",
+        "tensorflow_capture/test_tf_stop.py::*",
+        "tensorflow_capture/test_tf_watches.py::*",
+        "test_real_programs.py::*",
+        "test_rollback.py::*",
+        "test_torch_guard.py::test_the_answer_is_that*",
+    ],
+    3: [
+        "causes/test_indices.py::*",
+        "causes/test_rows.py::test_the_example_is_named*",
+        "test_torch_backlog.py::test_a_case_has*",
+        "test_torch_features.py::test_the_python_tap_keeps*",
+        "test_torch_guard.py::test_a_replay_can_do_without*",
+    ],
 }
 SLOW_FIXTURES = {"browser", "stories", "written"}
 # It leaves a note as well, since a test may expect a process to fail, or swallow the error.
@@ -100,7 +137,7 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_itemcollected(item):
-    name = f"{item.path.relative_to(needs.TESTS).as_posix()}::{item.name}"
+    name = _name_of(item)
     marks = {mark for mark, patterns in MARKED.items() if any(fnmatch(name, pattern) for pattern in patterns)}
     if item.get_closest_marker("network") or SLOW_FIXTURES.intersection(item.fixturenames):
         marks.add("slow")
@@ -118,11 +155,27 @@ def pytest_itemcollected(item):
 
 
 def pytest_collection_modifyitems(config, items):
+    _mark_unsampled(items)
     marks = [] if config.option.thorough else ["thorough"]
     marks += [*_absent_frameworks(config), *(["slow"] if config.option.quick else [])]
     left_out = {item for item in items if any(map(item.get_closest_marker, marks))}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
+
+
+def _mark_unsampled(items):
+    """By a hash, since a stride could meet the same mode or framework each time. Every test keeps one."""
+    by_test = defaultdict(list)
+    for item in (own for own in items if not own.get_closest_marker("thorough")):
+        by_test[_name_of(item).partition("[")[0]].append(item)
+    for test, alike in by_test.items():
+        every = max((n for n, patterns in SAMPLED.items() if any(fnmatch(test, own) for own in patterns)), default=1)
+        for item in sorted(alike, key=lambda own: zlib.crc32(own.name.encode()))[math.ceil(len(alike) / every) :]:
+            item.add_marker("thorough")
+
+
+def _name_of(item):
+    return f"{item.path.relative_to(needs.TESTS).as_posix()}::{item.name}"
 
 
 def _absent_frameworks(config):
