@@ -64,7 +64,7 @@ def releases(session, release):
     install(session, release)
     measure(session, release.id, "--thorough", "tests/conformance", "tests/test_cases.py")
     if release.framework == "torch":  # whose loader is known by private names
-        pytest(session, "tests/causes/test_rows.py")
+        pytest(session, "--thorough", "tests/causes/test_rows.py")
 
 
 @nox.session(python=PYTHONS)
