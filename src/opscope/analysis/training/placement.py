@@ -104,14 +104,9 @@ class Placements:
         if value.is_pointwise and after[: len(before)] == before:
             return axis  # a function such as `one_hot`, which goes by its last op
         if value.op.is_recurrent:  # its sequence keeps the axes, and its last state ends in the batch's and its own
-            is_sequence = not value.op.slot and len(before) == len(after) == 3
-            return (
-                axis
-                if is_sequence
-                else len(after) - 2
-                if (at, axis) == (0, 1) and after[-2:-1] == (self.length,)
-                else None
-            )
+            if not value.op.slot and len(before) == len(after) == 3:
+                return axis
+            return len(after) - 2 if (at, axis) == (0, 1) and after[-2:-1] == (self.length,) else None
         if value.primitive in _TILING and len(before) == len(after):
             return None if after[axis] % before[axis] else axis
         moved = axis_after(value, at, axis, before, after, dimensions_of(value, len(before)))
